@@ -1,0 +1,78 @@
+"""Instructions that Pallas does not offer, each with its meaning for the interpreter."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, memref, vector
+
+from pallas_kernels import jax_private
+from pallas_kernels.aliases import Ref
+from pallas_kernels.registers import WARPS
+
+_SCALAR = plgpu.Layout.WG_SPLAT(())
+
+
+def each_warp(function: Callable[[Array], None]) -> None:
+    """Runs scalar code once in each warp of a warpgroup, given the warp's number."""
+    if jax_private.interpreting():  # its own warp_map starts four threads at every call
+        pl.loop(0, WARPS)(function)
+    else:
+        plgpu.warp_map(function)
+
+
+def any_in_warp(flags: Array, layout: Any) -> Array:
+    """Whether a flag is set among those that this warp holds. Warps may differ, so branch only to elementwise work."""
+    if jax_private.interpreting():
+        return flags.any()
+
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct((), jnp.dtype(bool), layout=_SCALAR))
+    def vote(_: Any, flags: Any) -> Any:
+        mine = mgpu.c(0, flags.mlir_dtype)
+        for register in flags.registers.flat:
+            for position in range(flags.layout.vector_length):
+                mine = arith.ori(mine, vector.extract(register, [], [position]))
+        ptx = "vote.sync.any.pred $0, $1, 0xffffffff;"
+        anyone = mgpu.utils.inline_ptx(ptx, mine, result_types=mine.type, has_side_effects=True)
+        return mgpu.FragmentedArray.splat(anyone, (), is_signed=False)
+
+    return vote(plgpu.layout_cast(flags, layout))
+
+
+def uniform(value: Array) -> Array:
+    """Tells ptxas that a warp's threads agree on an int32. What follows from it then stays in uniform registers."""
+    if jax_private.interpreting():
+        return value
+
+    @plgpu.inline_mgpu(arg_types=(_SCALAR,), return_type=plgpu.ShapeDtypeStruct((), value.dtype, layout=_SCALAR))
+    def from_first_lane(_: Any, value: Any) -> Any:
+        ptx, mine = "shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;", value.registers.item()
+        shared = mgpu.utils.inline_ptx(ptx, mine, result_types=mine.type, has_side_effects=True)
+        return mgpu.FragmentedArray.splat(shared, (), is_signed=True)
+
+    return from_first_lane(value)
+
+
+def fetch_and_increment(counter: Ref, scratch: Ref) -> Array:
+    """Atomically adds 1 to counter[0], once for the warpgroup, and returns the old value through shared scratch[0]."""
+    if jax_private.interpreting():  # it runs one block at a time
+        old = counter[0]
+        counter[0] = old + 1
+        return old
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))
+    def add(_: Any, counter: ir.Value, scratch: ir.Value) -> None:
+        mgpu.warpgroup_barrier()  # every warp has read the value before
+        with mgpu.single_thread(scope=mgpu.ThreadSubset.WARPGROUP):
+            ptx, i32 = "atom.relaxed.gpu.add.s32 $0, [$1], 1;", ir.IntegerType.get_signless(32)
+            old = mgpu.utils.inline_ptx(ptx, mgpu.utils.memref_ptr(counter), result_types=i32, has_side_effects=True)
+            memref.store(old, scratch, [mgpu.c(0, ir.IndexType.get())])
+        mgpu.warpgroup_barrier()  # every warp sees this one
+
+    add(counter, scratch)
+    return scratch[0]

@@ -1,0 +1,97 @@
+"""Where keys and values live: in one run of rows per request, or in pages."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.aliases import Int, Ref
+from pallas_kernels.integers import clamp, split
+from pallas_kernels.segments import Segments
+from pallas_kernels.tiles import ROWS
+
+type Place = tuple[Array | None, Array]
+"""A key's page, if there are pages, and its row."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ContiguousKeys:
+    """k and v are [rows, heads, dim]."""
+
+    k: Ref
+    v: Ref
+    segments: Segments
+
+    run = ROWS  # the keys that one copy may take
+
+    @property
+    def heads(self) -> int:
+        return self.k.shape[1]
+
+    @property
+    def capacity(self) -> int:
+        return self.segments.longest
+
+    def length(self, request: Int) -> Array:
+        return self.segments.length(request)
+
+    def find(self, request: Int, key: Int) -> Place:
+        return None, self.segments.start(request) + key
+
+    def index(self, page: Any, row: Any, head: Any) -> tuple[Any, ...]:
+        return row, head
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PagedKeys:
+    """k and v are [pages, page, heads, dim], or [pages, heads, page, dim] if `heads_first`."""
+
+    k: Ref
+    v: Ref
+    table: Ref
+    lengths: Ref
+    heads_first: bool = field(metadata={"static": True})
+
+    @property
+    def heads(self) -> int:
+        return self.k.shape[1 if self.heads_first else 2]
+
+    @property
+    def page_size(self) -> int:
+        return self.k.shape[2 if self.heads_first else 1]
+
+    @property
+    def run(self) -> int:
+        return math.gcd(self.page_size, ROWS)
+
+    @property
+    def capacity(self) -> int:
+        return self.table.shape[1] * self.page_size
+
+    def length(self, request: Int) -> Array:
+        return clamp(self.lengths[request], 0, self.capacity)
+
+    def find(self, request: Int, key: Int) -> Place:
+        """A key with no valid page gets the page past the end, where reads give zeros and writes are dropped."""
+        pages, (entry, row) = self.k.shape[0], split(key, self.page_size)
+        page = self.table[request, clamp(entry, 0, self.table.shape[1] - 1)]
+        valid = (page >= 0) & (page < pages) & (key >= 0) & (key < self.capacity)
+        return jnp.where(valid, page, pages), row
+
+    def index(self, page: Any, row: Any, head: Any) -> tuple[Any, ...]:
+        return (page, head, row) if self.heads_first else (page, row, head)
+
+    def destination(self, tokens: Segments, row: Array) -> Place:
+        """Where a row of new tokens belongs: a request's new tokens are its last."""
+        request = tokens.owner(row)
+        token, count = row - tokens.start(request), tokens.length(request)
+        key = jnp.maximum(self.lengths[request], 0) - count + token
+        return self.find(request, jnp.where((token >= 0) & (token < count), key, -1))
+
+
+type Keys = ContiguousKeys | PagedKeys

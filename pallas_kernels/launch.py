@@ -1,0 +1,93 @@
+"""The one way to launch a kernel."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import indexed, intrinsics, primitive
+from pallas_kernels.aliases import Ref
+from pallas_kernels.registers import Fragment
+from pallas_kernels.segments import Segments, trust_offsets
+
+
+def block_index() -> jax.Array:
+    return lax.axis_index("block")
+
+
+def warpgroup_index() -> jax.Array:
+    return lax.axis_index("warpgroup")
+
+
+def launch(
+    name: str,
+    body: Callable[[Any, Any, Any], None],
+    inputs: Any,
+    outputs: Any,
+    *,
+    blocks: int,
+    scratch: Any = None,
+    warpgroups: int = 1,
+    manual_barriers: bool = False,
+) -> Any:
+    """Runs `body(inputs, outputs, scratch)` on pytrees of refs, and returns the outputs.
+
+    An output given as a `ShapeDtypeStruct` starts uninitialised. One given as an array is updated in place.
+    With `manual_barriers`, the body orders its own warps' use of shared memory, by `plgpu.commit_smem`,
+    and does not reduce across warps. Packed `Segments` among the inputs arrive with their offsets checked.
+    """
+    if blocks >= 2**31:
+        raise ValueError(f"{name} would need {blocks} thread blocks, and the limit is 2**31 - 1: split the batch")
+    results, tree = jax.tree.flatten(outputs)
+    fresh = {i: x for i, x in enumerate(results) if isinstance(x, jax.ShapeDtypeStruct)}
+    updated = {i: x for i, x in enumerate(results) if i not in fresh}
+    params = plgpu.CompilerParams(
+        approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=manual_barriers
+    )
+    if manual_barriers:
+        params = params.replace(reduction_scratch_bytes=0)
+
+    def run(_: primitive.Target, operands: Any) -> Any:
+        leaves, input_tree = jax.tree.flatten(operands[0])
+        in_place = {i: jax.new_ref(x) for i, x in operands[1].items()}
+
+        def kernel(*refs: Ref) -> None:
+            written = in_place | dict(zip(fresh, refs[len(leaves) : -1], strict=True))
+            read = trust_offsets(jax.tree.unflatten(input_tree, refs[: len(leaves)]), _first_bad_offset)
+            body(read, in_order(written), refs[-1])
+
+        made = plgpu.kernel(
+            kernel,
+            out_type=tuple(fresh.values()),
+            scratch_types=[scratch],
+            grid=(blocks,),
+            grid_names=("block",),
+            num_threads=warpgroups,
+            thread_name="warpgroup",
+            kernel_name=name,
+            compiler_params=params,
+        )(*leaves)
+        return in_order({i: jax.freeze(ref) for i, ref in in_place.items()} | dict(zip(fresh, made, strict=True)))
+
+    def in_order(by_index: dict[int, Any]) -> Any:
+        return jax.tree.unflatten(tree, [by_index[i] for i in range(len(results))])
+
+    # In a loop, XLA fuses slices of operands and results into a custom call, and then forgets that it works in place.
+    isolate = functools.partial(jax.tree.map, lax.optimization_barrier if updated else lambda x: x)
+    return isolate(primitive.call(name, run, isolate((inputs, updated)), outputs))
+
+
+def _first_bad_offset(segments: Segments) -> jax.Array:
+    """Each warp reads all the offsets, so no kernel has to run ahead of this one."""
+    lanes = Fragment.streaming(128, run=4, max_columns=128)
+    segments, numbers = indexed.with_vector_indexing(segments, lanes.column_layout), lanes.column_vector_numbers()
+
+    def scan(chunk: jax.Array, first: jax.Array) -> jax.Array:
+        return jnp.minimum(first, segments.faults(numbers + chunk * lanes.columns))
+
+    first = lax.fori_loop(1, segments.count // lanes.columns + 1, scan, segments.faults(numbers))
+    return intrinsics.uniform(first.min())

@@ -1,0 +1,57 @@
+"""Linear attention for requests of one token or none: each state passes through registers once."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from pallas_kernels import indexed
+from pallas_kernels.aliases import Ref
+from pallas_kernels.integers import split
+from pallas_kernels.launch import block_index, launch
+from pallas_kernels.recurrence import Recurrence
+from pallas_kernels.registers import F32, Fragment
+
+_STATE_PER_BLOCK = 64 * 128
+
+
+def linear_step(problem: Recurrence, results: Any) -> tuple[Array, Array]:
+    """Writes the state and the first output row of each request that has at most one token."""
+    key_dim, value_dim = results[1].shape[2:]
+    widest = max(32, _STATE_PER_BLOCK >> (key_dim - 1).bit_length())
+    tile = Fragment.streaming(value_dim, run=4, max_columns=widest, rows=key_dim)
+    strips = pl.cdiv(value_dim, tile.columns)
+
+    def body(problem: Recurrence, results: tuple[Ref, Ref], _scratch: None) -> None:
+        (out_ref, states), (block, strip) = results, split(block_index(), strips)
+        number, head = split(block, problem.heads)
+        sequence, column = problem.sequence(number, states.shape[0]), strip * tile.columns
+        channel, value_channel = tile.row_numbers(), tile.column_vector_numbers() + column
+        stepping = sequence.length == 1
+        row = jnp.where(stepping, sequence.start, -1)
+
+        def key_vector(ref: Ref, head: Array) -> Array:
+            return tile.per_row(indexed.gather(ref, (row, head, channel), tile.row_layout).astype(F32))
+
+        @pl.when(sequence.length <= 1)
+        def _() -> None:
+            # With no token, a pool's slot is left alone and an initial state is copied.
+            touched = stepping | (problem.slots is None)
+            source, slot = (jnp.where(touched, i, -1) for i in (sequence.source, sequence.slot))
+            state = tile.full(0.0)
+            if (earlier := problem.earlier_states(states)) is not None:
+                state = indexed.load_rows(earlier, (source, head, channel), tile, column)
+            value = indexed.gather(problem.v, (row, head, value_channel), tile.column_layout, runs=True).astype(F32)
+            state *= jnp.where(stepping, jnp.exp(-problem.decay_of(head)), 1.0)
+            state += key_vector(problem.k, head) * tile.per_column(value)
+            indexed.store_rows(states, (slot, head, channel), state, tile, column)
+
+            @pl.loop(0, jnp.where(sequence.span > 0, problem.group, 0))
+            def _(member: Array) -> None:
+                query_head = head * problem.group + member
+                out = (state * key_vector(problem.q, query_head)).sum(axis=0) * problem.scale[0]
+                index = sequence.start, query_head, value_channel
+                indexed.scatter(out_ref, index, jnp.where(stepping, out, 0.0), tile.column_layout, runs=True)
+
+    return launch("linear_step", body, problem, results, blocks=problem.tokens.count * problem.heads * strips)

@@ -1,0 +1,116 @@
+"""One call of softmax attention as a value, and which keys each of its queries sees. Both backends use it."""
+
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from pallas_kernels.aliases import Int, Ref
+from pallas_kernels.integers import clamp
+from pallas_kernels.keys import Keys
+from pallas_kernels.score import Scores
+from pallas_kernels.segments import Segments
+
+MAX_ROWS = 2**29
+"""Bounds lengths and positions, so that a position plus a window side fits in 32 bits."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Visibility:
+    """Each array has one entry, or one per request."""
+
+    causal: bool = field(metadata={"static": True})
+    left: Ref | None = None
+    right: Ref | None = None
+    kv_starts: Ref | None = None
+    q_offset: Ref | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """One request's numbers, made safe. Every mask comes down to a range of keys per query token."""
+
+    index: Array
+    start: Array
+    span: Array
+    length: Array
+    position: Array  # of token 0
+    key_start: Array | None
+    key_end: Array
+    left: Array | None
+    right: Int | None
+
+    @property
+    def hides_early_keys(self) -> bool:
+        return self.key_start is not None or self.left is not None
+
+    def first_key(self, token: Int) -> Array:
+        first = jnp.int32(0) if self.key_start is None else self.key_start
+        return first if self.left is None else jnp.maximum(first, self.position + token - self.left)
+
+    def end_key(self, token: Int) -> Array:
+        if self.right is None:
+            return self.key_end
+        return clamp(self.position + token + self.right + 1, 0, self.key_end)
+
+    def live_keys(self) -> tuple[Array, Array]:
+        """The range that any query sees. Memory outside it may hold anything."""
+        return self.first_key(0), self.end_key(self.length - 1)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Attention:
+    q: Ref  # [rows, heads, dim]
+    queries: Segments
+    keys: Keys
+    visibility: Visibility
+    scores: Scores
+    out_dtype: DTypeLike = field(metadata={"static": True})
+    return_lse: bool = field(metadata={"static": True})
+
+    @property
+    def heads(self) -> int:
+        return self.q.shape[1]
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.keys.heads
+
+    @property
+    def value_dim(self) -> int:
+        return self.keys.v.shape[-1]
+
+    @property
+    def uses_positions(self) -> bool:
+        visibility = self.visibility
+        return visibility.causal or any(x is not None for x in (visibility.left, visibility.right, self.scores.slopes))
+
+    def result_types(self) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct | None]:
+        rows = self.q.shape[:2]
+        lse = jax.ShapeDtypeStruct(rows, jnp.float32) if self.return_lse else None
+        return jax.ShapeDtypeStruct((*rows, self.value_dim), self.out_dtype), lse
+
+    def request(self, number: Array) -> Request:
+        """`number` may be that of a gap, which has no live queries."""
+        queries, visibility, index = self.queries, self.visibility, self.queries.nearest(number)
+
+        def read(values: Ref | None, low: int, high: int) -> Array | None:
+            return None if values is None else clamp(values[index if values.shape[0] > 1 else 0], low, high)
+
+        length, key_end = queries.length(number), self.keys.length(index)
+        offset = read(visibility.q_offset, -MAX_ROWS, MAX_ROWS)
+        return Request(
+            index=index,
+            start=queries.start(number),
+            span=queries.span(number),
+            length=length,
+            position=key_end - length if offset is None else offset,
+            key_start=read(visibility.kv_starts, 0, MAX_ROWS),
+            key_end=key_end,
+            left=read(visibility.left, 0, 2 * MAX_ROWS),
+            right=0 if visibility.causal else read(visibility.right, 0, 2 * MAX_ROWS),
+        )

@@ -1,0 +1,89 @@
+"""Tiles that one warpgroup holds in registers, and vectors along their sides."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import ArrayLike
+
+F32 = jnp.float32
+LOG2E = math.log2(math.e)
+WARPS, LANES = 4, 32
+STRIP = 8
+"""The columns of the narrowest tile in the tensor cores' layout."""
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """The shape of a tile, and which thread holds which element. The default is the tensor cores' layout."""
+
+    rows: int
+    columns: int
+    layout: Any = plgpu.Layout.WGMMA
+
+    @classmethod
+    def streaming(cls, width: int, *, run: int, max_columns: int, rows: int = 1) -> "Fragment":
+        """A tile for moving rows of `width` elements: each thread holds up to `run` neighbours, for wide accesses."""
+        run = math.gcd(width, run)
+        columns = min(1 << (width - 1).bit_length(), max_columns, LANES * run)
+        warp_rows = LANES * run // columns
+        tiling = plgpu.Tiling(((WARPS * warp_rows, columns), (warp_rows, columns), (run,)))
+        canonical = mgpu.TiledLayout(tiling, (-5,), (-3, -2), -1, _check_canonical=False).canonicalize()
+        layout = plgpu.Layout.TILED(canonical.tiling, canonical.warp_dims, canonical.lane_dims, canonical.vector_dim)
+        return cls(rows + -rows % (WARPS * warp_rows), columns, layout)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.columns
+
+    @property
+    def row_layout(self) -> Any:
+        """The layout of a vector with one entry for each row."""
+        return self.layout.reduce(1)
+
+    @property
+    def column_layout(self) -> Any:
+        return self.layout.reduce(0)
+
+    def row_numbers(self) -> Array:
+        return plgpu.broadcasted_iota(jnp.int32, (self.rows,), 0, layout=self.row_layout)
+
+    def column_numbers(self) -> Array:
+        """A whole tile, in which each element is the number of its column."""
+        return plgpu.broadcasted_iota(jnp.int32, self.shape, 1, layout=self.layout)
+
+    def column_vector_numbers(self) -> Array:
+        return plgpu.broadcasted_iota(jnp.int32, (self.columns,), 0, layout=self.column_layout)
+
+    def minus_columns(self, start: Array) -> Array:
+        """A float32 tile of start - column, for a scalar or a row vector, in the tensor cores' layout.
+
+        Built from strips and constants, it needs no register per column, as `column_numbers` would in a loop.
+        """
+        strip = Fragment(self.rows, STRIP)
+        first = (strip.per_row(start) - strip.column_numbers()).astype(F32)
+        return jnp.concatenate([first - column for column in range(0, self.columns, STRIP)], axis=1)
+
+    def full(self, value: ArrayLike) -> Array:
+        return plgpu.layout_cast(jnp.full(self.shape, value), self.layout)
+
+    def row_vector(self, value: ArrayLike) -> Array:
+        return plgpu.layout_cast(jnp.full((self.rows,), value), self.row_layout)
+
+    def per_row(self, vector: Any) -> Any:
+        """Repeats a vector along each row. A scalar broadcasts by itself, and is returned as it is."""
+        if jnp.ndim(vector) == 0:
+            return vector
+        return plgpu.layout_cast(lax.broadcast_in_dim(vector, self.shape, [0]), self.layout)
+
+    def per_column(self, vector: Array) -> Array:
+        return plgpu.layout_cast(lax.broadcast_in_dim(vector, self.shape, [1]), self.layout)
+
+
+def strips_of(tile: Array) -> list[Array]:
+    """Cutting a tile into strips moves no data."""
+    return [tile[:, start : start + STRIP] for start in range(0, tile.shape[1], STRIP)]

@@ -1,0 +1,87 @@
+"""Which rows of a flat buffer belong to which request."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.aliases import Int, Ref
+from pallas_kernels.integers import clamp, divide, search
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Segments:
+    """`count` requests in `rows` rows: packed at `offsets`, or else evenly spaced.
+
+    A request owns a span of rows, of which the first `length` are live. The rows before and after all
+    packed requests are the spans of two gaps, numbered -1 and `count`, so that they get written too.
+    Only the requests before the first bad offset are `trusted`. The others are empty, so spans never overlap.
+    """
+
+    offsets: Ref | None
+    lengths: Ref | None
+    count: int = field(metadata={"static": True})
+    rows: int = field(metadata={"static": True})
+    trusted: Array | None = None
+
+    @property
+    def is_packed(self) -> bool:
+        return self.offsets is not None
+
+    @property
+    def longest(self) -> int:
+        """The most rows that a request can own."""
+        return self.rows if self.is_packed else self.rows // max(self.count, 1)
+
+    def start(self, request: Int) -> Array:
+        if self.offsets is None:
+            return jnp.asarray(request * self.longest)
+        last = self.count if self.trusted is None else self.trusted
+        offset = clamp(self.offsets[clamp(request, 0, last)], 0, self.rows)
+        return jnp.where(request < 0, 0, jnp.where(request > self.count, self.rows, offset))
+
+    def span(self, request: Int) -> Array:
+        if self.offsets is None:
+            return jnp.asarray(request * 0 + self.longest)
+        return jnp.maximum(self.start(request + 1) - self.start(request), 0)
+
+    def length(self, request: Int) -> Array:
+        length = self.span(request)
+        if self.lengths is not None:
+            length = clamp(self.lengths[self.nearest(request)], 0, length)
+        return jnp.where(self.is_gap(request), 0, length)
+
+    def is_gap(self, request: Int) -> Array:
+        return jnp.asarray((request < 0) | (request >= self.count))
+
+    def nearest(self, request: Int) -> Array:
+        """An index that is safe for arrays with an entry per request."""
+        return clamp(request, 0, self.count - 1)
+
+    def owner(self, row: Array) -> Array:
+        """The request whose span holds the row, if any does."""
+        if self.offsets is None:
+            return self.nearest(divide(row, self.longest))
+        return search(self.start, self.count, row)
+
+    def faults(self, numbers: Array) -> Array:
+        """Keeps the numbers of offsets that decrease or leave the buffer, and gives `count + 1` for the rest."""
+        assert self.offsets is not None
+        offset, before = (self.offsets[clamp(i, 0, self.count)] for i in (numbers, numbers - 1))
+        bad = (offset < jnp.maximum(before, 0)) | (offset > self.rows)
+        return jnp.where(bad & (numbers <= self.count), numbers, self.count + 1)
+
+
+def trust_offsets[Tree](tree: Tree, first_fault: Callable[[Segments], Array]) -> Tree:
+    """Sets `trusted` in every packed `Segments` of a pytree, given a way to find the least of its `faults`."""
+
+    def trust(node: Any) -> Any:
+        if isinstance(node, Segments) and node.is_packed:
+            return replace(node, trusted=jnp.maximum(first_fault(node) - 1, 0))
+        return node
+
+    return jax.tree.map(trust, tree, is_leaf=lambda node: isinstance(node, Segments))
