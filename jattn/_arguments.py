@@ -1,0 +1,182 @@
+"""Turns what callers pass into what the backends take, or says what is wrong with it.
+
+Host values stay on the host here, so that they cost no device work and can be checked.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from pallas_kernels.problem import MAX_ROWS
+from pallas_kernels.score import Constant, Scalar
+from pallas_kernels.segments import Segments
+
+type Values = ArrayLike | Sequence[Any]
+"""A JAX or NumPy array, a number, or nested lists of numbers."""
+
+type Shape = tuple[int | str, ...]
+"""A string names an axis of any size. In a shape of strings, "..." stands for any number of axes."""
+
+_FLOATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
+_INT32 = np.iinfo(np.int32)
+
+
+def float_type(name: str, dtype: DTypeLike) -> np.dtype[Any]:
+    try:
+        known = dtype is not None and jax.dtypes.canonicalize_dtype(dtype) in _FLOATS
+    except TypeError:
+        known = False
+    if not known:
+        raise TypeError(f"{name} must be bfloat16, float16 or float32, got {dtype}")
+    return jnp.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def activations(name: str, value: Values, shape: Shape, like: tuple[str, Any] | None = None) -> Array:
+    """A floating-point array, with the type of the named array `like` if there is one."""
+    array = jnp.asarray(_array(name, value))
+    require_shape(name, array, shape)
+    float_type(name, array.dtype)
+    if like is not None and array.dtype != like[1].dtype:
+        raise TypeError(f"{name} must have the dtype of {like[0]}, {like[1].dtype}, got {array.dtype}")
+    return array
+
+
+def integers(name: str, value: Values, *shapes: Shape) -> Any:
+    """An int32 array with at least one axis. Wider values saturate: wrapped, a bad index could become a valid one."""
+    array = _array(name, value)
+    if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, got {array.dtype}")
+    require_shape(name, array, *shapes)
+    if array.size and not np.can_cast(array.dtype, np.int32):
+        array = array.clip(max(_INT32.min, jnp.iinfo(array.dtype).min), _INT32.max)
+    return _at_least_1d(array.astype(np.int32))
+
+
+def optional_integers(name: str, value: Values | None, *shapes: Shape) -> Any:
+    return None if value is None else integers(name, value, *shapes)
+
+
+def floats(name: str, value: Values, *shapes: Shape) -> Any:
+    """A float32 array with at least one axis."""
+    array = _array(name, value)
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+        raise TypeError(f"{name} must hold real numbers, got {array.dtype}")
+    require_shape(name, array, *shapes)
+    return _at_least_1d(array.astype(np.float32))
+
+
+def flags(name: str, value: Values, shape: Shape) -> Any:
+    """Booleans or 0/1 values, as an int32 array."""
+    array = _array(name, value)
+    require_shape(name, array, shape)
+    return array if array.dtype == np.int32 else (array != 0).astype(np.int32)
+
+
+def switch(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, and static under jit, got {value!r}")
+    return bool(value)
+
+
+def scalar(name: str, value: ArrayLike, *, positive: bool = False) -> Scalar:
+    """A host number becomes a constant of the compiled program, and a JAX array stays data."""
+    array = floats(name, value, ())
+    if not isinstance(array, np.ndarray):
+        return array
+    if not math.isfinite(number := float(array[0])) or (positive and number <= 0):
+        raise ValueError(f"{name} must be finite{' and positive' * positive}, got {value}")
+    return Constant(number)
+
+
+def scale_for(scale: ArrayLike | None, key_dim: int) -> Scalar:
+    return scalar("scale", key_dim**-0.5 if scale is None else scale)
+
+
+def require_not_negative(name: str, value: Values, advice: str, *, read_back: bool) -> None:
+    """Checks a value that is known. Only with `read_back` does that include one on a GPU, which is waited for."""
+    array = _array(name, value)
+    if isinstance(array, Array):
+        if isinstance(array, jax.core.Tracer) or not array.is_fully_addressable:
+            return
+        if not read_back and any(device.platform != "cpu" for device in array.devices()):
+            return
+    values = np.asarray(array)
+    if not (values >= 0).all():
+        raise ValueError(f"{name} must be >= 0{advice}, got {values[~(values >= 0)][0]}")
+
+
+def require_shape(name: str, array: Any, *shapes: Shape) -> None:
+    def fits(shape: Shape) -> bool:
+        if "..." in shape:
+            return len(array.shape) >= len(shape) - 1
+        sizes = zip(shape, array.shape, strict=False)
+        return len(shape) == len(array.shape) and all(isinstance(want, str) or want == got for want, got in sizes)
+
+    if not any(map(fits, shapes)):
+        wanted = " or ".join(f"[{', '.join(map(str, shape))}]" if shape else "[] (a number)" for shape in shapes)
+        raise ValueError(f"{name} must have shape {wanted}, got {list(array.shape)}")
+
+
+def require_heads(q: Array, name: str, heads: int, dims: Sequence[int]) -> None:
+    """Checks q against the heads and head dims of the keys and values that `name` holds."""
+    if heads == 0 or q.shape[-2] == 0 or q.shape[-2] % heads:
+        raise ValueError(f"q must have a positive multiple of the {heads} heads of {name}, got {q.shape[-2]}")
+    if 0 in dims:
+        raise ValueError(f"the head dims of q, k and v must be positive, got {list(dims)}")
+
+
+def token_axes(packed: bool) -> Shape:
+    return ("tokens",) if packed else ("batch", "length")
+
+
+def segments(
+    array: tuple[str, Array],
+    offsets: tuple[str, Values | None],
+    lengths: tuple[str, Values | None],
+    count: int | None = None,
+) -> Segments:
+    """The requests in a named [batch, length, heads, dim] array, or in a packed one if there are offsets."""
+    rows = math.prod(array[1].shape[:-2])
+    if max(rows, array[1].shape[-3]) > MAX_ROWS or rows * array[1].shape[-2] > _INT32.max:
+        raise ValueError(
+            f"{array[0]} may have 2**29 tokens and 2**31 - 1 tokens times heads, got {list(array[1].shape)}"
+        )
+    edges = optional_integers(*offsets, ("batch + 1" if count is None else count + 1,))
+    if edges is not None and edges.size == 0:
+        raise ValueError(f"{offsets[0]} must have shape [batch + 1], got [0]")
+    count = array[1].shape[0] if edges is None else edges.size - 1
+    return Segments(edges, optional_integers(*lengths, (count,)), count, rows)
+
+
+def new_tokens(array: tuple[str, Array], offsets: tuple[str, Values | None], q_lens: Values | None) -> Segments:
+    """Like `segments`, for the ops that take either form."""
+    if offsets[1] is not None and q_lens is not None:
+        raise ValueError(f"pass q_lens for a padded batch or {offsets[0]} for a packed one, got both")
+    return segments(array, offsets, ("q_lens", q_lens))
+
+
+def flatten_tokens(array: Array) -> Array:
+    return array.reshape(math.prod(array.shape[:-2]), *array.shape[-2:])
+
+
+def _array(name: str, value: Any) -> Any:
+    if isinstance(value, Array):
+        return value
+    try:
+        on_device = any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value))
+        array = jnp.asarray(value) if on_device else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array or a list of equally long lists: {error}") from error
+    if array.dtype.kind in "OSU":
+        raise TypeError(f"{name} must be an array of numbers, got {value!r:.80}")
+    return array
+
+
+def _at_least_1d(array: Any) -> Any:
+    return array if array.ndim else array.reshape(1)

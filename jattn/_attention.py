@@ -1,0 +1,210 @@
+"""Softmax attention over dense, packed and paged keys."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jattn import _arguments as arguments
+from jattn import _backend, _cache, _checking
+from jattn._arguments import Values
+from jattn._backend import BackendName
+from jattn._cache import PagedKVCache
+from jattn._traits import Traits
+from pallas_kernels.keys import ContiguousKeys, Keys, PagedKeys
+from pallas_kernels.problem import Attention, Visibility
+from pallas_kernels.score import Scores
+from pallas_kernels.segments import Segments
+
+type Window = tuple[ArrayLike | None, ArrayLike | None]
+
+
+def attention(
+    q: Values,
+    k: Values,
+    v: Values,
+    *,
+    causal: bool = False,
+    q_lens: Values | None = None,
+    kv_lens: Values | None = None,
+    scale: ArrayLike | None = None,
+    window: Window | None = None,
+    softcap: ArrayLike | None = None,
+    alibi_slopes: Values | None = None,
+    sinks: Values | None = None,
+    kv_starts: Values | None = None,
+    q_offset: Values | None = None,
+    return_lse: bool = False,
+    out_dtype: DTypeLike | None = None,
+    backend: BackendName | None = None,
+) -> Any:
+    """Attention over [batch, length, heads, dim] arrays. Returns the output, or (output, LSE) with `return_lse`.
+
+    A sequence's last query lines up with its last key, unless `q_offset` gives the position of its first.
+    `q_lens` and `kv_lens` mark right padding, and `kv_starts` left padding. A row that sees no key is zero.
+    docs/api.md defines every option.
+    """
+    q, k, v = _contiguous_inputs(q, k, v, packed=False)
+    queries = arguments.segments(("q", q), ("", None), ("q_lens", q_lens))
+    keys = ContiguousKeys(k, v, arguments.segments(("k", k), ("", None), ("kv_lens", kv_lens)))
+    options = _Options(causal, scale, window, softcap, alibi_slopes, sinks, kv_starts, q_offset, return_lse, out_dtype)
+    problem = options.apply(q, queries, keys)
+    if kv_lens is not None and q_lens is None and q_offset is None and q.shape[1] > 1 and problem.uses_positions:
+        raise ValueError(
+            "kv_lens needs q_lens or q_offset here, or it would shift the positions of a right-padded batch: pass "
+            "q_lens if the queries are padded too, or q_offset for the position of the first query"
+        )
+    return _run(problem, backend)
+
+
+def varlen_attention(
+    q: Values,
+    k: Values,
+    v: Values,
+    cu_seqlens_q: Values,
+    cu_seqlens_k: Values,
+    *,
+    causal: bool = False,
+    kv_lens: Values | None = None,
+    scale: ArrayLike | None = None,
+    window: Window | None = None,
+    softcap: ArrayLike | None = None,
+    alibi_slopes: Values | None = None,
+    sinks: Values | None = None,
+    kv_starts: Values | None = None,
+    q_offset: Values | None = None,
+    return_lse: bool = False,
+    out_dtype: DTypeLike | None = None,
+    backend: BackendName | None = None,
+) -> Any:
+    """`attention` over packed [tokens, heads, dim] arrays.
+
+    Sequence b has rows cu_seqlens[b] to cu_seqlens[b + 1]. `kv_lens` and `kv_starts` count from its own first key.
+    """
+    q, k, v = _contiguous_inputs(q, k, v, packed=True)
+    for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
+        if offsets is None:
+            raise TypeError(f"{name} must be an array of shape [batch + 1], got None")
+    queries = arguments.segments(("q", q), ("cu_seqlens_q", cu_seqlens_q), ("", None))
+    segments = arguments.segments(("k", k), ("cu_seqlens_k", cu_seqlens_k), ("kv_lens", kv_lens), queries.count)
+    options = _Options(causal, scale, window, softcap, alibi_slopes, sinks, kv_starts, q_offset, return_lse, out_dtype)
+    return _run(options.apply(q, queries, ContiguousKeys(k, v, segments)), backend)
+
+
+def paged_attention(
+    q: Values,
+    cache: PagedKVCache,
+    page_table: Values,
+    kv_lens: Values,
+    *,
+    causal: bool = True,
+    q_lens: Values | None = None,
+    cu_seqlens_q: Values | None = None,
+    scale: ArrayLike | None = None,
+    window: Window | None = None,
+    softcap: ArrayLike | None = None,
+    alibi_slopes: Values | None = None,
+    sinks: Values | None = None,
+    kv_starts: Values | None = None,
+    q_offset: Values | None = None,
+    return_lse: bool = False,
+    out_dtype: DTypeLike | None = None,
+    backend: BackendName | None = None,
+) -> Any:
+    """`attention` over a paged cache, for any mix of prompts, continued prompts and decodes.
+
+    q is [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`. Key j of request b is row
+    j % page_size of page page_table[b, j // page_size]. `kv_lens` counts the new tokens too: append them first.
+    """
+    cache = _cache.checked(cache)
+    shape = *arguments.token_axes(cu_seqlens_q is not None), "heads", cache.k.shape[-1]
+    q = arguments.activations("q", q, shape, ("the cache", cache.k))
+    arguments.require_heads(q, "the cache", cache.num_kv_heads, ())
+    queries = arguments.new_tokens(("q", q), ("cu_seqlens_q", cu_seqlens_q), q_lens)
+    keys = _cache.paged_keys(cache, page_table, kv_lens, queries.count)
+    options = _Options(causal, scale, window, softcap, alibi_slopes, sinks, kv_starts, q_offset, return_lse, out_dtype)
+    return _run(options.apply(q, queries, keys), backend)
+
+
+@dataclass(frozen=True)
+class _Options:
+    """The options that all three functions share, as the caller gave them."""
+
+    causal: bool
+    scale: ArrayLike | None
+    window: Window | None
+    softcap: ArrayLike | None
+    alibi_slopes: Values | None
+    sinks: Values | None
+    kv_starts: Values | None
+    q_offset: Values | None
+    return_lse: bool
+    out_dtype: DTypeLike | None
+
+    def apply(self, q: Array, queries: Segments, keys: Keys) -> Attention:
+        count, heads, slopes = queries.count, q.shape[-2], self.alibi_slopes
+        left, right = self._window_sides()
+        visibility = Visibility(
+            causal=arguments.switch("causal", self.causal),
+            left=left,
+            right=right,
+            kv_starts=arguments.optional_integers("kv_starts", self.kv_starts, (count,)),
+            q_offset=arguments.optional_integers("q_offset", self.q_offset, (), (count,)),
+        )
+        scores = Scores(
+            scale=arguments.scale_for(self.scale, q.shape[-1]),
+            softcap=None if self.softcap is None else arguments.scalar("softcap", self.softcap, positive=True),
+            slopes=None if slopes is None else arguments.floats("alibi_slopes", slopes, (heads,), (count, heads)),
+            sinks=None if self.sinks is None else arguments.floats("sinks", self.sinks, (heads,)),
+        )
+        out_dtype = q.dtype if self.out_dtype is None else arguments.float_type("out_dtype", self.out_dtype)
+        return Attention(
+            q, queries, keys, visibility, scores, out_dtype, arguments.switch("return_lse", self.return_lse)
+        )
+
+    def _window_sides(self) -> list[Any]:
+        window = (None, None) if self.window is None else self.window
+        if not (len(window) == 2 if isinstance(window, tuple | list) else getattr(window, "shape", None) == (2,)):
+            raise ValueError(f"window must be a pair (left, right), got {window!r}")
+        sides = [arguments.optional_integers(f"window[{i}]", window[i], ()) for i in range(2)]
+        for i, side in enumerate(window):
+            if side is not None:
+                arguments.require_not_negative(f"window[{i}]", side, ", or None for no bound", read_back=False)
+        return sides
+
+
+def _contiguous_inputs(q: Values, k: Values, v: Values, *, packed: bool) -> tuple[Array, Array, Array]:
+    q = arguments.activations("q", q, (*arguments.token_axes(packed), "heads", "dim"))
+    axes = ("tokens",) if packed else (q.shape[0], "length")
+    k = arguments.activations("k", k, (*axes, "heads", q.shape[-1]), ("q", q))
+    v = arguments.activations("v", v, (*k.shape[:-1], "dim"), ("q", q))
+    arguments.require_heads(q, "k", k.shape[-2], (k.shape[-1], v.shape[-1]))
+    return q, k, v
+
+
+def _run(problem: Attention, backend: BackendName | None) -> Any:
+    _backend.require_known(backend)
+    if _checking.enabled() and problem.queries.count:
+        _checking.check_attention(problem)
+    out, lse = _attend(problem, backend)
+    return (out, lse) if problem.return_lse else out
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def _attend(problem: Attention, backend: BackendName | None) -> tuple[Array, Array | None]:
+    shape, keys = (*problem.q.shape[:-1], problem.value_dim), problem.keys
+    if 0 in (problem.queries.rows, problem.queries.count):
+        return jnp.zeros(shape, problem.out_dtype), jnp.full(shape[:-1], -jnp.inf, jnp.float32)
+    traits = Traits(problem.q.dtype, (problem.q.shape[-1], problem.value_dim), cached=isinstance(keys, PagedKeys))
+    if isinstance(keys, ContiguousKeys):
+        keys = replace(keys, k=arguments.flatten_tokens(keys.k), v=arguments.flatten_tokens(keys.v))
+    if 0 in (keys.capacity, len(keys.k)):  # the backends need an array to address, even with no key in it
+        k, v = (jnp.zeros((1, keys.heads, x.shape[-1]), x.dtype) for x in (keys.k, keys.v))
+        keys = ContiguousKeys(k, v, Segments(None, None, problem.queries.count, 0))
+    problem = replace(problem, q=arguments.flatten_tokens(problem.q), keys=keys)
+    out, lse = _backend.run("attention", backend, traits, (problem,), problem.result_types())
+    return out.reshape(shape), None if lse is None else lse.reshape(shape[:-1])

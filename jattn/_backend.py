@@ -1,0 +1,59 @@
+"""Chooses a backend when a call is compiled, which is when its device is known.
+
+A backend is a module with a function for each op, and two that say why it cannot serve a call.
+"""
+
+import warnings
+from typing import Any, Literal
+
+from jattn import _mosaic, _xla
+from jattn._traits import Traits
+from pallas_kernels import primitive
+from pallas_kernels.primitive import Target
+
+type BackendName = Literal["mosaic", "xla"]
+type Op = Literal["attention", "append", "merge", "linear"]
+
+_BACKENDS: dict[str, Any] = {"mosaic": _mosaic, "xla": _xla}  # fastest first; the last serves everything
+_warned: set[str] = set()
+
+
+class FallbackWarning(UserWarning):
+    """A call on a GPU cannot use the kernels. It is given once for each reason."""
+
+
+def require_known(backend: BackendName | None) -> None:
+    if backend is not None and (not isinstance(backend, str) or backend not in _BACKENDS):
+        raise ValueError(f"backend must be None, {' or '.join(map(repr, _BACKENDS))}, got {backend!r}")
+
+
+def choose(target: Target, traits: Traits) -> tuple[str, str | None]:
+    """The fastest backend that can serve, and why the one before it cannot."""
+    reason = None
+    for name, backend in _BACKENDS.items():
+        obstacle = backend.device_obstacle(target) or backend.input_obstacle(traits)
+        if obstacle is None:
+            return name, reason
+        reason = f"backend {name!r} {obstacle}"
+    raise AssertionError(reason)
+
+
+def run(op: Op, backend: BackendName | None, traits: Traits, operands: Any, result_types: Any) -> Any:
+    if backend is not None and (obstacle := _BACKENDS[backend].input_obstacle(traits)):
+        raise ValueError(f"backend={backend!r} {obstacle}")
+
+    def compile_for(target: Target, operands: Any) -> Any:
+        name: str | None = backend
+        if name is None:
+            name, reason = choose(target, traits)
+            if reason and target.platform in ("cuda", "rocm") and reason not in _warned:
+                _warned.add(reason)
+                message = f"jattn is using the slower backend {name!r}: {reason}. Pass backend={name!r} to accept that."
+                warnings.warn(message, FallbackWarning, stacklevel=1)
+        elif target == Target("cuda"):
+            pass  # an export for GPUs that are not attached: the caller has named the backend that they run
+        elif obstacle := _BACKENDS[name].device_obstacle(target):
+            raise ValueError(f"backend={name!r} {obstacle}")
+        return getattr(_BACKENDS[name], op)(target, *operands)
+
+    return primitive.call(op, compile_for, operands, result_types)

@@ -1,0 +1,115 @@
+"""Decayed linear attention, with states passed in and out or kept in a pool."""
+
+import functools
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jattn import _arguments as arguments
+from jattn import _backend, _checking
+from jattn._arguments import Values
+from jattn._backend import BackendName
+from jattn._traits import Traits
+from pallas_kernels.recurrence import Recurrence
+
+
+def linear_attention(
+    q: Values,
+    k: Values,
+    v: Values,
+    decay: Values,
+    *,
+    q_lens: Values | None = None,
+    cu_seqlens: Values | None = None,
+    initial_state: Values | None = None,
+    scale: ArrayLike | None = None,
+    backend: BackendName | None = None,
+) -> tuple[Array, Array]:
+    """Runs S = exp(-decay) * S + k.T @ v and out = scale * q @ S for each token. Returns (out, final state).
+
+    q, k and v are [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens`. `decay` is a number
+    or [KV heads]. States are float32 [batch, KV heads, key dim, value dim].
+    """
+    problem = _recurrence(q, k, v, decay, q_lens, cu_seqlens, scale)
+    if initial_state is not None:
+        problem = replace(problem, initial=_states("initial_state", initial_state, problem.tokens.count, problem))
+    return _run(problem, None, backend)
+
+
+def segmented_linear_attention(
+    q: Values,
+    k: Values,
+    v: Values,
+    decay: Values,
+    pool: Values,
+    slots: Values,
+    *,
+    q_lens: Values | None = None,
+    cu_seqlens: Values | None = None,
+    has_state: Values | None = None,
+    scale: ArrayLike | None = None,
+    backend: BackendName | None = None,
+) -> tuple[Array, Array]:
+    """`linear_attention` where request b keeps its state in pool[slots[b]]. Returns (out, pool).
+
+    A request whose `has_state` is false starts from zero, and one with a negative slot is padding.
+    Under `jax.jit` with the pool donated, nothing is copied.
+    """
+    problem = _recurrence(q, k, v, decay, q_lens, cu_seqlens, scale)
+    shape = (problem.tokens.count,)
+    problem = replace(
+        problem,
+        slots=arguments.integers("slots", slots, shape),
+        has_state=None if has_state is None else arguments.flags("has_state", has_state, shape),
+    )
+    return _run(problem, _states("pool", pool, "slots", problem), backend)
+
+
+def _recurrence(
+    q: Values,
+    k: Values,
+    v: Values,
+    decay: Values,
+    q_lens: Values | None,
+    cu_seqlens: Values | None,
+    scale: ArrayLike | None,
+) -> Recurrence:
+    q = arguments.activations("q", q, (*arguments.token_axes(cu_seqlens is not None), "heads", "dim"))
+    k = arguments.activations("k", k, (*q.shape[:-2], "heads", q.shape[-1]), ("q", q))
+    v = arguments.activations("v", v, (*k.shape[:-1], "dim"), ("q", q))
+    arguments.require_heads(q, "k", k.shape[-2], (k.shape[-1], v.shape[-1]))
+    rates = arguments.floats("decay", decay, (), (k.shape[-2],))
+    arguments.require_not_negative("decay", decay, ", since the state is multiplied by exp(-decay)", read_back=True)
+    tokens = arguments.new_tokens(("q", q), ("cu_seqlens", cu_seqlens), q_lens)
+    return Recurrence(q, k, v, rates, arguments.scale_for(scale, q.shape[-1]), tokens)
+
+
+def _states(name: str, value: Values, count: int | str, problem: Recurrence) -> Array:
+    states = arguments.activations(name, value, (count, *problem.final_type().shape[1:]))
+    if states.dtype != jnp.float32:
+        raise TypeError(f"{name} must be float32, got {states.dtype}")
+    return states
+
+
+def _run(problem: Recurrence, pool: Array | None, backend: BackendName | None) -> tuple[Array, Array]:
+    _backend.require_known(backend)
+    if _checking.enabled() and problem.tokens.count:
+        _checking.check_linear(problem, pool)
+    return _advance(problem, pool, backend)
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def _advance(problem: Recurrence, pool: Array | None, backend: BackendName | None) -> tuple[Array, Array]:
+    shape, earlier = (*problem.q.shape[:-1], problem.v.shape[-1]), problem.earlier_states(pool)
+    state_type = problem.final_type() if pool is None else pool
+    if 0 in (problem.tokens.rows, problem.tokens.count, state_type.shape[0]):
+        return jnp.zeros(shape, problem.q.dtype), jnp.zeros(
+            state_type.shape, jnp.float32
+        ) if earlier is None else earlier
+    q, k, v = map(arguments.flatten_tokens, (problem.q, problem.k, problem.v))
+    problem, traits = replace(problem, q=q, k=k, v=v), Traits(q.dtype, (k.shape[-1], v.shape[-1]))
+    out, states = _backend.run("linear", backend, traits, (problem, pool), (problem.out_type(), state_type))
+    return out.reshape(shape), states

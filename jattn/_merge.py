@@ -1,0 +1,64 @@
+"""Merging attention results that were computed over different keys."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jattn import _arguments as arguments
+from jattn import _backend
+from jattn._arguments import Values
+from jattn._backend import BackendName
+from jattn._traits import Traits
+from pallas_kernels.merge import Parts
+
+_MAX_ROWS = 2**31 - 2**10
+
+
+def merge_states(
+    outs: Values, lses: Values, *, out_dtype: DTypeLike | None = None, backend: BackendName | None = None
+) -> tuple[Array, Array]:
+    """Returns the (output, LSE) of attention over the keys of all parts together.
+
+    `outs` is [parts, ..., dim] and `lses` is [parts, ...], or both are sequences with an array per part.
+    A part whose LSE is -inf is ignored, whatever its output holds.
+    """
+    _backend.require_known(backend)
+    checked: tuple[Any, Any]
+    if isinstance(outs, list | tuple) and isinstance(lses, list | tuple):
+        if not outs or len(outs) != len(lses):
+            raise ValueError(
+                f"outs and lses must hold the same number of parts, at least 1, got {len(outs)} and {len(lses)}"
+            )
+        first = arguments.activations("outs[0]", outs[0], ("...", "dim"))
+        checked = (
+            tuple(arguments.activations(f"outs[{i}]", out, first.shape) for i, out in enumerate(outs)),
+            tuple(arguments.activations(f"lses[{i}]", lse, first.shape[:-1]) for i, lse in enumerate(lses)),
+        )
+        shape, dtype = first.shape, jnp.result_type(*checked[0])
+    else:
+        stacked = arguments.activations("outs", outs, ("parts", "...", "dim"))
+        checked = stacked, arguments.activations("lses", lses, stacked.shape[:-1])
+        shape, dtype = stacked.shape[1:], stacked.dtype
+    if math.prod(shape[:-1]) > _MAX_ROWS:
+        raise ValueError(f"a part of outs may have {_MAX_ROWS} rows, got shape {list(shape)}")
+    dtype = dtype if out_dtype is None else arguments.float_type("out_dtype", out_dtype)
+    if shape[-1] == 0:
+        raise ValueError(f"outs must have a positive last dim, got parts of shape {list(shape)}")
+    return _merge(Parts(checked[0], checked[1], dtype), shape, backend)
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "backend"))
+def _merge(parts: Parts, shape: tuple[int, ...], backend: BackendName | None) -> tuple[Array, Array]:
+    rows, leading = math.prod(shape[:-1]), (len(parts.outs),) if parts.is_stacked else ()
+    if 0 in (rows, *leading):
+        return jnp.zeros(shape, parts.out_dtype), jnp.full(shape[:-1], -jnp.inf, jnp.float32)
+    outs = jax.tree.map(lambda out: out.reshape(*leading, rows, shape[-1]), parts.outs)
+    lses = jax.tree.map(lambda lse: lse.reshape(*leading, rows).astype(jnp.float32), parts.lses)
+    parts = Parts(outs, lses, parts.out_dtype)
+    out, lse = _backend.run("merge", backend, Traits(), (parts,), parts.result_types())
+    return out.reshape(shape), lse.reshape(shape[:-1])

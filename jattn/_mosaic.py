@@ -1,0 +1,65 @@
+"""The backend of Hopper kernels."""
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+from jax import Array
+
+from jattn._traits import Traits
+from pallas_kernels import append as append_kernel
+from pallas_kernels import attention as attention_kernels
+from pallas_kernels import linear as linear_kernels
+from pallas_kernels import merge as merge_kernel
+from pallas_kernels.keys import PagedKeys
+from pallas_kernels.merge import Parts
+from pallas_kernels.primitive import Target
+from pallas_kernels.problem import Attention
+from pallas_kernels.recurrence import Recurrence
+from pallas_kernels.segments import Segments
+
+_MAX_HEAD_DIM = 256
+_ALIGNMENT = 8  # TMA needs rows that are multiples of 16 bytes
+
+
+def device_obstacle(target: Target) -> str | None:
+    if target.is_hopper:
+        return None
+    capability = f" (compute capability {target.capability})" if target.capability else ""
+    device = target.kind or f"an unknown {target.platform} device"
+    return f"needs a Hopper GPU (compute capability 9.0), and the call is compiled for {device}{capability}"
+
+
+def input_obstacle(traits: Traits) -> str | None:
+    if traits.dtype is not None and traits.dtype not in (jnp.bfloat16, jnp.float16):
+        return f"needs q, k and v in bfloat16 or float16, got {traits.dtype}"
+    for dim in traits.head_dims:
+        if dim > _MAX_HEAD_DIM:
+            return f"needs q, k and v with head dims up to {_MAX_HEAD_DIM}, got {dim}"
+        if traits.cached and dim % _ALIGNMENT:
+            return f"needs a cache whose head dims are multiples of {_ALIGNMENT}, got {dim}"
+    return None
+
+
+def attention(target: Target, problem: Attention) -> tuple[Array, Array | None]:
+    keys = replace(problem.keys, k=_aligned(problem.keys.k), v=_aligned(problem.keys.v))
+    out, lse = attention_kernels.attention(target, replace(problem, q=_aligned(problem.q), keys=keys))
+    return out[..., : problem.value_dim], lse
+
+
+def append(_: Target, keys: PagedKeys, k: Array, v: Array, tokens: Segments) -> tuple[Array, Array]:
+    return append_kernel.append(keys, k, v, tokens)
+
+
+def merge(_: Target, parts: Parts) -> tuple[Array, Array]:
+    return merge_kernel.merge(parts)
+
+
+def linear(_: Target, problem: Recurrence, pool: Array | None) -> tuple[Array, Array]:
+    aligned = replace(problem, q=_aligned(problem.q), k=_aligned(problem.k), v=_aligned(problem.v))
+    out, states = linear_kernels.linear(aligned, problem.final_type() if pool is None else pool)
+    return out[..., : problem.v.shape[-1]], states
+
+
+def _aligned(array: Array) -> Array:
+    missing = -array.shape[-1] % _ALIGNMENT
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)]) if missing else array

@@ -1,0 +1,48 @@
+"""Block sizes, and moving blocks of rows."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.primitive import Target
+from pallas_kernels.segments import Segments, trust_offsets
+
+
+def tokens_per_block(segments: Segments, most: int) -> int:
+    """Follows the mean length, which affects only speed."""
+    mean = -(-segments.rows // segments.count)
+    return min(most, 1 << (mean - 1).bit_length())
+
+
+def blocks_at_once(target: Target, blocks: int, elements_per_block: int) -> int:
+    """A CPU wants its temporaries in the cache, and a GPU needs more work to be busy."""
+    budget = 2**21 if target.platform == "cpu" else 2**25
+    return max(1, min(blocks, budget // elements_per_block))
+
+
+def with_trusted_offsets[Tree](tree: Tree) -> Tree:
+    return trust_offsets(tree, lambda segments: segments.faults(jnp.arange(segments.count + 1)).min())
+
+
+def take(array: Array, index: Any) -> Array:
+    """array[index], with zeros for indices out of range, negative ones too."""
+    return array.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def put(array: Array, index: Any, value: Array) -> Array:
+    """array[index] = value, dropping indices out of range, negative ones too."""
+    return array.at[index].set(value.astype(array.dtype), mode="drop", wrap_negative_indices=False)
+
+
+def product(subscripts: str, left: Array, right: Array) -> Array:
+    """Sums in float32, and keeps a GPU from rounding float32 operands."""
+    return jnp.einsum(subscripts, left, right, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
+
+
+def careful_product(subscripts: str, left: Array, right: Array, *, right_axis: int) -> Array:
+    """`product` over the last axis of `left`, in quarters for float32: one running sum would lose two of its bits."""
+    pieces = min(4, left.shape[-1]) if left.dtype == jnp.float32 else 1
+    pairs = zip(jnp.array_split(left, pieces, -1), jnp.array_split(right, pieces, right_axis), strict=True)
+    return functools.reduce(jnp.add, (product(subscripts, *pair) for pair in pairs))
