@@ -1,0 +1,1 @@
+"""Times jattn beside its peers: `python -m benchmarks`."""

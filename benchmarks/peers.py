@@ -1,0 +1,140 @@
+"""Other libraries on the same inputs.
+
+Each function returns a call to time, or None for a workload that its library has no kernel for, and raises
+ImportError if the library is not installed. Conversions and planning happen before the call, and are not timed.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.workloads import Inputs, Linear, Merge, Softmax, Workload
+
+type Call = Callable[[], Any]
+
+
+def _jitted(function: Callable[..., Any], *arrays: Any, **options: Any) -> Call:
+    return functools.partial(jax.jit(functools.partial(function, **options)), *arrays)
+
+
+def _tensors(*arrays: Any) -> list[Any]:
+    import torch
+
+    return [torch.from_dlpack(jax.block_until_ready(array)).clone() for array in arrays]
+
+
+def cudnn(workload: Workload, inputs: Inputs) -> Call | None:
+    if not isinstance(workload, Softmax) or (workload.page_size and max(workload.q_lens) > 1):
+        return None
+    if workload.page_size and len(set(workload.kv_lens)) > 1:
+        return None  # it needs a page for every entry of the table
+    from jax._src.cudnn import fused_attention_stablehlo as fused  # the packed and paged forms are not public
+
+    q, k, v, offsets, *pages = inputs
+    options: dict[str, Any] = {"scale": workload.dim**-0.5}
+    if pages:
+        table, lengths = pages[0][:, None, :, None], pages[1]
+        arrays = q, k, v, jnp.ones_like(lengths), lengths, table, table
+        return _jitted(fused.paged_attention, *arrays, mask_type=fused.MaskType.PADDING, **options)
+    if not workload.packed:
+        return _jitted(jax.nn.dot_product_attention, q, k, v, is_causal=workload.causal, implementation="cudnn")
+
+    def packed(q: Any, k: Any, v: Any, lengths: Any, offsets: Any) -> Any:
+        mask = fused.MaskType.PADDING_CAUSAL if workload.causal else fused.MaskType.PADDING
+        sizes = {"q_seqlen": lengths, "kv_seqlen": lengths, "q_offsets": offsets, "kv_offsets": offsets}
+        return fused.dot_product_attention(q, k, v, mask_type=mask, **sizes, **options)
+
+    return _jitted(packed, *(x[None] for x in (q, k, v, jnp.diff(offsets), offsets)))
+
+
+def fa3(workload: Workload, inputs: Inputs) -> Call | None:
+    if not isinstance(workload, Softmax) or workload.dim != 128 or (workload.page_size and workload.packed):
+        return None
+    import flash_attn3_jax as flash
+
+    q, k, v, offsets, *pages = inputs
+    if pages:
+
+        def paged(q: Any, k: Any, v: Any, table: Any, lengths: Any) -> Any:
+            # Splitting is what fills the chip for a few long contexts.
+            splits = 16 if max(workload.q_lens) == 1 and max(workload.kv_lens) > 16384 else 1
+            options = {"cache_seqlens": lengths, "page_table": table, "is_causal": workload.causal}
+            return flash.flash_mha_with_kvcache(q, k, v, num_splits=splits, **options)
+
+        return _jitted(paged, q, k, v, *pages)
+    if workload.packed:
+        longest = dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), max(workload.q_lens))
+        return _jitted(flash.flash_mha_varlen, q, k, v, offsets, offsets, is_causal=workload.causal, **longest)
+    return _jitted(flash.flash_mha, q, k, v, is_causal=workload.causal)
+
+
+def flashinfer(workload: Workload, inputs: Inputs) -> Call | None:
+    if isinstance(workload, Linear):
+        return None
+    import flashinfer as library
+    import torch
+
+    if isinstance(workload, Merge):
+        outs, lses = _tensors(inputs[0].swapaxes(0, 1), inputs[1].swapaxes(0, 1) * np.log2(np.e))
+        return lambda: library.merge_states(outs, lses)[0]
+    sizes = workload.heads, workload.kv_heads, workload.dim
+    q, k, v, offsets = _tensors(inputs[0].reshape(-1, workload.heads, workload.dim), *inputs[1:4])
+    workspace = torch.zeros(512 << 20, dtype=torch.uint8, device="cuda")
+    if not workload.page_size:
+        ragged = library.BatchPrefillWithRaggedKVCacheWrapper(workspace, "NHD", backend="fa3")
+        ragged.plan(offsets, offsets, *sizes, causal=workload.causal, q_data_type=q.dtype)
+        return functools.partial(ragged.run, q, k.view(-1, *sizes[1:]), v.view(-1, *sizes[1:]))
+    whole, last = np.divmod(np.array(workload.kv_lens) - 1, workload.page_size)
+    used = np.asarray(inputs[4])[np.arange(inputs[4].shape[1]) <= whole[:, None]]
+    pages = _tensors(*(jnp.asarray(x, jnp.int32) for x in (np.cumsum([0, *(whole + 1)]), used, last + 1)))
+    if max(workload.q_lens) == 1:
+        wrapper = library.BatchDecodeWithPagedKVCacheWrapper(workspace, "NHD", use_tensor_cores=True, backend="fa2")
+        wrapper.plan(*pages, *sizes, workload.page_size, q_data_type=q.dtype, kv_data_type=k.dtype)
+    else:
+        wrapper = library.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend="fa3")
+        wrapper.plan(offsets, *pages, *sizes, workload.page_size, causal=workload.causal, q_data_type=q.dtype)
+    return functools.partial(wrapper.run, q, (k, v))
+
+
+def tokamax(workload: Workload, inputs: Inputs) -> Call | None:
+    if not isinstance(workload, Softmax) or workload.page_size or workload.packed:
+        return None
+    import tokamax as library
+
+    return _jitted(library.dot_product_attention, *inputs[:3], is_causal=workload.causal, implementation="mosaic")
+
+
+def fla(workload: Workload, inputs: Inputs) -> Call | None:
+    if not isinstance(workload, Linear) or workload.packed:
+        return None
+    from fla.ops import simple_gla
+
+    q, k, v, rate, states = _tensors(*inputs[:3], -inputs[3], inputs[4])
+    run = simple_gla.fused_recurrent_simple_gla if workload.length == 1 else simple_gla.chunk_simple_gla
+    return lambda: run(q, k, v, g_gamma=rate, initial_state=states, output_final_state=True)[0]
+
+
+def sglang(workload: Workload, inputs: Inputs) -> Call | None:
+    """Needs SGLang's seg_la.py on the module path."""
+    if not isinstance(workload, Linear):
+        return None
+    import seg_la
+
+    q, k, v = _tensors(*(x.reshape(-1, workload.heads, workload.dim) for x in inputs[:3]))
+    decay, pool, slots, offsets = _tensors(*inputs[3:])
+    meta = seg_la.SegLaMeta(workload.batch, workload.length, offsets, slots, offsets.diff(), slots * 0 + 1)
+    return functools.partial(seg_la.seg_la_fwd, q, k, v, pool, decay, meta)
+
+
+PEERS: dict[str, Callable[[Workload, Inputs], Call | None]] = {
+    "cuDNN": cudnn,
+    "FA3": fa3,
+    "FlashInfer": flashinfer,
+    "tokamax": tokamax,
+    "FLA": fla,
+    "SGLang": sglang,
+}
