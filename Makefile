@@ -1,0 +1,69 @@
+# Each target creates the environments that it needs.
+
+NEWEST_JAX := 0.12.1
+OLDEST_JAX := 0.11.2
+
+PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$p && break; done)
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -om1 '^[0-9]\+')
+CUDA ?= $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
+
+# The kernels have run on hardware under the oldest JAX, and only the newest can interpret them on a CPU.
+JAX ?= $(if $(CUDA),$(OLDEST_JAX),$(NEWEST_JAX))
+
+comma := ,
+# PyPI's torch brings CUDA 13's libraries, which overwrite CUDA 12's. Without it, its tests are skipped.
+TEST_EXTRAS := dev$(if $(filter cuda12,$(CUDA)),,$(comma)torch)
+VENV = $(or $(PYTHON),$(error jattn needs Python 3.12 or newer: pass PYTHON=/path/to/python)) -m venv $(@D)
+INSTALL = $(@D)/bin/python -m pip install --quiet --constraint constraints.txt
+PYTEST := -m pytest --quiet --numprocesses auto --maxprocesses 12
+
+.PHONY: demo test lint contract offline generate bench
+.NOTPARALLEL:
+
+demo: .venv/base
+	.venv/bin/python -m jattn
+
+test: lint contract $(if $(filter Linux,$(shell uname)),offline)
+
+lint: .venv/dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+contract: .venv/dev
+	.venv/bin/python $(PYTEST) -m 'not offline'
+
+offline: .venv-oldest/plugin .venv-newest/plugin
+	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) tests/test_offline.py tests/test_package.py
+	JAX_PLATFORMS=cpu .venv-newest/bin/python $(PYTEST) tests/test_offline.py
+
+generate: .venv/examples
+	.venv/bin/python examples/generate.py
+
+bench: .venv/base
+	.venv/bin/python -m benchmarks
+
+activations.npz: | .venv/dev
+	.venv/bin/python tests/record_activations.py $@
+
+.venv/base: pyproject.toml constraints.txt
+	$(VENV)
+	$(INSTALL) jax==$(JAX) --editable '.$(if $(CUDA),[$(CUDA)])'
+	touch $@
+
+.venv/examples: .venv/base
+	$(INSTALL) --editable '.[examples]'
+	touch $@
+
+.venv/dev: .venv/base
+	$(INSTALL) --editable '.[$(TEST_EXTRAS)]'
+	touch $@
+
+# Compiling offline needs a CUDA plugin and ptxas, but none of CUDA's large libraries.
+.venv-oldest/plugin: PACKAGES := jax==$(OLDEST_JAX) jax-cuda12-plugin==$(OLDEST_JAX) nvidia-cuda-nvcc-cu12==12.9.*
+.venv-newest/plugin: PACKAGES := jax==$(NEWEST_JAX) jax-cuda13-plugin==$(NEWEST_JAX) nvidia-cuda-nvcc==13.0.* nvidia-nvvm==13.0.*
+.venv-oldest/plugin .venv-newest/plugin: pyproject.toml constraints.txt
+	$(VENV)
+	$(INSTALL) $(foreach package,$(PACKAGES),'$(package)') --editable '.[test]'
+	touch $@

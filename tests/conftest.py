@@ -1,0 +1,59 @@
+"""Runs every test that takes `backend` on each way of running an op that this machine has."""
+
+import os
+import shutil
+
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # keeps a CUDA plugin available for compiling offline
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+# Each interpreted warpgroup blocks one of XLA's CPU threads at a barrier, so a thread per core can deadlock.
+os.environ.setdefault("PJRT_NPROC", "8")
+
+import hypothesis
+import jax
+import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+pytest.register_assert_rewrite("oracle", "batches", "recurrences")
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=["explicit", "generate"],
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+INTERPRETER = jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 12, 1)
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", ["xla"] + ["interpreter"] * INTERPRETER + ["mosaic"] * HOPPER, indirect=True)
+
+
+def pytest_collection_modifyitems(items):
+    def interpreted(item):
+        return hasattr(item, "callspec") and item.callspec.params.get("backend") == "interpreter"
+
+    items[:] = [item for item in items if not (interpreted(item) and item.get_closest_marker("compiled"))]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hopper") and not HOPPER:
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture
+def backend(request):
+    if request.param != "interpreter":
+        yield request.param
+        return
+    from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import reset_gpu_interpret_mode_state
+
+    with plgpu.force_gpu_interpret_mode():
+        yield "mosaic"
+    reset_gpu_interpret_mode_state()  # a kernel that raised would leave its memory to the next test

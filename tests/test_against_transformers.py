@@ -1,0 +1,91 @@
+"""Oracles that someone else wrote: tiny models with random weights."""
+
+import jax
+import numpy as np
+import pytest
+
+import jattn
+from examples import generate
+
+import oracle
+from batches import BF16, FP32
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+
+@pytest.fixture(scope="module")
+def minimax():
+    """q, k, v (which bfloat16 holds exactly), the decay and the output of MiniMax's lightning attention."""
+    from transformers.models.minimax.modeling_minimax import MiniMaxLightningAttention
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 96, "num_attention_heads": 3, "head_dim": 32, "num_hidden_layers": 2, "block_size": 16}
+    layer, seen = MiniMaxLightningAttention(transformers.MiniMaxConfig(**sizes), 0), {}
+
+    class Rounded(torch.nn.Module):
+        def forward(self, x):
+            return seen.setdefault("qkv", torch.nn.functional.silu(x).bfloat16().float())
+
+    layer.act_fn = Rounded()
+    layer.norm.register_forward_pre_hook(lambda _, inputs: seen.update(out=inputs[0]))
+    with torch.no_grad():
+        layer(torch.randn(2, 100, 96), None, None)
+    q, k, v = np.split(seen["qkv"].numpy().reshape(2, 100, 3, 96), 3, axis=-1)
+    return q, k, v, layer.slope_rate.numpy().ravel(), seen["out"].numpy().reshape(q.shape)
+
+
+def test_minimax_agrees_with_our_oracle_and_with_float32(minimax):
+    q, k, v, decay, want = minimax
+    np.testing.assert_allclose(oracle.recurrence(q[0], k[0], v[0], decay, scale=1)[0], want[0], atol=2e-5)
+    np.testing.assert_allclose(jattn.linear_attention(q, k, v, decay, scale=1, backend="xla")[0], want, atol=2e-5)
+
+
+def test_minimax_as_a_prompt_and_then_a_step(backend, minimax):
+    *inputs, decay, want = minimax
+    outs, state = [], None
+    for tokens in (slice(99), slice(99, 100)):
+        out, state = jattn.linear_attention(
+            *(x[:, tokens].astype(BF16) for x in inputs), decay, initial_state=state, scale=1, backend=backend
+        )
+        outs.append(out)
+    for b, out in enumerate(np.concatenate(outs, axis=1)):
+        oracle.check(out, want[b], oracle.recurrence(*(x[b] for x in inputs), decay, scale=1, dtype=BF16)[0])
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    """A folder with a model, tokens to feed it in three rounds, and its logits after each."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 192, "intermediate_size": 256, "num_attention_heads": 3, "num_key_value_heads": 1}
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=99, num_hidden_layers=2, initializer_range=0.08, **sizes)
+    )
+    model.bfloat16().save_pretrained(folder := tmp_path_factory.mktemp("llama"))
+    model = transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    ends = np.cumsum([[300, 1, 37], [1, 1, 1], [1, 20, 1]], axis=0)
+    texts = [torch.randint(99, (end,)) for end in ends[-1]]
+    with torch.no_grad():
+        logits = np.stack(
+            [model(text[None]).logits[0, own - 1].numpy() for text, own in zip(texts, ends.T, strict=True)], axis=1
+        )
+    rounds = zip(*(np.split(text.numpy(), own[:-1]) for text, own in zip(texts, ends.T, strict=True)), strict=True)
+    return folder, list(rounds), logits
+
+
+def example_logits(llama, dtype, backend):
+    requests = generate.Requests(*generate.load(llama[0], dtype), count=3, capacity=320, backend=backend)
+    return np.stack([requests.feed(new) for new in llama[1]])
+
+
+def test_the_example_computes_what_transformers_does(llama):
+    with jax.default_matmul_precision("highest"):
+        np.testing.assert_allclose(example_logits(llama, FP32, "xla"), llama[2], atol=2e-4)
+
+
+@pytest.mark.hopper
+def test_the_example_agrees_between_backends(llama):
+    mosaic, xla = (example_logits(llama, BF16, backend) for backend in ("mosaic", "xla"))
+    rounding = abs(xla - llama[2]).max()  # what bfloat16 costs the whole model
+    assert rounding < 0.05 * abs(llama[2]).max()
+    assert abs(mosaic - xla).max() <= 2 * rounding and abs(mosaic - llama[2]).max() <= 2 * rounding

@@ -1,0 +1,142 @@
+"""Bad shapes, types and options raise before anything runs, and name the argument."""
+
+import jax
+import numpy as np
+import pytest
+
+import jattn
+
+from batches import BF16, FP16, FP32
+
+
+def zeros(*shape, dtype=BF16):
+    return np.zeros(shape, dtype)
+
+
+Q, KV, CACHE = zeros(2, 5, 4, 16), zeros(2, 5, 2, 16), jattn.PagedKVCache.empty(4, 8, 2, 16, BF16)
+DENSE, PAGES = {"q": Q, "k": KV, "v": KV}, {"cache": CACHE, "page_table": [[0], [1]], "kv_lens": [5, 5]}
+GOOD = {
+    jattn.attention: DENSE,
+    jattn.varlen_attention: {"q": Q[0], "k": KV[0], "v": KV[0], "cu_seqlens_q": [0, 5], "cu_seqlens_k": [0, 5]},
+    jattn.paged_attention: {"q": Q} | PAGES,
+    jattn.append_kv: {"k": KV, "v": KV} | PAGES,
+    jattn.merge_states: {"outs": Q, "lses": zeros(2, 5, 4, dtype=FP32)},
+    jattn.linear_attention: DENSE | {"decay": 0.1},
+    jattn.segmented_linear_attention: DENSE | {"decay": 0.1, "pool": zeros(3, 2, 16, 16, dtype=FP32), "slots": [0, 1]},
+    jattn.PagedKVCache: {"k": KV, "v": KV},
+    jattn.PagedKVCache.empty: {"num_pages": 1, "page_size": 1, "num_kv_heads": 1, "head_dim": 8, "dtype": BF16},
+}
+BAD = {
+    jattn.attention: [
+        ({"q": Q[0]}, r"q must have shape \[batch, length, heads, dim\], got \[5, 4, 16\]"),
+        ({"q": None}, "q must be an array"),
+        ({"q": Q.astype(np.int32)}, "q must be bfloat16, float16 or float32, got int32"),
+        ({"q": Q[:, :, :3]}, "q must have a positive multiple of the 2 heads of k, got 3"),
+        ({"k": KV[..., :8]}, r"k must have shape \[2, length, heads, 16\]"),
+        ({"k": KV.astype(FP16)}, "k must have the dtype of q, bfloat16, got float16"),
+        ({"v": KV[:, :4]}, r"v must have shape \[2, 5, 2, dim\]"),
+        ({"v": KV[..., :0]}, "head dims of q, k and v must be positive"),
+        ({"q_lens": [5]}, r"q_lens must have shape \[2\], got \[1\]"),
+        ({"kv_lens": [5.0, 5.0]}, "kv_lens must hold integers"),
+        ({"kv_lens": [5, 3], "causal": True}, "kv_lens needs q_lens or q_offset"),
+        ({"kv_lens": [5, 3], "window": (1, None)}, "kv_lens needs q_lens or q_offset"),
+        ({"kv_lens": [5, 3], "alibi_slopes": [1] * 4}, "kv_lens needs q_lens or q_offset"),
+        ({"causal": "yes"}, "causal must be True or False"),
+        ({"window": 4}, "window must be a pair"),
+        ({"window": (-1, 0)}, r"window\[0\] must be >= 0, or None for no bound, got -1"),
+        ({"window": (0, 1.5)}, r"window\[1\] must hold integers"),
+        ({"scale": np.nan}, "scale must be finite"),
+        ({"scale": [1, 2]}, "scale must have shape"),
+        ({"softcap": 0}, "softcap must be finite and positive"),
+        ({"alibi_slopes": [1, 2]}, r"alibi_slopes must have shape \[4\] or \[2, 4\]"),
+        ({"sinks": [1]}, r"sinks must have shape \[4\]"),
+        ({"q_offset": [1, 2, 3]}, "q_offset must have shape"),
+        ({"out_dtype": np.int8}, "out_dtype must be bfloat16, float16 or float32"),
+        ({"backend": "triton"}, "backend must be None, 'mosaic' or 'xla', got 'triton'"),
+        ({"backend": "mosaic"} | dict.fromkeys("qkv", Q.astype(FP32)), "backend='mosaic' needs .* got float32"),
+        ({"backend": "mosaic", "v": zeros(2, 5, 2, 264)}, "head dims up to 256, got 264"),
+    ],
+    jattn.varlen_attention: [
+        ({"cu_seqlens_k": [0, 2, 5]}, r"cu_seqlens_k must have shape \[2\]"),
+        ({"cu_seqlens_q": []}, "cu_seqlens_q must have shape"),
+        ({"cu_seqlens_q": None}, "cu_seqlens_q must be an array"),
+    ],
+    jattn.paged_attention: [
+        ({"cache": (KV, KV)}, "cache must be a PagedKVCache"),
+        ({"q": Q.astype(FP16)}, "q must have the dtype of the cache"),
+        ({"q": Q[0]}, "q must have shape"),
+        ({"page_table": [0, 1]}, "page_table must have shape"),
+        ({"page_table": [[0], [1, 2]]}, "page_table must be an array or a list of equally long lists"),
+        ({"q": Q[0], "cu_seqlens_q": [0, 2, 5], "q_lens": [2, 3]}, "q_lens .* or cu_seqlens_q .*, got both"),
+        (
+            {"q": Q[..., :12], "cache": jattn.PagedKVCache.empty(4, 8, 2, 12, BF16), "backend": "mosaic"},
+            "multiples of 8, got 12",
+        ),
+    ],
+    jattn.append_kv: [
+        ({"k": Q}, r"k must have shape \[batch, length, 2, 16\]"),
+        ({"v": KV.astype(FP32)}, "v must have the dtype of the cache"),
+        ({"kv_lens": 5}, r"kv_lens must have shape \[2\]"),
+    ],
+    jattn.merge_states: [
+        ({"lses": zeros(2, 4, 5)}, r"lses must have shape \[2, 5, 4\]"),
+        ({"outs": [], "lses": []}, "outs and lses must hold the same number of parts"),
+        ({"outs": [Q, KV], "lses": [Q[..., 0]] * 2}, r"outs\[1\] must have shape"),
+    ],
+    jattn.linear_attention: [
+        ({"decay": [0.1, -0.1]}, "decay must be >= 0"),
+        ({"decay": jax.numpy.float32(-1)}, "decay must be >= 0"),
+        ({"decay": np.nan}, "decay must be >= 0"),
+        ({"decay": [0.1] * 4}, r"decay must have shape \[\] \(a number\) or \[2\]"),
+        ({"k": KV[:, :4]}, "k must have shape"),
+        ({"initial_state": zeros(2, 4, 16, 16, dtype=FP32)}, r"initial_state must have shape \[2, 2, 16, 16\]"),
+    ],
+    jattn.segmented_linear_attention: [
+        ({"pool": zeros(3, 2, 16, 16)}, "pool must be float32, got bfloat16"),
+        ({"slots": [0]}, "slots must have shape"),
+        ({"has_state": [True]}, "has_state must have shape"),
+    ],
+    jattn.PagedKVCache: [
+        ({"layout": "nhd"}, "layout must be 'NHD' or 'HND'"),
+        ({"v": Q}, "the cache's v must have shape"),
+    ],
+    jattn.PagedKVCache.empty: [
+        ({"page_size": 0}, "page_size must be an integer >= 1"),
+        ({"dtype": "int8"}, "dtype must be"),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("function", "change", "message"),
+    [
+        pytest.param(function, *case, id=f"{function.__name__}-{i}")
+        for function, cases in BAD.items()
+        for i, case in enumerate(cases)
+    ],
+)
+def test_refused_by_name(function, change, message):
+    jax.eval_shape(lambda: function(**GOOD[function]))
+    with pytest.raises((TypeError, ValueError), match=message):
+        jax.eval_shape(lambda: function(**GOOD[function] | change))
+
+
+def test_too_many_tokens():
+    x = jax.ShapeDtypeStruct((2, 2**28 + 1, 1, 8), BF16)
+    with pytest.raises(ValueError, match=r"q may have 2\*\*29 tokens"):
+        jax.eval_shape(jattn.attention, x, x, x)
+
+
+def test_the_kernels_are_refused_on_a_cpu():
+    with (
+        jax.default_device(jax.devices("cpu")[0]),
+        pytest.raises(ValueError, match=r"needs a Hopper GPU.*compiled for cpu"),
+    ):
+        jattn.attention(**DENSE, backend="mosaic")
+
+
+def test_a_refused_call_does_not_consume_a_donated_cache():
+    cache = jattn.PagedKVCache.empty(4, 8, 2, 16, BF16)
+    with pytest.raises(ValueError, match="page_table"):
+        jax.jit(lambda cache: jattn.append_kv(cache, KV, KV, [0], [5, 5]), donate_argnums=0)(cache)
+    assert not cache.k.is_deleted()

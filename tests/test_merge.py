@@ -1,0 +1,76 @@
+"""Merging partial results."""
+
+import numpy as np
+import pytest
+
+import jattn
+
+import oracle
+from batches import BF16, FP16, FP32, Batch, assert_same_bits, channel0, filled, normal
+
+
+@pytest.mark.parametrize(
+    ("parts", "shape", "dtype"),
+    [
+        (1, (8,), BF16),
+        (3, (5, 3, 128), BF16),
+        (8, (37, 72), FP16),
+        (19, (9, 59), FP32),
+        (2, (3, 520), FP32),
+        (2, (150, 1), BF16),
+        (2, (70, 2), FP32),
+        (2, (70, 12), FP16),
+    ],
+    ids=str,
+)
+def test_stacked_and_listed_parts(backend, parts, shape, dtype):
+    rng = np.random.default_rng(0)
+    outs, lses = normal(rng, parts, *shape, dtype=dtype), normal(rng, parts, *shape[:-1], dtype=FP32) * 3
+    empty = rng.random(lses.shape) < 0.3
+    outs[empty], lses[empty] = np.nan, -np.inf
+    exact = oracle.merge(outs, lses)
+    for arguments in ((outs, lses), (list(outs), tuple(lses))):
+        out, lse = jattn.merge_states(*arguments, backend=backend)
+        assert out.dtype == dtype
+        oracle.check(out, exact[0], oracle.merge(outs, lses, dtype=dtype)[0])
+        oracle.check_lse(lse, exact[1])
+
+
+def test_the_identity(backend):
+    nothing, seven = (np.zeros((1, 8), BF16), np.float32([-np.inf])), (np.full((1, 8), 7, BF16), np.float32([0]))
+    for other in (nothing, seven):
+        for got, want in zip(
+            jattn.merge_states(*zip(nothing, other, strict=True), backend=backend), other, strict=True
+        ):
+            assert_same_bits(got, want)
+
+
+def test_lses_far_apart(backend):
+    out, lse = jattn.merge_states(filled([1, 2]), np.float32([[-3e38], [1e30]]), out_dtype=FP32, backend=backend)
+    assert out.dtype == FP32 and (out == 2).all() and lse == np.float32(1e30)
+
+
+def test_no_parts_and_no_rows(backend):
+    out, lse = jattn.merge_states(np.zeros((0, 3, 8), BF16), np.zeros((0, 3)), backend=backend)
+    assert out.shape == (3, 8) and not out.any() and (lse == -np.inf).all()
+    assert jattn.merge_states(np.zeros((2, 0, 8), BF16), np.zeros((2, 0)), backend=backend)[0].shape == (0, 8)
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "want"),
+    [(([1], [0] * 3), BF16, 0.25), (([32] * 1024, [32] * 1024), FP16, 32)],
+    ids=["uneven", "large sums"],
+)
+def test_parts_weigh_by_their_keys(backend, values, dtype, want):
+    v = [filled(part, dtype=dtype) for part in values]
+    outs, lses = Batch([channel0([0], dtype=dtype)] * 2, v, v).run("packed", backend)
+    assert (jattn.merge_states(outs, lses, backend=backend)[0] == want).all()
+
+
+def test_split_then_merge_is_unsplit(backend):
+    batch, cuts = Batch.random([30], [200]), [(0, 77), (77, 77), (77, 190), (190, 200)]
+    parts = Batch(batch.q * 4, *([x[0][a:b] for a, b in cuts] for x in (batch.k, batch.v)))
+    options = {"causal": True, "alibi_slopes": [0.1, 0.01]}
+    outs, lses = parts.run("packed", backend, q_offset=[170 - a for a, _ in cuts], out_dtype=FP32, **options)
+    out, lse = jattn.merge_states(outs, lses, out_dtype=BF16, backend=backend)
+    batch.compare([out], [lse], **options)

@@ -1,0 +1,149 @@
+"""Compiles the kernels to machine code for an H100, on any machine with a CUDA plugin."""
+
+import functools
+import re
+import warnings
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jattn
+from benchmarks.workloads import WORKLOADS
+from jattn import _backend
+
+from offline import array, lower, mesh
+
+pytestmark = pytest.mark.offline
+
+INTS, FLOATS = functools.partial(array, dtype=jnp.int32), functools.partial(array, dtype=jnp.float32)
+
+
+@pytest.fixture
+def build(capfd, monkeypatch):
+    """Returns the compiled program, and what ptxas said about the kernels that this process had not built yet."""
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+
+    def run(function, *args, **options):
+        compiled = lower(function, *args, **options).compile()
+        return compiled, "".join(capfd.readouterr())
+
+    return run
+
+
+def assert_lean(report):
+    spills = re.findall(r"(\d+) bytes spill", report)
+    assert spills and set(spills) == {"0"}, report
+    assert "serialized" not in report, report
+
+
+def assert_only_kernels(compiled):
+    instructions = set(re.findall(r"^\s+(?:ROOT )?%\S+ = .*? ([a-z-]+)\(", compiled.as_text(), re.MULTILINE))
+    glue = {"parameter", "bitcast", "tuple", "get-tuple-element", "constant", "call"}
+    assert instructions - glue <= {"custom-call", "fusion", "broadcast", "copy"}
+    for line in re.findall(r"= (\S+) (?:fusion|broadcast|copy)\(", compiled.as_text()):
+        assert line.startswith("s32[1]"), line  # the work counter starts at zero
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_the_benchmark_has_no_spills_copies_or_large_temporaries(build, name):
+    workload = WORKLOADS[name]
+    inputs = jax.eval_shape(workload.inputs)
+    compiled, report = build(workload.call, *inputs, donate_argnums=workload.donated)
+    assert_lean(report)
+    assert_only_kernels(compiled)
+    memory = compiled.memory_analysis()
+    assert memory.temp_size_in_bytes < 0.1 * workload.bytes
+    assert memory.alias_size_in_bytes == sum(inputs[i].size * 4 for i in workload.donated)
+
+
+def serve(cache, q, k, table, lengths, offsets, **options):
+    cache = jattn.append_kv(cache, k, k, table, lengths, cu_seqlens=offsets)
+    return jattn.paged_attention(q, cache, table, lengths, cu_seqlens_q=offsets, **options), cache
+
+
+def serving_inputs(page_size=16, dim=128, dtype=jnp.bfloat16, layout="NHD"):
+    page = (page_size, 2) if layout == "NHD" else (2, page_size)
+    cache = jattn.PagedKVCache(*[array(2**17 // page_size, *page, dim, dtype=dtype)] * 2, layout=layout)
+    return cache, array(100, 6, dim, dtype=dtype), array(100, 2, dim, dtype=dtype), INTS(5, 99), INTS(5), INTS(6)
+
+
+def recur(pool, x, slots, offsets):
+    return jattn.segmented_linear_attention(x, x, x, 0.1, pool, slots, cu_seqlens=offsets)
+
+
+def linear_inputs(dim=64, dtype=jnp.bfloat16):
+    return FLOATS(4096, 2, dim, dim), array(100, 2, dim, dtype=dtype), INTS(5), INTS(6)
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs"), [(serve, serving_inputs), (recur, linear_inputs)], ids=["cache", "pool"]
+)
+def test_what_is_donated_is_not_copied(build, function, inputs):
+    compiled, _ = build(function, *inputs(), donate_argnums=0)
+    memory, size = compiled.memory_analysis(), sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(inputs()[0]))
+    assert "mosaic_gpu" in compiled.as_text()
+    assert memory.alias_size_in_bytes == size and memory.temp_size_in_bytes < size / 10
+
+
+def test_every_option_at_the_largest_dims(build):
+    options = {"window": (9, 9), "softcap": 3.0, "alibi_slopes": [1] * 6, "sinks": [1] * 6, "return_lse": True}
+    for function, inputs in (
+        (functools.partial(serve, **options), serving_inputs(3, 256, jnp.float16, "HND")),
+        (recur, linear_inputs(256, jnp.float16)),
+    ):
+        assert "Compiling entry function" in build(function, *inputs)[1]
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs"), [(serve, serving_inputs), (recur, linear_inputs)], ids=["cache", "pool"]
+)
+def test_in_a_loop_no_slice_is_fused_into_a_kernel_that_works_in_place(build, function, inputs):
+    """XLA would send the result to the slice, while the kernel writes to its operand."""
+    layers = jax.tree.map(lambda x: array(3, *x.shape, dtype=x.dtype), inputs())
+    text = build(lambda layers: jax.lax.map(lambda one: function(*one), layers), layers)[0].as_text()
+    fused = set(re.findall(r"kind=kCustom, calls=(%[\w.-]+)", text))
+    in_place = [
+        part.split()[0] for part in text.split("\n\n") if re.search("mosaic_gpu.*output_to_operand_aliasing", part)
+    ]
+    assert in_place and not fused.intersection(in_place)
+
+
+def test_under_shard_map_a_pool_stays_in_place():
+    gpus, specs = mesh(count=2), (jax.P(None, "gpu"), jax.P(None, "gpu"), jax.P(), jax.P())
+    inputs = [x.update(sharding=jax.NamedSharding(gpus, spec)) for x, spec in zip(linear_inputs(), specs, strict=True)]
+    mapped = jax.shard_map(recur, mesh=gpus, in_specs=specs, out_specs=specs[:2])
+    compiled = jax.jit(mapped, donate_argnums=0).lower(*inputs).compile()
+    assert "mosaic_gpu" in compiled.as_text() and "all-gather" not in compiled.as_text()
+    assert compiled.memory_analysis().alias_size_in_bytes == inputs[0].size * 4 // 2
+
+
+@pytest.mark.parametrize(
+    ("card", "options", "reason"),
+    [
+        ("A100", {}, "compute capability 8.0"),
+        ("H100", {"dtype": jnp.float32}, "got float32"),
+        ("H100", {"dim": 264}, "up to 256"),
+    ],
+)
+def test_falling_back_to_xla_warns_once(monkeypatch, card, options, reason):
+    monkeypatch.setattr(_backend, "_warned", set())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for function, inputs in ((serve, serving_inputs), (recur, linear_inputs)):
+            assert "mosaic_gpu" not in lower(function, *inputs(**options), card=card).as_text()
+    (warning,) = (warning for warning in caught if warning.category is jattn.FallbackWarning)
+    assert reason in str(warning.message)
+
+
+@pytest.mark.filterwarnings("ignore::jattn.FallbackWarning")
+def test_an_a100_merges_with_xla_and_refuses_the_kernels():
+    inputs = array(2, 64, 64), FLOATS(2, 64)
+    assert "mosaic_gpu" not in lower(jattn.merge_states, *inputs, card="A100").as_text()
+    with pytest.raises(ValueError, match=r"backend='mosaic' needs a Hopper GPU.*A100"):
+        lower(functools.partial(jattn.merge_states, backend="mosaic"), *inputs, card="A100")
+
+
+def test_a_named_backend_lowers_for_a_platform_that_is_not_attached():
+    traced = jax.jit(functools.partial(jattn.attention, backend="mosaic")).trace(*[array(1, 64, 1, 64)] * 3)
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -1,0 +1,85 @@
+"""What programs written against a release rely on."""
+
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+import jattn
+from jattn import __main__ as demo
+from pallas_kernels import jax_private
+
+ROOT = Path(__file__).parents[1]
+SOFTMAX = (
+    "scale=None, window=None, softcap=None, alibi_slopes=None, sinks=None, kv_starts=None, q_offset=None, "
+    "return_lse=False, out_dtype=None, backend=None"
+)
+LINEAR = "q_lens=None, cu_seqlens=None"
+SIGNATURES = {
+    "attention": f"(q, k, v, *, causal=False, q_lens=None, kv_lens=None, {SOFTMAX})",
+    "varlen_attention": f"(q, k, v, cu_seqlens_q, cu_seqlens_k, *, causal=False, kv_lens=None, {SOFTMAX})",
+    "paged_attention": f"(q, cache, page_table, kv_lens, *, causal=True, q_lens=None, cu_seqlens_q=None, {SOFTMAX})",
+    "append_kv": "(cache, k, v, page_table, kv_lens, *, q_lens=None, cu_seqlens=None, backend=None)",
+    "merge_states": "(outs, lses, *, out_dtype=None, backend=None)",
+    "linear_attention": f"(q, k, v, decay, *, {LINEAR}, initial_state=None, scale=None, backend=None)",
+    "segmented_linear_attention": (
+        f"(q, k, v, decay, pool, slots, *, {LINEAR}, has_state=None, scale=None, backend=None)"
+    ),
+    "PagedKVCache": "(k, v, *, layout='NHD')",
+    "checking": "()",
+}
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters]))
+
+
+def test_the_public_signatures():
+    assert set(jattn.__all__) == {*SIGNATURES, "FallbackWarning"}
+    assert {name: signature(getattr(jattn, name)) for name in SIGNATURES} == SIGNATURES
+    sizes = "num_pages, page_size, num_kv_heads, head_dim"
+    assert signature(jattn.PagedKVCache.empty) == f"({sizes}, dtype, *, v_head_dim=None, layout='NHD')"
+
+
+def test_importing_loads_no_torch_touches_no_device_and_changes_no_setting():
+    program = """
+import os, sys, jax
+settings, environment = dict(jax.config.values), dict(os.environ)
+import jattn
+assert "torch" not in sys.modules
+assert not jax._src.xla_bridge.backends_are_initialized()
+assert settings.items() <= jax.config.values.items() and environment == os.environ
+"""
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=False).returncode == 0
+
+
+def test_private_jax_names_stand_in_one_module():
+    sources = [*ROOT.glob("jattn/**/*.py"), *ROOT.glob("pallas_kernels/**/*.py")]
+    assert [path.name for path in sources if "jax._src" in path.read_text()] == ["jax_private.py"]
+
+
+def test_private_jax_names_have_not_moved():
+    assert not jax_private.interpreting()
+    with plgpu.force_gpu_interpret_mode():
+        assert jax_private.interpreting()
+    with jax_private.unchecked_varying_axes():
+        assert not jax.config.values["check_vma"]
+
+
+def test_the_demo(capsys):
+    assert demo.main() == 0
+    printed = capsys.readouterr().out
+    assert all(name in printed for name in SIGNATURES if name not in ("PagedKVCache", "checking"))
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_the_code_in_the_docs_runs(page):
+    samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert samples
+    exec("\n".join(samples), {})

@@ -1,0 +1,54 @@
+"""Seeded random lengths and page tables. Shapes stay fixed, so each test compiles once."""
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from batches import Batch, packed
+from recurrences import Sequences
+
+SEEDS = st.integers(0, 2**16)
+
+
+def three(most):
+    edges = st.sampled_from([n for n in (0, 1, 2, 8, 9, 63, 64, 65, 127, 128, 129, 257) if n <= most])
+    return st.lists(edges | st.integers(0, most), min_size=3, max_size=3)
+
+
+def examples(request):
+    return settings(max_examples=4 if request.node.callspec.params["backend"] == "interpreter" else 40)
+
+
+def test_packed_attention(backend, request):
+    @examples(request)
+    @given(three(130), three(160), st.integers(0, 200), st.integers(0, 200), three(100), SEEDS)
+    def check(q_lens, kv_lens, left, right, starts, seed):
+        batch = Batch.random(q_lens, kv_lens, dims=(32, 32), seed=seed)
+        for b, start in enumerate(starts):
+            batch.hide(b, slice(start))
+        batch.check("packed", backend, rows=480, window=(left, right), kv_starts=starts)
+
+    check()
+
+
+def test_paged_attention(backend, request):
+    @examples(request)
+    @given(three(70), three(640), st.integers(0, 700), SEEDS)
+    def check(q_lens, kv_lens, left, seed):
+        batch = Batch.random(q_lens, kv_lens, dims=(32, 32), seed=seed)
+        for b, (q_len, kv_len) in enumerate(zip(q_lens, kv_lens, strict=True)):
+            batch.hide(b, slice(max(0, kv_len - q_len - left)))
+        pages = {"page_size": 32, "entries": 20, "seed": seed}
+        batch.check("paged-packed", backend, rows=210, pages=pages, causal=True, window=(left, None))
+
+    check()
+
+
+def test_linear_attention(backend, request):
+    @examples(request)
+    @given(three(130), st.permutations(range(-1, 5)), three(1), SEEDS)
+    def check(lengths, slots, has_state, seed):
+        sequences = Sequences.random(lengths, heads=(2, 1), dims=(32, 32), seed=seed)
+        sequences.check_pool(packed, backend, slots[:3], np.array(has_state, bool), rows=390)
+
+    check()
