@@ -21,11 +21,10 @@ _MOST_ERROR = 1e-2  # relative, in the 2-norm; right bfloat16 results have a thi
 
 
 def checked_time(workload: Workload, inputs: Inputs, call: Call) -> dict[str, float]:
-    out = call()
-    out = jnp.from_dlpack(out[0] if isinstance(out, tuple | list) else out)
+    results = map(jnp.from_dlpack, jax.tree.leaves(call()))
     errors = [
         np.linalg.norm(np.asarray(got, float) - want) / np.linalg.norm(want)
-        for got, want in workload.samples(inputs, out)
+        for got, want in workload.samples(inputs, *results)
     ]
     if not (error := float(np.max(errors))) < _MOST_ERROR:
         raise ArithmeticError(f"the result is off by {error:.2g} of its norm")
@@ -119,6 +118,10 @@ def main() -> None:
     if {"P6", "P6/prompts", "P6/decodes"} <= set(results):
         halves = results["P6/prompts"]["microseconds"] + results["P6/decodes"]["microseconds"]
         print(f"P6 takes {results['P6']['microseconds'] / halves:.2f} times as long as its halves run separately")
+    for name in results:
+        if {f"{name}b", f"{name}b/det"} <= set(results):
+            forward, fast, slow = (results[name + suffix]["microseconds"] for suffix in ("", "b", "b/det"))
+            print(f"{name}'s deterministic backward pass takes {(slow - forward) / (fast - forward):.2f} times as long")
     print(f"Saved in {options.output}, with the reason for each peer that is missing or failed")
 
 

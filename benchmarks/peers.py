@@ -12,13 +12,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.workloads import Inputs, Linear, Merge, Softmax, Workload
+from benchmarks.workloads import Inputs, Linear, Merge, Softmax, Training, Workload, with_gradients
 
 type Call = Callable[[], Any]
+type Peer = Callable[[Workload, Inputs], Call | None]
 
 
 def _jitted(function: Callable[..., Any], *arrays: Any, **options: Any) -> Call:
     return functools.partial(jax.jit(functools.partial(function, **options)), *arrays)
+
+
+def _also_training(peer: Peer) -> Peer:
+    """For a peer in JAX, whose call takes q, k and v first. None of them is timed in a deterministic mode."""
+
+    def prepare(workload: Workload, inputs: Inputs) -> Call | None:
+        if not isinstance(workload, Training):
+            return peer(workload, inputs)
+        forward: Any = (
+            None if getattr(workload.forward, "deterministic", False) else peer(workload.forward, inputs[:-1])
+        )
+        return forward and _jitted(
+            functools.partial(with_gradients, forward.func, (0, 1, 2)), *forward.args, inputs[-1]
+        )
+
+    return prepare
 
 
 def _tensors(*arrays: Any) -> list[Any]:
@@ -27,6 +44,7 @@ def _tensors(*arrays: Any) -> list[Any]:
     return [torch.from_dlpack(jax.block_until_ready(array)).clone() for array in arrays]
 
 
+@_also_training
 def cudnn(workload: Workload, inputs: Inputs) -> Call | None:
     if not isinstance(workload, Softmax) or (workload.page_size and max(workload.q_lens) > 1):
         return None
@@ -51,6 +69,7 @@ def cudnn(workload: Workload, inputs: Inputs) -> Call | None:
     return _jitted(packed, *(x[None] for x in (q, k, v, jnp.diff(offsets), offsets)))
 
 
+@_also_training
 def fa3(workload: Workload, inputs: Inputs) -> Call | None:
     if not isinstance(workload, Softmax) or workload.dim != 128 or (workload.page_size and workload.packed):
         return None
@@ -73,7 +92,7 @@ def fa3(workload: Workload, inputs: Inputs) -> Call | None:
 
 
 def flashinfer(workload: Workload, inputs: Inputs) -> Call | None:
-    if isinstance(workload, Linear):
+    if isinstance(workload, Linear | Training):
         return None
     import flashinfer as library
     import torch
@@ -100,6 +119,7 @@ def flashinfer(workload: Workload, inputs: Inputs) -> Call | None:
     return functools.partial(wrapper.run, q, (k, v))
 
 
+@_also_training
 def tokamax(workload: Workload, inputs: Inputs) -> Call | None:
     if not isinstance(workload, Softmax) or workload.page_size or workload.packed:
         return None
@@ -109,13 +129,22 @@ def tokamax(workload: Workload, inputs: Inputs) -> Call | None:
 
 
 def fla(workload: Workload, inputs: Inputs) -> Call | None:
-    if not isinstance(workload, Linear) or workload.packed:
+    forward = workload.forward if isinstance(workload, Training) else workload
+    if not isinstance(forward, Linear) or forward.packed:
         return None
+    import torch
     from fla.ops import simple_gla
 
     q, k, v, rate, states = _tensors(*inputs[:3], -inputs[3], inputs[4])
-    run = simple_gla.fused_recurrent_simple_gla if workload.length == 1 else simple_gla.chunk_simple_gla
-    return lambda: run(q, k, v, g_gamma=rate, initial_state=states, output_final_state=True)[0]
+    run = simple_gla.fused_recurrent_simple_gla if forward.length == 1 else simple_gla.chunk_simple_gla
+
+    def output() -> Any:
+        return run(q, k, v, g_gamma=rate, initial_state=states, output_final_state=True)[0]
+
+    if workload is forward:
+        return output
+    trained, (d_out,) = [x.requires_grad_() for x in (q, k, v, states)], _tensors(inputs[-1])
+    return lambda: ((out := output()).detach(), *torch.autograd.grad(out, trained, d_out))
 
 
 def sglang(workload: Workload, inputs: Inputs) -> Call | None:
@@ -130,7 +159,7 @@ def sglang(workload: Workload, inputs: Inputs) -> Call | None:
     return functools.partial(seg_la.seg_la_fwd, q, k, v, pool, decay, meta)
 
 
-PEERS: dict[str, Callable[[Workload, Inputs], Call | None]] = {
+PEERS: dict[str, Peer] = {
     "cuDNN": cudnn,
     "FA3": fa3,
     "FlashInfer": flashinfer,

@@ -22,7 +22,7 @@ class _AsIfJitted:
 
     def __call__(self) -> None:
         result = self.function()
-        if type(result).__module__.startswith("torch"):
+        if any(type(x).__module__.startswith("torch") for x in jax.tree.leaves(result)):
             import torch
 
             torch.cuda.synchronize()

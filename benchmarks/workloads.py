@@ -1,7 +1,8 @@
 """What is timed: bfloat16 and random data, at head dim 128 unless a workload says otherwise."""
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -38,6 +39,7 @@ class Softmax:
     kv_heads: int = 8
     dim: int = 128
     causal: bool = True
+    deterministic: bool = False
 
     donated = ()
 
@@ -71,7 +73,7 @@ class Softmax:
         return *_normals(*shapes), *(jnp.asarray(x, jnp.int32) for x in indices)
 
     def call(self, q: Array, k: Array, v: Array, offsets: Array, *pages: Array) -> Any:
-        options: dict[str, Any] = {"causal": self.causal, "backend": "mosaic"}
+        options: dict[str, Any] = {"causal": self.causal, "deterministic": self.deterministic, "backend": "mosaic"}
         if pages:
             cache = jattn.PagedKVCache(k, v)
             return jattn.paged_attention(q, cache, *pages, cu_seqlens_q=offsets if self.packed else None, **options)
@@ -79,7 +81,7 @@ class Softmax:
             return jattn.varlen_attention(q, k, v, offsets, offsets, **options)
         return jattn.attention(q, k, v, **options)
 
-    def samples(self, inputs: Inputs, out: Array) -> Samples:
+    def samples(self, inputs: Inputs, out: Array, *_: Array) -> Samples:
         """The last queries of the first and the last request, on the last KV head."""
         group, offsets, samples = self.heads // self.kv_heads, _offsets(self.q_lens), []
         q, out = (x.reshape(-1, self.heads, self.dim) for x in (inputs[0], out))
@@ -89,6 +91,16 @@ class Softmax:
             rows = slice(max(offsets[b], offsets[b + 1] - 40), offsets[b + 1]), slice(-group, None)
             samples.append((out[rows], oracle.attention(np.asarray(q[rows]), k, v, causal=self.causal)[0]))
         return samples
+
+    def gradient_samples(self, inputs: Inputs, gradients: Inputs) -> Samples:
+        """The first request's last rows. Only under a causal mask do those keys' gradients need no other queries."""
+        end, group = self.q_lens[0], self.heads // self.kv_heads
+        q, k, v, d_out, *got = (
+            np.asarray(x.reshape(-1, *x.shape[-2:])[:end, -(group if x.shape[-2] == self.heads else 1) :])
+            for x in (*inputs[:3], inputs[-1], *gradients)
+        )
+        want = oracle.attention_gradients(q[-200:], k, v, d_out[-200:], np.zeros((1, 1)), causal=self.causal)
+        return [(x[-200:], want[name][-200:]) for name, x in zip("qkv" if self.causal else "q", got, strict=False)]
 
 
 @dataclass(frozen=True)
@@ -108,7 +120,7 @@ class Merge:
     def call(self, outs: Array, lses: Array) -> Any:
         return jattn.merge_states(outs, lses, backend="mosaic")
 
-    def samples(self, inputs: Inputs, out: Array) -> Samples:
+    def samples(self, inputs: Inputs, out: Array, *_: Array) -> Samples:
         return [(out[-8:], oracle.merge(*(np.asarray(x[:, -8:]) for x in inputs))[0])]
 
 
@@ -145,21 +157,80 @@ class Linear:
             return jattn.segmented_linear_attention(q, k, v, decay, states, slots, **options)
         return jattn.linear_attention(q, k, v, decay, initial_state=states, **options)
 
-    def samples(self, inputs: Inputs, out: Array) -> Samples:
+    def samples(self, inputs: Inputs, out: Array, *_: Array) -> Samples:
         """The last request's last head, which forgets slowest."""
-        q, k, v, out = (x.reshape(self.batch, self.length, self.heads, -1)[-1, :4096, -1:] for x in (*inputs[:3], out))
+        q, k, v, out = (x.reshape(self.batch, self.length, self.heads, -1)[-1, :8192, -1:] for x in (*inputs[:3], out))
         return [(out, oracle.recurrence(*map(np.asarray, (q, k, v, inputs[3][-1:], inputs[4][-1, -1:])))[0])]
 
+    def gradient_samples(self, inputs: Inputs, gradients: Inputs) -> Samples:
+        """The gradient of q needs only earlier tokens, and those of k and v only later ones."""
+        samples, state = [], np.asarray(inputs[4][-1, -1:])
+        for name, gradient, tokens in zip("qkv", gradients, (slice(200), *[slice(-200, None)] * 2), strict=True):
+            q, k, v, d_out, got = (np.asarray(x[-1, tokens, -1:]) for x in (*inputs[:3], inputs[-1], gradient))
+            samples.append((got, oracle.recurrence_gradients(q, k, v, inputs[3][-1:], state, d_out, 0 * state)[name]))
+        return samples
 
-type Workload = Softmax | Merge | Linear
+
+@dataclass(frozen=True)
+class Training:
+    """A forward pass, and the backward pass from its output to q, k, v and a linear scan's initial state."""
+
+    forward: Softmax | Linear
+
+    donated = ()
+
+    @property
+    def ceiling(self) -> str:
+        return self.forward.ceiling
+
+    @property
+    def flops(self) -> float:
+        return 3.5 * self.forward.flops
+
+    @property
+    def bytes(self) -> int:
+        return 2 * self.forward.bytes
+
+    def inputs(self) -> Inputs:
+        """The output's cotangent comes last."""
+        inputs = self.forward.inputs()
+        return *inputs, jax.random.normal(jax.random.key(9, impl="rbg"), inputs[0].shape, inputs[0].dtype)
+
+    def call(self, *inputs: Array) -> Any:
+        return with_gradients(
+            self.forward.call, (0, 1, 2, 4) if isinstance(self.forward, Linear) else (0, 1, 2), *inputs
+        )
+
+    def samples(self, inputs: Inputs, out: Array, *gradients: Array) -> Samples:
+        return self.forward.samples(inputs, out) + self.forward.gradient_samples(inputs, gradients[:3])
+
+
+def with_gradients(function: Callable[..., Any], positions: tuple[int, ...], *inputs: Array) -> tuple[Array, ...]:
+    """Returns the function's first result and the gradients at `positions`. The last input is the cotangent."""
+
+    def output(*chosen: Array) -> Array:
+        arguments = dict(enumerate(inputs[:-1])) | dict(zip(positions, chosen, strict=True))
+        return jax.tree.leaves(function(*arguments.values()))[0]
+
+    out, pull_back = jax.vjp(output, *(inputs[i] for i in positions))
+    return out, *pull_back(inputs[-1].reshape(out.shape))
+
+
+type Workload = Softmax | Merge | Linear | Training
 
 _UNEVEN = 8192, 4096, 2048, 1024, 512, 256, 128, 77, 33, 18
 
-WORKLOADS: dict[str, Workload] = {
+_FLASH = {
     "F1": Softmax((4096,) * 4, (4096,) * 4),
     "F2": Softmax((8192,) * 2, (8192,) * 2, heads=16, kv_heads=16, causal=False),
     "F3": Softmax((1024,) * 16, (1024,) * 16, kv_heads=32, dim=64),
     "F4": Softmax(_UNEVEN, _UNEVEN),
+}
+
+WORKLOADS: dict[str, Workload] = {
+    **_FLASH,
+    **{f"{name}b": Training(forward) for name, forward in _FLASH.items()},
+    **{f"{name}b/det": Training(replace(forward, deterministic=True)) for name, forward in _FLASH.items()},
     "P1/16": Softmax((1,) * 64, (4096,) * 64, 16),
     "P1/64": Softmax((1,) * 64, (4096,) * 64, 64),
     "P2": Softmax((1,), (131072,), 64),
@@ -172,6 +243,7 @@ WORKLOADS: dict[str, Workload] = {
     "P6/decodes": Softmax((1,) * 62, (4096,) * 62, 64),
     "G1": Merge((8, 4096, 32, 128)),
     "L1": Linear(8, 4096, 32),
+    "L1b": Training(Linear(8, 4096, 32)),
     "L2": Linear(1, 32768, 16),
     "L3": Linear(256, 1, 32),
     "L3/packed": Linear(256, 1, 32, packed=True),

@@ -14,7 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels.problem import MAX_ROWS
-from pallas_kernels.score import Constant, Scalar
+from pallas_kernels.score import Constant, Dropout, Scalar
 from pallas_kernels.segments import Segments
 
 type Values = ArrayLike | Sequence[Any]
@@ -24,6 +24,7 @@ type Shape = tuple[int | str, ...]
 """A string names an axis of any size. In a shape of strings, "..." stands for any number of axes."""
 
 _FLOATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
+_MASKS = (*_FLOATS, *map(np.dtype, ("bool", "int8", "uint8", "int32")))
 _INT32 = np.iinfo(np.int32)
 
 
@@ -96,6 +97,44 @@ def scalar(name: str, value: ArrayLike, *, positive: bool = False) -> Scalar:
 
 def scale_for(scale: ArrayLike | None, key_dim: int) -> Scalar:
     return scalar("scale", key_dim**-0.5 if scale is None else scale)
+
+
+def bias(value: Values | None, shape: tuple[int, ...]) -> Any:
+    if value is None:
+        return None
+    array = _broadcastable("bias", value, shape)
+    if array.dtype == bool:
+        raise TypeError("bias must hold real numbers, got bool: pass booleans as mask")
+    return array if array.dtype in _FLOATS else floats("bias", array, array.shape)
+
+
+def mask(value: Values | None, shape: tuple[int, ...]) -> Any:
+    """Kept in its own type if kernels can read that, since a converted copy could be large."""
+    if value is None:
+        return None
+    array = _broadcastable("mask", value, shape)
+    if not isinstance(array, np.ndarray):
+        return array if array.dtype in _MASKS else array != 0
+    if array.dtype != bool and (bad := array[(array != 0) & (array != 1)]).size:
+        raise ValueError(f"mask must hold booleans or 0 and 1, got {bad[0]}: pass an additive mask as bias")
+    return array.astype(bool, copy=False)
+
+
+def dropout(rate: ArrayLike, key: Any) -> Dropout | None:
+    checked = scalar("dropout_rate", rate)
+    if isinstance(checked, Constant) and not 0 <= checked.value < 1:
+        raise ValueError(f"dropout_rate must be at least 0 and below 1, got {rate}")
+    if key is not None:
+        typed = isinstance(key, Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+        words = jax.random.key_data(key) if typed else _array("dropout_key", key)
+        if words.dtype != np.uint32 or words.ndim != 1 or not words.size:
+            given = key if typed else words
+            raise TypeError(f"dropout_key must be one key from jax.random, got {given.dtype}{list(given.shape)}")
+    if isinstance(checked, Constant) and checked.value == 0:
+        return None
+    if key is None:
+        raise ValueError("dropout_key must be given, unless dropout_rate is the Python number 0")
+    return Dropout(checked, words)
 
 
 def require_not_negative(name: str, value: Values, advice: str, *, read_back: bool) -> None:
@@ -176,6 +215,17 @@ def _array(name: str, value: Any) -> Any:
     if array.dtype.kind in "OSU":
         raise TypeError(f"{name} must be an array of numbers, got {value!r:.80}")
     return array
+
+
+def _broadcastable(name: str, value: Values, shape: tuple[int, ...]) -> Any:
+    """Gives an array as many axes as `shape`, without expanding it."""
+    array = _array(name, value)
+    sizes = (1,) * (len(shape) - array.ndim) + array.shape
+    if len(sizes) > len(shape) or any(size not in (1, full) for size, full in zip(sizes, shape, strict=True)):
+        raise ValueError(
+            f"{name} must broadcast to [batch, heads, queries, keys], which is {list(shape)}, got {list(array.shape)}"
+        )
+    return array.reshape(sizes)
 
 
 def _at_least_1d(array: Any) -> Any:

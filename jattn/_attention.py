@@ -1,7 +1,7 @@
 """Softmax attention over dense, packed and paged keys."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import jax
@@ -10,12 +10,11 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn import _arguments as arguments
-from jattn import _backend, _cache, _checking
+from jattn import _attention_passes, _backend, _cache, _checking
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._cache import PagedKVCache
-from jattn._traits import Traits
-from pallas_kernels.keys import ContiguousKeys, Keys, PagedKeys
+from pallas_kernels.keys import ContiguousKeys, Keys
 from pallas_kernels.problem import Attention, Visibility
 from pallas_kernels.score import Scores
 from pallas_kernels.segments import Segments
@@ -31,6 +30,8 @@ def attention(
     causal: bool = False,
     q_lens: Values | None = None,
     kv_lens: Values | None = None,
+    bias: Values | None = None,
+    mask: Values | None = None,
     scale: ArrayLike | None = None,
     window: Window | None = None,
     softcap: ArrayLike | None = None,
@@ -38,6 +39,9 @@ def attention(
     sinks: Values | None = None,
     kv_starts: Values | None = None,
     q_offset: Values | None = None,
+    dropout_rate: ArrayLike = 0.0,
+    dropout_key: Values | None = None,
+    deterministic: bool = False,
     return_lse: bool = False,
     out_dtype: DTypeLike | None = None,
     backend: BackendName | None = None,
@@ -46,19 +50,21 @@ def attention(
 
     A sequence's last query lines up with its last key, unless `q_offset` gives the position of its first.
     `q_lens` and `kv_lens` mark right padding, and `kv_starts` left padding. A row that sees no key is zero.
-    docs/api.md defines every option.
+    `bias` and `mask` broadcast to [batch, heads, queries, keys]. docs/api.md defines every option.
     """
     q, k, v = _contiguous_inputs(q, k, v, packed=False)
     queries = arguments.segments(("q", q), ("", None), ("q_lens", q_lens))
     keys = ContiguousKeys(k, v, arguments.segments(("k", k), ("", None), ("kv_lens", kv_lens)))
-    options = _Options(causal, scale, window, softcap, alibi_slopes, sinks, kv_starts, q_offset, return_lse, out_dtype)
-    problem = options.apply(q, queries, keys)
+    options = _Options.among(locals())
+    problem, pairs = options.apply(q, queries, keys), (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+    bias, mask = arguments.bias(bias, pairs), arguments.mask(mask, pairs)
+    problem = replace(problem, scores=replace(problem.scores, bias=bias, mask=mask))
     if kv_lens is not None and q_lens is None and q_offset is None and q.shape[1] > 1 and problem.uses_positions:
         raise ValueError(
             "kv_lens needs q_lens or q_offset here, or it would shift the positions of a right-padded batch: pass "
             "q_lens if the queries are padded too, or q_offset for the position of the first query"
         )
-    return _run(problem, backend)
+    return options.run(problem)
 
 
 def varlen_attention(
@@ -77,6 +83,9 @@ def varlen_attention(
     sinks: Values | None = None,
     kv_starts: Values | None = None,
     q_offset: Values | None = None,
+    dropout_rate: ArrayLike = 0.0,
+    dropout_key: Values | None = None,
+    deterministic: bool = False,
     return_lse: bool = False,
     out_dtype: DTypeLike | None = None,
     backend: BackendName | None = None,
@@ -91,8 +100,8 @@ def varlen_attention(
             raise TypeError(f"{name} must be an array of shape [batch + 1], got None")
     queries = arguments.segments(("q", q), ("cu_seqlens_q", cu_seqlens_q), ("", None))
     segments = arguments.segments(("k", k), ("cu_seqlens_k", cu_seqlens_k), ("kv_lens", kv_lens), queries.count)
-    options = _Options(causal, scale, window, softcap, alibi_slopes, sinks, kv_starts, q_offset, return_lse, out_dtype)
-    return _run(options.apply(q, queries, ContiguousKeys(k, v, segments)), backend)
+    options = _Options.among(locals())
+    return options.run(options.apply(q, queries, ContiguousKeys(k, v, segments)))
 
 
 def paged_attention(
@@ -111,6 +120,9 @@ def paged_attention(
     sinks: Values | None = None,
     kv_starts: Values | None = None,
     q_offset: Values | None = None,
+    dropout_rate: ArrayLike = 0.0,
+    dropout_key: Values | None = None,
+    deterministic: bool = False,
     return_lse: bool = False,
     out_dtype: DTypeLike | None = None,
     backend: BackendName | None = None,
@@ -126,8 +138,8 @@ def paged_attention(
     arguments.require_heads(q, "the cache", cache.num_kv_heads, ())
     queries = arguments.new_tokens(("q", q), ("cu_seqlens_q", cu_seqlens_q), q_lens)
     keys = _cache.paged_keys(cache, page_table, kv_lens, queries.count)
-    options = _Options(causal, scale, window, softcap, alibi_slopes, sinks, kv_starts, q_offset, return_lse, out_dtype)
-    return _run(options.apply(q, queries, keys), backend)
+    options = _Options.among(locals())
+    return options.run(options.apply(q, queries, keys))
 
 
 @dataclass(frozen=True)
@@ -142,8 +154,16 @@ class _Options:
     sinks: Values | None
     kv_starts: Values | None
     q_offset: Values | None
+    dropout_rate: ArrayLike
+    dropout_key: Values | None
+    deterministic: bool
     return_lse: bool
     out_dtype: DTypeLike | None
+    backend: BackendName | None
+
+    @classmethod
+    def among(cls, parameters: dict[str, Any]) -> "_Options":
+        return cls(*(parameters[field.name] for field in fields(cls)))
 
     def apply(self, q: Array, queries: Segments, keys: Keys) -> Attention:
         count, heads, slopes = queries.count, q.shape[-2], self.alibi_slopes
@@ -160,11 +180,19 @@ class _Options:
             softcap=None if self.softcap is None else arguments.scalar("softcap", self.softcap, positive=True),
             slopes=None if slopes is None else arguments.floats("alibi_slopes", slopes, (heads,), (count, heads)),
             sinks=None if self.sinks is None else arguments.floats("sinks", self.sinks, (heads,)),
+            dropout=arguments.dropout(self.dropout_rate, self.dropout_key),
         )
         out_dtype = q.dtype if self.out_dtype is None else arguments.float_type("out_dtype", self.out_dtype)
         return Attention(
             q, queries, keys, visibility, scores, out_dtype, arguments.switch("return_lse", self.return_lse)
         )
+
+    def run(self, problem: Attention) -> Any:
+        _backend.require_known(self.backend)
+        if _checking.enabled() and problem.queries.count:
+            _checking.check_attention(problem)
+        out, lse = _attend(problem, arguments.switch("deterministic", self.deterministic), self.backend)
+        return (out, lse) if problem.return_lse else out
 
     def _window_sides(self) -> list[Any]:
         window = (None, None) if self.window is None else self.window
@@ -186,25 +214,17 @@ def _contiguous_inputs(q: Values, k: Values, v: Values, *, packed: bool) -> tupl
     return q, k, v
 
 
-def _run(problem: Attention, backend: BackendName | None) -> Any:
-    _backend.require_known(backend)
-    if _checking.enabled() and problem.queries.count:
-        _checking.check_attention(problem)
-    out, lse = _attend(problem, backend)
-    return (out, lse) if problem.return_lse else out
-
-
-@functools.partial(jax.jit, static_argnames="backend")
-def _attend(problem: Attention, backend: BackendName | None) -> tuple[Array, Array | None]:
+@functools.partial(jax.jit, static_argnames=("deterministic", "backend"))
+def _attend(problem: Attention, deterministic: bool, backend: BackendName | None) -> tuple[Array, Array | None]:
     shape, keys = (*problem.q.shape[:-1], problem.value_dim), problem.keys
     if 0 in (problem.queries.rows, problem.queries.count):
         return jnp.zeros(shape, problem.out_dtype), jnp.full(shape[:-1], -jnp.inf, jnp.float32)
-    traits = Traits(problem.q.dtype, (problem.q.shape[-1], problem.value_dim), cached=isinstance(keys, PagedKeys))
     if isinstance(keys, ContiguousKeys):
         keys = replace(keys, k=arguments.flatten_tokens(keys.k), v=arguments.flatten_tokens(keys.v))
     if 0 in (keys.capacity, len(keys.k)):  # the backends need an array to address, even with no key in it
         k, v = (jnp.zeros((1, keys.heads, x.shape[-1]), x.dtype) for x in (keys.k, keys.v))
         keys = ContiguousKeys(k, v, Segments(None, None, problem.queries.count, 0))
+        problem = replace(problem, scores=replace(problem.scores, bias=None, mask=None))
     problem = replace(problem, q=arguments.flatten_tokens(problem.q), keys=keys)
-    out, lse = _backend.run("attention", backend, traits, (problem,), problem.result_types())
+    out, lse = _attention_passes.attend(problem, deterministic, backend)
     return out.reshape(shape), None if lse is None else lse.reshape(shape[:-1])

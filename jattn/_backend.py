@@ -12,7 +12,17 @@ from pallas_kernels import primitive
 from pallas_kernels.primitive import Target
 
 type BackendName = Literal["mosaic", "xla"]
-type Op = Literal["attention", "append", "merge", "linear"]
+type Op = Literal[
+    "attention",
+    "attention_gradients",
+    "append",
+    "extract",
+    "merge",
+    "merge_gradients",
+    "linear",
+    "scan",
+    "decay_gradient",
+]
 
 _BACKENDS: dict[str, Any] = {"mosaic": _mosaic, "xla": _xla}  # fastest first; the last serves everything
 _warned: set[str] = set()
@@ -38,7 +48,7 @@ def choose(target: Target, traits: Traits) -> tuple[str, str | None]:
     raise AssertionError(reason)
 
 
-def run(op: Op, backend: BackendName | None, traits: Traits, operands: Any, result_types: Any) -> Any:
+def run(op: Op, operands: Any, result_types: Any, *, backend: BackendName | None, traits: Traits) -> Any:
     if backend is not None and (obstacle := _BACKENDS[backend].input_obstacle(traits)):
         raise ValueError(f"backend={backend!r} {obstacle}")
 

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import jax
@@ -12,10 +12,12 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jattn import _arguments as arguments
-from jattn import _backend, _checking
+from jattn import _autodiff, _backend, _checking
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._traits import Traits
+from pallas_kernels.aliases import like
+from pallas_kernels.append import row_types
 from pallas_kernels.keys import PagedKeys
 from pallas_kernels.problem import MAX_ROWS
 from pallas_kernels.segments import Segments
@@ -134,9 +136,24 @@ def paged_keys(cache: PagedKVCache, page_table: Values, kv_lens: Values, count: 
 
 @functools.partial(jax.jit, static_argnames="backend")
 def _append(keys: PagedKeys, k: Array, v: Array, tokens: Segments, backend: BackendName | None) -> tuple[Array, Array]:
-    operands = keys, arguments.flatten_tokens(k), arguments.flatten_tokens(v), tokens
     traits = Traits(k.dtype, (k.shape[-1], v.shape[-1]), cached=True)
-    return _backend.run("append", backend, traits, operands, (keys.k, keys.v))
+    run, types = functools.partial(_backend.run, backend=backend, traits=traits), (like(keys.k), like(keys.v))
+
+    def write(operands: Any) -> tuple[Array, Array]:
+        return run("append", operands, types)
+
+    def save(operands: Any) -> Any:
+        """Keeping the old pages would cost a copy of them."""
+        return write(operands), (replace(operands[0], k=None, v=None), operands[3])
+
+    def pull_back(kept: tuple[PagedKeys, Segments], cotangents: Any, wanted: Any) -> Any:
+        d_k, d_v = (jnp.zeros_like(x) if d is None else d for x, d in zip(types, cotangents, strict=True))
+        keys, tokens = replace(kept[0], k=d_k, v=d_v), kept[1]
+        (d_k, d_v), new = run("extract", (keys, tokens), (types, row_types(keys, tokens)))
+        return replace(_autodiff.no_gradients(keys), k=d_k, v=d_v), *new, None
+
+    operands = keys, arguments.flatten_tokens(k), arguments.flatten_tokens(v), tokens
+    return _autodiff.differentiable(operands, write, pull_back, save)
 
 
 def _axes(layout: Any) -> tuple[str, ...]:

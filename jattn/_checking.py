@@ -49,6 +49,10 @@ def check_attention(problem: Attention) -> None:
     _check_scalar("scale", problem.scores.scale)
     if problem.scores.softcap is not None:
         _check_scalar("softcap", problem.scores.softcap, positive=True)
+    if (dropout := problem.scores.dropout) is not None and not isinstance(rate := dropout.rate, Constant):
+        _require("dropout_rate", rate[0], (rate[0] >= 0) & (rate[0] < 1), "must be at least 0 and below 1")
+    if (mask := problem.scores.mask) is not None and mask.dtype != bool:
+        _require("mask", mask, (mask == 0) | (mask == 1), "must be 0 or 1")
     for name, values in (("window[0]", visibility.left), ("window[1]", visibility.right)):
         if values is not None:
             _require(name, values[0], values[0] >= 0, "must be >= 0")

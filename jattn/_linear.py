@@ -9,10 +9,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jattn import _arguments as arguments
-from jattn import _backend, _checking
+from jattn import _backend, _checking, _linear_passes
 from jattn._arguments import Values
 from jattn._backend import BackendName
-from jattn._traits import Traits
 from pallas_kernels.recurrence import Recurrence
 
 
@@ -106,10 +105,7 @@ def _advance(problem: Recurrence, pool: Array | None, backend: BackendName | Non
     shape, earlier = (*problem.q.shape[:-1], problem.v.shape[-1]), problem.earlier_states(pool)
     state_type = problem.final_type() if pool is None else pool
     if 0 in (problem.tokens.rows, problem.tokens.count, state_type.shape[0]):
-        return jnp.zeros(shape, problem.q.dtype), jnp.zeros(
-            state_type.shape, jnp.float32
-        ) if earlier is None else earlier
+        return jnp.zeros(shape, problem.q.dtype), jnp.zeros_like(state_type) if earlier is None else earlier
     q, k, v = map(arguments.flatten_tokens, (problem.q, problem.k, problem.v))
-    problem, traits = replace(problem, q=q, k=k, v=v), Traits(q.dtype, (k.shape[-1], v.shape[-1]))
-    out, states = _backend.run("linear", backend, traits, (problem, pool), (problem.out_type(), state_type))
+    out, states = _linear_passes.advance(replace(problem, q=q, k=k, v=v), pool, backend)
     return out.reshape(shape), states

@@ -10,11 +10,12 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jattn import _arguments as arguments
-from jattn import _backend
+from jattn import _autodiff, _backend
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._traits import Traits
 from pallas_kernels.merge import Parts
+from pallas_kernels.merge_gradients import MergeBackward
 
 _MAX_ROWS = 2**31 - 2**10
 
@@ -59,6 +60,15 @@ def _merge(parts: Parts, shape: tuple[int, ...], backend: BackendName | None) ->
         return jnp.zeros(shape, parts.out_dtype), jnp.full(shape[:-1], -jnp.inf, jnp.float32)
     outs = jax.tree.map(lambda out: out.reshape(*leading, rows, shape[-1]), parts.outs)
     lses = jax.tree.map(lambda lse: lse.reshape(*leading, rows).astype(jnp.float32), parts.lses)
-    parts = Parts(outs, lses, parts.out_dtype)
-    out, lse = _backend.run("merge", backend, Traits(), (parts,), parts.result_types())
+    run = functools.partial(_backend.run, backend=backend, traits=Traits())
+
+    def pull_back(parts: Parts, cotangents: Any, wanted: Parts) -> Parts:
+        d_out = jnp.zeros((rows, shape[-1]), parts.out_dtype) if cotangents[0] is None else cotangents[0]
+        flags = tuple(jax.tree.leaves(wanted.outs)), tuple(jax.tree.leaves(wanted.lses))
+        backward = MergeBackward(parts, d_out, cotangents[1], flags)
+        return run("merge_gradients", (backward,), backward.gradient_types())
+
+    out, lse = _autodiff.differentiable(
+        Parts(outs, lses, parts.out_dtype), lambda parts: run("merge", (parts,), parts.result_types()), pull_back
+    )
     return out.reshape(shape), lse.reshape(shape[:-1])

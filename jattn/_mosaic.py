@@ -1,6 +1,7 @@
 """The backend of Hopper kernels."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,12 +9,17 @@ from jax import Array
 from jattn._traits import Traits
 from pallas_kernels import append as append_kernel
 from pallas_kernels import attention as attention_kernels
+from pallas_kernels import attention_gradients as gradient_kernels
+from pallas_kernels import decay_gradient as decay_kernel
 from pallas_kernels import linear as linear_kernels
 from pallas_kernels import merge as merge_kernel
+from pallas_kernels import merge_gradients as merge_gradient_kernel
+from pallas_kernels.backward import Backward, Gradients
 from pallas_kernels.keys import PagedKeys
 from pallas_kernels.merge import Parts
+from pallas_kernels.merge_gradients import MergeBackward
 from pallas_kernels.primitive import Target
-from pallas_kernels.problem import Attention
+from pallas_kernels.problem import Attention, Results
 from pallas_kernels.recurrence import Recurrence
 from pallas_kernels.segments import Segments
 
@@ -40,24 +46,56 @@ def input_obstacle(traits: Traits) -> str | None:
     return None
 
 
-def attention(target: Target, problem: Attention) -> tuple[Array, Array | None]:
-    keys = replace(problem.keys, k=_aligned(problem.keys.k), v=_aligned(problem.keys.v))
-    out, lse = attention_kernels.attention(target, replace(problem, q=_aligned(problem.q), keys=keys))
-    return out[..., : problem.value_dim], lse
+def attention(target: Target, problem: Attention) -> Results:
+    results = attention_kernels.attention(target, _aligned_attention(problem))
+    return results._replace(out=results.out[..., : problem.value_dim])
+
+
+def attention_gradients(target: Target, backward: Backward) -> Gradients:
+    results, d_out = backward.results._replace(out=_aligned(backward.results.out)), _aligned(backward.d_out)
+    aligned = replace(backward, problem=_aligned_attention(backward.problem), results=results, d_out=d_out)
+    gradients = gradient_kernels.attention_gradients(target, aligned)
+    return {name: gradients[name][..., : x.shape[-1]] for name, x in backward.gradient_types(backward.wanted).items()}
 
 
 def append(_: Target, keys: PagedKeys, k: Array, v: Array, tokens: Segments) -> tuple[Array, Array]:
     return append_kernel.append(keys, k, v, tokens)
 
 
+def extract(_: Target, keys: PagedKeys, tokens: Segments) -> Any:
+    return append_kernel.extract(keys, tokens)
+
+
 def merge(_: Target, parts: Parts) -> tuple[Array, Array]:
     return merge_kernel.merge(parts)
 
 
-def linear(_: Target, problem: Recurrence, pool: Array | None) -> tuple[Array, Array]:
-    aligned = replace(problem, q=_aligned(problem.q), k=_aligned(problem.k), v=_aligned(problem.v))
-    out, states = linear_kernels.linear(aligned, problem.final_type() if pool is None else pool)
+def merge_gradients(_: Target, backward: MergeBackward) -> Parts:
+    return merge_gradient_kernel.merge_gradients(backward)
+
+
+def linear(target: Target, problem: Recurrence, pool: Array | None) -> tuple[Array, Array]:
+    states = problem.final_type() if pool is None else pool
+    out, states = linear_kernels.linear(target, _aligned_recurrence(problem), states)
     return out[..., : problem.v.shape[-1]], states
+
+
+def scan(target: Target, problem: Recurrence) -> tuple[Array, Array | None]:
+    out, states = linear_kernels.scan(target, _aligned_recurrence(problem), problem.final_type())
+    return out[..., : problem.v.shape[-1]], states
+
+
+def decay_gradient(_: Target, problem: Recurrence, d_out: Array, d_final: Array | None) -> Array:
+    return decay_kernel.decay_gradient(_aligned_recurrence(problem), _aligned(d_out), d_final)
+
+
+def _aligned_attention(problem: Attention) -> Attention:
+    keys = replace(problem.keys, k=_aligned(problem.keys.k), v=_aligned(problem.keys.v))
+    return replace(problem, q=_aligned(problem.q), keys=keys)
+
+
+def _aligned_recurrence(problem: Recurrence) -> Recurrence:
+    return replace(problem, q=_aligned(problem.q), k=_aligned(problem.k), v=_aligned(problem.v))
 
 
 def _aligned(array: Array) -> Array:

@@ -76,7 +76,7 @@ def decode(problem: Attention, splitting: Splitting, plan: Plan) -> tuple[Array,
             live = (token < request.length) & (head < (kv_head + 1) * group)
             query = jnp.where(live, request.start + token, -1), head
             running, out = _attend(problem, rows, query, kv_head, stream, shared.queries)
-            out, lse = rows.finish(running, out, takes_sinks=part == 0)
+            out, lse, _ = rows.finish(running, out, takes_sinks=part == 0)
             index = jnp.where(live, plan.first_row[request.index] + part * request.length + token, -1), head
             indexed.store_rows(partials[0], index, out, Fragment(*out.shape))
             indexed.scatter(partials[1], index, lse, ROW_LAYOUT)

@@ -31,17 +31,18 @@ def gather(ref: Ref, index: Sequence[Int], layout: Any, *, runs: bool = False) -
     """Returns ref[index], for one scalar or array of indices per axis.
 
     `runs` promises that the neighbours which a thread holds are aligned neighbours in memory, so one access moves all.
+    Booleans come as bytes.
     """
     shape, indices = _broadcast(index, layout)
     if jax_private.interpreting():
         return ref[...].at[tuple(indices)].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
-    result_type = plgpu.ShapeDtypeStruct(shape, ref.dtype, layout=layout)
+    dtype = jnp.dtype(jnp.int8 if ref.dtype == bool else ref.dtype)
+    result_type = plgpu.ShapeDtypeStruct(shape, dtype, layout=layout)
 
     @plgpu.inline_mgpu(arg_types=(_READ_ONLY, *[layout] * len(indices)), return_type=result_type)
     def load(_: Any, memory: ir.Value, *indices: Any) -> Any:
-        element = ir.MemRefType(memory.type).element_type
-        signed = mgpu.utils.is_signed(ref.dtype)
+        element, signed = mgpu.utils.dtype_to_ir_type(dtype), mgpu.utils.is_signed(dtype)
         result = mgpu.FragmentedArray.splat(mgpu.c(0, element), shape, indices[0].layout, is_signed=signed)
         registers = result.registers.copy()
         for register, position, inside, pointer in _accesses(memory, indices, runs):
@@ -54,17 +55,27 @@ def gather(ref: Ref, index: Sequence[Int], layout: Any, *, runs: bool = False) -
     return load(ref, *indices)
 
 
-def scatter(ref: Ref, index: Sequence[Int], value: Array, layout: Any, *, runs: bool = False) -> None:
-    """Does ref[index] = value, rounded to the ref's type. The arguments are those of `gather`."""
+def gather_tile(ref: Ref, index: Sequence[Int], tile: Fragment, *, runs: bool = False) -> Array:
+    """`gather` of a whole tile, even if all indices are scalars."""
+    return gather(ref, [jnp.broadcast_to(i, tile.shape) for i in index], tile.layout, runs=runs)
+
+
+def scatter(
+    ref: Ref, index: Sequence[Int], value: Array, layout: Any, *, runs: bool = False, add: bool = False
+) -> None:
+    """Does ref[index] = value, rounded to the ref's type, or an atomic float32 `add`. The rest is as in `gather`."""
     _, indices = _broadcast(index, layout)
     value = plgpu.layout_cast(value.astype(ref.dtype), layout)
     if jax_private.interpreting():
-        return _interpret_scatter(ref, indices, value)
+        return _interpret_scatter(ref, indices, value, add)
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[layout] * (1 + len(indices))))
     def store(_: Any, memory: ir.Value, value: Any, *indices: Any) -> None:
         for register, position, inside, pointer in _accesses(memory, indices, runs):
             part = value.registers[register] if position is None else _element(value.registers[register], position)
+            if add:
+                _add_if(inside, pointer, part)
+                continue
             with mgpu.when(inside):
                 llvm.store(part, pointer, alignment=min(mgpu.bytewidth(part.type), 16))
 
@@ -76,9 +87,11 @@ def load_rows(source: Ref, index: tuple[Any, ...], tile: Fragment, first_column:
     return gather(source, _elements(index, tile, first_column), tile.layout, runs=True)
 
 
-def store_rows(destination: Ref, index: tuple[Any, ...], value: Array, tile: Fragment, first_column: Int = 0) -> None:
+def store_rows(
+    destination: Ref, index: tuple[Any, ...], value: Array, tile: Fragment, first_column: Int = 0, *, add: bool = False
+) -> None:
     """The opposite of `load_rows`. Rows and columns out of range are dropped."""
-    scatter(destination, _elements(index, tile, first_column), value, tile.layout, runs=True)
+    scatter(destination, _elements(index, tile, first_column), value, tile.layout, runs=True, add=add)
 
 
 def with_vector_indexing[Tree](refs: Tree, layout: Any) -> Tree:
@@ -140,25 +153,35 @@ def _accesses(memory: ir.Value, indices: Sequence[Any], runs: bool) -> Iterator[
 def _load_if(condition: ir.Value, pointer: ir.Value, result_type: ir.Type) -> ir.Value:
     """A predicated load, else zero. Behind a branch, each load would be waited for before the next is issued."""
     size = mgpu.bytewidth(result_type)
-    word = ir.IntegerType.get_signless(min(32, 8 * size))
+    word = ir.IntegerType.get_signless(32 if size >= 4 else 16)  # no register is narrower
     count = max(1, size // 4)
     lines = [f"mov.b{word.width} ${i}, 0;" for i in range(count)]
     for first in range(0, count, 4):
         targets = ", ".join(f"${i}" for i in range(first, min(first + 4, count)))
         form = f".v{min(count, 4)}" if count > 1 else ""
-        lines.append(f"@${count} ld.global{form}.b{word.width} {{{targets}}}, [${count + 1} + {4 * first}];")
+        lines.append(f"@${count} ld.global{form}.b{min(32, 8 * size)} {{{targets}}}, [${count + 1} + {4 * first}];")
     constraints = ("=&r," if word.width == 32 else "=&h,") * count + "b,l"
     outputs = llvm.StructType.get_literal([word] * count) if count > 1 else word
     loaded: Any = llvm.inline_asm(outputs, [condition, pointer], "\n".join(lines), constraints, has_side_effects=True)
     words = [llvm.extractvalue(word, loaded, [i]) for i in range(count)] if count > 1 else [loaded]
+    if size == 1:
+        return arith.trunci(result_type, loaded)
     return llvm.bitcast(result_type, vector.from_elements(ir.VectorType.get((count,), word), words))
 
 
-def _interpret_scatter(ref: Ref, indices: Sequence[Array], value: Array) -> None:
+def _add_if(condition: ir.Value, pointer: ir.Value, run: ir.Value) -> None:
+    values = [_element(run, position) for position in range(ir.VectorType(run.type).shape[0])]
+    ptx = f"@$0 red.global.add.v{len(values)}.f32 [$1], {{{', '.join(f'${i + 2}' for i in range(len(values)))}}};"
+    void = ir.Type.parse("!llvm.void")
+    llvm.inline_asm(void, [condition, pointer, *values], ptx, "b,l" + ",f" * len(values), has_side_effects=True)
+
+
+def _interpret_scatter(ref: Ref, indices: Sequence[Array], value: Array, add: bool) -> None:
     """The interpreter stores only slices, so this rewrites them."""
 
     def updated(old: Array, indices: Sequence[Array]) -> Array:
-        return old.at[tuple(indices)].set(value, mode="drop", wrap_negative_indices=False)
+        place = old.at[tuple(indices)]
+        return (place.add if add else place.set)(value, mode="drop", wrap_negative_indices=False)
 
     if lax.axis_size("warpgroup") == 1:
         ref[...] = updated(ref[...], indices)

@@ -34,3 +34,12 @@ def search(edge: Callable[[Array], Array], count: int, value: Array) -> Array:
         probe = jnp.minimum(found + (1 << bit), count - 1)
         found = jnp.where(edge(probe) <= value, probe, found)
     return found
+
+
+def unravel(number: Array, shape: tuple[int, ...]) -> list[Array]:
+    """The index of an element of a row-major array."""
+    index = []
+    for size in reversed(shape[1:]):
+        number, place = split(number, size)
+        index.append(place)
+    return [number, *reversed(index)]

@@ -42,14 +42,41 @@ class KeyTiles(NamedTuple):
         return (self.last - index) * self.size
 
 
-def allocate_rings(keys: Keys, rows: int, stages: int, readers: int | None = None) -> tuple[Ring, Ring]:
+def allocate_rings(
+    keys: Keys, rows: int, stages: int, readers: int | None = None, *, banded_values: bool = True
+) -> tuple[Ring, Ring]:
     """Rings for tiles of K and of V."""
 
     def ring(source: Ref, banded: bool) -> Ring:
         tiles = Tiles.allocate(stages, rows, source.shape[-1], source.dtype, banded=banded)
         return Ring.allocate(tiles, stages, copies=rows // keys.run * tiles.panels, readers=readers)
 
-    return ring(keys.k, False), ring(keys.v, True)
+    return ring(keys.k, False), ring(keys.v, banded_values)
+
+
+def tile_loads(keys: Keys, request: Array, head: Array, first_key: Array, size: int) -> tuple[Load, Load]:
+    """For a tile of K and one of V."""
+    runs = size // keys.run
+
+    def find(run: Int) -> tuple[Int, Place]:
+        return run * keys.run, keys.find(request, first_key + run * keys.run)
+
+    # A few long runs are looked up now, so that the wait for a free slot hides it.
+    early = [find(run) for run in range(runs)] if runs < WARPS else None
+
+    def load(source: Ref, tiles: Tiles, slot: Array, barrier: Ref) -> None:
+        def copy(found: list[tuple[Int, Place]]) -> None:
+            for row, (page, first) in found:
+                tiles.load(slot, row, source.at[keys.index(page, pl.ds(first, keys.run), head)], barrier)
+
+        def share(warp: Array) -> None:
+            """One warp could not issue so many short copies in time."""
+            batch = min(runs // WARPS, _LOOKUPS_AT_ONCE)
+            pl.loop(0, runs // WARPS, step=batch)(lambda j: copy([find((j + n) * WARPS + warp) for n in range(batch)]))
+
+        each_warp(share) if early is None else copy(early)
+
+    return functools.partial(load, keys.k), functools.partial(load, keys.v)
 
 
 class KeyStream(NamedTuple):
@@ -62,29 +89,7 @@ class KeyStream(NamedTuple):
     first_step: Int = 0
 
     def loads(self, keys: Keys, head: Array, i: Int) -> tuple[Load, Load]:
-        runs = self.tiles.size // keys.run
-
-        def find(run: Int) -> tuple[Int, Place]:
-            return run * keys.run, keys.find(self.request.index, self.tiles.first_key(i) + run * keys.run)
-
-        # A few long runs are looked up now, so that the wait for a free slot hides it.
-        early = [find(run) for run in range(runs)] if runs < WARPS else None
-
-        def load(source: Ref, tiles: Tiles, slot: Array, barrier: Ref) -> None:
-            def copy(found: list[tuple[Int, Place]]) -> None:
-                for row, (page, first) in found:
-                    tiles.load(slot, row, source.at[keys.index(page, pl.ds(first, keys.run), head)], barrier)
-
-            def share(warp: Array) -> None:
-                """One warp could not issue so many short copies in time."""
-                batch = min(runs // WARPS, _LOOKUPS_AT_ONCE)
-                pl.loop(0, runs // WARPS, step=batch)(
-                    lambda j: copy([find((j + n) * WARPS + warp) for n in range(batch)])
-                )
-
-            each_warp(share) if early is None else copy(early)
-
-        return functools.partial(load, keys.k), functools.partial(load, keys.v)
+        return tile_loads(keys, self.request.index, head, self.tiles.first_key(i), self.tiles.size)
 
     def fill(self, i: Int, loads: tuple[Load, Load]) -> None:
         self.k.fill(self.first_step + i, loads[0])
@@ -95,7 +100,10 @@ class KeyStream(NamedTuple):
         return self.k.wait(self.first_step + i)
 
     def values(self, i: Int) -> Array:
-        """Waits for a tile of V, zeroes such rows, and returns its slot."""
-        slot, first_key = self.v.wait(self.first_step + i), self.tiles.first_key(i)
-        self.v.tiles.keep_rows(slot, *(bound - first_key for bound in self.request.live_keys()))
+        return self.cleaned(self.v, i)
+
+    def cleaned(self, ring: Ring, i: Int) -> Array:
+        """Waits for a tile, zeroes such rows, and returns its slot."""
+        slot, first_key = ring.wait(self.first_step + i), self.tiles.first_key(i)
+        ring.tiles.keep_rows(slot, *(bound - first_key for bound in self.request.live_keys()))
         return slot

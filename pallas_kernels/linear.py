@@ -2,19 +2,32 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.linear_scan import linear_scan
 from pallas_kernels.linear_step import linear_step
+from pallas_kernels.primitive import Target
 from pallas_kernels.recurrence import Recurrence
+from pallas_kernels.segments import with_trusted_offsets
 
 
-def linear(problem: Recurrence, states: Any) -> tuple[Array, Array]:
+def linear(target: Target, problem: Recurrence, states: Any) -> tuple[Array, Array]:
     """`states` is the pool, or the type of the final states. Each kernel skips the other's requests."""
     tokens = problem.tokens
     results: Any = problem.out_type(), states
     if tokens.is_packed or tokens.longest > 1:
-        results = linear_scan(problem, results)
+        results = linear_scan(target, problem, results, shortest=2)
     if tokens.is_packed or tokens.lengths is not None or tokens.longest == 1:
         results = linear_step(problem, results)
     return results
+
+
+def scan(target: Target, problem: Recurrence, final_type: Any) -> tuple[Array, Array | None]:
+    """A recurrence of the backward pass, which has no pool."""
+    out, final = linear_scan(target, problem, (problem.out_type(), final_type), shortest=1)
+    tokens = with_trusted_offsets(problem.tokens)
+    if final is not None and (tokens.is_packed or tokens.lengths is not None):
+        empty = tokens.length(jnp.arange(tokens.count)) == 0
+        final = jnp.where(empty[:, None, None, None], 0.0 if problem.initial is None else problem.initial, final)
+    return out, final

@@ -1,7 +1,6 @@
-"""Linear attention for prompts: a scan over chunks of 64 tokens, on the tensor cores.
+"""Linear attention for prompts, and for the gradients of q, k and v: a scan over chunks, on the tensor cores.
 
-A block owns 64 value columns of one head, and keeps their state, transposed, in float32 accumulators.
-A decay is only ever multiplied by a distance >= 0, so no exponential can overflow.
+A block owns 64 value columns of one head, and keeps their state in float32 accumulators.
 """
 
 from dataclasses import dataclass
@@ -14,20 +13,20 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import indexed, tiles
 from pallas_kernels.aliases import Int, Ref
-from pallas_kernels.integers import divide_up, split
+from pallas_kernels.chunks import CHUNK, SQUARE, STAGES, Chunks, Stream, absorb, allocate_ring, prime
+from pallas_kernels.integers import divide_up, unravel
 from pallas_kernels.launch import block_index, launch
-from pallas_kernels.recurrence import Recurrence, Sequence
-from pallas_kernels.registers import F32, LOG2E, Fragment
+from pallas_kernels.primitive import Target
+from pallas_kernels.recurrence import Recurrence
+from pallas_kernels.registers import F32, Fragment
 from pallas_kernels.ring import Ring
-from pallas_kernels.tiles import PANEL, ROWS, Tiles
-
-CHUNK = ROWS
-_STAGES = 2
-_SQUARE = Fragment(CHUNK, PANEL)
+from pallas_kernels.schedule import TileSchedule
+from pallas_kernels.spans import Span, Spans, load_state, span_size, state_elements, sum_spans
+from pallas_kernels.tiles import PANEL, Tiles
 
 
 class Shared(NamedTuple):
-    q: Ring  # a step per chunk and query head
+    q: Ring
     k: Ring
     v: Ring
     state: Tiles  # rounded, as an operand
@@ -35,117 +34,154 @@ class Shared(NamedTuple):
     out: Tiles
 
 
-def linear_scan(problem: Recurrence, results: Any) -> tuple[Array, Array]:
-    """Serves requests of two tokens or more, and zeroes the output rows that no token owns."""
-    tokens, dtype, key_dim = problem.tokens, problem.q.dtype, problem.q.shape[-1]
-    strips, gaps = tiles.panels_for(problem.v.shape[-1]), int(tokens.is_packed)
+def linear_scan(target: Target, problem: Recurrence, results: Any, *, shortest: int) -> tuple[Array, Any]:
+    """Serves requests of `shortest` tokens or more, and zeroes the output rows that no token owns."""
+    tokens, dtype, key_dim, size = problem.tokens, problem.q.dtype, problem.q.shape[-1], span_size(target, problem)
+    gaps = int(tokens.is_packed)
+    tasks = tokens.count + 2 * gaps if size is None else TileSchedule(tokens, size).tasks
     # Most requests of a packed batch may be single steps. Blocks that skip many each cost less than idle ones.
-    numbers = tokens.count + 2 * gaps
-    stride = min(numbers, pl.cdiv(tokens.rows, CHUNK)) if gaps else numbers
+    stride = min(tasks, pl.cdiv(tokens.rows, CHUNK)) if gaps else tasks
+    grid = stride, problem.heads, tiles.panels_for(problem.v.shape[-1])
 
-    def body(problem: Recurrence, results: tuple[Ref, Ref], shared: Shared) -> None:
-        block, strip = split(block_index(), strips)
-        first, head = split(block, problem.heads)
+    def body(inputs: tuple[Recurrence, Spans | None], results: tuple[Ref, Ref | None], shared: Shared) -> None:
+        (problem, spans), (out_ref, states), (first, head, strip) = inputs, results, unravel(block_index(), grid)
+        earlier, column = problem.earlier_states(states), strip * PANEL
 
-        @pl.loop(0, divide_up(numbers - first, stride))
+        def store(slot: Array, state: Array) -> None:
+            if states is not None:
+                indexed.scatter(states, (slot, head, *state_elements(problem, column)), state, SQUARE.layout)
+
+        def whole(task: Array) -> None:
+            sequence = problem.sequence(task - gaps, states)
+            scan = _Scan(Chunks.of(problem, sequence.start, sequence.length, head), column, shared, out_ref)
+
+            @pl.when(sequence.length >= shortest)
+            def _() -> None:
+                scan.prime()
+                store(sequence.slot, scan.run(load_state(problem, earlier, sequence.source, head, column)))
+
+            scan.zero_rows(sequence.span)
+
+        def one_span(spans: Spans, task: Array) -> None:
+            work = TileSchedule(problem.tokens, spans.size).locate(task)
+            sequence = problem.sequence(work.request, states)
+            span = Span(spans, problem, work.request, sequence, work.first_token, head, column)
+            scan = _Scan(span.chunks(), column, shared, out_ref)
+
+            @pl.when(work.exists & (sequence.length >= shortest) & (scan.chunks.length > 0))
+            def _() -> None:
+                scan.prime()
+                state = load_state(problem, earlier, jnp.where(span.turn == 0, sequence.source, -1), head, column)
+                state = scan.run(span.add_sums(state, span.turn))
+
+                @pl.when(span.turn == 0)  # only the block that has read a pool's slot may overwrite it
+                def _() -> None:
+                    is_cut = span.total > 1
+                    store(sequence.slot, span.add_sums(jnp.where(is_cut, 0.0, state), is_cut * span.total))
+
+            scan.zero_rows(jnp.where(work.exists, jnp.minimum(sequence.span - work.first_token, spans.size), 0))
+
+        @pl.loop(0, divide_up(tasks - first, stride))
         def _(turn: Array) -> None:
-            sequence = problem.sequence(first + turn * stride - gaps, results[1].shape[0])
-            scan = _Scan(problem, sequence, head, strip * PANEL, shared, *results)
-            pl.when(sequence.length > 1)(scan.run)
-            pl.loop(sequence.length, sequence.span, step=CHUNK)(scan.zero_rows)
+            whole(first + turn * stride) if spans is None else one_span(spans, first + turn * stride)
 
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    def ring(width: int) -> Ring:
-        return Ring.allocate(Tiles.allocate(_STAGES, CHUNK, width, dtype), _STAGES, copies=tiles.panels_for(width))
-
     shared = Shared(
-        q=ring(key_dim),
-        k=ring(key_dim),
-        v=ring(PANEL),
+        q=allocate_ring(key_dim, dtype),
+        k=allocate_ring(key_dim, dtype),
+        v=allocate_ring(PANEL, dtype),
         state=Tiles.allocate(1, PANEL, key_dim, dtype),
         state_scales=plgpu.SMEM((PANEL,), F32) if dtype == jnp.float16 else None,
         out=Tiles.allocate(1, CHUNK, PANEL, dtype),
     )
-    blocks = stride * problem.heads * strips
-    return launch("linear_scan", body, problem, results, blocks=blocks, scratch=shared, manual_barriers=True)
+    inputs = problem, None if size is None else sum_spans(problem, results[1], size)
+    blocks = stride * grid[1] * grid[2]
+    return launch("linear_scan", body, inputs, results, blocks=blocks, scratch=shared, manual_barriers=True)
 
 
 @dataclass(frozen=True)
 class _Scan:
-    """One block's share of one request."""
+    """One block's share of one run of tokens."""
 
-    problem: Recurrence
-    sequence: Sequence
-    head: Array
+    chunks: Chunks
     column: Array
     shared: Shared
     out_ref: Ref
-    states: Ref
 
-    def run(self) -> None:
-        problem, shared, group = self.problem, self.shared, self.problem.group
-        rate, chunks = -problem.decay_of(self.head) * LOG2E, divide_up(self.sequence.length, CHUNK)
-        for step in range(_STAGES):
-            self._fetch_queries(step)
-            self._fetch_keys(step)
-        gap = _SQUARE.minus_columns(_SQUARE.row_numbers())
-        within = jnp.where(gap >= 0, jnp.exp2(rate * jnp.maximum(gap, 0)) * problem.scale[0], 0.0)
-        carried = jnp.exp2(rate * (_SQUARE.row_numbers() + 1).astype(F32)) * problem.scale[0]
+    def prime(self) -> None:
+        prime(self._streams())
 
-        def advance(chunk: Array, state: Array) -> Array:
-            count = jnp.minimum(self.sequence.length - chunk * CHUNK, CHUNK)
+    def run(self, state: Array) -> Array:
+        chunks, problem, shared, (queries, keys, values) = (
+            self.chunks,
+            self.chunks.problem,
+            self.shared,
+            self._streams(),
+        )
+        gap = SQUARE.minus_columns(SQUARE.row_numbers())
+        gap = -gap if problem.reverse else gap
+        within = jnp.where(gap >= 0, chunks.faded(gap) * problem.scale[0], 0.0)
+        carried = chunks.faded(SQUARE.row_numbers() + 1) * problem.scale[0]
+
+        def read(slot: Array, weights: Array) -> Array:
+            return self._unscale(tiles.row_products(shared.q.tiles, slot, shared.state, 0)) * SQUARE.per_row(weights)
+
+        def score(slot: Array, key_slot: Array) -> Array:
+            return (tiles.row_products(shared.q.tiles, slot, shared.k.tiles, key_slot) * within).astype(problem.q.dtype)
+
+        def forward(turn: Array, state: Array) -> Array:
             self._publish(state)
-            for ring in (shared.k, shared.v):
-                ring.tiles.keep_rows(ring.wait(chunk), 0, count)
-            slot = shared.k.slot(chunk)
+            key_slot, _ = (stream.cleaned(turn, chunks.count(turn)) for stream in (keys, values))
 
             def answer(member: Int) -> None:
-                queries = shared.q.tiles, shared.q.wait(chunk * group + member)
-                scores = tiles.row_products(*queries, shared.k.tiles, slot) * within
-                out = self._unscale(tiles.row_products(*queries, shared.state, 0)) * _SQUARE.per_row(carried)
-                out = tiles.add_weighted_rows(out, scores.astype(problem.q.dtype), shared.v.tiles, slot)
-                self._write(out, chunk * CHUNK, count, member)
-                self._fetch_queries(chunk * group + member + _STAGES)
+                slot = queries.ring.wait(turn * problem.group + member)
+                scores = score(slot, key_slot)
+                self._write(
+                    tiles.add_weighted_rows(read(slot, carried), scores, shared.v.tiles, key_slot), turn, member
+                )
+                queries.fetch(turn * problem.group + member + STAGES)
 
-            answer(0) if group == 1 else pl.loop(0, group)(answer)
-            state = self._update(state, slot, rate, count)
-            plgpu.commit_smem()  # every warp has finished with the slots before they are refilled
-            self._fetch_keys(chunk + _STAGES)
+            answer(0) if problem.group == 1 else pl.loop(0, problem.group)(answer)
+            return absorb(state, turn, 0, keys, values, exact=problem.returns_states)
+
+        def backward(turn: Array, state: Array) -> Array:
+            self._publish(state)
+            slot, count = queries.ring.wait(turn), chunks.count(turn)
+
+            def add(member: Int, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+                key_slot, _ = (stream.cleaned(turn * problem.group + member, count) for stream in (keys, values))
+                out = tiles.add_weighted_rows(sums[0], score(slot, key_slot), shared.v.tiles, key_slot)
+                return out, absorb(sums[1], turn, member, keys, values, exact=problem.returns_states)
+
+            sums = read(slot, chunks.faded(count - 1 - SQUARE.row_numbers())), state
+            out, state = add(0, sums) if problem.group == 1 else lax.fori_loop(0, problem.group, add, sums)
+            self._write(out, turn, 0)
+            queries.fetch(turn + STAGES)
             return state
 
-        tile, earlier = Fragment(PANEL, shared.k.tiles.panels * PANEL), problem.earlier_states(self.states)
-        element = self.head, tile.column_numbers(), tile.per_row(tile.row_numbers() + self.column)
-        state = (
-            tile.full(0.0)
-            if earlier is None
-            else indexed.gather(earlier, (self.sequence.source, *element), tile.layout)
+        return lax.fori_loop(0, chunks.total, backward if problem.reverse else forward, state)
+
+    def zero_rows(self, end: Array) -> None:
+        """Those from the end of the run."""
+
+        @pl.loop(self.chunks.length, end, step=CHUNK)
+        def _(first_token: Array) -> None:
+            zeros = SQUARE.full(0.0)
+            pl.loop(0, self._out_members)(lambda member: self._scatter(zeros, first_token, end - first_token, member))
+
+    @property
+    def _out_members(self) -> int:
+        return self.out_ref.shape[1] // self.chunks.problem.heads
+
+    def _streams(self) -> tuple[Stream, Stream, Stream]:
+        chunks, problem, shared = self.chunks, self.chunks.problem, self.shared
+        members = problem.group // self._out_members
+        return (
+            Stream(chunks, shared.q, problem.q, self._out_members),
+            Stream(chunks, shared.k, problem.k, members),
+            Stream(chunks, shared.v, problem.v, members, self.column),
         )
-        state = lax.fori_loop(0, chunks, advance, state)
-        indexed.scatter(self.states, (self.sequence.slot, *element), state, tile.layout)
-
-    def zero_rows(self, first_token: Array) -> None:
-        @pl.loop(0, self.problem.group)
-        def _(member: Array) -> None:
-            self._scatter(_SQUARE.full(0.0), first_token, self.sequence.span - first_token, member)
-
-    def _rows(self, ref: Ref, first_token: Int, head: Array) -> Ref:
-        return ref.at[pl.ds(self.sequence.start + first_token, CHUNK), head]
-
-    def _fetch_queries(self, step: Int) -> None:
-        chunk, member = split(step, self.problem.group)
-
-        @pl.when(chunk * CHUNK < self.sequence.length)
-        def _() -> None:
-            source = self._rows(self.problem.q, chunk * CHUNK, self.head * self.problem.group + member)
-            self.shared.q.fill(step, lambda tiles, slot, barrier: tiles.load(slot, 0, source, barrier))
-
-    def _fetch_keys(self, chunk: Int) -> None:
-        @pl.when(chunk * CHUNK < self.sequence.length)
-        def _() -> None:
-            k, v = (self._rows(ref, chunk * CHUNK, self.head) for ref in (self.problem.k, self.problem.v))
-            self.shared.k.fill(chunk, lambda tiles, slot, barrier: tiles.load(slot, 0, k, barrier))
-            self.shared.v.fill(chunk, lambda tiles, slot, barrier: tiles.load(slot, 0, v, barrier, self.column))
 
     def _publish(self, state: Array) -> None:
         """Rounds the state into shared memory. A sum can outgrow float16, so there each value column is scaled."""
@@ -159,38 +195,25 @@ class _Scan:
     def _unscale(self, out: Array) -> Array:
         if self.shared.state_scales is None:
             return out
-        return out * _SQUARE.per_column(
-            plgpu.load(self.shared.state_scales, layout=_SQUARE.column_layout, optimized=False)
+        return out * SQUARE.per_column(
+            plgpu.load(self.shared.state_scales, layout=SQUARE.column_layout, optimized=False)
         )
 
-    def _update(self, state: Array, slot: Array, rate: Array, count: Array) -> Array:
-        """Adds a chunk. The decayed values go in as a rounded part and its remainder, so the state loses no bits."""
-        dtype, keys = self.problem.q.dtype, self.shared.k.tiles
-        values = plgpu.load(self.shared.v.tiles.panel(slot, 0).T, layout=_SQUARE.layout).astype(F32)
-        values *= jnp.exp2(rate * jnp.maximum(_SQUARE.minus_columns(count - 1), 0))
-        rounded = lax.optimization_barrier(values.astype(dtype))  # or it is converted twice, once slowly
-        parts = rounded, (values - rounded.astype(F32)).astype(dtype)
-
-        def add(accumulator: Ref) -> None:
-            for part in parts:
-                tiles.issue_weighted_rows(accumulator, part, keys, slot)
-
-        return pl.run_state(add)(plgpu.ACC.init(state * jnp.exp2(rate * count.astype(F32))))
-
-    def _write(self, out: Array, first_token: Array, count: Array, member: Int) -> None:
+    def _write(self, out: Array, turn: Array, member: Int) -> None:
         """Also waits for every warp, so the slot of the queries may be refilled afterwards."""
+        chunks, first_token, count = self.chunks, self.chunks.first_token(turn), self.chunks.count(turn)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # the last copy has left the staging tile
 
         def by_tma() -> None:
             self.shared.out.write(0, out)
             plgpu.commit_smem()
-            rows = self._rows(self.out_ref, first_token, self.head * self.problem.group + member)
+            rows = self.out_ref.at[pl.ds(chunks.start + first_token, CHUNK), chunks.head * self._out_members + member]
             self.shared.out.store(0, 0, rows, self.column)
             plgpu.commit_smem_to_gmem_group()
 
         lax.cond(count == CHUNK, by_tma, lambda: self._scatter(out, first_token, count, member))
 
-    def _scatter(self, out: Array, first_token: Array, count: Array, member: Int) -> None:
-        token = _SQUARE.row_numbers()
-        row = jnp.where(token < count, self.sequence.start + first_token + token, -1)
-        indexed.store_rows(self.out_ref, (row, self.head * self.problem.group + member), out, _SQUARE, self.column)
+    def _scatter(self, out: Array, first_token: Int, count: Array, member: Int) -> None:
+        token = SQUARE.row_numbers()
+        row = jnp.where(token < count, self.chunks.start + first_token + token, -1)
+        indexed.store_rows(self.out_ref, (row, self.chunks.head * self._out_members + member), out, SQUARE, self.column)

@@ -26,7 +26,7 @@ def linear_step(problem: Recurrence, results: Any) -> tuple[Array, Array]:
     def body(problem: Recurrence, results: tuple[Ref, Ref], _scratch: None) -> None:
         (out_ref, states), (block, strip) = results, split(block_index(), strips)
         number, head = split(block, problem.heads)
-        sequence, column = problem.sequence(number, states.shape[0]), strip * tile.columns
+        sequence, column = problem.sequence(number, states), strip * tile.columns
         channel, value_channel = tile.row_numbers(), tile.column_vector_numbers() + column
         stepping = sequence.length == 1
         row = jnp.where(stepping, sequence.start, -1)

@@ -66,7 +66,7 @@ class Parts:
 
 def merge(parts: Parts) -> Part:
     rows, dim = parts.result_types()[0].shape
-    tile = _tile(dim)
+    tile = row_tile(dim)
     strips = pl.cdiv(dim, tile.columns)
 
     def body(parts: Parts, results: tuple[Ref, Ref], _scratch: None) -> None:
@@ -85,7 +85,7 @@ def merge(parts: Parts) -> Part:
 def merge_splits(partials: Part, plan: Plan, queries: Segments, tokens: int, results: Any) -> Any:
     """Writes the first `tokens` rows of each request that has no more live ones than that."""
     _, heads, dim = partials[0].shape
-    tile = _tile(dim)
+    tile = row_tile(dim)
     head_tiles, strips = pl.cdiv(heads, tile.rows), pl.cdiv(dim, tile.columns)
 
     def body(inputs: tuple[Any, Plan, Segments], results: tuple[Ref, Ref | None], _scratch: None) -> None:
@@ -107,7 +107,7 @@ def merge_splits(partials: Part, plan: Plan, queries: Segments, tokens: int, res
     return launch("merge_splits", body, (partials, plan, queries), results, blocks=queries.count * head_tiles * strips)
 
 
-def _tile(dim: int) -> Fragment:
+def row_tile(dim: int) -> Fragment:
     return Fragment.streaming(dim, run=8, max_columns=256)
 
 
@@ -120,7 +120,7 @@ def _load(tile: Fragment, outs: Ref, lses: Ref, index: tuple[Any, ...], column: 
 
 
 def _store(tile: Fragment, results: Any, index: tuple[Any, ...], column: Array, merged: Merged) -> None:
-    (out_ref, lse_ref), (out, lse) = results, merged.finish(tile.per_row)
+    (out_ref, lse_ref), (out, lse) = results[:2], merged.finish(tile.per_row)
     indexed.store_rows(out_ref, index, out, tile, column)
     if lse_ref is not None:
         pl.when(column == 0)(lambda: indexed.scatter(lse_ref, index, lse, tile.row_layout))

@@ -102,7 +102,11 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], **params: Any)
 
 
 def _refuse_derivative(*_: Any, name: str, **__: Any) -> Any:
-    raise NotImplementedError(f"jattn's {name} has no derivative; pass its inputs through jax.lax.stop_gradient")
+    """An op's first derivative is its `custom_vjp`, so only a second one gets here."""
+    raise NotImplementedError(
+        f"jattn's {name} has no second derivative: take finite differences of jax.grad, stop the inner gradient with "
+        "jax.lax.stop_gradient, or use plain JAX there, such as jax.nn.dot_product_attention"
+    )
 
 
 call_p = Primitive("jattn_call")

@@ -1,6 +1,7 @@
 """One call of softmax attention as a value, and which keys each of its queries sees. Both backends use it."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -60,6 +61,29 @@ class Request:
         """The range that any query sees. Memory outside it may hold anything."""
         return self.first_key(0), self.end_key(self.length - 1)
 
+    def first_token(self, key: Int) -> Array:
+        """With `end_token`, the range of tokens that see a live key."""
+        return jnp.int32(0) if self.right is None else jnp.maximum(key - self.position - self.right, 0)
+
+    def end_token(self, key: Int) -> Array:
+        if self.left is None:
+            return self.length
+        return clamp(jnp.minimum(key - self.position, MAX_ROWS) + self.left + 1, 0, self.length)
+
+    def seeing_tokens(self, first_key: Int, end_key: Int) -> tuple[Array, Array]:
+        """The range of tokens that see any of the given keys. It is empty if the end is not above the first."""
+        first_live, end_live = self.live_keys()
+        first, end = jnp.maximum(first_key, first_live), jnp.minimum(end_key, end_live)
+        return self.first_token(first), jnp.where(first < end, self.end_token(end - 1), 0)
+
+
+class Results(NamedTuple):
+    """Those that a call does not return are None."""
+
+    out: Ref
+    lse: Ref
+    remainder: Ref  # what rounding took from the LSE. Under a bias of -1e9, that is all of log(keys)
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -71,6 +95,7 @@ class Attention:
     scores: Scores
     out_dtype: DTypeLike = field(metadata={"static": True})
     return_lse: bool = field(metadata={"static": True})
+    return_remainder: bool = field(default=False, metadata={"static": True})
 
     @property
     def heads(self) -> int:
@@ -89,10 +114,10 @@ class Attention:
         visibility = self.visibility
         return visibility.causal or any(x is not None for x in (visibility.left, visibility.right, self.scores.slopes))
 
-    def result_types(self) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct | None]:
-        rows = self.q.shape[:2]
-        lse = jax.ShapeDtypeStruct(rows, jnp.float32) if self.return_lse else None
-        return jax.ShapeDtypeStruct((*rows, self.value_dim), self.out_dtype), lse
+    def result_types(self) -> Results:
+        by_row = jax.ShapeDtypeStruct(self.q.shape[:2], jnp.float32)
+        out = jax.ShapeDtypeStruct((*by_row.shape, self.value_dim), self.out_dtype)
+        return Results(out, by_row if self.return_lse else None, by_row if self.return_remainder else None)
 
     def request(self, number: Array) -> Request:
         """`number` may be that of a gap, which has no live queries."""

@@ -1,7 +1,7 @@
 """One call of linear attention as a value. Both backends use it."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,12 @@ class Sequence(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Recurrence:
-    """With `slots`, states live in a pool that is updated in place. Without, request b has state b."""
+    """With `slots`, states live in a pool that is updated in place. Without, request b has state b.
+
+    The gradients of q, k and v are recurrences too, on other operands. One that runs in `reverse` is the exact
+    transpose of a forward one: a token joins the state before that fades, `scale` is on what joins, and it is k and v
+    that may have more heads. `transposed` states are [value dim, key dim].
+    """
 
     q: Ref  # [rows, query heads, key dim]
     k: Ref
@@ -38,21 +43,29 @@ class Recurrence:
     initial: Ref | None = None
     slots: Ref | None = None
     has_state: Ref | None = None
+    reverse: bool = field(default=False, metadata={"static": True})
+    transposed: bool = field(default=False, metadata={"static": True})
+    returns_states: bool = field(default=True, metadata={"static": True})
 
     @property
     def heads(self) -> int:
-        return self.k.shape[-2]
+        return (self.q if self.reverse else self.k).shape[-2]
 
     @property
     def group(self) -> int:
-        return self.q.shape[-2] // self.heads
+        return (self.k if self.reverse else self.q).shape[-2] // self.heads
 
     def out_type(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((*self.q.shape[:2], self.v.shape[-1]), self.q.dtype)
 
-    def final_type(self) -> jax.ShapeDtypeStruct:
+    def final_type(self) -> Any:
         """Of the states that a call without a pool returns."""
-        return jax.ShapeDtypeStruct((self.tokens.count, self.heads, self.k.shape[-1], self.v.shape[-1]), jnp.float32)
+        shape = self.tokens.count, self.heads, *self.oriented(self.k.shape[-1], self.v.shape[-1])
+        return jax.ShapeDtypeStruct(shape, jnp.float32) if self.returns_states else None
+
+    def oriented[T](self, key: T, value: T) -> tuple[T, T]:
+        """In the order of a stored state's axes."""
+        return (value, key) if self.transposed else (key, value)
 
     def decay_of(self, head: Array) -> Array:
         return jnp.minimum(self.decay[head if self.decay.shape[0] > 1 else head * 0], _FORGETS_ALL)
@@ -61,8 +74,9 @@ class Recurrence:
         """What `Sequence.source` indexes, given the states that the call returns."""
         return self.initial if self.slots is None else states
 
-    def sequence(self, number: Array, slot_count: int) -> Sequence:
-        """`number` may be that of a gap, which is padding."""
+    def sequence(self, number: Array, states: Ref | None) -> Sequence:
+        """`number` may be that of a gap, which is padding. `states` are those that the call returns."""
+        slot_count = self.tokens.count if states is None else states.shape[0]
         tokens, index = self.tokens, self.tokens.nearest(number)
         slot = index if self.slots is None else self.slots[index]
         slot = jnp.where((slot >= 0) & (slot < slot_count) & ~tokens.is_gap(number), slot, -1)

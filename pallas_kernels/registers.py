@@ -1,6 +1,8 @@
 """Tiles that one warpgroup holds in registers, and vectors along their sides."""
 
+import functools
 import math
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,6 +70,11 @@ class Fragment:
         first = (strip.per_row(start) - strip.column_numbers()).astype(F32)
         return jnp.concatenate([first - column for column in range(0, self.columns, STRIP)], axis=1)
 
+    def plus_columns(self, start: Array) -> Array:
+        """An int32 tile of start + column, built like `minus_columns`."""
+        first = Fragment(self.rows, STRIP).column_numbers() + start
+        return jnp.concatenate([first + column for column in range(0, self.columns, STRIP)], axis=1)
+
     def full(self, value: ArrayLike) -> Array:
         return plgpu.layout_cast(jnp.full(self.shape, value), self.layout)
 
@@ -87,3 +94,20 @@ class Fragment:
 def strips_of(tile: Array) -> list[Array]:
     """Cutting a tile into strips moves no data."""
     return [tile[:, start : start + STRIP] for start in range(0, tile.shape[1], STRIP)]
+
+
+def add_strips(total: Array, tile: Array) -> Array:
+    """Keeps a sum along rows one strip wide, so that threads exchange it only once, at the end."""
+    return functools.reduce(operator.add, strips_of(tile), total)
+
+
+def keep_columns(tile: Array, origin: Array, first: Array | None, end: Array, fill: float) -> Array:
+    """Fills each row outside its own [first, end). The tile's columns count from `origin`."""
+    # Bounds are taken relative to a thread's own columns, so each strip compares them with a constant.
+    strip = Fragment(len(tile), STRIP)
+    column = strip.column_numbers() + origin
+    first, end = None if first is None else strip.per_row(first) - column, strip.per_row(end) - column
+    kept = []
+    for start, values in zip(range(0, tile.shape[1], STRIP), strips_of(tile), strict=True):
+        kept.append(jnp.where(end > start if first is None else (end > start) & (first <= start), values, fill))
+    return jnp.concatenate(kept, axis=1)

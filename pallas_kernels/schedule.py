@@ -1,4 +1,4 @@
-"""Numbers the tiles of query rows, with no planning pass."""
+"""Numbers the tiles of rows, with no planning pass."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,8 +22,9 @@ class TileSchedule:
     """One task for each tile of `tokens` rows of each span, and each head.
 
     A request's tasks go by sections of `section` heads, whose keys should fit in the L2 cache. Within a
-    section the last tiles come first: under a causal mask they are the longest. Packed requests with no
-    more than `skip` rows get none. A few spare numbers stand for no task.
+    section the longest tasks under a causal mask come first: the last tiles of queries or, if `ascending`,
+    the first tiles of keys. Packed requests with no more than `skip` rows get none. A few spare numbers
+    stand for no task.
     """
 
     segments: Segments
@@ -31,6 +32,7 @@ class TileSchedule:
     heads: int = 1
     section: int = 1
     skip: int = 0
+    ascending: bool = False
 
     @property
     def tasks(self) -> int:
@@ -43,8 +45,8 @@ class TileSchedule:
     def locate(self, task: Array) -> Work:
         segments = self.segments
         if segments.is_packed:
-            request = search(lambda i: self._first_task(i - 1), segments.count + 2, task) - 1
-            span, place = segments.span(request), task - self._first_task(request)
+            request = search(lambda i: self.first_task(i - 1), segments.count + 2, task) - 1
+            span, place = segments.span(request), task - self.first_task(request)
             tiles = divide_up(span, self.tokens)
             exists = (place >= 0) & (place < tiles * self.heads) & ((span > self.skip) | segments.is_gap(request))
             tiles = jnp.maximum(tiles, 1)
@@ -54,10 +56,13 @@ class TileSchedule:
             exists = request < segments.count
         place, member = split(place, self.section)
         section, tile = split(place, tiles)
-        return Work(request, section * self.section + member, (tiles - 1 - tile) * self.tokens, exists)
+        tile = tile if self.ascending else tiles - 1 - tile
+        return Work(request, section * self.section + member, tile * self.tokens, exists)
 
-    def _first_task(self, request: Array) -> Array:
+    def first_task(self, request: Array) -> Array:
         """Leaves room for the whole tiles before a request, and a partial one per span that can be long enough."""
+        if not self.segments.is_packed:
+            return request * (-(-self.segments.longest // self.tokens) * self.heads)
         start = self.segments.start(request)
         partial_tiles = jnp.minimum(request, divide(start, self.skip + 1)) + 1
         return (divide(start, self.tokens) + partial_tiles) * self.heads

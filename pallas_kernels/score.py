@@ -1,13 +1,15 @@
-"""What happens to a product q.k before the softmax. Both backends run this code."""
+"""What happens to a product q.k before the softmax, and to its weight after. Both backends and passes run this code."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from pallas_kernels.aliases import Ref
+from pallas_kernels.aliases import Int, Ref
 
 
 @jax.tree_util.register_static
@@ -24,6 +26,51 @@ class Constant:
 type Scalar = Constant | Ref
 
 
+class Pairs(NamedTuple):
+    """A block of (query, key) pairs. Every array broadcasts against the block's products."""
+
+    request: Array
+    head: Array
+    token: Array
+    key: Array
+    distance: Array  # between the query's position and the key's, in float32 and with either sign
+    slope: Array | None
+    take: Callable[[Ref, tuple[Int, ...]], Array]
+
+    def place(self, shape: tuple[int, ...]) -> tuple[Int, ...]:
+        """Into an array that broadcasts to [requests, heads, tokens, keys]."""
+        return tuple(i if size > 1 else 0 for i, size in zip(self[:4], shape, strict=True))
+
+    def read(self, ref: Ref) -> Array:
+        return self.take(ref, self.place(ref.shape))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Dropout:
+    """The pattern is a hash of the key and a pair's four indices, so it does not depend on how pairs are tiled."""
+
+    rate: Scalar
+    key: Ref  # uint32 words
+
+    @property
+    def factor(self) -> Array:
+        return reciprocal(jnp.asarray(1 - self.rate[0], jnp.float32))
+
+    def keeps(self, pairs: Pairs) -> Array:
+        state = jnp.uint32(0)
+        for word in (*(self.key[i] for i in range(self.key.shape[0])), *pairs[:4]):
+            state = _scramble(state + (word.astype(jnp.uint32) + 1) * np.uint32(0x9E3779B9))
+        return (state >> 8).astype(jnp.int32) >= jnp.asarray(self.rate[0] * 2**24, jnp.float32).astype(jnp.int32)
+
+
+def _scramble(x: Array) -> Array:
+    """A bijection of uint32, with the constants of Chris Wellons's lowbias32."""
+    x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
+    x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
+    return x ^ (x >> 16)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Scores:
@@ -31,25 +78,59 @@ class Scores:
     softcap: Scalar | None = None
     slopes: Ref | None = None  # [heads] or [requests, heads]
     sinks: Ref | None = None  # [heads]
+    bias: Ref | None = None  # [requests, heads, tokens, keys], where any axis may have size 1
+    mask: Ref | None = None  # likewise
+    dropout: Dropout | None = None
+
+    @property
+    def reads_pairs(self) -> bool:
+        return self.bias is not None or self.mask is not None
 
     @property
     def plain_factor(self) -> float | None:
         """The scale, if the logits are just a positive multiple of the products. A softmax can apply that for free."""
-        plain = self.softcap is None and self.slopes is None and isinstance(self.scale, Constant)
-        return self.scale.value if plain and self.scale.value > 0 else None
+        plain = self.softcap is None and self.slopes is None and not self.reads_pairs
+        return self.scale.value if plain and isinstance(self.scale, Constant) and self.scale.value > 0 else None
 
     def slope(self, request: Any, head: Any) -> Array | None:
         if self.slopes is None:
             return None
         return self.slopes[head] if len(self.slopes.shape) == 1 else self.slopes[request, head]
 
-    def logits(self, products: Array, slope: Array | None, distance: Array) -> Array:
-        """`distance` is the query's position minus the key's, in float32."""
-        if self.softcap is None:
-            logits = products * self.scale[0]
-        else:
-            logits = jnp.tanh(products * (self.scale[0] / self.softcap[0])) * self.softcap[0]
-        return logits if slope is None else logits - slope * jnp.abs(distance)
+    def saturation(self, products: Array) -> Array:
+        """The capped logit over the cap."""
+        assert self.softcap is not None
+        return jnp.tanh(products * (self.scale[0] / self.softcap[0]))
+
+    def logits(self, products: Array, pairs: Pairs) -> Array:
+        logits = products * self.scale[0] if self.softcap is None else self.saturation(products) * self.softcap[0]
+        if self.bias is not None:
+            logits += pairs.read(self.bias).astype(jnp.float32)
+        if pairs.slope is not None:
+            logits -= pairs.slope * jnp.abs(pairs.distance)
+        if self.mask is not None:
+            logits = jnp.where(pairs.read(self.mask).astype(jnp.float32) != 0, logits, -jnp.inf)
+        return logits
+
+    def drop(self, weights: Array, pairs: Pairs) -> Array:
+        return weights if self.dropout is None else jnp.where(self.dropout.keeps(pairs), weights, 0.0)
+
+    def restore(self, x: Array) -> Array:
+        """Makes up for what `drop` took, in anything that is linear in the weights."""
+        return x if self.dropout is None else x * self.dropout.factor
+
+
+def normalise(peak: Array, total: Array, sink: Array | None) -> tuple[Array, Array, Array]:
+    """Ends a softmax whose weights, exp(logit - peak), sum to `total`.
+
+    Returns the weights' factor, the LSE, and the remainder that rounding took from the LSE.
+    """
+    lse, factor = finite(peak) + jnp.log(total), reciprocal(total)
+    if sink is not None:
+        lse, share = join(lse, sink)
+        factor *= share
+    mass = total * jnp.exp(peak - finite(lse)) + (0.0 if sink is None else jnp.exp(sink - finite(lse)))
+    return factor, lse, finite(jnp.log(mass))
 
 
 def join(lse: Array, other: Array) -> tuple[Array, Array]:

@@ -85,3 +85,8 @@ def trust_offsets[Tree](tree: Tree, first_fault: Callable[[Segments], Array]) ->
         return node
 
     return jax.tree.map(trust, tree, is_leaf=lambda node: isinstance(node, Segments))
+
+
+def with_trusted_offsets[Tree](tree: Tree) -> Tree:
+    """`trust_offsets` outside a kernel."""
+    return trust_offsets(tree, lambda segments: segments.faults(jnp.arange(segments.count + 1, dtype=jnp.int32)).min())

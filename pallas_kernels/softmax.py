@@ -1,7 +1,6 @@
 """The online softmax of one warpgroup's 64 query rows."""
 
 import functools
-import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,15 +8,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels import indexed
-from pallas_kernels.aliases import Int
+from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.integers import split
 from pallas_kernels.intrinsics import any_in_warp
-from pallas_kernels.problem import Request
-from pallas_kernels.registers import LOG2E, STRIP, Fragment, strips_of
-from pallas_kernels.score import Scores, finite, join, reciprocal
+from pallas_kernels.problem import Request, Results
+from pallas_kernels.registers import LOG2E, STRIP, Fragment, add_strips, keep_columns, strips_of
+from pallas_kernels.score import Pairs, Scores, finite, normalise
 from pallas_kernels.tiles import ROWS
 
-_STRIP = Fragment(ROWS, STRIP)  # sums stay this wide, so threads exchange them only once
+_STRIP = Fragment(ROWS, STRIP)
 ROW_LAYOUT = _STRIP.row_layout
 
 
@@ -47,20 +46,37 @@ class QueryRows:
     def slopes(self) -> Array | None:
         return self._by_row().slope(self.request.index, self.token_and_head()[1])
 
+    def pairs(self, tile: Fragment, first_key: Array, slopes: Array | None) -> Pairs:
+        def take(ref: Ref, index: tuple[Int, ...]) -> Array:
+            return indexed.gather_tile(ref, index, tile, runs=ref.shape[-1] % 2 == 0)
+
+        token, head = self.token_and_head()
+        distance = tile.minus_columns(self.request.position + token - first_key)
+        indices = self.request.index, tile.per_row(head), tile.per_row(token), tile.plus_columns(first_key)
+        return Pairs(*indices, distance, None if slopes is None else tile.per_row(slopes), take)
+
+    def hide(self, values: Array, first_key: Array, fill: float) -> Array:
+        """Fills the pairs outside each row's range of keys. Only a tile on the range's edge pays for that."""
+        request = self.request
+        on_edge = first_key + values.shape[1] > request.end_key(self.first_token)
+        if request.hides_early_keys:
+            on_edge |= first_key < request.first_key(self.first_token + self.tokens - 1)
+
+        def hidden() -> Array:
+            token = self.token_and_head()[0]
+            first = request.first_key(token) if request.hides_early_keys else None
+            return keep_columns(values, first_key, first, request.end_key(token), fill)
+
+        return lax.cond(on_edge, hidden, lambda: values)
+
     def absorb(
         self, running: Running, products: Array, first_key: Array, slopes: Array | None
     ) -> tuple[Running, Array, Array]:
         """Takes in one tile of keys. Returns the new state, the tile's weights and the factor for earlier output."""
-        tile, request = Fragment(*products.shape), self.request
-        logits = products
-        if self.scores.plain_factor is None:
-            distance = tile.minus_columns(request.position + self.token_and_head()[0] - first_key)
-            logits = self.scores.logits(products, None if slopes is None else tile.per_row(slopes), distance)
-
-        masked = first_key + tile.columns > request.end_key(self.first_token)
-        if request.hides_early_keys:
-            masked |= first_key < request.first_key(self.first_token + self.tokens - 1)
-        logits = lax.cond(masked, lambda: self._hide(logits, first_key), lambda: logits)
+        tile = Fragment(*products.shape)
+        pairs = self.pairs(tile, first_key, slopes)
+        logits = products if self.scores.plain_factor else self.scores.logits(products, pairs)
+        logits = self.hide(logits, first_key, -jnp.inf)
 
         peak = jnp.maximum(running.peak, functools.reduce(jnp.maximum, strips_of(logits)).max(axis=1))
         shift, factor = finite(peak), self._factor * LOG2E
@@ -71,20 +87,18 @@ class QueryRows:
         logits = lax.cond(any_in_warp(large, ROW_LAYOUT), lambda: logits - tile.per_row(early), lambda: logits)
         weights = jnp.exp2(logits * factor - tile.per_row((shift - early) * factor))
         rescale = jnp.exp2((running.peak - shift) * factor)
-        totals = functools.reduce(operator.add, strips_of(weights), running.totals * _STRIP.per_row(rescale))
-        return Running(peak, totals), weights, rescale
+        totals = add_strips(running.totals * _STRIP.per_row(rescale), weights)
+        return Running(peak, totals), self.scores.drop(weights, pairs), rescale
 
-    def finish(self, running: Running, out: Array, *, takes_sinks: Array | bool = True) -> tuple[Array, Array]:
-        """Returns the normalised output and the LSE. Rows past the request's length get 0 and -inf."""
-        tile, (token, head) = Fragment(*out.shape), self.token_and_head()
-        total = running.totals.sum(axis=1)
-        lse, factor = finite(running.peak) * self._factor + jnp.log(total), reciprocal(total)
-        if (sinks := self._by_row().sinks) is not None:
-            lse, share = join(lse, sinks[head] + jnp.where(takes_sinks, 0.0, -jnp.inf))
-            factor *= share
+    def finish(self, running: Running, out: Array, *, takes_sinks: Array | bool = True) -> Results:
+        """Normalises the output. Rows past the request's length get 0 and an LSE of -inf."""
+        tile, (token, head), sinks = Fragment(*out.shape), self.token_and_head(), self._by_row().sinks
+        sink = None if sinks is None else sinks[head] + jnp.where(takes_sinks, 0.0, -jnp.inf)
+        factor, lse, remainder = normalise(running.peak * self._factor, running.totals.sum(axis=1), sink)
         live = token < self.request.length
-        factor = tile.per_row(jnp.where(live, factor, 0.0))
-        return jnp.where(factor == 0, 0.0, out * factor), jnp.where(live, lse, -jnp.inf)
+        factor = tile.per_row(jnp.where(live, self.scores.restore(factor), 0.0))
+        out = jnp.where(factor == 0, 0.0, out * factor)
+        return Results(out, jnp.where(live, lse, -jnp.inf), jnp.where(live, remainder, 0.0))
 
     @property
     def _factor(self) -> float:
@@ -92,13 +106,3 @@ class QueryRows:
 
     def _by_row(self) -> Scores:
         return indexed.with_vector_indexing(self.scores, ROW_LAYOUT)
-
-    def _hide(self, logits: Array, first_key: Array) -> Array:
-        # Bounds are taken relative to a thread's own columns, so each strip compares them with a constant.
-        token, key = self.token_and_head()[0], _STRIP.column_numbers() + first_key
-        first, end = (_STRIP.per_row(bound(token)) - key for bound in (self.request.first_key, self.request.end_key))
-        strips = []
-        for i, strip in enumerate(strips_of(logits)):
-            visible = (end > STRIP * i) & (first <= STRIP * i) if self.request.hides_early_keys else end > STRIP * i
-            strips.append(jnp.where(visible, strip, -jnp.inf))
-        return jnp.concatenate(strips, axis=1)

@@ -74,13 +74,13 @@ class Tiles:
     def bands(self) -> int:
         return self.rows // self.band_rows
 
-    def panel(self, slot: Int, panel: int, band: int = 0) -> Ref:
+    def panel(self, slot: Int, panel: Int, band: int = 0) -> Ref:
         if jax_private.interpreting():
             return self._copied(slot, band * self.band_rows, self.band_rows, panel)
         return self.views[1].at[slot, band, panel]
 
     def band(self, slot: Int, band: int = 0) -> Ref:
-        assert self.band_rows == ROWS
+        assert self.band_rows == ROWS or self.panels == 1
         return (self.views if jax_private.interpreting() else self.views[2]).at[slot, pl.ds(band * ROWS, ROWS)]
 
     def load(self, slot: Int, row: Int, source: Ref, barrier: Ref, first_column: Int = 0) -> None:
@@ -117,7 +117,7 @@ class Tiles:
                     ref[...] = jnp.where((row >= first) & (row < end), ref[...], 0)
             plgpu.commit_smem()
 
-    def _copied(self, slot: Int, row: Int, size: int, panel: int) -> Ref:
+    def _copied(self, slot: Int, row: Int, size: int, panel: Int) -> Ref:
         if jax_private.interpreting():
             return self.views.at[slot, pl.ds(row, size), pl.ds(panel * PANEL, PANEL)]
         band, row = divmod(row, self.band_rows) if isinstance(row, int) else split(row, self.band_rows)
@@ -146,8 +146,8 @@ def row_products(left: Tiles, left_slot: Int, right: Tiles, right_slot: Int) -> 
 
 
 def issue_weighted_rows(accumulator: Ref, weights: Array, right: Tiles, slot: Int) -> None:
-    """Starts accumulator += weights @ right, as one group of instructions per band."""
-    for band in range(right.bands):
+    """Starts accumulator += weights @ right, as one group of instructions per 64 rows."""
+    for band in range(right.rows // ROWS):
         plgpu.wgmma(accumulator, weights[:, band * ROWS : (band + 1) * ROWS], right.band(slot, band))
 
 

@@ -1,4 +1,4 @@
-"""The block sizes of the prefill kernel, by rules over shapes."""
+"""The block sizes of a sweep, by rules over shapes."""
 
 import math
 from dataclasses import dataclass
@@ -7,33 +7,39 @@ from pallas_kernels.problem import Attention
 from pallas_kernels.schedule import TileSchedule
 from pallas_kernels.tiles import ROWS, SHARED_BYTES, tile_bytes
 
-_L2_BYTES_FOR_KEYS = 32 << 20
+_L2_BYTES = 32 << 20
+
+
+def section_size(heads: int, head_bytes: int, sharers: int = 1) -> int:
+    """The most heads whose data fits in the L2 cache together, if `sharers` of them have the same."""
+    cached = max(1, _L2_BYTES // max(head_bytes, 1)) * sharers
+    return max(n for n in range(1, min(heads, cached) + 1) if heads % n == 0)
 
 
 @dataclass(frozen=True)
 class Tiling:
     keys: int  # in a tile
+    key_stages: int
     query_stages: int
     pack: int  # query heads that share a warpgroup's rows
     section: int
 
     readers = 2  # warpgroups that compute
-    key_stages = 2
     registers = 40, 232  # per thread of the warpgroup that fetches, and of a reader
 
     @classmethod
-    def choose(cls, problem: Attention) -> "Tiling":
-        dims, pack = (problem.q.shape[-1], problem.value_dim), math.gcd(problem.group, 8)
+    def choose(cls, problem: Attention, *, forward: bool) -> "Tiling":
+        dims, pack, scores = (problem.q.shape[-1], problem.value_dim), math.gcd(problem.group, 8), problem.scores
 
         def fits(keys: int, query_stages: int) -> bool:
-            queries = query_stages * tile_bytes(cls.readers * ROWS, max(dims))
-            return queries + cls.key_stages * sum(tile_bytes(keys, dim) for dim in dims) <= SHARED_BYTES
+            queries = query_stages * tile_bytes(cls.readers * ROWS, max(dims)) * (1 if forward else 2)
+            return queries + 2 * sum(tile_bytes(keys, dim) for dim in dims) <= SHARED_BYTES
 
-        keys = 128 if problem.value_dim <= 128 and fits(128, 1) else 64  # a wider output leaves too few registers
-        heads, head_bytes = problem.heads // pack, max(problem.keys.capacity, 1) * sum(dims) * 2
-        cached = max(1, _L2_BYTES_FOR_KEYS // head_bytes) * (problem.group // pack)
-        section = max(n for n in range(1, min(heads, cached) + 1) if heads % n == 0)
-        return cls(keys, 2 if fits(keys, 2) else 1, pack, section)
+        # A wide result, or more work for each pair, leaves too few registers for 128 keys.
+        light = not scores.reads_pairs if forward else scores.plain_factor and scores.dropout is None
+        keys = 128 if light and dims[forward] <= 128 and fits(128, 1) else 64
+        section = section_size(problem.heads // pack, problem.keys.capacity * sum(dims) * 2, problem.group // pack)
+        return cls(keys, 2 if fits(keys, 1) else 1, 2 if fits(keys, 2) else 1, pack, section)
 
     @property
     def tokens(self) -> int:

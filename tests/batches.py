@@ -1,5 +1,7 @@
 """Lays sequences out as dense, packed or paged inputs, with NaN in every byte that is not theirs."""
 
+import functools
+from collections import namedtuple
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -85,6 +87,17 @@ def paged(ks, vs, page_size, *, layout="NHD", seed=0, entries=None, fill=np.nan)
     return jattn.PagedKVCache(*arrays, layout=layout), np.where(np.isnan(x).all(axis=(2, 3, 4)), -1, table)
 
 
+def dropout_pattern(shape, rate, key, backend):
+    """Which weights of a [batch, heads, queries, keys] call are kept, read off by values that are one-hot."""
+    batch, heads, queries, keys = shape
+    q, k = np.zeros((batch, queries, heads, 8), BF16), np.zeros((batch, keys, 1, 8), BF16)
+    v = np.broadcast_to(np.eye(keys, dtype=BF16)[:, None], (batch, keys, 1, keys))
+    return np.asarray(jattn.attention(q, k, v, dropout_rate=rate, dropout_key=key, backend=backend) != 0).swapaxes(1, 2)
+
+
+Layout = namedtuple("Layout", "call inputs places key_places")
+
+
 @dataclass
 class Batch:
     q: list
@@ -101,32 +114,56 @@ class Batch:
         """Makes NaN of keys that no query should see."""
         self.k[request][keys] = self.v[request][keys] = np.nan
 
-    def run(self, form, backend, *, causal=False, rows=None, pages=None, **options):
-        """Returns a list of outputs and one of LSEs. `form` is dense, packed, paged or paged-packed."""
-        options |= {"causal": causal, "backend": backend, "return_lse": True}
+    def lay_out(self, form, rows=None, pages=None):
+        """`form` is dense, packed, paged or paged-packed."""
         q, places = (packed if form.endswith("packed") else padded)(self.q, rows)
         q_lens, kv_lens = lengths_of(self.q), lengths_of(self.k)
         if form == "dense":
-            out, lse = jattn.attention(
-                q, padded(self.k)[0], padded(self.v)[0], q_lens=q_lens, kv_lens=kv_lens, **options
-            )
+            (k, key_places), (v, _) = padded(self.k), padded(self.v)
+            call = functools.partial(jattn.attention, q_lens=q_lens, kv_lens=kv_lens)
         elif form == "packed":
-            k, v = packed(self.k, rows)[0], packed(self.v, rows)[0]
-            out, lse = jattn.varlen_attention(q, k, v, offsets_of(self.q), offsets_of(self.k), **options)
+            (k, key_places), (v, _) = packed(self.k, rows), packed(self.v, rows)
+            offsets = {"cu_seqlens_q": offsets_of(self.q), "cu_seqlens_k": offsets_of(self.k)}
+            call = functools.partial(jattn.varlen_attention, **offsets)
         else:
             queries = {"q_lens": q_lens} if form == "paged" else {"cu_seqlens_q": offsets_of(self.q)}
             cache, table = paged(self.k, self.v, **{"page_size": 16} | (pages or {}))
-            out, lse = jattn.paged_attention(q, cache, table, kv_lens, **queries, **options)
-        assert out.dtype == options.get("out_dtype", q.dtype)
+            k, v, heads = cache.k, cache.v, [slice(None)] * (cache.layout == "HND")
+            located = (np.divmod(np.arange(n), cache.page_size) for n in kv_lens)
+            key_places = [(table[b, entry], *heads, row) for b, (entry, row) in enumerate(located)]
+
+            def call(q, k, v, **options):
+                pages = jattn.PagedKVCache(k, v, layout=cache.layout)
+                return jattn.paged_attention(q, pages, table, kv_lens, **queries, **options)
+
+        return Layout(call, {"q": q, "k": k, "v": v}, places, key_places)
+
+    def run(self, form, backend, *, causal=False, rows=None, pages=None, **options):
+        """Returns a list of outputs and one of LSEs."""
+        call, inputs, places, _ = self.lay_out(form, rows, pages)
+        out, lse = call(**inputs, causal=causal, backend=backend, return_lse=True, **options)
+        assert out.dtype == options.get("out_dtype", self.q[0].dtype)
         return unpack(out, places, 0), unpack(lse, places, -np.inf)
 
-    def expected(self, b, dtype=None, *, alibi_slopes=None, kv_starts=None, q_offset=None, **options):
+    def own_options(self, b, *, alibi_slopes=None, kv_starts=None, q_offset=None, **options):
+        """The oracle's options for one sequence."""
+
         def own(values, axes):
             return values[b] if np.ndim(values) > axes else values
 
-        options = {name: value for name, value in options.items() if name not in ("rows", "pages", "out_dtype")}
-        options |= {"slopes": own(alibi_slopes, 1), "kv_start": own(kv_starts, 0), "q_offset": own(q_offset, 0)}
-        return oracle.attention(self.q[b], self.k[b], self.v[b], dtype=dtype, **options)
+        if rate := options.pop("dropout_rate", 0):
+            shape = len(self.q), self.q[0].shape[1], max(lengths_of(self.q)), max(lengths_of(self.k))
+            options["kept"] = dropout_pattern(shape, rate, options.pop("dropout_key"), "xla") / (1 - rate)
+        for name in {"bias", "mask", "kept"} & set(options):
+            pairs = np.array(options[name], ndmin=4)
+            options[name] = pairs[min(b, len(pairs) - 1), :, : len(self.q[b]), : len(self.k[b])]
+        options = {
+            name: x for name, x in options.items() if name not in ("rows", "pages", "out_dtype", "deterministic")
+        }
+        return options | {"slopes": own(alibi_slopes, 1), "kv_start": own(kv_starts, 0), "q_offset": own(q_offset, 0)}
+
+    def expected(self, b, dtype=None, **options):
+        return oracle.attention(self.q[b], self.k[b], self.v[b], dtype=dtype, **self.own_options(b, **options))
 
     def compare(self, outs, lses, **options):
         for b, (out, lse) in enumerate(zip(outs, lses, strict=True)):

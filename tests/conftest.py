@@ -15,7 +15,7 @@ import jax
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-pytest.register_assert_rewrite("oracle", "batches", "recurrences")
+pytest.register_assert_rewrite("oracle", "batches", "gradients", "recurrences")
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -36,10 +36,13 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(items):
-    def interpreted(item):
-        return hasattr(item, "callspec") and item.callspec.params.get("backend") == "interpreter"
+    def left_out(item):
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        if item.get_closest_marker("kernels"):
+            return backend != "mosaic"
+        return backend == "interpreter" and item.get_closest_marker("compiled")
 
-    items[:] = [item for item in items if not (interpreted(item) and item.get_closest_marker("compiled"))]
+    items[:] = [item for item in items if not left_out(item)]
 
 
 def pytest_runtest_setup(item):

@@ -1,7 +1,7 @@
 """The specification, in NumPy. It shares no code with the library.
 
 Each function runs in float64, or, given a `dtype`, as the naive computation that rounds to it after every
-step. `check` allows twice that computation's error, plus one rounding step.
+step. `check` allows twice that computation's error, plus one rounding step, and `check_gradient` three times.
 """
 
 import ml_dtypes
@@ -16,48 +16,93 @@ def _rounding(dtype):
     return wide if dtype is None else lambda x: np.asarray(x).astype(dtype).astype(np.float32)
 
 
-def attention(
-    q,
-    k,
-    v,
-    *,
-    dtype=None,
-    causal=False,
-    scale=None,
-    window=None,
-    softcap=None,
-    slopes=None,
-    sinks=None,
-    kv_start=None,
-    q_offset=None,
-):
-    """One sequence: q [Sq, H, D], k and v [Sk, Hkv, D]. Returns (out, lse)."""
-    rounded = _rounding(dtype)
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
-    j, p = np.arange(len(k)), np.arange(len(q))[:, None] + (len(k) - len(q) if q_offset is None else int(q_offset))
-    left, right = window or (None, None)
-    visible = np.broadcast_to(j >= (kv_start or 0), (len(q), len(k)))
-    for applies, rule in (
-        (causal, lambda: j <= p),
-        (left is not None, lambda: j >= p - left),
-        (right is not None, lambda: j <= p + right),
+class _Attention:
+    """One sequence: q [Sq, H, D], k and v [Sk, Hkv, D]. `bias`, `mask` and `kept` broadcast to [H, Sq, Sk].
+
+    `kept` is dropout's factor for each weight.
+    """
+
+    def __init__(
+        self,
+        q,
+        k,
+        v,
+        *,
+        dtype=None,
+        causal=False,
+        scale=None,
+        window=None,
+        softcap=None,
+        slopes=None,
+        sinks=None,
+        kv_start=None,
+        q_offset=None,
+        bias=None,
+        mask=True,
+        kept=1,
     ):
-        visible = visible & rule() if applies else visible
-    q, k, v = (rounded(x).transpose(1, 0, 2) for x in (q, k, v))
-    k, v = (np.repeat(np.where(visible.any(axis=0)[:, None], x, 0), len(q) // len(x), axis=0) for x in (k, v))
-    logits = rounded(q @ k.transpose(0, 2, 1) * scale)
-    if softcap is not None:
-        logits = rounded(softcap * np.tanh(logits / softcap))
-    if slopes is not None:
-        logits = rounded(logits - wide(slopes)[:, None, None] * abs(p - j))
-    sinks = np.full(len(q), -np.inf) if sinks is None else sinks
-    sink_column = np.broadcast_to(np.asarray(sinks, logits.dtype)[:, None, None], (*logits.shape[:2], 1))
-    logits = np.concatenate([np.where(visible, logits, -np.inf), sink_column], axis=-1)
-    peak = logits.max(axis=-1, keepdims=True)
-    weights = np.exp(logits - np.where(np.isfinite(peak), peak, 0))
-    total = weights.sum(axis=-1, keepdims=True)
-    out = rounded(rounded(weights[..., :-1] / np.where(total > 0, total, 1)) @ v)
-    return out.transpose(1, 0, 2), (peak + np.log(np.where(total > 0, total, 1)))[..., 0].T
+        rounded = self.rounded = _rounding(dtype)
+        self.scale, self.softcap, self.kept = q.shape[-1] ** -0.5 if scale is None else scale, softcap, rounded(kept)
+        j, p = np.arange(len(k)), np.arange(len(q))[:, None] + (len(k) - len(q) if q_offset is None else int(q_offset))
+        left, right = window or (None, None)
+        visible = np.broadcast_to(j >= (kv_start or 0), (len(q), len(k)))
+        for applies, rule in (
+            (causal, lambda: j <= p),
+            (left is not None, lambda: j >= p - left),
+            (right is not None, lambda: j <= p + right),
+        ):
+            visible = visible & rule() if applies else visible
+        q, k, v = (rounded(x).transpose(1, 0, 2) for x in (q, k, v))
+        self.q, self.group, self.distance = np.where(visible.any(axis=1)[:, None], q, 0), len(q) // len(k), abs(p - j)
+        self.k, self.v = (np.repeat(np.where(visible.any(axis=0)[:, None], x, 0), self.group, axis=0) for x in (k, v))
+        self.products = self.q @ self.k.mT
+        logits = self.scaled = rounded(self.products * self.scale)
+        if softcap is not None:
+            logits = rounded(softcap * np.tanh(logits / softcap))
+        if bias is not None:
+            logits = rounded(logits + rounded(bias))
+        if slopes is not None:
+            logits = rounded(logits - wide(slopes)[:, None, None] * self.distance)
+        sinks = np.full(len(q), -np.inf) if sinks is None else sinks
+        sink_column = np.broadcast_to(np.asarray(sinks, logits.dtype)[:, None, None], (*logits.shape[:2], 1))
+        logits = np.concatenate([np.where(visible & (mask != 0), logits, -np.inf), sink_column], axis=-1)
+        peak = logits.max(axis=-1, keepdims=True)
+        weights = np.exp(logits - np.where(np.isfinite(peak), peak, 0))
+        total = weights.sum(axis=-1, keepdims=True)
+        self.weights = rounded(weights / np.where(total > 0, total, 1))
+        self.lse = (peak + np.log(np.where(total > 0, total, 1)))[..., 0].T
+        self.dropped = rounded(self.weights[..., :-1] * self.kept)
+
+
+def attention(q, k, v, **options):
+    """Returns (out, lse)."""
+    forward = _Attention(q, k, v, **options)
+    return forward.rounded(forward.dropped @ forward.v).transpose(1, 0, 2), forward.lse
+
+
+def attention_gradients(q, k, v, d_out, d_lse, **options):
+    """The chain rule, step by step. The gradient of the bias is [H, Sq, Sk]."""
+    forward = _Attention(q, k, v, **options)
+    rounded, weights, cap = forward.rounded, forward.weights, forward.softcap
+    d_out = rounded(d_out).transpose(1, 0, 2)
+    d_weights = np.pad(rounded(rounded(d_out @ forward.v.mT) * forward.kept), ((0, 0), (0, 0), (0, 1)))
+    d_all = weights * (d_weights - (weights * d_weights).sum(axis=-1, keepdims=True) + d_lse.T[..., None])
+    d_logits = d_scaled = rounded(d_all[..., :-1])
+    gradients = {
+        "bias": d_logits,
+        "sinks": rounded(d_all[..., -1]).sum(axis=1),
+        "alibi_slopes": -(d_logits * forward.distance).sum(axis=(1, 2)),
+    }
+    if cap is not None:
+        tanh = rounded(np.tanh(forward.scaled / cap))
+        d_scaled = rounded(d_logits * (1 - tanh**2))
+        gradients["softcap"] = (d_logits * tanh - d_scaled * forward.scaled / cap).sum()
+    gradients["scale"], d_products = (d_scaled * forward.products).sum(), rounded(d_scaled * forward.scale)
+    gradients["q"] = rounded(d_products @ forward.k).transpose(1, 0, 2)
+    for name, by_head in (("k", d_products.mT @ forward.q), ("v", forward.dropped.mT @ d_out)):
+        grouped = rounded(by_head).reshape(k.shape[1], forward.group, *by_head.shape[1:])
+        gradients[name] = rounded(grouped.sum(axis=1)).transpose(1, 0, 2)
+    return gradients
 
 
 def merge(outs, lses, *, dtype=None):
@@ -65,6 +110,13 @@ def merge(outs, lses, *, dtype=None):
     lse = np.logaddexp.reduce(lses, axis=0)
     weights = rounded(np.exp(lses - np.where(np.isfinite(lse), lse, 0)))
     return rounded((weights[..., None] * np.where(np.isfinite(lses)[..., None], rounded(outs), 0)).sum(axis=0)), lse
+
+
+def merge_gradients(outs, lses, d_out, d_lse, *, dtype=None):
+    rounded, (out, lse) = _rounding(dtype), merge(outs, lses, dtype=dtype)
+    weights = rounded(np.exp(np.asarray(lses, lse.dtype) - np.where(np.isfinite(lse), lse, 0)))
+    outs, d_out = np.where(np.isfinite(lses)[..., None], rounded(outs), 0), rounded(d_out)
+    return rounded(weights[..., None] * d_out), weights * (((outs - out) * d_out).sum(axis=-1) + d_lse)
 
 
 def recurrence(q, k, v, decay, state=None, *, dtype=None, scale=None):
@@ -80,6 +132,36 @@ def recurrence(q, k, v, decay, state=None, *, dtype=None, scale=None):
     return out, state
 
 
+def recurrence_gradients(q, k, v, decay, state, d_out, d_final, *, dtype=None, scale=None):
+    """Walks back through every state of `recurrence`."""
+    rounded, kept = _rounding(dtype), _rounding(dtype and np.float32)
+    scale, heads = q.shape[-1] ** -0.5 if scale is None else scale, k.shape[1]
+    factor = kept(np.exp(-np.broadcast_to(wide(decay), heads)))[:, None, None]
+    q, d_out = (rounded(x).reshape(len(x), heads, x.shape[1] // heads, x.shape[2]) for x in (q, d_out))
+    k, v = rounded(k), rounded(v)
+    states = [kept(np.zeros((heads, k.shape[-1], v.shape[-1])) if state is None else state)]
+    for kt, vt in zip(k, v, strict=True):
+        states.append(factor * states[-1] + kt[:, :, None] * vt[:, None, :])
+    d_q, d_k, d_v, d_state, d_decay = (
+        np.zeros_like(q),
+        np.zeros_like(k),
+        np.zeros_like(v),
+        kept(d_final),
+        np.zeros(heads),
+    )
+    for t in reversed(range(len(k))):
+        d_q[t] = rounded(d_out[t] @ rounded(states[t + 1]).mT * scale)
+        d_state = d_state + rounded(q[t].mT @ d_out[t] * scale)
+        d_k[t], d_v[t] = (
+            rounded((rounded(d_state) * v[t, :, None]).sum(axis=2)),
+            rounded((rounded(d_state) * k[t, ..., None]).sum(axis=1)),
+        )
+        d_state = d_state * factor
+        d_decay -= (d_state * states[t]).sum(axis=(1, 2))
+    d_q = d_q.reshape(len(q), heads * q.shape[2], q.shape[3])
+    return {"q": d_q, "k": d_k, "v": d_v, "decay": d_decay, "state": d_state}
+
+
 def check(got, exact, naive):
     """Rows that should be zero must be exactly zero."""
     assert got.shape == exact.shape
@@ -89,6 +171,15 @@ def check(got, exact, naive):
         error, allowed = abs(wide(got) - exact).max(), 2 * abs(naive - exact).max() + step
         assert error <= allowed, f"error {error:.3g} is above {allowed:.3g}"
         assert not wide(got)[~exact.any(axis=-1)].any()
+
+
+def check_gradient(got, exact, naive, name="gradient"):
+    assert got.shape == exact.shape
+    if exact.size:
+        assert np.isfinite(naive).all()
+        step = float(ml_dtypes.finfo(got.dtype).eps) * abs(exact).max()
+        error, allowed = abs(wide(got) - exact).max(), 3 * abs(naive - exact).max() + step
+        assert error <= allowed, f"the error of {name}, {error:.3g}, is above {allowed:.3g}"
 
 
 def check_lse(got, exact):

@@ -1,5 +1,7 @@
 """Merging partial results."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ import jattn
 
 import oracle
 from batches import BF16, FP16, FP32, Batch, assert_same_bits, channel0, filled, normal
+from gradients import cotangents_for, pull_back
 
 
 @pytest.mark.parametrize(
@@ -74,3 +77,48 @@ def test_split_then_merge_is_unsplit(backend):
     outs, lses = parts.run("packed", backend, q_offset=[170 - a for a, _ in cuts], out_dtype=FP32, **options)
     out, lse = jattn.merge_states(outs, lses, out_dtype=BF16, backend=backend)
     batch.compare([out], [lse], **options)
+
+
+@pytest.mark.parametrize(
+    ("stacked", "dim", "dtype"),
+    [(True, 300, BF16), (False, 20, FP32), pytest.param(True, 128, FP16, marks=pytest.mark.kernels)],
+)
+def test_gradients_with_empty_parts(backend, stacked, dim, dtype):
+    rng = np.random.default_rng(0)
+    outs, lses = normal(rng, 3, 9, dim, dtype=dtype), normal(rng, 3, 9, dtype=FP32)
+    lses[1, :4] = lses[:, 0] = -np.inf
+    outs[np.isinf(lses)] = np.nan
+    cotangents = normal(rng, 9, dim, dtype=dtype), normal(rng, 9, dtype=FP32)
+    inputs = {"outs": outs, "lses": lses} if stacked else {"outs": list(outs), "lses": list(lses)}
+    got = pull_back(jattn.merge_states, inputs | {"backend": backend}, inputs, cotangents)[1]
+    references = (oracle.merge_gradients(outs, lses, *cotangents, dtype=x) for x in (None, dtype))
+    for name, exact, naive in zip(inputs, *references, strict=True):
+        oracle.check_gradient(np.asarray(got[name]), exact, naive, name)
+        assert not np.asarray(got[name])[np.isinf(lses)].any()
+
+
+@pytest.mark.compiled
+def test_the_gradient_of_one_part(backend):
+    def loss(out):
+        parts = [jnp.zeros((1, 8)), out, jnp.ones((1, 8))], [np.array([x], FP32) for x in (-np.inf, 0, np.log(3))]
+        return jattn.merge_states(*parts, backend=backend)[0].sum()
+
+    np.testing.assert_allclose(jax.grad(loss)(jnp.full((1, 8), 7.0)), 0.25, rtol=1e-5)
+
+
+@pytest.mark.compiled
+def test_split_then_merge_has_the_unsplit_gradient(backend):
+    batch = Batch.random([150], [150])
+    cotangents = [x[0] for x in cotangents_for(batch)]
+
+    def split(q, k, v):
+        options = {"causal": True, "return_lse": True, "out_dtype": FP32, "backend": backend}
+        parts = [jattn.attention(q, k[:, i : i + 75], v[:, i : i + 75], q_offset=-i, **options) for i in (0, 75)]
+        return jattn.merge_states(*zip(*parts, strict=True), out_dtype=BF16, backend=backend)
+
+    inputs = {name: np.stack(arrays) for name, arrays in vars(batch).items()}
+    got = pull_back(split, inputs, inputs, tuple(x[None] for x in cotangents))[1]
+    operands = batch.q[0], batch.k[0], batch.v[0], *cotangents
+    exact, naive = (oracle.attention_gradients(*operands, causal=True, dtype=dtype) for dtype in (None, BF16))
+    for name in inputs:
+        oracle.check_gradient(got[name][0], exact[name], naive[name], name)

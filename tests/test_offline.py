@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import jattn
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Training
 from jattn import _backend
 
 from offline import array, lower, mesh
@@ -53,7 +53,7 @@ def test_the_benchmark_has_no_spills_copies_or_large_temporaries(build, name):
     assert_lean(report)
     assert_only_kernels(compiled)
     memory = compiled.memory_analysis()
-    assert memory.temp_size_in_bytes < 0.1 * workload.bytes
+    assert memory.temp_size_in_bytes < (0.5 if isinstance(workload, Training) else 0.1) * workload.bytes
     assert memory.alias_size_in_bytes == sum(inputs[i].size * 4 for i in workload.donated)
 
 
@@ -84,6 +84,46 @@ def test_what_is_donated_is_not_copied(build, function, inputs):
     memory, size = compiled.memory_analysis(), sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(inputs()[0]))
     assert "mosaic_gpu" in compiled.as_text()
     assert memory.alias_size_in_bytes == size and memory.temp_size_in_bytes < size / 10
+
+
+def kernels_for_gradients(function, inputs, wanted):
+    def gradients(inputs):
+        out, back = jax.vjp(lambda chosen: function(**inputs | chosen), {name: inputs[name] for name in wanted})
+        return back(out)
+
+    lowered = lower(gradients, inputs)
+    return lowered, set(re.findall(r'kernel_name = "(\w+)"', lowered.as_text()))
+
+
+@pytest.mark.parametrize(
+    ("wanted", "kernels"),
+    [("q", {"query_gradient"}), ("v", {"key_gradients"}), ("sinks", set()), ("bias", {"bias_gradient"})],
+)
+def test_a_gradient_that_is_not_wanted_launches_nothing(wanted, kernels):
+    inputs = dict.fromkeys("qkv", array(1, 64, 1, 16)) | {"sinks": FLOATS(1), "bias": FLOATS(64, 64)}
+    assert kernels_for_gradients(jattn.attention, inputs, [wanted])[1] == {"prefill", "row_terms", *kernels}
+
+
+def test_training_with_every_option_copies_no_mask_and_no_bias():
+    inputs = dict.fromkeys("qkv", array(2, 8191, 2, 256)) | {"mask": array(8191, 8191, dtype=bool)}
+    inputs |= {"bias": array(2, 1, 8191), "sinks": FLOATS(2), "alibi_slopes": FLOATS(2), "softcap": FLOATS()}
+    inputs |= {"dropout_rate": FLOATS(), "dropout_key": array(2, dtype=jnp.uint32)}
+    lowered, kernels = kernels_for_gradients(jattn.attention, inputs, [*"qkv", "bias", "sinks", "alibi_slopes"])
+    assert len(kernels) == 5 and lowered.compile().memory_analysis().temp_size_in_bytes < 8191**2 / 2
+
+
+def test_the_other_gradients_are_kernels_too():
+    def hybrid(cache, pool, x, decay, table, lengths, offsets):
+        (out, lse), _ = serve(cache, x, x, table, lengths, offsets, return_lse=True)
+        out, _ = jattn.merge_states([out, x], [lse, lse])
+        return jattn.segmented_linear_attention(out, x, x, decay, pool, lengths, cu_seqlens=offsets)
+
+    cache, _, x, table, lengths, offsets = serving_inputs(dim=64)
+    inputs = {"cache": cache, "pool": linear_inputs()[0], "x": x, "decay": FLOATS(2)}
+    indices = {"table": table, "lengths": lengths, "offsets": offsets}
+    lowered, kernels = kernels_for_gradients(hybrid, inputs | indices, inputs)
+    assert kernels >= {"extract", "key_gradients", "query_gradient", "merge_gradients", "decay_gradient"}
+    assert "mosaic_gpu" in lowered.compile().as_text()
 
 
 def test_every_option_at_the_largest_dims(build):

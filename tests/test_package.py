@@ -17,11 +17,11 @@ from pallas_kernels import jax_private
 ROOT = Path(__file__).parents[1]
 SOFTMAX = (
     "scale=None, window=None, softcap=None, alibi_slopes=None, sinks=None, kv_starts=None, q_offset=None, "
-    "return_lse=False, out_dtype=None, backend=None"
+    "dropout_rate=0.0, dropout_key=None, deterministic=False, return_lse=False, out_dtype=None, backend=None"
 )
 LINEAR = "q_lens=None, cu_seqlens=None"
 SIGNATURES = {
-    "attention": f"(q, k, v, *, causal=False, q_lens=None, kv_lens=None, {SOFTMAX})",
+    "attention": f"(q, k, v, *, causal=False, q_lens=None, kv_lens=None, bias=None, mask=None, {SOFTMAX})",
     "varlen_attention": f"(q, k, v, cu_seqlens_q, cu_seqlens_k, *, causal=False, kv_lens=None, {SOFTMAX})",
     "paged_attention": f"(q, cache, page_table, kv_lens, *, causal=True, q_lens=None, cu_seqlens_q=None, {SOFTMAX})",
     "append_kv": "(cache, k, v, page_table, kv_lens, *, q_lens=None, cu_seqlens=None, backend=None)",

@@ -1,10 +1,12 @@
 """Seeded random lengths and page tables. Shapes stay fixed, so each test compiles once."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batches import Batch, packed
+from gradients import check_gradients
 from recurrences import Sequences
 
 SEEDS = st.integers(0, 2**16)
@@ -50,5 +52,38 @@ def test_linear_attention(backend, request):
     def check(lengths, slots, has_state, seed):
         sequences = Sequences.random(lengths, heads=(2, 1), dims=(32, 32), seed=seed)
         sequences.check_pool(packed, backend, slots[:3], np.array(has_state, bool), rows=390)
+
+    check()
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize(
+    ("form", "dim", "deterministic"),
+    [
+        ("packed", 64, False),
+        *(pytest.param(*x, marks=pytest.mark.kernels) for x in [("packed", 128, False), ("packed", 128, True)]),
+        pytest.param("paged-packed", 64, False, marks=pytest.mark.kernels),
+    ],
+)
+def test_attention_gradients(backend, form, dim, deterministic):
+    @settings(max_examples=40)
+    @given(three(260), three(260), st.integers(0, 300), st.integers(0, 300), three(140), SEEDS)
+    def check(q_lens, kv_lens, left, right, starts, seed):
+        batch = Batch.random(q_lens, kv_lens, dims=(dim, dim), seed=seed)
+        for b, start in enumerate(starts):
+            batch.hide(b, slice(start))
+        options = {"window": (left, right), "kv_starts": starts, "deterministic": deterministic}
+        check_gradients(batch, form, backend, rows=780, pages={"entries": 17}, **options)
+
+    check()
+
+
+@pytest.mark.compiled
+def test_linear_gradients(backend):
+    @settings(max_examples=30)
+    @given(three(400), st.permutations(range(-1, 5)), three(1), SEEDS)
+    def check(lengths, slots, has_state, seed):
+        sequences = Sequences.random(lengths, heads=(2, 1), dims=(32, 32), seed=seed)
+        sequences.check_gradients(packed, backend, slots=slots[:3], has_state=np.array(has_state, bool), rows=1200)
 
     check()

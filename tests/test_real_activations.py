@@ -9,6 +9,7 @@ import pytest
 import jattn
 
 from batches import BF16, FP16, FP32, Batch, lengths_of, offsets_of, packed, paged
+from gradients import check_gradients
 from recurrences import Sequences
 
 FILE = Path(__file__).parents[1] / "activations.npz"
@@ -26,6 +27,17 @@ def batch(request):
 
 def test_packed_attention(backend, batch):
     batch.check("packed", backend, causal=True)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_gradients(backend, batch, deterministic):
+    check_gradients(batch, "packed", backend, causal=True, deterministic=deterministic)
+
+
+@pytest.mark.kernels
+def test_linear_gradients(backend, batch):
+    Sequences(batch.q, batch.k, batch.v).check_gradients(packed, backend)
 
 
 def test_append_then_paged_prefill_and_decode(backend, batch):

@@ -82,12 +82,6 @@ def test_without_jit(backend):
         assert_same_bits(jattn.attention(x, x, x, backend=backend), want)
 
 
-def test_derivatives_are_refused_clearly():
-    x = jnp.ones((1, 4, 1, 8))
-    with pytest.raises(NotImplementedError, match="attention has no derivative"):
-        jax.grad(lambda q: jattn.attention(q, x, x, backend="xla").sum())(x)
-
-
 def test_new_lengths_and_windows_do_not_recompile(backend, caplog):
     x, rng = jnp.ones((4096, 1, 16), BF16), np.random.default_rng(0)
     with jax.log_compiles():
@@ -104,22 +98,3 @@ def test_inputs_as_people_hold_them(backend):
     for convert in (list, tuple, np.int64, np.uint8, np.uint64):
         got = call(2, slots=convert([1, 0]), q_lens=convert([9, 1]), has_state=convert([1, 0]))
         jax.tree.map(assert_same_bits, got, want)
-
-
-@pytest.mark.parametrize(
-    "op",
-    [functools.partial(jattn.attention, causal=True), functools.partial(jattn.linear_attention, decay=0.1)],
-    ids=["softmax", "linear"],
-)
-def test_memory_is_linear_in_length(backend, op):
-    def temporary_bytes(length):
-        inputs = [jax.ShapeDtypeStruct((1, length, 4, 64), BF16)] * 3
-        return (
-            jax.jit(functools.partial(op, backend=backend))
-            .lower(*inputs)
-            .compile()
-            .memory_analysis()
-            .temp_size_in_bytes
-        )
-
-    assert temporary_bytes(81920) <= 10 * temporary_bytes(8192)

@@ -1,13 +1,26 @@
 """The backend of blocked plain JAX. It serves every device and input, with memory linear in length."""
 
 from jattn._traits import Traits
-from jattn._xla._append import append
+from jattn._xla._append import append, extract
 from jattn._xla._attention import attention
-from jattn._xla._linear import linear
-from jattn._xla._merge import merge
+from jattn._xla._attention_gradients import attention_gradients
+from jattn._xla._linear import decay_gradient, linear, scan
+from jattn._xla._merge import merge, merge_gradients
 from pallas_kernels.primitive import Target
 
-__all__ = ["append", "attention", "device_obstacle", "input_obstacle", "linear", "merge"]
+__all__ = [
+    "append",
+    "attention",
+    "attention_gradients",
+    "decay_gradient",
+    "device_obstacle",
+    "extract",
+    "input_obstacle",
+    "linear",
+    "merge",
+    "merge_gradients",
+    "scan",
+]
 
 
 def device_obstacle(_: Target) -> None:

@@ -1,15 +1,26 @@
-"""Appending to a paged cache: one scatter each for K and V."""
+"""Appending to a paged cache, and its transpose: one scatter each for K and V."""
+
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from jattn._xla._blocks import put, with_trusted_offsets
+from jattn._xla._blocks import put, take
 from pallas_kernels.keys import PagedKeys
 from pallas_kernels.primitive import Target
-from pallas_kernels.segments import Segments
+from pallas_kernels.segments import Segments, with_trusted_offsets
 
 
 def append(_: Target, keys: PagedKeys, k: Array, v: Array, tokens: Segments) -> tuple[Array, Array]:
-    page, row = keys.destination(with_trusted_offsets(tokens), jnp.arange(tokens.rows)[:, None])
-    index = keys.index(page, row, jnp.arange(keys.heads))
+    index = _index(keys, tokens)
     return put(keys.k, index, k), put(keys.v, index, v)
+
+
+def extract(_: Target, keys: PagedKeys, tokens: Segments) -> tuple[Any, Any]:
+    index, pages = _index(keys, tokens), (keys.k, keys.v)
+    return tuple(put(x, index, jnp.zeros(())) for x in pages), tuple(take(x, index) for x in pages)
+
+
+def _index(keys: PagedKeys, tokens: Segments) -> Any:
+    page, row = keys.destination(with_trusted_offsets(tokens), jnp.arange(tokens.rows)[:, None])
+    return keys.index(page, row, jnp.arange(keys.heads))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.primitive import Target
-from pallas_kernels.segments import Segments, trust_offsets
+from pallas_kernels.segments import Segments
 
 
 def tokens_per_block(segments: Segments, most: int) -> int:
@@ -22,10 +22,6 @@ def blocks_at_once(target: Target, blocks: int, elements_per_block: int) -> int:
     return max(1, min(blocks, budget // elements_per_block))
 
 
-def with_trusted_offsets[Tree](tree: Tree) -> Tree:
-    return trust_offsets(tree, lambda segments: segments.faults(jnp.arange(segments.count + 1)).min())
-
-
 def take(array: Array, index: Any) -> Array:
     """array[index], with zeros for indices out of range, negative ones too."""
     return array.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
@@ -34,6 +30,11 @@ def take(array: Array, index: Any) -> Array:
 def put(array: Array, index: Any, value: Array) -> Array:
     """array[index] = value, dropping indices out of range, negative ones too."""
     return array.at[index].set(value.astype(array.dtype), mode="drop", wrap_negative_indices=False)
+
+
+def add(array: Array, index: Any, value: Array) -> Array:
+    """Like `put`, for array[index] += value."""
+    return array.at[index].add(value, mode="drop", wrap_negative_indices=False)
 
 
 def product(subscripts: str, left: Array, right: Array) -> Array:

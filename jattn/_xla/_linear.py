@@ -1,56 +1,91 @@
 """Linear attention: requests, several at once, each in a float32 scan over chunks."""
 
+from dataclasses import replace
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jattn._xla._blocks import blocks_at_once, product, put, take, tokens_per_block, with_trusted_offsets
+from jattn._xla._blocks import blocks_at_once, product, put, take, tokens_per_block
 from pallas_kernels.integers import clamp, divide_up
 from pallas_kernels.primitive import Target
 from pallas_kernels.recurrence import Recurrence
+from pallas_kernels.segments import with_trusted_offsets
 
 _MOST_TOKENS = 64
 
-type Results = tuple[Array, Array]
+type Results = tuple[Array, Any]
 
 
 def linear(target: Target, problem: Recurrence, pool: Array | None) -> Results:
     problem = with_trusted_offsets(problem)
-    states = jnp.zeros(problem.final_type().shape) if pool is None else pool
+    states = jax.tree.map(jnp.zeros_like, problem.final_type()) if pool is None else pool
     count, size = problem.tokens.count, tokens_per_block(problem.tokens, _MOST_TOKENS)
-    width = blocks_at_once(target, count, problem.q.shape[1] * (size + states.shape[2]) * (size + states.shape[3]))
+    shape = problem.heads, problem.k.shape[-1], problem.v.shape[-1]
+    width = blocks_at_once(target, count, problem.heads * problem.group * (size + shape[1]) * (size + shape[2]))
+
+    def oriented(state: Array) -> Array:
+        return state.mT if problem.transposed else state
 
     def serve(step: Array, results: Results) -> Results:
         out, states = results
-        sequence = jax.vmap(lambda number: problem.sequence(number, len(states)))(step * width + jnp.arange(width))
+        sequence = jax.vmap(lambda number: problem.sequence(number, states))(step * width + jnp.arange(width))
+        chunks = divide_up(sequence.length.max(), size)
 
-        def advance(chunk: Array, carry: Results) -> Results:
-            token = chunk * size + jnp.arange(size)
+        def advance(turn: Array, carry: Results) -> Results:
+            first = (chunks - 1 - turn if problem.reverse else turn) * size
+            token = first + jnp.arange(size)
             rows = jnp.where(token < sequence.length[:, None], sequence.start[:, None] + token, -1)
-            counts = clamp(sequence.length - chunk * size, 0, size)
+            counts = clamp(sequence.length - first, 0, size)
             answers, state = jax.vmap(lambda *one: _chunk(problem, *one))(rows, counts, carry[1])
             return put(carry[0], rows, answers), state
 
         earlier = problem.earlier_states(states)
-        state = jnp.zeros((width, *states.shape[1:])) if earlier is None else take(earlier, sequence.source)
-        out, state = lax.fori_loop(0, divide_up(sequence.length.max(), size), advance, (out, state))
-        return out, put(states, jnp.where((sequence.length > 0) | (pool is None), sequence.slot, -1), state)
+        state = jnp.zeros((width, *shape)) if earlier is None else oriented(take(earlier, sequence.source))
+        out, state = lax.fori_loop(0, chunks, advance, (out, state))
+        slots = jnp.where((sequence.length > 0) | (pool is None), sequence.slot, -1)
+        return out, None if states is None else put(states, slots, oriented(state))
 
-    return lax.fori_loop(0, -(-count // width), serve, (jnp.zeros(problem.out_type().shape, problem.q.dtype), states))
+    return lax.fori_loop(0, -(-count // width), serve, (jnp.zeros_like(problem.out_type()), states))
+
+
+def scan(target: Target, problem: Recurrence) -> Results:
+    return linear(target, problem, None)
+
+
+def decay_gradient(target: Target, problem: Recurrence, d_out: Array, d_final: Array | None) -> Array:
+    """Heads do not mix, so one pass in forward mode gives the derivatives of all, and stores no states."""
+    wide, tokens = replace(problem, q=problem.q.astype(jnp.float32)), with_trusted_offsets(problem.tokens)
+    _, (out, final) = jax.jvp(
+        lambda decay: scan(target, replace(wide, decay=decay)), (problem.decay,), (jnp.ones_like(problem.decay),)
+    )
+    row = jnp.arange(tokens.rows)
+    token = row - tokens.start(request := tokens.owner(row))
+    live = ((token >= 0) & (token < tokens.length(request)))[:, None, None]
+    gradient = jnp.where(live, out * d_out, 0.0).sum(axis=(0, 2)).reshape(problem.heads, -1).sum(axis=1)
+    if d_final is None:
+        return gradient
+    moved = (tokens.length(jnp.arange(tokens.count)) > 0)[:, None, None, None]
+    return gradient + jnp.where(moved, final * d_final, 0.0).sum(axis=(0, 2, 3))
 
 
 def _chunk(problem: Recurrence, rows: Array, count: Array, state: Array) -> Results:
-    """Advances one request by the first `count` of `rows`."""
+    """Advances one request by the first `count` of `rows`. Of the groups g and m of heads, one has size 1."""
     size, decay = len(rows), problem.decay_of(jnp.arange(problem.heads))
-    q, k, v = (take(x, rows).astype(jnp.float32) for x in (problem.q, problem.k, problem.v))
-    q, token = q.reshape(size, problem.heads, problem.group, -1), jnp.arange(size)
+    q, k, v = (
+        take(x, rows).astype(jnp.float32).reshape(size, problem.heads, -1, x.shape[-1])
+        for x in (problem.q, problem.k, problem.v)
+    )
 
     def faded(distance: Array) -> Array:
-        """With a last axis of heads."""
-        return jnp.exp(-decay * jnp.maximum(distance, 0).astype(jnp.float32)[..., None])
+        """With last axes of heads, their groups and channels."""
+        return jnp.exp(-decay * jnp.maximum(distance, 0).astype(jnp.float32)[..., None])[..., None, None]
 
-    gap = token[:, None] - token
-    scores = jnp.where(gap[..., None, None] >= 0, product("thgd,shd->tshg", q, k) * faded(gap)[..., None], 0.0)
-    out = product("tshg,she->thge", scores, v) + product("thgd,hde->thge", q, state) * faded(token + 1)[..., None, None]
-    state = state * faded(count)[:, None, None] + product("shd,she->hde", k, v * faded(count - 1 - token)[..., None])
-    return out.reshape(size, -1, v.shape[-1]) * problem.scale[0], state
+    token = jnp.arange(size)
+    gap, reading, joining = token[:, None] - token, faded(token + 1) * problem.scale[0], faded(count - 1 - token)
+    if problem.reverse:
+        gap, reading, joining = -gap, joining, reading
+    scores = jnp.where(gap[..., None, None, None] >= 0, product("thgd,shmd->tshgm", q, k) * faded(gap), 0.0)
+    out = product("tshgm,shme->thge", scores, v) * problem.scale[0] + product("thgd,hde->thge", q, state) * reading
+    return out.reshape(size, -1, v.shape[-1]), state * faded(count) + product("shmd,shme->hde", k, v * joining)

@@ -1,25 +1,50 @@
-"""Merging partial results."""
+"""Merging partial results, and the gradients of that."""
 
+from dataclasses import replace
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.merge import Merged, Parts
+from pallas_kernels.merge_gradients import MergeBackward, Totals
 from pallas_kernels.primitive import Target
 
 _UNROLLED_PARTS = 8
 
 
 def merge(_: Target, parts: Parts) -> tuple[Array, Array]:
-    def per_row(vector: Array) -> Array:
-        return vector[:, None]
-
     rows, dim = parts.result_types()[0].shape
     merged = Merged(jnp.zeros((rows, dim)), jnp.full(rows, -jnp.inf), jnp.zeros(rows))
     if parts.is_stacked and len(parts.outs) > _UNROLLED_PARTS:
         merged, _rest = lax.scan(
-            lambda sums, part: (sums.absorb([part], per_row), None), merged, (parts.outs, parts.lses)
+            lambda sums, part: (sums.absorb([part], _per_row), None), merged, (parts.outs, parts.lses)
         )
     else:
-        merged = merged.absorb(list(zip(parts.outs, parts.lses, strict=True)), per_row)
-    out, lse = merged.finish(per_row)
+        merged = merged.absorb(list(zip(parts.outs, parts.lses, strict=True)), _per_row)
+    out, lse = merged.finish(_per_row)
     return out.astype(parts.out_dtype), lse
+
+
+def merge_gradients(_: Target, backward: MergeBackward) -> Parts:
+    parts, d_out = backward.parts, backward.d_out.astype(jnp.float32)
+    lses = jnp.asarray(parts.lses)
+    dots = jnp.asarray(jax.tree.map(lambda out: (out.astype(jnp.float32) * d_out).sum(axis=-1), parts.outs))
+    zeros = jnp.zeros(len(d_out))
+    merged, _rest = lax.scan(
+        lambda sums, part: (sums.absorb([part], jnp.asarray), None), Merged(zeros, zeros - jnp.inf, zeros), (dots, lses)
+    )
+    totals = Totals(merged, 0.0 if backward.d_lse is None else backward.d_lse)
+    d_outs, d_lses = totals.d_part(lses, d_out, _per_row), totals.d_part_lse(lses, dots)
+    made = replace(parts, outs=d_outs, lses=d_lses)
+    made = made if parts.is_stacked else replace(parts, outs=tuple(d_outs), lses=tuple(d_lses))
+    return jax.tree.map(
+        lambda want, x: None if want is None else x.astype(want.dtype),
+        backward.gradient_types(),
+        made,
+        is_leaf=lambda x: x is None,
+    )
+
+
+def _per_row(vector: Array) -> Array:
+    return vector[..., None]

@@ -1,0 +1,85 @@
+"""The backward pass of softmax attention: each pair of tiles adds its shares to float32 gradients."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jattn._xla._blocks import add, careful_product, product, put, take
+from jattn._xla._query_tile import Blocking, KeyTile, QueryTile
+from pallas_kernels.backward import PAIR_SUMS, ROW_SUMS, Backward, Gradients, RowTerms, Softmax
+from pallas_kernels.primitive import Target
+from pallas_kernels.segments import with_trusted_offsets
+
+type Shares = dict[str, tuple[Any, Array]]
+"""For each gradient, an index into it and what to add there."""
+
+
+def attention_gradients(target: Target, backward: Backward) -> Gradients:
+    backward = with_trusted_offsets(backward)
+    problem, types = backward.problem, backward.gradient_types(backward.wanted)
+    blocking = Blocking.choose(target, problem)
+    if backward.deterministic:  # a GPU adds colliding shares in any order
+        blocking = blocking._replace(width=1)
+
+    def advance(round_: Array, gradients: Gradients) -> Gradients:
+        def for_tiles(function: Any) -> Any:
+            return jax.vmap(lambda block: function(QueryTile.of(problem, blocking, block)))(blocking.blocks(round_))
+
+        def absorb(step: Array, gradients: Gradients) -> Gradients:
+            shares = for_tiles(lambda tile: _shares(backward, tile, step))
+            return gradients | {name: add(gradients[name], *share) for name, share in shares.items()}
+
+        if (sinks := problem.scores.sinks) is not None and "sinks" in gradients:
+            shares = for_tiles(lambda tile: tile.flatten(_terms(backward, tile).sink_gradient(sinks[tile.head])))
+            gradients = gradients | {"sinks": put(gradients["sinks"], for_tiles(lambda tile: tile.rows), shares)}
+        return lax.fori_loop(0, for_tiles(lambda tile: tile.steps).max(), absorb, gradients)
+
+    gradients = lax.fori_loop(0, blocking.rounds, advance, {name: jnp.zeros(x.shape) for name, x in types.items()})
+    return {name: gradient.astype(types[name].dtype) for name, gradient in gradients.items()}
+
+
+def _terms(backward: Backward, tile: QueryTile) -> RowTerms:
+    (out, lse, remainder), d_out, d_lse = jax.tree.map(tile.take, (backward.results, backward.d_out, backward.d_lse))
+    dot = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(axis=-1)
+    return RowTerms.of(tile.live[:, None, None], dot, lse, remainder, d_lse)
+
+
+def _shares(backward: Backward, tile: QueryTile, step: Array) -> Shares:
+    problem, scores, dtype = backward.problem, backward.problem.scores, backward.d_out.dtype
+    first, end = tile.request.seeing_tokens(0, tile.request.key_end)
+    rows = jnp.where((tile.token >= first) & (tile.token < end), tile.rows, -1)  # the others may hold anything
+    q, d_out = tile.take(problem.q, rows), tile.take(backward.d_out, rows)
+    keys, terms = tile.keys(step, q), jax.tree.map(lambda x: x[..., None], _terms(backward, tile))
+    softmax = Softmax.recompute(scores, keys.pairs, keys.products, terms)
+    visible = keys.visible & (rows >= 0)[:, None, None, None]
+    softmax = softmax._replace(weights=jnp.where(visible, softmax.weights, 0.0))
+    k, v = take(problem.keys.k, keys.index), take(problem.keys.v, keys.index)
+    d_weights = careful_product("thgd,khd->thgk", d_out, v, right_axis=-1)
+    d_logits, d_products = softmax.d_logits(d_weights, terms.delta), softmax.d_products(d_weights, terms.delta)
+    d_products, by_key = d_products.astype(dtype), _with_heads(keys.index, k.shape[1])
+
+    def share(name: str) -> tuple[Any, Array]:
+        if name in PAIR_SUMS:
+            return rows, tile.flatten(softmax.share(name, d_logits).sum(axis=-1))
+        if name == "q":
+            return rows, tile.flatten(careful_product("thgk,khd->thgd", d_products, k, right_axis=0)) * scores.scale[0]
+        if name == "k":
+            return by_key, product("thgk,thgd->khd", d_products, q) * scores.scale[0]
+        if name == "v":
+            return by_key, scores.restore(product("thgk,thgd->khd", softmax.dropped().astype(dtype), d_out))
+        return _bias_share(scores.bias, keys, jnp.where(softmax.weights == 0, 0.0, d_logits))
+
+    return {name: share(name) for name in backward.wanted - (ROW_SUMS - PAIR_SUMS)}
+
+
+def _with_heads(index: tuple[Any, ...], heads: int) -> tuple[Array, ...]:
+    """Spells out the slice of all heads, which `vmap` cannot return."""
+    return tuple(jnp.arange(heads)[None] if isinstance(i, slice) else i[:, None] for i in index)
+
+
+def _bias_share(bias: Any, keys: KeyTile, d_logits: Array) -> tuple[Any, Array]:
+    summed = (1, 2) * (bias.shape[1] == 1) + (0,) * (bias.shape[2] == 1)
+    share = d_logits.sum(axis=summed, keepdims=True)
+    return tuple(jnp.broadcast_to(i, share.shape) for i in keys.pairs.place(bias.shape)), share

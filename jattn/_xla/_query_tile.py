@@ -1,0 +1,99 @@
+"""A tile of queries, and the tiles of keys that it sees. Both passes of softmax attention walk these."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jattn._xla._blocks import blocks_at_once, careful_product, take, tokens_per_block
+from pallas_kernels.integers import divide_up
+from pallas_kernels.primitive import Target
+from pallas_kernels.problem import Attention, Request
+from pallas_kernels.schedule import TileSchedule
+from pallas_kernels.score import Pairs
+
+_MOST_QUERIES, _MOST_KEYS = 128, 256
+
+
+class Blocking(NamedTuple):
+    schedule: TileSchedule
+    keys: int  # in a tile
+    width: int  # tiles of queries at once
+
+    @classmethod
+    def choose(cls, target: Target, problem: Attention) -> "Blocking":
+        schedule = TileSchedule(problem.queries, tokens_per_block(problem.queries, _MOST_QUERIES))
+        keys = max(1, min(_MOST_KEYS, problem.keys.capacity))
+        per_key = schedule.tokens * problem.heads + problem.keys.heads * (problem.q.shape[-1] + problem.value_dim)
+        return cls(schedule, keys, blocks_at_once(target, schedule.tasks, keys * per_key))
+
+    @property
+    def rounds(self) -> int:
+        return -(-self.schedule.tasks // self.width)
+
+    def blocks(self, round_: Array) -> Array:
+        return round_ * self.width + jnp.arange(self.width)
+
+
+class KeyTile(NamedTuple):
+    """Arrays over pairs are [tokens, KV heads, group, keys]."""
+
+    index: Any  # into k and v
+    pairs: Pairs
+    visible: Array
+    products: Array
+
+
+@dataclass(frozen=True)
+class QueryTile:
+    problem: Attention
+    request: Request
+    token: Array
+    live: Array
+    size: int  # of a tile of keys
+
+    @classmethod
+    def of(cls, problem: Attention, blocking: Blocking, block: Array) -> "QueryTile":
+        work = blocking.schedule.locate(block)
+        request, token = problem.request(work.request), work.first_token + jnp.arange(blocking.schedule.tokens)
+        return cls(problem, request, token, work.exists & (token < request.length), blocking.keys)
+
+    @property
+    def rows(self) -> Array:
+        """With -1 for none."""
+        return jnp.where(self.live, self.request.start + self.token, -1)
+
+    @property
+    def head(self) -> Array:
+        return jnp.arange(self.problem.heads).reshape(-1, self.problem.group)
+
+    @property
+    def steps(self) -> Array:
+        first, end = self._key_range()
+        return divide_up(jnp.maximum(end - first, 0), self.size)
+
+    def take(self, array: Array, rows: Array | None = None) -> Array:
+        """Rows of a [rows, heads, ...] array, as [tokens, KV heads, group, ...]."""
+        return take(array, self.rows if rows is None else rows).reshape(-1, *self.head.shape, *array.shape[2:])
+
+    def flatten(self, array: Array) -> Array:
+        return array.reshape(len(array), self.problem.heads, *array.shape[3:])
+
+    def keys(self, step: Array, q: Array) -> KeyTile:
+        (first, end), keys, request = self._key_range(), self.problem.keys, self.request
+        key, token, head = first + step * self.size + jnp.arange(self.size), self.token[:, None, None, None], self.head
+        page, row = keys.find(request.index, key)
+        index = keys.index(page, jnp.where(key < end, row, -1), slice(None))
+        distance = (request.position + token - key).astype(jnp.float32)
+        slope = self.problem.scores.slope(request.index, head[..., None])
+        return KeyTile(
+            index,
+            Pairs(request.index, head[..., None], token, key, distance, slope, take),
+            (key >= request.first_key(token)) & (key < request.end_key(token)),
+            careful_product("thgd,khd->thgk", q, take(keys.k, index), right_axis=-1),
+        )
+
+    def _key_range(self) -> tuple[Array, Array]:
+        last = jnp.minimum(self.token[-1], self.request.length - 1)
+        return self.request.first_key(self.token[0]), jnp.where(self.live[0], self.request.end_key(last), 0)

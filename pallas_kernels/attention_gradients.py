@@ -1,0 +1,47 @@
+"""Chooses and runs the kernels for the backward pass of softmax attention."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels import key_tiling
+from pallas_kernels.backward import PAIR_SUMS, Backward, Gradients
+from pallas_kernels.bias_gradient import bias_gradient
+from pallas_kernels.key_gradients import key_gradients
+from pallas_kernels.keys import PagedKeys
+from pallas_kernels.primitive import Target
+from pallas_kernels.query_gradient import query_gradient
+from pallas_kernels.row_terms import TermTable, row_terms
+
+
+def attention_gradients(target: Target, backward: Backward) -> Gradients:
+    """The fast pass takes five products per pair. A sweep of its own for q takes two more, and repeats its bits."""
+    problem, wanted = backward.problem, backward.wanted
+    passes = key_tiling.passes(problem, wanted & {"k", "v"})
+    fast = "q" in wanted and bool(passes) and key_tiling.can_add_query_gradient(problem)
+    fast &= not backward.deterministic and not wanted & PAIR_SUMS
+    table, sums, gradients = row_terms(backward, key_tiling.tokens_per_step(problem), with_sums=fast)
+    for names in passes:
+        if isinstance(problem.keys, PagedKeys):
+            gradients |= _page_gradients(backward, table, names)
+        else:
+            made, sums = key_gradients(backward, table, backward.gradient_types(names), sums)
+            gradients |= made
+    if sums is not None:
+        gradients["q"] = sums.finish(problem)
+    elif wanted & (PAIR_SUMS | {"q"}):
+        gradients |= query_gradient(target, backward, table)
+    if "bias" in wanted:
+        gradients["bias"] = bias_gradient(backward, table)
+    return gradients
+
+
+def _page_gradients(backward: Backward, table: TermTable, names: frozenset[str]) -> Gradients:
+    """Requests add to float32 pages: all at once, or in their order if the bits must repeat."""
+
+    def add(request: Array | None, pages: Gradients) -> Gradients:
+        return key_gradients(backward, table, pages, None, None if request is None else request.reshape(1))[0]
+
+    types = backward.gradient_types(names)
+    pages = {name: jnp.zeros(types[name].shape) for name in types}
+    pages = lax.fori_loop(0, backward.problem.queries.count, add, pages) if backward.deterministic else add(None, pages)
+    return {name: pages[name].astype(types[name].dtype) for name in types}

@@ -1,0 +1,128 @@
+"""What the kernels that scan over chunks of 64 tokens share: fetching chunks, and adding them to a state.
+
+A state is held transposed, 64 value columns on its rows. A decay is only ever multiplied by a distance >= 0,
+so no exponential can overflow.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels import tiles
+from pallas_kernels.aliases import Int, Ref
+from pallas_kernels.integers import divide_up, split
+from pallas_kernels.recurrence import Recurrence
+from pallas_kernels.registers import F32, LOG2E, Fragment
+from pallas_kernels.ring import Ring
+from pallas_kernels.tiles import PANEL, ROWS, Tiles
+
+CHUNK = ROWS
+STAGES = 2
+SQUARE = Fragment(CHUNK, PANEL)
+
+
+def allocate_ring(width: int, dtype: DTypeLike) -> Ring:
+    return Ring.allocate(Tiles.allocate(STAGES, CHUNK, width, dtype), STAGES, copies=tiles.panels_for(width))
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """A run of one head's rows, in the order in which a scan visits them."""
+
+    problem: Recurrence
+    start: Array
+    length: Array
+    head: Array
+    rate: Array  # the base-2 logarithm of what is left after one token
+
+    @classmethod
+    def of(cls, problem: Recurrence, start: Array, length: Array, head: Array) -> "Chunks":
+        return cls(problem, start, length, head, -problem.decay_of(head) * LOG2E)
+
+    @property
+    def total(self) -> Array:
+        return divide_up(self.length, CHUNK)
+
+    def first_token(self, turn: Int) -> Int:
+        return (self.total - 1 - turn if self.problem.reverse else turn) * CHUNK
+
+    def count(self, turn: Int) -> Array:
+        return jnp.minimum(self.length - self.first_token(turn), CHUNK)
+
+    def faded(self, distance: Array) -> Array:
+        return jnp.exp2(self.rate * jnp.maximum(distance.astype(F32), 0))
+
+    def joining(self, turn: Int) -> Array:
+        """Along a square's columns, the weight with which each token joins the state."""
+        if self.problem.reverse:
+            return self.faded(-SQUARE.minus_columns(jnp.int32(-1))) * self.problem.scale[0]
+        return self.faded(SQUARE.minus_columns(self.count(turn) - 1))
+
+
+class Stream(NamedTuple):
+    """One operand's chunks. Each has a step for each of the `members` heads that share the state."""
+
+    chunks: Chunks
+    ring: Ring
+    source: Ref
+    members: int = 1
+    first_column: Int = 0
+
+    def fetch(self, step: Int) -> None:
+        (turn, member), chunks = split(step, self.members), self.chunks
+
+        @pl.when(turn < chunks.total)
+        def _() -> None:
+            rows = self.source.at[
+                pl.ds(chunks.start + chunks.first_token(turn), CHUNK), chunks.head * self.members + member
+            ]
+            self.ring.fill(step, lambda tiles, slot, barrier: tiles.load(slot, 0, rows, barrier, self.first_column))
+
+    def cleaned(self, step: Int, count: Array) -> Array:
+        """Waits for a step, zeroes the rows past the run's end, and returns the slot."""
+        slot = self.ring.wait(step)
+        self.ring.tiles.keep_rows(slot, 0, count)
+        return slot
+
+    def transposed(self, slot: Array) -> Array:
+        return plgpu.load(self.ring.tiles.panel(slot, 0).T, layout=SQUARE.layout).astype(F32)
+
+
+def prime(streams: Iterable[Stream]) -> None:
+    for step in range(STAGES):
+        for stream in streams:
+            stream.fetch(step)
+
+
+def refill(step: Int, *streams: Stream) -> None:
+    plgpu.commit_smem()  # every warp has finished with the step's slots
+    for stream in streams:
+        stream.fetch(step + STAGES)
+
+
+def add_outer_products(state: Array, values: Array, keys: Tiles, slot: Array, *, exact: bool = True) -> Array:
+    """Returns state + values @ keys. If `exact`, the values go in as a rounded part and its remainder."""
+    rounded = lax.optimization_barrier(values.astype(keys.dtype))  # or it is converted twice, once slowly
+    parts = (rounded, (values - rounded.astype(F32)).astype(keys.dtype)) if exact else (rounded,)
+
+    def add(accumulator: Ref) -> None:
+        for part in parts:
+            tiles.issue_weighted_rows(accumulator, part, keys, slot)
+
+    return pl.run_state(add)(plgpu.ACC.init(state))
+
+
+def absorb(state: Array, turn: Array, member: Int, keys: Stream, values: Stream, *, exact: bool) -> Array:
+    """Adds a step that has been `cleaned` to the state, and fetches a later one. The first member fades the state."""
+    chunks, step = keys.chunks, turn * keys.members + member
+    slot, fade = keys.ring.slot(step), chunks.faded(jnp.where(member == 0, chunks.count(turn), 0))
+    weighted = values.transposed(slot) * chunks.joining(turn)
+    state = add_outer_products(state * fade, weighted, keys.ring.tiles, slot, exact=exact)
+    refill(step, keys, values)
+    return state

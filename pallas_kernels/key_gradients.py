@@ -1,0 +1,265 @@
+"""The gradients of k and v, and in the fast backward pass that of q too.
+
+Each warpgroup keeps 64 keys and their gradients, while the queries of all heads of the group stream past.
+Products are computed transposed, keys on the rows, so that weights feed the next product from registers.
+There is no warpgroup for fetching: the two that compute need all the registers.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import indexed, tiles
+from pallas_kernels.aliases import Int, Ref
+from pallas_kernels.backward import Backward, Gradients, RowTerms, Softmax
+from pallas_kernels.integers import divide, divide_up, split
+from pallas_kernels.key_stream import allocate_rings, tile_loads
+from pallas_kernels.key_tiling import KeyTiling
+from pallas_kernels.keys import PagedKeys
+from pallas_kernels.launch import block_index, launch, warpgroup_index
+from pallas_kernels.problem import Attention, Request
+from pallas_kernels.query_sums import QuerySums
+from pallas_kernels.registers import F32, Fragment, keep_columns
+from pallas_kernels.ring import Ring
+from pallas_kernels.row_terms import TermTable
+from pallas_kernels.schedule import Work
+from pallas_kernels.score import Pairs
+from pallas_kernels.tiles import PANEL, ROWS, Tiles
+
+_SQUARE = Fragment(ROWS, PANEL)
+
+
+class Shared(NamedTuple):
+    k: Ring  # a slot per warpgroup, filled once
+    v: Ring
+    queries: Ring  # its barriers stand for the next two as well
+    d_out: Tiles
+    terms: Ref
+    done: Ref  # keeps a warpgroup from a step's slot and `d_products` until all have finished that step
+    d_products: Tiles | None  # for each warpgroup, of even and of odd steps
+    staging: Any
+
+
+def key_gradients(
+    backward: Backward, table: TermTable, gradients: Any, sums: QuerySums | None, only: Array | None = None
+) -> tuple[Gradients, QuerySums | None]:
+    """Writes `gradients`, or with pages adds to them, for all requests or `only` one. Adds to `sums` if given."""
+    problem, tiling = backward.problem, KeyTiling.choose(backward.problem)
+    warpgroups, tokens, stages, dtype = tiling.warpgroups, tiling.tokens, tiling.stages, problem.q.dtype
+    blocks = tiling.schedule(problem).tasks // (1 if only is None else problem.queries.count)
+
+    def body(inputs: tuple[Backward, TermTable, Ref | None], outputs: Any, shared: Shared) -> None:
+        backward, table, only = inputs
+        work = tiling.schedule(backward.problem).locate(block_index() + (0 if only is None else only[0] * blocks))
+        pl.when(work.exists)(lambda: _serve(backward, table, tiling, work, shared, *outputs))
+
+    queries, d_out = (Tiles.allocate(stages, tokens, x.shape[-1], dtype) for x in (problem.q, backward.d_out))
+    shared = Shared(
+        *allocate_rings(problem.keys, ROWS, warpgroups),
+        Ring.allocate(queries, stages, copies=queries.panels + d_out.panels + 1),
+        d_out,
+        plgpu.SMEM((stages, table.terms, tokens), F32),
+        plgpu.Barrier(num_arrivals=warpgroups),
+        None if sums is None else Tiles.allocate(2 * warpgroups, ROWS, tokens, dtype),
+        None if sums is None else QuerySums.allocate_staging(warpgroups),
+    )
+    options: dict[str, Any] = {"scratch": shared, "warpgroups": warpgroups, "manual_barriers": True}
+    return launch("key_gradients", body, (backward, table, only), (gradients, sums), blocks=blocks, **options)
+
+
+def _serve(
+    backward: Backward, table: TermTable, tiling: KeyTiling, work: Work, shared: Shared, refs: Any, sums: Any
+) -> None:
+    problem, me = backward.problem, warpgroup_index()
+    request, first_key = problem.request(work.request), work.first_token + me * ROWS
+    first, end = request.seeing_tokens(work.first_token, work.first_token + tiling.warpgroups * ROWS)
+    end_tile = divide_up(end, tiling.tokens)
+    steps = jnp.where(first < end, end_tile - divide(first, tiling.tokens), 0) * problem.group
+    walk = _Walk(backward, table, tiling, shared, sums, request, work.head, first_key, end_tile - 1, steps, me)
+
+    def run(gradients: dict[str, Ref]) -> Gradients:
+        pl.when(steps > 0)(walk.start)
+        pl.loop(0, steps)(lambda step: walk.advance(step, gradients))
+        if sums is not None:
+            pl.when(steps > 0)(walk.finish)
+        return {name: gradient[...] for name, gradient in gradients.items()}
+
+    panels = {"k": shared.k.tiles.panels, "v": shared.v.tiles.panels}
+    gradients = pl.run_scoped(run, {name: plgpu.ACC((ROWS, panels[name] * PANEL), F32) for name in refs})
+    for name, gradient in gradients.items():
+        gradient = gradient * problem.scores.scale[0] if name == "k" else problem.scores.restore(gradient)
+        _write(problem, work, request, first_key, refs[name], gradient)
+    if sums is not None:
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def _write(problem: Attention, work: Work, request: Request, first_key: Array, ref: Ref, gradient: Array) -> None:
+    tile, keys, (first, end) = Fragment(*gradient.shape), problem.keys, request.live_keys()
+    key = tile.row_numbers() + first_key
+    live = jnp.where((key >= first) & (key < end), key, -1)
+    if isinstance(keys, PagedKeys):  # requests may share a page
+        place = indexed.with_vector_indexing(keys, tile.row_layout).find(request.index, live)
+        indexed.store_rows(ref, keys.index(*place, work.head), gradient, tile, add=True)
+    else:
+        row = jnp.where(key < keys.segments.span(work.request), keys.segments.start(work.request) + key, -1)
+        indexed.store_rows(ref, (row, work.head), jnp.where(tile.per_row(live) >= 0, gradient, 0.0), tile)
+
+
+@dataclass(frozen=True)
+class _Walk:
+    """One warpgroup's keys. A step is one tile of one head's queries, from the last tile to the first."""
+
+    backward: Backward
+    table: TermTable
+    tiling: KeyTiling
+    shared: Shared
+    sums: QuerySums | None
+    request: Request
+    kv_head: Array
+    first_key: Array
+    last_tile: Array
+    steps: Array
+    me: Array
+
+    def start(self) -> None:
+        rings, (first, end) = (self.shared.k, self.shared.v), self.request.live_keys()
+        loads = tile_loads(self.backward.problem.keys, self.request.index, self.kv_head, self.first_key, ROWS)
+        for ring, load in zip(rings, loads, strict=True):
+            ring.fill(self.me, load)
+        pl.loop(0, self.tiling.stages)(self._fetch)
+        for ring in rings:
+            ring.tiles.keep_rows(ring.wait(self.me), first - self.first_key, end - self.first_key)
+
+    def advance(self, step: Array, gradients: dict[str, Ref]) -> None:
+        """Every stretch of elementwise work runs beside a product. That of q's gradient lags by a step."""
+        shared, queries, slot = self.shared, self.shared.queries.tiles, self._receive(step)
+        tile, dtype = Fragment(ROWS, self.tiling.tokens), queries.dtype
+
+        def terms() -> RowTerms:
+            rows = (shared.terms.at[slot, i] for i in range(self.table.terms))
+            return RowTerms(*(tile.per_column(plgpu.load(x, layout=tile.column_layout, optimized=False)) for x in rows))
+
+        def weigh(products: Ref, *d_queries: Ref) -> Any:
+            tiles.issue_row_products(products, shared.k.tiles, self.me, queries, slot)
+            pl.when(step > 0)(lambda: plgpu.barrier_wait(shared.done))
+            for accumulator in d_queries:
+                self._issue_query_gradient(accumulator, step + 1)
+            pl.when(step > 0)(lambda: self._fetch(step - 1 + self.tiling.stages))
+            ready = plgpu.wgmma_accumulator_load(products, wait_n=len(d_queries) * self.tiling.warpgroups)
+            weights = Softmax.recompute(scores, pairs, ready, terms()).weights
+            return ready, self._hide(weights, step), [accumulator[...] for accumulator in d_queries]
+
+        def add_values() -> int:
+            if "v" in gradients:
+                tiles.issue_weighted_rows(gradients["v"], softmax.dropped().astype(dtype), shared.d_out, slot)
+            return ("v" in gradients) * self.tiling.tokens // ROWS
+
+        def differentiate(d_weights: Ref) -> Array:
+            tiles.issue_row_products(d_weights, shared.v.tiles, self.me, shared.d_out, slot)
+            for square in d_queries:
+                pl.when(step > 0)(functools.partial(self._add_query_gradient, square, step - 1))
+            ready = plgpu.wgmma_accumulator_load(d_weights, wait_n=add_values())
+            return softmax.d_products(ready, terms().delta).astype(dtype)
+
+        scores, pairs = self.backward.problem.scores, self._pairs(tile, step)
+        squares = [plgpu.ACC(_SQUARE.shape, F32)] * (self.sums is not None)
+        products, weights, d_queries = pl.run_scoped(weigh, plgpu.ACC(tile.shape, F32), *squares)
+        softmax = Softmax(scores, pairs, products, weights)
+        if "k" in gradients or self.sums is not None:
+            d_products = pl.run_scoped(differentiate, plgpu.ACC(tile.shape, F32))
+            if "k" in gradients:
+                tiles.issue_weighted_rows(gradients["k"], d_products, queries, slot)
+            if shared.d_products is not None:
+                shared.d_products.write(self._exchange_slot(step, self.me), d_products)
+                plgpu.commit_smem()
+        else:
+            add_values()
+        plgpu.wgmma_wait(0)
+        plgpu.barrier_arrive(shared.done)
+
+    def finish(self) -> None:
+        def multiply(accumulator: Ref) -> Array:
+            self._issue_query_gradient(accumulator, self.steps - 1)
+            return accumulator[...]
+
+        plgpu.barrier_wait(self.shared.done)
+        self._add_query_gradient(pl.run_scoped(multiply, plgpu.ACC(_SQUARE.shape, F32)), self.steps - 1)
+
+    def _locate(self, step: Int) -> tuple[Array, Array]:
+        """Returns the step's first token and its head."""
+        tile, member = split(step, self.backward.problem.group)
+        return (self.last_tile - tile) * self.tiling.tokens, self.kv_head * self.backward.problem.group + member
+
+    def _fetch(self, step: Array) -> None:
+        shared, problem, (token, head) = self.shared, self.backward.problem, self._locate(step)
+
+        def load(queries: Tiles, slot: Array, barrier: Ref) -> None:
+            rows = pl.ds(self.request.start + token, self.tiling.tokens)
+            columns = pl.ds(first_column + token, self.tiling.tokens)
+            queries.load(slot, 0, problem.q.at[rows, head], barrier)
+            shared.d_out.load(slot, 0, self.backward.d_out.at[rows, head], barrier)
+            plgpu.copy_gmem_to_smem(self.table.values.at[head, :, columns], shared.terms.at[slot], barrier)
+
+        first_column = self.table.first_column(problem.queries, self.request.index)
+        pl.when((self.me == 0) & (step < self.steps))(lambda: shared.queries.fill(step, load))
+
+    def _receive(self, step: Array) -> Array:
+        """Waits for a step's tiles, and zeroes the rows that see no key: they may hold anything."""
+        slot, token = self.shared.queries.wait(step), self._locate(step)[0]
+        first, end = self.request.seeing_tokens(0, self.request.key_end)
+        for buffer in (self.shared.queries.tiles, self.shared.d_out):
+            buffer.keep_rows(slot, first - token, end - token)
+        return slot
+
+    def _pairs(self, tile: Fragment, step: Array) -> Pairs:
+        request, (token, head), key = self.request, self._locate(step), tile.row_numbers() + self.first_key
+        indices = request.index, head, tile.plus_columns(token), tile.per_row(key)
+        distance = tile.minus_columns(key - request.position - token)
+        slope = self.backward.problem.scores.slope(request.index, head)
+        return Pairs(*indices, distance, slope, lambda ref, index: indexed.gather_tile(ref, index, tile))
+
+    def _hide(self, weights: Array, step: Array) -> Array:
+        request, token, (first_live, end_live) = self.request, self._locate(step)[0], self.request.live_keys()
+        on_edge = (self.first_key < first_live) | (self.first_key + ROWS > end_live)
+        on_edge |= token < request.first_token(self.first_key + ROWS - 1)
+        on_edge |= token + self.tiling.tokens > request.end_token(self.first_key)
+
+        def hidden() -> Array:
+            key = _SQUARE.row_numbers() + self.first_key
+            end = jnp.where((key >= first_live) & (key < end_live), request.end_token(key), 0)
+            return keep_columns(weights, token, None if request.right is None else request.first_token(key), end, 0.0)
+
+        return lax.cond(on_edge, hidden, lambda: weights)
+
+    def _exchange_slot(self, step: Array, warpgroup: Int) -> Array:
+        return (step & 1) * self.tiling.warpgroups + warpgroup
+
+    def _own_square(self) -> tuple[Int, Int]:
+        """This warpgroup's square of a step's gradient of q, counted along tokens and along columns."""
+        return (self.me, 0) if self.tiling.tokens > ROWS else (0, self.me)
+
+    def _issue_query_gradient(self, accumulator: Ref, step: Array) -> None:
+        (band, panel), d_products = self._own_square(), self.shared.d_products
+        assert d_products is not None
+        for owner in range(self.tiling.warpgroups):
+            left = d_products.panel(self._exchange_slot(step, owner), band).T
+            plgpu.wgmma(accumulator, left, self.shared.k.tiles.panel(owner, panel))
+
+    def _add_query_gradient(self, square: Array, step: Array) -> None:
+        (band, panel), (token, head), request = self._own_square(), self._locate(step), self.request
+        token += band * ROWS
+        first, end = request.seeing_tokens(0, request.key_end)
+
+        def trimmed() -> Array:
+            """A NaN among the keys must not reach the next request's rows."""
+            row = _SQUARE.per_row(_SQUARE.row_numbers() + token)
+            return jnp.where((row >= first) & (row < end), square, 0.0)
+
+        square = lax.cond((token < first) | (token + ROWS > end), trimmed, lambda: square)
+        assert self.sums is not None
+        self.sums.add(head, request.start + token, panel * PANEL, square, self.shared.staging, self.me)

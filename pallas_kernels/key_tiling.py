@@ -1,0 +1,57 @@
+"""The block sizes of the kernel for the gradients of k and v, by rules over shapes."""
+
+from dataclasses import dataclass
+
+from pallas_kernels.keys import PagedKeys
+from pallas_kernels.problem import Attention
+from pallas_kernels.schedule import TileSchedule
+from pallas_kernels.segments import Segments
+from pallas_kernels.tiles import ROWS, SHARED_BYTES, panels_for, tile_bytes
+from pallas_kernels.tiling import section_size
+
+_MOST_PANELS = 4  # of gradients that a warpgroup has registers for
+
+
+def _panels(problem: Attention) -> tuple[int, int]:
+    return panels_for(problem.q.shape[-1]), panels_for(problem.value_dim)
+
+
+def _is_light(problem: Attention) -> bool:
+    return problem.scores.plain_factor is not None and problem.scores.dropout is None
+
+
+def tokens_per_step(problem: Attention) -> int:
+    return 2 * ROWS if _panels(problem) == (1, 1) else ROWS
+
+
+def can_add_query_gradient(problem: Attention) -> bool:
+    """Whether a step's share of q's gradient is two squares of 64, one for each warpgroup."""
+    key_panels, value_panels = _panels(problem)
+    return value_panels <= key_panels <= 2 and not isinstance(problem.keys, PagedKeys)
+
+
+def passes(problem: Attention, names: frozenset[str]) -> list[frozenset[str]]:
+    """Groups the wanted among k and v into launches."""
+    together = [names] if names else []
+    return together if sum(_panels(problem)) <= _MOST_PANELS else [frozenset({name}) for name in sorted(names)]
+
+
+@dataclass(frozen=True)
+class KeyTiling:
+    warpgroups: int  # with 64 keys each
+    tokens: int
+    stages: int
+
+    @classmethod
+    def choose(cls, problem: Attention) -> "KeyTiling":
+        dims, tokens = (problem.q.shape[-1], problem.value_dim), tokens_per_step(problem)
+        keys, stage = (sum(tile_bytes(rows, dim) for dim in dims) for rows in (ROWS, tokens))
+        alone = isinstance(problem.keys, PagedKeys) or 2 * keys + 2 * stage > SHARED_BYTES
+        return cls(1 if alone else 2, tokens, 2)
+
+    def schedule(self, problem: Attention) -> TileSchedule:
+        keys, count = problem.keys, problem.queries.count
+        segments = Segments(None, None, count, count * keys.capacity) if isinstance(keys, PagedKeys) else keys.segments
+        # Blocks of one head walk its queries in step, so the cache need not hold them all.
+        section = section_size(keys.heads, problem.queries.longest * (problem.q.shape[-1] + problem.value_dim))
+        return TileSchedule(segments, self.warpgroups * ROWS, keys.heads, section, ascending=True)

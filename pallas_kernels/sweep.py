@@ -1,0 +1,214 @@
+"""Takes tiles of queries past the keys that they see: dense, packed or paged.
+
+A block stays on its multiprocessor and works through tiles of queries. One warpgroup claims them and
+fetches their keys, last to first, running ahead into the next tile. The others hold 64 query rows each, and
+while one of them is in its softmax, the other has the tensor cores.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import indexed, intrinsics
+from pallas_kernels.aliases import Int, Ref
+from pallas_kernels.integers import divide
+from pallas_kernels.key_stream import KeyStream, KeyTiles, allocate_rings
+from pallas_kernels.launch import block_index, launch, warpgroup_index
+from pallas_kernels.primitive import Target
+from pallas_kernels.problem import Attention, Request
+from pallas_kernels.registers import Fragment
+from pallas_kernels.ring import Ring
+from pallas_kernels.schedule import Work
+from pallas_kernels.softmax import ROW_LAYOUT, QueryRows
+from pallas_kernels.tiles import ROWS, Tiles, panels_for
+from pallas_kernels.tiling import Tiling
+
+
+class Inputs(NamedTuple):
+    problem: Attention
+    d_out: Ref | None = None  # is fetched like q
+    extra: Any = None
+
+
+class Job(NamedTuple):
+    """One warpgroup's share of a tile of queries."""
+
+    rows: QueryRows
+    stream: KeyStream
+    tiles: Tiles
+    slot: Array  # of its queries, which later holds its result. The cotangents of its output are in the next
+    started: Callable[[], None]  # to be called once, early
+
+    def write_vector(self, ref: Ref, values: Array) -> None:
+        indexed.scatter(ref, self._index(), values, ROW_LAYOUT)
+
+    def write_tile(self, ref: Ref, values: Array) -> None:
+        def by_threads() -> None:
+            indexed.store_rows(ref, self._index(), values, Fragment(*values.shape))
+
+        def by_tma() -> None:
+            self.tiles.write(self.slot, values)
+            plgpu.commit_smem()
+            for row, destination in _by_head(ref, self.rows):
+                self.tiles.store(self.slot, row, destination)
+            plgpu.commit_smem_to_gmem_group()
+
+        if ref.dtype == self.tiles.dtype:  # TMA is faster, but cannot stop at the end of a span
+            lax.cond(self.rows.first_token + self.rows.tokens <= self.rows.request.span, by_tma, by_threads)
+        else:
+            by_threads()
+
+    def _index(self) -> tuple[Array, Array]:
+        request, (token, head) = self.rows.request, self.rows.token_and_head()
+        return jnp.where(token < request.span, request.start + token, -1), head
+
+
+class Shared(NamedTuple):
+    queries: Ring  # a slot has a tile per reader and source
+    work: Ref  # what each slot of queries is for
+    claimed: Ref  # passes a claimed task from one thread to its warpgroup
+    k: Ring
+    v: Ring
+
+
+def sweep(
+    name: str, target: Target, serve: Callable[[Job, Any, Any], None], inputs: Inputs, outputs: Any, *, skip: int = 0
+) -> Any:
+    """Runs `serve(job, extra, outputs)` for every job. Requests of up to `skip` queries count as empty."""
+    problem, forward = inputs.problem, inputs.d_out is None
+    tiling, widths = Tiling.choose(problem, forward=forward), [source.shape[-1] for source in _sources(inputs)]
+    readers, stages, tasks = tiling.readers, tiling.query_stages, tiling.schedule(problem, skip).tasks
+    blocks = min(tasks, target.multiprocessors)
+
+    def body(inputs: Inputs, outputs: Any, shared: Shared) -> None:
+        block = _Block(inputs.problem, _sources(inputs), tiling, skip, shared, warpgroup_index())
+
+        @pl.when(block.me == readers)
+        def _() -> None:
+            plgpu.set_max_registers(tiling.registers[0], action="decrease")
+            block.fetch(outputs[1], blocks)
+
+        @pl.when(block.me < readers)
+        def _() -> None:
+            plgpu.set_max_registers(tiling.registers[1], action="increase")
+            block.compute(lambda job: serve(job, inputs.extra, outputs[0]))
+
+    queries = Tiles.allocate(stages * readers * len(widths), ROWS, max(*widths, problem.value_dim), problem.q.dtype)
+    shared = Shared(
+        Ring.allocate(queries, stages, copies=readers * tiling.pack * sum(map(panels_for, widths)), readers=readers),
+        plgpu.SMEM((stages, len(Work._fields)), jnp.int32),
+        plgpu.SMEM((1,), jnp.int32),
+        *allocate_rings(problem.keys, tiling.keys, tiling.key_stages, readers, banded_values=forward),
+    )
+    counter = jnp.zeros(1, jnp.int32) if tasks > blocks else None
+    options: dict[str, Any] = {"scratch": shared, "warpgroups": readers + 1, "manual_barriers": True}
+    return launch(name, body, inputs, (outputs, counter), blocks=blocks, **options)[0]
+
+
+def _sources(inputs: Inputs) -> list[Ref]:
+    return [source for source in (inputs.problem.q, inputs.d_out) if source is not None]
+
+
+@dataclass(frozen=True)
+class _Block:
+    """A job is one tile of queries, and a step one tile of keys. Both are counted over the block's life."""
+
+    problem: Attention
+    sources: list[Ref]
+    tiling: Tiling
+    skip: int
+    shared: Shared
+    me: Array  # this warpgroup
+
+    def fetch(self, counter: Ref | None, blocks: int) -> None:
+        schedule, shared = self.tiling.schedule(self.problem, self.skip), self.shared
+
+        def serve(work: Work, job: Array, step: Array) -> tuple[Array, Array]:
+            request, key_tiles = self._resolve(work)
+            kv_head = divide(work.head * self.tiling.pack, self.problem.group)
+            self._post(job, work, request)
+            stream = KeyStream(shared.k, shared.v, request, key_tiles, step)
+            pl.loop(0, key_tiles.total)(lambda i: stream.fill(i, stream.loads(self.problem.keys, kv_head, i)))
+            return job + 1, step + key_tiles.total
+
+        def advance(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            (task, job, step), work = carry, schedule.locate(carry[0])
+            job, step = lax.cond(work.exists, lambda: serve(work, job, step), lambda: (job, step))
+            taken = task if counter is None else intrinsics.fetch_and_increment(counter, shared.claimed)
+            return blocks + taken, job, step
+
+        zero = block_index() * 0
+        _, job, _ = lax.while_loop(lambda carry: carry[0] < schedule.tasks, advance, (block_index(), zero, zero))
+        end = Work(zero, zero, zero, zero)
+        self._post(job, end, self._resolve(end)[0])
+
+    def compute(self, serve: Callable[[Job], None]) -> None:
+        queries, me = self.shared.queries, self.me
+
+        def receive(job: Int) -> Work:
+            slot = queries.wait(job)
+            return Work(*(self.shared.work[slot, i] for i in range(len(Work._fields))))
+
+        def advance(carry: tuple[Work, Array, Array]) -> tuple[Work, Array, Array]:
+            work, job, step = carry
+            request, key_tiles = self._resolve(work)
+            rows, tile = self._rows(work, request, me), self._first_tile(queries.slot(job), me)
+
+            def release_earlier() -> None:
+                """By now the last job's output has left its tile, so this does not stall."""
+                if queries.stages > 1:
+                    pl.when(job > 0)(lambda: self._release(job - 1))
+
+            stream = KeyStream(self.shared.k, self.shared.v, request, key_tiles, step)
+            serve(Job(rows, stream, queries.tiles, tile, release_earlier))
+            if queries.stages == 1:
+                self._release(job)
+            return receive(job + 1), job + 1, step + key_tiles.total
+
+        lax.while_loop(lambda carry: carry[0].exists != 0, advance, (receive(0), me * 0, me * 0))
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    def _resolve(self, work: Work) -> tuple[Request, KeyTiles]:
+        request, tiling = self.problem.request(work.request), self.tiling
+        if self.skip:
+            request = replace(request, length=jnp.where(request.length > self.skip, request.length, 0))
+        return request, KeyTiles.visible(request, work.first_token, tiling.readers * tiling.tokens, tiling.keys)
+
+    def _rows(self, work: Work, request: Request, reader: Int) -> QueryRows:
+        tokens = self.tiling.tokens
+        return QueryRows(
+            self.problem.scores, request, work.first_token + reader * tokens, work.head * self.tiling.pack, tokens
+        )
+
+    def _first_tile(self, slot: Array, reader: Array) -> Array:
+        return (slot * self.tiling.readers + reader) * len(self.sources)
+
+    def _post(self, job: Array, work: Work, request: Request) -> None:
+        """Hands the readers a job. The copies' arrivals publish its description too."""
+
+        def load(queries: Tiles, slot: Array, barrier: Ref) -> None:
+            for i, value in enumerate(work):
+                self.shared.work[slot, i] = value.astype(jnp.int32)
+
+            @pl.loop(0, self.tiling.readers)
+            def _(reader: Array) -> None:
+                for i, source in enumerate(self.sources):
+                    for row, piece in _by_head(source, self._rows(work, request, reader)):
+                        queries.load(self._first_tile(slot, reader) + i, row, piece, barrier)
+
+        self.shared.queries.fill(job, load)
+
+    def _release(self, job: Array) -> None:
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # the job's output has left its tile
+        self.shared.queries.release(job)
+
+
+def _by_head(ref: Ref, rows: QueryRows) -> list[tuple[int, Ref]]:
+    """The pieces of a [rows, heads, dim] array that make up a tile, each with its first row there."""
+    tokens = pl.ds(rows.request.start + rows.first_token, rows.tokens)
+    return [(row, ref.at[tokens, rows.first_head + row // rows.tokens]) for row in range(0, ROWS, rows.tokens)]
