@@ -113,11 +113,10 @@ def mask(value: Values | None, shape: tuple[int, ...]) -> Any:
     if value is None:
         return None
     array = _broadcastable("mask", value, shape)
-    if not isinstance(array, np.ndarray):
-        return array if array.dtype in _MASKS else array != 0
-    if array.dtype != bool and (bad := array[(array != 0) & (array != 1)]).size:
+    known = None if array.dtype == bool else _known(array, read_back=False)
+    if known is not None and (bad := known[(known != 0) & (known != 1)]).size:
         raise ValueError(f"mask must hold booleans or 0 and 1, got {bad[0]}: pass an additive mask as bias")
-    return array.astype(bool, copy=False)
+    return array if array.dtype in _MASKS else array != 0
 
 
 def dropout(rate: ArrayLike, key: Any) -> Dropout | None:
@@ -138,15 +137,8 @@ def dropout(rate: ArrayLike, key: Any) -> Dropout | None:
 
 
 def require_not_negative(name: str, value: Values, advice: str, *, read_back: bool) -> None:
-    """Checks a value that is known. Only with `read_back` does that include one on a GPU, which is waited for."""
-    array = _array(name, value)
-    if isinstance(array, Array):
-        if isinstance(array, jax.core.Tracer) or not array.is_fully_addressable:
-            return
-        if not read_back and any(device.platform != "cpu" for device in array.devices()):
-            return
-    values = np.asarray(array)
-    if not (values >= 0).all():
+    values = _known(_array(name, value), read_back=read_back)
+    if values is not None and not (values >= 0).all():
         raise ValueError(f"{name} must be >= 0{advice}, got {values[~(values >= 0)][0]}")
 
 
@@ -215,6 +207,16 @@ def _array(name: str, value: Any) -> Any:
     if array.dtype.kind in "OSU":
         raise TypeError(f"{name} must be an array of numbers, got {value!r:.80}")
     return array
+
+
+def _known(array: Any, *, read_back: bool) -> Any:
+    """The values, unless they are traced. Those on a GPU are waited for only with `read_back`."""
+    if isinstance(array, Array):
+        if isinstance(array, jax.core.Tracer) or not array.is_fully_addressable:
+            return None
+        if not read_back and any(device.platform != "cpu" for device in array.devices()):
+            return None
+    return np.asarray(array)
 
 
 def _broadcastable(name: str, value: Values, shape: tuple[int, ...]) -> Any:

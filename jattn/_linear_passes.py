@@ -11,8 +11,8 @@ from jax import Array
 
 from jattn import _autodiff, _backend
 from jattn._backend import BackendName
+from jattn._indexing import put, take
 from jattn._traits import Traits
-from jattn._xla._blocks import put, take
 from pallas_kernels.aliases import like
 from pallas_kernels.recurrence import Recurrence, Sequence
 from pallas_kernels.score import Constant

@@ -45,7 +45,10 @@ def any_in_warp(flags: Array, layout: Any) -> Array:
 
 
 def uniform(value: Array) -> Array:
-    """Tells ptxas that a warp's threads agree on an int32. What follows from it then stays in uniform registers."""
+    """Tells ptxas that a warp's threads agree on an int32. What follows from it then stays in uniform registers.
+
+    In a loop, it also keeps addresses that follow from the value from being hoisted, each into registers of its own.
+    """
     if jax_private.interpreting():
         return value
 

@@ -6,7 +6,7 @@ There is no warpgroup for fetching: the two that compute need all the registers.
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import indexed, tiles
+from pallas_kernels import indexed, intrinsics, tiles
 from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.backward import Backward, Gradients, RowTerms, Softmax
 from pallas_kernels.integers import divide, divide_up, split
@@ -41,7 +41,7 @@ class Shared(NamedTuple):
     d_out: Tiles
     terms: Ref
     done: Ref  # keeps a warpgroup from a step's slot and `d_products` until all have finished that step
-    d_products: Tiles | None  # for each warpgroup, of even and of odd steps
+    d_products: Any  # with sums: tiles for each warpgroup, of even and of odd steps
     staging: Any
 
 
@@ -76,15 +76,19 @@ def _serve(
     backward: Backward, table: TermTable, tiling: KeyTiling, work: Work, shared: Shared, refs: Any, sums: Any
 ) -> None:
     problem, me = backward.problem, warpgroup_index()
-    request, first_key = problem.request(work.request), work.first_token + me * ROWS
+    request = problem.request(work.request)
     first, end = request.seeing_tokens(work.first_token, work.first_token + tiling.warpgroups * ROWS)
     end_tile = divide_up(end, tiling.tokens)
     steps = jnp.where(first < end, end_tile - divide(first, tiling.tokens), 0) * problem.group
-    walk = _Walk(backward, table, tiling, shared, sums, request, work.head, first_key, end_tile - 1, steps, me)
+    walk = _Walk(backward, table, tiling, shared, sums, request, work, end_tile - 1, steps, me)
 
     def run(gradients: dict[str, Ref]) -> Gradients:
         pl.when(steps > 0)(walk.start)
-        pl.loop(0, steps)(lambda step: walk.advance(step, gradients))
+
+        @pl.loop(0, steps)
+        def _(step: Array) -> None:
+            replace(walk, me=intrinsics.uniform(me)).advance(intrinsics.uniform(step), gradients)
+
         if sums is not None:
             pl.when(steps > 0)(walk.finish)
         return {name: gradient[...] for name, gradient in gradients.items()}
@@ -93,7 +97,7 @@ def _serve(
     gradients = pl.run_scoped(run, {name: plgpu.ACC((ROWS, panels[name] * PANEL), F32) for name in refs})
     for name, gradient in gradients.items():
         gradient = gradient * problem.scores.scale[0] if name == "k" else problem.scores.restore(gradient)
-        _write(problem, work, request, first_key, refs[name], gradient)
+        _write(problem, work, request, walk.first_key, refs[name], gradient)
     if sums is not None:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
@@ -120,15 +124,18 @@ class _Walk:
     shared: Shared
     sums: QuerySums | None
     request: Request
-    kv_head: Array
-    first_key: Array
+    work: Work
     last_tile: Array
     steps: Array
     me: Array
 
+    @property
+    def first_key(self) -> Array:
+        return self.work.first_token + self.me * ROWS
+
     def start(self) -> None:
         rings, (first, end) = (self.shared.k, self.shared.v), self.request.live_keys()
-        loads = tile_loads(self.backward.problem.keys, self.request.index, self.kv_head, self.first_key, ROWS)
+        loads = tile_loads(self.backward.problem.keys, self.request.index, self.work.head, self.first_key, ROWS)
         for ring, load in zip(rings, loads, strict=True):
             ring.fill(self.me, load)
         pl.loop(0, self.tiling.stages)(self._fetch)
@@ -136,49 +143,29 @@ class _Walk:
             ring.tiles.keep_rows(ring.wait(self.me), first - self.first_key, end - self.first_key)
 
     def advance(self, step: Array, gradients: dict[str, Ref]) -> None:
-        """Every stretch of elementwise work runs beside a product. That of q's gradient lags by a step."""
-        shared, queries, slot = self.shared, self.shared.queries.tiles, self._receive(step)
-        tile, dtype = Fragment(ROWS, self.tiling.tokens), queries.dtype
+        """The product for q's gradient lags by a step, so that no warpgroup waits for another's softmax."""
+        shared, slot = self.shared, self._receive(step)
+        logits = [plgpu.ACC((ROWS, self.tiling.tokens), F32)] * (2 if "k" in gradients or self.sums else 1)
+        factors = pl.run_scoped(functools.partial(self._differentiate, step, slot), *logits)
 
-        def terms() -> RowTerms:
-            rows = (shared.terms.at[slot, i] for i in range(self.table.terms))
-            return RowTerms(*(tile.per_column(plgpu.load(x, layout=tile.column_layout, optimized=False)) for x in rows))
+        def issue_sums() -> int:
+            for name, rows in (("v", shared.d_out), ("k", shared.queries.tiles)):
+                if name in gradients:
+                    tiles.issue_weighted_rows(gradients[name], factors[name], rows, slot)
+            return len(gradients) * self.tiling.tokens // ROWS
 
-        def weigh(products: Ref, *d_queries: Ref) -> Any:
-            tiles.issue_row_products(products, shared.k.tiles, self.me, queries, slot)
-            pl.when(step > 0)(lambda: plgpu.barrier_wait(shared.done))
-            for accumulator in d_queries:
-                self._issue_query_gradient(accumulator, step + 1)
-            pl.when(step > 0)(lambda: self._fetch(step - 1 + self.tiling.stages))
-            ready = plgpu.wgmma_accumulator_load(products, wait_n=len(d_queries) * self.tiling.warpgroups)
-            weights = Softmax.recompute(scores, pairs, ready, terms()).weights
-            return ready, self._hide(weights, step), [accumulator[...] for accumulator in d_queries]
+        def with_query_gradient(square: Ref) -> Array:
+            self._issue_query_gradient(square, step + 1)  # the slot of the step before; at step 0, of nothing
+            in_flight = issue_sums()
+            shared.d_products.write(self._exchange_slot(step, self.me), factors["k"])
+            return plgpu.wgmma_accumulator_load(square, wait_n=in_flight)
 
-        def add_values() -> int:
-            if "v" in gradients:
-                tiles.issue_weighted_rows(gradients["v"], softmax.dropped().astype(dtype), shared.d_out, slot)
-            return ("v" in gradients) * self.tiling.tokens // ROWS
-
-        def differentiate(d_weights: Ref) -> Array:
-            tiles.issue_row_products(d_weights, shared.v.tiles, self.me, shared.d_out, slot)
-            for square in d_queries:
-                pl.when(step > 0)(functools.partial(self._add_query_gradient, square, step - 1))
-            ready = plgpu.wgmma_accumulator_load(d_weights, wait_n=add_values())
-            return softmax.d_products(ready, terms().delta).astype(dtype)
-
-        scores, pairs = self.backward.problem.scores, self._pairs(tile, step)
-        squares = [plgpu.ACC(_SQUARE.shape, F32)] * (self.sums is not None)
-        products, weights, d_queries = pl.run_scoped(weigh, plgpu.ACC(tile.shape, F32), *squares)
-        softmax = Softmax(scores, pairs, products, weights)
-        if "k" in gradients or self.sums is not None:
-            d_products = pl.run_scoped(differentiate, plgpu.ACC(tile.shape, F32))
-            if "k" in gradients:
-                tiles.issue_weighted_rows(gradients["k"], d_products, queries, slot)
-            if shared.d_products is not None:
-                shared.d_products.write(self._exchange_slot(step, self.me), d_products)
-                plgpu.commit_smem()
+        if self.sums is None:
+            issue_sums()
         else:
-            add_values()
+            square = pl.run_scoped(with_query_gradient, plgpu.ACC(_SQUARE.shape, F32))
+            # Either branch also makes `d_products` visible to the tensor cores.
+            lax.cond(step > 0, lambda: self._add_query_gradient(square, step - 1), plgpu.commit_smem)
         plgpu.wgmma_wait(0)
         plgpu.barrier_arrive(shared.done)
 
@@ -193,7 +180,7 @@ class _Walk:
     def _locate(self, step: Int) -> tuple[Array, Array]:
         """Returns the step's first token and its head."""
         tile, member = split(step, self.backward.problem.group)
-        return (self.last_tile - tile) * self.tiling.tokens, self.kv_head * self.backward.problem.group + member
+        return (self.last_tile - tile) * self.tiling.tokens, self.work.head * self.backward.problem.group + member
 
     def _fetch(self, step: Array) -> None:
         shared, problem, (token, head) = self.shared, self.backward.problem, self._locate(step)
@@ -215,6 +202,31 @@ class _Walk:
         for buffer in (self.shared.queries.tiles, self.shared.d_out):
             buffer.keep_rows(slot, first - token, end - token)
         return slot
+
+    def _differentiate(self, step: Array, slot: Array, products: Ref, d_weights: Ref | None = None) -> Gradients:
+        """Returns the left factors of the gradients of v and of k: the weights, and the products' cotangents."""
+        shared, tile, dtype = self.shared, Fragment(*products.shape), self.shared.d_out.dtype
+        tiles.issue_row_products(products, shared.k.tiles, self.me, shared.queries.tiles, slot)
+        if d_weights is not None:
+            tiles.issue_row_products(d_weights, shared.v.tiles, self.me, shared.d_out, slot)
+
+        @pl.when(step > 0)
+        def _() -> None:
+            plgpu.barrier_wait(shared.done)
+            self._fetch(step - 1 + self.tiling.stages)
+
+        def terms() -> RowTerms:
+            """Loaded where they are used, so that they hold no registers in between."""
+            rows = (shared.terms.at[slot, i] for i in range(self.table.terms))
+            return RowTerms(*(tile.per_column(plgpu.load(x, layout=tile.column_layout, optimized=False)) for x in rows))
+
+        ready = plgpu.wgmma_accumulator_load(products, wait_n=0 if d_weights is None else shared.d_out.panels)
+        softmax = Softmax.recompute(self.backward.problem.scores, self._pairs(tile, step), ready, terms())
+        softmax = softmax._replace(weights=self._hide(softmax.weights, step))
+        factors = {"v": softmax.dropped().astype(dtype)}
+        if d_weights is not None:
+            factors["k"] = softmax.d_products(d_weights[...], terms().delta).astype(dtype)
+        return factors
 
     def _pairs(self, tile: Fragment, step: Array) -> Pairs:
         request, (token, head), key = self.request, self._locate(step), tile.row_numbers() + self.first_key
@@ -245,7 +257,6 @@ class _Walk:
 
     def _issue_query_gradient(self, accumulator: Ref, step: Array) -> None:
         (band, panel), d_products = self._own_square(), self.shared.d_products
-        assert d_products is not None
         for owner in range(self.tiling.warpgroups):
             left = d_products.panel(self._exchange_slot(step, owner), band).T
             plgpu.wgmma(accumulator, left, self.shared.k.tiles.panel(owner, panel))

@@ -40,14 +40,16 @@ def passes(problem: Attention, names: frozenset[str]) -> list[frozenset[str]]:
 class KeyTiling:
     warpgroups: int  # with 64 keys each
     tokens: int
-    stages: int
+
+    stages = 2
 
     @classmethod
     def choose(cls, problem: Attention) -> "KeyTiling":
         dims, tokens = (problem.q.shape[-1], problem.value_dim), tokens_per_step(problem)
         keys, stage = (sum(tile_bytes(rows, dim) for dim in dims) for rows in (ROWS, tokens))
-        alone = isinstance(problem.keys, PagedKeys) or 2 * keys + 2 * stage > SHARED_BYTES
-        return cls(1 if alone else 2, tokens, 2)
+        # The interpreter cannot let two warpgroups add to one page, and pages need no exchange between them.
+        alone = isinstance(problem.keys, PagedKeys) or 2 * keys + cls.stages * stage > SHARED_BYTES
+        return cls(1 if alone else 2, tokens)
 
     def schedule(self, problem: Attention) -> TileSchedule:
         keys, count = problem.keys, problem.queries.count

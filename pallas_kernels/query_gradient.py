@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import tiles
+from pallas_kernels import intrinsics, tiles
 from pallas_kernels.aliases import Ref
 from pallas_kernels.backward import PAIR_SUMS, Backward, Gradients, RowTerms, Softmax
 from pallas_kernels.primitive import Target
@@ -30,12 +30,12 @@ def recompute(rows: QueryRows, products: Array, first_key: Array, slopes: Array 
 
 
 def _serve(job: Job, extra: tuple[TermTable, Segments], refs: dict[str, Ref]) -> None:
-    rows, stream, queries, slot, started = job
+    rows, stream, queries = job[:3]
     tile, strip, keys = Fragment(ROWS, stream.tiles.size), Fragment(ROWS, STRIP), stream.k.tiles
     terms, slopes = extra[0].of_rows(extra[1], rows, tile), rows.slopes()
 
     def step(i: Array, sums: Gradients, panels: tuple[Ref, ...]) -> Gradients:
-        key_slot = stream.cleaned(stream.k, i)
+        slot, key_slot = intrinsics.uniform(job.slot), stream.cleaned(stream.k, i)
 
         def differentiate(products: Ref, d_weights: Ref) -> tuple[Gradients, Array]:
             tiles.issue_row_products(products, queries, slot, keys, key_slot)
@@ -59,7 +59,7 @@ def _serve(job: Job, extra: tuple[TermTable, Segments], refs: dict[str, Ref]) ->
         sums = lax.fori_loop(0, stream.tiles.total, lambda i, sums: step(i, sums, panels), sums)
         return sums, [panel[...] for panel in panels]
 
-    started()
+    job.started()
     sums, panels = pl.run_scoped(run, *[plgpu.ACC((ROWS, PANEL), F32)] * (keys.panels if "q" in refs else 0))
     # Other rows may hold anything, and so may what was computed from them.
     token, (first, end) = rows.token_and_head()[0], rows.request.seeing_tokens(0, rows.request.key_end)

@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import indexed, intrinsics
 from pallas_kernels.aliases import Int, Ref
-from pallas_kernels.integers import divide
+from pallas_kernels.integers import divide, split
 from pallas_kernels.key_stream import KeyStream, KeyTiles, allocate_rings
 from pallas_kernels.launch import block_index, launch, warpgroup_index
 from pallas_kernels.primitive import Target
@@ -54,8 +54,8 @@ class Job(NamedTuple):
         def by_tma() -> None:
             self.tiles.write(self.slot, values)
             plgpu.commit_smem()
-            for row, destination in _by_head(ref, self.rows):
-                self.tiles.store(self.slot, row, destination)
+            for member in range(ROWS // self.rows.tokens):
+                self.tiles.store(self.slot, member * self.rows.tokens, _of_head(ref, self.rows, member))
             plgpu.commit_smem_to_gmem_group()
 
         if ref.dtype == self.tiles.dtype:  # TMA is faster, but cannot stop at the end of a span
@@ -195,11 +195,13 @@ class _Block:
             for i, value in enumerate(work):
                 self.shared.work[slot, i] = value.astype(jnp.int32)
 
-            @pl.loop(0, self.tiling.readers)
-            def _(reader: Array) -> None:
+            @pl.loop(0, self.tiling.readers * self.tiling.pack)
+            def _(piece: Array) -> None:
+                reader, member = split(piece, self.tiling.pack)
+                rows = self._rows(work, request, reader)
                 for i, source in enumerate(self.sources):
-                    for row, piece in _by_head(source, self._rows(work, request, reader)):
-                        queries.load(self._first_tile(slot, reader) + i, row, piece, barrier)
+                    tile = self._first_tile(slot, reader) + i
+                    queries.load(tile, member * rows.tokens, _of_head(source, rows, member), barrier)
 
         self.shared.queries.fill(job, load)
 
@@ -208,7 +210,6 @@ class _Block:
         self.shared.queries.release(job)
 
 
-def _by_head(ref: Ref, rows: QueryRows) -> list[tuple[int, Ref]]:
-    """The pieces of a [rows, heads, dim] array that make up a tile, each with its first row there."""
-    tokens = pl.ds(rows.request.start + rows.first_token, rows.tokens)
-    return [(row, ref.at[tokens, rows.first_head + row // rows.tokens]) for row in range(0, ROWS, rows.tokens)]
+def _of_head(ref: Ref, rows: QueryRows, member: Int) -> Ref:
+    """One head's piece of a tile, in a [rows, heads, dim] array."""
+    return ref.at[pl.ds(rows.request.start + rows.first_token, rows.tokens), rows.first_head + member]

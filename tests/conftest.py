@@ -7,6 +7,7 @@ if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # keeps a CUDA plugin available for compiling offline
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # there is a worker for each core
 # Each interpreted warpgroup blocks one of XLA's CPU threads at a barrier, so a thread per core can deadlock.
 os.environ.setdefault("PJRT_NPROC", "8")
 

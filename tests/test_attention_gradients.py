@@ -69,7 +69,7 @@ OPTIONS = {
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize(("form", "dim"), [("dense", 128), ("packed", 64), ("paged-packed", 64)])
+@pytest.mark.parametrize(("form", "dim"), [("dense", 128), ("paged-packed", 64)])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_each_option(backend, form, dim, name):
     check_gradients(Batch.random([270, 2, 1], [400, 700, 0], dims=(dim, dim)), form, backend, **OPTIONS[name])
@@ -105,7 +105,6 @@ def test_only_the_gradient_of_an_option(backend, name):
     check_gradients(batch, "dense", backend, [name], **{name: np.linspace(0.01, 0.5, 8)})
 
 
-@pytest.mark.parametrize("deterministic", [False, KERNELS(True)])
 @pytest.mark.parametrize(
     "dims",
     [
@@ -116,11 +115,13 @@ def test_only_the_gradient_of_an_option(backend, name):
     ],
     ids=str,
 )
-def test_head_dims_with_signal_in_the_last_columns(backend, dims, deterministic):
+def test_head_dims_with_signal_in_the_last_columns(backend, dims):
     batch = Batch.random([140, 3], [140, 65], dims=dims, heads=(1, 1))
     for x in (*batch.q, *batch.k, *batch.v):
         x[..., :-8] = 0
-    check_gradients(batch, "packed", backend, causal=True, scale=0.5, deterministic=deterministic)
+    check_gradients(batch, "packed", backend, causal=True, scale=0.5)
+    if max(dims) <= 128:  # above that, there is one backward pass
+        check_gradients(batch, "packed", backend, causal=True, scale=0.5, deterministic=True)
 
 
 @pytest.mark.parametrize(

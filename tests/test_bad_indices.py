@@ -10,6 +10,7 @@ import pytest
 import jattn
 
 from batches import BF16, FP32, Batch, assert_same_bits, packed, padded, paged
+from gradients import pull_back
 from recurrences import Sequences
 
 BAD = [-(2**31), -5, 10**6, 2**31 - 1]
@@ -43,6 +44,32 @@ def test_sequences_from_a_bad_offset_on_are_padding(backend):
 
 
 @pytest.mark.compiled
+@pytest.mark.parametrize("op", ["softmax", "linear"])
+def test_sequences_from_a_bad_offset_on_have_no_gradient(backend, op):
+    def call(q, k, v, offsets):
+        if op == "linear":
+            return jattn.linear_attention(q, k, v, 0.1, cu_seqlens=offsets, backend=backend)[0]
+        return jattn.varlen_attention(q, k, v, offsets, offsets, backend=backend)
+
+    inputs = {name: packed(x, 800)[0] for name, x in vars(Batch.random([20], [20], dims=(16, 16))).items()}
+    want = pull_back(call, inputs | {"offsets": [0, 20, 20, 20]}, inputs, inputs["q"])[1]
+    assert all(x[:20].any() and not x[20:].any() for x in want.values())
+    for bad in [*BAD, 7]:
+        got = pull_back(call, inputs | {"offsets": [0, 20, bad, 790]}, inputs, inputs["q"])[1]
+        jax.tree.map(np.testing.assert_array_equal, got, want)
+
+
+@pytest.mark.compiled
+def test_a_bad_page_or_length_sends_no_gradient_to_other_pages(backend):
+    q, pages = np.ones((2, 4, 1, 8), BF16), np.ones((4, 8, 1, 8), BF16)
+    for bad in BAD:
+        inputs = {"q": q, "cache": jattn.PagedKVCache(pages, pages), "page_table": [[1, bad], [2, bad]]}
+        options = {"kv_lens": [8, bad], "causal": False, "backend": backend}
+        d_values = pull_back(jattn.paged_attention, inputs | options, ["cache"], q)[1]["cache"].v
+        assert (d_values[1] == 0.5).all() and not d_values[[0, 3]].any()
+
+
+@pytest.mark.compiled
 def test_a_bad_offset_far_into_a_large_batch(backend):
     x, offsets = np.ones((300, 1, 8), BF16), np.arange(301)
     offsets[271] = 3
@@ -71,6 +98,10 @@ FLAT, CACHE = X.reshape(8, 1, 8), jattn.PagedKVCache.empty(4, 4, 1, 8, BF16)
 PAGES = {"page_table": [[0, 1], [2, -1]], "kv_lens": [8, 4]}
 CALLS = {
     "dense": (functools.partial(jattn.attention, X, X, X), {"q_lens": [4, 0], "kv_lens": [0, 4], "kv_starts": [0, 9]}),
+    "pairs": (
+        functools.partial(jattn.attention, X, X, X, dropout_key=jax.random.key(0)),
+        {"mask": [1.0, 0, 1, 1], "dropout_rate": 0.5},
+    ),
     "packed": (
         functools.partial(jattn.varlen_attention, FLAT, FLAT, FLAT),
         {"cu_seqlens_q": [0, 3, 8], "cu_seqlens_k": [0, 0, 7]},
@@ -92,6 +123,8 @@ CALLS = {
         ("dense", {"kv_lens": [-1, 4]}, r"kv_lens\[0\] is -1"),
         ("dense", {"kv_starts": [0, -2]}, r"kv_starts\[1\] is -2"),
         ("dense", {"window": [3, -1]}, r"window\[1\].*must be >= 0"),
+        ("pairs", {"mask": [0.0, 0, 0, -np.inf]}, "mask.*0 .* 1"),
+        ("pairs", {"dropout_rate": 1.0}, "dropout_rate.*must be at least 0 and below 1"),
         ("packed", {"cu_seqlens_q": [0, 5, 4]}, r"cu_seqlens_q\[2\] is 4, but must not be below"),
         ("packed", {"cu_seqlens_k": [0, 5, 9]}, r"cu_seqlens_k\[2\] is 9, but must be in \[0, 8\]"),
         ("paged", {"kv_lens": [9, 4]}, r"kv_lens\[0\] is 9.*capacity of 8"),

@@ -126,3 +126,10 @@ def test_options_that_change_nothing(backend):
     assert_same_bits(jattn.attention(x, x, x, dropout_key=KEY, backend=backend), want)
     got = jattn.attention(x, x, x, bias=0, mask=[[1]], dropout_rate=jnp.float32(0), dropout_key=KEY, backend=backend)
     np.testing.assert_allclose(oracle.wide(got), oracle.wide(want), rtol=2**-7)
+
+
+@pytest.mark.compiled
+def test_a_mask_of_floats_has_a_gradient_of_zero(backend):
+    x = normal(np.random.default_rng(0), 1, 9, 2, 16)
+    out, back = jax.vjp(lambda mask: jattn.attention(x, x, x, mask=mask, backend=backend), jnp.tri(9))
+    assert not back(out)[0].any()

@@ -76,9 +76,10 @@ def test_the_demo(capsys):
     assert demo.main() == 0
     printed = capsys.readouterr().out
     assert all(name in printed for name in SIGNATURES if name not in ("PagedKVCache", "checking"))
+    assert printed.count("gradient") == 6
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/training.md"])
 def test_the_code_in_the_docs_runs(page):
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert samples

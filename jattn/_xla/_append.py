@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jattn._xla._blocks import put, take
+from jattn._indexing import put, take
 from pallas_kernels.keys import PagedKeys
 from pallas_kernels.primitive import Target
 from pallas_kernels.segments import Segments, with_trusted_offsets

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jattn._xla._blocks import careful_product, put, take
+from jattn._indexing import put, take
+from jattn._xla._blocks import careful_product
 from jattn._xla._query_tile import Blocking, QueryTile
 from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention, Results

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jattn._xla._blocks import add, careful_product, product, put, take
+from jattn._indexing import add, put, take
+from jattn._xla._blocks import careful_product, product
 from jattn._xla._query_tile import Blocking, KeyTile, QueryTile
 from pallas_kernels.backward import PAIR_SUMS, ROW_SUMS, Backward, Gradients, RowTerms, Softmax
 from pallas_kernels.primitive import Target

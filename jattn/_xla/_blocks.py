@@ -1,7 +1,6 @@
-"""Block sizes, and moving blocks of rows."""
+"""Block sizes, and products of blocks."""
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -20,21 +19,6 @@ def blocks_at_once(target: Target, blocks: int, elements_per_block: int) -> int:
     """A CPU wants its temporaries in the cache, and a GPU needs more work to be busy."""
     budget = 2**21 if target.platform == "cpu" else 2**25
     return max(1, min(blocks, budget // elements_per_block))
-
-
-def take(array: Array, index: Any) -> Array:
-    """array[index], with zeros for indices out of range, negative ones too."""
-    return array.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-
-
-def put(array: Array, index: Any, value: Array) -> Array:
-    """array[index] = value, dropping indices out of range, negative ones too."""
-    return array.at[index].set(value.astype(array.dtype), mode="drop", wrap_negative_indices=False)
-
-
-def add(array: Array, index: Any, value: Array) -> Array:
-    """Like `put`, for array[index] += value."""
-    return array.at[index].add(value, mode="drop", wrap_negative_indices=False)
 
 
 def product(subscripts: str, left: Array, right: Array) -> Array:

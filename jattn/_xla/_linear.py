@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jattn._xla._blocks import blocks_at_once, product, put, take, tokens_per_block
+from jattn._indexing import put, take
+from jattn._xla._blocks import blocks_at_once, product, tokens_per_block
 from pallas_kernels.integers import clamp, divide_up
 from pallas_kernels.primitive import Target
 from pallas_kernels.recurrence import Recurrence

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jattn._xla._blocks import blocks_at_once, careful_product, take, tokens_per_block
+from jattn._indexing import take
+from jattn._xla._blocks import blocks_at_once, careful_product, tokens_per_block
 from pallas_kernels.integers import divide_up
 from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention, Request
