@@ -78,8 +78,9 @@ def test_each_option(backend, form, dim, name):
 @pytest.mark.parametrize(
     ("form", "wanted"),
     [
-        ("paged-packed", "q k v alibi_slopes sinks scale softcap"),
-        COMPILED("packed", "q k v sinks"),
+        ("packed", "q k v alibi_slopes sinks scale softcap"),
+        KERNELS("packed", "q k v sinks"),
+        COMPILED("paged-packed", "q k v alibi_slopes sinks scale softcap"),
         KERNELS("dense", "q k v alibi_slopes sinks scale softcap"),
     ],
 )
@@ -166,6 +167,20 @@ def test_a_shared_page_gets_the_sum(backend, deterministic):
         assert not gradient[np.isnan(cache.k)].any()
 
 
+def test_append_sends_each_cotangent_to_the_row_that_it_came_from(backend):
+    rng = np.random.default_rng(0)
+    pages, new, d_pages = normal(rng, 3, 4, 2, 8), normal(rng, 2, 3, 2, 8), normal(rng, 2, 3, 4, 2, 8)
+    inputs = {"cache": jattn.PagedKVCache(pages, pages), "k": new, "v": new}
+    options = {"page_table": [[2, 0], [-1, 1]], "kv_lens": [5, 1], "q_lens": [2, 1], "backend": backend}
+    got = pull_back(jattn.append_kv, inputs | options, inputs, jattn.PagedKVCache(*d_pages))[1]
+    for name, cotangent in zip("kv", d_pages, strict=True):
+        d_new, d_old = np.zeros_like(new), cotangent.copy()
+        d_new[0, :2], d_old[[2, 0], [3, 0]] = cotangent[[2, 0], [3, 0]], 0
+        assert_same_bits(got[name], d_new)
+        assert_same_bits(getattr(got["cache"], name), d_old)
+
+
+@pytest.mark.compiled
 @pytest.mark.parametrize("layout", ["NHD", KERNELS("HND")])
 def test_append_then_attend_has_the_gradient_of_attention(backend, layout):
     batch = Batch.random([20, 1], [30, 17], heads=(2, 2), dims=(16, 24))

@@ -95,7 +95,7 @@ def kernels_for_gradients(function, inputs, wanted):
         return back(out)
 
     lowered = lower(gradients, inputs)
-    return lowered, set(re.findall(r'kernel_name = "(\w+)"', lowered.as_text()))
+    return lowered, set(re.findall(r"\\00(?!stable)(\w+)_mosaic_gpu\\00", lowered.as_text()))
 
 
 @pytest.mark.parametrize(
