@@ -127,14 +127,16 @@ class Batch:
             call = functools.partial(jattn.varlen_attention, **offsets)
         else:
             queries = {"q_lens": q_lens} if form == "paged" else {"cu_seqlens_q": offsets_of(self.q)}
-            cache, table = paged(self.k, self.v, **{"page_size": 16} | (pages or {}))
+            pages = {"page_size": 16} | (pages or {})
+            cache, table = paged(self.k, self.v, **pages)
+            with_hidden_pages = paged(*[[np.zeros_like(x) for x in self.k]] * 2, **pages)[1]
             k, v, heads = cache.k, cache.v, [slice(None)] * (cache.layout == "HND")
             located = (np.divmod(np.arange(n), cache.page_size) for n in kv_lens)
-            key_places = [(table[b, entry], *heads, row) for b, (entry, row) in enumerate(located)]
+            key_places = [(with_hidden_pages[b, entry], *heads, row) for b, (entry, row) in enumerate(located)]
 
             def call(q, k, v, **options):
-                pages = jattn.PagedKVCache(k, v, layout=cache.layout)
-                return jattn.paged_attention(q, pages, table, kv_lens, **queries, **options)
+                given = jattn.PagedKVCache(k, v, layout=cache.layout)
+                return jattn.paged_attention(q, given, table, kv_lens, **queries, **options)
 
         return Layout(call, {"q": q, "k": k, "v": v}, places, key_places)
 
