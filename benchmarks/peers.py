@@ -144,7 +144,14 @@ def fla(workload: Workload, inputs: Inputs) -> Call | None:
     if workload is forward:
         return output
     trained, (d_out,) = [x.requires_grad_() for x in (q, k, v, states)], _tensors(inputs[-1])
-    return lambda: ((out := output()).detach(), *torch.autograd.grad(out, trained, d_out))
+
+    def both_passes() -> Any:
+        # The profiler splits kernels into calls by their order, so all must come from one thread.
+        with torch.autograd.set_multithreading_enabled(False):
+            out = output()
+            return out.detach(), *torch.autograd.grad(out, trained, d_out)
+
+    return both_passes
 
 
 def sglang(workload: Workload, inputs: Inputs) -> Call | None:

@@ -162,24 +162,23 @@ def recurrence_gradients(q, k, v, decay, state, d_out, d_final, *, dtype=None, s
     return {"q": d_q, "k": d_k, "v": d_v, "decay": d_decay, "state": d_state}
 
 
+def _check_error(got, exact, naive, times, name):
+    assert got.shape == exact.shape
+    if exact.size:
+        assert np.isfinite(naive).all()
+        step = float(ml_dtypes.finfo(got.dtype).eps) * abs(exact).max()
+        error, allowed = abs(wide(got) - exact).max(), times * abs(naive - exact).max() + step
+        assert error <= allowed, f"the error of {name}, {error:.3g}, is above {allowed:.3g}"
+
+
 def check(got, exact, naive):
     """Rows that should be zero must be exactly zero."""
-    assert got.shape == exact.shape
-    if exact.size:
-        assert np.isfinite(naive).all()
-        step = float(ml_dtypes.finfo(got.dtype).eps) * abs(exact).max()
-        error, allowed = abs(wide(got) - exact).max(), 2 * abs(naive - exact).max() + step
-        assert error <= allowed, f"error {error:.3g} is above {allowed:.3g}"
-        assert not wide(got)[~exact.any(axis=-1)].any()
+    _check_error(got, exact, naive, 2, "the output")
+    assert not wide(got)[~exact.any(axis=-1)].any()
 
 
-def check_gradient(got, exact, naive, name="gradient"):
-    assert got.shape == exact.shape
-    if exact.size:
-        assert np.isfinite(naive).all()
-        step = float(ml_dtypes.finfo(got.dtype).eps) * abs(exact).max()
-        error, allowed = abs(wide(got) - exact).max(), 3 * abs(naive - exact).max() + step
-        assert error <= allowed, f"the error of {name}, {error:.3g}, is above {allowed:.3g}"
+def check_gradient(got, exact, naive, name="the gradient"):
+    _check_error(got, exact, naive, 3, name)
 
 
 def check_lse(got, exact):
