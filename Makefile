@@ -17,8 +17,6 @@ TEST_EXTRAS := dev$(if $(filter cuda12,$(CUDA)),,$(comma)torch)
 VENV = $(or $(PYTHON),$(error jattn needs Python 3.12 or newer: pass PYTHON=/path/to/python)) -m venv $(@D)
 INSTALL = $(@D)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt
 PYTEST := -m pytest --quiet --numprocesses auto --maxprocesses 12 --dist worksteal
-# On a CPU, the contract suite spends most of its time compiling programs that run once.
-QUICK_COMPILES := $(if $(CUDA),,XLA_FLAGS='--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true')
 
 .PHONY: demo test lint contract offline generate bench
 .NOTPARALLEL:
@@ -34,7 +32,7 @@ lint: .venv/dev
 	.venv/bin/mypy
 
 contract: .venv/dev
-	$(QUICK_COMPILES) .venv/bin/python $(PYTEST) -m 'not offline'
+	.venv/bin/python $(PYTEST) -m 'not offline'
 
 offline: .venv-oldest/plugin .venv-newest/plugin
 	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) tests/test_offline.py tests/test_package.py -k "not demo"

@@ -7,12 +7,15 @@ from itertools import pairwise
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jattn
 
 import oracle
 
 BF16, FP16, FP32 = jnp.bfloat16, jnp.float16, jnp.float32
+COMPILED = functools.partial(pytest.param, marks=pytest.mark.compiled)
+KERNELS = functools.partial(pytest.param, marks=pytest.mark.kernels)
 
 
 def normal(rng, *shape, dtype=BF16):

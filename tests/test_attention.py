@@ -7,12 +7,25 @@ import pytest
 import jattn
 
 import oracle
-from batches import BF16, FP16, FP32, Batch, assert_same_bits, channel0, filled, offsets_of, packed, padded
+from batches import (
+    BF16,
+    COMPILED,
+    FP16,
+    FP32,
+    KERNELS,
+    Batch,
+    assert_same_bits,
+    channel0,
+    filled,
+    offsets_of,
+    packed,
+    padded,
+)
 
 
 @pytest.mark.parametrize(
     ("form", "causal", "dtype"),
-    [("dense", True, BF16), ("dense", False, FP16), ("packed", True, FP16), ("packed", False, BF16)],
+    [("dense", True, BF16), COMPILED("dense", False, FP16), COMPILED("packed", True, FP16), ("packed", False, BF16)],
 )
 def test_uneven_lengths(backend, form, causal, dtype):
     Batch.random([130, 0, 70, 5, 3], [300, 9, 33, 128, 0], dtype=dtype).check(form, backend, causal=causal)
@@ -47,7 +60,7 @@ OPTIONS = {
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("form", ["dense", "paged-packed"])
+@pytest.mark.parametrize("form", ["dense", KERNELS("paged-packed")])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_each_option_matters(backend, form, name):
     batch = Batch.random([70, 2, 1], [400, 700, 0])
@@ -57,7 +70,7 @@ def test_each_option_matters(backend, form, name):
 
 
 @pytest.mark.parametrize(
-    ("form", "causal"), [("dense", False), ("packed", True), ("paged", True), ("paged-packed", False)]
+    ("form", "causal"), [COMPILED("dense", False), ("packed", True), COMPILED("paged", True), ("paged-packed", False)]
 )
 def test_all_options_together(backend, form, causal):
     batch, rng = Batch.random([40, 2, 9], [420, 700, 3], heads=(4, 2)), np.random.default_rng(0)
@@ -86,10 +99,10 @@ def test_other_16_bit_output(backend):
     [
         (59, 59),
         (136, 72),
-        (192, 128),
+        COMPILED((192, 128)),
         (256, 256),
         *(
-            pytest.param(dims, marks=pytest.mark.compiled)
+            KERNELS(dims)
             for dims in [
                 (1, 3),
                 (8, 8),
@@ -113,7 +126,7 @@ def test_head_dims_with_signal_in_the_last_columns(backend, dims):
     batch.check("packed", backend, causal=True, scale=0.5)
 
 
-@pytest.mark.parametrize("ratio", [3, 16, *(pytest.param(n, marks=pytest.mark.compiled) for n in (5, 7, 8, 12, 71))])
+@pytest.mark.parametrize("ratio", [3, 16, COMPILED(7), *map(KERNELS, (5, 8, 12, 71))])
 @pytest.mark.parametrize("form", ["dense", "paged"])
 def test_head_ratios(backend, ratio, form):
     batch = Batch.random([2], [20], heads=(2 * ratio, 2), dims=(16, 16))
@@ -221,7 +234,12 @@ def test_empty_axes(backend, q_shape, k_shape):
 @pytest.mark.compiled
 @pytest.mark.parametrize(
     ("form", "dims"),
-    [("packed", (64, 64)), ("paged-packed", (128, 128)), ("packed", (192, 128)), ("paged", (256, 256))],
+    [
+        ("packed", (64, 64)),
+        KERNELS("paged-packed", (128, 128)),
+        KERNELS("packed", (192, 128)),
+        KERNELS("paged", (256, 256)),
+    ],
     ids=str,
 )
 def test_long_sequences_repeat_bit_for_bit(backend, form, dims):

@@ -10,11 +10,8 @@ import pytest
 import jattn
 
 import oracle
-from batches import BF16, FP16, FP32, Batch, assert_same_bits, channel0, filled, normal, paged
+from batches import BF16, COMPILED, FP16, FP32, KERNELS, Batch, assert_same_bits, channel0, filled, normal, paged
 from gradients import check_gradients, cotangents_for, gradients, pull_back
-
-COMPILED = functools.partial(pytest.param, marks=pytest.mark.compiled)
-KERNELS = functools.partial(pytest.param, marks=pytest.mark.kernels)
 
 
 def test_the_oracle_agrees_with_finite_differences():
@@ -36,7 +33,7 @@ def test_the_oracle_agrees_with_finite_differences():
     [
         ("packed", True, BF16, 128, False),
         ("dense", False, FP16, 64, False),
-        ("packed", False, FP16, 64, True),
+        COMPILED("packed", False, FP16, 64, True),
         COMPILED("paged-packed", True, BF16, 64, False),
         COMPILED("paged", False, FP16, 128, True),
         KERNELS("dense", True, BF16, 128, True),

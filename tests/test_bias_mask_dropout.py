@@ -1,7 +1,5 @@
 """The options that act on single pairs of a query and a key, in both passes."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,11 +8,9 @@ import pytest
 import jattn
 
 import oracle
-from batches import BF16, FP16, FP32, Batch, assert_same_bits, dropout_pattern, normal
+from batches import BF16, COMPILED, FP16, FP32, KERNELS, Batch, assert_same_bits, dropout_pattern, normal
 from gradients import check_gradients
 
-COMPILED = functools.partial(pytest.param, marks=pytest.mark.compiled)
-KERNELS = functools.partial(pytest.param, marks=pytest.mark.kernels)
 KEY = jax.random.key(7)
 
 

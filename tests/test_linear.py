@@ -10,10 +10,8 @@ import pytest
 import jattn
 
 import oracle
-from batches import BF16, FP16, FP32, assert_same_bits, packed, padded
+from batches import BF16, COMPILED, FP16, FP32, assert_same_bits, packed, padded
 from recurrences import Sequences
-
-COMPILED = functools.partial(pytest.param, marks=pytest.mark.compiled)
 
 
 @pytest.mark.parametrize(("lay_out", "dtype"), [(padded, BF16), (packed, FP16)])

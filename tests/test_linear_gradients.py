@@ -1,7 +1,5 @@
 """Gradients of linear attention, with states passed in and in a pool."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,11 +8,8 @@ import pytest
 import jattn
 
 import oracle
-from batches import BF16, FP16, FP32, normal, packed, padded
+from batches import BF16, COMPILED, FP16, FP32, KERNELS, normal, packed, padded
 from recurrences import Sequences
-
-COMPILED = functools.partial(pytest.param, marks=pytest.mark.compiled)
-KERNELS = functools.partial(pytest.param, marks=pytest.mark.kernels)
 
 
 def test_the_oracle_agrees_with_finite_differences():

@@ -9,9 +9,20 @@ import pytest
 
 import jattn
 
-from batches import BF16, FP16, Batch, assert_same_bits, channel0, filled, lengths_of, offsets_of, packed, padded, paged
-
-COMPILED = functools.partial(pytest.param, marks=pytest.mark.compiled)
+from batches import (
+    BF16,
+    COMPILED,
+    FP16,
+    Batch,
+    assert_same_bits,
+    channel0,
+    filled,
+    lengths_of,
+    offsets_of,
+    packed,
+    padded,
+    paged,
+)
 
 
 @pytest.mark.parametrize(
