@@ -1,5 +1,6 @@
 """Runs every test that takes `backend` on each way of running an op that this machine has."""
 
+import gc
 import os
 import shutil
 
@@ -10,6 +11,8 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # there is a worker for each core
 # Each interpreted warpgroup blocks one of XLA's CPU threads at a barrier, so a thread per core can deadlock.
 os.environ.setdefault("PJRT_NPROC", "8")
+# Tracing makes so many objects that collecting at the default rate takes a quarter of the time.
+gc.set_threshold(100_000, 50, 100)
 
 import hypothesis
 import jax
