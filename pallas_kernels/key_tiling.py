@@ -16,10 +16,6 @@ def _panels(problem: Attention) -> tuple[int, int]:
     return panels_for(problem.q.shape[-1]), panels_for(problem.value_dim)
 
 
-def _is_light(problem: Attention) -> bool:
-    return problem.scores.plain_factor is not None and problem.scores.dropout is None
-
-
 def tokens_per_step(problem: Attention) -> int:
     return 2 * ROWS if _panels(problem) == (1, 1) else ROWS
 
