@@ -211,8 +211,11 @@ def _array(name: str, value: Any) -> Any:
 
 def _known(array: Any, *, read_back: bool) -> Any:
     """The values, unless they are traced. Those on a GPU are waited for only with `read_back`."""
+    if isinstance(array, jax.core.Tracer):  # under jax.grad without jit, it still has its value
+        array = array.to_concrete_value()
+        return None if array is None else _known(array, read_back=read_back)
     if isinstance(array, Array):
-        if isinstance(array, jax.core.Tracer) or not array.is_fully_addressable:
+        if not array.is_fully_addressable:
             return None
         if not read_back and any(device.platform != "cpu" for device in array.devices()):
             return None

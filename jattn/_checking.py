@@ -137,7 +137,7 @@ def _require(name: str, values: Any, valid: Any, rule: str) -> None:
                 raise ValueError(message)
             _open_blocks[-1].append(message)
 
-    if isinstance(valid, jax.core.Tracer):
+    if isinstance(valid, jax.core.Tracer) or isinstance(values, jax.core.Tracer):  # jax.grad traces only floats
         jax.debug.callback(record, values, valid)
     elif message := fault(values, valid):
         raise ValueError(message)

@@ -146,6 +146,12 @@ def test_checking_names_the_value(name, change, message, jitted):
         function(**good | change)
 
 
+@pytest.mark.parametrize(("name", "value"), [("softcap", -1.0), ("scale", np.nan)])
+def test_checking_names_a_value_that_is_being_differentiated(name, value):
+    with pytest.raises(ValueError, match=f"{name} is {value}"), jattn.checking():
+        jax.vjp(lambda value: jattn.attention(X, X, X, **{name: value}), value)
+
+
 def test_checking_accepts_missing_pages_before_a_window():
     with jattn.checking():
         out = jattn.paged_attention(X[:1, :1], CACHE, [[-1, 1]], [8], window=(3, None))

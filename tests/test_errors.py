@@ -131,6 +131,11 @@ def test_refused_by_name(function, change, message):
         jax.eval_shape(lambda: function(**GOOD[function] | change))
 
 
+def test_a_negative_decay_is_refused_while_it_is_differentiated():
+    with pytest.raises(ValueError, match="decay must be >= 0"):
+        jax.vjp(lambda decay: jattn.linear_attention(**DENSE, decay=decay), -0.1)
+
+
 def test_too_many_tokens():
     x = jax.ShapeDtypeStruct((2, 2**28 + 1, 1, 8), BF16)
     with pytest.raises(ValueError, match=r"q may have 2\*\*29 tokens"):
