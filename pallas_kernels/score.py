@@ -1,5 +1,6 @@
 """What happens to a product q.k before the softmax, and to its weight after. Both backends and passes run this code."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -58,14 +59,17 @@ class Dropout:
         return reciprocal(jnp.asarray(1 - self.rate[0], jnp.float32))
 
     def keeps(self, pairs: Pairs) -> Array:
-        state = jnp.uint32(0)
-        for word in (*(self.key[i] for i in range(self.key.shape[0])), *pairs[:4]):
-            state = _scramble(state + (word.astype(jnp.uint32) + 1) * np.uint32(0x9E3779B9))
-        return (state >> 8).astype(jnp.int32) >= jnp.asarray(self.rate[0] * 2**24, jnp.float32).astype(jnp.int32)
+        """Multiplies an odd hash of the query by one of the key, so that a pair costs one product and a comparison."""
+        seed = functools.reduce(_absorb, (self.key[i] for i in range(self.key.shape[0])), jnp.uint32(0))
+        query_seed, key_seed = (_absorb(_absorb(x, pairs.request), pairs.head) for x in (seed, ~seed))
+        product = (_absorb(query_seed, pairs.token) | 1) * (_absorb(key_seed, pairs.key) | 1)
+        steps = jnp.clip(jnp.asarray(self.rate[0] * 2**24, jnp.float32), 0, 2**24 - 1).astype(jnp.int32)
+        return product.astype(jnp.int32) >= (steps - 2**23) * 2**8
 
 
-def _scramble(x: Array) -> Array:
-    """A bijection of uint32, with the constants of Chris Wellons's lowbias32."""
+def _absorb(state: Array, word: Array) -> Array:
+    """A bijection of uint32 in each argument, with the constants of Chris Wellons's lowbias32."""
+    x = state + (word.astype(jnp.uint32) + 1) * np.uint32(0x9E3779B9)
     x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
     x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
     return x ^ (x >> 16)

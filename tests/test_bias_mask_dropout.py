@@ -96,6 +96,9 @@ def test_weights_are_dropped_independently_at_the_rate(rate):
     for shift, axes in [*((1, axis) for axis in range(5)), (8, 4), ((1, 1), (3, 4)), ((1, -1), (3, 4))]:
         assert abs((centred * np.roll(centred, shift, axes)).mean()) < noise
     assert abs((centred * centred.swapaxes(3, 4)).mean() - 1 / 128) < 2 * noise
+    for axes in ((3, 4), (2, 3), (2, 4), (1, 2)):  # a product of two hashes must not show in a rectangle's corners
+        sides = centred * np.roll(centred, 1, axes[0])
+        assert abs((sides * np.roll(sides, 1, axes[1])).mean()) < noise
 
 
 @pytest.mark.parametrize(
