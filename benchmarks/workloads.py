@@ -231,6 +231,7 @@ WORKLOADS: dict[str, Workload] = {
     **_FLASH,
     **{f"{name}b": Training(forward) for name, forward in _FLASH.items()},
     **{f"{name}b/det": Training(replace(forward, deterministic=True)) for name, forward in _FLASH.items()},
+    "F5b": Training(Softmax((4096,), (4096,), kv_heads=1)),
     "P1/16": Softmax((1,) * 64, (4096,) * 64, 16),
     "P1/64": Softmax((1,) * 64, (4096,) * 64, 64),
     "P2": Softmax((1,), (131072,), 64),

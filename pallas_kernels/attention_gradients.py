@@ -7,9 +7,12 @@ from pallas_kernels import key_tiling
 from pallas_kernels.backward import PAIR_SUMS, Backward, Gradients
 from pallas_kernels.bias_gradient import bias_gradient
 from pallas_kernels.key_gradients import key_gradients
+from pallas_kernels.key_parts import parts_type, sum_parts
+from pallas_kernels.key_tiling import KeyTiling
 from pallas_kernels.keys import PagedKeys
 from pallas_kernels.primitive import Target
 from pallas_kernels.query_gradient import query_gradient
+from pallas_kernels.query_sums import QuerySums
 from pallas_kernels.row_terms import TermTable, row_terms
 
 
@@ -22,9 +25,9 @@ def attention_gradients(target: Target, backward: Backward) -> Gradients:
     table, sums, gradients = row_terms(backward, key_tiling.tokens_per_step(problem), with_sums=fast)
     for names in passes:
         if isinstance(problem.keys, PagedKeys):
-            gradients |= _page_gradients(backward, table, names)
+            gradients |= _page_gradients(target, backward, table, names)
         else:
-            made, sums = key_gradients(backward, table, backward.gradient_types(names), sums)
+            made, sums = _row_gradients(target, backward, table, names, sums)
             gradients |= made
     if sums is not None:
         gradients["q"] = sums.finish(problem)
@@ -35,11 +38,24 @@ def attention_gradients(target: Target, backward: Backward) -> Gradients:
     return gradients
 
 
-def _page_gradients(backward: Backward, table: TermTable, names: frozenset[str]) -> Gradients:
+def _row_gradients(
+    target: Target, backward: Backward, table: TermTable, names: frozenset[str], sums: QuerySums | None
+) -> tuple[Gradients, QuerySums | None]:
+    tiling, types = KeyTiling.choose(backward.problem).spread(target, backward.problem), backward.gradient_types(names)
+    if tiling.parts == 1:
+        return key_gradients(backward, table, tiling, types, sums)
+    part_types = {name: parts_type(types[name], tiling.parts) for name in types}
+    parts, sums = key_gradients(backward, table, tiling, part_types, sums)
+    return {name: sum_parts(parts[name], types[name]) for name in types}, sums
+
+
+def _page_gradients(target: Target, backward: Backward, table: TermTable, names: frozenset[str]) -> Gradients:
     """Requests add to float32 pages: all at once, or in their order if the bits must repeat."""
+    tiling = KeyTiling.choose(backward.problem)
+    tiling = tiling if backward.deterministic else tiling.spread(target, backward.problem)
 
     def add(request: Array | None, pages: Gradients) -> Gradients:
-        return key_gradients(backward, table, pages, None, None if request is None else request.reshape(1))[0]
+        return key_gradients(backward, table, tiling, pages, None, None if request is None else request.reshape(1))[0]
 
     types = backward.gradient_types(names)
     pages = {name: jnp.zeros(types[name].shape) for name in types}

@@ -22,7 +22,7 @@ from pallas_kernels.key_stream import allocate_rings, tile_loads
 from pallas_kernels.key_tiling import KeyTiling
 from pallas_kernels.keys import PagedKeys
 from pallas_kernels.launch import block_index, launch, warpgroup_index
-from pallas_kernels.problem import Attention, Request
+from pallas_kernels.problem import Request
 from pallas_kernels.query_sums import QuerySums
 from pallas_kernels.registers import F32, Fragment, keep_columns
 from pallas_kernels.ring import Ring
@@ -46,17 +46,26 @@ class Shared(NamedTuple):
 
 
 def key_gradients(
-    backward: Backward, table: TermTable, gradients: Any, sums: QuerySums | None, only: Array | None = None
+    backward: Backward,
+    table: TermTable,
+    tiling: KeyTiling,
+    gradients: Any,
+    sums: QuerySums | None,
+    only: Array | None = None,
 ) -> tuple[Gradients, QuerySums | None]:
-    """Writes `gradients`, or with pages adds to them, for all requests or `only` one. Adds to `sums` if given."""
-    problem, tiling = backward.problem, KeyTiling.choose(backward.problem)
+    """Writes `gradients`, or with pages adds to them, for all requests or `only` one. Adds to `sums` if given.
+
+    If the tiling has several parts, gradients that are not pages have a leading axis for them.
+    """
+    problem = backward.problem
     warpgroups, tokens, stages, dtype = tiling.warpgroups, tiling.tokens, tiling.stages, problem.q.dtype
-    blocks = tiling.schedule(problem).tasks // (1 if only is None else problem.queries.count)
+    blocks = tiling.parts * tiling.schedule(problem).tasks // (1 if only is None else problem.queries.count)
 
     def body(inputs: tuple[Backward, TermTable, Ref | None], outputs: Any, shared: Shared) -> None:
         backward, table, only = inputs
-        work = tiling.schedule(backward.problem).locate(block_index() + (0 if only is None else only[0] * blocks))
-        pl.when(work.exists)(lambda: _serve(backward, table, tiling, work, shared, *outputs))
+        task, part = split(block_index() + (0 if only is None else only[0] * blocks), tiling.parts)
+        work = tiling.schedule(backward.problem).locate(task)
+        pl.when(work.exists)(lambda: _serve(backward, table, tiling, work, part, shared, outputs))
 
     queries, d_out = (Tiles.allocate(stages, tokens, x.shape[-1], dtype) for x in (problem.q, backward.d_out))
     shared = Shared(
@@ -73,14 +82,15 @@ def key_gradients(
 
 
 def _serve(
-    backward: Backward, table: TermTable, tiling: KeyTiling, work: Work, shared: Shared, refs: Any, sums: Any
+    backward: Backward, table: TermTable, tiling: KeyTiling, work: Work, part: Array, shared: Shared, outputs: Any
 ) -> None:
-    problem, me = backward.problem, warpgroup_index()
+    problem, me, (refs, sums) = backward.problem, warpgroup_index(), outputs
     request = problem.request(work.request)
     first, end = request.seeing_tokens(work.first_token, work.first_token + tiling.warpgroups * ROWS)
     end_tile = divide_up(end, tiling.tokens)
     steps = jnp.where(first < end, end_tile - divide(first, tiling.tokens), 0) * problem.group
-    walk = _Walk(backward, table, tiling, shared, sums, request, work, end_tile - 1, steps, me)
+    steps = divide_up(steps - part, tiling.parts)
+    walk = _Walk(backward, table, tiling, shared, sums, request, work, part, end_tile - 1, steps, me)
 
     def run(gradients: dict[str, Ref]) -> Gradients:
         pl.when(steps > 0)(walk.start)
@@ -97,21 +107,9 @@ def _serve(
     gradients = pl.run_scoped(run, {name: plgpu.ACC((ROWS, panels[name] * PANEL), F32) for name in refs})
     for name, gradient in gradients.items():
         gradient = gradient * problem.scores.scale[0] if name == "k" else problem.scores.restore(gradient)
-        _write(problem, work, request, walk.first_key, refs[name], gradient)
+        walk.write(refs[name], gradient)
     if sums is not None:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-
-
-def _write(problem: Attention, work: Work, request: Request, first_key: Array, ref: Ref, gradient: Array) -> None:
-    tile, keys, (first, end) = Fragment(*gradient.shape), problem.keys, request.live_keys()
-    key = tile.row_numbers() + first_key
-    live = jnp.where((key >= first) & (key < end), key, -1)
-    if isinstance(keys, PagedKeys):  # requests may share a page
-        place = indexed.with_vector_indexing(keys, tile.row_layout).find(request.index, live)
-        indexed.store_rows(ref, keys.index(*place, work.head), gradient, tile, add=True)
-    else:
-        row = jnp.where(key < keys.segments.span(work.request), keys.segments.start(work.request) + key, -1)
-        indexed.store_rows(ref, (row, work.head), jnp.where(tile.per_row(live) >= 0, gradient, 0.0), tile)
 
 
 @dataclass(frozen=True)
@@ -125,6 +123,7 @@ class _Walk:
     sums: QuerySums | None
     request: Request
     work: Work
+    part: Array
     last_tile: Array
     steps: Array
     me: Array
@@ -177,9 +176,21 @@ class _Walk:
         plgpu.barrier_wait(self.shared.done)
         self._add_query_gradient(pl.run_scoped(multiply, plgpu.ACC(_SQUARE.shape, F32)), self.steps - 1)
 
+    def write(self, ref: Ref, gradient: Array) -> None:
+        tile, keys, work = Fragment(*gradient.shape), self.backward.problem.keys, self.work
+        key, (first, end) = tile.row_numbers() + self.first_key, self.request.live_keys()
+        live = jnp.where((key >= first) & (key < end), key, -1)
+        if isinstance(keys, PagedKeys):  # requests may share a page
+            place = indexed.with_vector_indexing(keys, tile.row_layout).find(self.request.index, live)
+            indexed.store_rows(ref, keys.index(*place, work.head), gradient, tile, add=True)
+        else:
+            row = jnp.where(key < keys.segments.span(work.request), keys.segments.start(work.request) + key, -1)
+            index = (row, work.head) if self.tiling.parts == 1 else (self.part, row, work.head)
+            indexed.store_rows(ref, index, jnp.where(tile.per_row(live) >= 0, gradient, 0.0), tile)
+
     def _locate(self, step: Int) -> tuple[Array, Array]:
         """Returns the step's first token and its head."""
-        tile, member = split(step, self.backward.problem.group)
+        tile, member = split(step * self.tiling.parts + self.part, self.backward.problem.group)
         return (self.last_tile - tile) * self.tiling.tokens, self.work.head * self.backward.problem.group + member
 
     def _fetch(self, step: Array) -> None:

@@ -1,8 +1,9 @@
 """The block sizes of the kernel for the gradients of k and v, by rules over shapes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pallas_kernels.keys import PagedKeys
+from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention
 from pallas_kernels.schedule import TileSchedule
 from pallas_kernels.segments import Segments
@@ -10,6 +11,8 @@ from pallas_kernels.tiles import ROWS, SHARED_BYTES, panels_for, tile_bytes
 from pallas_kernels.tiling import section_size
 
 _MOST_PANELS = 4  # of gradients that a warpgroup has registers for
+_BLOCKS_PER_MULTIPROCESSOR = 4
+_FEWEST_STEPS = 8  # of a part, to pay for loading its keys and storing its gradients
 
 
 def _panels(problem: Attention) -> tuple[int, int]:
@@ -36,6 +39,7 @@ def passes(problem: Attention, names: frozenset[str]) -> list[frozenset[str]]:
 class KeyTiling:
     warpgroups: int  # with 64 keys each
     tokens: int
+    parts: int = 1  # blocks that hold the same keys, and take the steps over their queries in turn
 
     stages = 2
 
@@ -46,6 +50,12 @@ class KeyTiling:
         # The interpreter cannot let two warpgroups add to one page, and pages need no exchange between them.
         alone = isinstance(problem.keys, PagedKeys) or 2 * keys + cls.stages * stage > SHARED_BYTES
         return cls(1 if alone else 2, tokens)
+
+    def spread(self, target: Target, problem: Attention) -> "KeyTiling":
+        """With enough parts to fill the chip, if there are few keys or few KV heads."""
+        wanted = _BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors // self.schedule(problem).tasks
+        steps = problem.queries.longest * problem.group // self.tokens
+        return replace(self, parts=max(1, min(wanted, steps // _FEWEST_STEPS)))
 
     def schedule(self, problem: Attention) -> TileSchedule:
         keys, count = problem.keys, problem.queries.count

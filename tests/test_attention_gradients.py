@@ -257,6 +257,21 @@ def test_more_tiles_than_the_chip_takes_at_once(backend, form, dim, deterministi
     check_gradients(batch, form, backend, causal=True, deterministic=deterministic)
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("form", "q_lens", "kv_lens", "heads", "dims", "options"),
+    [
+        ("dense", [250], [60], (19, 1), (16, 16), {"window": (None, 0), "q_offset": -180}),
+        ("packed", [700, 0, 1, 333], [900, 9, 130, 0], (14, 2), (128, 128), {"causal": True}),
+        ("dense", [3100, 70], [77, 5], (2, 2), (72, 40), {"deterministic": True}),
+        ("dense", [600], [600], (8, 1), (256, 256), {"causal": True}),
+        ("paged-packed", [500, 2], [600, 300], (8, 1), (128, 128), {"causal": True}),
+    ],
+)
+def test_few_keys_share_their_queries_among_blocks(backend, form, q_lens, kv_lens, heads, dims, options):
+    check_gradients(Batch.random(q_lens, kv_lens, heads=heads, dims=dims), form, backend, **options)
+
+
 @pytest.mark.hopper
 @pytest.mark.parametrize("backend_name", ["mosaic", "xla"])
 def test_deterministic_gradients_repeat_bit_for_bit(backend_name):
@@ -266,11 +281,14 @@ def test_deterministic_gradients_repeat_bit_for_bit(backend_name):
     def dense(q, k, v, slopes):
         return jattn.attention(q, k, v, alibi_slopes=slopes, **options)
 
+    def one_kv_head(q, k, v, _):
+        return jattn.attention(q, k[:, :, :1], v[:, :, :1], **options)
+
     def on_shared_pages(q, k, v, _):
         cache = jattn.PagedKVCache(*(x.reshape(-1, 16, 8, 128) for x in (k, v)))
         return jattn.paged_attention(q, cache, np.tile(np.arange(128), (4, 1)), [2048] * 4, **options)
 
-    for function, slopes in ((dense, None), (dense, jnp.full(8, 0.01)), (on_shared_pages, None)):
+    for function, slopes in ((dense, None), (dense, jnp.full(8, 0.01)), (one_kv_head, None), (on_shared_pages, None)):
         run = jax.jit(lambda d_out, *inputs, function=function: jax.vjp(function, *inputs)[1](d_out))
         first = run(d_out, q, k, v, slopes)
         for _ in range(30):
