@@ -14,9 +14,13 @@ JAX ?= $(if $(CUDA),$(OLDEST_JAX),$(NEWEST_JAX))
 comma := ,
 # PyPI's torch brings CUDA 13's libraries, which overwrite CUDA 12's. Without it, its tests are skipped.
 TEST_EXTRAS := dev$(if $(filter cuda12,$(CUDA)),,$(comma)torch)
-VENV = $(or $(PYTHON),$(error jattn needs Python 3.12 or newer: pass PYTHON=/path/to/python)) -m venv $(@D)
-INSTALL = $(@D)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt
+VENV = $(or $(PYTHON),$(error jattn needs Python 3.12 or newer: pass PYTHON=/path/to/python)) -m venv $(@D) \
+	&& $(@D)/bin/python -m pip install --quiet --constraint constraints.txt uv
+INSTALL = $(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --constraint constraints.txt
 PYTEST := -m pytest --quiet --numprocesses auto --maxprocesses 12 --dist worksteal
+
+# Without bytecode, every test process compiles JAX and torch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint contract offline generate bench
 .NOTPARALLEL:
