@@ -12,7 +12,7 @@ from pallas_kernels.tiling import section_size
 
 _MOST_PANELS = 4  # of gradients that a warpgroup has registers for
 _BLOCKS_PER_MULTIPROCESSOR = 4
-_FEWEST_STEPS = 8  # of a part, to pay for loading its keys and storing its gradients
+_MOST_PARTS = 32  # over all requests and KV heads: a batch of short sequences has too little work to share
 
 
 def _panels(problem: Attention) -> tuple[int, int]:
@@ -52,10 +52,15 @@ class KeyTiling:
         return cls(1 if alone else 2, tokens)
 
     def spread(self, target: Target, problem: Attention) -> "KeyTiling":
-        """With enough parts to fill the chip, if there are few keys or few KV heads."""
-        wanted = _BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors // self.schedule(problem).tasks
-        steps = problem.queries.longest * problem.group // self.tokens
-        return replace(self, parts=max(1, min(wanted, steps // _FEWEST_STEPS)))
+        """With enough parts to fill the chip, if there are few keys or few KV heads.
+
+        Parts take memory. No limit here rises when all lengths grow alike, so that memory stays linear in them.
+        """
+        schedule = self.schedule(problem)
+        wanted = _BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors // schedule.tasks
+        queries_per_key = problem.queries.rows * problem.group // schedule.segments.rows
+        allowed = _MOST_PARTS // (problem.queries.count * problem.keys.heads)
+        return replace(self, parts=max(1, min(wanted, queries_per_key, allowed)))
 
     def schedule(self, problem: Attention) -> TileSchedule:
         keys, count = problem.keys, problem.queries.count

@@ -262,6 +262,7 @@ def test_more_tiles_than_the_chip_takes_at_once(backend, form, dim, deterministi
     ("form", "q_lens", "kv_lens", "heads", "dims", "options"),
     [
         ("dense", [250], [60], (19, 1), (16, 16), {"window": (None, 0), "q_offset": -180}),
+        ("dense", [40], [3], (1, 1), (64, 64), {}),
         ("packed", [700, 0, 1, 333], [900, 9, 130, 0], (14, 2), (128, 128), {"causal": True}),
         ("dense", [3100, 70], [77, 5], (2, 2), (72, 40), {"deterministic": True}),
         ("dense", [600], [600], (8, 1), (256, 256), {"causal": True}),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import jattn
-from benchmarks.workloads import WORKLOADS, Training
+from benchmarks.workloads import WORKLOADS
 from jattn import _backend
 
 from offline import array, lower, mesh
@@ -17,6 +17,8 @@ from offline import array, lower, mesh
 pytestmark = pytest.mark.offline
 
 INTS, FLOATS = functools.partial(array, dtype=jnp.int32), functools.partial(array, dtype=jnp.float32)
+# In arrays of q's size: its own gradient, and with one KV head the parts of k's and v's.
+FLOAT32_SUMS = {"F1b": 1, "F2b": 1, "F3b": 1, "F4b": 1, "F5b": 2}
 
 
 @pytest.fixture
@@ -56,8 +58,17 @@ def test_the_benchmark_is_lean_and_has_no_copies_or_large_temporaries(build, nam
     assert_lean(report)
     assert_only_kernels(compiled)
     memory = compiled.memory_analysis()
-    assert memory.temp_size_in_bytes < (0.5 if isinstance(workload, Training) else 0.1) * workload.bytes
+    assert memory.temp_size_in_bytes < FLOAT32_SUMS.get(name, 0) * inputs[0].size * 4 + 0.1 * workload.bytes
     assert memory.alias_size_in_bytes == sum(inputs[i].size * 4 for i in workload.donated)
+
+
+def test_the_parts_of_few_keys_keep_memory_linear_in_length():
+    def d_v(q, k):
+        return jax.vjp(lambda v: jattn.attention(q, k, v, backend="mosaic"), k)[1](q)
+
+    programs = (lower(d_v, array(1, length, 8, 64), array(1, length, 1, 64)).compile() for length in (128, 1280))
+    short, long = (program.memory_analysis().temp_size_in_bytes for program in programs)
+    assert long <= 11 * short
 
 
 def serve(cache, q, k, table, lengths, offsets, **options):
