@@ -61,6 +61,8 @@ def backend(request):
         return
     from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import reset_gpu_interpret_mode_state
 
+    jax.config.update("jax_disable_most_optimizations", True)  # the interpreter's programs are large, and run once
     with plgpu.force_gpu_interpret_mode():
         yield "mosaic"
+    jax.config.update("jax_disable_most_optimizations", False)
     reset_gpu_interpret_mode_state()  # a kernel that raised would leave its memory to the next test
