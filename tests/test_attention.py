@@ -126,7 +126,7 @@ def test_head_dims_with_signal_in_the_last_columns(backend, dims):
     batch.check("packed", backend, causal=True, scale=0.5)
 
 
-@pytest.mark.parametrize("ratio", [3, 16, COMPILED(7), *map(KERNELS, (5, 8, 12, 71))])
+@pytest.mark.parametrize("ratio", [3, *map(COMPILED, (7, 16)), *map(KERNELS, (5, 8, 12, 71))])
 @pytest.mark.parametrize("form", ["dense", "paged"])
 def test_head_ratios(backend, ratio, form):
     batch = Batch.random([2], [20], heads=(2 * ratio, 2), dims=(16, 16))

@@ -28,7 +28,7 @@ from batches import (
 @pytest.mark.parametrize(
     ("form", "page_size", "layout"),
     [
-        ("paged", 16, "NHD"),
+        COMPILED("paged", 16, "NHD"),
         ("paged-packed", 64, "HND"),
         ("paged-packed", 12, "NHD"),
         *(
