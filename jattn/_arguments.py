@@ -76,7 +76,7 @@ def flags(name: str, value: Values, shape: Shape) -> Any:
     """Booleans or 0/1 values, as an int32 array."""
     array = _array(name, value)
     require_shape(name, array, shape)
-    return array if array.dtype == np.int32 else (array != 0).astype(np.int32)
+    return (array if array.dtype in (np.int32, np.bool_) else array != 0).astype(np.int32)
 
 
 def switch(name: str, value: Any) -> bool:

@@ -8,7 +8,7 @@ import jax
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, primitives
 from jax.interpreters import ad, batching, mlir
 
 
@@ -18,6 +18,10 @@ def name_output(out: Array) -> Array:
 
 def name_lse(lse: Any) -> Any:
     return checkpoint_name(lse, "jattn_lse")
+
+
+def name_states(states: Array) -> Array:
+    return checkpoint_name(states, "jattn_states")
 
 
 @jax.tree_util.register_static
@@ -92,3 +96,5 @@ _tangent_p.def_abstract_eval(lambda x: x)
 mlir.register_lowering(_tangent_p, _refuse_forward_mode)
 batching.primitive_batchers[_tangent_p] = _refuse_forward_mode
 ad.deflinear2(_tangent_p, lambda cotangent, _: [cotangent])
+
+IDENTITIES = frozenset({_guard_p, primitives.name_p})

@@ -140,7 +140,7 @@ def _append(keys: PagedKeys, k: Array, v: Array, tokens: Segments, backend: Back
     run, types = functools.partial(_backend.run, backend=backend, traits=traits), (like(keys.k), like(keys.v))
 
     def write(operands: Any) -> tuple[Array, Array]:
-        return run("append", operands, types)
+        return run("append", operands, (operands[0].k, operands[0].v))
 
     def save(operands: Any) -> Any:
         """Keeping the old pages would cost a copy of them."""
@@ -149,7 +149,7 @@ def _append(keys: PagedKeys, k: Array, v: Array, tokens: Segments, backend: Back
     def pull_back(kept: tuple[PagedKeys, Segments], cotangents: Any, wanted: Any) -> Any:
         d_k, d_v = (jnp.zeros_like(x) if d is None else d for x, d in zip(types, cotangents, strict=True))
         keys, tokens = replace(kept[0], k=d_k, v=d_v), kept[1]
-        (d_k, d_v), new = run("extract", (keys, tokens), (types, row_types(keys, tokens)))
+        (d_k, d_v), new = run("extract", (keys, tokens), ((d_k, d_v), row_types(keys, tokens)))
         return replace(_autodiff.no_gradients(keys), k=d_k, v=d_v), *new, None
 
     operands = keys, arguments.flatten_tokens(k), arguments.flatten_tokens(v), tokens

@@ -1,20 +1,53 @@
 """Gathers and scatters in which an index out of range is padding. JAX's own wrap negative ones."""
 
+from dataclasses import replace
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels import strided
+from pallas_kernels.keys import PagedKeys
+from pallas_kernels.strided import Strided
 
-def take(array: Array, index: Any) -> Array:
+
+def take(array: Any, index: Any) -> Array:
     """array[index], with zeros for indices out of range, negative ones too."""
+    if isinstance(array, Strided):
+        return take(array.base, _in_base(array, index))
     return array.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
-def put(array: Array, index: Any, value: Array) -> Array:
+def put(array: Any, index: Any, value: Array) -> Any:
     """array[index] = value, dropping indices out of range, negative ones too."""
+    if isinstance(array, Strided):
+        return replace(array, base=put(array.base, _in_base(array, index), value))
     return array.at[index].set(value.astype(array.dtype), mode="drop", wrap_negative_indices=False)
 
 
 def add(array: Array, index: Any, value: Array) -> Array:
     """Like `put`, for array[index] += value."""
     return array.at[index].add(value, mode="drop", wrap_negative_indices=False)
+
+
+def dense_but_pages[Tree](tree: Tree) -> Tree:
+    """Plain arrays in place of views, except for a cache's pages, which only `take` and `put` touch."""
+
+    def convert(node: Any) -> Any:
+        if isinstance(node, PagedKeys):
+            return replace(strided.dense(replace(node, k=None, v=None)), k=node.k, v=node.v)
+        return strided.dense(node)
+
+    return jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, PagedKeys))
+
+
+def _in_base(array: Strided, index: Any) -> tuple[Any, ...]:
+    """For a view with whole rows, and an index of arrays and full slices that starts with an array."""
+    assert array.view.has_whole_rows
+    index = index if isinstance(index, tuple) else (index,)
+    index += (slice(None),) * (len(array.shape) - 1 - len(index))
+    sliced = [axis for axis, i in enumerate(index) if isinstance(i, slice)]
+    ranges = dict(zip(sliced, jnp.ix_(*(jnp.arange(array.shape[axis]) for axis in sliced)), strict=True))
+    spelled = [ranges[axis] if axis in ranges else i[..., *[None] * len(sliced)] for axis, i in enumerate(index)]
+    return tuple(array.locate([*spelled, 0])[:-1])

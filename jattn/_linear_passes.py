@@ -27,14 +27,14 @@ def advance(problem: Recurrence, pool: Array | None, backend: BackendName | None
     run, state_type = functools.partial(_backend.run, backend=backend, traits=traits), _state_type(problem, pool)
 
     def forward(operands: Operands) -> tuple[Array, Array]:
-        out, states = run("linear", operands, (problem.out_type(), state_type))
+        out, states = run("linear", operands, (problem.out_type(), state_type if pool is None else operands[1]))
         return out, states
 
     def save(operands: Operands) -> tuple[Any, Recurrence]:
         """Of a pool it keeps the requests' own states, so that the pool is still updated in place."""
         kept, pool = operands
         if pool is not None:
-            kept = replace(kept, initial=take(pool, _sequences(kept, pool).source))
+            kept = replace(kept, initial=_autodiff.name_states(take(pool, _sequences(kept, pool).source)))
         out, states = forward(operands)
         return (_autodiff.name_output(out), states), kept
 

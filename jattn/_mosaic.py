@@ -22,6 +22,7 @@ from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention, Results
 from pallas_kernels.recurrence import Recurrence
 from pallas_kernels.segments import Segments
+from pallas_kernels.strided import dense
 
 _MAX_HEAD_DIM = 256
 _ALIGNMENT = 8  # TMA needs rows that are multiples of 16 bytes
@@ -100,4 +101,4 @@ def _aligned_recurrence(problem: Recurrence) -> Recurrence:
 
 def _aligned(array: Array) -> Array:
     missing = -array.shape[-1] % _ALIGNMENT
-    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)]) if missing else array
+    return jnp.pad(dense(array), [(0, 0)] * (len(array.shape) - 1) + [(0, missing)]) if missing else array

@@ -22,6 +22,7 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 from pallas_kernels import jax_private
 from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.registers import Fragment
+from pallas_kernels.strided import Strided
 
 # JAX 0.11 takes every ref as written, and allows that. Later releases refuse it for an input.
 _READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
@@ -34,6 +35,8 @@ def gather(ref: Ref, index: Sequence[Int], layout: Any, *, runs: bool = False) -
     Booleans come as bytes.
     """
     shape, indices = _broadcast(index, layout)
+    if isinstance(ref, Strided):
+        return gather(ref.base, _in_base(ref, index, shape), layout, runs=runs and ref.view.has_whole_rows)
     if jax_private.interpreting():
         return ref[...].at[tuple(indices)].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
@@ -64,7 +67,10 @@ def scatter(
     ref: Ref, index: Sequence[Int], value: Array, layout: Any, *, runs: bool = False, add: bool = False
 ) -> None:
     """Does ref[index] = value, rounded to the ref's type, or an atomic float32 `add`. The rest is as in `gather`."""
-    _, indices = _broadcast(index, layout)
+    shape, indices = _broadcast(index, layout)
+    if isinstance(ref, Strided):
+        runs &= ref.view.has_whole_rows
+        return scatter(ref.base, _in_base(ref, index, shape), value, layout, runs=runs, add=add)
     value = plgpu.layout_cast(value.astype(ref.dtype), layout)
     if jax_private.interpreting():
         return _interpret_scatter(ref, indices, value, add)
@@ -111,6 +117,10 @@ class _VectorIndexed:
     def __getitem__(self, index: Any) -> Array:
         index = index if isinstance(index, tuple) else (index,)
         return gather(self.ref, index, self.layout) if any(map(jnp.ndim, index)) else self.ref[index]
+
+
+def _in_base(ref: Strided, index: Sequence[Int], shape: tuple[int, ...]) -> list[Array]:
+    return [jnp.broadcast_to(i, shape) for i in ref.locate(index)]
 
 
 def _elements(index: tuple[Any, ...], tile: Fragment, first_column: Int) -> list[Any]:

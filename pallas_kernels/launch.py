@@ -1,6 +1,5 @@
 """The one way to launch a kernel."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import indexed, intrinsics, primitive
+from pallas_kernels import indexed, intrinsics, primitive, strided
 from pallas_kernels.aliases import Ref
 from pallas_kernels.registers import Fragment
 from pallas_kernels.segments import Segments, trust_offsets
@@ -37,6 +36,7 @@ def launch(
     """Runs `body(inputs, outputs, scratch)` on pytrees of refs, and returns the outputs.
 
     An output given as a `ShapeDtypeStruct` starts uninitialised. One given as an array is updated in place.
+    Those, and inputs, may be `Strided`, for a body that uses `indexed`, `Tiles` and single elements.
     With `manual_barriers`, the body orders its own warps' use of shared memory, by `plgpu.commit_smem`,
     and does not reduce across warps. Packed `Segments` among the inputs arrive with their offsets checked.
     """
@@ -53,12 +53,12 @@ def launch(
 
     def run(_: primitive.Target, operands: Any) -> Any:
         leaves, input_tree = jax.tree.flatten(operands[0])
-        in_place = {i: jax.new_ref(x) for i, x in operands[1].items()}
+        in_place = {i: jax.new_ref(x) for i, x in strided.bases(operands[1]).items()}
 
         def kernel(*refs: Ref) -> None:
             written = in_place | dict(zip(fresh, refs[len(leaves) : -1], strict=True))
-            read = trust_offsets(jax.tree.unflatten(input_tree, refs[: len(leaves)]), _first_bad_offset)
-            body(read, in_order(written), refs[-1])
+            read = jax.tree.unflatten(input_tree, strided.rebased(leaves, list(refs[: len(leaves)])))
+            body(trust_offsets(read, _first_bad_offset), in_order(written), refs[-1])
 
         made = plgpu.kernel(
             kernel,
@@ -70,14 +70,16 @@ def launch(
             thread_name="warpgroup",
             kernel_name=name,
             compiler_params=params,
-        )(*leaves)
+        )(*strided.bases(leaves))
         return in_order({i: jax.freeze(ref) for i, ref in in_place.items()} | dict(zip(fresh, made, strict=True)))
 
     def in_order(by_index: dict[int, Any]) -> Any:
-        return jax.tree.unflatten(tree, [by_index[i] for i in range(len(results))])
+        return jax.tree.unflatten(tree, strided.rebased(results, [by_index[i] for i in range(len(results))]))
 
-    # In a loop, XLA fuses slices of operands and results into a custom call, and then forgets that it works in place.
-    isolate = functools.partial(jax.tree.map, lax.optimization_barrier if updated else lambda x: x)
+    def isolate(tree: Any) -> Any:
+        """In a loop, XLA fuses slices into a custom call, and then forgets that it works in place."""
+        return strided.rebased(tree, jax.tree.map(lax.optimization_barrier, strided.bases(tree))) if updated else tree
+
     return isolate(primitive.call(name, run, isolate((inputs, updated)), outputs))
 
 

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from pallas_kernels import jax_private
+from pallas_kernels import jax_private, strided
 
 
 @dataclass(frozen=True)
@@ -45,17 +45,30 @@ INTERPRETER = Target("cuda", "the interpreter", "9.0", multiprocessors=4)
 
 
 def call[In, Out](name: str, function: Callable[[Target, In], Out], operands: In, result_types: Any) -> Out:
-    """Returns `function(target, operands)`, a pytree with the shapes and types of `result_types`."""
+    """Returns `function(target, operands)`, a pytree with the shapes and types of `result_types`.
+
+    An operand that stands among `result_types` is one that the function updates. Operands may be `Strided`.
+    """
     if jax_private.interpreting():  # its callbacks are ordered effects, which cannot hide behind a primitive
         return function(INTERPRETER, operands)
     leaves, operand_tree = jax.tree.flatten(operands)
     results, result_tree = jax.tree.flatten(result_types)
+    views = strided.rebased(leaves, [0] * len(leaves))  # without the arrays, which `flat` would keep alive
 
     def flat(target: Target, *leaves: Array) -> list[Array]:
-        return jax.tree.leaves(function(target, jax.tree.unflatten(operand_tree, leaves)))
+        operands = jax.tree.unflatten(operand_tree, strided.rebased(views, list(leaves)))
+        return jax.tree.leaves(strided.bases(function(target, operands)))
 
-    types = tuple((result.shape, result.dtype) for result in results)
-    return jax.tree.unflatten(result_tree, call_p.bind(*leaves, name=name, function=flat, types=types))
+    types = tuple((result.shape, result.dtype) for result in strided.bases(results))
+    updates = tuple(next((i for i, x in enumerate(leaves) if x is result), None) for result in results)
+    made = call_p.bind(*strided.bases(leaves), name=name, function=flat, types=types, updates=updates)
+    return jax.tree.unflatten(result_tree, strided.rebased(results, list(made)))
+
+
+def call_again(operands: list[Any], *, name: str, function: Any, types: Any, updates: Any) -> list[Any]:
+    """Repeats a traced `call` on operands of the same shapes, of which some are now `Strided`."""
+    results = [jax.ShapeDtypeStruct(*new) if i is None else operands[i] for new, i in zip(types, updates, strict=True)]
+    return call(name, lambda target, operands: strided.rebased(results, function(target, *operands)), operands, results)
 
 
 def _run_eagerly(*operands: Array, **params: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Runs every test that takes `backend` on each way of running an op that this machine has."""
+"""Runs every test that takes `backend`, or for torch `place`, on each way of running an op that this machine has."""
 
 import gc
 import os
@@ -19,7 +19,7 @@ import jax
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-pytest.register_assert_rewrite("oracle", "batches", "gradients", "recurrences")
+pytest.register_assert_rewrite("oracle", "batches", "gradients", "recurrences", "tensors", "places")
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -37,14 +37,16 @@ INTERPRETER = jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 12,
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         metafunc.parametrize("backend", ["xla"] + ["interpreter"] * INTERPRETER + ["mosaic"] * HOPPER, indirect=True)
+    if "place" in metafunc.fixturenames:
+        metafunc.parametrize("place", ["direct", "dlpack"] if HOPPER else ["cpu"], indirect=True)
 
 
 def pytest_collection_modifyitems(items):
     def left_out(item):
-        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        params = item.callspec.params if hasattr(item, "callspec") else {}
         if item.get_closest_marker("kernels"):
-            return backend != "mosaic"
-        return backend == "interpreter" and item.get_closest_marker("compiled")
+            return params.get("backend") != "mosaic" and params.get("place") not in ("direct", "dlpack")
+        return params.get("backend") == "interpreter" and item.get_closest_marker("compiled")
 
     items[:] = [item for item in items if not left_out(item)]
 
@@ -66,3 +68,19 @@ def backend(request):
         yield "mosaic"
     jax.config.update("jax_disable_most_optimizations", False)
     reset_gpu_interpret_mode_state()  # a kernel that raised would leave its memory to the next test
+
+
+@pytest.fixture
+def place(request, monkeypatch):
+    from places import Place
+
+    with Place(request.param, monkeypatch) as place:
+        yield place
+
+
+@pytest.fixture
+def deterministic_algorithms():
+    import torch
+
+    yield torch.use_deterministic_algorithms
+    torch.use_deterministic_algorithms(False)

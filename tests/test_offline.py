@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import pytest
 
 import jattn
-from benchmarks.workloads import WORKLOADS
-from jattn import _backend
+from benchmarks.workloads import WORKLOADS, with_gradients
+from jattn import _backend, _rewrite
+from pallas_kernels.strided import View
 
 from offline import array, lower, mesh
 
@@ -201,3 +202,16 @@ def test_an_a100_merges_with_xla_and_refuses_the_kernels():
 def test_a_named_backend_lowers_for_a_platform_that_is_not_attached():
     traced = jax.jit(functools.partial(jattn.attention, backend="mosaic")).trace(*[array(1, 64, 1, 64)] * 3)
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_views_cost_no_copy_and_no_register(build):
+    """q is a slice of a fused projection, and k and v are [batch, heads, length, dim]."""
+    fused, transposed = (4, 2048, 32, 128), (4, 2048, 8, 128)
+    views = [View.of(fused, (2048 * 6144, 6144, 128, 1), 0, 2**26)[0]]
+    views += [View.of(transposed, (2048 * 1024, 128, 2048 * 128, 1), 0, 2**23)[0]] * 2
+    train = functools.partial(with_gradients, functools.partial(jattn.attention, causal=True), (0, 1, 2))
+    program = jax.make_jaxpr(train)(array(*fused), array(*transposed), array(*transposed), array(*fused))
+    function = _rewrite.on_views(program, [*views, None], {}, single_op=True)
+    compiled, report = build(function, *(array(*view.base) for view in views), array(*fused))
+    assert_lean(report)
+    assert_only_kernels(compiled)

@@ -5,19 +5,20 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jattn._indexing import put, take
+from jattn._indexing import dense_but_pages, put, take
 from pallas_kernels.keys import PagedKeys
 from pallas_kernels.primitive import Target
 from pallas_kernels.segments import Segments, with_trusted_offsets
 
 
 def append(_: Target, keys: PagedKeys, k: Array, v: Array, tokens: Segments) -> tuple[Array, Array]:
+    keys, k, v, tokens = dense_but_pages((keys, k, v, tokens))
     index = _index(keys, tokens)
     return put(keys.k, index, k), put(keys.v, index, v)
 
 
 def extract(_: Target, keys: PagedKeys, tokens: Segments) -> tuple[Any, Any]:
-    index, pages = _index(keys, tokens), (keys.k, keys.v)
+    index, pages = _index(*dense_but_pages((keys, tokens))), (keys.k, keys.v)
     return tuple(put(x, index, jnp.zeros(())) for x in pages), tuple(take(x, index) for x in pages)
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jattn._indexing import put, take
+from jattn._indexing import dense_but_pages, put, take
 from jattn._xla._blocks import careful_product
 from jattn._xla._query_tile import Blocking, QueryTile
 from pallas_kernels.primitive import Target
@@ -14,7 +14,7 @@ from pallas_kernels.segments import with_trusted_offsets
 
 
 def attention(target: Target, problem: Attention) -> Results:
-    problem, types = with_trusted_offsets(problem), problem.result_types()
+    problem, types = with_trusted_offsets(dense_but_pages(problem)), problem.result_types()
     blocking = Blocking.choose(target, problem)
 
     def advance(round_: Array, results: Results) -> Results:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jattn._indexing import add, put, take
+from jattn._indexing import add, dense_but_pages, put, take
 from jattn._xla._blocks import careful_product, product
 from jattn._xla._query_tile import Blocking, KeyTile, QueryTile
 from pallas_kernels.backward import PAIR_SUMS, ROW_SUMS, Backward, Gradients, RowTerms, Softmax
@@ -18,7 +18,7 @@ type Shares = dict[str, tuple[Any, Array]]
 
 
 def attention_gradients(target: Target, backward: Backward) -> Gradients:
-    backward = with_trusted_offsets(backward)
+    backward = with_trusted_offsets(dense_but_pages(backward))
     problem, types = backward.problem, backward.gradient_types(backward.wanted)
     blocking = Blocking.choose(target, problem)
     if backward.deterministic:  # a GPU adds colliding shares in any order

@@ -13,6 +13,7 @@ from pallas_kernels.integers import clamp, divide_up
 from pallas_kernels.primitive import Target
 from pallas_kernels.recurrence import Recurrence
 from pallas_kernels.segments import with_trusted_offsets
+from pallas_kernels.strided import bases, dense, rebased
 
 _MOST_TOKENS = 64
 
@@ -20,7 +21,7 @@ type Results = tuple[Array, Any]
 
 
 def linear(target: Target, problem: Recurrence, pool: Array | None) -> Results:
-    problem = with_trusted_offsets(problem)
+    problem = with_trusted_offsets(dense(problem))
     states = jax.tree.map(jnp.zeros_like, problem.final_type()) if pool is None else pool
     count, size = problem.tokens.count, tokens_per_block(problem.tokens, _MOST_TOKENS)
     shape = problem.heads, problem.k.shape[-1], problem.v.shape[-1]
@@ -48,7 +49,9 @@ def linear(target: Target, problem: Recurrence, pool: Array | None) -> Results:
         slots = jnp.where((sequence.length > 0) | (pool is None), sequence.slot, -1)
         return out, None if states is None else put(states, slots, oriented(state))
 
-    return lax.fori_loop(0, -(-count // width), serve, (jnp.zeros_like(problem.out_type()), states))
+    start = jnp.zeros_like(problem.out_type()), states
+    made = lax.fori_loop(0, -(-count // width), lambda i, x: bases(serve(i, rebased(start, x))), bases(start))
+    return rebased(start, made)
 
 
 def scan(target: Target, problem: Recurrence) -> Results:
@@ -57,6 +60,7 @@ def scan(target: Target, problem: Recurrence) -> Results:
 
 def decay_gradient(target: Target, problem: Recurrence, d_out: Array, d_final: Array | None) -> Array:
     """Heads do not mix, so one pass in forward mode gives the derivatives of all, and stores no states."""
+    problem, d_out, d_final = dense((problem, d_out, d_final))
     wide, tokens = replace(problem, q=problem.q.astype(jnp.float32)), with_trusted_offsets(problem.tokens)
     _, (out, final) = jax.jvp(
         lambda decay: scan(target, replace(wide, decay=decay)), (problem.decay,), (jnp.ones_like(problem.decay),)

@@ -9,12 +9,13 @@ from jax import Array, lax
 from pallas_kernels.merge import Merged, Parts
 from pallas_kernels.merge_gradients import MergeBackward, Totals
 from pallas_kernels.primitive import Target
+from pallas_kernels.strided import dense
 
 _UNROLLED_PARTS = 8
 
 
 def merge(_: Target, parts: Parts) -> tuple[Array, Array]:
-    rows, dim = parts.result_types()[0].shape
+    parts, (rows, dim) = dense(parts), parts.result_types()[0].shape
     merged = Merged(jnp.zeros((rows, dim)), jnp.full(rows, -jnp.inf), jnp.zeros(rows))
     if parts.is_stacked and len(parts.outs) > _UNROLLED_PARTS:
         merged, _rest = lax.scan(
@@ -27,6 +28,7 @@ def merge(_: Target, parts: Parts) -> tuple[Array, Array]:
 
 
 def merge_gradients(_: Target, backward: MergeBackward) -> Parts:
+    backward = dense(backward)
     parts, d_out = backward.parts, backward.d_out.astype(jnp.float32)
     lses = jnp.asarray(parts.lses)
     dots = jnp.asarray(jax.tree.map(lambda out: (out.astype(jnp.float32) * d_out).sum(axis=-1), parts.outs))

@@ -1,0 +1,192 @@
+"""What a call from PyTorch costs: host time beside torch's SDPA, device time beside JAX's, and memory."""
+
+import argparse
+import functools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import torch
+
+import torch_bridge
+from benchmarks import timing
+from benchmarks.workloads import WORKLOADS, Softmax, Training
+
+type Call = Callable[[], Any]
+
+ROUTES = {"direct": True, "DLPack": False}
+_LAYOUTS: dict[str, Callable[..., Any]] = {
+    "fused": lambda *qkv: torch.cat(qkv, 2).split([x.shape[2] for x in qkv], 2),
+    "transposed": lambda *qkv: [x.transpose(1, 2).contiguous().transpose(1, 2) for x in qkv],
+}
+
+
+def host_microseconds(call: Call) -> float:
+    """The median over 30 bursts of 20 calls. A burst is short enough for every queue, so the host never waits."""
+    bursts = []
+    for _ in range(33):
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        for _ in range(20):
+            call()
+        bursts.append((time.perf_counter() - started) / 20 * 1e6)
+    return statistics.median(bursts[3:])
+
+
+def small_calls() -> tuple[dict[str, Call], dict[str, Call]]:
+    """Ours, and SDPA's under the same names."""
+    normal = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+    q, k, v = (normal(1, 128, heads, 128) for heads in (32, 8, 8))
+    fused, leaves = _LAYOUTS["fused"](q, k, v), [x.clone().requires_grad_() for x in (q, k, v)]
+    cache, step = torch_bridge.PagedKVCache(normal(64, 16, 8, 128), normal(64, 16, 8, 128)), normal(4, 1, 32, 128)
+    table = torch.arange(64, dtype=torch.int32, device="cuda").view(4, 16)
+    lengths, new, pool = torch.full_like(table[:, 0], 256), normal(4, 1, 8, 128), normal(4, 8, 128, 128).float()
+    slots, decay = table[0, :4], torch.ones(8, device="cuda")
+    attend = functools.partial(torch_bridge.attention, causal=True)
+    sdpa = functools.partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+
+    def softmax_calls(function: Callable[..., Any], arrange: Callable[[Any], Any]) -> dict[str, Call]:
+        plain, views, trained, (d_out,) = (list(map(arrange, x)) for x in ((q, k, v), fused, leaves, [q]))
+        return {
+            "attention": lambda: function(*plain),
+            "attention, fused views": lambda: function(*views),
+            "attention, requiring grad": lambda: function(*trained),
+            "attention and its backward": lambda: torch.autograd.grad(function(*trained), trained, d_out),
+        }
+
+    odd = [x[:, :100].contiguous() for x in (q, k, v)]
+    for length in (98, 99):
+        torch_bridge.attention(*(x[:, :length].contiguous() for x in odd))
+    ours = softmax_calls(attend, lambda x: x) | {
+        "paged decode": lambda: torch_bridge.paged_attention(step, cache, table, lengths),
+        "append": lambda: torch_bridge.append_kv(cache, new, new, table, lengths),
+        "linear step": lambda: torch_bridge.segmented_linear_attention(step, new, new, decay, pool, slots),
+        "attention, padded to a bucket": lambda: torch_bridge.attention(*odd),
+    }
+    return ours, softmax_calls(sdpa, lambda x: x.transpose(1, 2))
+
+
+def measure_host() -> dict[str, dict[str, float]]:
+    (ours, sdpa), results = small_calls(), dict[str, dict[str, float]]()
+    for name, call in ours.items():
+        for route, direct in ROUTES.items():
+            with torch_bridge.configure(direct_launch=direct):
+                results.setdefault(name, {})[route] = host_microseconds(call)
+        results[name] |= {"SDPA": host_microseconds(sdpa[name])} if name in sdpa else {}
+    return results
+
+
+def from_torch(workload: Any, tensors: list[Any], *, direct: bool) -> Any:
+    with torch_bridge.configure(strict=True, direct_launch=direct):
+        if isinstance(workload, Softmax) and workload.page_size:
+            return [torch_bridge.paged_attention(tensors[0], torch_bridge.PagedKVCache(*tensors[1:3]), *tensors[4:])]
+        qkv = [x.detach().requires_grad_(isinstance(workload, Training)) for x in tensors[:3]]
+        out = torch_bridge.attention(*qkv, causal=True)
+        return [out.detach(), *(torch.autograd.grad(out, qkv, tensors[-1]) if out.requires_grad else ())]
+
+
+def paced_microseconds(call: Call) -> float:
+    """Wall time per call of 20 in a row. Unlike device time, it includes the gaps between kernels."""
+    time.sleep(0.2)
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    for _ in range(20):
+        result = call()
+    jax.block_until_ready(result)
+    torch.cuda.synchronize()
+    return (time.perf_counter() - started) / 20 * 1e6
+
+
+def measure_device(timer: Callable[[Call], float], calls: dict[str, Call]) -> dict[str, float]:
+    """The median of three rounds, in which the callers take turns."""
+    rounds = [{caller: timer(call) for caller, call in calls.items()} for _ in range(3)]
+    return {caller: statistics.median(one[caller] for one in rounds) for caller in calls}
+
+
+def checked_calls(name: str) -> dict[str, Call]:
+    workload = WORKLOADS[name]
+    inputs = workload.inputs()
+    tensors = list(map(torch_bridge.to_torch, inputs))
+    calls: dict[str, Call] = {"JAX": functools.partial(jax.jit(workload.call), *inputs)}
+    calls |= {route: functools.partial(from_torch, workload, tensors, direct=x) for route, x in ROUTES.items()}
+    for layout, arrange in _LAYOUTS.items() if name.startswith("F") else ():
+        calls[layout] = functools.partial(from_torch, workload, [*arrange(*tensors[:3]), *tensors[3:]], direct=True)
+    expected = [torch_bridge.to_torch(x).float() for x in jax.tree.leaves(calls["JAX"]())]
+    for caller in list(calls)[1:]:
+        for got, want in zip(calls[caller](), expected, strict=True):
+            if not (got - want).norm() < 1e-3 * want.norm():
+                raise ArithmeticError(f"{name} by {caller} differs from its result in JAX")
+    return calls
+
+
+def measure_growth() -> dict[str, dict[str, float]]:
+    """In KiB, over 10,000 calls of each pass that follow 1,000."""
+    call, results = small_calls()[0]["attention and its backward"], {}
+
+    def use(calls: int) -> dict[str, int]:
+        for _ in range(calls):
+            call()
+        torch.cuda.synchronize()
+        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        in_jax = jax.devices()[0].memory_stats()["bytes_in_use"]
+        return {"torch": torch.cuda.memory_allocated(), "JAX": in_jax, "host": resident}
+
+    for route, direct in ROUTES.items():
+        with torch_bridge.configure(direct_launch=direct):
+            before, after = use(1000), use(10_000)
+        results[route] = {kind: (after[kind] - before[kind]) / 1024 for kind in before}
+    return results
+
+
+def leaves_room(imports: str) -> bool:
+    """Whether torch gets 60 GB after a call by each route, in a process with no settings."""
+    program = f"""
+import {imports}
+q = torch.ones(1, 1, 1, 8, dtype=torch.bfloat16, device="cuda")
+torch_bridge.wrap(lambda x: x.sum())(torch_bridge.attention(q, q, q)).item()
+jax.numpy.ones(1).block_until_ready()
+torch.empty(60 * 10**9, dtype=torch.uint8, device="cuda")
+"""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("XLA_")}
+    return subprocess.run([sys.executable, "-c", program], env=environment, check=False).returncode == 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.bridge", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=(parts := ["room", "host", "growth", "device"]), default=parts)
+    parser.add_argument("--output", type=Path, default=Path("benchmark-results-bridge.json"))
+    options, report = parser.parse_args(), dict[str, Any]()
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
+        parser.error("the benchmark needs a Hopper GPU")
+
+    def show(title: str, rows: dict[str, dict[str, float]]) -> None:
+        report[title] = rows
+        print(title)
+        for name, row in rows.items():
+            print(f"  {name:<32}" + "".join(f"{column:>12} {value:<8.1f}" for column, value in row.items()), flush=True)
+        options.output.write_text(json.dumps(report, indent=1) + "\n")
+
+    report["setting"] = f"{torch.cuda.get_device_name()}, JAX {jax.__version__}, torch {torch.__version__}"
+    print(report["setting"])
+    if "room" in options.parts:
+        report["room"] = {x: leaves_room(x) for x in ("torch, torch_bridge, jax", "jax, torch, torch_bridge")}
+        print(f"torch can still allocate 60 GB: {report['room']}")
+    if "host" in options.parts:  # before the profiler has started, which slows every launch
+        show("Host time per warm call, µs", measure_host())
+    if "growth" in options.parts:
+        show("Growth of memory over 10,000 calls, KiB", measure_growth())
+    if "device" in options.parts:
+        calls = {name: checked_calls(name) for name in ("F1", "F1b", "P1/16")}
+        for title, timer in (("Wall time in a row, µs", paced_microseconds), ("Device time, µs", timing.microseconds)):
+            show(title, {name: measure_device(timer, one) for name, one in calls.items()})
+
+
+if __name__ == "__main__":
+    main()

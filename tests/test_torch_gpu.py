@@ -1,0 +1,224 @@
+"""Streams, memory and CUDA graphs."""
+
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import jattn
+import torch_bridge
+from torch_bridge import PagedKVCache, _direct, _private, configure, to_jax, to_torch
+
+from tensors import BF16, FP32, arguments_of, assert_close, assert_equal, clone, ints, normal, with_gradients
+
+pytestmark = pytest.mark.hopper
+
+MILLISECOND = 1_800_000  # in cycles
+
+
+def sevens(v):
+    return torch_bridge.attention(*[torch.zeros_like(v)] * 2, v)
+
+
+def test_inputs_written_on_a_side_stream_and_freed_at_once(place):
+    outs = []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(200):
+            v = torch.zeros(1, 512, 4, 64, dtype=BF16, device="cuda")
+            torch.cuda._sleep(MILLISECOND)
+            outs.append(sevens(v.fill_(7)))
+            del v
+            [torch.full_like(outs[-1], torch.nan) for _ in range(3)]
+        assert (torch.stack(outs) == 7).all()
+
+
+def test_an_output_that_is_dropped_while_it_is_still_to_be_read(place):
+    v = torch.full((1, 512, 4, 64), 7, dtype=BF16, device="cuda")
+    other = -v
+    for _ in range(10):
+        out = sevens(v)
+        torch.cuda._sleep(20 * MILLISECOND)
+        read = out.clone()
+        del out
+        sevens(other)
+        assert (read == 7).all()
+
+
+def test_an_array_that_is_dropped_while_torch_is_still_to_read_it():
+    fill = jax.jit(lambda x: jnp.full(2**20, x))
+    for _ in range(10):
+        tensor = to_torch(fill(7.0))[5:]
+        torch.cuda._sleep(20 * MILLISECOND)
+        read = tensor.clone()
+        del tensor
+        fill(-1.0).block_until_ready()
+        assert (read == 7).all()
+    torch.cuda.synchronize()
+    before = jax.devices()[0].memory_stats()["bytes_in_use"]
+    for _ in range(100):
+        to_torch(fill(7.0)).sum().item()
+    assert jax.devices()[0].memory_stats()["bytes_in_use"] <= before + 2 * 2**22
+
+
+def test_a_tensor_that_is_dropped_while_jax_is_still_to_read_it():
+    square = jnp.zeros((8192, 8192))
+    slow_read = jax.jit(lambda x, square: x + (square @ square @ square).max())
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(10):
+            tensor = torch.zeros(2**20, device="cuda")
+            torch.cuda._sleep(MILLISECOND)
+            read = slow_read(to_jax(tensor.fill_(7)), square)
+            del tensor
+            [torch.full((2**20,), -1.0, device="cuda") for _ in range(3)]
+            assert (read == 7).all()
+
+
+def test_the_host_does_not_wait(place):
+    arguments = arguments_of("paged_attention", "cuda") | {"kv_lens": [7, 2, 20], "window": (9, None)}
+    double = torch_bridge.wrap(lambda x: 2 * x)
+
+    def work():
+        with place.allowing_dlpack():
+            return with_gradients(torch_bridge.paged_attention, arguments), to_torch(to_jax(double(arguments["q"])))
+
+    work()
+    torch.cuda.synchronize()
+    torch.cuda._sleep(3000 * MILLISECOND)
+    asleep = torch.cuda.current_stream().record_event()
+    work()
+    assert not asleep.query()
+
+
+def test_threads_call_at_once_on_their_own_streams(place):
+    inputs, outs = [torch.full((1, 512, 4, 64), n, dtype=BF16, device="cuda") for n in range(4)], {}
+    sevens(inputs[0])
+    torch.cuda.synchronize()
+
+    def work(n):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            outs[n] = all((x == n).all() for x in [sevens(inputs[n]) for _ in range(50)])
+
+    threads = [threading.Thread(target=work, args=(n,)) for n in range(4)]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+    assert outs == dict.fromkeys(range(4), True)
+
+
+def test_memory_is_flat(place):
+    arguments, used = arguments_of("paged_attention", "cuda"), []
+    for _ in range(2):
+        for _ in range(1000):
+            torch_bridge.paged_attention(**arguments)
+        torch.cuda.synchronize()
+        used.append(torch.cuda.memory_allocated() + jax.devices()[0].memory_stats()["bytes_in_use"])
+    assert used[1] < used[0] + 2**19  # a leak of outputs would be five times that
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+@pytest.mark.filterwarnings("ignore::jattn.FallbackWarning")
+def test_xla_makes_no_copy_of_the_halves_of_a_cache(dtype):
+    whole, k = (
+        torch.zeros(2**15, 2, 16, 8, 128, dtype=dtype, device="cuda"),
+        normal(1, 1, 8, 128, dtype=dtype, device="cuda"),
+    )
+    cache, table, lengths = PagedKVCache(*whole.unbind(1)), ints([[2**15 - 1]], "cuda"), ints([1], "cuda")
+    before = jax.devices()[0].memory_stats()["peak_bytes_in_use"]
+    torch.cuda.reset_peak_memory_stats()
+    with configure(direct_launch=False, strict=True):
+        torch_bridge.append_kv(cache, k, 2 * k, table, lengths)
+        assert_equal(torch_bridge.paged_attention(k, cache, table, lengths), 2 * k)
+    assert_equal(whole[-1, :, 0], torch.cat([k[0], 2 * k[0]]))
+    assert jax.devices()[0].memory_stats()["peak_bytes_in_use"] <= max(before, whole.nbytes / 4)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < whole.nbytes / 4
+
+
+def captured(function):
+    function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = function()
+    return graph, results
+
+
+def test_a_graph_of_append_and_decode_replays_as_lengths_grow():
+    whole = torch.full((64, 2, 16, 2, 128), torch.nan, dtype=BF16, device="cuda")
+    cache, qkv = PagedKVCache(*whole.unbind(1)), normal(2, 1, 12, 128, device="cuda")
+    (q, k, v), table = qkv.split([8, 2, 2], 2), torch.randperm(64, dtype=torch.int32, device="cuda").view(2, 32)
+    lengths, history = torch.zeros(2, dtype=torch.int64, device="cuda"), []
+
+    def step():
+        torch_bridge.append_kv(cache, k, v, table, lengths.add_(1))
+        return torch_bridge.paged_attention(q, cache, table, lengths, window=(400, None))
+
+    graph, out = captured(step)
+    lengths.zero_()
+    for _ in range(500):
+        history.append(qkv.normal_().float())
+        graph.replay()
+        keys, values = torch.cat(history[-401:], 1)[:, :, 8:].transpose(1, 2).chunk(2, 1)
+        want = torch.nn.functional.scaled_dot_product_attention(
+            q.float().transpose(1, 2), keys, values, enable_gqa=True
+        )
+        assert_close(out, want.transpose(1, 2).to(BF16))
+
+
+def test_a_graph_of_both_passes_replays_with_new_dropout():
+    q, k, v = (normal(2, 2048, 8, 64, device="cuda").requires_grad_() for _ in "qkv")
+
+    def step():
+        out = torch_bridge.attention(q, k, v, causal=True, dropout_rate=0.1, deterministic=True)
+        return out.detach(), *torch.autograd.grad(out.sum(), (q, k, v))
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph, results = captured(step)
+        seen = []
+        for seed in (1, 2):
+            torch.manual_seed(seed)
+            graph.replay()
+            seen.append(clone(results))
+            torch.manual_seed(seed)
+            assert_equal(results, step())
+    assert not torch.equal(seen[0][0], seen[1][0])
+
+
+def test_what_a_graph_cannot_capture_raises():
+    q = normal(1, 33, 2, 24, device="cuda")
+    for message, direct, options in (("DLPack", False, {}), ("on the host", True, {"kv_lens": [1]})):
+        with configure(direct_launch=direct), pytest.raises(RuntimeError, match=message):
+            captured(lambda: torch_bridge.attention(q, q, q, **options))  # noqa: B023
+    with pytest.raises(RuntimeError, match="not compiled yet"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        torch_bridge.attention(q, q, q, softcap=1.2345)
+
+
+def test_without_the_private_entry_point_calls_warn_once_and_go_through_dlpack(monkeypatch):
+    monkeypatch.setattr(_private, "LAUNCH_FORMS", {})
+    monkeypatch.setattr(_direct, "_kernel", _direct._kernel.__wrapped__)
+    _direct.works.cache_clear()
+    v = torch.full((1, 8, 1, 8), 7, dtype=BF16, device="cuda")
+    try:
+        with pytest.warns(jattn.FallbackWarning, match="cannot launch kernels directly") as caught:
+            assert all((torch_bridge.attention(v, v, v, scale=scale) == 7).all() for scale in (0.123, 0.456))
+        assert sum(x.category is jattn.FallbackWarning for x in caught) == 1
+    finally:
+        _direct.works.cache_clear()
+
+
+@pytest.mark.parametrize("imports", ["torch, torch_bridge, jax", "jax, jattn, torch, torch_bridge"])
+def test_jax_leaves_the_memory_to_torch(imports):
+    """Other tests share the GPU, so this asks JAX what it holds. The benchmark allocates 60 GB."""
+    program = f"""
+import {imports}
+q = torch.ones(1, 1, 1, 8, dtype=torch.bfloat16, device="cuda")
+torch_bridge.wrap(lambda x: (x @ x.mT).sum())(torch_bridge.attention(q, q, q)).item()
+jax.numpy.ones(8).block_until_ready()
+assert 0 < jax.devices()[0].memory_stats()["pool_bytes"] < 2**30
+"""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("XLA_")}
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[1], env=environment, check=True)

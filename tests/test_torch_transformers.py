@@ -1,0 +1,157 @@
+"""`attn_implementation="jattn"`, beside transformers' own implementations."""
+
+import copy
+
+import pytest
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+import torch_bridge
+from torch_bridge import configure
+
+torch_bridge.transformers.register()
+
+SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2, "pad_token_id": 0}
+MODELS = {
+    "llama": {},
+    "mistral": {"sliding_window": 5},
+    "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
+    "gpt_oss": {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+LENGTH = 14
+
+
+class Models:
+    """One model on eager attention in float32, and copies of it. On a GPU those are in float16, as the kernels need."""
+
+    def __init__(self, name, device):
+        config = transformers.AutoConfig.for_model(name, **SIZES, **MODELS[name], experts_implementation="eager")
+        self.exact = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").to(device)
+        self.rounded = copy.deepcopy(self.exact).to(torch.float32 if device == "cpu" else torch.float16)
+        self.exact.load_state_dict(self.rounded.state_dict())
+        self.ours = copy.deepcopy(self.rounded)
+        self.ours.set_attn_implementation("jattn")
+        self.tokens = torch.randint(1, 64, (2, LENGTH), device=device)
+        self.padding = (torch.arange(LENGTH) >= torch.tensor([[0], [6]])).to(device, torch.int64)
+
+    def check(self, compute, ours=None):
+        """It may err three times as much as eager attention does in the same precision."""
+        got, exact, rounded = (ours or compute)(self.ours), compute(self.exact), compute(self.rounded)
+        for a, b, c in zip(got, exact, rounded, strict=True):
+            assert (a - b).norm() <= 3 * (c - b).norm() + 1e-5 * b.norm()
+
+
+def trained(model, logits):
+    return logits, torch.cat(
+        [x.flatten() for x in torch.autograd.grad(logits.float().square().mean(), list(model.parameters()))]
+    )
+
+
+@pytest.fixture(params=MODELS)
+def models(request, place):
+    return Models(request.param, place.device)
+
+
+def test_training_on_a_left_padded_batch(models):
+    models.check(lambda model: trained(model, model(models.tokens, models.padding).logits[models.padding == 1]))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_decoding_from_a_cache(models, cache):
+    @torch.no_grad
+    def decode(model):
+        static = {"max_cache_len": 20} if cache == "static" else {}
+        state = (transformers.StaticCache if static else transformers.DynamicCache)(config=model.config, **static)
+        steps = zip((0, 8, 11, 12, 13), (8, 11, 12, 13, 14), strict=True)
+        logits = [model(models.tokens[:, a:b], models.padding[:, :b], past_key_values=state).logits for a, b in steps]
+        return [torch.cat(logits, 1)[models.padding == 1]]
+
+    with configure(bucketing=True):
+        models.check(decode)
+
+
+@pytest.mark.parametrize("how", ["positions", "positions with a cache", "offsets"])
+def test_packed_documents_are_as_if_alone(models, how):
+    documents = models.tokens.flatten().split([3, 11, 8, 6])
+    positions = torch.cat([torch.arange(len(x)) for x in documents]).view(2, -1).to(models.tokens)
+    options = {"position_ids": positions, "use_cache": how != "positions"}
+    if how == "offsets":
+        offsets = torch.tensor([0, 3, 14, 22, 28], dtype=torch.int32, device=positions.device)
+        options |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": 11, "max_length_k": 11}
+    models.check(
+        lambda model: trained(model, torch.cat([model(x[None]).logits[0] for x in documents])),
+        lambda model: trained(model, model(models.tokens, **options).logits.flatten(0, 1)),
+    )
+
+
+def test_masks_with_holes_and_a_users_own(place):
+    models = Models("llama", place.device)
+    holes, causal = models.padding.clone(), torch.ones(LENGTH, LENGTH, device=place.device).tril()
+    holes[0, 4:7] = 0
+    own = (causal * holes[:, None, None]).flip(-1) == 1
+    with torch.no_grad():
+        models.check(lambda model: [model(models.tokens, holes).logits[holes == 1]])
+        models.check(lambda model: [model(models.tokens, torch.where(own, 0, -1e4).to(model.dtype)).logits[0]])
+
+
+def test_usual_masks_take_no_quadratic_memory():
+    config = transformers.MistralConfig(**SIZES, sliding_window=5, attn_implementation="jattn")
+    positions = torch.arange(1000)[None]
+    for make in (
+        transformers.masking_utils.create_causal_mask,
+        transformers.masking_utils.create_sliding_window_causal_mask,
+    ):
+        for padding, positions_ in ((None, positions), (positions > 9, positions), (None, positions % 300)):
+            mask = make(config, torch.empty(1, 1000, 0), padding, None, position_ids=positions_)
+            assert mask is None or mask.numel() < 50
+
+
+@pytest.mark.kernels
+def test_a_compiled_model_and_generation_from_a_static_cache(place):
+    models = Models("mistral", place.device)
+    compiled = torch.compile(models.ours, fullgraph=True, backend="aot_eager")
+    live = models.padding == 1
+    models.check(
+        lambda model: trained(model, model(models.tokens, models.padding, use_cache=False).logits[live]),
+        lambda model: trained(model, compiled(models.tokens, models.padding, use_cache=False).logits[live]),
+    )
+    options = {"attention_mask": models.padding, "max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
+    options |= {"output_logits": True, "return_dict_in_generate": True, "disable_compile": place.route != "direct"}
+    with configure(bucketing=True):
+        static, dynamic = (
+            models.ours.generate(models.tokens, cache_implementation=x, **options) for x in ("static", None)
+        )
+    torch.testing.assert_close(static.logits, dynamic.logits, atol=0.05, rtol=0)
+
+
+def test_smollm2_generates_and_trains_as_with_sdpa():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, attn_implementation="jattn"
+        )
+    except OSError as error:
+        pytest.skip(f"needs to download {name}: {error}")
+    batch = tokenizer(
+        ["The capital of France is", "Water boils at a temperature of about one hundred"],
+        padding=True,
+        return_tensors="pt",
+    )
+    assert not batch.attention_mask.all()
+    predicted = batch.attention_mask.roll(1, 1) * batch.attention_mask == 1
+
+    def run():
+        text = tokenizer.batch_decode(
+            model.generate(**batch, max_new_tokens=12, do_sample=False), skip_special_tokens=True
+        )
+        loss = model(**batch, labels=batch.input_ids.where(predicted, -100)).loss
+        return text, torch.autograd.grad(loss, list(model.parameters()))
+
+    text, gradients = run()
+    model.set_attn_implementation("sdpa")
+    expected_text, expected = run()
+    assert text == expected_text and "Paris" in text[0]
+    assert all((a - b).norm() <= 1e-4 * b.norm() for a, b in zip(gradients, expected, strict=True))

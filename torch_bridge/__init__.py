@@ -1,0 +1,39 @@
+"""jattn's ops, and any JAX function, as differentiable torch functions that copy nothing."""
+
+try:
+    import torch  # noqa: F401
+except ImportError as error:
+    raise ImportError("torch_bridge needs PyTorch: pip install 'jattn[torch]'", name="torch") from error
+
+from torch_bridge import _settings
+from torch_bridge import transformers as transformers
+from torch_bridge._cache import PagedKVCache
+from torch_bridge._dlpack import to_jax, to_torch
+from torch_bridge._functions import FUNCTIONS
+from torch_bridge._settings import configure
+from torch_bridge._wrap import wrap
+
+attention = FUNCTIONS["attention"]
+varlen_attention = FUNCTIONS["varlen_attention"]
+paged_attention = FUNCTIONS["paged_attention"]
+append_kv = FUNCTIONS["append_kv"]
+merge_states = FUNCTIONS["merge_states"]
+linear_attention = FUNCTIONS["linear_attention"]
+segmented_linear_attention = FUNCTIONS["segmented_linear_attention"]
+
+__all__ = [
+    "PagedKVCache",
+    "append_kv",
+    "attention",
+    "configure",
+    "linear_attention",
+    "merge_states",
+    "paged_attention",
+    "segmented_linear_attention",
+    "to_jax",
+    "to_torch",
+    "varlen_attention",
+    "wrap",
+]
+
+_settings.leave_memory_to_torch()

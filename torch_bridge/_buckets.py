@@ -1,0 +1,126 @@
+"""Pads the sizes that keep changing, so that a few compilations serve them all.
+
+The first sizes that an axis takes are compiled as they are, so a program with steady shapes never pays for a copy.
+"""
+
+import collections
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_bridge import _roles
+from torch_bridge._passes import Pass
+from torch_bridge._roles import Slots
+
+_EXACT_SIZES = 2  # of each axis, besides 1
+_LAYOUTS = 4  # of views, for one set of sizes
+_LARGE = 1024  # tokens. A tensor that fills its bucket stays a view from here on, which costs a compilation
+_DECODE = 8  # queries, which have a kernel of their own
+_DOUBLING = 4096  # beyond this there are four buckets to each doubling
+
+
+def bucket(axis: str, size: int) -> int:
+    power = 1 << (size - 1).bit_length()
+    if power > _DOUBLING:
+        return size + -size % (power // 8)
+    return power if axis in ("batch", "entries") else _DECODE if size <= _DECODE else max(power, 32)
+
+
+def _varies(axis: str) -> bool:
+    return axis in ("batch", "queries", "keys", "entries") or axis.startswith("rows")
+
+
+class Padding(NamedTuple):
+    """What to do to the tensors of one signature."""
+
+    shapes: dict[str, tuple[int, ...]]  # of those that are copied
+    fills: dict[str, int | None]
+    lengths: dict[str, int]  # what each may be at most, which is also its default
+    offsets: dict[str, int]  # the rows that each may reach
+    requests: int
+
+    def apply(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        tensors, device = dict(tensors), next(iter(tensors.values())).device
+        for slot, most in self.lengths.items():
+            if slot in tensors:
+                tensors[slot] = _signed(tensors[slot]).clamp(max=most)
+            else:
+                tensors[slot] = torch.full((self.requests,), most, dtype=torch.int32, device=device)
+        for slot, most in self.offsets.items():
+            tensors[slot] = (offsets := _signed(tensors[slot])).masked_fill(offsets > most, -1)
+        for slot, shape in self.shapes.items():
+            old, fill = tensors[slot], self.fills[slot]
+            old = _signed(old) if fill else old
+            tensors[slot] = old.new_empty(shape) if fill is None else old.new_full(shape, fill)
+            tensors[slot][tuple(map(slice, old.shape))].copy_(old.detach())
+        return tensors
+
+
+def _signed(indices: Tensor) -> Tensor:
+    return indices if indices.dtype == torch.int32 else indices.long()
+
+
+def cut(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return tensor if tensor.shape == shape else tensor[tuple(map(slice, shape))].contiguous().detach()
+
+
+class Buckets:
+    """One pass's memory of the sizes that it has seen. A family is a call without those sizes."""
+
+    def __init__(self, pass_: Pass) -> None:
+        self._pass, self._valid = pass_, set[Any]()
+        self._exact: dict[Any, set[int]] = collections.defaultdict(set)
+        self._layouts: dict[Any, set[Any]] = collections.defaultdict(set)
+
+    def choose(self, slots: Slots) -> Padding | None:
+        """None for a call that runs as it is, which includes one whose shapes disagree."""
+        axes, sizes, named = self._pass.axes(slots), dict[str, int](), dict[str, list[str | None]]()
+        for slot, tensor in slots.tensors.items():
+            role, names = self._pass.role(slot), axes.inputs.get(slot, "").split()
+            named[slot] = [None] * tensor.ndim
+            for i, (axis, size) in enumerate(zip(reversed(names), reversed(tensor.shape), strict=False), start=1):
+                if _varies(axis) and not (size == 1 and isinstance(role, _roles.Bias)):
+                    named[slot][-i], size = axis, size - getattr(role, "extra", 0)
+                    if size < 1 or sizes.setdefault(axis, size) != size:
+                        return None
+        shapes = {slot: (*map(_named_or_size, named[slot], x.shape), x.dtype) for slot, x in slots.tensors.items()}
+        family = frozenset(slots.statics.items()), frozenset(shapes.items()), slots.first.device
+        padded = {axis: bucket(axis, size) for axis, size in sizes.items() if not self._is_exact((family, axis), size)}
+        if not padded:
+            return None
+        if (key := (family, *(sizes | padded).items())) not in self._valid:
+            self._pass.validate(slots)  # with the caller's own shapes and lengths
+            self._valid.add(key)
+        counts = {slot: sizes[axis] for slot, axis in axes.counts.items()}
+        offsets = {slot: size for slot, size in counts.items() if getattr(self._pass.role(slot), "extra", 0)}
+        lengths = {slot: size for slot, size in counts.items() if slot not in offsets}
+        new: dict[str, Any] = {slot: (padded["batch"],) for slot in lengths if padded.get("batch", 0) > sizes["batch"]}
+        for slot, tensor in slots.tensors.items():
+            growth = [padded[axis] - sizes[axis] if axis in padded else 0 for axis in named[slot]]
+            own = {axis: sizes[axis] for axis in named[slot] if axis}
+            small = math.prod(own.values()) < max(_LARGE, own.get("batch", 0) + 1)  # a decode's q always is
+            if any(growth) or (small and padded.keys() & named[slot] and not tensor.is_contiguous()):
+                new[slot] = tuple(size + more for size, more in zip(tensor.shape, growth, strict=True))
+        fills = {slot: self._pass.role(slot).padding for slot in new}
+        return Padding(new, fills, lengths, offsets, sizes.get("batch", 0))
+
+    def allows(self, call: Any, layout: Any) -> bool:
+        """Whether one more layout of views may be compiled. A slice that slides has a new one at each call."""
+        known = self._layouts[call]
+        if len(known) < _LAYOUTS:
+            known.add(layout)
+        return layout in known
+
+    def _is_exact(self, axis: Any, size: int) -> bool:
+        if size == 1 or torch.are_deterministic_algorithms_enabled():  # then no bit may depend on earlier calls
+            return size == 1
+        known = self._exact[axis]
+        if len(known) < _EXACT_SIZES:
+            known.add(size)
+        return size in known
+
+
+def _named_or_size(axis: str | None, size: int) -> str | int:
+    return axis or size

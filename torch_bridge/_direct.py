@@ -1,0 +1,115 @@
+"""The direct route: a plan's kernels go onto torch's current stream, in torch's memory."""
+
+import functools
+import operator
+import struct
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from torch import Tensor
+
+import jattn
+from torch_bridge import _dlpack, _plan, _private
+from torch_bridge._driver import driver_of
+from torch_bridge._plan import Buffer, Plan, Step
+
+_ALIGNMENT = 512  # as torch's allocator gives it
+
+type Action = Callable[[int, list[int], list[Tensor]], None]
+"""Takes the stream, every block's address, and the blocks that are tensors."""
+
+
+class Direct:
+    """Results, and blocks that torch's own ops touch, are tensors. All other blocks share one."""
+
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        self._device, self._driver = device, driver_of(device.index)
+        own = {x.block: x for step in plan.steps if step.kind not in ("launch", "zero") for x in step.buffers}
+        own = {block: x for block, x in (own | {x.block: x for x in plan.results}).items() if block >= plan.operands}
+        shared = {x.block: x.nbytes for step in plan.steps for x in step.buffers}
+        shared = {block: size for block, size in shared.items() if block >= plan.operands and block not in own}
+        self._tensors = [(x.shape, getattr(torch, x.dtype)) for x in own.values()]
+        self._offsets, self._shared_bytes = [], 0
+        for size in shared.values():
+            self._offsets.append(self._shared_bytes)
+            self._shared_bytes += size + -size % _ALIGNMENT
+        self._place = {block: i for i, block in enumerate([*range(plan.operands), *own, *shared])}
+        self._results = [self._place[x.block] for x in plan.results]
+        modules = {step.setting for step in plan.steps if step.kind == "launch"}
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(functools.partial(_kernel, device.index), modules))
+        self._actions = [self._action(step) for step in plan.steps]
+
+    def __call__(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        device = self._device
+        tensors = [*operands, *[torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self._tensors]]
+        addresses = list(map(Tensor.data_ptr, tensors))
+        if self._offsets:
+            shared = torch.empty(self._shared_bytes, dtype=torch.uint8, device=device)
+            addresses += map(shared.data_ptr().__add__, self._offsets)
+        stream = _private.current_stream(device.index)
+        with self._driver:
+            for action in self._actions:
+                action(stream, addresses, tensors)
+        return [tensors[i] for i in self._results]
+
+    def _action(self, step: Step) -> Action:
+        places = [self._place[x.block] for x in step.buffers]
+        if step.kind == "launch":
+            launch, pack = _kernel(self._device.index, step.setting), struct.Struct(f"{len(places) + 1}Q").pack
+            pick = operator.itemgetter(*places, 0)  # a tuple, even for one buffer
+            return lambda stream, addresses, _: launch(stream, pack(*pick(addresses)))
+        if step.kind == "zero":
+            zero, place, nbytes = self._driver.zero, places[0], step.buffers[0].nbytes
+            return lambda stream, addresses, _: zero(addresses[place], nbytes, stream)
+        return lambda _stream, _addresses, tensors: _by_torch(step, *(tensors[i] for i in places))
+
+
+def _by_torch(step: Step, *blocks: Tensor) -> None:
+    source, result = map(_as_array, step.buffers, blocks)
+    if step.kind == "sum" and step.setting:
+        torch.sum(source, step.setting, out=result)
+    elif source.shape == result.shape:
+        result.copy_(source)
+    else:
+        common = tuple(slice(min(sizes)) for sizes in zip(source.shape, result.shape, strict=True))
+        (result if result[common].shape == result.shape else result.zero_())[common] = source[common]
+
+
+def _as_array(buffer: Buffer, block: Tensor) -> Tensor:
+    return block.detach().view(-1).view(getattr(torch, buffer.dtype)).view(buffer.shape)
+
+
+@functools.cache
+def _kernel(device: int, module: bytes) -> _private.Launch:
+    """A kernel is never unloaded, since a CUDA graph may hold it."""
+    with driver_of(device):
+        return _private.compile_kernel(module, device)
+
+
+def lower(function: Callable[..., Any], operands: Sequence[Any], device: torch.device) -> Any:
+    place = _dlpack.side_of(device).sharding
+    return jax.jit(function, in_shardings=place, keep_unused=True).lower(*operands).compiler_ir()
+
+
+@functools.cache
+def works(device: torch.device) -> bool:
+    """Direct launch rests on a private entry point, so its first use on each device runs a merge that it knows."""
+    types = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((2, 1, 8), (2, 1))]
+    try:
+        merge = Direct(_plan.read_plan(lower(jattn.merge_states, types, device), {}), device)
+        with torch.cuda.stream(torch.cuda.Stream(device)):  # reading the result then waits for none of the user's work
+            outs = torch.arange(16, dtype=torch.float32, device=device).view(2, 1, 8)
+            out = merge([outs, outs.new_zeros(2, 1)])[0].view(-1).tolist()
+        if any(not abs(value - (i + 4)) < 1e-3 for i, value in enumerate(out)):
+            raise ArithmeticError(f"its test gave {out}")
+    except Exception as error:  # whatever has changed in JAX, the other route still works
+        message = f"torch_bridge cannot launch kernels directly, and uses DLPack, which is slower: {error!r}"
+        warnings.warn(message, jattn.FallbackWarning, stacklevel=1)
+        return False
+    return True

@@ -1,0 +1,192 @@
+"""Registers an op with `torch.library`, and gives it its gradient both there and for plain eager calls."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_bridge import _autograd, _private, _roles
+from torch_bridge._ops import REQUIRED, Op
+from torch_bridge._passes import Backward, Forward
+from torch_bridge._roles import Slots, Values
+from torch_bridge._runner import Runner, Tensors
+
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+
+
+class Schema:
+    """A list of slots, as the positional arguments of a registered op."""
+
+    def __init__(self, types: dict[str, str], defaults: Values) -> None:
+        self.names = sorted(types, key=lambda slot: defaults[slot] is not REQUIRED)
+        self.types, self.defaults = types, defaults
+
+    def text(self, mutated: Sequence[str] = ()) -> str:
+        def declare(slot: str) -> str:
+            kind, default = self.types[slot] + (f"({slot[-1]}!)" if slot in mutated else ""), self.defaults[slot]
+            if default is REQUIRED:
+                return f"{kind} {slot}"
+            literal = json.dumps(default) if isinstance(default, str) else default
+            return f"{kind}{'?' * (default is None)} {slot}={literal}"
+
+        return f"({', '.join(map(declare, self.names))})"
+
+    def pack(self, values: Values) -> list[Any]:
+        return [
+            _roles.listed(slot, values) if self.types[slot] == "Tensor[]" else values.get(slot, self.defaults[slot])
+            for slot in self.names
+        ]
+
+    def unpack(self, arguments: Sequence[Any]) -> Slots:
+        slots = Slots({}, {})
+        for slot, value in (self.defaults | dict(zip(self.names, arguments, strict=False))).items():
+            if self.types[slot] == "Tensor[]":
+                slots.tensors.update({f"{slot}[{i}]": x for i, x in enumerate(value)})
+            elif slot == "wanted":
+                slots.statics[slot] = tuple(value.split())
+            elif value is not None:
+                (slots.tensors if self.types[slot] == "Tensor" else slots.statics)[slot] = value
+        return slots
+
+
+class Registered:
+    """`torch.ops.jattn.NAME` takes the slots, and returns all the op's outputs, with empty tensors for absent ones.
+
+    torch gives no gradient to an op that updates operands, so that has a twin, NAME_functional, which returns them.
+    """
+
+    def __init__(self, op: Op) -> None:
+        self.op, self._forward, self._backward = op, Runner(Forward(op)), Runner(Backward(op))
+        self._schema = Schema(op.types | {"saves": "bool"}, op.defaults | {"saves": True})
+        more = dict.fromkeys([*op.keeps, *(f"d_{name}" for name in (*op.outputs, *op.updated))], "Tensor")
+        defaults = op.defaults | dict.fromkeys(more) | {"wanted": ""}
+        self._backward_schema = Schema(op.types | more | {"wanted": "str"}, defaults)
+        self._functional_name = f"{op.name}_functional" if op.updated else op.name
+        self._register()
+
+    def __call__(self, slots: Slots) -> Tensors:
+        """A plain eager call skips the dispatcher, which takes longer than the launches."""
+        op, tensors = self.op, slots.tensors
+        saves = torch.is_grad_enabled() and any([x.requires_grad for x in tensors.values()])  # noqa: C419
+        if saves:
+            slots.statics["saves"] = True
+        if not _is_plain(slots):
+            arguments = self._schema.pack(tensors | slots.statics | {"saves": saves})
+            made = getattr(torch.ops.jattn, self._functional_name if saves else op.name)(*arguments)
+            made = dict(zip([*op.outputs, *op.updated], made if isinstance(made, tuple) else (), strict=False))
+            return made | {slot: tensors[slot].copy_(made[slot]) if saves else tensors[slot] for slot in op.updated}
+        if not saves:
+            return self._forward(slots)
+        for slot in op.updated:
+            _autograd.require_updatable(slot, tensors[slot])
+        names: list[str] = []
+        made = _Eager.apply(self, slots, names, *tensors.values())
+        made = dict(zip(names, made, strict=True))
+        return made | {slot: _autograd.Updated.apply(tensors[slot], made[slot]) for slot in op.updated}
+
+    def run_and_remember(self, context: Any, slots: Slots) -> Tensors:
+        made = self._forward(slots)
+        made |= {slot: _autograd.stand_in(made[slot]) for slot in self.op.updated}
+        self._remember(context, slots, made)
+        return made
+
+    def pull_back(self, context: Any, cotangents: Sequence[Tensor | None]) -> Tensors:
+        tensors = dict(zip(context.slots, context.saved_tensors, strict=True))
+        given = {f"d_{name}": x for name, x in zip(context.outputs, cotangents, strict=True) if x is not None}
+        given = {name: x for name, x in given.items() if name[2:] in context.results}
+        if not given or not context.wanted:
+            return {}
+        slots = Slots(tensors | given, context.statics | {"wanted": context.wanted})
+        if _is_plain(slots) and not torch.is_grad_enabled():
+            made = self._backward(slots)
+        else:
+            arguments = self._backward_schema.pack(slots.tensors | slots.statics | {"wanted": " ".join(context.wanted)})
+            made = getattr(torch.ops.jattn, f"{self.op.name}_backward")(*arguments)
+            made = dict(zip(context.wanted, made, strict=True))
+        return {slot: x if x.device == tensors[slot].device else x.to(tensors[slot].device) for slot, x in made.items()}
+
+    def _remember(self, context: Any, slots: Slots, made: Tensors) -> None:
+        op, axes, statics = self.op, self.op.axes(slots), dict(slots.statics)
+        if not statics.pop("saves"):
+            raise ValueError(f"jattn::{op.name} has no gradient with saves=False")
+        if (rate := slots.tensors.get("dropout_rate_tensor")) is not None and rate.requires_grad:
+            raise NotImplementedError("dropout_rate has no gradient: detach it")
+        kept = slots.tensors | {slot: _autograd.stand_in(made[slot]) for slot in op.updated}
+        kept |= {name: made[name] for name in op.keeps if name in axes.results or name in axes.extras}
+        context.save_for_backward(*kept.values())
+        context.slots, context.statics, context.outputs = list(kept), statics, list(made)
+        context.results = {*axes.results, *op.updated}
+        context.wanted = tuple(s for s, x in slots.tensors.items() if x.requires_grad and op.role(s).differentiable)
+        context.mark_non_differentiable(*(x for name, x in made.items() if name not in context.results))
+        context.set_materialize_grads(False)
+
+    def _register(self) -> None:
+        op, schema, returned = self.op, self._schema, [*self.op.outputs, *self.op.updated]
+
+        def define(name: str, runner: Runner, outputs: Sequence[str] | None, mutated: Sequence[str] = ()) -> Any:
+            form = self._backward_schema if outputs is None else schema
+
+            def serve(make: Callable[[Slots], Tensors], *arguments: Any) -> Any:
+                slots = form.unpack(arguments)
+                for slot in (slot for slot in runner.pass_.updated if slot not in mutated):
+                    slots.tensors[slot] = slots.tensors[slot].clone(memory_format=torch.contiguous_format)
+                made = make(slots)
+                if outputs is None:
+                    return list(made.values())
+                return tuple(made[x] if x in made else slots.first.new_empty(0) for x in outputs) or None
+
+            def fake(slots: Slots) -> Tensors:
+                made = {
+                    x: slots.first.new_empty(shape, dtype=dtype)
+                    for x, (shape, dtype) in runner.pass_.types(slots).items()
+                }
+                return made | {slot: slots.tensors[slot] for slot in runner.pass_.updated}
+
+            results = "Tensor[]" if outputs is None else f"({', '.join(['Tensor'] * len(outputs))})"
+            options = {"mutates_args": mutated, "schema": f"{form.text(mutated)} -> {results}"}
+            defined = torch.library.custom_op(f"jattn::{name}", lambda *arguments: serve(runner, *arguments), **options)
+            defined.register_fake(lambda *arguments: serve(fake, *arguments))
+            return defined
+
+        def remember(ctx: Any, inputs: Any, output: Any) -> None:
+            ctx.lists = {slot: len(x) for slot, x in zip(schema.names, inputs, strict=True) if isinstance(x, list)}
+            self._remember(ctx, schema.unpack(inputs), dict(zip(returned, output, strict=True)))
+
+        def pull_back(context: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
+            made: Values = self.pull_back(context, cotangents)
+            made |= {slot: [made.get(f"{slot}[{i}]") for i in range(count)] for slot, count in context.lists.items()}
+            return tuple(map(made.get, schema.names))[: len(context.needs_input_grad)]
+
+        define(self._functional_name, self._forward, returned).register_autograd(pull_back, setup_context=remember)
+        define(f"{op.name}_backward", self._backward, None).register_autograd(_refuse_second_derivative)
+        if op.updated:
+            define(op.name, self._forward, op.outputs, op.updated)
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, registered: Registered, slots: Slots, names: list[str], *_: Tensor) -> Any:
+        made = registered.run_and_remember(context, slots)
+        context.registered, context.inputs = registered, list(slots.tensors)
+        names += made
+        return tuple(made.values())
+
+    @staticmethod
+    def backward(context: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, None, *map(context.registered.pull_back(context, cotangents).get, context.inputs)
+
+
+def _is_plain(slots: Slots) -> bool:
+    if torch.compiler.is_compiling():
+        return False
+    if _private.is_in_forward_mode():
+        _autograd.refuse_tangents(slots.tensors.values())
+    return not (_private.is_intercepted() or slots.first.is_meta) and _PLAIN.issuperset(
+        map(type, slots.tensors.values())
+    )
+
+
+def _refuse_second_derivative(*_: Any) -> None:
+    raise NotImplementedError("jattn's ops have no second derivative")

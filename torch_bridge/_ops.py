@@ -1,0 +1,124 @@
+"""One description for each op. Its torch function, schema, fake, gradient and buckets are all derived from that."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jattn
+from torch_bridge._roles import ROLES, Role, Slots, Values, listed
+
+REQUIRED = inspect.Parameter.empty
+
+
+class Axes(NamedTuple):
+    """Names the axes of a call's tensors. They line up from the right, and "_" is one that nothing shares."""
+
+    inputs: dict[str, str]
+    results: dict[str, str]  # the new tensors that the op returns, in order
+    extras: dict[str, str]  # the further ones that its backward pass needs
+    counts: dict[str, str]  # for lengths and offsets, the axis that they count along
+
+
+class Op:
+    """`outputs` names everything that `axes` can return. The backward pass reads those that it `keeps`."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        axes: Callable[[Slots], Axes],
+        outputs: tuple[str, ...],
+        *,
+        keeps: tuple[str, ...] = (),
+        updates: str | None = None,
+    ) -> None:
+        self.function, self.axes, self.outputs, self.keeps = function, axes, outputs, keeps
+        self.name, self.signature, self.updates = function.__name__, inspect.signature(function), updates
+        self.parameters = {name: ROLES[name] for name in self.signature.parameters}
+        self.updated = (
+            [slot for slot, kind in ROLES[updates].schema(updates).items() if kind == "Tensor"] if updates else []
+        )
+        self.roles: dict[str, Role] = {}
+        self.types: dict[str, str] = {}
+        self.defaults: Values = {}
+        for name, role in self.parameters.items():
+            default = self.signature.parameters[name].default
+            for slot, kind in role.schema(name).items():
+                self.roles[slot], (self.types[slot], _, own) = role, kind.partition("=")
+                optional = None if kind == "Tensor" and default is not REQUIRED else default
+                self.defaults[slot] = {"": optional, '"NHD"': "NHD", "False": False}[own]
+
+    def role(self, slot: str) -> Role:
+        return self.roles[slot.partition("[")[0]]
+
+    def on_arrays(self, values: Values) -> Any:
+        values = {slot: x for slot, x in self.defaults.items() if "Tensor" not in self.types[slot]} | values
+        return self.function(**{name: role.join(name, values) for name, role in self.parameters.items()})
+
+
+def _tokens(slots: Slots, offsets: str, lengths: str, axis: str) -> tuple[str, dict[str, str], dict[str, str]]:
+    """The leading axes of a padded or a packed input, and the axes and counts of what divides it."""
+    if offsets in slots.tensors:
+        return axis, {offsets: "batch", lengths: "batch"}, {offsets: axis}
+    return f"batch {axis}", {lengths: "batch"}, {lengths: axis}
+
+
+def _softmax(slots: Slots, keys: dict[str, str], key_counts: dict[str, str]) -> Axes:
+    rows, indices, counts = _tokens(slots, "cu_seqlens_q", "q_lens", "queries")
+    inputs = {"q": f"{rows} heads _", "alibi_slopes": "batch heads", "kv_starts": "batch", "q_offset": "batch"}
+    inputs |= dict.fromkeys(("bias", "mask"), "batch heads queries keys")
+    results, extras = {"out": f"{rows} heads value_dim"}, dict[str, str]()
+    (results if slots.statics.get("return_lse") else extras)["lse"] = f"{rows} heads"
+    if "bias" in slots.tensors:
+        extras["remainder"] = f"{rows} heads"
+    return Axes(inputs | indices | keys, results, extras, counts | key_counts)
+
+
+def _contiguous(slots: Slots) -> Axes:
+    rows, indices, counts = _tokens(slots, "cu_seqlens_k", "kv_lens", "keys")
+    return _softmax(slots, {"k": f"{rows} _ _", "v": f"{rows} _ value_dim"} | indices, counts)
+
+
+_PAGES = {"cache_k": "_ _ _ _", "cache_v": "_ _ _ value_dim", "page_table": "batch entries", "kv_lens": "batch"}
+
+
+def _append(slots: Slots) -> Axes:
+    rows, indices, counts = _tokens(slots, "cu_seqlens", "q_lens", "queries")
+    return Axes(_PAGES | {"k": f"{rows} _ _", "v": f"{rows} _ _"} | indices, {}, {}, counts)
+
+
+def _linear(slots: Slots) -> Axes:
+    rows, indices, counts = _tokens(slots, "cu_seqlens", "q_lens", "queries")
+    states = "batch kv_heads dim value_dim"
+    inputs = {"q": f"{rows} heads dim", "k": f"{rows} kv_heads dim", "v": f"{rows} kv_heads value_dim"}
+    inputs |= {"initial_state": states, "slots": "batch", "has_state": "batch"}
+    results, extras = {"out": f"{rows} heads value_dim"}, dict[str, str]()
+    (extras if "pool" in slots.tensors else results)["states"] = states
+    return Axes(inputs | indices, results, extras, counts)
+
+
+def _merge(slots: Slots) -> Axes:
+    count = slots.tensors["outs[0]"].ndim - 1 - slots.statics.get("outs_stacked", False)
+    rows, inputs = " ".join(f"rows{i}" for i in range(count)), dict[str, str]()
+    for name, last in (("outs", " dim"), ("lses", "")):
+        first = "_ " if slots.statics.get(f"{name}_stacked") else ""
+        inputs |= {f"{name}[{i}]": first + rows + last for i in range(len(listed(name, slots.tensors)))}
+    return Axes(inputs, {"out": f"{rows} dim", "lse": rows}, {}, {})
+
+
+_SOFTMAX = "out", "lse", "remainder"
+
+OPS = {
+    op.name: op
+    for op in (
+        Op(jattn.attention, _contiguous, _SOFTMAX, keeps=_SOFTMAX),
+        Op(jattn.varlen_attention, _contiguous, _SOFTMAX[:2], keeps=_SOFTMAX[:2]),
+        Op(jattn.paged_attention, lambda slots: _softmax(slots, _PAGES, {}), _SOFTMAX[:2], keeps=_SOFTMAX[:2]),
+        Op(jattn.append_kv, _append, (), updates="cache"),
+        Op(jattn.merge_states, _merge, ("out", "lse")),
+        Op(jattn.linear_attention, _linear, ("out", "states")),
+        Op(jattn.segmented_linear_attention, _linear, ("out", "states"), keeps=("states",), updates="pool"),
+    )
+}
+
+CHECKPOINT_NAMES = {"jattn_out": ("out",), "jattn_lse": ("lse", "remainder"), "jattn_states": ("states",)}
+"""The outputs that a differentiated op marks with each name, in order."""

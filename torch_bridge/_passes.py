@@ -1,0 +1,129 @@
+"""An op's forward and backward pass, each as a JAX function of slots with outputs whose types are known beforehand."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import Array
+
+from jattn import _rewrite
+from torch_bridge import _operands, _roles
+from torch_bridge._ops import CHECKPOINT_NAMES, Axes, Op
+from torch_bridge._roles import Role, Slots, Values
+
+type Types = dict[str, tuple[tuple[Any, ...], torch.dtype]]
+type Arrays = dict[str, Array]
+
+_ROWS, _COMPACT, _UNREAD = _roles.Activation(), _roles.Compact(), _roles.Unread()
+
+
+class Forward:
+    """With the static `saves`, it also returns the extras."""
+
+    def __init__(self, op: Op) -> None:
+        self.op, self.updated = op, op.updated
+
+    def role(self, slot: str) -> Role:
+        return self.op.role(slot)
+
+    def axes(self, slots: Slots) -> Axes:
+        return self.op.axes(slots)
+
+    def types(self, slots: Slots) -> Types:
+        """Sizes may be symbolic."""
+        axes, sizes = self.op.axes(slots), dict[str, Any]()
+        for slot, tensor in slots.tensors.items():
+            names = axes.inputs.get(slot, "").split()
+            if len(names) == tensor.ndim and isinstance(role := self.role(slot), _roles.Activation | _roles.Indices):
+                shape = (size - getattr(role, "extra", 0) for size in tensor.shape)
+                sizes = dict(zip(names, shape, strict=True)) | sizes
+        outputs = axes.results | (axes.extras if slots.statics.get("saves") else {})
+        if not all(name in sizes for names in outputs.values() for name in names.split()):
+            self.validate(slots)
+        parts = [x.dtype for x in _roles.listed("outs", slots.tensors) or [slots.first]]
+        dtype = slots.statics.get("out_dtype") or functools.reduce(torch.promote_types, parts)
+        return {
+            output: (tuple(sizes[name] for name in names.split()), dtype if output == "out" else torch.float32)
+            for output, names in outputs.items()
+        }
+
+    def validate(self, slots: Slots) -> None:
+        """Raises what the JAX op would."""
+        types = {
+            slot: jax.ShapeDtypeStruct(
+                tuple(map(int, x.shape)), _operands.jax_dtype(slot, self.role(slot).dtype(slot, x))
+            )
+            for slot, x in slots.tensors.items()
+        }
+        jax.eval_shape(lambda arrays: self.op.on_arrays(arrays | slots.statics), types)
+
+    def run(self, arrays: Arrays, slots: Slots) -> Arrays:
+        """`slots` serves only for its statics and its shapes."""
+        if not slots.statics.get("saves"):
+            return self.results(arrays, slots)
+        first = next(slot for slot in arrays if isinstance(self.role(slot), _roles.Activation))
+        named: Arrays = {}
+
+        def differentiated(arrays: Arrays) -> Arrays:
+            return jax.vjp(lambda x: self.results(arrays | {first: x}, slots), arrays[first])[0]
+
+        results = _with_outputs(differentiated, named.setdefault)(arrays)
+        for name, (shape, _) in self.types(slots).items():
+            if name not in results:  # a call with nothing to compute names nothing
+                results[name] = named[name].reshape(shape) if name in named else jnp.zeros(shape, jnp.float32)
+        return results
+
+    def results(self, arrays: Arrays, slots: Slots) -> Arrays:
+        made = jax.tree.leaves(self.op.on_arrays(arrays | slots.statics))
+        return dict(zip([*self.op.axes(slots).results, *self.op.updated], made, strict=True))
+
+
+class Backward:
+    """Its slots add the kept outputs, "d_" and its name for each cotangent, and the static tuple `wanted`."""
+
+    def __init__(self, op: Op) -> None:
+        self.op, self.updated, self._forward = op, list[str](), Forward(op)
+
+    def role(self, slot: str) -> Role:
+        name = slot.removeprefix("d_")
+        if name in self.op.updated:
+            return _UNREAD if slot == name else _COMPACT
+        if name in self.op.outputs:
+            return _ROWS if name == "out" else _COMPACT
+        return self.op.role(slot)
+
+    def axes(self, slots: Slots) -> Axes:
+        axes = self.op.axes(slots)
+        outputs = axes.results | axes.extras
+        return axes._replace(inputs=axes.inputs | outputs | {f"d_{name}": names for name, names in outputs.items()})
+
+    def types(self, slots: Slots) -> Types:
+        wanted = ((slot, slots.tensors[slot]) for slot in slots.statics["wanted"])
+        return {slot: (tuple(x.shape), self.role(slot).dtype(slot, x)) for slot, x in wanted}
+
+    def validate(self, slots: Slots) -> None:
+        """The forward pass has."""
+
+    def run(self, arrays: Arrays, slots: Slots) -> Arrays:
+        """The forward pass is traced again, and drops out because what it names is given."""
+
+        def pull_back(arrays: Arrays) -> Arrays:
+            def with_cotangents(chosen: Arrays) -> Arrays:
+                results = self._forward.results(arrays | chosen, slots)
+                return {f"d_{name}": x for name, x in results.items() if f"d_{name}" in arrays}
+
+            results, back = jax.vjp(with_cotangents, {slot: arrays[slot] for slot in slots.statics["wanted"]})
+            return back({name: arrays[name] for name in results})[0]
+
+        return _with_outputs(pull_back, lambda name, x: arrays[name].reshape(x.shape) if name in arrays else x)(arrays)
+
+
+type Pass = Forward | Backward
+
+
+def _with_outputs(function: Callable[[Values], Arrays], change: Callable[[str, Array], Array]) -> Any:
+    pending = {name: iter(outputs) for name, outputs in CHECKPOINT_NAMES.items()}
+    return _rewrite.with_names(function, lambda name, x: change(next(pending[name]), x))

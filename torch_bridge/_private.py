@@ -1,0 +1,84 @@
+"""Every private name that this package takes from JAX and from torch."""
+
+import ctypes
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from jax._src import config, xla_bridge
+from jax._src.lib import _jax
+
+import_capsule = _jax.dlpack_managed_tensor_to_buffer
+export_capsule = _jax.buffer_to_dlpack_managed_tensor
+jax_has_started = xla_bridge.backends_are_initialized
+autocast_is_on = torch._C._is_any_autocast_enabled
+assert_on_device = torch._assert_async
+
+type Launch = Callable[[int, bytes], None]
+"""Takes a stream and the packed addresses of a kernel's operands and results."""
+
+_POINTER = ctypes.c_void_p
+LAUNCH_FORMS = {
+    ("function", "launch_c", "torch"): (_POINTER, _POINTER, ctypes.POINTER(_POINTER)),
+    ("function", "kernel", "launch_c", "torch"): (_POINTER, _POINTER, _POINTER, ctypes.POINTER(_POINTER), ctypes.c_int),
+}
+"""What JAX's own launcher closes over, and the C function's arguments, in each release that is known."""
+
+
+def keeping_64_bits() -> AbstractContextManager[Any]:
+    """Lets int64 operands stay as they are, while new arrays keep JAX's 32-bit defaults."""
+    return config.explicit_x64_dtypes("allow")
+
+
+def kernel_compiler() -> Callable[[bytes], Any]:
+    from jax.experimental.mosaic.gpu.core import _compile_as_torch_gpu_kernel
+
+    return _compile_as_torch_gpu_kernel
+
+
+def compile_kernel(module: bytes, device: int) -> Launch:
+    """JAX's launcher always takes the default stream, so this calls the C function behind it."""
+    parts = inspect.getclosurevars(kernel_compiler()(module)[0]).nonlocals
+    if "launch_c" not in parts or LAUNCH_FORMS.get(tuple(sorted(parts))) != tuple(parts["launch_c"].argtypes):
+        raise NotImplementedError("this release of JAX launches kernels in a new way")
+    if "kernel" not in parts:
+        launch = ctypes.cast(parts["launch_c"], ctypes.CFUNCTYPE(None, _POINTER, _POINTER, ctypes.c_char_p))
+        return functools.partial(launch, parts["function"])
+    form = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _POINTER, ctypes.c_char_p, ctypes.c_int)
+    bound = functools.partial(ctypes.cast(parts["launch_c"], form), parts["kernel"], parts["function"])
+    return lambda stream, addresses: bound(stream, addresses, device)
+
+
+def current_stream(device: int) -> int:
+    """`torch.cuda.current_stream` builds an object, which costs as much as a launch."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def is_intercepted() -> bool:
+    """Whether a mode, a transform or a tracer must see each op."""
+    state = torch._C
+    return bool(
+        state._len_torch_dispatch_stack()
+        or state._are_functorch_transforms_active()
+        or state._is_torch_function_mode_enabled()
+        or state._get_tracing_state()
+    )
+
+
+def is_in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def autograd_may_update(tensor: torch.Tensor) -> bool:
+    """Whether autograd would accept an update in place. It says so itself only afterwards."""
+    if not tensor._is_view():
+        return not (tensor.is_leaf and tensor.requires_grad) and not tensor.is_inference()
+    plain = torch._C._autograd._get_creation_meta(tensor) == torch._C._autograd.CreationMeta.DEFAULT
+    return plain and autograd_may_update(tensor._base)
+
+
+def version(tensor: torch.Tensor) -> int:
+    return -1 if tensor.is_inference() else tensor._version

@@ -1,0 +1,333 @@
+"""What each kind of parameter is in a torch schema, to a compiled program, and to the JAX op.
+
+A call is flattened into slots, each a tensor or a static value. A role splits its parameter into slots, and joins it
+again from JAX arrays. torch.compile traces `split`, which must keep to what that understands.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import lax
+from torch import Tensor
+
+import jattn
+from jattn import _arguments as arguments
+from jattn import _backend
+from pallas_kernels.strided import View
+from torch_bridge import _operands
+from torch_bridge._operands import FLOATS
+
+_INT32 = torch.iinfo(torch.int32)
+
+type Values = dict[str, Any]
+
+
+class Slots(NamedTuple):
+    """Those that a call leaves out are absent. The first tensor decides the device."""
+
+    tensors: dict[str, Tensor]
+    statics: Values
+
+    @property
+    def first(self) -> Tensor:
+        return next(iter(self.tensors.values()))
+
+
+class Role:
+    """By default one tensor, which may also be given as a number, a list or a NumPy array."""
+
+    differentiable = False
+    padding: int | None = 0  # what bucketing fills it with; None if that is never read
+
+    def schema(self, name: str) -> dict[str, str]:
+        """The type of each slot."""
+        return {name: "Tensor"}
+
+    def split(self, name: str, value: Any, slots: Slots) -> None:
+        slots.tensors[name] = value if isinstance(value, Tensor) else _from_host(name, value, slots)
+
+    def join(self, name: str, values: Values) -> Any:
+        return values.get(name)
+
+    def dtype(self, name: str, tensor: Tensor) -> torch.dtype:
+        """The type in which a slot enters the program."""
+        return torch.float32 if tensor.dtype == torch.float64 else tensor.dtype
+
+    def accepts(self, view: View) -> bool:
+        return len(view.shape) > 1
+
+    def check(self, name: str, tensor: Tensor) -> None:
+        """Looks at the values of a slot that is on the host. The program sees only types."""
+
+
+@dataclass(frozen=True)
+class Activation(Role):
+    """Rows of floats, which kernels read by TMA or in wide runs."""
+
+    autocast: bool = False
+
+    differentiable = True
+    padding = None
+
+    def split(self, name: str, value: Any, slots: Slots) -> None:
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+        slots.tensors[name] = value
+
+    def dtype(self, name: str, tensor: Tensor) -> torch.dtype:
+        _operands.float_type(name, tensor)
+        return tensor.dtype
+
+    def accepts(self, view: View) -> bool:
+        return view.has_whole_rows
+
+
+class Compact(Activation):
+    def accepts(self, view: View) -> bool:
+        return False
+
+
+class Unread(Activation):
+    """Stands for an updated tensor's old value, of which a backward pass needs only the type."""
+
+    def accepts(self, view: View) -> bool:
+        return True
+
+
+class Pool(Activation):
+    """It is never copied on a GPU, and never padded."""
+
+
+class Cache(Pool):
+    def schema(self, name: str) -> dict[str, str]:
+        return {"cache_k": "Tensor", "cache_v": "Tensor", "layout": 'str="NHD"'}
+
+    def split(self, name: str, value: Any, slots: Slots) -> None:
+        if not isinstance(value, jattn.PagedKVCache):
+            raise TypeError(f"cache must be a PagedKVCache(k, v), got {type(value).__name__}")
+        super().split("cache_k", value.k, slots)
+        super().split("cache_v", value.v, slots)
+        slots.statics["layout"] = value.layout
+
+    def join(self, name: str, values: Values) -> Any:
+        return jattn.PagedKVCache(values["cache_k"], values["cache_v"], layout=values["layout"])
+
+
+@dataclass(frozen=True)
+class Parts(Activation):
+    """One stacked tensor, or a sequence. Entry i of a list of tensors has the slot "name[i]"."""
+
+    rows: bool = True  # whether the last axis stays one, and is not flattened with the others
+
+    def schema(self, name: str) -> dict[str, str]:
+        return {name: "Tensor[]", f"{name}_stacked": "bool=False"}
+
+    def split(self, name: str, value: Any, slots: Slots) -> None:
+        slots.statics[f"{name}_stacked"] = stacked = not isinstance(value, (list, tuple))
+        if not stacked and not value:
+            raise ValueError(f"{name} must hold at least 1 part, got 0")
+        for i, part in enumerate([value] if stacked else value):
+            super().split(f"{name}[{i}]", part, slots)
+
+    def join(self, name: str, values: Values) -> Any:
+        parts = listed(name, values)
+        return parts[0] if values[f"{name}_stacked"] else parts
+
+    def accepts(self, view: View) -> bool:
+        return self.rows and view.has_whole_rows
+
+
+@dataclass(frozen=True)
+class Indices(Role):
+    padding: int = 0
+    extra: int = 0  # entries beyond the size of its axis
+
+    def dtype(self, name: str, tensor: Tensor) -> torch.dtype:
+        is_integer = not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
+        return torch.int32 if is_integer or not tensor.numel() else tensor.dtype  # the op refuses the others
+
+
+class Flags(Role):
+    def dtype(self, name: str, tensor: Tensor) -> torch.dtype:
+        return torch.int32 if tensor.dtype == torch.int32 else torch.bool
+
+
+class Window(Indices):
+    _SIDES = "window_left", "window_right"
+
+    def schema(self, name: str) -> dict[str, str]:
+        return dict.fromkeys(self._SIDES, "Tensor")
+
+    def split(self, name: str, value: Any, slots: Slots) -> None:
+        if not (len(value) == 2 if isinstance(value, (tuple, list)) else getattr(value, "shape", None) == (2,)):
+            raise ValueError(f"window must be a pair (left, right), got {value!r}")
+        for i, side in enumerate(self._SIDES):
+            if isinstance(value[i], (int, np.integer)) and value[i] < 0:
+                raise ValueError(f"window[{i}] must be >= 0, or None for no bound, got {value[i]}")
+            if value[i] is not None:
+                super().split(side, value[i], slots)
+
+    def join(self, name: str, values: Values) -> Any:
+        return tuple(map(values.get, self._SIDES))
+
+    def check(self, name: str, tensor: Tensor) -> None:
+        side = f"window[{self._SIDES.index(name)}]"
+        arguments.require_not_negative(side, _to_numpy(tensor), ", or None for no bound", read_back=False)
+
+
+class Floats(Role):
+    differentiable = True
+
+    def dtype(self, name: str, tensor: Tensor) -> torch.dtype:
+        return tensor.dtype if tensor.dtype in (*FLOATS, torch.bool) or tensor.is_complex() else torch.float32
+
+
+class Decay(Floats):
+    _ADVICE = ", since the state is multiplied by exp(-decay)"
+
+    def split(self, name: str, value: Any, slots: Slots) -> None:
+        if isinstance(value, (int, float)) and not isinstance(value, bool):
+            if not value >= 0:
+                raise ValueError(f"decay must be >= 0{self._ADVICE}, got {value}")
+            value = float(value)
+        super().split(name, value, slots)
+
+    def check(self, name: str, tensor: Tensor) -> None:
+        arguments.require_not_negative(name, _to_numpy(tensor), self._ADVICE, read_back=False)
+
+
+class Scalar(Floats):
+    """A number is compiled in, as in JAX, and a tensor stays data."""
+
+    def schema(self, name: str) -> dict[str, str]:
+        return {name: "float", f"{name}_tensor": "Tensor"}
+
+    def split(self, name: str, value: Any, slots: Slots) -> None:
+        if isinstance(value, Tensor):
+            slots.tensors[f"{name}_tensor"] = value
+        elif isinstance(value, float) or type(value) is int:
+            slots.statics[name] = float(value)
+        else:
+            slots.statics[name] = float(arguments.floats(name, value, ())[0])
+
+    def join(self, name: str, values: Values) -> Any:
+        return values.get(f"{name}_tensor", values[name])
+
+
+class Bias(Floats):
+    def split(self, name: str, value: Any, slots: Slots) -> None:
+        """An expanded axis becomes one that broadcasts, so that nothing ever builds it."""
+        if isinstance(value, Tensor) and not value.requires_grad and 0 in value.stride():
+            value = value[tuple(slice(None if stride else 1) for stride in value.stride())]
+        super().split(name, value, slots)
+
+    def accepts(self, view: View) -> bool:
+        return True
+
+
+class Mask(Bias):
+    differentiable = False
+
+    def dtype(self, name: str, tensor: Tensor) -> torch.dtype:
+        return tensor.dtype if tensor.dtype in (*FLOATS, torch.int8, torch.uint8, torch.int32) else torch.bool
+
+    def check(self, name: str, tensor: Tensor) -> None:
+        if tensor.dtype != torch.bool:
+            arguments.mask(_to_numpy(tensor), tuple(tensor.shape))
+
+
+class Key(Role):
+    """Words of 32 bits. torch draws signed ones, and they count by their bits."""
+
+    def dtype(self, name: str, tensor: Tensor) -> torch.dtype:
+        if tensor.dtype not in (torch.int32, torch.uint32) or tensor.ndim != 1:
+            raise TypeError(f"{name} must be a vector of int32 or uint32, got {tensor.dtype}{list(tensor.shape)}")
+        return tensor.dtype
+
+    def join(self, name: str, values: Values) -> Any:
+        return lax.bitcast_convert_type(values[name], jnp.uint32) if name in values else None
+
+
+class Switch(Role):
+    def schema(self, name: str) -> dict[str, str]:
+        return {name: "bool"}
+
+    def split(self, name: str, value: Any, slots: Slots) -> None:
+        slots.statics[name] = value if isinstance(value, bool) else arguments.switch(name, value)
+
+
+class FloatType(Role):
+    def schema(self, name: str) -> dict[str, str]:
+        return {name: "ScalarType"}
+
+    def split(self, name: str, value: Any, slots: Slots) -> None:
+        if not isinstance(value, torch.dtype) or value not in FLOATS:
+            raise TypeError(f"{name} must be torch.bfloat16, float16 or float32, got {value!r}")
+        slots.statics[name] = value
+
+    def join(self, name: str, values: Values) -> Any:
+        return None if values[name] is None else _operands.jax_dtype(name, values[name])
+
+
+class Backend(Role):
+    def schema(self, name: str) -> dict[str, str]:
+        return {name: "str"}
+
+    def split(self, name: str, value: Any, slots: Slots) -> None:
+        if not isinstance(value, str):
+            _backend.require_known(value)
+        slots.statics[name] = value
+
+
+ROLES: dict[str, Role] = {
+    **dict.fromkeys(("q", "k", "v"), Activation(autocast=True)),
+    "initial_state": Activation(),
+    "outs": Parts(),
+    "lses": Parts(rows=False),
+    "cache": Cache(),
+    "pool": Pool(),
+    **dict.fromkeys(("q_lens", "kv_lens", "kv_starts", "q_offset"), Indices()),
+    **dict.fromkeys(("page_table", "slots"), Indices(padding=-1)),
+    # An offset that decreases makes its request, and all later ones, empty.
+    **dict.fromkeys(("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k"), Indices(padding=-1, extra=1)),
+    "has_state": Flags(),
+    "window": Window(),
+    **dict.fromkeys(("alibi_slopes", "sinks"), Floats()),
+    "decay": Decay(),
+    **dict.fromkeys(("scale", "softcap", "dropout_rate"), Scalar()),
+    "bias": Bias(),
+    "mask": Mask(),
+    "dropout_key": Key(),
+    **dict.fromkeys(("causal", "deterministic", "return_lse"), Switch()),
+    "out_dtype": FloatType(),
+    "backend": Backend(),
+}
+"""A parameter's name means the same in every op."""
+
+
+def listed(name: str, values: Values) -> list[Any]:
+    count = sum(key.startswith(f"{name}[") for key in values)
+    return [values[f"{name}[{i}]"] for i in range(count)]
+
+
+def _from_host(name: str, value: Any, slots: Slots) -> Tensor:
+    """A number is filled in on the device, which a CUDA graph can capture."""
+    if isinstance(value, float):
+        return torch.full((), value, dtype=torch.float32, device=slots.first.device)
+    if isinstance(value, (int, np.integer)) and not isinstance(value, bool):
+        return torch.full((), max(_INT32.min, min(value, _INT32.max)), dtype=torch.int32, device=slots.first.device)
+    if isinstance(value, (np.ndarray, np.generic)):
+        return torch.from_numpy(np.array(value))
+    if not isinstance(value, (list, tuple, range, bool)):
+        raise TypeError(f"{name} must be a tensor, a NumPy array, a list or a number, got {type(value).__name__}")
+    try:
+        return torch.tensor(value, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a tensor or a list of equally long lists of numbers: {error}") from error
+
+
+def _to_numpy(tensor: Tensor) -> Any:
+    return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)

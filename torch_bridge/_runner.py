@@ -1,0 +1,110 @@
+"""Runs one pass of an op on tensors. All decisions are taken once per signature."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import torch
+from torch import Tensor
+
+from jattn import _checking
+from torch_bridge import _buckets, _operands, _program, _roles, _settings
+from torch_bridge._operands import Entry, signature
+from torch_bridge._passes import Backward, Pass
+from torch_bridge._roles import Slots
+
+_MOST_SIGNATURES = 2**13  # forgetting one compiles nothing again
+
+type Tensors = dict[str, Tensor]
+type Prepared = Callable[[Tensors], Tensors]
+
+
+class Runner:
+    def __init__(self, pass_: Pass) -> None:
+        self.pass_, self._buckets = pass_, _buckets.Buckets(pass_)
+        self._prepared: dict[Any, Prepared] = {}
+        self._routes: dict[Any, _program.Route] = {}
+
+    def __call__(self, slots: Slots, padded: bool = False) -> Tensors:
+        """Returns the pass's outputs, and the tensors that it has updated."""
+        tensors, statics = slots
+        modes = padded, _settings.current, _checking.enabled(), torch.are_deterministic_algorithms_enabled()
+        key = modes, *statics.items(), *tensors, *map(signature, tensors.values())
+        if (prepared := self._prepared.get(key)) is None:
+            if len(self._prepared) >= _MOST_SIGNATURES:
+                self._prepared.clear()
+            prepared = self._prepared[key] = self._prepare(slots, padded)
+        return prepared(tensors)
+
+    def _prepare(self, slots: Slots, padded: bool) -> Prepared:
+        settings = _settings.current
+        buckets = settings.bucketing and not settings.strict
+        padding = self._buckets.choose(slots) if buckets and not padded and not _checking.enabled() else None
+        run = self._prepare_exactly(slots, buckets) if padding is None else self._prepare_padded(slots, padding)
+        on_host = [slot for slot, x in slots.tensors.items() if x.is_cpu and not padded]
+        checks = {slot: functools.partial(self.pass_.role(slot).check, slot) for slot in on_host}
+
+        def checked(tensors: Tensors) -> Tensors:
+            for slot, check in checks.items():
+                check(tensors[slot])
+            return run(tensors)
+
+        return checked if checks else run
+
+    def _prepare_padded(self, slots: Slots, padding: _buckets.Padding) -> Prepared:
+        statics, types = dict(slots.statics), self.pass_.types(slots)
+
+        def run(tensors: Tensors) -> Tensors:
+            made = self(Slots(padding.apply(tensors), statics), padded=True)
+            return made | {name: _buckets.cut(made[name], shape) for name, (shape, _) in types.items()}
+
+        return run
+
+    def _prepare_exactly(self, slots: Slots, buckets: bool) -> Prepared:
+        pass_, device, names, defaults = self.pass_, slots.first.device, sorted(slots.tensors), self.pass_.op.defaults
+        statics = {name: x for name, x in slots.statics.items() if x != defaults.get(name, False)}
+        if "deterministic" in defaults and torch.are_deterministic_algorithms_enabled():
+            statics["deterministic"] = True
+        entries = [self._enter(slot, slots.tensors[slot], device, views=True) for slot in names]
+        call = device, frozenset(statics.items()), *names, *(entry.operand[:2] for entry in entries)
+        layout = tuple(x.operand.view for slot, x in zip(names, entries, strict=True) if not self._is_pinned(slot))
+        if buckets and not self._buckets.allows(call, layout):
+            entries = [self._enter(slot, slots.tensors[slot], device, views=self._is_pinned(slot)) for slot in names]
+        if len({slots.tensors[slot].data_ptr() for slot in pass_.updated}) < len(pass_.updated) and slots.first.numel():
+            raise ValueError(f"{' and '.join(pass_.updated)} are updated in place, and must not be the same memory")
+        outputs, operands = [*pass_.types(slots), *pass_.updated], [entry.operand for entry in entries]
+        updates = {len(outputs) - len(pass_.updated) + i: names.index(slot) for i, slot in enumerate(pass_.updated)}
+        direct = _settings.current.direct_launch
+        key = call, *operands, direct, _checking.enabled()
+        if key not in self._routes:
+            _program.require_not_capturing(device)
+
+            def function(*arrays: Any) -> list[Any]:
+                made = pass_.run(dict(zip(names, arrays, strict=True)), slots._replace(statics=statics))
+                return [made[name] for name in outputs]
+
+            program = jax.make_jaxpr(function)(*(operand.type for operand in operands))
+            self._routes[key] = _program.compile_route(
+                program, operands, updates, device, direct=direct, single_op=True
+            )
+        run = _program.Call(self._routes[key], entries, updates)
+        return lambda tensors: dict(zip(outputs, run([tensors[slot] for slot in names]), strict=True))
+
+    def _is_pinned(self, slot: str) -> bool:
+        return isinstance(self.pass_.role(slot), _roles.Pool | _roles.Unread)
+
+    def _enter(self, slot: str, tensor: Tensor, device: torch.device, *, views: bool) -> Entry:
+        role = self.pass_.role(slot)
+        if isinstance(role, _roles.Activation) and tensor.device != device:
+            raise ValueError(f"{slot} must be on {device} like the call's first tensor, got {tensor.device}")
+        if slot in self.pass_.updated:
+            _operands.require_distinct_elements(slot, tensor)
+        entry = _operands.enter(
+            slot, tensor, device, lambda view: views and role.accepts(view), role.dtype(slot, tensor)
+        )
+        if isinstance(role, _roles.Pool) and tensor.is_cuda:
+            _operands.require_no_copy(slot, entry, "which a cache or pool on a GPU never is")
+        if _settings.current.strict and not isinstance(self.pass_, Backward):  # autograd chooses how cotangents lie
+            _operands.require_no_copy(slot, entry, "which strict mode refuses")
+        return entry

@@ -1,0 +1,64 @@
+"""The bridge's settings, and the one of JAX's that it needs."""
+
+import os
+import warnings
+from typing import NamedTuple
+
+import jax
+
+from jattn import _arguments as arguments
+from torch_bridge import _private
+
+_MEMORY_VARIABLES = (
+    "XLA_PYTHON_CLIENT_PREALLOCATE",
+    "XLA_PYTHON_CLIENT_ALLOCATOR",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_CLIENT_MEM_FRACTION",
+)
+
+
+class Settings(NamedTuple):
+    strict: bool = False
+    bucketing: bool = True
+    direct_launch: bool = True
+
+
+current = Settings()
+
+
+class configure:
+    """Changes settings from now on or, as a context manager, until the block ends. None leaves one as it is.
+
+    `strict` refuses a tensor that the bridge would have to copy, and turns `bucketing` off. `bucketing` pads sizes that
+    keep changing, to spare compilations. Without `direct_launch` every call goes through DLPack. Settings hold for all
+    threads, because autograd runs backward passes on its own.
+    """
+
+    def __init__(
+        self, *, strict: bool | None = None, bucketing: bool | None = None, direct_launch: bool | None = None
+    ) -> None:
+        global current
+        given = zip(Settings._fields, (strict, bucketing, direct_launch), strict=True)
+        changes = {name: arguments.switch(name, value) for name, value in given if value is not None}
+        self._earlier, current = current, current._replace(**changes)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        global current
+        current = self._earlier
+
+
+def leave_memory_to_torch() -> None:
+    """JAX takes 75% of each GPU unless it is told otherwise before it starts."""
+    if any(name in os.environ for name in _MEMORY_VARIABLES):
+        return
+    if not _private.jax_has_started():
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    elif jax.default_backend() == "gpu":
+        warnings.warn(
+            "JAX was used before torch_bridge was imported, and may hold 75% of the GPU's memory: import torch_bridge "
+            "first, or set XLA_PYTHON_CLIENT_PREALLOCATE=false",
+            stacklevel=3,
+        )

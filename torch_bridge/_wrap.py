@@ -1,0 +1,86 @@
+"""Makes a JAX function over pytrees a differentiable torch function."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch import Tensor
+
+from jattn import _checking
+from torch_bridge import _autograd, _dlpack, _private
+from torch_bridge._traced import Traced
+
+
+def wrap(
+    fn: Callable[..., Any], *, donate_argnums: int | Sequence[int] = (), donate_argnames: str | Sequence[str] = ()
+) -> Callable[..., Any]:
+    """Returns `fn` as a function of pytrees of tensors, compiled once per signature.
+
+    Leaves that are not arrays are static. Each tensor in a donated argument is updated in place, with the first result
+    of its shape and type that is still free.
+    """
+    numbers = {donate_argnums} if isinstance(donate_argnums, int) else set(donate_argnums)
+    names = {donate_argnames} if isinstance(donate_argnames, str) else set(donate_argnames)
+    if numbers or names:
+        numbers, names = _by_position_and_name(fn, numbers, names)
+    traces: dict[Any, Traced] = {}
+
+    @functools.wraps(fn)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        leaves, tree = jax.tree.flatten((arguments, keywords))
+        places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor | jax.Array | np.ndarray)]
+        tensors = [_as_tensor(leaves[i]) for i in places]
+        if _private.is_in_forward_mode():
+            _autograd.refuse_tangents(tensors)
+        wanted = tuple(i for i, x in enumerate(tensors) if x.requires_grad) if torch.is_grad_enabled() else ()
+        statics = [None if i in places else x for i, x in enumerate(leaves)]
+        key = tree, wanted, _checking.enabled(), *map(_static_key, statics), *((x.shape, x.dtype) for x in tensors)
+        if key not in traces:
+            marks = [jax.tree.map(lambda _: i in numbers, x) for i, x in enumerate(arguments)]  # noqa: B023
+            marks += [jax.tree.map(lambda _: name in names, x) for name, x in sorted(keywords.items())]  # noqa: B023
+            flags = jax.tree.leaves(marks)
+            if any(flags[i] and not isinstance(leaves[i], Tensor) for i in places):
+                raise TypeError("a donated argument is updated in place, so its arrays must be tensors")
+
+            def flat(*arrays: Any) -> Any:
+                given = dict(enumerate(statics)) | dict(zip(places, arrays, strict=True))
+                arguments, keywords = jax.tree.unflatten(tree, given.values())
+                return fn(*arguments, **keywords)
+
+            traces[key] = Traced(flat, tensors, wanted, [n for n, i in enumerate(places) if flags[i]])
+        return traces[key](tensors)
+
+    return torch.compiler.disable(wrapped)
+
+
+def _by_position_and_name(fn: Callable[..., Any], numbers: set[int], names: set[str]) -> tuple[set[int], set[str]]:
+    parameters = list(inspect.signature(fn).parameters.values())
+    positional = [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+    kinds = {x.kind for x in parameters}
+    unknown: set[Any] = {
+        i for i in numbers if i < 0 or (i >= len(positional) and inspect.Parameter.VAR_POSITIONAL not in kinds)
+    }
+    unknown |= set() if inspect.Parameter.VAR_KEYWORD in kinds else names - {x.name for x in parameters}
+    if unknown:
+        raise ValueError(f"the function has no argument {unknown.pop()!r} to donate")
+    both = [(i, name) for i, name in enumerate(positional) if i in numbers or name in names]
+    return numbers | {i for i, _ in both}, names | {name for _, name in both}
+
+
+def _as_tensor(leaf: Any) -> Tensor:
+    if isinstance(leaf, np.ndarray):
+        leaf = jnp.asarray(leaf)
+    return leaf if isinstance(leaf, Tensor) else _dlpack.to_torch(leaf)
+
+
+def _static_key(leaf: Any) -> Any:
+    try:
+        hash(leaf)
+    except TypeError:
+        raise TypeError(f"an argument that is not an array is static, and must be hashable: got {leaf!r:.80}") from None
+    return type(leaf), leaf.hex() if isinstance(leaf, float) else leaf  # 0.0 equals -0.0, and NaN not even itself
