@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import json
 import os
 import statistics
@@ -29,15 +30,15 @@ _LAYOUTS: dict[str, Callable[..., Any]] = {
 
 
 def host_microseconds(call: Call) -> float:
-    """The median over 30 bursts of 20 calls. A burst is short enough for every queue, so the host never waits."""
+    """The median over 7 bursts of 200 calls, after one to warm up. The kernels are too short to make the host wait."""
     bursts = []
-    for _ in range(33):
+    for _ in range(8):
         torch.cuda.synchronize()
         started = time.perf_counter()
-        for _ in range(20):
+        for _ in range(200):
             call()
-        bursts.append((time.perf_counter() - started) / 20 * 1e6)
-    return statistics.median(bursts[3:])
+        bursts.append((time.perf_counter() - started) / 200 * 1e6)
+    return statistics.median(bursts[1:])
 
 
 def small_calls() -> tuple[dict[str, Call], dict[str, Call]]:
@@ -61,6 +62,7 @@ def small_calls() -> tuple[dict[str, Call], dict[str, Call]]:
             "attention and its backward": lambda: torch.autograd.grad(function(*trained), trained, d_out),
         }
 
+    inputs = itertools.cycle(normal(2000, 128, 8, 128).split(1))  # more addresses than the DLPack route remembers
     odd = [x[:, :100].contiguous() for x in (q, k, v)]
     for length in (98, 99):
         torch_bridge.attention(*(x[:, :length].contiguous() for x in odd))
@@ -68,6 +70,7 @@ def small_calls() -> tuple[dict[str, Call], dict[str, Call]]:
         "paged decode": lambda: torch_bridge.paged_attention(step, cache, table, lengths),
         "append": lambda: torch_bridge.append_kv(cache, new, new, table, lengths),
         "linear step": lambda: torch_bridge.segmented_linear_attention(step, new, new, decay, pool, slots),
+        "attention, new addresses": lambda: attend(next(inputs), next(inputs), next(inputs)),
         "attention, padded to a bucket": lambda: torch_bridge.attention(*odd),
     }
     return ours, softmax_calls(sdpa, lambda x: x.transpose(1, 2))

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,8 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.integers import unravel
+
+_MOST_EARLIER = 16  # entries of the outermost axis by which a base may start early, to be aligned
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,14 @@ class View:
 
     @classmethod
     def of(
-        cls, shape: Sequence[int], strides: Sequence[int], offset: int, room: int, alignment: int = 1
-    ) -> tuple["View", int] | None:
-        """Finds a base within a buffer of `room` elements, and its aligned offset. None if there is none."""
+        cls,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        offset: int,
+        room: int,
+        aligned: Callable[[int], bool] = lambda _: True,
+    ) -> "View | None":
+        """Finds a base, at an `aligned` offset within a buffer of `room` elements. None if there is none."""
         moving = sorted((i for i, size in enumerate(shape) if size > 1 and strides[i]), key=lambda i: -strides[i])
         levels: list[tuple[int | None, int]] = [(i, strides[i]) for i in moving]
         if not moving or strides[moving[-1]] > 1:
@@ -40,14 +47,11 @@ class View:
         else:
             choices = [levels]
         for levels in choices:
-            for shift in (0, offset % levels[0][1]):  # views that start their bases share a compilation
-                view = cls._nested(tuple(shape), levels, shift)
-                if (
-                    view is not None
-                    and offset - shift + math.prod(view.base) <= room
-                    and (offset - shift) % alignment == 0
-                ):
-                    return view, offset - shift
+            outer = levels[0][1]  # views that start their bases share a compilation, so that comes first
+            for shift in (0, *range(offset % outer, offset + 1, outer)[:_MOST_EARLIER]):
+                view = cls._nested(tuple(shape), levels, shift) if aligned(offset - shift) else None
+                if view is not None and offset - shift + math.prod(view.base) <= room:
+                    return view
         return None
 
     @classmethod
@@ -56,7 +60,8 @@ class View:
         owners, strides = [owner for owner, _ in levels], [stride for _, stride in levels]
         if any(outer % inner for outer, inner in itertools.pairwise(strides)):
             return None
-        extents = [1 if owners[0] is None else shape[owners[0]], *map(operator.floordiv, strides, strides[1:])]
+        outermost = shift // strides[0] + (1 if owners[0] is None else shape[owners[0]])
+        extents = [outermost, *map(operator.floordiv, strides, strides[1:])]
         for i in (i for i, size in enumerate(shape) if size == 1):
             place = max(1, len(owners) - (i < len(shape) - 1))
             owners.insert(place, i)
@@ -65,6 +70,16 @@ class View:
         axes = tuple(owners.index(i) if i in owners else None for i in range(len(shape)))
         view = cls(shape, axes, tuple(extents), starts)
         return view if all(map(operator.le, map(operator.add, starts, view._sizes()), extents)) else None
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """Of the base."""
+        return tuple(math.prod(self.base[i + 1 :]) for i in range(len(self.base)))
+
+    @property
+    def shift(self) -> int:
+        """The elements of the base before the view's first."""
+        return sum(map(operator.mul, self.starts, self.strides))
 
     @property
     def has_whole_rows(self) -> bool:

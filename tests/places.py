@@ -13,7 +13,7 @@ class Place(contextlib.ExitStack):
     def __init__(self, route, monkeypatch):
         super().__init__()
         self.route, self.device, self._monkeypatch = route, "cpu" if route == "cpu" else "cuda", monkeypatch
-        self._allowed, other = False, _exchange.Exchange if route == "direct" else _direct.Direct
+        self._allowed, other = False, _exchange.OnGpu if route == "direct" else _direct.Direct
         run = other.__call__
 
         def guarded(*arguments):

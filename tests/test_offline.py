@@ -207,8 +207,8 @@ def test_a_named_backend_lowers_for_a_platform_that_is_not_attached():
 def test_views_cost_no_copy_and_no_register(build):
     """q is a slice of a fused projection, and k and v are [batch, heads, length, dim]."""
     fused, transposed = (4, 2048, 32, 128), (4, 2048, 8, 128)
-    views = [View.of(fused, (2048 * 6144, 6144, 128, 1), 0, 2**26)[0]]
-    views += [View.of(transposed, (2048 * 1024, 128, 2048 * 128, 1), 0, 2**23)[0]] * 2
+    views = [View.of(fused, (2048 * 6144, 6144, 128, 1), 0, 2**26)]
+    views += [View.of(transposed, (2048 * 1024, 128, 2048 * 128, 1), 0, 2**23)] * 2
     train = functools.partial(with_gradients, functools.partial(jattn.attention, causal=True), (0, 1, 2))
     program = jax.make_jaxpr(train)(array(*fused), array(*transposed), array(*transposed), array(*fused))
     function = _rewrite.on_views(program, [*views, None], {}, single_op=True)

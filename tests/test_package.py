@@ -47,7 +47,7 @@ def test_the_public_signatures():
     assert signature(jattn.PagedKVCache.empty) == f"({sizes}, dtype, *, v_head_dim=None, layout='NHD')"
 
 
-def test_importing_loads_no_torch_touches_no_device_and_changes_no_setting():
+def test_importing_needs_no_torch_touches_no_device_and_changes_no_setting():
     program = """
 import os, sys, jax
 settings, environment = dict(jax.config.values), dict(os.environ)
@@ -55,13 +55,20 @@ import jattn
 assert "torch" not in sys.modules
 assert not jax._src.xla_bridge.backends_are_initialized()
 assert settings.items() <= jax.config.values.items() and environment == os.environ
+sys.modules["torch"] = None  # as if it were not installed
+try:
+    import torch_bridge
+except ImportError as error:
+    sys.exit("pip install 'jattn[torch]'" not in str(error))
+sys.exit("torch_bridge did not need torch")
 """
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=False).returncode == 0
 
 
-def test_private_jax_names_stand_in_one_module():
-    sources = [*ROOT.glob("jattn/**/*.py"), *ROOT.glob("pallas_kernels/**/*.py")]
-    assert [path.name for path in sources if "jax._src" in path.read_text()] == ["jax_private.py"]
+def test_private_names_stand_in_one_module_of_each_package():
+    sources = [path for name in ("jattn", "pallas_kernels", "torch_bridge") for path in ROOT.glob(f"{name}/**/*.py")]
+    private = [path.name for path in sources if re.search(r"\b(jax|torch)\._[a-zA-Z]", path.read_text())]
+    assert private == ["jax_private.py", "_private.py"]
 
 
 def test_private_jax_names_have_not_moved():

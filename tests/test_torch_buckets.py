@@ -25,7 +25,7 @@ def compilations(monkeypatch):
         ]
 
     for registered in REGISTERED.values():
-        monkeypatch.setattr(registered, "_forward", Runner(registered._forward.pass_))
+        monkeypatch.setattr(registered, "forward", Runner(registered.forward.pass_))
     monkeypatch.setattr(_program, "compile_route", record)
     return asked
 

@@ -20,6 +20,7 @@ from tensors import BF16, FP32, arguments_of, assert_close, assert_equal, clone,
 
 pytestmark = pytest.mark.hopper
 
+ROOT = Path(__file__).parents[1]
 MILLISECOND = 1_800_000  # in cycles
 
 
@@ -221,4 +222,26 @@ jax.numpy.ones(8).block_until_ready()
 assert 0 < jax.devices()[0].memory_stats()["pool_bytes"] < 2**30
 """
     environment = {name: value for name, value in os.environ.items() if not name.startswith("XLA_")}
-    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[1], env=environment, check=True)
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=environment, check=True)
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_a_second_process_finds_what_the_first_has_compiled(tmp_path, direct):
+    program = f"""
+import sys, jax, torch, torch_bridge
+torch_bridge.configure(direct_launch={direct})
+events, lower = [], torch_bridge._direct.lower
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+torch_bridge._direct.lower = lambda *arguments: events.append("lowered") or lower(*arguments)
+v = torch.full((1, 9, 1, 8), 7, dtype=torch.bfloat16, device="cuda")
+assert (torch_bridge.attention(v, v, v) == 7).all()
+print(events.count("lowered") if {direct} else events.count("/jax/compilation_cache/cache_misses"))
+"""
+    environment = os.environ | {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    first, second = (
+        int(subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=environment)) for _ in "ab"
+    )
+    assert second == first - 1 == direct  # the direct route's test of itself is lowered in each process

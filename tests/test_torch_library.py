@@ -1,7 +1,6 @@
 """The ops among torch's own machinery: the dispatcher, the compiler, autocast, checkpointing and the generator."""
 
-import inspect
-
+import jax
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -13,7 +12,19 @@ import jattn
 import torch_bridge
 from torch_bridge import PagedKVCache
 
-from tensors import BF16, FP32, OPS, arguments_of, assert_close, assert_equal, clone, normal, on_tensors, with_gradients
+from tensors import (
+    BF16,
+    FP32,
+    OPS,
+    arguments_of,
+    assert_close,
+    assert_equal,
+    clone,
+    normal,
+    numpy,
+    on_tensors,
+    with_gradients,
+)
 
 
 class Recorder(TorchDispatchMode):
@@ -25,12 +36,6 @@ class Recorder(TorchDispatchMode):
         if op.namespace == "jattn":
             self.calls.append((op, arguments))
         return op(*arguments, **keywords or {})
-
-
-@pytest.mark.parametrize("name", OPS)
-def test_the_signature_is_that_of_jax(name):
-    ours, theirs = (inspect.signature(getattr(x, name)).parameters.values() for x in (torch_bridge, jattn))
-    assert list(ours) == [x.replace(annotation=x.empty) for x in theirs]
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -85,6 +90,18 @@ def test_a_compiled_step_updates_the_halves_of_a_cache_for_any_number_of_tokens(
 
 
 @pytest.mark.kernels
+def test_a_compiled_step_updates_the_right_layer_of_a_pool(place):
+    def step(layers, layer, **arguments):
+        return torch_bridge.segmented_linear_attention(**arguments, pool=layers[layer])[0]
+
+    arguments = arguments_of("segmented_linear_attention", place.device)
+    layers, compiled = torch.stack([arguments.pop("pool")] * 4), torch.compile(step, fullgraph=True, dynamic=True)
+    expected = layers.clone()
+    for layer in (2, 3):
+        assert_equal((compiled(layers, layer, **arguments), layers), (step(expected, layer, **arguments), expected))
+
+
+@pytest.mark.kernels
 def test_a_compiled_step_does_not_copy_its_cache(place):
     def step(whole, k, table, lengths):
         cache = torch_bridge.append_kv(PagedKVCache(whole[:, 0], whole[:, 1]), k, k, table, lengths)
@@ -135,10 +152,6 @@ def test_dropout_follows_the_generator_also_under_checkpointing(place):
 
 
 def test_a_dropout_key_gives_the_pattern_of_jax(place):
-    import jax
-
-    from tensors import numpy
-
     q, key = normal(1, 20, 2, 16, device=place.device), jax.random.PRNGKey(2**31 + 5)
     got = torch_bridge.attention(q, q, q, dropout_rate=0.5, dropout_key=jax.device_get(key))
     assert_close(got, jattn.attention(*[numpy(q)] * 3, dropout_rate=0.5, dropout_key=key))

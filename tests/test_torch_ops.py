@@ -1,5 +1,7 @@
 """The ops on tensors: values, gradients, views, updates in place and bad input."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -11,6 +13,7 @@ from torch_bridge import PagedKVCache, configure
 
 import oracle
 from tensors import (
+    BF16,
     FP32,
     OPS,
     arguments_of,
@@ -92,7 +95,7 @@ def test_the_fast_backward_pass_takes_views_of_packed_input_and_of_the_cotangent
 @gpu_only
 def test_views_of_masks_biases_parts_and_states_are_not_copied(place):
     q, k, v = heads_first(place.device, 2, 70)
-    options = {"bias": normal(90, 4, 71, device=q.device)[3:73, :, 1:].permute(1, 2, 0)}
+    options = {"bias": normal(90, 4, 71, device=q.device)[4:74, :, 1:].permute(1, 2, 0)}
     options["mask"] = (normal(2, 1, 1, 140, device=q.device) > -1)[..., ::2].expand(2, 4, 70, 70)
     outs, lses = normal(70, 3, 4, 64, device=q.device).transpose(0, 1), normal(3, 70, 4, dtype=FP32, device=q.device)
     states = normal(2, 2, 2, 64, 64, dtype=FP32, device=q.device)[:, 1]
@@ -201,6 +204,27 @@ def test_what_costs_a_copy_is_right_and_strict_mode_refuses_it(place, case):
     assert_equal(*(torch_bridge.varlen_attention(**arguments | {name: x}) for x in (changed, plain)))
     with configure(strict=True), pytest.raises(ValueError, match=f"{name} would be copied, which strict mode refuses"):
         torch_bridge.varlen_attention(**arguments | {name: changed})
+
+
+def test_a_repeated_call_notices_what_has_changed(place):
+    q, k, v, offsets, _, *_ = arguments_of("varlen_attention", place.device).values()
+    attend = functools.partial(torch_bridge.varlen_attention, window=None)
+    first = attend(q, k, k, offsets, offsets)
+    assert_equal(attend(q, k, v, offsets, offsets), attend(q, v=v, k=k, cu_seqlens_k=offsets, cu_seqlens_q=offsets))
+    assert_equal(attend(q, k, misaligned(k), offsets, offsets), first)
+    assert attend(q.requires_grad_(), k, k, offsets, offsets).requires_grad
+    with configure(strict=True), pytest.raises(ValueError, match="would be copied"):
+        attend(q.detach(), k, misaligned(k), offsets, offsets)
+
+
+def test_a_cache_that_starts_between_aligned_addresses_is_not_copied(place):
+    whole, new = torch.zeros(3, 3, 1, 1, 8, dtype=BF16, device=place.device), normal(1, 1, 1, 8, device=place.device)
+    with configure(strict=True), place.moving_nothing():
+        torch_bridge.append_kv(
+            PagedKVCache(whole[1], whole[2]), new, -new, ints([[2]], place.device), ints([1], place.device)
+        )
+    assert_equal(whole[1:, 2], torch.cat([new[0], -new[0]])[:, None])
+    assert whole.count_nonzero() == 16
 
 
 def test_lengths_may_be_lists_arrays_or_on_the_host(place):

@@ -105,7 +105,7 @@ def test_usual_masks_take_no_quadratic_memory():
     ):
         for padding, positions_ in ((None, positions), (positions > 9, positions), (None, positions % 300)):
             mask = make(config, torch.empty(1, 1000, 0), padding, None, position_ids=positions_)
-            assert mask is None or mask.numel() < 50
+            assert mask is None or mask.numel() < 500
 
 
 @pytest.mark.kernels

@@ -65,7 +65,7 @@ def test_strict_mode_refuses_only_copies(device):
     x, negate = normal(4, 6, 8, device=device), wrap(jnp.negative)
     with configure(strict=True):
         assert_equal(negate(x[1:, ::2, 3:7]), -x[1:, ::2, 3:7])
-        for function, tensor in ((negate, x.flatten()[1:]), (to_jax, x[:, 1]), (to_jax, x.long())):
+        for function, tensor in ((negate, x.unfold(2, 4, 1)), (to_jax, x[:, 1]), (to_jax, x.long())):
             with pytest.raises(ValueError, match="would be copied, which strict mode refuses"):
                 function(tensor)
 

@@ -18,9 +18,9 @@ def find(array):
     """Returns the view and its base, for an array that NumPy has sliced from another."""
     buffer, size = array.base.reshape(-1), array.itemsize
     offset = (array.ctypes.data - buffer.ctypes.data) // size
-    if (found := View.of(array.shape, [x // size for x in array.strides], offset, buffer.size)) is None:
+    if (view := View.of(array.shape, [x // size for x in array.strides], offset, buffer.size)) is None:
         return None, None
-    return found[0], buffer[found[1] :][: np.prod(found[0].base)].reshape(found[0].base)
+    return view, buffer[offset - view.shift :][: np.prod(view.base)].reshape(view.base)
 
 
 @hypothesis.settings(max_examples=300)

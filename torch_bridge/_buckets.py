@@ -53,8 +53,8 @@ class Padding(NamedTuple):
         for slot, shape in self.shapes.items():
             old, fill = tensors[slot], self.fills[slot]
             old = _signed(old) if fill else old
-            tensors[slot] = old.new_empty(shape) if fill is None else old.new_full(shape, fill)
-            tensors[slot][tuple(map(slice, old.shape))].copy_(old.detach())
+            tensors[slot] = new = old.new_empty(shape) if fill is None else old.new_full(shape, fill)
+            new.as_strided(old.shape, new.stride()).copy_(old)
         return tensors
 
 
@@ -63,7 +63,7 @@ def _signed(indices: Tensor) -> Tensor:
 
 
 def cut(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return tensor if tensor.shape == shape else tensor[tuple(map(slice, shape))].contiguous().detach()
+    return tensor if tensor.shape == shape else tensor.as_strided(shape, tensor.stride()).contiguous().detach()
 
 
 class Buckets:

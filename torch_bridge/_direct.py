@@ -1,6 +1,7 @@
 """The direct route: a plan's kernels go onto torch's current stream, in torch's memory."""
 
 import functools
+import itertools
 import operator
 import struct
 import warnings
@@ -9,13 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import torch
 from torch import Tensor
 
 import jattn
 from torch_bridge import _dlpack, _plan, _private
 from torch_bridge._driver import driver_of
+from torch_bridge._operands import Operand
 from torch_bridge._plan import Buffer, Plan, Step
 
 _ALIGNMENT = 512  # as torch's allocator gives it
@@ -27,17 +29,16 @@ type Action = Callable[[int, list[int], list[Tensor]], None]
 class Direct:
     """Results, and blocks that torch's own ops touch, are tensors. All other blocks share one."""
 
-    def __init__(self, plan: Plan, device: torch.device) -> None:
-        self._device, self._driver = device, driver_of(device.index)
+    def __init__(self, plan: Plan, operands: Sequence[Operand], device: torch.device) -> None:
+        self._index, self._driver, self._operands = device.index, driver_of(device.index), operands
+        self._leads = [(i, operand.lead) for i, operand in enumerate(operands) if operand.lead]
         own = {x.block: x for step in plan.steps if step.kind not in ("launch", "zero") for x in step.buffers}
         own = {block: x for block, x in (own | {x.block: x for x in plan.results}).items() if block >= plan.operands}
         shared = {x.block: x.nbytes for step in plan.steps for x in step.buffers}
         shared = {block: size for block, size in shared.items() if block >= plan.operands and block not in own}
-        self._tensors = [(x.shape, getattr(torch, x.dtype)) for x in own.values()]
-        self._offsets, self._shared_bytes = [], 0
-        for size in shared.values():
-            self._offsets.append(self._shared_bytes)
-            self._shared_bytes += size + -size % _ALIGNMENT
+        *self._offsets, total = itertools.accumulate((x + -x % _ALIGNMENT for x in shared.values()), initial=0)
+        self._allocators = [_private.allocator(device, x.shape, getattr(torch, x.dtype)) for x in own.values()]
+        self._allocate_shared = _private.allocator(device, (total,), torch.uint8)
         self._place = {block: i for i, block in enumerate([*range(plan.operands), *own, *shared])}
         self._results = [self._place[x.block] for x in plan.results]
         modules = {step.setting for step in plan.steps if step.kind == "launch"}
@@ -46,13 +47,14 @@ class Direct:
         self._actions = [self._action(step) for step in plan.steps]
 
     def __call__(self, operands: Sequence[Tensor]) -> list[Tensor]:
-        device = self._device
-        tensors = [*operands, *[torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self._tensors]]
+        tensors = [*operands, *map(operator.call, self._allocators)]
         addresses = list(map(Tensor.data_ptr, tensors))
+        for i, lead in self._leads:
+            addresses[i] -= lead
         if self._offsets:
-            shared = torch.empty(self._shared_bytes, dtype=torch.uint8, device=device)
+            shared = self._allocate_shared()
             addresses += map(shared.data_ptr().__add__, self._offsets)
-        stream = _private.current_stream(device.index)
+        stream = _private.current_stream(self._index)
         with self._driver:
             for action in self._actions:
                 action(stream, addresses, tensors)
@@ -61,13 +63,16 @@ class Direct:
     def _action(self, step: Step) -> Action:
         places = [self._place[x.block] for x in step.buffers]
         if step.kind == "launch":
-            launch, pack = _kernel(self._device.index, step.setting), struct.Struct(f"{len(places) + 1}Q").pack
+            launch, pack = _kernel(self._index, step.setting), struct.Struct(f"{len(places) + 1}Q").pack
             pick = operator.itemgetter(*places, 0)  # a tuple, even for one buffer
             return lambda stream, addresses, _: launch(stream, pack(*pick(addresses)))
         if step.kind == "zero":
             zero, place, nbytes = self._driver.zero, places[0], step.buffers[0].nbytes
             return lambda stream, addresses, _: zero(addresses[place], nbytes, stream)
-        return lambda _stream, _addresses, tensors: _by_torch(step, *(tensors[i] for i in places))
+        return lambda _stream, _addresses, tensors: _by_torch(step, *(self._whole(i, tensors[i]) for i in places))
+
+    def _whole(self, place: int, tensor: Tensor) -> Tensor:
+        return self._operands[place].base_of(tensor) if place < len(self._operands) else tensor
 
 
 def _by_torch(step: Step, *blocks: Tensor) -> None:
@@ -82,7 +87,7 @@ def _by_torch(step: Step, *blocks: Tensor) -> None:
 
 
 def _as_array(buffer: Buffer, block: Tensor) -> Tensor:
-    return block.detach().view(-1).view(getattr(torch, buffer.dtype)).view(buffer.shape)
+    return block.view(-1).view(getattr(torch, buffer.dtype)).view(buffer.shape)
 
 
 @functools.cache
@@ -100,9 +105,10 @@ def lower(function: Callable[..., Any], operands: Sequence[Any], device: torch.d
 @functools.cache
 def works(device: torch.device) -> bool:
     """Direct launch rests on a private entry point, so its first use on each device runs a merge that it knows."""
-    types = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((2, 1, 8), (2, 1))]
+    operands = [Operand(shape, np.dtype("float32")) for shape in ((2, 1, 8), (2, 1))]
     try:
-        merge = Direct(_plan.read_plan(lower(jattn.merge_states, types, device), {}), device)
+        plan = _plan.read_plan(lower(jattn.merge_states, [x.type for x in operands], device), {})
+        merge = Direct(plan, operands, device)
         with torch.cuda.stream(torch.cuda.Stream(device)):  # reading the result then waits for none of the user's work
             outs = torch.arange(16, dtype=torch.float32, device=device).view(2, 1, 8)
             out = merge([outs, outs.new_zeros(2, 1)])[0].view(-1).tolist()

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils import dlpack
 
 from torch_bridge import _operands, _private, _settings
+from torch_bridge._driver import driver_of
 
 _LEGACY_STREAM = 1  # how DLPack names the default stream
 _NARROWED = {torch.int64: torch.int32, torch.float64: torch.float32, torch.complex128: torch.complex64}
@@ -42,13 +43,13 @@ def to_jax(tensor: Tensor) -> Array:
         _operands.require_no_copy("the tensor", entry, "which strict mode refuses")
     if tensor.numel() == 0:
         return jnp.zeros_like(entry.operand.type, device=side.jax_device)
-    lent = entry.to_base(tensor) if entry.copied_because and entry.to_base else tensor.detach()
+    lent = tensor.detach() if entry.copy is None else entry.copy(tensor)
     if dtype == torch.int32 != tensor.dtype and tensor.is_cpu and not torch.equal(lent, tensor):
         raise OverflowError("the tensor holds int64 values that int32 cannot: set jax_enable_x64")
     if tensor.is_cuda:
         side.follow_torch()
         lent.record_stream(side.compute_stream)  # XLA lets go of an operand once its readers are queued
-    return side.borrow(lent)
+    return side.borrow(entry.operand.base_of(lent) if entry.operand.view is None else lent)
 
 
 def to_torch(array: Array) -> Tensor:
@@ -86,11 +87,12 @@ class Side:
         found = [one for one in known if device.type == "cpu" or one.local_hardware_id == device.index]
         if not found:
             raise RuntimeError(f"JAX cannot use {device}: it sees only {known}")
-        self.device, self.jax_device, self._ready_stream = device, found[0], None
+        self.device, self.jax_device = device, found[0]
+        self._ready_stream: Any = None
         self.sharding = jax.sharding.make_single_device_sharding(self.jax_device)
         if device.type == "cuda":
             self._ready_stream = self.jax_device.get_stream_for_external_ready_events()
-            self._ready = torch.cuda.ExternalStream(self._ready_stream, device)
+            self._driver = driver_of(device.index)
 
     @functools.cached_property
     def compute_stream(self) -> Any:
@@ -104,15 +106,12 @@ class Side:
         """Orders what is borrowed next after the work on the current stream."""
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a CUDA graph cannot capture a call that goes through DLPack: see docs/torch.md")
-        self._ready.wait_stream(torch.cuda.current_stream(self.device))
+        self._driver.order(_private.current_stream(self.device.index), self._ready_stream)
         while _still_read and all(event.query() for event in _still_read[0][0]):
             _still_read.popleft()
 
     def borrow(self, tensor: Tensor) -> Array:
-        if (
-            1 in tensor.shape and tensor.is_contiguous()
-        ):  # such an axis may have any stride, which XLA reads as a layout
-            tensor = tensor.view(-1).view(tensor.shape)
+        """The array keeps the tensor alive."""
         return _private.import_capsule(dlpack.to_dlpack(tensor), self.jax_device, self._ready_stream)
 
     def wait_for(self, array: Array) -> Any:

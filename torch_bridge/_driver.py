@@ -1,7 +1,9 @@
-"""The few calls of CUDA's driver that a direct launch needs."""
+"""The few calls of CUDA's driver that the bridge needs."""
 
 import ctypes
 import functools
+
+_WITHOUT_TIMING = 2
 
 
 class Driver:
@@ -22,6 +24,15 @@ class Driver:
 
     def zero(self, address: int, nbytes: int, stream: int) -> None:
         _check(self._library.cuMemsetD8Async(address, 0, nbytes, stream))
+
+    def order(self, earlier: int, later: int) -> None:
+        """Makes one stream wait for the work that another has now."""
+        event, library = ctypes.c_void_p(), self._library
+        with self:
+            _check(library.cuEventCreate(ctypes.byref(event), _WITHOUT_TIMING))
+            _check(library.cuEventRecord(event, ctypes.c_void_p(earlier)))
+            _check(library.cuStreamWaitEvent(ctypes.c_void_p(later), event, 0))
+            _check(library.cuEventDestroy_v2(event))
 
 
 def _check(code: int) -> None:

@@ -1,4 +1,4 @@
-"""The DLPack route: XLA runs a program in torch's memory, between two waits of one stream for another."""
+"""The DLPack route: XLA runs a program in torch's memory."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -6,51 +6,129 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import torch
+from jax import Array
 from torch import Tensor
 
-from torch_bridge import _dlpack, _operands
+from torch_bridge import _dlpack, _operands, _private
+from torch_bridge._operands import Operand
+
+_MOST_ADDRESSES = 512  # for each operand and result
 
 
-class Exchange:
-    """On a GPU torch allocates the results, and XLA gets them as donations. So no memory of XLA's outlives a call."""
+class _Exchange:
+    """The program takes donations for some of its results, the operands that it only reads, and `more`."""
+
+    donates_all: bool
 
     def __init__(
         self,
         function: Callable[..., Sequence[Any]],
-        operands: Sequence[Any],
-        results: Sequence[Any],
+        operands: Sequence[Operand],
+        results: Sequence[Operand],
         updates: Mapping[int, int],
         side: _dlpack.Side,
+        *more: jax.ShapeDtypeStruct,
     ) -> None:
-        self._side, self._updates, self._on_gpu = side, updates, side.device.type == "cuda"
-        self._results = [(x.shape, _operands.torch_dtype("a result", x.dtype)) for x in results]
-        self._computed = [i for i, x in enumerate(results) if x.size]
-        self._donated = [i for i in self._computed if self._on_gpu or i in updates]
-        self._read = [i for i, x in enumerate(operands) if x.size and i not in updates.values()]
+        self.side, self.operands, self.results, self.updates = side, operands, results, updates
+        self.dtypes = [_operands.torch_dtype("a result", x.dtype) for x in results]
+        self.computed = [i for i, x in enumerate(results) if x.type.size]
+        self.donated = [i for i in self.computed if self.donates_all or i in updates]
+        self.read = [i for i, x in enumerate(operands) if x.type.size and i not in updates.values()]
 
-        def run(donated: list[Any], read: list[Any]) -> list[Any]:
-            given = dict(zip(self._read, read, strict=True))
-            given |= {updates[i]: x for i, x in zip(self._donated, donated, strict=True) if i in updates}
-            made = function(*(given[i] if i in given else jnp.zeros_like(x) for i, x in enumerate(operands)))
-            return [made[i] for i in self._computed]
+        def run(donated: list[Array], read: list[Array], *_: Array) -> list[Array]:
+            given = dict(zip(self.read, read, strict=True))
+            given |= {updates[i]: x for i, x in zip(self.donated, donated, strict=True) if i in updates}
+            made = function(*(given[i] if i in given else jnp.zeros_like(x.type) for i, x in enumerate(operands)))
+            return [made[i] for i in self.computed]
 
         # JAX gives each result the first free donation of its type, so donations go in the order of the results.
-        place = side.sharding
-        jitted = jax.jit(run, in_shardings=place, out_shardings=place, donate_argnums=0, keep_unused=True)
-        self._run = jitted.lower([results[i] for i in self._donated], [operands[i] for i in self._read]).compile()
+        types = [results[i].base_type for i in self.donated], [operands[i].base_type for i in self.read], *more
+        jitted = jax.jit(
+            run, in_shardings=side.sharding, out_shardings=side.sharding, donate_argnums=0, keep_unused=True
+        )
+        self.run = jitted.lower(*types).compile()
+
+    def moved(self, i: int, capsule: Any, wanted: Tensor) -> Tensor:
+        """A result that XLA has put in memory of its own. Of a base, only the view's elements count."""
+        tensor, view = self.side.adopt(capsule), self.results[i].view
+        return tensor if view is None else tensor.as_strided(wanted.shape, wanted.stride(), view.shift)
+
+
+class OnCpu(_Exchange):
+    """A call waits for its results, so they may stay in XLA's memory."""
+
+    donates_all = False
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """An updated operand comes back as itself, or as a new tensor if XLA moved it."""
-        side, updates = self._side, self._updates
+        side, updates = self.side, self.updates
         results = [
-            tensors[updates[i]] if i in updates else torch.empty(shape, dtype=dtype, device=side.device)
-            for i, (shape, dtype) in enumerate(self._results)
+            tensors[updates[i]] if i in updates else torch.empty(x.shape, dtype=self.dtypes[i], device="cpu")
+            for i, x in enumerate(self.results)
         ]
-        if self._on_gpu:
-            side.follow_torch()
-        donated, read = [side.borrow(results[i]) for i in self._donated], [side.borrow(tensors[i]) for i in self._read]
-        for i, array in zip(self._computed, self._run(donated, read), strict=True):
+        donated = [side.borrow(self.results[i].base_of(results[i])) for i in self.donated]
+        read = [side.borrow(self.operands[i].base_of(tensors[i])) for i in self.read]
+        for i, array in zip(self.computed, self.run(donated, read), strict=True):
             capsule = side.wait_for(array)
-            if _dlpack.address(capsule) != results[i].data_ptr():
-                results[i] = side.adopt(capsule)
+            if _dlpack.address(capsule) != results[i].data_ptr() - self.results[i].lead:
+                results[i] = self.moved(i, capsule, results[i])
         return results
+
+
+class OnGpu(_Exchange):
+    """torch allocates the results and donates them, and its stream waits for them. So torch may free all at once.
+
+    An import takes as long as the rest of a call. But torch's allocator repeats addresses, and an array that owns
+    nothing is good for any tensor of its type at its address, so those are kept. One fresh array, which the program
+    does not read, orders it after torch's stream.
+    """
+
+    donates_all = True
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments, jax.ShapeDtypeStruct((1,), jnp.uint8))
+        device = self.side.device
+        self._token = torch.empty(1, dtype=torch.uint8, device=device)
+        self._allocators = [
+            _private.allocator(device, x.shape, y) for x, y in zip(self.results, self.dtypes, strict=True)
+        ]
+        self._targets = [_Arrays(self.results[i], self.side) for i in self.donated]
+        self._sources = [_Arrays(self.operands[i], self.side) for i in self.read]
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        side, updates = self.side, self.updates
+        results = [tensors[updates[i]] if i in updates else allocate() for i, allocate in enumerate(self._allocators)]
+        side.follow_torch()
+        donated = [arrays.take(results[i]) for i, arrays in zip(self.donated, self._targets, strict=True)]
+        read = [arrays.get(tensors[i]) for i, arrays in zip(self.read, self._sources, strict=True)]
+        made = self.run(donated, read, side.borrow(self._token))
+        for i, arrays, array in zip(self.donated, self._targets, made, strict=True):
+            capsule = side.wait_for(array)
+            if _dlpack.address(capsule) != results[i].data_ptr() - arrays.lead:
+                results[i] = self.moved(i, capsule, results[i])
+            else:
+                del capsule  # an array cannot be donated while it is exported
+                arrays.put(results[i], array)
+        return results
+
+
+class _Arrays:
+    """Arrays of one type, which own no memory, by the address of the tensor that they stand for."""
+
+    def __init__(self, operand: Operand, side: _dlpack.Side) -> None:
+        self._side, self.lead, self._known = side, operand.lead, dict[int, Array]()
+        self._type = operand.base_type.shape, _operands.torch_dtype("an operand", operand.dtype), side.device
+
+    def get(self, tensor: Tensor) -> Array:
+        if (array := self._known.get(tensor.data_ptr())) is None:
+            self.put(tensor, array := self.take(tensor))
+        return array
+
+    def take(self, tensor: Tensor) -> Array:
+        if (array := self._known.pop(tensor.data_ptr(), None)) is None:
+            return self._side.borrow(_private.tensor_at(tensor.data_ptr() - self.lead, *self._type))
+        return array
+
+    def put(self, tensor: Tensor, array: Array) -> None:
+        if len(self._known) >= _MOST_ADDRESSES:
+            self._known.clear()
+        self._known[tensor.data_ptr()] = array

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch_bridge import _private, _roles
+from torch_bridge import _private, _roles, _shortcut
 from torch_bridge._library import Registered
 from torch_bridge._ops import OPS, REQUIRED, Op
 from torch_bridge._roles import Slots
@@ -14,35 +14,22 @@ from torch_bridge._roles import Slots
 
 def _public_function(run: Registered) -> Callable[..., Any]:
     name, op = run.op.name, run.op
-    parameters, roles, first = op.signature.parameters.values(), op.parameters, next(iter(op.parameters))
-    positional = [x.name for x in parameters if x.kind == x.POSITIONAL_OR_KEYWORD]
-    optional = {x.name for x in parameters if x.default is None}
-    assert positional == [x.name for x in parameters if x.default is REQUIRED]
+    positional = [x.name for x in op.signature.parameters.values() if x.default is REQUIRED]
+    place = positional.index(op.updates) if op.updates else 0
 
     def function(*arguments: Any, **keywords: Any) -> Any:
-        given = dict(zip(positional, arguments, strict=False))
-        for slot in positional[len(arguments) :]:
-            if slot not in keywords:
-                raise TypeError(f"{name}() is missing the argument {slot!r}")
-            given[slot] = keywords.pop(slot)
-        if len(arguments) > len(positional):
-            raise TypeError(f"{name}() takes {len(positional)} positional arguments, got {len(arguments)}")
-        slots = Slots({}, {})
-        for slot, value in given.items():
-            roles[slot].split(slot, value, slots)
-        for slot, value in keywords.items():
-            if slot not in roles or slot in given:
-                raise TypeError(f"{name}() got {'a second' if slot in given else 'an unexpected'} argument {slot!r}")
-            if value is not None or slot not in optional:
-                roles[slot].split(slot, value, slots)
-        if "dropout_rate" in keywords:
-            _draw_key(slots)
-        if _private.autocast_is_on():
-            _autocast(op, slots)
-        made = run(slots)
+        in_order = not torch.compiler.is_compiling() and len(arguments) == len(positional)
+        key, tensors = _shortcut.scan(arguments, keywords) if in_order else (None, [])
+        if key is not None and (repeat := run.forward.shortcuts.get(key)) is not None:
+            made = repeat(tensors)
+        else:
+            made = run(slots := _read(op, positional, arguments, keywords))
+            if key is not None and not slots.first.is_meta:
+                _shortcut.remember(run.forward, key, slots, tensors)
         if op.updates:
-            return given[first] if op.updates == first else (made["out"], given[op.updates])
-        if "return_lse" in roles and not slots.statics.get("return_lse"):
+            updated = arguments[place] if place < len(arguments) else keywords[op.updates]
+            return (made["out"], updated) if op.outputs else updated
+        if "return_lse" in op.parameters and not keywords.get("return_lse"):
             return made["out"]
         return made["out"], made[op.outputs[1]]
 
@@ -50,8 +37,34 @@ def _public_function(run: Registered) -> Callable[..., Any]:
     function.__code__ = function.__code__.replace(co_name=name)
     function.__name__, function.__qualname__, function.__module__ = name, name, "torch_bridge"
     function.__doc__ = f"`jattn.{name}` on tensors, as docs/torch.md describes.\n\n{inspect.getdoc(op.function)}"
-    vars(function)["__signature__"] = inspect.Signature([x.replace(annotation=x.empty) for x in parameters])
+    vars(function)["__signature__"] = inspect.Signature(
+        [x.replace(annotation=x.empty) for x in op.signature.parameters.values()]
+    )
     return function
+
+
+def _read(op: Op, positional: list[str], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Slots:
+    """`inspect.Signature.bind` is slow, and torch.compile cannot trace it."""
+    if len(arguments) > len(positional):
+        raise TypeError(f"{op.name}() takes {len(positional)} positional arguments, got {len(arguments)}")
+    slots, rest = Slots({}, {}), positional[len(arguments) :]
+    for name, value in zip(positional, arguments, strict=False):
+        op.parameters[name].split(name, value, slots)
+    for name in rest:
+        if name not in keywords:
+            raise TypeError(f"{op.name}() is missing the argument {name!r}")
+        op.parameters[name].split(name, keywords[name], slots)
+    for name, value in keywords.items():
+        if name not in op.parameters or (name in positional and name not in rest):
+            which = "a second" if name in positional else "an unexpected"
+            raise TypeError(f"{op.name}() got {which} argument {name!r}")
+        if name not in rest and (value is not None or name not in op.optional):
+            op.parameters[name].split(name, value, slots)
+    if "dropout_rate" in keywords:
+        _draw_key(slots)
+    if _private.autocast_is_on():
+        _autocast(op, slots)
+    return slots
 
 
 def _draw_key(slots: Slots) -> None:

@@ -5,6 +5,7 @@ as int32 [rows, 1, 1, n], a type that no real mask has, and the number of rows t
 """
 
 import inspect
+import sys
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 _WINDOW, _PACKED, _PADDED = 2, 3, 5  # rows: the window's sides; then offsets, or q_offset, kv_starts and kv_lens
 _UNBOUNDED = 2**30
-_ENTRIES = 4  # in 16 bytes, so that each row is aligned
+_ENTRIES = 64  # in 256 bytes, so that each row is aligned
 
 
 def cannot_wait() -> bool:
@@ -21,8 +22,7 @@ def cannot_wait() -> bool:
 
 def make_mask(*, mask_function: Any = None, attention_mask: Tensor | None = None, **given: Any) -> Tensor | None:
     """What this cannot describe becomes the boolean mask that SDPA gets."""
-    from transformers import masking_utils
-
+    masking_utils = sys.modules["transformers.masking_utils"]  # torch.compile cannot trace an import of it
     function = mask_function or masking_utils.causal_mask_function
     if (pattern := _pattern(function, masking_utils)) is not None:
         described = _describe(pattern, attention_mask, given)

@@ -11,9 +11,7 @@ from torch_bridge import _autograd, _private, _roles
 from torch_bridge._ops import REQUIRED, Op
 from torch_bridge._passes import Backward, Forward
 from torch_bridge._roles import Slots, Values
-from torch_bridge._runner import Runner, Tensors
-
-_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+from torch_bridge._runner import PLAIN_TENSORS, Runner, Tensors
 
 
 class Schema:
@@ -58,12 +56,13 @@ class Registered:
     """
 
     def __init__(self, op: Op) -> None:
-        self.op, self._forward, self._backward = op, Runner(Forward(op)), Runner(Backward(op))
+        self.op, self.forward, self._backward = op, Runner(Forward(op)), Runner(Backward(op))
         self._schema = Schema(op.types | {"saves": "bool"}, op.defaults | {"saves": True})
         more = dict.fromkeys([*op.keeps, *(f"d_{name}" for name in (*op.outputs, *op.updated))], "Tensor")
         defaults = op.defaults | dict.fromkeys(more) | {"wanted": ""}
         self._backward_schema = Schema(op.types | more | {"wanted": "str"}, defaults)
         self._functional_name = f"{op.name}_functional" if op.updated else op.name
+        self._outputs: dict[Any, tuple[set[str], list[str]]] = {}  # those with gradients, and those that are kept
         self._register()
 
     def __call__(self, slots: Slots) -> Tensors:
@@ -78,7 +77,7 @@ class Registered:
             made = dict(zip([*op.outputs, *op.updated], made if isinstance(made, tuple) else (), strict=False))
             return made | {slot: tensors[slot].copy_(made[slot]) if saves else tensors[slot] for slot in op.updated}
         if not saves:
-            return self._forward(slots)
+            return self.forward(slots)
         for slot in op.updated:
             _autograd.require_updatable(slot, tensors[slot])
         names: list[str] = []
@@ -87,7 +86,7 @@ class Registered:
         return made | {slot: _autograd.Updated.apply(tensors[slot], made[slot]) for slot in op.updated}
 
     def run_and_remember(self, context: Any, slots: Slots) -> Tensors:
-        made = self._forward(slots)
+        made = self.forward(slots)
         made |= {slot: _autograd.stand_in(made[slot]) for slot in self.op.updated}
         self._remember(context, slots, made)
         return made
@@ -108,16 +107,19 @@ class Registered:
         return {slot: x if x.device == tensors[slot].device else x.to(tensors[slot].device) for slot, x in made.items()}
 
     def _remember(self, context: Any, slots: Slots, made: Tensors) -> None:
-        op, axes, statics = self.op, self.op.axes(slots), dict(slots.statics)
+        op, statics = self.op, dict(slots.statics)
         if not statics.pop("saves"):
             raise ValueError(f"jattn::{op.name} has no gradient with saves=False")
         if (rate := slots.tensors.get("dropout_rate_tensor")) is not None and rate.requires_grad:
             raise NotImplementedError("dropout_rate has no gradient: detach it")
+        if (key := (statics.get("return_lse"), *slots.tensors)) not in self._outputs:
+            axes = op.axes(slots)
+            self._outputs[key] = {*axes.results, *op.updated}, [x for x in op.keeps if x in axes.results | axes.extras]
+        context.results, keeps = self._outputs[key]
         kept = slots.tensors | {slot: _autograd.stand_in(made[slot]) for slot in op.updated}
-        kept |= {name: made[name] for name in op.keeps if name in axes.results or name in axes.extras}
+        kept |= {name: made[name] for name in keeps}
         context.save_for_backward(*kept.values())
         context.slots, context.statics, context.outputs = list(kept), statics, list(made)
-        context.results = {*axes.results, *op.updated}
         context.wanted = tuple(s for s, x in slots.tensors.items() if x.requires_grad and op.role(s).differentiable)
         context.mark_non_differentiable(*(x for name, x in made.items() if name not in context.results))
         context.set_materialize_grads(False)
@@ -138,6 +140,8 @@ class Registered:
                 return tuple(made[x] if x in made else slots.first.new_empty(0) for x in outputs) or None
 
             def fake(slots: Slots) -> Tensors:
+                for slot in mutated:
+                    _private.fix_place(slots.tensors[slot])
                 made = {
                     x: slots.first.new_empty(shape, dtype=dtype)
                     for x, (shape, dtype) in runner.pass_.types(slots).items()
@@ -159,10 +163,10 @@ class Registered:
             made |= {slot: [made.get(f"{slot}[{i}]") for i in range(count)] for slot, count in context.lists.items()}
             return tuple(map(made.get, schema.names))[: len(context.needs_input_grad)]
 
-        define(self._functional_name, self._forward, returned).register_autograd(pull_back, setup_context=remember)
+        define(self._functional_name, self.forward, returned).register_autograd(pull_back, setup_context=remember)
         define(f"{op.name}_backward", self._backward, None).register_autograd(_refuse_second_derivative)
         if op.updated:
-            define(op.name, self._forward, op.outputs, op.updated)
+            define(op.name, self.forward, op.outputs, op.updated)
 
 
 class _Eager(torch.autograd.Function):
@@ -183,9 +187,8 @@ def _is_plain(slots: Slots) -> bool:
         return False
     if _private.is_in_forward_mode():
         _autograd.refuse_tangents(slots.tensors.values())
-    return not (_private.is_intercepted() or slots.first.is_meta) and _PLAIN.issuperset(
-        map(type, slots.tensors.values())
-    )
+    is_real = PLAIN_TENSORS.issuperset(map(type, slots.tensors.values())) and not slots.first.is_meta
+    return is_real and not _private.is_intercepted()
 
 
 def _refuse_second_derivative(*_: Any) -> None:

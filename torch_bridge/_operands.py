@@ -12,8 +12,7 @@ from torch import Tensor
 
 from pallas_kernels.strided import View
 
-ALIGNMENT = 16
-"""In bytes. TMA and XLA's kernels both need it."""
+_GPU_ALIGNMENT, _CPU_ALIGNMENT = 256, 64  # Mosaic compiles for the first, and XLA copies what lacks the second
 
 FLOATS = torch.bfloat16, torch.float16, torch.float32
 
@@ -35,21 +34,45 @@ class Operand(NamedTuple):
     def base_type(self) -> jax.ShapeDtypeStruct:
         return self.type if self.view is None else jax.ShapeDtypeStruct(self.view.base, self.dtype)
 
+    @property
+    def lead(self) -> int:
+        """The bytes from the start of the base to the tensor's."""
+        return 0 if self.view is None else self.view.shift * self.dtype.itemsize
+
+    def base_of(self, tensor: Tensor) -> Tensor:
+        if self.view is None:
+            return tensor.detach().view(-1).view(self.shape)  # XLA would read the stride of a unit axis as a layout
+        return tensor.detach().as_strided(self.view.base, self.view.strides, tensor.storage_offset() - self.view.shift)
+
 
 class Entry(NamedTuple):
     """How the tensors of one `signature` enter."""
 
     operand: Operand
-    to_base: Callable[[Tensor], Tensor] | None = None  # None for a tensor that is its own base
+    copy: Callable[[Tensor], Tensor] | None = None
     copied_because: str | None = None
 
 
 def signature(tensor: Tensor) -> tuple[Any, ...]:
-    """Everything that `enter` looks at. It is computed at every call."""
-    plain = tensor.shape, tensor.dtype, tensor.device, tensor.data_ptr() % ALIGNMENT, tensor.is_neg(), tensor.is_conj()
+    """Everything about a real tensor that `enter` looks at. It is computed at every call."""
     if tensor.is_contiguous():
-        return plain
-    return plain, tensor.stride(), tensor.storage_offset(), tensor.untyped_storage().nbytes()
+        return (
+            tensor.shape,
+            tensor.dtype,
+            tensor.device,
+            tensor.is_neg(),
+            tensor.data_ptr() % _GPU_ALIGNMENT and _place(tensor),
+        )
+    return tensor.shape, tensor.dtype, tensor.device, tensor.is_neg(), _place(tensor)
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    return (
+        tensor.stride(),
+        tensor.storage_offset(),
+        tensor.untyped_storage().nbytes(),
+        tensor.data_ptr() % _GPU_ALIGNMENT,
+    )
 
 
 def enter(
@@ -72,20 +95,23 @@ def enter(
         return copy(f"it is {tensor.dtype}, and must become {dtype}")
     if tensor.is_neg() or tensor.is_conj():
         return copy("it is negated or conjugated lazily")
-    if tensor.numel() == 0:
+    offset, size, alignment = (
+        tensor.storage_offset(),
+        tensor.element_size(),
+        _GPU_ALIGNMENT if tensor.is_cuda else _CPU_ALIGNMENT,
+    )
+
+    def aligned(start: int) -> bool:
+        return (tensor.data_ptr() + (start - offset) * size) % alignment == 0
+
+    if tensor.numel() == 0 or (tensor.is_contiguous() and aligned(offset)):
         return Entry(compact)
-    entry, offset = Entry(compact), tensor.storage_offset()
-    if not tensor.is_contiguous():
-        room = tensor.untyped_storage().nbytes() // tensor.element_size()
-        found = View.of(tensor.shape, tensor.stride(), offset, room, ALIGNMENT // tensor.element_size())
-        if found is None or not accepts(found[0]):
-            return copy(f"its strides are {tensor.stride()} and its offset {offset}, for shape {list(tensor.shape)}")
-        view, offset = found
-        layout = view.base, torch.empty(view.base, device="meta").stride(), offset
-        entry = Entry(compact._replace(view=view), lambda tensor: tensor.detach().as_strided(*layout))
-    if (tensor.data_ptr() - (tensor.storage_offset() - offset) * tensor.element_size()) % ALIGNMENT:
-        return copy(f"its memory does not start at a multiple of {ALIGNMENT} bytes")
-    return entry
+    view = View.of(tensor.shape, tensor.stride(), offset, tensor.untyped_storage().nbytes() // size, aligned)
+    if view is not None and accepts(view):
+        return Entry(compact._replace(view=view))
+    if tensor.is_contiguous():
+        return copy(f"its memory does not start at a multiple of {alignment} bytes")
+    return copy(f"its strides are {tensor.stride()} and its offset {offset}, for shape {list(tensor.shape)}")
 
 
 def require_no_copy(name: str, entry: Entry, rule: str) -> None:
@@ -112,7 +138,9 @@ def copied(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     if tensor.is_cpu and device.type == "cuda":
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a CUDA graph cannot capture values on the host: pass lists and arrays as CUDA tensors")
-        staged = torch.empty(tensor.shape, dtype=dtype, pin_memory=True).copy_(tensor)  # so the host does not wait
+        staged = torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=True).copy_(
+            tensor
+        )  # so the host does not wait
         return staged.to(device, non_blocking=True)
     return torch.empty(tensor.shape, dtype=dtype, device=device).copy_(tensor)
 

@@ -34,18 +34,15 @@ class Op:
         self.function, self.axes, self.outputs, self.keeps = function, axes, outputs, keeps
         self.name, self.signature, self.updates = function.__name__, inspect.signature(function), updates
         self.parameters = {name: ROLES[name] for name in self.signature.parameters}
-        self.updated = (
-            [slot for slot, kind in ROLES[updates].schema(updates).items() if kind == "Tensor"] if updates else []
-        )
+        self.optional = [name for name, x in self.signature.parameters.items() if x.default is None]
         self.roles: dict[str, Role] = {}
         self.types: dict[str, str] = {}
         self.defaults: Values = {}
         for name, role in self.parameters.items():
-            default = self.signature.parameters[name].default
-            for slot, kind in role.schema(name).items():
-                self.roles[slot], (self.types[slot], _, own) = role, kind.partition("=")
-                optional = None if kind == "Tensor" and default is not REQUIRED else default
-                self.defaults[slot] = {"": optional, '"NHD"': "NHD", "False": False}[own]
+            for slot, (kind, default) in role.schema(name, self.signature.parameters[name].default).items():
+                self.roles[slot], self.types[slot], self.defaults[slot] = role, kind, default
+        owned = [slot for slot, role in self.roles.items() if updates and role is ROLES[updates]]
+        self.updated = [slot for slot in owned if self.types[slot] == "Tensor"]
 
     def role(self, slot: str) -> Role:
         return self.roles[slot.partition("[")[0]]

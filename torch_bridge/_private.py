@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -82,3 +83,28 @@ def autograd_may_update(tensor: torch.Tensor) -> bool:
 
 def version(tensor: torch.Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
+
+
+def allocator(device: torch.device, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    """`torch.empty` on a GPU. On the current one it takes Inductor's way, which is several times faster."""
+    strides, index, current = torch.empty(shape, device="meta").stride(), device.index, torch._C._cuda_getDevice
+    fast = torch._C._dynamo.guards._empty_strided_cuda
+    return lambda: fast(shape, strides, dtype) if current() == index else torch.empty(shape, dtype=dtype, device=device)
+
+
+def tensor_at(address: int, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """It does not own its memory."""
+    storage = torch._C._construct_storage_from_data_pointer(address, device, math.prod(shape) * dtype.itemsize)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)
+
+
+def fix_place(tensor: torch.Tensor) -> None:
+    """Makes the shape and the place of a fake tensor that is updated constants of the compiled graph.
+
+    Inductor takes a view's symbolic offset to be 0, and would update the wrong part of its base. The offset of a
+    graph's own input is a plain symbol, which does no harm, and stays so that all layers share one graph.
+    """
+    offset = tensor.storage_offset()
+    is_computed = isinstance(offset, torch.SymInt) and not offset.node.expr.is_symbol
+    for size in (*tensor.shape, *tensor.stride(), *[offset] * is_computed):
+        int(size)

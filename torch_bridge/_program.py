@@ -4,17 +4,15 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import torch
 from torch import Tensor
 
 from jattn import _rewrite
-from torch_bridge import _direct, _dlpack, _plan
-from torch_bridge._exchange import Exchange
+from torch_bridge import _direct, _dlpack, _exchange, _plan, _plan_store
 from torch_bridge._operands import Entry, Operand
 
 type Route = Callable[[Sequence[Tensor]], list[Tensor]]
-"""From the operands' bases to the results."""
+"""From the operands to the results. An updated operand comes back as itself, or else as its new value."""
 
 
 def compile_route(
@@ -24,20 +22,23 @@ def compile_route(
     device: torch.device,
     *,
     direct: bool,
-    single_op: bool,
+    op: str | None = None,
 ) -> Route:
-    """Result i of the program is the new value of operand `updates[i]`."""
+    """Result i of the program is the new value of operand `updates[i]`. If it is one `op`, that text identifies it."""
     side, bases = _dlpack.side_of(device), [operand.base_type for operand in operands]
-    function = _rewrite.on_views(program, [operand.view for operand in operands], updates, single_op=single_op)
+    function = _rewrite.on_views(program, [operand.view for operand in operands], updates, single_op=op is not None)
     if direct and device.type == "cuda":
+        card = side.jax_device.device_kind, side.jax_device.core_count
+        path = None if op is None else _plan_store.path_for(f"{op} {list(operands)} {card}")
         with contextlib.suppress(_plan.NeedsXla):
-            plan = _plan.read_plan(_direct.lower(function, bases, device), updates)
+            if (plan := _plan_store.load(path)) is None:
+                plan = _plan.read_plan(_direct.lower(function, bases, device), updates)
+                _plan_store.save(path, plan)
             if _direct.works(device):
-                return _direct.Direct(plan, device)
-    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in program.out_avals]
-    return Exchange(
-        function, bases, [bases[updates[i]] if i in updates else x for i, x in enumerate(types)], updates, side
-    )
+                return _direct.Direct(plan, operands, device)
+    results = [Operand(x.shape, x.dtype) for x in program.out_avals]
+    results = [operands[updates[i]] if i in updates else x for i, x in enumerate(results)]
+    return (_exchange.OnGpu if device.type == "cuda" else _exchange.OnCpu)(function, operands, results, updates, side)
 
 
 def require_not_capturing(device: torch.device) -> None:
@@ -46,29 +47,21 @@ def require_not_capturing(device: torch.device) -> None:
         raise RuntimeError("this call is not compiled yet: make it once before capturing it in a CUDA graph")
 
 
-class Call:
-    """A route, for the tensors of one signature."""
+def entering(route: Route, entries: Sequence[Entry], updates: Mapping[int, int]) -> Route:
+    """The route, for the tensors of one signature: it makes their copies, and counts their updates."""
+    copies = [(i, entry.copy) for i, entry in enumerate(entries) if entry.copy]
 
-    def __init__(self, route: Route, entries: Sequence[Entry], updates: Mapping[int, int]) -> None:
-        self._route, self._updates = route, [(i, j, entries[j]) for i, j in updates.items()]
-        self._conversions = [(i, entry.to_base) for i, entry in enumerate(entries) if entry.to_base]
-
-    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """An updated operand comes back as itself."""
-        bases = list(tensors)
-        for i, to_base in self._conversions:
-            bases[i] = to_base(bases[i])
-        results = self._route(bases)
-        for i, j, entry in self._updates:
-            if results[i] is not bases[j] or entry.copied_because:
-                _copy_back(tensors[j], bases[j], results[i], entry)
-            torch.autograd.graph.increment_version(tensors[j])
+    def run(tensors: Sequence[Tensor]) -> list[Tensor]:
+        entered = list(tensors)
+        for i, copy in copies:
+            entered[i] = copy(entered[i])
+        results = route(entered)
+        for i, j in updates.items():
+            if results[i] is not tensors[j]:
+                tensors[j].detach().copy_(results[i])
             results[i] = tensors[j]
+        if updates:
+            torch.autograd.graph.increment_version([tensors[j] for j in updates.values()])
         return results
 
-
-def _copy_back(tensor: Tensor, base: Tensor, new_base: Tensor, entry: Entry) -> None:
-    """Only the view's elements: the others in its base may be another operand's."""
-    if entry.operand.view is not None:
-        new_base = new_base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset())
-    tensor.detach().copy_(new_base)
+    return run if copies or updates else route

@@ -23,6 +23,8 @@ from torch_bridge._operands import FLOATS
 _INT32 = torch.iinfo(torch.int32)
 
 type Values = dict[str, Any]
+type Declarations = dict[str, tuple[str, Any]]
+"""Each slot's type in a schema, and its default."""
 
 
 class Slots(NamedTuple):
@@ -42,9 +44,8 @@ class Role:
     differentiable = False
     padding: int | None = 0  # what bucketing fills it with; None if that is never read
 
-    def schema(self, name: str) -> dict[str, str]:
-        """The type of each slot."""
-        return {name: "Tensor"}
+    def schema(self, name: str, default: Any) -> Declarations:
+        return {name: ("Tensor", default)}
 
     def split(self, name: str, value: Any, slots: Slots) -> None:
         slots.tensors[name] = value if isinstance(value, Tensor) else _from_host(name, value, slots)
@@ -102,8 +103,8 @@ class Pool(Activation):
 
 
 class Cache(Pool):
-    def schema(self, name: str) -> dict[str, str]:
-        return {"cache_k": "Tensor", "cache_v": "Tensor", "layout": 'str="NHD"'}
+    def schema(self, name: str, default: Any) -> Declarations:
+        return {"cache_k": ("Tensor", default), "cache_v": ("Tensor", default), "layout": ("str", "NHD")}
 
     def split(self, name: str, value: Any, slots: Slots) -> None:
         if not isinstance(value, jattn.PagedKVCache):
@@ -122,8 +123,8 @@ class Parts(Activation):
 
     rows: bool = True  # whether the last axis stays one, and is not flattened with the others
 
-    def schema(self, name: str) -> dict[str, str]:
-        return {name: "Tensor[]", f"{name}_stacked": "bool=False"}
+    def schema(self, name: str, default: Any) -> Declarations:
+        return {name: ("Tensor[]", default), f"{name}_stacked": ("bool", False)}
 
     def split(self, name: str, value: Any, slots: Slots) -> None:
         slots.statics[f"{name}_stacked"] = stacked = not isinstance(value, (list, tuple))
@@ -158,8 +159,8 @@ class Flags(Role):
 class Window(Indices):
     _SIDES = "window_left", "window_right"
 
-    def schema(self, name: str) -> dict[str, str]:
-        return dict.fromkeys(self._SIDES, "Tensor")
+    def schema(self, name: str, default: Any) -> Declarations:
+        return dict.fromkeys(self._SIDES, ("Tensor", None))
 
     def split(self, name: str, value: Any, slots: Slots) -> None:
         if not (len(value) == 2 if isinstance(value, (tuple, list)) else getattr(value, "shape", None) == (2,)):
@@ -202,8 +203,8 @@ class Decay(Floats):
 class Scalar(Floats):
     """A number is compiled in, as in JAX, and a tensor stays data."""
 
-    def schema(self, name: str) -> dict[str, str]:
-        return {name: "float", f"{name}_tensor": "Tensor"}
+    def schema(self, name: str, default: Any) -> Declarations:
+        return {name: ("float", default), f"{name}_tensor": ("Tensor", None)}
 
     def split(self, name: str, value: Any, slots: Slots) -> None:
         if isinstance(value, Tensor):
@@ -252,16 +253,16 @@ class Key(Role):
 
 
 class Switch(Role):
-    def schema(self, name: str) -> dict[str, str]:
-        return {name: "bool"}
+    def schema(self, name: str, default: Any) -> Declarations:
+        return {name: ("bool", default)}
 
     def split(self, name: str, value: Any, slots: Slots) -> None:
         slots.statics[name] = value if isinstance(value, bool) else arguments.switch(name, value)
 
 
 class FloatType(Role):
-    def schema(self, name: str) -> dict[str, str]:
-        return {name: "ScalarType"}
+    def schema(self, name: str, default: Any) -> Declarations:
+        return {name: ("ScalarType", default)}
 
     def split(self, name: str, value: Any, slots: Slots) -> None:
         if not isinstance(value, torch.dtype) or value not in FLOATS:
@@ -273,8 +274,8 @@ class FloatType(Role):
 
 
 class Backend(Role):
-    def schema(self, name: str) -> dict[str, str]:
-        return {name: "str"}
+    def schema(self, name: str, default: Any) -> Declarations:
+        return {name: ("str", default)}
 
     def split(self, name: str, value: Any, slots: Slots) -> None:
         if not isinstance(value, str):

@@ -1,6 +1,5 @@
 """Runs one pass of an op on tensors. All decisions are taken once per signature."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,40 +13,48 @@ from torch_bridge._operands import Entry, signature
 from torch_bridge._passes import Backward, Pass
 from torch_bridge._roles import Slots
 
-_MOST_SIGNATURES = 2**13  # forgetting one compiles nothing again
+MOST_SIGNATURES = 2**13  # forgetting one compiles nothing again
+PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 
 type Tensors = dict[str, Tensor]
 type Prepared = Callable[[Tensors], Tensors]
 
 
+def modes() -> tuple[Any, ...]:
+    return _settings.current, _checking.enabled(), torch.are_deterministic_algorithms_enabled()
+
+
 class Runner:
     def __init__(self, pass_: Pass) -> None:
         self.pass_, self._buckets = pass_, _buckets.Buckets(pass_)
+        self.shortcuts: dict[Any, Any] = {}
         self._prepared: dict[Any, Prepared] = {}
         self._routes: dict[Any, _program.Route] = {}
 
-    def __call__(self, slots: Slots, padded: bool = False) -> Tensors:
+    def __call__(self, slots: Slots) -> Tensors:
         """Returns the pass's outputs, and the tensors that it has updated."""
+        return self.prepared(slots)(slots.tensors)
+
+    def prepared(self, slots: Slots, padded: bool = False) -> Prepared:
         tensors, statics = slots
-        modes = padded, _settings.current, _checking.enabled(), torch.are_deterministic_algorithms_enabled()
-        key = modes, *statics.items(), *tensors, *map(signature, tensors.values())
+        key = padded, modes(), *statics.items(), *tensors, *map(signature, tensors.values())
         if (prepared := self._prepared.get(key)) is None:
-            if len(self._prepared) >= _MOST_SIGNATURES:
+            if len(self._prepared) >= MOST_SIGNATURES:
                 self._prepared.clear()
             prepared = self._prepared[key] = self._prepare(slots, padded)
-        return prepared(tensors)
+        return prepared
 
     def _prepare(self, slots: Slots, padded: bool) -> Prepared:
         settings = _settings.current
         buckets = settings.bucketing and not settings.strict
         padding = self._buckets.choose(slots) if buckets and not padded and not _checking.enabled() else None
         run = self._prepare_exactly(slots, buckets) if padding is None else self._prepare_padded(slots, padding)
-        on_host = [slot for slot, x in slots.tensors.items() if x.is_cpu and not padded]
-        checks = {slot: functools.partial(self.pass_.role(slot).check, slot) for slot in on_host}
+        roles = {slot: self.pass_.role(slot) for slot, x in slots.tensors.items() if x.is_cpu and not padded}
+        checks = {slot: role.check for slot, role in roles.items() if type(role).check is not _roles.Role.check}
 
         def checked(tensors: Tensors) -> Tensors:
             for slot, check in checks.items():
-                check(tensors[slot])
+                check(slot, tensors[slot])
             return run(tensors)
 
         return checked if checks else run
@@ -56,7 +63,8 @@ class Runner:
         statics, types = dict(slots.statics), self.pass_.types(slots)
 
         def run(tensors: Tensors) -> Tensors:
-            made = self(Slots(padding.apply(tensors), statics), padded=True)
+            tensors = padding.apply(tensors)
+            made = self.prepared(Slots(tensors, statics), padded=True)(tensors)
             return made | {name: _buckets.cut(made[name], shape) for name, (shape, _) in types.items()}
 
         return run
@@ -71,8 +79,6 @@ class Runner:
         layout = tuple(x.operand.view for slot, x in zip(names, entries, strict=True) if not self._is_pinned(slot))
         if buckets and not self._buckets.allows(call, layout):
             entries = [self._enter(slot, slots.tensors[slot], device, views=self._is_pinned(slot)) for slot in names]
-        if len({slots.tensors[slot].data_ptr() for slot in pass_.updated}) < len(pass_.updated) and slots.first.numel():
-            raise ValueError(f"{' and '.join(pass_.updated)} are updated in place, and must not be the same memory")
         outputs, operands = [*pass_.types(slots), *pass_.updated], [entry.operand for entry in entries]
         updates = {len(outputs) - len(pass_.updated) + i: names.index(slot) for i, slot in enumerate(pass_.updated)}
         direct = _settings.current.direct_launch
@@ -85,11 +91,16 @@ class Runner:
                 return [made[name] for name in outputs]
 
             program = jax.make_jaxpr(function)(*(operand.type for operand in operands))
-            self._routes[key] = _program.compile_route(
-                program, operands, updates, device, direct=direct, single_op=True
-            )
-        run = _program.Call(self._routes[key], entries, updates)
-        return lambda tensors: dict(zip(outputs, run([tensors[slot] for slot in names]), strict=True))
+            op = f"{pass_.op.name} {type(pass_).__name__} {names} {sorted(statics.items())} {_checking.enabled()}"
+            self._routes[key] = _program.compile_route(program, operands, updates, device, direct=direct, op=op)
+        run, updated = _program.entering(self._routes[key], entries, updates), pass_.updated
+
+        def prepared(tensors: Tensors) -> Tensors:
+            if len(updated) == 2 and 0 != tensors[updated[0]].data_ptr() == tensors[updated[1]].data_ptr():
+                raise ValueError(f"{' and '.join(updated)} are updated in place, and must not be the same memory")
+            return dict(zip(outputs, run(list(map(tensors.__getitem__, names)))))  # noqa: B905
+
+        return prepared
 
     def _is_pinned(self, slot: str) -> bool:
         return isinstance(self.pass_.role(slot), _roles.Pool | _roles.Unread)

@@ -137,20 +137,20 @@ class _Compiled:
 
     def __init__(self, program: Any, updates: Mapping[int, int], *, checks_strictly: bool) -> None:
         self._program, self._updates, self._checks_strictly = program, updates, checks_strictly
-        self._calls: dict[Any, _program.Call] = {}
+        self._calls: dict[Any, _program.Route] = {}
         self._routes: dict[Any, _program.Route] = {}
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         for i in self._updates.values():
             if any(_overlap(tensors[i], other) for j, other in enumerate(tensors) if j != i):
                 raise ValueError("a donated tensor must not interleave with another argument: pass their base instead")
-        if (key := (_settings.current, *map(signature, tensors))) not in self._calls:
+        if (key := (_settings.current, *map(signature, tensors), *map(Tensor.is_conj, tensors))) not in self._calls:
             if len(self._calls) >= _MOST_SIGNATURES:
                 self._calls.clear()
             self._calls[key] = self._prepare(tensors)
         return self._calls[key](tensors)
 
-    def _prepare(self, tensors: Sequence[Tensor]) -> _program.Call:
+    def _prepare(self, tensors: Sequence[Tensor]) -> _program.Route:
         devices = {x.device for x in tensors if not x.is_cpu} or {
             torch.device("cpu") if tensors else torch.empty(0).device
         }
@@ -168,11 +168,9 @@ class _Compiled:
         operands, direct = [entry.operand for entry in entries], settings.direct_launch
         if (key := (device, direct, *operands)) not in self._routes:
             _program.require_not_capturing(device)
-            route = _program.compile_route(
-                self._program, operands, self._updates, device, direct=direct, single_op=False
-            )
+            route = _program.compile_route(self._program, operands, self._updates, device, direct=direct)
             self._routes[key] = route
-        return _program.Call(self._routes[key], entries, self._updates)
+        return _program.entering(self._routes[key], entries, self._updates)
 
 
 def _precision(tensors: Sequence[Tensor]) -> Callable[[], Any]:

@@ -1,0 +1,105 @@
+"""What programs rely on in `torch_bridge`, and the parts of the direct route that need no GPU."""
+
+import functools
+import os
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import jattn
+import torch_bridge
+from torch_bridge import _plan, _plan_store, _private, _settings
+
+from offline import array
+from tensors import OPS
+from test_package import ROOT, SIGNATURES, signature
+
+MORE_SIGNATURES = {
+    "configure": "(*, strict=None, bucketing=None, direct_launch=None)",
+    "wrap": "(fn, *, donate_argnums=(), donate_argnames=())",
+    "to_jax": "(tensor)",
+    "to_torch": "(array)",
+}
+
+
+def test_the_public_signatures():
+    expected = {name: SIGNATURES[name] for name in (*OPS, "PagedKVCache")} | MORE_SIGNATURES
+    assert {name: signature(getattr(torch_bridge, name)) for name in torch_bridge.__all__} == expected
+    assert signature(torch_bridge.PagedKVCache.empty) == signature(jattn.PagedKVCache.empty)[:-1] + ", device=None)"
+    assert signature(torch_bridge.transformers.register) == "()"
+
+
+def test_private_names_have_not_moved():
+    launchers = [x for x in _private.kernel_compiler().__code__.co_consts if getattr(x, "co_name", None) == "launch"]
+    assert [x.co_freevars in _private.LAUNCH_FORMS for x in launchers] == [True]
+    assert not _private.is_intercepted() and not _private.is_in_forward_mode() and not _private.autocast_is_on()
+    tensor = torch.arange(6.0)
+    assert _private.tensor_at(tensor.data_ptr() + 8, (2, 2), tensor.dtype, tensor.device).tolist() == [[2, 3], [4, 5]]
+    assert _private.autograd_may_update(tensor[1:]) and not _private.autograd_may_update(tensor.unbind()[0])
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [({}, "false"), ({"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}, "true"), ({"XLA_CLIENT_MEM_FRACTION": "0.2"}, None)],
+)
+def test_preallocation_is_turned_off_unless_the_user_has_chosen(monkeypatch, given, expected):
+    monkeypatch.setattr(os, "environ", dict(given))
+    monkeypatch.setattr(_private, "jax_has_started", lambda: False)
+    _settings.leave_memory_to_torch()
+    assert os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == expected
+
+
+def plan_of(function, *arguments, updates=None):
+    traced = jax.jit(function, keep_unused=True).trace(*arguments)
+    return _plan.read_plan(traced.lower(lowering_platforms=("cuda",)).compiler_ir(), updates or {})
+
+
+def append(k_pages, v_pages, k, table):
+    cache = jattn.append_kv(jattn.PagedKVCache(k_pages, v_pages), k, k, table, table.reshape(1), backend="mosaic")
+    return cache.k, cache.v
+
+
+APPEND = array(2, 4, 1, 8), array(2, 4, 1, 8), array(1, 1, 1, 8), array(1, 1, dtype=jnp.int32)
+
+
+def test_a_plan_writes_only_to_the_operands_that_it_is_to_update():
+    plan = plan_of(append, *APPEND, updates={0: 0})
+    assert [step.kind for step in plan.steps] == ["convert", "launch"]
+    assert [x.block for x in plan.steps[0].buffers] == [1, 4] and [x.block for x in plan.results] == [0, 4]
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda *x: (append(*x)[0], x[0]), "read after it was updated"),
+        (lambda *x: append(*x)[::-1], "not in place"),
+        (lambda *x: append(*x[:2], -x[2], x[3]), "negate"),
+    ],
+)
+def test_other_programs_are_left_to_xla(function, reason):
+    with pytest.raises(_plan.NeedsXla, match=reason):
+        plan_of(function, *APPEND, updates={0: 0})
+
+
+def test_a_stored_plan_comes_back_whole_or_not_at_all(tmp_path, monkeypatch):
+    merge = functools.partial(jattn.merge_states, backend="mosaic")
+    plan = plan_of(lambda *x: merge(*x)[1].sum(axis=0), array(2, 4, 8), array(2, 4))
+    assert [step.kind for step in plan.steps] == ["convert", "launch", "sum"]
+    monkeypatch.setattr(type(jax.config), "values", jax.config.values | {"jax_compilation_cache_dir": tmp_path})
+    path = _plan_store.path_for("merge")
+    assert _plan_store.load(path) is None and path != _plan_store.path_for("another")
+    _plan_store.save(path, plan)
+    assert _plan_store.load(path) == plan
+    path.write_bytes(path.read_bytes().replace(b"float32", b"float16"))
+    assert _plan_store.load(path) is None
+
+
+def test_the_code_in_the_docs_runs():
+    pytest.importorskip("transformers")
+    samples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/torch.md").read_text(), re.DOTALL)
+    assert samples
+    exec("\n".join(samples), {})

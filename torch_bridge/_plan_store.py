@@ -1,0 +1,72 @@
+"""Keeps the ops' plans between processes, in the folder of JAX's compilation cache if the user has named one.
+
+That spares tracing and lowering. Mosaic's entry point has no cache, so it compiles a plan's kernels in each process.
+"""
+
+import base64
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import jaxlib
+
+from torch_bridge._plan import Buffer, Plan, Step
+
+_PACKAGES = "jattn", "pallas_kernels", "torch_bridge"
+
+
+def path_for(description: str) -> Path | None:
+    """A plan is good only for the very code that made it."""
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    if not folder or "://" in str(folder) or not jax.config.values["jax_enable_compilation_cache"]:
+        return None
+    return Path(folder, "jattn", hashlib.sha256(f"{_code()} {description}".encode()).hexdigest())
+
+
+def load(path: Path | None) -> Plan | None:
+    """A file that is missing or damaged counts as none."""
+    with contextlib.suppress(OSError):
+        digest, _, text = (b"" if path is None else path.read_bytes()).partition(b"\n")
+        if digest == _digest(text):
+            operands, steps, results = json.loads(text)
+            return Plan(operands, tuple(_step(*step) for step in steps), _buffers(results))
+    return None
+
+
+def save(path: Path | None, plan: Plan) -> None:
+    if path is None:
+        return
+    text = json.dumps(plan, default=lambda module: base64.b64encode(module).decode()).encode()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(_digest(text) + b"\n" + text)
+        os.replace(file.name, path)  # other processes see all of it or nothing
+    except OSError as error:
+        warnings.warn(f"torch_bridge cannot write to the compilation cache: {error.strerror}", stacklevel=1)
+
+
+def _step(kind: str, buffers: Any, setting: Any) -> Step:
+    return Step(kind, _buffers(buffers), base64.b64decode(setting) if kind == "launch" else setting and tuple(setting))
+
+
+def _buffers(stored: Any) -> tuple[Buffer, ...]:
+    return tuple(Buffer(block, tuple(shape), dtype) for block, shape, dtype in stored)
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).hexdigest().encode()
+
+
+@functools.cache
+def _code() -> str:
+    root = Path(__file__).parents[1]
+    sources = b"".join(path.read_bytes() for name in _PACKAGES for path in sorted((root / name).rglob("*.py")))
+    return f"{jax.__version__} {jaxlib.__version__} {_digest(sources)!r}"
