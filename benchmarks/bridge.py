@@ -107,6 +107,13 @@ def paced_microseconds(call: Call) -> float:
     return (time.perf_counter() - started) / 20 * 1e6
 
 
+def device_microseconds(call: Call) -> float:
+    with torch.autograd.set_multithreading_enabled(
+        False
+    ):  # the profiler needs the kernels in order, so from one thread
+        return timing.microseconds(call)
+
+
 def measure_device(timer: Callable[[Call], float], calls: dict[str, Call]) -> dict[str, float]:
     """The median of three rounds, in which the callers take turns."""
     rounds = [{caller: timer(call) for caller, call in calls.items()} for _ in range(3)]
@@ -187,7 +194,7 @@ def main() -> None:
         show("Growth of memory over 10,000 calls, KiB", measure_growth())
     if "device" in options.parts:
         calls = {name: checked_calls(name) for name in ("F1", "F1b", "P1/16")}
-        for title, timer in (("Wall time in a row, µs", paced_microseconds), ("Device time, µs", timing.microseconds)):
+        for title, timer in (("Wall time in a row, µs", paced_microseconds), ("Device time, µs", device_microseconds)):
             show(title, {name: measure_device(timer, one) for name, one in calls.items()})
 
 

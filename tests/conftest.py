@@ -54,6 +54,9 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("hopper") and not HOPPER:
         pytest.skip("needs a Hopper GPU")
+    # On a CPU, most programs are small and run once, so optimising them would take longer than it saves.
+    optimised = item.get_closest_marker("offline") or item.get_closest_marker("optimised")
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu" and not optimised)
 
 
 @pytest.fixture
@@ -63,10 +66,8 @@ def backend(request):
         return
     from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import reset_gpu_interpret_mode_state
 
-    jax.config.update("jax_disable_most_optimizations", True)  # the interpreter's programs are large, and run once
     with plgpu.force_gpu_interpret_mode():
         yield "mosaic"
-    jax.config.update("jax_disable_most_optimizations", False)
     reset_gpu_interpret_mode_state()  # a kernel that raised would leave its memory to the next test
 
 

@@ -24,7 +24,7 @@ def device(place):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float8_e4m3fn", "float8_e5m2", "int8", "bool"])
 def test_memory_is_shared_both_ways(device, dtype):
-    tensor = normal(4, 1, 64, dtype=getattr(torch, dtype), device=device)
+    tensor = normal(4, 1, 256, dtype=getattr(torch, dtype), device=device)
     for view in (tensor, tensor.permute(2, 1, 0), tensor.transpose(0, 1), tensor[1:3]):
         with configure(strict=True):
             array = to_jax(view)

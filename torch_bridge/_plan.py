@@ -111,7 +111,7 @@ class _Reader:
             return operands
         if name == "stablehlo.custom_call" and op.call_target_name.value == "mosaic_gpu_v2":
             return self._launch(op, operands)
-        if name == "stablehlo.constant" and op.value.is_splat and _is_zero(op.value.get_splat_value()):
+        if name == "stablehlo.constant" and _is_zero(op):
             return [zero]
         if len(op.results) != 1 or not operands:
             raise NeedsXla(name)
@@ -154,8 +154,12 @@ def _describe(type_: Any) -> tuple[tuple[int, ...], str]:
     return tuple(type_.shape), _DTYPES[str(type_.element_type)]
 
 
-def _is_zero(attribute: Any) -> bool:
-    return not np.signbit(attribute.value) and attribute.value == 0
+def _is_zero(constant: Any) -> bool:
+    _describe(constant.result.type)  # the bindings cannot read constants of every type
+    if not isinstance(constant.value, ir.DenseElementsAttr) or not constant.value.is_splat:
+        return False
+    value = constant.value.get_splat_value().value
+    return value == 0 and not np.signbit(value)
 
 
 def _keeps_order(op: Any) -> bool:
