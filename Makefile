@@ -24,7 +24,7 @@ EACH_KERNEL := F3b] or F4b/det or F5b or P6] or G1 or L1b or L2 or L3]
 # Without bytecode, every test process compiles JAX and torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint contract offline generate bench
+.PHONY: demo test lint contract offline generate bench bench-torch
 .NOTPARALLEL:
 
 demo: .venv/base
@@ -49,6 +49,9 @@ generate: .venv/examples
 
 bench: .venv/base
 	.venv/bin/python -m benchmarks
+
+bench-torch: .venv/dev
+	.venv/bin/python -m benchmarks.bridge
 
 activations.npz: | .venv/dev
 	.venv/bin/python tests/record_activations.py $@

@@ -22,6 +22,8 @@ type Op = Literal[
     "linear",
     "scan",
     "decay_gradient",
+    "move_states",
+    "live_lengths",
 ]
 
 _BACKENDS: dict[str, Any] = {"mosaic": _mosaic, "xla": _xla}  # fastest first; the last serves everything

@@ -11,12 +11,12 @@ from jax import Array
 
 from jattn import _autodiff, _backend
 from jattn._backend import BackendName
-from jattn._indexing import put, take
 from jattn._traits import Traits
+from pallas_kernels import states
 from pallas_kernels.aliases import like
-from pallas_kernels.recurrence import Recurrence, Sequence
+from pallas_kernels.recurrence import Recurrence
 from pallas_kernels.score import Constant
-from pallas_kernels.segments import with_trusted_offsets
+from pallas_kernels.states import Move
 
 type Operands = tuple[Recurrence, Any]
 """A call and its pool, if it has one."""
@@ -27,32 +27,37 @@ def advance(problem: Recurrence, pool: Array | None, backend: BackendName | None
     run, state_type = functools.partial(_backend.run, backend=backend, traits=traits), _state_type(problem, pool)
 
     def forward(operands: Operands) -> tuple[Array, Array]:
-        out, states = run("linear", operands, (problem.out_type(), state_type if pool is None else operands[1]))
-        return out, states
+        out, final = run("linear", operands, (problem.out_type(), state_type if pool is None else operands[1]))
+        return out, final
+
+    def move(problem: Recurrence, choose: Any, source: Array, pool: Array | None = None) -> Array:
+        """Into the pool, or without one into a state for each request."""
+        operands = problem, Move(choose, state_type.shape[0]), source, pool
+        return run("move_states", operands, problem.final_type() if pool is None else pool)
 
     def save(operands: Operands) -> tuple[Any, Recurrence]:
         """Of a pool it keeps the requests' own states, so that the pool is still updated in place."""
         kept, pool = operands
         if pool is not None:
-            kept = replace(kept, initial=_autodiff.name_states(take(pool, _sequences(kept, pool).source)))
-        out, states = forward(operands)
-        return (_autodiff.name_output(out), states), kept
+            kept = replace(kept, initial=_autodiff.name_states(move(kept, states.initial_from_pool, pool)))
+        out, final = forward(operands)
+        return (_autodiff.name_output(out), final), kept
 
     def pull_back(kept: Recurrence, cotangents: Any, wanted: Operands) -> Operands:
         d_out, d_states = cotangents
         d_out = jnp.zeros_like(kept.out_type()) if d_out is None else d_out
         if kept.slots is None:
             return _gradients(run, kept, d_out, d_states, wanted[0]), None
-        sequences = _sequences(kept, state_type)
-        slots = jnp.where(sequences.length > 0, sequences.slot, -1)
-        alone = replace(kept, tokens=replace(kept.tokens, lengths=sequences.length), slots=None, has_state=None)
-        d_final = None if d_states is None else take(d_states, slots)
+        lengths = jax.ShapeDtypeStruct((kept.tokens.count,), jnp.int32)
+        lengths = run("live_lengths", (kept, Move(states.initial_from_pool, state_type.shape[0])), lengths)
+        alone = replace(kept, tokens=replace(kept.tokens, lengths=lengths), slots=None, has_state=None)
+        d_final = None if d_states is None else move(kept, states.final_from_pool, d_states)
         gradients = _gradients(run, alone, d_out, d_final, replace(wanted[0], initial=wanted[1]))
         d_pool = None
         if wanted[1]:
             assert gradients.initial is not None
-            d_initial = jnp.where(sequences.source[:, None, None, None] >= 0, gradients.initial, 0.0)
-            d_pool = put(jnp.zeros_like(state_type) if d_states is None else d_states, slots, d_initial)
+            d_pool = jnp.zeros_like(state_type) if d_states is None else d_states
+            d_pool = move(kept, states.initial_to_pool, gradients.initial, d_pool)
         return replace(gradients, initial=None), d_pool
 
     return _autodiff.differentiable((problem, pool), forward, pull_back, save)
@@ -60,10 +65,6 @@ def advance(problem: Recurrence, pool: Array | None, backend: BackendName | None
 
 def _state_type(problem: Recurrence, pool: Array | None) -> jax.ShapeDtypeStruct:
     return problem.final_type() if pool is None else like(pool)
-
-
-def _sequences(problem: Recurrence, pool: Any) -> Sequence:
-    return with_trusted_offsets(problem).sequence(jnp.arange(problem.tokens.count, dtype=jnp.int32), pool)
 
 
 def _gradients(run: Callable[..., Any], problem: Recurrence, d_out: Array, d_final: Any, wanted: Any) -> Recurrence:

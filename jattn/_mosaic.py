@@ -14,6 +14,7 @@ from pallas_kernels import decay_gradient as decay_kernel
 from pallas_kernels import linear as linear_kernels
 from pallas_kernels import merge as merge_kernel
 from pallas_kernels import merge_gradients as merge_gradient_kernel
+from pallas_kernels import states as state_kernels
 from pallas_kernels.backward import Backward, Gradients
 from pallas_kernels.keys import PagedKeys
 from pallas_kernels.merge import Parts
@@ -22,6 +23,7 @@ from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention, Results
 from pallas_kernels.recurrence import Recurrence
 from pallas_kernels.segments import Segments
+from pallas_kernels.states import Move
 from pallas_kernels.strided import dense
 
 _MAX_HEAD_DIM = 256
@@ -88,6 +90,14 @@ def scan(target: Target, problem: Recurrence) -> tuple[Array, Array | None]:
 
 def decay_gradient(_: Target, problem: Recurrence, d_out: Array, d_final: Array | None) -> Array:
     return decay_kernel.decay_gradient(_aligned_recurrence(problem), _aligned(d_out), d_final)
+
+
+def move_states(_: Target, problem: Recurrence, move: Move, source: Array, pool: Array | None) -> Array:
+    return state_kernels.move_states(problem, move, source, problem.final_type() if pool is None else pool)
+
+
+def live_lengths(_: Target, problem: Recurrence, move: Move) -> Array:
+    return state_kernels.live_lengths(problem, move)
 
 
 def _aligned_attention(problem: Attention) -> Attention:

@@ -137,7 +137,7 @@ def test_the_other_gradients_are_kernels_too():
     inputs = {"cache": cache, "pool": linear_inputs()[0], "x": x, "decay": FLOATS(2)}
     indices = {"table": table, "lengths": lengths, "offsets": offsets}
     lowered, kernels = kernels_for_gradients(hybrid, inputs | indices, inputs)
-    assert kernels >= {"extract", "key_gradients", "query_gradient", "merge_gradients", "decay_gradient"}
+    assert kernels >= {"extract", "key_gradients", "query_gradient", "merge_gradients", "decay_gradient", "move_states"}
     assert "mosaic_gpu" in lowered.compile().as_text()
 
 
@@ -215,3 +215,12 @@ def test_views_cost_no_copy_and_no_register(build):
     compiled, report = build(function, *(array(*view.base) for view in views), array(*fused))
     assert_lean(report)
     assert_only_kernels(compiled)
+
+
+def test_training_through_a_donated_pool_does_not_copy_it(build):
+    def train(pool, x, slots, offsets):
+        (out, pool), back = jax.vjp(lambda x: recur(pool, x, slots, offsets), x)
+        return pool, back((out, pool))
+
+    compiled, _ = build(train, *linear_inputs(), donate_argnums=0)
+    assert compiled.memory_analysis().temp_size_in_bytes < linear_inputs()[0].size * 4 / 10

@@ -72,7 +72,7 @@ def test_a_slice_that_slides_stops_compiling(compilations):
 def test_padding_changes_no_value_and_no_gradient(place, deterministic_algorithms, name):
     """In torch's deterministic mode every size is padded, and fresh memory holds NaN."""
     function, arguments = getattr(torch_bridge, name), arguments_of(name, place.device)
-    with place.allowing_dlpack(name in ("segmented_linear_attention", "paged_attention")):
+    with place.allowing_dlpack(name == "paged_attention"):
         exact = with_gradients(function, arguments)
         deterministic_algorithms(True)
         with configure(bucketing=True):

@@ -41,21 +41,20 @@ class Recorder(TorchDispatchMode):
 @pytest.mark.parametrize("name", OPS)
 def test_opcheck_and_the_dispatcher_gives_the_eager_result(place, name):
     function, arguments = getattr(torch_bridge, name), arguments_of(name, place.device)
-    with place.allowing_dlpack(name == "segmented_linear_attention"):
-        eager = with_gradients(function, arguments)
-        with Recorder() as recorder:
-            assert_close(with_gradients(function, arguments, eager[2]), eager)
-            if "cache" in arguments or "pool" in arguments:
-                function(**clone(arguments))
-        assert {op.name().split("::")[1].removesuffix("_functional") for op, _ in recorder.calls} == {
-            name,
-            f"{name}_backward",
-        }
-        for op, given in recorder.calls:
-            backward = "backward" in op.name()
-            given = on_tensors(lambda x: x.detach().requires_grad_(x.requires_grad and not backward), given)  # noqa: B023
-            checks = ["test_schema", "test_faketensor", "test_autograd_registration", "test_aot_dispatch_dynamic"]
-            torch.library.opcheck(op, given, test_utils=checks[: 2 if backward else 4], atol=0.05, rtol=0.05)
+    eager = with_gradients(function, arguments)
+    with Recorder() as recorder:
+        assert_close(with_gradients(function, arguments, eager[2]), eager)
+        if "cache" in arguments or "pool" in arguments:
+            function(**clone(arguments))
+    assert {op.name().split("::")[1].removesuffix("_functional") for op, _ in recorder.calls} == {
+        name,
+        f"{name}_backward",
+    }
+    for op, given in recorder.calls:
+        backward = "backward" in op.name()
+        given = on_tensors(lambda x: x.detach().requires_grad_(x.requires_grad and not backward), given)  # noqa: B023
+        checks = ["test_schema", "test_faketensor", "test_autograd_registration", "test_aot_dispatch_dynamic"]
+        torch.library.opcheck(op, given, test_utils=checks[: 2 if backward else 4], atol=0.05, rtol=0.05)
 
 
 @pytest.fixture
@@ -68,10 +67,9 @@ def compiler(place):
 @pytest.mark.parametrize("name", OPS)
 def test_a_compiled_op_gives_the_eager_values_and_gradients(place, compiler, name):
     function, arguments = getattr(torch_bridge, name), arguments_of(name, place.device)
-    with place.allowing_dlpack(name == "segmented_linear_attention"):
-        eager = with_gradients(function, arguments)
-        compiled = torch.compile(function, fullgraph=True, backend=compiler)
-        assert_close(with_gradients(compiled, arguments, eager[2]), eager)
+    eager = with_gradients(function, arguments)
+    compiled = torch.compile(function, fullgraph=True, backend=compiler)
+    assert_close(with_gradients(compiled, arguments, eager[2]), eager)
 
 
 def test_a_compiled_step_updates_the_halves_of_a_cache_for_any_number_of_tokens(place, compiler):

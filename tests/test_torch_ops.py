@@ -34,8 +34,7 @@ gpu_only = pytest.mark.kernels
 @pytest.mark.parametrize("name", OPS)
 def test_values_and_gradients_are_those_of_jax(place, name):
     arguments = arguments_of(name, place.device)
-    with place.allowing_dlpack(name == "segmented_linear_attention"):
-        results, gradients, cotangents = with_gradients(getattr(torch_bridge, name), arguments)
+    results, gradients, cotangents = with_gradients(getattr(torch_bridge, name), arguments)
     assert_close((results, gradients), in_jax(name, arguments, cotangents))
     assert all(x.is_contiguous() for x in results)
 
@@ -262,8 +261,7 @@ def test_against_the_oracle(place, dim, dtype):
     q, k, v = (normal(1, heads, 150, dim, dtype=dtype, device=place.device).transpose(1, 2) for heads in (6, 2, 2))
     scale = torch.tensor(0.2, device=place.device)
     arguments = {"q": q, "k": k, "v": v, "scale": scale, "causal": True, "backend": "mosaic"}
-    with place.allowing_dlpack(dim % 8 > 0):
-        (out,), (d_k, d_q, _, d_v), (d_out,) = with_gradients(torch_bridge.attention, arguments)
+    (out,), (d_k, d_q, _, d_v), (d_out,) = with_gradients(torch_bridge.attention, arguments)
     inputs, options = [numpy(x[0]) for x in (q, k, v, d_out)], {"causal": True, "scale": 0.2}
     types = None, inputs[0].dtype
     oracle.check(numpy(out[0]), *(oracle.attention(*inputs[:3], dtype=x, **options)[0] for x in types))

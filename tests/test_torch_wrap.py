@@ -70,6 +70,12 @@ def test_strict_mode_refuses_only_copies(device):
                 function(tensor)
 
 
+def test_fp8_passes_through_a_wrapped_function(device):
+    x = normal(4, 6, dtype=torch.float8_e4m3fn, device=device).T[1:]
+    got = wrap(jnp.negative)(x)
+    assert got.dtype == x.dtype and torch.equal(got.float(), -x.float())
+
+
 def test_wide_values_are_not_truncated(device):
     wide = torch.tensor([2**33 + 1, -2], device=device)
     assert_equal(wrap(lambda i: (i + 1, jnp.ones(2)))(wide), (wide + 1, torch.ones(2, device=device)))
@@ -96,12 +102,12 @@ def test_pytrees_static_leaves_and_one_compilation_per_signature(device):
     def layer(parameters, x, *, power, key):
         traces.append(power)
         out = jnp.tanh(x @ parameters["w"]) ** power + parameters["b"][0]
-        noise = jax.checkpoint(lambda x, key: x * jax.random.bernoulli(key, 1.0))(out, jax.random.wrap_key_data(key))
+        noise = jax.checkpoint(lambda x, key: x * jax.random.bernoulli(key, 1.0))(out, key)
         return {"out": noise, "best": out.argmax(), "nothing": None}
 
     w, x = (normal(3, 3, dtype=FP32, device=device).requires_grad_() for _ in "wx")
     for power in (2, 2, 3):
-        got = layer({"w": w, "b": [np.ones(3, np.float32)]}, x, power=power, key=jax.random.PRNGKey(0))
+        got = layer({"w": w, "b": [np.ones(3, np.float32)]}, x, power=power, key=jax.random.key(0))
         want = torch.tanh(x @ w) ** power + 1
         assert got["nothing"] is None and got["best"] == want.argmax() and not got["best"].requires_grad
         torch.testing.assert_close(

@@ -3,6 +3,7 @@
 import collections
 import ctypes
 import functools
+import threading
 import weakref
 from typing import Any
 
@@ -25,6 +26,7 @@ _capsule_contents = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py
 )
 _still_read: collections.deque[tuple[list[Any], Tensor]] = collections.deque()
 """XLA's memory that torch has dropped, with events that say when its streams have finished with it."""
+_releasing = threading.Lock()
 
 
 def to_jax(tensor: Tensor) -> Array:
@@ -73,6 +75,13 @@ def address(capsule: Any) -> int:
     return _capsule_contents(capsule, b"dltensor")[0]
 
 
+def _release_what_was_read() -> None:
+    if _still_read and not torch.cuda.is_current_stream_capturing():
+        with _releasing:
+            while _still_read and all(event.query() for event in _still_read[0][0]):
+                _still_read.popleft()
+
+
 class Side:
     """One device, as both libraries see it."""
 
@@ -107,8 +116,7 @@ class Side:
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a CUDA graph cannot capture a call that goes through DLPack: see docs/torch.md")
         self._driver.order(_private.current_stream(self.device.index), self._ready_stream)
-        while _still_read and all(event.query() for event in _still_read[0][0]):
-            _still_read.popleft()
+        _release_what_was_read()
 
     def borrow(self, tensor: Tensor) -> Array:
         """The array keeps the tensor alive."""
@@ -125,7 +133,7 @@ class Side:
         owner = dlpack.from_dlpack(capsule)
         if self._ready_stream is None:
             return owner
-        self.follow_torch()
+        _release_what_was_read()
         tensor, first = dlpack.from_dlpack(dlpack.to_dlpack(owner)), torch.cuda.current_stream(self.device)
 
         def release() -> None:

@@ -42,7 +42,8 @@ def read_mask(mask: Tensor | None, q: Tensor, keys: int, causal: bool, window: i
             padding = torch.nn.functional.pad(mask[:, -keys:] != 0, (0, max(keys - mask.shape[1], 0)))
             options |= {"mask": padding[:, None, None], "q_offset": min(mask.shape[1], keys) - queries}
         return options
-    if mask.dtype != torch.int32 or mask.shape[1:3] != (1, 1) or mask.shape[0] not in (_WINDOW, _PACKED, _PADDED):
+    has_form = mask.shape[0] in (_WINDOW, _PACKED, _PADDED) and mask.shape[1:3] == (1, 1)
+    if mask.dtype != torch.int32 or not has_form or mask.shape[3] % _ENTRIES:
         return {"bias" if mask.is_floating_point() else "mask": mask[..., :keys]}
     left, right, *rest = mask[:, 0, 0].unbind()
     options = {"window": (left[0], right[0])}

@@ -31,7 +31,7 @@ class Traced:
             program = jax.make_jaxpr(self._with_residuals)(*types)
             if wanted:
                 program = jax.make_jaxpr(lambda *arrays: _rewrite.rewrite(program, arrays))(*types)
-            self._count = self._tree.num_leaves
+            self._count, self._has_effects = self._tree.num_leaves, bool(program.effects)
             self._residual_types, self._result_types = (
                 program.out_avals[self._count :],
                 program.out_avals[: self._count],
@@ -82,7 +82,10 @@ class Traced:
 
     def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         with self._mode():
-            return self._forward(tensors)
+            made = self._forward(tensors)
+        if self._has_effects and not any(x.numel() for x in made):  # no result says when the operands are free
+            jax.effects_barrier()
+        return made
 
     def _with_residuals(self, *arrays: Any) -> list[Any]:
         def run(*chosen: Any) -> tuple[dict[int, Any], list[Any]]:
@@ -141,9 +144,8 @@ class _Compiled:
         self._routes: dict[Any, _program.Route] = {}
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        for i in self._updates.values():
-            if any(_overlap(tensors[i], other) for j, other in enumerate(tensors) if j != i):
-                raise ValueError("a donated tensor must not interleave with another argument: pass their base instead")
+        if self._updates and _interleave(tensors, set(self._updates.values())):
+            raise ValueError("a donated tensor must not interleave with another argument: pass their base instead")
         if (key := (_settings.current, *map(signature, tensors), *map(Tensor.is_conj, tensors))) not in self._calls:
             if len(self._calls) >= _MOST_SIGNATURES:
                 self._calls.clear()
@@ -222,9 +224,13 @@ def _from_data(array: Any, type_: Any) -> Any:
     return array.reshape(type_.shape)
 
 
-def _overlap(a: Tensor, b: Tensor) -> bool:
-    """Whether the stretches of memory from their first to their last elements meet."""
-    if not a.numel() or not b.numel():
-        return False
-    ends = [x[(-1,) * x.ndim].data_ptr() for x in (a.detach(), b.detach())]
-    return a.data_ptr() <= ends[1] and b.data_ptr() <= ends[0]
+def _interleave(tensors: Sequence[Tensor], donated: set[int]) -> bool:
+    """Whether a donated tensor's stretch of memory, from its first element to its last, meets another tensor's."""
+    reach = donated_reach = 0
+    for start, i in sorted((x.data_ptr(), i) for i, x in enumerate(tensors) if x.numel()):
+        if start < (reach if i in donated else donated_reach):
+            return True
+        x = tensors[i]
+        end = start + (1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))) * x.itemsize
+        reach, donated_reach = max(reach, end), max(donated_reach, end * (i in donated))
+    return False

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
 from torch import Tensor
@@ -33,13 +32,22 @@ def wrap(
     @functools.wraps(fn)
     def wrapped(*arguments: Any, **keywords: Any) -> Any:
         leaves, tree = jax.tree.flatten((arguments, keywords))
-        places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor | jax.Array | np.ndarray)]
-        tensors = [_as_tensor(leaves[i]) for i in places]
+        places = {
+            i: _is_key(x) and x.dtype for i, x in enumerate(leaves) if isinstance(x, Tensor | jax.Array | np.ndarray)
+        }
+        tensors = _as_tensors([leaves[i] for i in places])
         if _private.is_in_forward_mode():
             _autograd.refuse_tangents(tensors)
         wanted = tuple(i for i, x in enumerate(tensors) if x.requires_grad) if torch.is_grad_enabled() else ()
         statics = [None if i in places else x for i, x in enumerate(leaves)]
-        key = tree, wanted, _checking.enabled(), *map(_static_key, statics), *((x.shape, x.dtype) for x in tensors)
+        key = (
+            tree,
+            *places.items(),
+            wanted,
+            _checking.enabled(),
+            *map(_static_key, statics),
+            *((x.shape, x.dtype) for x in tensors),
+        )
         if key not in traces:
             marks = [jax.tree.map(lambda _: i in numbers, x) for i, x in enumerate(arguments)]  # noqa: B023
             marks += [jax.tree.map(lambda _: name in names, x) for name, x in sorted(keywords.items())]  # noqa: B023
@@ -48,7 +56,9 @@ def wrap(
                 raise TypeError("a donated argument is updated in place, so its arrays must be tensors")
 
             def flat(*arrays: Any) -> Any:
-                given = dict(enumerate(statics)) | dict(zip(places, arrays, strict=True))
+                given = dict(enumerate(statics))
+                for (i, key_type), array in zip(places.items(), arrays, strict=True):
+                    given[i] = jax.random.wrap_key_data(array, dtype=key_type) if key_type else array
                 arguments, keywords = jax.tree.unflatten(tree, given.values())
                 return fn(*arguments, **keywords)
 
@@ -72,10 +82,23 @@ def _by_position_and_name(fn: Callable[..., Any], numbers: set[int], names: set[
     return numbers | {i for i, _ in both}, names | {name for _, name in both}
 
 
-def _as_tensor(leaf: Any) -> Tensor:
-    if isinstance(leaf, np.ndarray):
-        leaf = jnp.asarray(leaf)
-    return leaf if isinstance(leaf, Tensor) else _dlpack.to_torch(leaf)
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _as_tensors(arrays: list[Any]) -> list[Tensor]:
+    """The tensors among them decide whether a call runs on a GPU."""
+    kinds = {x.is_cpu for x in arrays if isinstance(x, Tensor)}
+
+    def convert(array: Any) -> Tensor:
+        if isinstance(array, np.ndarray) and array.dtype.kind in "iu":  # JAX would truncate them
+            return torch.from_numpy(np.array(array))
+        if isinstance(array, np.ndarray):
+            array = jax.device_put(array, _dlpack.side_of(torch.device("cpu")).jax_device)
+        tensor = _dlpack.to_torch(jax.random.key_data(array) if _is_key(array) else array)
+        return tensor.cpu() if kinds == {True} else tensor
+
+    return [x if isinstance(x, Tensor) else convert(x) for x in arrays]
 
 
 def _static_key(leaf: Any) -> Any:

@@ -4,7 +4,7 @@ from jattn._traits import Traits
 from jattn._xla._append import append, extract
 from jattn._xla._attention import attention
 from jattn._xla._attention_gradients import attention_gradients
-from jattn._xla._linear import decay_gradient, linear, scan
+from jattn._xla._linear import decay_gradient, linear, live_lengths, move_states, scan
 from jattn._xla._merge import merge, merge_gradients
 from pallas_kernels.primitive import Target
 
@@ -17,8 +17,10 @@ __all__ = [
     "extract",
     "input_obstacle",
     "linear",
+    "live_lengths",
     "merge",
     "merge_gradients",
+    "move_states",
     "scan",
 ]
 

@@ -11,8 +11,9 @@ from jattn._indexing import put, take
 from jattn._xla._blocks import blocks_at_once, product, tokens_per_block
 from pallas_kernels.integers import clamp, divide_up
 from pallas_kernels.primitive import Target
-from pallas_kernels.recurrence import Recurrence
+from pallas_kernels.recurrence import Recurrence, Sequence
 from pallas_kernels.segments import with_trusted_offsets
+from pallas_kernels.states import Move
 from pallas_kernels.strided import bases, dense, rebased
 
 _MOST_TOKENS = 64
@@ -73,6 +74,19 @@ def decay_gradient(target: Target, problem: Recurrence, d_out: Array, d_final: A
         return gradient
     moved = (tokens.length(jnp.arange(tokens.count)) > 0)[:, None, None, None]
     return gradient + jnp.where(moved, final * d_final, 0.0).sum(axis=(0, 2, 3))
+
+
+def move_states(_: Target, problem: Recurrence, move: Move, source: Array, pool: Array | None) -> Array:
+    read, written = move.choose(jnp.arange(problem.tokens.count), _sequences(problem, move))
+    return take(source, read) if pool is None else put(pool, written, take(source, read))
+
+
+def live_lengths(_: Target, problem: Recurrence, move: Move) -> Array:
+    return _sequences(problem, move).length
+
+
+def _sequences(problem: Recurrence, move: Move) -> Sequence:
+    return with_trusted_offsets(dense(problem)).sequence(jnp.arange(problem.tokens.count), move)
 
 
 def _chunk(problem: Recurrence, rows: Array, count: Array, state: Array) -> Results:
