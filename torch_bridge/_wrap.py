@@ -32,7 +32,7 @@ def wrap(
     @functools.wraps(fn)
     def wrapped(*arguments: Any, **keywords: Any) -> Any:
         leaves, tree = jax.tree.flatten((arguments, keywords))
-        places = {
+        places: dict[int, Any] = {
             i: _is_key(x) and x.dtype for i, x in enumerate(leaves) if isinstance(x, Tensor | jax.Array | np.ndarray)
         }
         tensors = _as_tensors([leaves[i] for i in places])
