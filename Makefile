@@ -30,7 +30,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/base
 	.venv/bin/python -m jattn
 
-test: lint contract $(if $(filter Linux,$(shell uname)),offline)
+# The contract suite uses the cores that installing and linting leave idle.
+test: .venv/dev
+	$(MAKE) contract & $(MAKE) lint $(if $(filter Linux,$(shell uname)),offline); status=$$?; wait $$! && exit $$status
 
 lint: .venv/dev
 	.venv/bin/ruff check .

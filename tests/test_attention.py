@@ -242,6 +242,7 @@ def test_empty_axes(backend, q_shape, k_shape):
     ],
     ids=str,
 )
+@pytest.mark.optimised
 def test_long_sequences_repeat_bit_for_bit(backend, form, dims):
     """There are more tiles than a GPU has multiprocessors, so blocks take several, in any order."""
     batch = Batch.random([1500, 1, 700, 3], [2100, 9000, 700, 4000], heads=(12, 2), dims=dims)

@@ -79,6 +79,7 @@ def test_private_jax_names_have_not_moved():
         assert not jax.config.values["check_vma"]
 
 
+@pytest.mark.optimised
 def test_the_demo(capsys):
     assert demo.main() == 0
     printed = capsys.readouterr().out

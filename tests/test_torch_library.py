@@ -160,6 +160,6 @@ def test_what_has_no_derivative_raises(place):
     part = arguments["outs"][0].requires_grad_()
     (gradient,) = torch.autograd.grad(torch_bridge.merge_states(**arguments)[0].sum(), part, create_graph=True)
     with pytest.raises(NotImplementedError, match="no second derivative"):
-        gradient.sum().backward()
+        torch.autograd.grad((gradient * part).sum(), part)
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode"):
         torch_bridge.merge_states([torch.autograd.forward_ad.make_dual(part, part)] * 2, arguments["lses"])

@@ -1,6 +1,7 @@
 """`attn_implementation="jattn"`, beside transformers' own implementations."""
 
 import copy
+import itertools
 
 import pytest
 
@@ -20,6 +21,7 @@ MODELS = {
     "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
     "gpt_oss": {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2},
 }
+PACKINGS = "positions", "positions with a cache", "offsets"
 LENGTH = 14
 
 
@@ -49,16 +51,23 @@ def trained(model, logits):
     )
 
 
-@pytest.fixture(params=MODELS)
-def models(request, place):
-    return Models(request.param, place.device)
+@pytest.fixture
+def models(name, place):
+    return Models(name, place.device)
 
 
+def cases(variants, on_a_cpu):
+    """Every model with every variant on a GPU."""
+    pairs = itertools.product(MODELS, variants)
+    return [pytest.param(*pair, marks=[pytest.mark.kernels] * (pair not in on_a_cpu)) for pair in pairs]
+
+
+@pytest.mark.parametrize("name", MODELS)
 def test_training_on_a_left_padded_batch(models):
     models.check(lambda model: trained(model, model(models.tokens, models.padding).logits[models.padding == 1]))
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize(("name", "cache"), cases(["dynamic", "static"], [("gemma2", "dynamic"), ("gemma2", "static")]))
 def test_decoding_from_a_cache(models, cache):
     @torch.no_grad
     def decode(model):
@@ -72,7 +81,7 @@ def test_decoding_from_a_cache(models, cache):
         models.check(decode)
 
 
-@pytest.mark.parametrize("how", ["positions", "positions with a cache", "offsets"])
+@pytest.mark.parametrize(("name", "how"), cases(PACKINGS, [("mistral", how) for how in PACKINGS]))
 def test_packed_documents_are_as_if_alone(models, how):
     documents = models.tokens.flatten().split([3, 11, 8, 6])
     positions = torch.cat([torch.arange(len(x)) for x in documents]).view(2, -1).to(models.tokens)

@@ -135,6 +135,12 @@ def test_a_donated_tensor_is_updated_in_place(device, place):
     assert_equal(whole, expected)
 
 
+def test_a_dict_names_the_new_values(device):
+    v, m = torch.ones(2, device=device), torch.ones(2, device=device)
+    wrap(lambda v, m: {"a": v, "m": 2 * m, "v": 3 * v}, donate_argnums=(0, 1))(v, m=m)
+    assert (v.tolist(), m.tolist()) == ([3, 3], [2, 2])
+
+
 def test_gradients_flow_through_a_donated_tensor(device):
     old, x = (normal(4, dtype=FP32, device=device).requires_grad_() for _ in "ox")
     state = old.clone()
@@ -146,7 +152,8 @@ def test_an_update_that_cannot_happen_raises_and_changes_nothing(device):
     whole = normal(4, 2, device=device)
     earlier, add = whole.clone(), wrap(jnp.add, donate_argnums=0)
     for error, message, call in (
-        (ValueError, "no result of that shape", lambda: wrap(jnp.sum, donate_argnums=0)(whole)),
+        (ValueError, "as many such results, got 0", lambda: wrap(jnp.sum, donate_argnums=0)(whole)),
+        (ValueError, "as many such results, got 2", lambda: wrap(lambda x: (-x, x), donate_argnums=0)(whole)),
         (ValueError, "must not interleave", lambda: add(whole[:, 0], whole[:, 1])),
         (ValueError, "must not share memory", lambda: add(whole[0].expand(2, 2), 1)),
         (RuntimeError, "cannot record", lambda: add(whole.detach().requires_grad_(), 1)),
@@ -161,7 +168,7 @@ def test_what_has_no_derivative_raises(device):
     x, sin = normal(3, dtype=FP32, device=device).requires_grad_(), wrap(jnp.sin)
     (gradient,) = torch.autograd.grad(sin(x).sum(), x, create_graph=True)
     with pytest.raises(NotImplementedError, match="no second derivative"):
-        (gradient * x).sum().backward()
+        torch.autograd.grad((gradient * x).sum(), x)
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode"):
         sin(torch.autograd.forward_ad.make_dual(x.detach(), x.detach()))
 

@@ -20,13 +20,10 @@ def wrap(
 ) -> Callable[..., Any]:
     """Returns `fn` as a function of pytrees of tensors, compiled once per signature.
 
-    Leaves that are not arrays are static. Each tensor in a donated argument is updated in place, with the first result
-    of its shape and type that is still free.
+    Leaves that are not arrays are static. The tensors of donated arguments are updated in place, with the results of
+    their shapes and types, in order. If `fn` returns a dict, the entry under an argument's name is its new value.
     """
-    numbers = {donate_argnums} if isinstance(donate_argnums, int) else set(donate_argnums)
-    names = {donate_argnames} if isinstance(donate_argnames, str) else set(donate_argnames)
-    if numbers or names:
-        numbers, names = _by_position_and_name(fn, numbers, names)
+    donated = _donated(fn, donate_argnums, donate_argnames)
     traces: dict[Any, Traced] = {}
 
     @functools.wraps(fn)
@@ -40,19 +37,12 @@ def wrap(
             _autograd.refuse_tangents(tensors)
         wanted = tuple(i for i, x in enumerate(tensors) if x.requires_grad) if torch.is_grad_enabled() else ()
         statics = [None if i in places else x for i, x in enumerate(leaves)]
-        key = (
-            tree,
-            *places.items(),
-            wanted,
-            _checking.enabled(),
-            *map(_static_key, statics),
-            *((x.shape, x.dtype) for x in tensors),
-        )
+        types = ((x.shape, x.dtype) for x in tensors)
+        key = tree, wanted, _checking.enabled(), *places.items(), *map(_static_key, statics), *types
         if key not in traces:
-            marks = [jax.tree.map(lambda _: i in numbers, x) for i, x in enumerate(arguments)]  # noqa: B023
-            marks += [jax.tree.map(lambda _: name in names, x) for name, x in sorted(keywords.items())]  # noqa: B023
-            flags = jax.tree.leaves(marks)
-            if any(flags[i] and not isinstance(leaves[i], Tensor) for i in places):
+            given: list[Any] = [*enumerate(arguments), *sorted(keywords.items())]
+            names = [donated.get(label) for label, x in given for _ in jax.tree.leaves(x)]
+            if any(names[i] and not isinstance(leaves[i], Tensor) for i in places):
                 raise TypeError("a donated argument is updated in place, so its arrays must be tensors")
 
             def flat(*arrays: Any) -> Any:
@@ -62,24 +52,27 @@ def wrap(
                 arguments, keywords = jax.tree.unflatten(tree, given.values())
                 return fn(*arguments, **keywords)
 
-            traces[key] = Traced(flat, tensors, wanted, [n for n, i in enumerate(places) if flags[i]])
+            traces[key] = Traced(flat, tensors, wanted, {n: names[i] for n, i in enumerate(places) if names[i]})
         return traces[key](tensors)
 
     return torch.compiler.disable(wrapped)
 
 
-def _by_position_and_name(fn: Callable[..., Any], numbers: set[int], names: set[str]) -> tuple[set[int], set[str]]:
-    parameters = list(inspect.signature(fn).parameters.values())
+def _donated(fn: Callable[..., Any], *choices: Any) -> dict[int | str, str]:
+    """The name of each donated argument, by its position and by that name."""
+    labels = {label for x in choices for label in ([x] if isinstance(x, int | str) else x)}
+    parameters = inspect.signature(fn).parameters.values() if labels else ()
     positional = [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
-    kinds = {x.kind for x in parameters}
-    unknown: set[Any] = {
-        i for i in numbers if i < 0 or (i >= len(positional) and inspect.Parameter.VAR_POSITIONAL not in kinds)
-    }
-    unknown |= set() if inspect.Parameter.VAR_KEYWORD in kinds else names - {x.name for x in parameters}
-    if unknown:
-        raise ValueError(f"the function has no argument {unknown.pop()!r} to donate")
-    both = [(i, name) for i, name in enumerate(positional) if i in numbers or name in names]
-    return numbers | {i for i, _ in both}, names | {name for _, name in both}
+    names, kinds = {x.name for x in parameters}, {x.kind for x in parameters}
+    for label in labels:
+        if isinstance(label, int):
+            exists = label >= 0 and (label < len(positional) or inspect.Parameter.VAR_POSITIONAL in kinds)
+        else:
+            exists = label in names or inspect.Parameter.VAR_KEYWORD in kinds
+        if not exists:
+            raise ValueError(f"the function has no argument {label!r} to donate")
+    both = {label: name for i, name in enumerate(positional) if labels & {i, name} for label in (i, name)}
+    return {label: str(label) for label in labels} | both
 
 
 def _is_key(leaf: Any) -> bool:

@@ -1,0 +1,64 @@
+"""A wrapped function's program, on tensors."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_bridge import _operands, _program, _settings
+from torch_bridge._operands import signature
+
+_MOST_SIGNATURES = 2**10
+
+
+class Compiled:
+    """It is compiled for each way in which its operands lie. It runs on a GPU if any of them is on one."""
+
+    def __init__(self, program: Any, updates: Mapping[int, int], *, checks_strictly: bool) -> None:
+        self._program, self._updates, self._checks_strictly = program, updates, checks_strictly
+        self._calls: dict[Any, _program.Route] = {}
+        self._routes: dict[Any, _program.Route] = {}
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if self._updates and _interleave(tensors, set(self._updates.values())):
+            raise ValueError("a donated tensor must not interleave with another argument: pass their base instead")
+        if (key := (_settings.current, *map(signature, tensors), *map(Tensor.is_conj, tensors))) not in self._calls:
+            if len(self._calls) >= _MOST_SIGNATURES:
+                self._calls.clear()
+            self._calls[key] = self._prepare(tensors)
+        return self._calls[key](tensors)
+
+    def _prepare(self, tensors: Sequence[Tensor]) -> _program.Route:
+        devices = {x.device for x in tensors if not x.is_cpu} or {
+            torch.device("cpu") if tensors else torch.empty(0).device
+        }
+        if len(devices) > 1:
+            raise ValueError(f"the tensors must be on one GPU, got {sorted(map(str, devices))}")
+        (device,), settings, entries = devices, _settings.current, []
+        for i, tensor in enumerate(tensors):
+            entries.append(_operands.enter(name := f"tensor {i} of the arguments", tensor, device))
+            if i in self._updates.values():
+                _operands.require_distinct_elements(name, tensor)
+                if tensor.is_cuda:
+                    _operands.require_no_copy(name, entries[-1], "which a donated tensor on a GPU never is")
+            if settings.strict and self._checks_strictly:
+                _operands.require_no_copy(name, entries[-1], "which strict mode refuses")
+        operands, direct = [entry.operand for entry in entries], settings.direct_launch
+        if (key := (device, direct, *operands)) not in self._routes:
+            _program.require_not_capturing(device)
+            route = _program.compile_route(self._program, operands, self._updates, device, direct=direct)
+            self._routes[key] = route
+        return _program.entering(self._routes[key], entries, self._updates)
+
+
+def _interleave(tensors: Sequence[Tensor], donated: set[int]) -> bool:
+    """Whether a donated tensor's stretch of memory, from its first element to its last, meets another tensor's."""
+    reach = donated_reach = 0
+    for start, i in sorted((x.data_ptr(), i) for i, x in enumerate(tensors) if x.numel()):
+        if start < (reach if i in donated else donated_reach):
+            return True
+        x = tensors[i]
+        end = start + (1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))) * x.itemsize
+        reach, donated_reach = max(reach, end), max(donated_reach, end * (i in donated))
+    return False
