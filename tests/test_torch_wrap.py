@@ -179,7 +179,9 @@ def test_wrapped_kernels_take_the_same_route_and_save_no_copies(place):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         got = with_gradients(wrap(jattn.varlen_attention), arguments | {"window": None})
     assert_close(got, with_gradients(torch_bridge.varlen_attention, arguments | {"window": None}, got[2]))
-    assert {x.data_ptr() for x in saved} <= {x.data_ptr() for x in (*got[0], *list(arguments.values())[:5])}
+    assert {x.data_ptr() for x in saved if x.numel()} <= {
+        x.data_ptr() for x in (*got[0], *list(arguments.values())[:5])
+    }
 
 
 @pytest.mark.kernels

@@ -81,8 +81,7 @@ def _autocast(op: Op, slots: Slots) -> None:
     if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
         dtype = tensors["cache_k"].dtype if "cache_k" in tensors else torch.get_autocast_dtype(kind)
         for slot, tensor in list(tensors.items()):
-            role = op.role(slot)
-            if isinstance(role, _roles.Activation) and role.autocast and tensor.dtype in _roles.FLOATS:
+            if isinstance(op.role(slot), _roles.Heads) and tensor.dtype in _roles.FLOATS:
                 tensors[slot] = tensor.to(dtype)
 
 

@@ -17,7 +17,7 @@ from torch_bridge._roles import Role, Slots, Values
 type Types = dict[str, tuple[tuple[Any, ...], torch.dtype]]
 type Arrays = dict[str, Array]
 
-_ROWS, _COMPACT, _UNREAD = _roles.Activation(), _roles.Compact(), _roles.Unread()
+_HEADS, _COMPACT, _UNREAD = _roles.Heads(), _roles.Compact(), _roles.Unread()
 
 
 class Forward:
@@ -92,7 +92,7 @@ class Backward:
         if name in self.op.updated:
             return _UNREAD if slot == name else _COMPACT
         if name in self.op.outputs:
-            return _ROWS if name == "out" else _COMPACT
+            return _HEADS if name == "out" else _COMPACT
         return self.op.role(slot)
 
     def axes(self, slots: Slots) -> Axes:

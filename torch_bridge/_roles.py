@@ -64,11 +64,8 @@ class Role:
         """Looks at the values of a slot that is on the host. The program sees only types."""
 
 
-@dataclass(frozen=True)
 class Activation(Role):
     """Rows of floats, which kernels read by TMA or in wide runs."""
-
-    autocast: bool = False
 
     differentiable = True
     padding = None
@@ -84,6 +81,13 @@ class Activation(Role):
 
     def accepts(self, view: View) -> bool:
         return view.has_whole_rows
+
+
+class Heads(Activation):
+    """q, k, v and the output, which follow autocast. Other head dims are padded, and only XLA could pad a view."""
+
+    def accepts(self, view: View) -> bool:
+        return view.has_whole_rows and view.shape[-1] % 8 == 0
 
 
 class Compact(Activation):
@@ -284,7 +288,7 @@ class Backend(Role):
 
 
 ROLES: dict[str, Role] = {
-    **dict.fromkeys(("q", "k", "v"), Activation(autocast=True)),
+    **dict.fromkeys(("q", "k", "v"), Heads()),
     "initial_state": Activation(),
     "outs": Parts(),
     "lses": Parts(rows=False),
