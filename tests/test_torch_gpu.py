@@ -16,7 +16,7 @@ import jattn
 import torch_bridge
 from torch_bridge import PagedKVCache, _direct, _private, configure, to_jax, to_torch
 
-from tensors import BF16, FP32, arguments_of, assert_close, assert_equal, clone, ints, normal, with_gradients
+from tensors import BF16, FP32, OPS, arguments_of, assert_close, assert_equal, clone, ints, normal, with_gradients
 
 pytestmark = pytest.mark.hopper
 
@@ -138,6 +138,26 @@ def test_xla_makes_no_copy_of_the_halves_of_a_cache(dtype):
     assert_equal(whole[-1, :, 0], torch.cat([k[0], 2 * k[0]]))
     assert jax.devices()[0].memory_stats()["peak_bytes_in_use"] <= max(before, whole.nbytes / 4)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < whole.nbytes / 4
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_the_xla_backend_gives_what_the_kernels_do(name):
+    function, arguments = getattr(torch_bridge, name), arguments_of(name, "cuda")
+    expected = with_gradients(function, arguments | {"backend": "mosaic"})
+    assert_close(with_gradients(function, arguments | {"backend": "xla"}, expected[2]), expected)
+
+
+@pytest.mark.parametrize(("backend", "direct"), [("xla", False), ("mosaic", False), ("mosaic", True)])
+def test_a_layer_of_a_large_pool_is_not_copied_even_for_training(backend, direct):
+    layers, x = torch.zeros(2**13, 2, 4, 128, 128, device="cuda"), normal(1, 2, 4, 128, device="cuda").requires_grad_()
+    before = jax.devices()[0].memory_stats()["peak_bytes_in_use"]
+    torch.cuda.reset_peak_memory_stats()
+    with configure(direct_launch=direct):
+        out, _ = torch_bridge.segmented_linear_attention(x, x, x, 0.1, layers[:, 1], [2**13 - 1], backend=backend)
+        out.sum().backward()
+    assert jax.devices()[0].memory_stats()["peak_bytes_in_use"] <= max(before, layers.nbytes / 4)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < layers.nbytes / 4
+    assert layers[-1, 1].any() and not layers[-1, 0].any() and x.grad.any()
 
 
 def captured(function):

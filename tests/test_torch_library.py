@@ -100,6 +100,22 @@ def test_a_compiled_step_updates_the_right_layer_of_a_pool(place):
 
 
 @pytest.mark.kernels
+def test_a_compiled_step_on_the_halves_of_one_layer_is_right_or_refused(place):
+    def step(layer, cache, **arguments):
+        torch_bridge.append_kv(PagedKVCache(layer[:, 0], layer[:, 1]), **arguments)
+
+    arguments, layers = arguments_of("append_kv", place.device), normal(3, 32, 2, 8, 2, 16, device=place.device)
+    compiled, expected = torch.compile(step, fullgraph=True), layers.clone()
+    if torch.__version__ < "2.14":
+        with pytest.raises(Exception, match="Inductor misplaces"):
+            compiled(layers[1], **arguments)
+    else:
+        compiled(layers[1], **arguments)
+        step(expected[1], **arguments)
+    assert_equal(layers, expected)
+
+
+@pytest.mark.kernels
 def test_a_compiled_step_does_not_copy_its_cache(place):
     def step(whole, k, table, lengths):
         cache = torch_bridge.append_kv(PagedKVCache(whole[:, 0], whole[:, 1]), k, k, table, lengths)

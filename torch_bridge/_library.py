@@ -141,7 +141,7 @@ class Registered:
 
             def fake(slots: Slots) -> Tensors:
                 for slot in mutated:
-                    _private.fix_place(slots.tensors[slot])
+                    _private.fix_place(slot, slots.tensors[slot])
                 made = {
                     x: slots.first.new_empty(shape, dtype=dtype)
                     for x, (shape, dtype) in runner.pass_.types(slots).items()

@@ -98,12 +98,17 @@ def tensor_at(address: int, shape: tuple[int, ...], dtype: torch.dtype, device: 
     return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)
 
 
-def fix_place(tensor: torch.Tensor) -> None:
+def fix_place(name: str, tensor: torch.Tensor) -> None:
     """Makes the shape and the place of a fake tensor that is updated constants of the compiled graph.
 
     Inductor takes a view's symbolic offset to be 0, and would update the wrong part of its base. The offset of a
     graph's own input is a plain symbol, which does no harm, and stays so that all layers share one graph.
     """
+    if torch.__version__ < "2.14" and tensor._base is not None and tensor._base.storage_offset() != 0:
+        raise NotImplementedError(
+            f"{name} is a slice of an input that is itself a slice, which Inductor misplaces before torch 2.14: take "
+            "the slice outside the compiled function, or pass the whole tensor"
+        )
     offset = tensor.storage_offset()
     is_computed = isinstance(offset, torch.SymInt) and not offset.node.expr.is_symbol
     for size in (*tensor.shape, *tensor.stride(), *[offset] * is_computed):
