@@ -70,7 +70,8 @@ def test_each_option_matters(backend, form, name):
 
 
 @pytest.mark.parametrize(
-    ("form", "causal"), [COMPILED("dense", False), ("packed", True), COMPILED("paged", True), ("paged-packed", False)]
+    ("form", "causal"),
+    [COMPILED("dense", False), COMPILED("packed", True), COMPILED("paged", True), ("paged-packed", False)],
 )
 def test_all_options_together(backend, form, causal):
     batch, rng = Batch.random([40, 2, 9], [420, 700, 3], heads=(4, 2)), np.random.default_rng(0)
@@ -100,7 +101,7 @@ def test_other_16_bit_output(backend):
         (59, 59),
         (136, 72),
         COMPILED((192, 128)),
-        (256, 256),
+        COMPILED((256, 256)),
         *(
             KERNELS(dims)
             for dims in [

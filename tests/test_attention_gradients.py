@@ -32,7 +32,7 @@ def test_the_oracle_agrees_with_finite_differences():
     ("form", "causal", "dtype", "dim", "deterministic"),
     [
         ("packed", True, BF16, 128, False),
-        ("dense", False, FP16, 64, False),
+        COMPILED("dense", False, FP16, 64, False),
         COMPILED("packed", False, FP16, 64, True),
         COMPILED("paged-packed", True, BF16, 64, False),
         COMPILED("paged", False, FP16, 128, True),

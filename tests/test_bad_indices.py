@@ -9,7 +9,7 @@ import pytest
 
 import jattn
 
-from batches import BF16, FP32, Batch, assert_same_bits, packed, padded, paged
+from batches import BF16, COMPILED, FP32, Batch, assert_same_bits, packed, padded, paged
 from gradients import pull_back
 from recurrences import Sequences
 
@@ -28,19 +28,19 @@ def test_bad_lengths_and_pages_harm_only_their_request(backend):
         assert (out[1, 0] >= 0).all() and (out[1, 0] <= 1).all()  # its own values, or zeros
 
 
-def test_sequences_from_a_bad_offset_on_are_padding(backend):
+@pytest.mark.parametrize("bad", [*map(COMPILED, BAD[:-1]), BAD[-1], 7])
+def test_sequences_from_a_bad_offset_on_are_padding(backend, bad):
     batch = Batch.random([20, 30, 40], [20, 30, 40], dims=(16, 16))
     inputs, first = [packed(x)[0] for x in (batch.q, batch.k, batch.v)], Batch(batch.q[:1], batch.k[:1], batch.v[:1])
-    for bad in [*BAD, 7]:
-        for offsets in ([0, 20, bad, 90], [0, 20, bad, bad]):
-            out, lse = jattn.varlen_attention(*inputs, offsets, offsets, return_lse=True, backend=backend)
-            first.compare([out[:20]], [lse[:20]])
-            assert not out[20:].any() and (lse[20:] == -np.inf).all()
-            out, states = jattn.linear_attention(
-                *inputs, Sequences(**vars(first)).decay, cu_seqlens=offsets, backend=backend
-            )
-            Sequences(**vars(first)).compare(0, np.asarray(out[:20]), states[0], None)
-            assert not out[20:].any() and not states[1:].any()
+    for offsets in ([0, 20, bad, 90], [0, 20, bad, bad]):
+        out, lse = jattn.varlen_attention(*inputs, offsets, offsets, return_lse=True, backend=backend)
+        first.compare([out[:20]], [lse[:20]])
+        assert not out[20:].any() and (lse[20:] == -np.inf).all()
+        out, states = jattn.linear_attention(
+            *inputs, Sequences(**vars(first)).decay, cu_seqlens=offsets, backend=backend
+        )
+        Sequences(**vars(first)).compare(0, np.asarray(out[:20]), states[0], None)
+        assert not out[20:].any() and not states[1:].any()
 
 
 @pytest.mark.compiled

@@ -35,7 +35,7 @@ def test_a_bias_of_any_shape(backend, shape, dtype):
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [
-        ((2, 1, 70, 130), bool),
+        COMPILED((2, 1, 70, 130), bool),
         COMPILED((70, 131), jnp.float32),
         KERNELS((2, 2, 70, 131), bool),
         KERNELS((2, 1, 1, 130), jnp.int32),

@@ -20,6 +20,8 @@ pytestmark = pytest.mark.offline
 INTS, FLOATS = functools.partial(array, dtype=jnp.int32), functools.partial(array, dtype=jnp.float32)
 # In arrays of q's size: its own gradient, and with one KV head the parts of k's and v's.
 FLOAT32_SUMS = {"F1b": 1, "F2b": 1, "F3b": 1, "F4b": 1, "F5b": 2}
+# Their kernels and tilings are those of F4b/det, P1/16 or P6.
+REPEATS = {"F1b/det", "F2b/det", "P3", "P1/64", "P6/prompts", "P6/decodes"}
 
 
 @pytest.fixture
@@ -51,7 +53,7 @@ def assert_only_kernels(compiled):
         assert line.startswith("s32[1]"), line  # the work counter starts at zero
 
 
-@pytest.mark.parametrize("name", [name for name in WORKLOADS if name not in ("F1b/det", "F2b/det")])  # as F4b/det
+@pytest.mark.parametrize("name", [name for name in WORKLOADS if name not in REPEATS])
 def test_the_benchmark_is_lean_and_has_no_copies_or_large_temporaries(build, name):
     workload = WORKLOADS[name]
     inputs = jax.eval_shape(workload.inputs)

@@ -29,7 +29,7 @@ from batches import (
     ("form", "page_size", "layout"),
     [
         COMPILED("paged", 16, "NHD"),
-        ("paged-packed", 64, "HND"),
+        COMPILED("paged-packed", 64, "HND"),
         ("paged-packed", 12, "NHD"),
         *(
             COMPILED("paged-packed", size, layout)

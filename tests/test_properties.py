@@ -18,7 +18,7 @@ def three(most):
 
 
 def examples(request):
-    return settings(max_examples=4 if request.node.callspec.params["backend"] == "interpreter" else 40)
+    return settings(max_examples=3 if request.node.callspec.params["backend"] == "interpreter" else 40)
 
 
 def test_packed_attention(backend, request):

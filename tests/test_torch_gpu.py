@@ -147,13 +147,13 @@ def test_the_xla_backend_gives_what_the_kernels_do(name):
     assert_close(with_gradients(function, arguments | {"backend": "xla"}, expected[2]), expected)
 
 
-@pytest.mark.parametrize(("backend", "direct"), [("xla", False), ("mosaic", False), ("mosaic", True)])
-def test_a_layer_of_a_large_pool_is_not_copied_even_for_training(backend, direct):
+@pytest.mark.parametrize(("chosen", "direct"), [("xla", False), ("mosaic", False), ("mosaic", True)])
+def test_a_layer_of_a_large_pool_is_not_copied_even_for_training(chosen, direct):
     layers, x = torch.zeros(2**13, 2, 4, 128, 128, device="cuda"), normal(1, 2, 4, 128, device="cuda").requires_grad_()
     before = jax.devices()[0].memory_stats()["peak_bytes_in_use"]
     torch.cuda.reset_peak_memory_stats()
     with configure(direct_launch=direct):
-        out, _ = torch_bridge.segmented_linear_attention(x, x, x, 0.1, layers[:, 1], [2**13 - 1], backend=backend)
+        out, _ = torch_bridge.segmented_linear_attention(x, x, x, 0.1, layers[:, 1], [2**13 - 1], backend=chosen)
         out.sum().backward()
     assert jax.devices()[0].memory_stats()["peak_bytes_in_use"] <= max(before, layers.nbytes / 4)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < layers.nbytes / 4
