@@ -17,9 +17,9 @@ TEST_EXTRAS := dev$(if $(filter cuda12,$(CUDA)),,$(comma)torch)
 VENV = $(or $(PYTHON),$(error jattn needs Python 3.12 or newer: pass PYTHON=/path/to/python)) -m venv $(@D) \
 	&& $(@D)/bin/python -m pip install --quiet --constraint constraints.txt uv
 INSTALL = $(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --constraint constraints.txt
-PYTEST := -m pytest --quiet --numprocesses auto --maxprocesses 12 --dist worksteal
-# Benchmark workloads that launch every kernel of the benchmark between them.
-EACH_KERNEL := F3b] or F4b/det or F5b or P6] or G1 or L1b or L2 or L3]
+PYTEST := -m pytest --quiet --numprocesses auto --maxprocesses 12 --dist worksteal $(if $(THOROUGH),--thorough)
+# Offline tests that compile every kernel between them.
+EACH_KERNEL := F5b or L2 or other_gradients or training_with or views or donated_is_not or a100
 
 # Without bytecode, every test process compiles JAX and torch anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -44,7 +44,7 @@ contract: .venv/dev
 
 offline: .venv-oldest/plugin .venv-newest/plugin
 	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) tests/test_offline.py tests/test_package.py -k "not demo"
-	JAX_PLATFORMS=cpu .venv-newest/bin/python $(PYTEST) tests/test_offline.py -k "not benchmark or $(EACH_KERNEL)"
+	JAX_PLATFORMS=cpu .venv-newest/bin/python $(PYTEST) tests/test_offline.py $(if $(THOROUGH),,-k "$(EACH_KERNEL)")
 
 generate: .venv/examples
 	.venv/bin/python examples/generate.py

@@ -15,6 +15,7 @@ import oracle
 
 BF16, FP16, FP32 = jnp.bfloat16, jnp.float16, jnp.float32
 COMPILED = functools.partial(pytest.param, marks=pytest.mark.compiled)
+THOROUGH = functools.partial(pytest.param, marks=pytest.mark.thorough)
 KERNELS = functools.partial(pytest.param, marks=pytest.mark.kernels)
 
 

@@ -34,6 +34,10 @@ HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
 INTERPRETER = jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 12, 1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the tests that are marked so")
+
+
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         metafunc.parametrize("backend", ["xla"] + ["interpreter"] * INTERPRETER + ["mosaic"] * HOPPER, indirect=True)
@@ -41,9 +45,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("place", ["direct", "dlpack"] if HOPPER else ["cpu"], indirect=True)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     def left_out(item):
         params = item.callspec.params if hasattr(item, "callspec") else {}
+        if item.get_closest_marker("thorough") and params.get("backend", "interpreter") == "interpreter":
+            return not config.getoption("thorough")
         if item.get_closest_marker("kernels"):
             return params.get("backend") != "mosaic" and params.get("place") not in ("direct", "dlpack")
         return params.get("backend") == "interpreter" and item.get_closest_marker("compiled")

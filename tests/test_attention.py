@@ -13,6 +13,7 @@ from batches import (
     FP16,
     FP32,
     KERNELS,
+    THOROUGH,
     Batch,
     assert_same_bits,
     channel0,
@@ -71,7 +72,7 @@ def test_each_option_matters(backend, form, name):
 
 @pytest.mark.parametrize(
     ("form", "causal"),
-    [COMPILED("dense", False), COMPILED("packed", True), COMPILED("paged", True), ("paged-packed", False)],
+    [COMPILED("dense", False), THOROUGH("packed", True), COMPILED("paged", True), ("paged-packed", False)],
 )
 def test_all_options_together(backend, form, causal):
     batch, rng = Batch.random([40, 2, 9], [420, 700, 3], heads=(4, 2)), np.random.default_rng(0)
@@ -101,7 +102,7 @@ def test_other_16_bit_output(backend):
         (59, 59),
         (136, 72),
         COMPILED((192, 128)),
-        COMPILED((256, 256)),
+        THOROUGH((256, 256)),
         *(
             KERNELS(dims)
             for dims in [

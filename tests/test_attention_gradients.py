@@ -10,7 +10,20 @@ import pytest
 import jattn
 
 import oracle
-from batches import BF16, COMPILED, FP16, FP32, KERNELS, Batch, assert_same_bits, channel0, filled, normal, paged
+from batches import (
+    BF16,
+    COMPILED,
+    FP16,
+    FP32,
+    KERNELS,
+    THOROUGH,
+    Batch,
+    assert_same_bits,
+    channel0,
+    filled,
+    normal,
+    paged,
+)
 from gradients import check_gradients, cotangents_for, gradients, pull_back
 
 
@@ -32,7 +45,7 @@ def test_the_oracle_agrees_with_finite_differences():
     ("form", "causal", "dtype", "dim", "deterministic"),
     [
         ("packed", True, BF16, 128, False),
-        COMPILED("dense", False, FP16, 64, False),
+        THOROUGH("dense", False, FP16, 64, False),
         COMPILED("packed", False, FP16, 64, True),
         COMPILED("paged-packed", True, BF16, 64, False),
         COMPILED("paged", False, FP16, 128, True),
@@ -106,7 +119,7 @@ def test_only_the_gradient_of_an_option(backend, name):
 @pytest.mark.parametrize(
     "dims",
     [
-        (200, 136),
+        THOROUGH((200, 136)),
         COMPILED((59, 59)),
         *map(KERNELS, [(1, 3), (72, 72), (80, 80), (96, 96), (136, 136), (128, 40), (40, 128), (192, 128), (192, 64)]),
         *map(KERNELS, [(64, 256), (256, 64), (192, 192), (256, 256)]),

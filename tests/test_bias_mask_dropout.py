@@ -8,7 +8,7 @@ import pytest
 import jattn
 
 import oracle
-from batches import BF16, COMPILED, FP16, FP32, KERNELS, Batch, assert_same_bits, dropout_pattern, normal
+from batches import BF16, COMPILED, FP16, FP32, KERNELS, THOROUGH, Batch, assert_same_bits, dropout_pattern, normal
 from gradients import check_gradients
 
 KEY = jax.random.key(7)
@@ -35,7 +35,7 @@ def test_a_bias_of_any_shape(backend, shape, dtype):
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [
-        COMPILED((2, 1, 70, 130), bool),
+        THOROUGH((2, 1, 70, 130), bool),
         COMPILED((70, 131), jnp.float32),
         KERNELS((2, 2, 70, 131), bool),
         KERNELS((2, 1, 1, 130), jnp.int32),

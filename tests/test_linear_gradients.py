@@ -56,7 +56,7 @@ def test_one_gradient(backend, name):
 @pytest.mark.parametrize(
     ("lay_out", "lengths", "heads", "dim", "dtype"),
     [
-        (packed, [700, 1, 0, 70], (1, 1), 16, BF16),
+        pytest.param(packed, [700, 1, 0, 70], (1, 1), 16, BF16, marks=pytest.mark.thorough),
         KERNELS(packed, [3, 2500, 1, 0, 1030, 256], (4, 2), 128, BF16),
         KERNELS(padded, [2000, 700, 0], (4, 2), 72, FP16),
         KERNELS(padded, [2048], (2, 2), 128, BF16),

@@ -13,6 +13,7 @@ from benchmarks.workloads import WORKLOADS, with_gradients
 from jattn import _backend, _rewrite
 from pallas_kernels.strided import View
 
+from batches import THOROUGH
 from offline import array, lower, mesh
 
 pytestmark = pytest.mark.offline
@@ -20,8 +21,8 @@ pytestmark = pytest.mark.offline
 INTS, FLOATS = functools.partial(array, dtype=jnp.int32), functools.partial(array, dtype=jnp.float32)
 # In arrays of q's size: its own gradient, and with one KV head the parts of k's and v's.
 FLOAT32_SUMS = {"F1b": 1, "F2b": 1, "F3b": 1, "F4b": 1, "F5b": 2}
-# Their kernels and tilings are those of F4b/det, P1/16 or P6.
-REPEATS = {"F1b/det", "F2b/det", "P3", "P1/64", "P6/prompts", "P6/decodes"}
+# Between them they launch every kernel of the benchmark, in most of its tilings.
+CORE = {"F2", "F4", "F1b", "F3b", "F4b/det", "F5b", "P1/16", "P2", "P5/8", "P6", "G1", "L1b", "L2", "L3"}
 
 
 @pytest.fixture
@@ -53,7 +54,7 @@ def assert_only_kernels(compiled):
         assert line.startswith("s32[1]"), line  # the work counter starts at zero
 
 
-@pytest.mark.parametrize("name", [name for name in WORKLOADS if name not in REPEATS])
+@pytest.mark.parametrize("name", [name if name in CORE else THOROUGH(name) for name in WORKLOADS])
 def test_the_benchmark_is_lean_and_has_no_copies_or_large_temporaries(build, name):
     workload = WORKLOADS[name]
     inputs = jax.eval_shape(workload.inputs)

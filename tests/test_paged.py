@@ -13,6 +13,7 @@ from batches import (
     BF16,
     COMPILED,
     FP16,
+    THOROUGH,
     Batch,
     assert_same_bits,
     channel0,
@@ -29,7 +30,7 @@ from batches import (
     ("form", "page_size", "layout"),
     [
         COMPILED("paged", 16, "NHD"),
-        COMPILED("paged-packed", 64, "HND"),
+        THOROUGH("paged-packed", 64, "HND"),
         ("paged-packed", 12, "NHD"),
         *(
             COMPILED("paged-packed", size, layout)
@@ -76,6 +77,7 @@ def test_without_query_lengths(backend):
         batch.compare(*results, causal=True)
 
 
+@pytest.mark.thorough
 def test_empty_requests_between_decodes(backend):
     Batch.random([0, 1, 0, 1], [0, 3, 0, 5], heads=(9, 3)).check("paged-packed", backend, causal=True)
 
@@ -88,6 +90,7 @@ def test_bytes_past_the_length_do_not_count(backend, tokens):
     assert_same_bits(outs[1:], [outs[0]] * 2)
 
 
+@pytest.mark.thorough
 def test_pages_before_the_window_may_be_missing(backend):
     batch = Batch.random([1, 20], [500, 300])
     batch.hide(0, slice(499 - 70))

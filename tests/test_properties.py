@@ -18,9 +18,10 @@ def three(most):
 
 
 def examples(request):
-    return settings(max_examples=3 if request.node.callspec.params["backend"] == "interpreter" else 40)
+    return settings(max_examples=4 if request.node.callspec.params["backend"] == "interpreter" else 40)
 
 
+@pytest.mark.thorough
 def test_packed_attention(backend, request):
     @examples(request)
     @given(three(130), three(160), st.integers(0, 200), st.integers(0, 200), three(100), SEEDS)
@@ -33,6 +34,7 @@ def test_packed_attention(backend, request):
     check()
 
 
+@pytest.mark.thorough
 def test_paged_attention(backend, request):
     @examples(request)
     @given(three(70), three(640), st.integers(0, 700), SEEDS)
