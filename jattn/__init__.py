@@ -1,21 +1,33 @@
 """Attention for hybrid language models: softmax attention, linear attention and merges, as JAX ops."""
 
+from jattn._append import append_kv, commit_kv, rotary_append_kv
 from jattn._attention import attention, paged_attention, varlen_attention
 from jattn._backend import FallbackWarning
-from jattn._cache import PagedKVCache, append_kv
+from jattn._cache import PagedKVCache
+from jattn._calibrate import calibrate_kv
 from jattn._checking import checking
+from jattn._drafts import commit_linear_attention, commit_snapshots, verify_linear_attention
 from jattn._linear import linear_attention, segmented_linear_attention
 from jattn._merge import merge_states
+from jattn._rotary import apply_rotary, rotary_tables
 
 __all__ = [
     "FallbackWarning",
     "PagedKVCache",
     "append_kv",
+    "apply_rotary",
     "attention",
+    "calibrate_kv",
     "checking",
+    "commit_kv",
+    "commit_linear_attention",
+    "commit_snapshots",
     "linear_attention",
     "merge_states",
     "paged_attention",
+    "rotary_append_kv",
+    "rotary_tables",
     "segmented_linear_attention",
     "varlen_attention",
+    "verify_linear_attention",
 ]

@@ -4,6 +4,7 @@ Host values stay on the host here, so that they cost no device work and can be c
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +15,10 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels.problem import MAX_ROWS
+from pallas_kernels.quantised import FP8, INT8, Epilogue
 from pallas_kernels.score import Constant, Dropout, Scalar
 from pallas_kernels.segments import Segments
+from pallas_kernels.trees import MAX_NODES, Tree
 
 type Values = ArrayLike | Sequence[Any]
 """A JAX or NumPy array, a number, or nested lists of numbers."""
@@ -23,29 +26,45 @@ type Values = ArrayLike | Sequence[Any]
 type Shape = tuple[int | str, ...]
 """A string names an axis of any size. In a shape of strings, "..." stands for any number of axes."""
 
-_FLOATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
-_MASKS = (*_FLOATS, *map(np.dtype, ("bool", "int8", "uint8", "int32")))
+FLOATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
+_MASKS = (*FLOATS, *map(np.dtype, ("bool", "int8", "uint8", "int32")))
 _INT32 = np.iinfo(np.int32)
 
 
-def float_type(name: str, dtype: DTypeLike) -> np.dtype[Any]:
+def one_of(name: str, dtype: DTypeLike, types: Sequence[np.dtype[Any]]) -> np.dtype[Any]:
     try:
-        known = dtype is not None and jax.dtypes.canonicalize_dtype(dtype) in _FLOATS
+        known = dtype is not None and jax.dtypes.canonicalize_dtype(dtype) in types
     except TypeError:
         known = False
     if not known:
-        raise TypeError(f"{name} must be bfloat16, float16 or float32, got {dtype}")
+        raise TypeError(f"{name} must be {', '.join(map(str, types[:-1]))} or {types[-1]}, got {dtype}")
     return jnp.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
-def activations(name: str, value: Values, shape: Shape, like: tuple[str, Any] | None = None) -> Array:
-    """A floating-point array, with the type of the named array `like` if there is one."""
+def typed(name: str, value: Values, shape: Shape) -> Array:
     array = jnp.asarray(_array(name, value))
     require_shape(name, array, shape)
-    float_type(name, array.dtype)
+    return array
+
+
+def activations(
+    name: str, value: Values, shape: Shape, like: tuple[str, Any] | None = None, types: Sequence[Any] = FLOATS
+) -> Array:
+    """A floating-point array, with the type of the named array `like` if there is one."""
+    array = typed(name, value, shape)
+    one_of(name, array.dtype, types)
     if like is not None and array.dtype != like[1].dtype:
         raise TypeError(f"{name} must have the dtype of {like[0]}, {like[1].dtype}, got {array.dtype}")
     return array
+
+
+def size(name: str, value: Any, least: int = 1) -> int:
+    known = hasattr(value, "__index__") and not isinstance(value, jax.core.Tracer | bool)
+    if not known or operator.index(value) < least:
+        raise ValueError(
+            f"{name} must be an integer >= {least}{'' if known else ', and static under jit'}, got {value!r}"
+        )
+    return operator.index(value)
 
 
 def integers(name: str, value: Values, *shapes: Shape) -> Any:
@@ -63,13 +82,13 @@ def optional_integers(name: str, value: Values | None, *shapes: Shape) -> Any:
     return None if value is None else integers(name, value, *shapes)
 
 
-def floats(name: str, value: Values, *shapes: Shape) -> Any:
-    """A float32 array with at least one axis."""
+def floats(name: str, value: Values, *shapes: Shape, keep_shape: bool = False) -> Any:
+    """A float32 array, by default with at least one axis."""
     array = _array(name, value)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)):
         raise TypeError(f"{name} must hold real numbers, got {array.dtype}")
     require_shape(name, array, *shapes)
-    return _at_least_1d(array.astype(np.float32))
+    return array.astype(np.float32) if keep_shape else _at_least_1d(array.astype(np.float32))
 
 
 def flags(name: str, value: Values, shape: Shape) -> Any:
@@ -105,17 +124,74 @@ def bias(value: Values | None, shape: tuple[int, ...]) -> Any:
     array = _broadcastable("bias", value, shape)
     if array.dtype == bool:
         raise TypeError("bias must hold real numbers, got bool: pass booleans as mask")
-    return array if array.dtype in _FLOATS else floats("bias", array, array.shape)
+    return array if array.dtype in FLOATS else floats("bias", array, array.shape)
 
 
 def mask(value: Values | None, shape: tuple[int, ...]) -> Any:
-    """Kept in its own type if kernels can read that, since a converted copy could be large."""
+    return (
+        None
+        if value is None
+        else _zeros_and_ones("mask", _broadcastable("mask", value, shape), ": pass an additive mask as bias")
+    )
+
+
+def tree(value: Values | None, tokens: Segments, *, continues: bool) -> Tree | None:
+    """If it `continues`, a padded call may have fewer tokens than the tree has nodes: they are the last ones."""
     if value is None:
         return None
-    array = _broadcastable("mask", value, shape)
+    array = _array("tree_mask", value)
+    nodes = array.shape[-1] if array.ndim else 0
+    require_shape(
+        "tree_mask", array, (tokens.count, "nodes", "nodes") if array.ndim != 3 else (tokens.count, nodes, nodes)
+    )
+    if not 0 < nodes <= MAX_NODES:
+        raise ValueError(f"tree_mask may have 1 to {MAX_NODES} nodes, got {nodes}")
+    earlier = 0 if tokens.is_packed or not tokens.count else nodes - tokens.longest
+    if earlier < 0 or (earlier and not continues):
+        raise ValueError(f"tree_mask must have a node for each of a request's {tokens.longest} tokens, got {nodes}")
+    return Tree(_zeros_and_ones("tree_mask", array, ""), earlier)
+
+
+def paths(value: Values, count: int, *, counts: bool = False) -> Any:
+    accepted = integers("accepted", value, *[(count,)] * counts, (count, "steps"))
+    if accepted.ndim == 2 and accepted.shape[1] > MAX_NODES:
+        raise ValueError(f"accepted may have {MAX_NODES} steps, got {accepted.shape[1]}")
+    return accepted
+
+
+def output(
+    dtype: DTypeLike, scale: ArrayLike | None, shift: Values | None, smooth: Values | None, shape: tuple[int, ...]
+) -> tuple[np.dtype[Any], Epilogue | None]:
+    """The type of an output of that shape, and how it is quantised."""
+    dtype, given = (
+        one_of("out_dtype", dtype, (*FLOATS, INT8, FP8)),
+        {"out_scale": scale, "out_shift": shift, "out_smooth": smooth},
+    )
+    if dtype in FLOATS:
+        if names := [name for name, value in given.items() if value is not None]:
+            raise ValueError(f"{names[0]} needs an out_dtype of int8 or float8_e4m3fn, got {dtype}")
+        return dtype, None
+    by_head = (
+        None if given[name] is None else floats(name, given[name], (1, *shape)[-2:])
+        for name in ("out_shift", "out_smooth")
+    )
+    return dtype, Epilogue(scalar("out_scale", 1.0 if scale is None else scale, positive=True), *by_head)
+
+
+def descale(name: str, value: Values | None, count: int, *heads: int) -> Any:
+    if value is None:
+        return None
+    sizes = dict.fromkeys(heads)
+    array = floats(name, value, (), *((n,) for n in sizes), *((count, n) for n in sizes))
+    require_not_negative(name, array, "", read_back=False)
+    return array if array.ndim == 2 else array[None]
+
+
+def _zeros_and_ones(name: str, array: Any, advice: str) -> Any:
+    """Kept in its own type if kernels can read that, since a converted copy could be large."""
     known = None if array.dtype == bool else _known(array, read_back=False)
     if known is not None and (bad := known[(known != 0) & (known != 1)]).size:
-        raise ValueError(f"mask must hold booleans or 0 and 1, got {bad[0]}: pass an additive mask as bias")
+        raise ValueError(f"{name} must hold booleans or 0 and 1, got {bad[0]}{advice}")
     return array if array.dtype in _MASKS else array != 0
 
 
@@ -140,6 +216,11 @@ def require_not_negative(name: str, value: Values, advice: str, *, read_back: bo
     values = _known(_array(name, value), read_back=read_back)
     if values is not None and not (values >= 0).all():
         raise ValueError(f"{name} must be >= 0{advice}, got {values[~(values >= 0)][0]}")
+
+
+def require_finite(name: str, values: np.ndarray[Any, Any], *, positive: bool = False) -> None:
+    if (bad := values[~np.isfinite(values) | (positive & (values <= 0))]).size:
+        raise ValueError(f"{name} must be finite{' and positive' * positive}, got {bad[0]}")
 
 
 def require_shape(name: str, array: Any, *shapes: Shape) -> None:

@@ -15,11 +15,14 @@ from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._cache import PagedKVCache
 from pallas_kernels.keys import ContiguousKeys, Keys
-from pallas_kernels.problem import Attention, Visibility
+from pallas_kernels.problem import MAX_ROWS, Attention, Visibility
+from pallas_kernels.quantised import FP8, Descales, finished
 from pallas_kernels.score import Scores
 from pallas_kernels.segments import Segments
 
 type Window = tuple[ArrayLike | None, ArrayLike | None]
+
+_INPUTS = *arguments.FLOATS, FP8
 
 
 def attention(
@@ -32,6 +35,10 @@ def attention(
     kv_lens: Values | None = None,
     bias: Values | None = None,
     mask: Values | None = None,
+    q_descale: Values | None = None,
+    k_descale: Values | None = None,
+    v_descale: Values | None = None,
+    round_to_fp8: bool = False,
     scale: ArrayLike | None = None,
     window: Window | None = None,
     softcap: ArrayLike | None = None,
@@ -44,6 +51,9 @@ def attention(
     deterministic: bool = False,
     return_lse: bool = False,
     out_dtype: DTypeLike | None = None,
+    out_scale: ArrayLike | None = None,
+    out_shift: Values | None = None,
+    out_smooth: Values | None = None,
     backend: BackendName | None = None,
 ) -> Any:
     """Attention over [batch, length, heads, dim] arrays. Returns the output, or (output, LSE) with `return_lse`.
@@ -64,7 +74,7 @@ def attention(
             "kv_lens needs q_lens or q_offset here, or it would shift the positions of a right-padded batch: pass "
             "q_lens if the queries are padded too, or q_offset for the position of the first query"
         )
-    return options.run(problem)
+    return options.run(_with_descales(problem, (q_descale, k_descale, v_descale), round_to_fp8))
 
 
 def varlen_attention(
@@ -76,6 +86,10 @@ def varlen_attention(
     *,
     causal: bool = False,
     kv_lens: Values | None = None,
+    q_descale: Values | None = None,
+    k_descale: Values | None = None,
+    v_descale: Values | None = None,
+    round_to_fp8: bool = False,
     scale: ArrayLike | None = None,
     window: Window | None = None,
     softcap: ArrayLike | None = None,
@@ -88,6 +102,9 @@ def varlen_attention(
     deterministic: bool = False,
     return_lse: bool = False,
     out_dtype: DTypeLike | None = None,
+    out_scale: ArrayLike | None = None,
+    out_shift: Values | None = None,
+    out_smooth: Values | None = None,
     backend: BackendName | None = None,
 ) -> Any:
     """`attention` over packed [tokens, heads, dim] arrays.
@@ -101,7 +118,8 @@ def varlen_attention(
     queries = arguments.segments(("q", q), ("cu_seqlens_q", cu_seqlens_q), ("", None))
     segments = arguments.segments(("k", k), ("cu_seqlens_k", cu_seqlens_k), ("kv_lens", kv_lens), queries.count)
     options = _Options.among(locals())
-    return options.run(options.apply(q, queries, ContiguousKeys(k, v, segments)))
+    problem = options.apply(q, queries, ContiguousKeys(k, v, segments))
+    return options.run(_with_descales(problem, (q_descale, k_descale, v_descale), round_to_fp8))
 
 
 def paged_attention(
@@ -113,6 +131,9 @@ def paged_attention(
     causal: bool = True,
     q_lens: Values | None = None,
     cu_seqlens_q: Values | None = None,
+    tree_mask: Values | None = None,
+    split_size: int | None = None,
+    shared_prefix_len: Values | None = None,
     scale: ArrayLike | None = None,
     window: Window | None = None,
     softcap: ArrayLike | None = None,
@@ -125,21 +146,33 @@ def paged_attention(
     deterministic: bool = False,
     return_lse: bool = False,
     out_dtype: DTypeLike | None = None,
+    out_scale: ArrayLike | None = None,
+    out_shift: Values | None = None,
+    out_smooth: Values | None = None,
     backend: BackendName | None = None,
 ) -> Any:
     """`attention` over a paged cache, for any mix of prompts, continued prompts and decodes.
 
     q is [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`. Key j of request b is row
     j % page_size of page page_table[b, j // page_size]. `kv_lens` counts the new tokens too: append them first.
+
+    `tree_mask` [batch, nodes, nodes] replaces causality among the last keys. With `split_size`, a request's bits do not
+    depend on the others. The whole pages among every request's first `shared_prefix_len` keys are those in the
+    table's first row, and are read once. docs/serving.md has more.
     """
     cache = _cache.checked(cache)
-    shape = *arguments.token_axes(cu_seqlens_q is not None), "heads", cache.k.shape[-1]
-    q = arguments.activations("q", q, shape, ("the cache", cache.k))
+    shape = *arguments.token_axes(cu_seqlens_q is not None), "heads", _cache.dims(cache)[0]
+    q = arguments.activations("q", q, shape, _cache.like(cache))
     arguments.require_heads(q, "the cache", cache.num_kv_heads, ())
     queries = arguments.new_tokens(("q", q), ("cu_seqlens_q", cu_seqlens_q), q_lens)
     keys = _cache.paged_keys(cache, page_table, kv_lens, queries.count)
-    options = _Options.among(locals())
-    return options.run(options.apply(q, queries, keys))
+    keys = replace(keys, shared=arguments.optional_integers("shared_prefix_len", shared_prefix_len, ()))
+    options, tree = _Options.among(locals()), arguments.tree(tree_mask, queries, continues=True)
+    problem = options.apply(q, queries, keys)
+    if tree is not None and (q_offset is not None or not problem.visibility.causal):
+        raise ValueError("tree_mask sets the queries' positions and replaces causality: leave out q_offset and causal")
+    split_size = None if split_size is None else min(arguments.size("split_size", split_size), MAX_ROWS)
+    return options.run(replace(problem, visibility=replace(problem.visibility, tree=tree), split_size=split_size))
 
 
 @dataclass(frozen=True)
@@ -159,6 +192,9 @@ class _Options:
     deterministic: bool
     return_lse: bool
     out_dtype: DTypeLike | None
+    out_scale: ArrayLike | None
+    out_shift: Values | None
+    out_smooth: Values | None
     backend: BackendName | None
 
     @classmethod
@@ -182,10 +218,12 @@ class _Options:
             sinks=None if self.sinks is None else arguments.floats("sinks", self.sinks, (heads,)),
             dropout=arguments.dropout(self.dropout_rate, self.dropout_key),
         )
-        out_dtype = q.dtype if self.out_dtype is None else arguments.float_type("out_dtype", self.out_dtype)
-        return Attention(
-            q, queries, keys, visibility, scores, out_dtype, arguments.switch("return_lse", self.return_lse)
+        dtype = (jnp.bfloat16 if q.dtype == FP8 else q.dtype) if self.out_dtype is None else self.out_dtype
+        dtype, epilogue = arguments.output(
+            dtype, self.out_scale, self.out_shift, self.out_smooth, (heads, keys.dims[1])
         )
+        return_lse = arguments.switch("return_lse", self.return_lse)
+        return Attention(q, queries, keys, visibility, scores, dtype, return_lse, epilogue=epilogue)
 
     def run(self, problem: Attention) -> Any:
         _backend.require_known(self.backend)
@@ -206,25 +244,40 @@ class _Options:
 
 
 def _contiguous_inputs(q: Values, k: Values, v: Values, *, packed: bool) -> tuple[Array, Array, Array]:
-    q = arguments.activations("q", q, (*arguments.token_axes(packed), "heads", "dim"))
+    q = arguments.activations("q", q, (*arguments.token_axes(packed), "heads", "dim"), None, _INPUTS)
     axes = ("tokens",) if packed else (q.shape[0], "length")
-    k = arguments.activations("k", k, (*axes, "heads", q.shape[-1]), ("q", q))
-    v = arguments.activations("v", v, (*k.shape[:-1], "dim"), ("q", q))
+    k = arguments.activations("k", k, (*axes, "heads", q.shape[-1]), ("q", q), _INPUTS)
+    v = arguments.activations("v", v, (*k.shape[:-1], "dim"), ("q", q), _INPUTS)
     arguments.require_heads(q, "k", k.shape[-2], (k.shape[-1], v.shape[-1]))
     return q, k, v
+
+
+def _with_descales(problem: Attention, given: tuple[Values | None, ...], round_to_fp8: bool) -> Attention:
+    """Wide inputs that get descales are rounded to fp8."""
+    names, heads = ("q_descale", "k_descale", "v_descale"), problem.q.shape[-2]
+    if not arguments.switch("round_to_fp8", round_to_fp8) and problem.q.dtype != FP8:
+        for name in (name for name, value in zip(names, given, strict=True) if value is not None):
+            raise ValueError(f"{name} needs q, k and v in float8_e4m3fn, or round_to_fp8=True, got {problem.q.dtype}")
+        return problem
+    count, kv_heads = problem.queries.count, problem.keys.k.shape[-2]
+    sizes = (heads, kv_heads), (kv_heads,), (kv_heads,)
+    q, k, v = (arguments.descale(name, x, count, *own) for name, x, own in zip(names, given, sizes, strict=True))
+    return replace(problem, descales=Descales(q, k, v, heads))
 
 
 @functools.partial(jax.jit, static_argnames=("deterministic", "backend"))
 def _attend(problem: Attention, deterministic: bool, backend: BackendName | None) -> tuple[Array, Array | None]:
     shape, keys = (*problem.q.shape[:-1], problem.value_dim), problem.keys
     if 0 in (problem.queries.rows, problem.queries.count):
-        return jnp.zeros(shape, problem.out_dtype), jnp.full(shape[:-1], -jnp.inf, jnp.float32)
+        return finished(jnp.zeros(shape, jnp.float32), problem.out_dtype, problem.epilogue), jnp.full(
+            shape[:-1], -jnp.inf, jnp.float32
+        )
     if isinstance(keys, ContiguousKeys):
         keys = replace(keys, k=arguments.flatten_tokens(keys.k), v=arguments.flatten_tokens(keys.v))
     if 0 in (keys.capacity, len(keys.k)):  # the backends need an array to address, even with no key in it
-        k, v = (jnp.zeros((1, keys.heads, x.shape[-1]), x.dtype) for x in (keys.k, keys.v))
+        k, v = (jnp.zeros((1, keys.heads, dim), problem.q.dtype) for dim in keys.dims)
         keys = ContiguousKeys(k, v, Segments(None, None, problem.queries.count, 0))
-        problem = replace(problem, scores=replace(problem.scores, bias=None, mask=None))
+        problem = replace(problem, scores=replace(problem.scores, bias=None, mask=None), split_size=None)
     problem = replace(problem, q=arguments.flatten_tokens(problem.q), keys=keys)
     out, lse = _attention_passes.attend(problem, deterministic, backend)
     return out.reshape(shape), None if lse is None else lse.reshape(shape[:-1])

@@ -5,31 +5,29 @@ from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jattn import _autodiff, _backend
+from jattn import _autodiff, _backend, _cache, _fp8
 from jattn._backend import BackendName
+from jattn._indexing import sum_by_request
 from jattn._traits import Traits
 from pallas_kernels.backward import Backward, Gradients
 from pallas_kernels.keys import PagedKeys
 from pallas_kernels.problem import Attention, Results
-from pallas_kernels.segments import Segments, with_trusted_offsets
-
-_REQUESTS_AT_ONCE = 16
+from pallas_kernels.quantised import FP8
 
 
 def attend(problem: Attention, deterministic: bool, backend: BackendName | None) -> tuple[Array, Array | None]:
-    dims = problem.q.shape[-1], problem.value_dim
-    run = functools.partial(
-        _backend.run, backend=backend, traits=Traits(problem.q.dtype, dims, isinstance(problem.keys, PagedKeys))
-    )
+    keys, dtype = problem.keys, problem.q.dtype if problem.descales is None else FP8
+    traits = _cache.traits(keys, dtype) if isinstance(keys, PagedKeys) else Traits(dtype, keys.dims)
+    run = functools.partial(_backend.run, backend=backend, traits=traits)
 
     def forward(problem: Attention) -> Results:
+        problem = problem if problem.descales is None else _fp8.stored(run, problem)
         return run("attention", (problem,), problem.result_types())
 
     def save(problem: Attention) -> tuple[Any, tuple[Attention, Results]]:
-        kept = replace(problem, return_lse=True, return_remainder=problem.scores.bias is not None)
-        out, *lse = forward(kept)
+        out, *lse = forward(kept := _keeping(problem))
         results = Results(_autodiff.name_output(out), *_autodiff.name_lse(lse))
         return (results.out, results.lse if problem.return_lse else None), (kept, results)
 
@@ -40,7 +38,29 @@ def attend(problem: Attention, deterministic: bool, backend: BackendName | None)
         gradients = run("attention_gradients", (backward,), backward.gradient_types(backward.wanted))
         return _as_problem(gradients, kept, _autodiff.no_gradients(wanted))
 
-    return _autodiff.differentiable(problem, lambda problem: forward(problem)[:2], pull_back, save)
+    def pull_back_fp8(problem: Attention, cotangents: Any, wanted: Any) -> Attention:
+        """Rounding the values moves the logits, so their forward pass is run for an output and an LSE that fit."""
+        wide = _keeping(_fp8.values(run, problem))
+        gradients = pull_back((wide, forward(wide)), cotangents, _fp8.needed(problem, wanted))
+        return _fp8.pull_back(run, problem, gradients, wanted)
+
+    def results(problem: Attention) -> tuple[Array, Array | None]:
+        return forward(problem)[:2]
+
+    for_serving = {
+        "a quantised cache": keys.is_quantised,
+        "a quantised output": problem.epilogue is not None,
+        "tree_mask": problem.visibility.tree is not None,
+    }
+    for what in filter(for_serving.get, for_serving):
+        return _autodiff.without_gradient(what, problem, results)
+    if problem.descales is not None:
+        return _autodiff.differentiable(problem, results, pull_back_fp8)
+    return _autodiff.differentiable(problem, results, pull_back, save)
+
+
+def _keeping(problem: Attention) -> Attention:
+    return replace(problem, return_lse=True, return_remainder=problem.scores.bias is not None)
 
 
 def _names(problem: Attention, wanted: Any) -> frozenset[str]:
@@ -62,7 +82,7 @@ def _as_problem(gradients: Gradients, problem: Attention, empty: Attention) -> A
             summed[name] = gradient.sum().reshape(1)
         elif name in ("slopes", "sinks"):
             by_request = getattr(scores, name).ndim == 2
-            summed[name] = _sum_by_request(gradient, problem.queries) if by_request else gradient.sum(axis=0)
+            summed[name] = sum_by_request(gradient, problem.queries) if by_request else gradient.sum(axis=0)
         elif name == "bias":
             summed[name] = gradient
         elif name == "row_bias" and scores.bias is not None:
@@ -71,12 +91,3 @@ def _as_problem(gradients: Gradients, problem: Attention, empty: Attention) -> A
             summed["bias"] = shares.sum(axes, keepdims=True).astype(scores.bias.dtype)
     keys = replace(empty.keys, k=gradients.get("k"), v=gradients.get("v"))
     return replace(empty, q=gradients.get("q"), keys=keys, scores=replace(empty.scores, **summed))
-
-
-def _sum_by_request(shares: Array, queries: Segments) -> Array:
-    """A scatter would be shorter, but its bits do not repeat on a GPU."""
-    if not queries.is_packed:
-        return shares.reshape(queries.count, -1, shares.shape[-1]).sum(axis=1)
-    owner = with_trusted_offsets(queries).owner(jnp.arange(queries.rows))[:, None]
-    requests = jnp.arange(queries.count)
-    return lax.map(lambda b: jnp.where(owner == b, shares, 0.0).sum(axis=0), requests, batch_size=_REQUESTS_AT_ONCE)

@@ -60,6 +60,15 @@ def differentiable[Operands, Out](
     return op(jax.tree.map(_guard_p.bind, _equally_varying(operands)))
 
 
+def without_gradient[Operands, Out](what: str, operands: Operands, run: Callable[[Operands], Out]) -> Out:
+    """`differentiable` for an op that serves inference alone. It raises when a gradient is pulled through it."""
+    return differentiable(operands, run, lambda *_: refuse(what), lambda operands: (run(operands), None))
+
+
+def refuse(what: str) -> NoReturn:
+    raise NotImplementedError(f"jattn has no gradient through {what}: stop the gradient of the call's inputs")
+
+
 def no_gradients[Tree](tree: Tree) -> Tree:
     return jax.tree.map(lambda _: None, tree)
 

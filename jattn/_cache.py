@@ -1,8 +1,6 @@
-"""The paged KV cache, and appending to it."""
+"""The paged KV cache."""
 
-import functools
-import operator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax
@@ -12,17 +10,17 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jattn import _arguments as arguments
-from jattn import _autodiff, _backend, _checking
 from jattn._arguments import Values
-from jattn._backend import BackendName
 from jattn._traits import Traits
-from pallas_kernels.aliases import like
-from pallas_kernels.append import row_types
-from pallas_kernels.keys import PagedKeys
+from pallas_kernels.keys import Contents, PagedKeys
 from pallas_kernels.problem import MAX_ROWS
-from pallas_kernels.segments import Segments
+from pallas_kernels.quantised import FP8, INT4_PAIRS, RANGES, Coding, pack_int4, per_element
 
 type Layout = Literal["NHD", "HND"]
+
+CODINGS = "k_scale", "v_scale", "k_zero", "v_zero"
+LEAVES = "k", "v", *CODINGS
+PER_TOKEN = "per_token"
 
 _AXES = {"NHD": ("pages", "page_size", "heads"), "HND": ("pages", "heads", "page_size")}
 
@@ -30,20 +28,37 @@ _AXES = {"NHD": ("pages", "page_size", "heads"), "HND": ("pages", "heads", "page
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, init=False, eq=False)
 class PagedKVCache:
-    """Pages of keys and values: a pytree whose leaves are `k` and `v`.
+    """Pages of keys and values: a pytree whose leaves are `k`, `v` and the scales and zero points that it has.
 
     "NHD" is [pages, page_size, heads, dim] and "HND" is [pages, heads, page_size, dim]. V's dim may differ from K's.
+    Pages of float8_e4m3fn, int8 or uint8 (two int4 to a byte) are quantised: x = (stored - zero) * scale. A scale or
+    zero point is a number, [heads], [heads, dim], or per token in the shape of the pages without their last axis.
     """
 
     k: Array
     v: Array
     layout: Layout
+    k_scale: Array | None
+    v_scale: Array | None
+    k_zero: Array | None
+    v_zero: Array | None
 
-    def __init__(self, k: Any, v: Any, *, layout: Layout = "NHD") -> None:
+    def __init__(
+        self,
+        k: Any,
+        v: Any,
+        *,
+        layout: Layout = "NHD",
+        k_scale: Any = None,
+        v_scale: Any = None,
+        k_zero: Any = None,
+        v_zero: Any = None,
+    ) -> None:
         _axes(layout)
+        leaves = dict(zip(LEAVES, (k, v, k_scale, v_scale, k_zero, v_zero), strict=True))
         if isinstance(k, Array | np.ndarray | list):  # else the leaves describe arrays: shapes, shardings or axes
-            k, v = _checked_pages(k, v, layout)
-        vars(self).update(k=k, v=v, layout=layout)
+            leaves = _checked_leaves(leaves, layout)
+        vars(self).update(leaves, layout=layout)
 
     @classmethod
     def empty(
@@ -56,16 +71,27 @@ class PagedKVCache:
         *,
         v_head_dim: int | None = None,
         layout: Layout = "NHD",
+        k_scale: Any = None,
+        v_scale: Any = None,
+        k_zero: Any = None,
+        v_zero: Any = None,
     ) -> "PagedKVCache":
-        """A cache of zeros."""
+        """A cache of zeros. A scale or zero point given as "per_token" is computed by each append."""
         sizes = {
-            "pages": _size("num_pages", num_pages, least=0),
-            "page_size": _size("page_size", page_size),
-            "heads": _size("num_kv_heads", num_kv_heads),
+            "pages": arguments.size("num_pages", num_pages, least=0),
+            "page_size": arguments.size("page_size", page_size),
+            "heads": arguments.size("num_kv_heads", num_kv_heads),
         }
-        shape, dtype = [sizes[axis] for axis in _axes(layout)], arguments.float_type("dtype", dtype)
-        dims = _size("head_dim", head_dim), _size("v_head_dim", head_dim if v_head_dim is None else v_head_dim)
-        return cls(*(jnp.zeros((*shape, dim), dtype) for dim in dims), layout=layout)
+        shape, dtype = [sizes[axis] for axis in _axes(layout)], stored_type("dtype", dtype)
+        dims = {"head_dim": head_dim, "v_head_dim": head_dim if v_head_dim is None else v_head_dim}
+        widths = [_width(name, arguments.size(name, dim), dtype) for name, dim in dims.items()]
+        codings = {}
+        for name, value in zip(CODINGS, (k_scale, v_scale, k_zero, v_zero), strict=True):
+            if isinstance(value, str) and value != PER_TOKEN:
+                raise ValueError(f"{name} must be a number, an array or {PER_TOKEN!r}, got {value!r}")
+            own = value.copy() if isinstance(value, Array) else value  # donating the cache must not delete the caller's
+            codings[name] = jnp.zeros(shape, jnp.float32) if isinstance(value, str) else own
+        return cls(*(jnp.zeros((*shape, width), dtype) for width in widths), layout=layout, **codings)
 
     @property
     def num_pages(self) -> int:
@@ -80,80 +106,62 @@ class PagedKVCache:
         return self.k.shape[_AXES[self.layout].index("heads") - 4]
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Array]], Layout]:
-        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in ("k", "v")], self.layout
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in LEAVES], self.layout
 
     @classmethod
     def tree_unflatten(cls, layout: Layout, leaves: Any) -> "PagedKVCache":
         """Checks nothing: JAX also puts shardings, and caches stacked over layers, in a pytree's leaves."""
         cache = object.__new__(cls)
-        vars(cache).update(k=leaves[0], v=leaves[1], layout=layout)
+        vars(cache).update(zip(LEAVES, leaves, strict=True), layout=layout)
         return cache
-
-
-def append_kv(
-    cache: PagedKVCache,
-    k: Values,
-    v: Values,
-    page_table: Values,
-    kv_lens: Values,
-    *,
-    q_lens: Values | None = None,
-    cu_seqlens: Values | None = None,
-    backend: BackendName | None = None,
-) -> PagedKVCache:
-    """Returns the cache with each request's new tokens written as its last ones.
-
-    k and v are [batch, length, heads, dim], right-padded if there are `q_lens`, or [tokens, heads, dim] with
-    `cu_seqlens`. `kv_lens` counts the new tokens too. Under `jax.jit` with the cache donated, nothing is copied.
-    """
-    _backend.require_known(backend)
-    pages = checked(cache)
-    axes = arguments.token_axes(cu_seqlens is not None)
-    k = arguments.activations("k", k, (*axes, pages.num_kv_heads, pages.k.shape[-1]), ("the cache", pages.k))
-    v = arguments.activations("v", v, (*k.shape[:-1], pages.v.shape[-1]), ("the cache", pages.v))
-    tokens = arguments.new_tokens(("k", k), ("cu_seqlens", cu_seqlens), q_lens)
-    keys = paged_keys(pages, page_table, kv_lens, tokens.count)
-    if _checking.enabled() and tokens.count:
-        _checking.check_append(keys, tokens)
-    if 0 in (tokens.rows, tokens.count, keys.capacity, pages.num_pages):
-        return pages
-    return PagedKVCache(*_append(keys, k, v, tokens, backend), layout=pages.layout)
 
 
 def checked(cache: Any) -> PagedKVCache:
     if not isinstance(cache, PagedKVCache):
         raise TypeError(f"cache must be a PagedKVCache(k, v), got {type(cache).__name__}")
-    return PagedKVCache(*_checked_pages(cache.k, cache.v, cache.layout), layout=cache.layout)
+    leaves = _checked_leaves({name: getattr(cache, name) for name in LEAVES}, cache.layout)
+    return PagedKVCache.tree_unflatten(cache.layout, leaves.values())
 
 
-def paged_keys(cache: PagedKVCache, page_table: Values, kv_lens: Values, count: int) -> PagedKeys:
+def dims(cache: PagedKVCache) -> tuple[int, int]:
+    return cache.k.shape[-1] * per_element(cache.k.dtype), cache.v.shape[-1] * per_element(cache.v.dtype)
+
+
+def like(cache: PagedKVCache) -> tuple[str, Array] | None:
+    """What q, k and v share their dtype with. A quantised cache takes any."""
+    return None if cache.k.dtype in RANGES else ("the cache", cache.k)
+
+
+def traits(keys: PagedKeys, dtype: Any) -> Traits:
+    return Traits(dtype, keys.dims, keys.k.dtype)
+
+
+def paged_keys(cache: PagedKVCache, page_table: Values, kv_lens: Values, count: int | str) -> PagedKeys:
     table = arguments.integers("page_table", page_table, (count, "pages per request"))
-    keys = PagedKeys(cache.k, cache.v, table, arguments.integers("kv_lens", kv_lens, (count,)), cache.layout == "HND")
+    lengths, codings = arguments.integers("kv_lens", kv_lens, (len(table),)), (_coding(cache, name) for name in "kv")
+    keys = PagedKeys(cache.k, cache.v, table, lengths, cache.layout == "HND", *codings)
     if keys.capacity > MAX_ROWS:
         raise ValueError(f"page_table may hold 2**29 tokens per request, got {keys.capacity}")
     return keys
 
 
-@functools.partial(jax.jit, static_argnames="backend")
-def _append(keys: PagedKeys, k: Array, v: Array, tokens: Segments, backend: BackendName | None) -> tuple[Array, Array]:
-    traits = Traits(k.dtype, (k.shape[-1], v.shape[-1]), cached=True)
-    run, types = functools.partial(_backend.run, backend=backend, traits=traits), (like(keys.k), like(keys.v))
+def holding(cache: PagedKVCache, contents: Contents) -> PagedKVCache:
+    leaves = dict(vars(cache), k=contents[0], v=contents[1])
+    for name, coding in zip("kv", contents[2:], strict=True):
+        if coding is not None:
+            leaves |= {f"{name}_scale": coding.scale, f"{name}_zero": coding.zero}
+    return PagedKVCache.tree_unflatten(cache.layout, map(leaves.get, LEAVES))
 
-    def write(operands: Any) -> tuple[Array, Array]:
-        return run("append", operands, (operands[0].k, operands[0].v))
 
-    def save(operands: Any) -> Any:
-        """Keeping the old pages would cost a copy of them."""
-        return write(operands), (replace(operands[0], k=None, v=None), operands[3])
+def stored_type(name: str, dtype: DTypeLike) -> np.dtype[Any]:
+    """int4 is stored in pairs, as uint8."""
+    types = (*arguments.FLOATS, *RANGES, jnp.dtype(jnp.int4))
+    dtype = arguments.one_of(name, dtype, types)
+    return INT4_PAIRS if dtype == jnp.int4 else dtype
 
-    def pull_back(kept: tuple[PagedKeys, Segments], cotangents: Any, wanted: Any) -> Any:
-        d_k, d_v = (jnp.zeros_like(x) if d is None else d for x, d in zip(types, cotangents, strict=True))
-        keys, tokens = replace(kept[0], k=d_k, v=d_v), kept[1]
-        (d_k, d_v), new = run("extract", (keys, tokens), ((d_k, d_v), row_types(keys, tokens)))
-        return replace(_autodiff.no_gradients(keys), k=d_k, v=d_v), *new, None
 
-    operands = keys, arguments.flatten_tokens(k), arguments.flatten_tokens(v), tokens
-    return _autodiff.differentiable(operands, write, pull_back, save)
+def _coding(cache: PagedKVCache, name: str) -> Coding:
+    return Coding(getattr(cache, f"{name}_scale"), getattr(cache, f"{name}_zero")).map(jnp.atleast_1d)
 
 
 def _axes(layout: Any) -> tuple[str, ...]:
@@ -162,17 +170,46 @@ def _axes(layout: Any) -> tuple[str, ...]:
     return _AXES[layout]
 
 
-def _size(name: str, value: Any, least: int = 1) -> int:
-    if not hasattr(value, "__index__") or operator.index(value) < least:
-        raise ValueError(f"{name} must be an integer >= {least}, got {value!r}")
-    return operator.index(value)
+def _width(name: str, dim: int, dtype: Any) -> int:
+    if dim % per_element(dtype):
+        raise ValueError(f"{name} must be even for int4, which has two channels to a byte, got {dim}")
+    return dim // per_element(dtype)
 
 
-def _checked_pages(k: Values, v: Values, layout: Layout) -> tuple[Array, Array]:
-    k = arguments.activations("the cache's k", k, (*_axes(layout), "dim"))
-    v = arguments.activations("the cache's v", v, (*k.shape[:-1], "dim"), ("its k", k))
+def _pages(name: str, value: Values, shape: arguments.Shape) -> Array:
+    pages = arguments.typed(name, value, shape)
+    if stored_type(name, pages.dtype) != pages.dtype:
+        _width(f"the last dim of {name}", pages.shape[-1], INT4_PAIRS)
+        return pack_int4(pages[..., ::2], pages[..., 1::2])
+    return pages
+
+
+def _checked_leaves(leaves: dict[str, Any], layout: Layout) -> dict[str, Any]:
+    k = _pages("the cache's k", leaves["k"], (*_axes(layout), "dim"))
+    v = _pages("the cache's v", leaves["v"], (*k.shape[:-1], "dim"))
+    if v.dtype != k.dtype:
+        raise TypeError(f"the cache's v must have the dtype of its k, {k.dtype}, got {v.dtype}")
     if 0 in (*k.shape[1:], v.shape[-1]):
         raise ValueError(
             f"the cache's page size, heads and dims must be positive, got {list(k.shape)} and {list(v.shape)}"
         )
-    return k, v
+    made: dict[str, Any] = {"k": k, "v": v}
+    for name in CODINGS:
+        made[name] = None if leaves[name] is None else _checked_coding(name, leaves[name], made[name[0]], layout)
+    for name in "kv":
+        scale, zero = made[f"{name}_scale"], made[f"{name}_zero"]
+        if zero is not None and (zero.ndim == 3) != (scale is not None and scale.ndim == 3):
+            raise ValueError(f"{name}_scale and {name}_zero must both be per token, or neither")
+    return made
+
+
+def _checked_coding(name: str, value: Values, pages: Array, layout: Layout) -> Array:
+    if pages.dtype not in RANGES or (name.endswith("zero") and pages.dtype == FP8):
+        kinds = "int8 or int4" if name.endswith("zero") else "float8_e4m3fn, int8 or int4"
+        raise ValueError(f"{name} needs a cache of {kinds}, got {pages.dtype}")
+    heads = pages.shape[_AXES[layout].index("heads")]
+    shapes = (), (heads,), (heads, pages.shape[-1] * per_element(pages.dtype)), pages.shape[:-1]
+    array = arguments.floats(name, value, *shapes, keep_shape=True)
+    if isinstance(array, np.ndarray) and array.ndim < 3:
+        arguments.require_finite(name, array, positive=name.endswith("scale"))
+    return jnp.asarray(array)

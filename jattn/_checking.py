@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,11 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jattn._xla import _rows
+from pallas_kernels.append import NewTokens
+from pallas_kernels.commit import Paths
 from pallas_kernels.keys import PagedKeys
 from pallas_kernels.problem import Attention
 from pallas_kernels.recurrence import Recurrence
+from pallas_kernels.rotary import Rotation
 from pallas_kernels.score import Constant, Scalar
 from pallas_kernels.segments import Segments
+from pallas_kernels.trees import Tree
 
 _mode = jax.make_user_context(False)  # part of jit's cache key, so a function compiled without checks is compiled again
 _open_blocks: list[list[str]] = []
@@ -22,7 +28,7 @@ _open_blocks: list[list[str]] = []
 
 @contextlib.contextmanager
 def checking() -> Iterator[None]:
-    """Checks the offsets, lengths, pages, slots and decays of every jattn call made inside the block.
+    """Checks the offsets, lengths, pages, slots, trees, positions, scales and decays of every jattn call made inside the block.
 
     A call on concrete values raises `ValueError` before it runs. Under `jax.jit` the program runs to its
     end, so that a donated cache comes back, and the error is raised on leaving the block.
@@ -58,17 +64,38 @@ def check_attention(problem: Attention) -> None:
             _require(name, values[0], values[0] >= 0, "must be >= 0")
     if visibility.kv_starts is not None:
         _require("kv_starts", visibility.kv_starts, visibility.kv_starts >= 0, "must be >= 0")
+    if problem.epilogue is not None:
+        _check_scalar("out_scale", problem.epilogue.scale, positive=True)
+    for name in "qkv":
+        if (descale := getattr(problem.descales, name, None)) is not None:
+            _require(f"{name}_descale", descale, (descale >= 0) & jnp.isfinite(descale), "must be finite and >= 0")
     if not isinstance(keys, PagedKeys):
         return _check_segments(keys.segments, "cu_seqlens_k", "kv_lens")
+    _check_codings(keys)
+    if visibility.tree is not None:
+        _check_tree(visibility.tree, problem.queries)
+    if keys.shared is not None:
+        keys = jax.tree.map(jnp.asarray, keys)
+        _require(
+            "shared_prefix_len",
+            keys.shared[0],
+            (keys.shared[0] >= 0) & (keys.shared[0] <= keys.capacity),
+            f"must be in [0, {keys.capacity}]",
+        )
+        shared = jnp.arange(keys.table.shape[1]) < keys.shared_entries()
+        same = ~shared | (keys.table < 0) | (keys.table == keys.table[0])
+        _require("page_table", keys.table, same, "must be the first row's, or negative, within shared_prefix_len")
+        keys = replace(keys, table=jnp.where(shared, keys.table[0], keys.table))
     request = jax.tree.map(jnp.asarray, problem).request(jnp.arange(problem.queries.count)[:, None])
     first, end = request.live_keys()
     visible = _check_pages(keys, first, jnp.where(request.length > 0, end, 0))
     _require("page_table", keys.table, ~visible | (keys.table >= 0), "must be >= 0 for a page with visible keys")
 
 
-def check_append(keys: PagedKeys, tokens: Segments) -> None:
-    keys, tokens = jax.tree.map(jnp.asarray, (keys, tokens))
+def check_append(keys: PagedKeys, appended: NewTokens) -> None:
+    keys, tokens = jax.tree.map(jnp.asarray, (keys, appended.tokens))
     _check_segments(tokens, "cu_seqlens", "q_lens")
+    _check_codings(keys)
     new = tokens.length(jnp.arange(tokens.count))
     _check_pages(keys, (keys.lengths - new)[:, None], jnp.where(new > 0, keys.lengths, 0)[:, None])
     _require("kv_lens", keys.lengths, keys.lengths >= new, "must count the new tokens too")
@@ -77,16 +104,115 @@ def check_append(keys: PagedKeys, tokens: Segments) -> None:
         assert page is not None
         shared = _repeated(page, row) & (page < keys.k.shape[0])
         _require("the page of new token", page, ~shared, "page_table must not send two new tokens to one place")
+    if appended.rotation is not None:
+        check_rotation(appended.rotation, tokens)
 
 
-def check_linear(problem: Recurrence, pool: Array | None) -> None:
+def check_rotation(rotation: Rotation, tokens: Segments) -> None:
+    rotation, tokens = jax.tree.map(jnp.asarray, (rotation, tokens))
+    _check_segments(tokens, "cu_seqlens", "q_lens")
+    if rotation.tree is not None:
+        _check_tree(rotation.tree, tokens)
+    if rotation.starts is not None:
+        _require("q_offset", rotation.starts, rotation.starts >= 0, "must be >= 0")
+    if tokens.rows:
+        position, rows = _rows.positions(rotation, tokens), len(rotation.cos)
+        _require("the position of token", position, position < rows, f"must be below the {rows} rows of cos and sin")
+
+
+def check_commit(keys: PagedKeys, paths: Paths) -> None:
+    keys, paths = jax.tree.map(jnp.asarray, (keys, paths))
+    sizes = jnp.broadcast_to(paths.sizes, keys.lengths.shape)
+    moves = _check_path(paths.accepted, sizes)
+    _require("tree_sizes", sizes, ~moves | (sizes <= keys.lengths), "must not be above kv_lens")
+    used = _check_pages(keys, (keys.lengths - sizes)[:, None], jnp.where(moves, keys.lengths, 0)[:, None])
+    _require("page_table", keys.table, ~used | (keys.table >= 0), "must be >= 0 for a page with a tree's keys")
+
+
+def check_drafts(problem: Recurrence, pool: Array, tree: Tree | None, snapshots: Any) -> None:
+    check_linear(problem, pool, writes=False)
+    tokens = jax.tree.map(jnp.asarray, problem.tokens)
+    lengths = tokens.length(jnp.arange(tokens.count))
+    if tree is not None:
+        _check_tree(tree, tokens)
+        _require("the length of request", lengths, lengths <= tree.size, f"tree_mask has {tree.size} nodes")
+    if snapshots is not None:
+        _require(
+            "the length of request", lengths, lengths <= snapshots.shape[1], f"snapshots has {snapshots.shape[1]} steps"
+        )
+        _check_indices(
+            "snapshot_rows", problem.snapshot_rows, f"{len(snapshots)} rows of snapshots", len(snapshots), True
+        )
+
+
+def check_replay(problem: Recurrence, pool: Array, accepted: Array) -> None:
+    check_linear(problem, pool)
+    tokens = jax.tree.map(jnp.asarray, problem.tokens)
+    lengths = tokens.length(jnp.arange(tokens.count))
+    if accepted.ndim == 2:
+        _check_path(jnp.asarray(accepted), lengths)
+    else:
+        _require(
+            "accepted", accepted, (accepted >= 0) & (accepted <= lengths), "must be between 0 and the request's tokens"
+        )
+
+
+def check_restore(problem: Recurrence, pool: Array) -> None:
+    _check_segments(problem.tokens, "", "accepted")
+    _check_indices("slots", problem.slots, f"pool's {len(pool)} slots", len(pool), True)
+    count = problem.snapshot_count
+    _check_indices("snapshot_rows", problem.snapshot_rows, f"{count} rows of snapshots", count, False)
+
+
+def check_linear(problem: Recurrence, pool: Array | None, *, writes: bool = True) -> None:
     _check_segments(problem.tokens, "cu_seqlens", "q_lens")
     _check_scalar("scale", problem.scale)
     _require("decay", problem.decay, problem.decay >= 0, "must be >= 0")
     if pool is not None:
-        slots = jnp.asarray(problem.slots)
-        _require("slots", slots, slots < len(pool), f"must be below the pool's {len(pool)} slots")
-        _require("slots", slots, (slots < 0) | ~_repeated(slots), "must not be used by two requests")
+        _check_indices("slots", problem.slots, f"pool's {len(pool)} slots", len(pool), writes)
+
+
+def _check_indices(name: str, indices: Any, limit: str, count: int, distinct: bool) -> None:
+    if indices is not None:
+        indices = jnp.asarray(indices)
+        _require(name, indices, indices < count, f"must be below the {limit}")
+        _require(
+            name, indices, (indices < 0) | ~_repeated(indices) | (not distinct), "must not be used by two requests"
+        )
+
+
+def _check_codings(keys: PagedKeys) -> None:
+    for name, coding in (("k", keys.k_coding), ("v", keys.v_coding)):
+        if coding.scale is not None and not coding.per_token:
+            _require(
+                f"{name}_scale",
+                coding.scale,
+                (coding.scale > 0) & jnp.isfinite(coding.scale),
+                "must be finite and positive",
+            )
+
+
+def _check_tree(tree: Tree, tokens: Segments) -> None:
+    """A node's row is its parent's, with the node itself added. A root has no parent."""
+    tokens = jax.tree.map(jnp.asarray, tokens)
+    mask, own = _rows.live_mask(tree, tokens), jnp.eye(tree.size, dtype=bool)
+    _require("tree_mask", tree.mask, ~mask | (tree.mask == 1), "must be 0 or 1")
+    sizes, common = mask.sum(axis=-1), mask.astype(jnp.int32) @ mask.astype(jnp.int32).mT
+    parents = mask & ~mask.mT & (common == sizes[:, None]) & (sizes[..., None] == sizes[:, None] + 1)
+    live = jnp.arange(tree.size) < tree.nodes(tokens.length(jnp.arange(tokens.count)))[:, None]
+    valid = ~live | ((mask & own).any(axis=-1) & ((sizes == 1) | parents.any(axis=-1)))
+    _require(
+        "the sum of row tree_mask", sizes, valid, "is not a tree there: a row must be its parent's, and the node itself"
+    )
+
+
+def _check_path(accepted: Array, nodes: Array) -> Array:
+    """Returns whether each request accepts anything."""
+    on_path = jnp.cumsum(accepted < 0, axis=1) == 0
+    _require("accepted", accepted, ~on_path | (accepted < nodes[:, None]), "must be a node of the request's tree")
+    repeats = jnp.tril(accepted[..., None] == accepted[:, None], -1).any(axis=-1)
+    _require("accepted", accepted, ~on_path | ~repeats, "must not be on the path twice")
+    return on_path.any(axis=1)
 
 
 def _check_scalar(name: str, value: Scalar, *, positive: bool = False) -> None:

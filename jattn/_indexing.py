@@ -5,11 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels import strided
 from pallas_kernels.keys import PagedKeys
+from pallas_kernels.segments import Segments, with_trusted_offsets
 from pallas_kernels.strided import Strided
+
+_REQUESTS_AT_ONCE = 16
 
 
 def take(array: Any, index: Any) -> Array:
@@ -31,21 +34,32 @@ def add(array: Array, index: Any, value: Array) -> Array:
     return array.at[index].add(value, mode="drop", wrap_negative_indices=False)
 
 
+def sum_by_request(shares: Array, queries: Segments) -> Array:
+    """A scatter would be shorter, but its bits do not repeat on a GPU."""
+    if not queries.is_packed:
+        return shares.reshape(queries.count, -1, shares.shape[-1]).sum(axis=1)
+    owner = with_trusted_offsets(queries).owner(jnp.arange(queries.rows))[:, None]
+    requests = jnp.arange(queries.count)
+    return lax.map(lambda b: jnp.where(owner == b, shares, 0.0).sum(axis=0), requests, batch_size=_REQUESTS_AT_ONCE)
+
+
 def dense_but_pages[Tree](tree: Tree) -> Tree:
-    """Plain arrays in place of views, except for a cache's pages, which only `take` and `put` touch."""
+    """Plain arrays in place of views, except for a cache's contents, which only `take` and `put` touch."""
 
     def convert(node: Any) -> Any:
         if isinstance(node, PagedKeys):
-            return replace(strided.dense(replace(node, k=None, v=None)), k=node.k, v=node.v)
+            return strided.dense(node.emptied()).holding(node.contents)
         return strided.dense(node)
 
     return jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, PagedKeys))
 
 
 def _in_base(array: Strided, index: Any) -> tuple[Any, ...]:
-    """For a view with whole rows, and an index of arrays and full slices that starts with an array."""
+    """For a view with whole rows, and an index of arrays, or of arrays and full slices that ends before the rows."""
     assert array.view.has_whole_rows
     index = index if isinstance(index, tuple) else (index,)
+    if len(index) == len(array.shape):
+        return tuple(array.locate(index))
     index += (slice(None),) * (len(array.shape) - 1 - len(index))
     sliced = [axis for axis, i in enumerate(index) if isinstance(i, slice)]
     ranges = dict(zip(sliced, jnp.ix_(*(jnp.arange(array.shape[axis]) for axis in sliced)), strict=True))

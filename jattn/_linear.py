@@ -32,9 +32,9 @@ def linear_attention(
     q, k and v are [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens`. `decay` is a number
     or [KV heads]. States are float32 [batch, KV heads, key dim, value dim].
     """
-    problem = _recurrence(q, k, v, decay, q_lens, cu_seqlens, scale)
+    problem = recurrence(q, k, v, decay, q_lens, cu_seqlens, scale)
     if initial_state is not None:
-        problem = replace(problem, initial=_states("initial_state", initial_state, problem.tokens.count, problem))
+        problem = replace(problem, initial=states("initial_state", initial_state, (problem.tokens.count,), problem))
     return _run(problem, None, backend)
 
 
@@ -57,17 +57,20 @@ def segmented_linear_attention(
     A request whose `has_state` is false starts from zero, and one with a negative slot is padding.
     Under `jax.jit` with the pool donated, nothing is copied.
     """
-    problem = _recurrence(q, k, v, decay, q_lens, cu_seqlens, scale)
+    problem = recurrence(q, k, v, decay, q_lens, cu_seqlens, scale)
+    return _run(with_slots(problem, slots, has_state), states("pool", pool, ("slots",), problem), backend)
+
+
+def with_slots(problem: Recurrence, slots: Values, has_state: Values | None) -> Recurrence:
     shape = (problem.tokens.count,)
-    problem = replace(
+    return replace(
         problem,
         slots=arguments.integers("slots", slots, shape),
         has_state=None if has_state is None else arguments.flags("has_state", has_state, shape),
     )
-    return _run(problem, _states("pool", pool, "slots", problem), backend)
 
 
-def _recurrence(
+def recurrence(
     q: Values,
     k: Values,
     v: Values,
@@ -75,22 +78,27 @@ def _recurrence(
     q_lens: Values | None,
     cu_seqlens: Values | None,
     scale: ArrayLike | None,
+    first: str = "q",
 ) -> Recurrence:
     q = arguments.activations("q", q, (*arguments.token_axes(cu_seqlens is not None), "heads", "dim"))
-    k = arguments.activations("k", k, (*q.shape[:-2], "heads", q.shape[-1]), ("q", q))
-    v = arguments.activations("v", v, (*k.shape[:-1], "dim"), ("q", q))
+    k = arguments.activations("k", k, (*q.shape[:-2], "heads", q.shape[-1]), (first, q))
+    v = arguments.activations("v", v, (*k.shape[:-1], "dim"), (first, q))
     arguments.require_heads(q, "k", k.shape[-2], (k.shape[-1], v.shape[-1]))
     rates = arguments.floats("decay", decay, (), (k.shape[-2],))
     arguments.require_not_negative("decay", decay, ", since the state is multiplied by exp(-decay)", read_back=True)
-    tokens = arguments.new_tokens(("q", q), ("cu_seqlens", cu_seqlens), q_lens)
+    tokens = arguments.new_tokens((first, q), ("cu_seqlens", cu_seqlens), q_lens)
     return Recurrence(q, k, v, rates, arguments.scale_for(scale, q.shape[-1]), tokens)
 
 
-def _states(name: str, value: Values, count: int | str, problem: Recurrence) -> Array:
-    states = arguments.activations(name, value, (count, *problem.final_type().shape[1:]))
-    if states.dtype != jnp.float32:
-        raise TypeError(f"{name} must be float32, got {states.dtype}")
-    return states
+def states(name: str, value: Values, leading: arguments.Shape, problem: Recurrence) -> Array:
+    return float32(name, value, (*leading, *problem.final_type().shape[1:]))
+
+
+def float32(name: str, value: Values, shape: arguments.Shape) -> Array:
+    array = arguments.typed(name, value, shape)
+    if array.dtype != jnp.float32:
+        raise TypeError(f"{name} must be float32, got {array.dtype}")
+    return array
 
 
 def _run(problem: Recurrence, pool: Array | None, backend: BackendName | None) -> tuple[Array, Array]:

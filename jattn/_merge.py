@@ -2,12 +2,13 @@
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jattn import _arguments as arguments
 from jattn import _autodiff, _backend
@@ -16,12 +17,20 @@ from jattn._backend import BackendName
 from jattn._traits import Traits
 from pallas_kernels.merge import Parts
 from pallas_kernels.merge_gradients import MergeBackward
+from pallas_kernels.quantised import finished
 
 _MAX_ROWS = 2**31 - 2**10
 
 
 def merge_states(
-    outs: Values, lses: Values, *, out_dtype: DTypeLike | None = None, backend: BackendName | None = None
+    outs: Values,
+    lses: Values,
+    *,
+    out_dtype: DTypeLike | None = None,
+    out_scale: ArrayLike | None = None,
+    out_shift: Values | None = None,
+    out_smooth: Values | None = None,
+    backend: BackendName | None = None,
 ) -> tuple[Array, Array]:
     """Returns the (output, LSE) of attention over the keys of all parts together.
 
@@ -47,28 +56,32 @@ def merge_states(
         shape, dtype = stacked.shape[1:], stacked.dtype
     if math.prod(shape[:-1]) > _MAX_ROWS:
         raise ValueError(f"a part of outs may have {_MAX_ROWS} rows, got shape {list(shape)}")
-    dtype = dtype if out_dtype is None else arguments.float_type("out_dtype", out_dtype)
+    output = arguments.output(dtype if out_dtype is None else out_dtype, out_scale, out_shift, out_smooth, shape)
     if shape[-1] == 0:
         raise ValueError(f"outs must have a positive last dim, got parts of shape {list(shape)}")
-    return _merge(Parts(checked[0], checked[1], dtype), shape, backend)
+    return _merge(Parts(*checked, *output), shape, backend)
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "backend"))
 def _merge(parts: Parts, shape: tuple[int, ...], backend: BackendName | None) -> tuple[Array, Array]:
     rows, leading = math.prod(shape[:-1]), (len(parts.outs),) if parts.is_stacked else ()
     if 0 in (rows, *leading):
-        return jnp.zeros(shape, parts.out_dtype), jnp.full(shape[:-1], -jnp.inf, jnp.float32)
+        return finished(jnp.zeros(shape, jnp.float32), parts.out_dtype, parts.epilogue), jnp.full(
+            shape[:-1], -jnp.inf, jnp.float32
+        )
     outs = jax.tree.map(lambda out: out.reshape(*leading, rows, shape[-1]), parts.outs)
     lses = jax.tree.map(lambda lse: lse.reshape(*leading, rows).astype(jnp.float32), parts.lses)
     run = functools.partial(_backend.run, backend=backend, traits=Traits())
 
     def pull_back(parts: Parts, cotangents: Any, wanted: Parts) -> Parts:
+        if parts.epilogue is not None:
+            _autodiff.refuse("a quantised output")
         d_out = jnp.zeros((rows, shape[-1]), parts.out_dtype) if cotangents[0] is None else cotangents[0]
         flags = tuple(jax.tree.leaves(wanted.outs)), tuple(jax.tree.leaves(wanted.lses))
         backward = MergeBackward(parts, d_out, cotangents[1], flags)
         return run("merge_gradients", (backward,), backward.gradient_types())
 
     out, lse = _autodiff.differentiable(
-        Parts(outs, lses, parts.out_dtype), lambda parts: run("merge", (parts,), parts.result_types()), pull_back
+        replace(parts, outs=outs, lses=lses), lambda parts: run("merge", (parts,), parts.result_types()), pull_back
     )
     return out.reshape(shape), lse.reshape(shape[:-1])

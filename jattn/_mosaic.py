@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -10,24 +11,35 @@ from jattn._traits import Traits
 from pallas_kernels import append as append_kernel
 from pallas_kernels import attention as attention_kernels
 from pallas_kernels import attention_gradients as gradient_kernels
+from pallas_kernels import commit as commit_kernel
+from pallas_kernels import convert as convert_kernel
 from pallas_kernels import decay_gradient as decay_kernel
 from pallas_kernels import linear as linear_kernels
+from pallas_kernels import linear_walk as walk_kernels
 from pallas_kernels import merge as merge_kernel
 from pallas_kernels import merge_gradients as merge_gradient_kernel
+from pallas_kernels import rotary as rotary_kernel
 from pallas_kernels import states as state_kernels
+from pallas_kernels.append import NewTokens
 from pallas_kernels.backward import Backward, Gradients
-from pallas_kernels.keys import PagedKeys
+from pallas_kernels.commit import Paths
+from pallas_kernels.convert import Conversion
+from pallas_kernels.keys import Contents, PagedKeys
 from pallas_kernels.merge import Parts
 from pallas_kernels.merge_gradients import MergeBackward
 from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention, Results
+from pallas_kernels.quantised import FP8, per_element
 from pallas_kernels.recurrence import Recurrence
+from pallas_kernels.rotary import Rotation
 from pallas_kernels.segments import Segments
 from pallas_kernels.states import Move
 from pallas_kernels.strided import dense
+from pallas_kernels.trees import Tree
 
 _MAX_HEAD_DIM = 256
-_ALIGNMENT = 8  # TMA needs rows that are multiples of 16 bytes
+_TMA_BYTES = 16  # that rows must be multiples of
+_ALIGNMENT = _TMA_BYTES // 2
 
 
 def device_obstacle(target: Target) -> str | None:
@@ -39,13 +51,15 @@ def device_obstacle(target: Target) -> str | None:
 
 
 def input_obstacle(traits: Traits) -> str | None:
-    if traits.dtype is not None and traits.dtype not in (jnp.bfloat16, jnp.float16):
+    if traits.dtype is not None and traits.dtype not in (jnp.bfloat16, jnp.float16, FP8):
         return f"needs q, k and v in bfloat16 or float16, got {traits.dtype}"
     for dim in traits.head_dims:
         if dim > _MAX_HEAD_DIM:
             return f"needs q, k and v with head dims up to {_MAX_HEAD_DIM}, got {dim}"
-        if traits.cached and dim % _ALIGNMENT:
-            return f"needs a cache whose head dims are multiples of {_ALIGNMENT}, got {dim}"
+        if traits.stored is not None and dim % (
+            step := _TMA_BYTES // traits.stored.itemsize * per_element(traits.stored)
+        ):
+            return f"needs a cache whose head dims are multiples of {step}, got {dim}"
     return None
 
 
@@ -61,8 +75,20 @@ def attention_gradients(target: Target, backward: Backward) -> Gradients:
     return {name: gradients[name][..., : x.shape[-1]] for name, x in backward.gradient_types(backward.wanted).items()}
 
 
-def append(_: Target, keys: PagedKeys, k: Array, v: Array, tokens: Segments) -> tuple[Array, Array]:
-    return append_kernel.append(keys, k, v, tokens)
+def append(_: Target, keys: PagedKeys, new: NewTokens) -> tuple[Contents, Array | None]:
+    return append_kernel.append(keys, new)
+
+
+def commit(_: Target, keys: PagedKeys, paths: Paths) -> Contents:
+    return commit_kernel.commit(keys, paths)
+
+
+def rotate(_: Target, rotation: Rotation, x: Array, tokens: Segments) -> Array:
+    return rotary_kernel.rotate(rotation, x, tokens)
+
+
+def convert(_: Target, conversion: Conversion) -> Array:
+    return convert_kernel.convert(conversion)
 
 
 def extract(_: Target, keys: PagedKeys, tokens: Segments) -> Any:
@@ -81,6 +107,15 @@ def linear(target: Target, problem: Recurrence, pool: Array | None) -> tuple[Arr
     states = problem.final_type() if pool is None else pool
     out, states = linear_kernels.linear(target, _aligned_recurrence(problem), states)
     return out[..., : problem.v.shape[-1]], states
+
+
+def verify(target: Target, problem: Recurrence, tree: Tree | None, snapshots: Any) -> tuple[Array, Any]:
+    out, snapshots = linear_kernels.verify(target, _aligned_recurrence(problem), tree, snapshots)
+    return out[..., : problem.v.shape[-1]], snapshots
+
+
+def replay(_: Target, problem: Recurrence, accepted: Array, pool: Array) -> Array:
+    return walk_kernels.replay(problem, accepted, pool)
 
 
 def scan(target: Target, problem: Recurrence) -> tuple[Array, Array | None]:
@@ -102,7 +137,10 @@ def live_lengths(_: Target, problem: Recurrence, move: Move) -> Array:
 
 def _aligned_attention(problem: Attention) -> Attention:
     keys = replace(problem.keys, k=_aligned(problem.keys.k), v=_aligned(problem.keys.v))
-    return replace(problem, q=_aligned(problem.q), keys=keys)
+    if (epilogue := problem.epilogue) is not None:
+        shift, smooth = jax.tree.map(_aligned, (epilogue.shift, epilogue.smooth))
+        epilogue = replace(epilogue, shift=shift, smooth=smooth)
+    return replace(problem, q=_aligned(problem.q), keys=keys, epilogue=epilogue)
 
 
 def _aligned_recurrence(problem: Recurrence) -> Recurrence:

@@ -8,4 +8,4 @@ import numpy as np
 class Traits(NamedTuple):
     dtype: np.dtype[Any] | None = None  # of q, k and v, in the ops that have them
     head_dims: tuple[int, ...] = ()
-    cached: bool = False  # whether those are the head dims of a cache, which is never copied
+    stored: np.dtype[Any] | None = None  # of the pages, if those are the head dims of a cache, which is never copied

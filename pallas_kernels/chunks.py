@@ -31,6 +31,33 @@ def allocate_ring(width: int, dtype: DTypeLike) -> Ring:
     return Ring.allocate(Tiles.allocate(STAGES, CHUNK, width, dtype), STAGES, copies=tiles.panels_for(width))
 
 
+class RoundedState(NamedTuple):
+    """A state in shared memory, as an operand. A sum can outgrow float16, so there each value column is scaled."""
+
+    tiles: Tiles
+    scales: Ref | None
+
+    @classmethod
+    def allocate(cls, key_dim: int, dtype: DTypeLike) -> "RoundedState":
+        return cls(
+            Tiles.allocate(1, PANEL, key_dim, dtype), plgpu.SMEM((PANEL,), F32) if dtype == jnp.float16 else None
+        )
+
+    def publish(self, state: Array) -> None:
+        if self.scales is not None:
+            scales = jnp.maximum(jnp.abs(state).max(axis=1) * 2.0**-14, 1.0)
+            self.scales[...] = scales
+            state *= Fragment(*state.shape).per_row(1 / scales)
+        self.tiles.write(0, state)
+        plgpu.commit_smem()
+
+    def read(self, queries: Tiles, slot: Int) -> Array:
+        out = tiles.row_products(queries, slot, self.tiles, 0)
+        if self.scales is None:
+            return out
+        return out * SQUARE.per_column(plgpu.load(self.scales, layout=SQUARE.column_layout, optimized=False))
+
+
 @dataclass(frozen=True)
 class Chunks:
     """A run of one head's rows, in the order in which a scan visits them."""

@@ -1,116 +1,180 @@
 """Flash attention for a few queries on many keys.
 
-A block takes one part of one request's keys, for one KV head. All query heads of that head share its 64
-rows, so each key is read once. Memory is the limit, so one warpgroup both fetches and computes, and two
-blocks share a multiprocessor.
+A block takes one part of the keys, for one KV head. The query heads of that head share its rows, so each key is read
+once. In `decode` the rows are one request's, and in `decode_prefix` they come from the whole batch.
 """
 
-from typing import Any, NamedTuple
+import math
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import indexed, tiles
-from pallas_kernels.aliases import Ref
-from pallas_kernels.integers import search, split
-from pallas_kernels.key_stream import KeyStream, allocate_rings
+from pallas_kernels import indexed
+from pallas_kernels.aliases import Int, Ref
+from pallas_kernels.decode_part import Part, WideKeys
+from pallas_kernels.integers import divide_up, search, split, unravel
+from pallas_kernels.key_stream import KeyStream
 from pallas_kernels.launch import block_index, launch
-from pallas_kernels.plan import KEYS, MIN_TILES, Plan, Splitting, key_tiles
+from pallas_kernels.narrow_decode import NarrowKeys
+from pallas_kernels.plan import MIN_TILES, Plan, Splitting
 from pallas_kernels.primitive import Target
-from pallas_kernels.problem import Attention
-from pallas_kernels.registers import F32, Fragment
-from pallas_kernels.ring import Ring
-from pallas_kernels.softmax import ROW_LAYOUT, QueryRows, Running
-from pallas_kernels.tiles import PANEL, ROWS, Tiles, tile_bytes
+from pallas_kernels.problem import Attention, Request
+from pallas_kernels.registers import F32
+from pallas_kernels.softmax import QueryRows
+from pallas_kernels.tiles import ROWS
 
 _MAX_TOKENS = 8
-_BLOCKS_PER_MULTIPROCESSOR = 2
+_MAX_TREE_TILES = 8  # of rows. Each reads the keys again, from the L2 cache
+_WAVES = 2
+_MOST_BLOCKS = 2**13  # a wide page table allows far more fixed parts than there are, so blocks take several in turn
+
+type Partials = tuple[Array, Array]
 
 
-class Shared(NamedTuple):
-    queries: Tiles
-    k: Ring
-    v: Ring
+def _method(problem: Attention) -> Any:
+    return NarrowKeys if problem.keys.is_quantised else WideKeys
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Shares out `count` tokens, times the heads, among blocks."""
+
+    problem: Attention
+    count: int
+
+    @property
+    def tokens(self) -> int:
+        """Of one block."""
+        return max(1, min(self.count, _method(self.problem).height // self.problem.group))
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        problem = self.problem
+        return problem.keys.heads, pl.cdiv(problem.group, _method(problem).height), pl.cdiv(self.count, self.tokens)
+
+    def of_block(self, request: Request, head: Array, overflow: Array, turn: Array) -> QueryRows:
+        problem, height = self.problem, _method(self.problem).height
+        first_token = turn * self.tokens if self.grid[2] > 1 else 0
+        return QueryRows(
+            problem.scores, request, first_token, head * problem.group + overflow * height, self.tokens, height
+        )
 
 
 def choose_splitting(problem: Attention, target: Target) -> Splitting:
     """One request's parts are equal, and fill the chip once. Uneven ones are cut finer, so that none ends late."""
-    tokens = max(1, min(problem.queries.longest, _MAX_TOKENS, ROWS // problem.group))
-    waves = 1 if problem.queries.count == 1 else 2
-    filling = waves * _BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors // _blocks_per_part(problem)
-    possible = problem.queries.count * pl.cdiv(problem.keys.capacity, MIN_TILES * KEYS)
-    return Splitting(tokens, max(1, min(filling, possible)))
+    queries, method = problem.queries, _method(problem)
+    tokens = max(1, min(queries.longest, _MAX_TOKENS, ROWS // problem.group))
+    if problem.split_size is not None:
+        every = pl.cdiv(problem.split_size, method.keys)
+        return Splitting(
+            tokens, method.keys, queries.count * (pl.cdiv(problem.keys.capacity, every * method.keys) - 1), every
+        )
+    if problem.visibility.tree is not None and not queries.is_packed:
+        idle = queries.rows * problem.heads < ROWS * target.multiprocessors  # `prefill` would fill under half the chip
+        tokens = queries.longest if idle and _Rows(problem, queries.longest).grid[2] <= _MAX_TREE_TILES else tokens
+    slots, usual = method.blocks_per_multiprocessor * target.multiprocessors, 1 if queries.is_packed else tokens
+    filling = (1 if queries.count == 1 else _WAVES) * slots // math.prod(_Rows(problem, usual).grid)
+    possible, shared = pl.cdiv(problem.keys.capacity, MIN_TILES * method.keys), 0
+    if problem.keys.shared is not None and problem.scores.slopes is None and problem.scores.dropout is None:
+        shared = max(1, min(slots // math.prod(_Rows(problem, queries.count * usual).grid), possible))
+    return Splitting(tokens, method.keys, max(1, min(filling, queries.count * possible)), None, shared)
 
 
-def _blocks_per_part(problem: Attention) -> int:
-    return problem.keys.heads * pl.cdiv(problem.group, ROWS)
-
-
-def _stages(problem: Attention) -> int:
-    key_dim = problem.q.shape[-1]
-    room = tiles.SHARED_BYTES // _BLOCKS_PER_MULTIPROCESSOR - tile_bytes(ROWS, key_dim)
-    return min(4, max(2, room // (tile_bytes(KEYS, key_dim) + tile_bytes(KEYS, problem.value_dim))))
-
-
-def decode(problem: Attention, splitting: Splitting, plan: Plan) -> tuple[Array, Array]:
+def decode(problem: Attention, splitting: Splitting, plan: Plan) -> Partials:
     """Returns each part's float32 output and LSE, at the rows that the plan gives."""
-    count, group = problem.queries.count, problem.group
-
-    def body(inputs: tuple[Attention, Plan], partials: tuple[Ref, Ref], shared: Shared) -> None:
-        problem, plan = inputs
-        number, place = split(block_index(), _blocks_per_part(problem))
-        kv_head, overflow = split(place, pl.cdiv(group, ROWS))
-
-        @pl.when(number < plan.first_part[count])
-        def _() -> None:
-            request = problem.request(search(lambda i: plan.first_part[i], count, number))
-            first_part = plan.first_part[request.index]
-            part, parts = number - first_part, plan.first_part[request.index + 1] - first_part
-            stream = KeyStream(shared.k, shared.v, request, key_tiles(request).part(part, parts))
-
-            rows = QueryRows(problem.scores, request, 0, kv_head * group + overflow * ROWS, splitting.tokens)
-            token, head = rows.token_and_head()
-            live = (token < request.length) & (head < (kv_head + 1) * group)
-            query = jnp.where(live, request.start + token, -1), head
-            running, out = _attend(problem, rows, query, kv_head, stream, shared.queries)
-            out, lse, _ = rows.finish(running, out, takes_sinks=part == 0)
-            index = jnp.where(live, plan.first_row[request.index] + part * request.length + token, -1), head
-            indexed.store_rows(partials[0], index, out, Fragment(*out.shape))
-            indexed.scatter(partials[1], index, lse, ROW_LAYOUT)
-
+    count, grid = problem.queries.count, (splitting.most_parts(problem), *_Rows(problem, splitting.tokens).grid)
     shape = splitting.most_rows(problem), problem.heads
-    queries = Tiles.allocate(1, ROWS, problem.q.shape[-1], problem.q.dtype)
+    if max(math.prod(grid), shape[0]) >= 2**31:
+        raise ValueError(f"split_size={problem.split_size} makes 2**31 parts or more of this page_table: raise it")
+    blocks = min(math.prod(grid), _MOST_BLOCKS) if splitting.every else math.prod(grid)
+
+    def body(inputs: tuple[Attention, Plan], partials: tuple[Ref, Ref], shared: Any) -> None:
+        problem, plan = inputs
+
+        def serve(task: Array, first_step: Int) -> Array:
+            number, kv_head, *place = unravel(task, grid)
+            request = splitting.own(problem, problem.request(search(lambda i: plan.first_part[i], count, number)))
+            first_part, tiles = plan.first_part[request.index], splitting.tiles(request)
+            part, parts = number - first_part, plan.first_part[request.index + 1] - first_part
+            tiles = tiles.cut(part, splitting.every) if splitting.every else tiles.part(part, parts)
+            rows = _Rows(problem, splitting.tokens).of_block(request, kv_head, *place)
+
+            def locate(row: Array, _layout: Any) -> tuple[Array, Array, Array]:
+                token, head = rows.token_and_head(row)
+                live = (token < request.length) & (head < (kv_head + 1) * problem.group)
+                result = plan.first_row[request.index] + part * request.length + token
+                return jnp.where(live, request.start + token, -1), head, jnp.where(live, result, -1)
+
+            stream = KeyStream(*shared[:2], request, tiles, first_step)
+            work, exists = (
+                Part(problem, rows, kv_head, stream, locate, part == 0, partials),
+                rows.first_token < request.length,
+            )
+            pl.when(True if grid[3] == 1 else exists)(lambda: _method(problem).attend(work, shared[2]))
+            return first_step + jnp.where(exists, tiles.total, 0)
+
+        tasks = plan.first_part[count] * math.prod(grid[1:])
+        if blocks == math.prod(grid):
+            pl.when(block_index() < tasks)(lambda: (serve(block_index(), 0), None)[1])
+        else:
+            turns = divide_up(jnp.maximum(tasks - block_index(), 0), blocks)
+            lax.fori_loop(0, turns, lambda turn, step: serve(block_index() + turn * blocks, step), block_index() * 0)
+
+    results = jax.ShapeDtypeStruct((*shape, problem.value_dim), F32), jax.ShapeDtypeStruct(shape, F32)
+    scratch = _method(problem).allocate(problem)
+    return launch("decode", body, (problem, plan), results, blocks=blocks, scratch=scratch, manual_barriers=True)
+
+
+def decode_prefix(problem: Attention, splitting: Splitting, plan: Plan, partials: Partials) -> Partials:
+    """Adds the parts of the shared prefix, for the requests that see all of it."""
+    packed = problem.queries.is_packed
+    count = problem.queries.rows if packed else problem.queries.count * splitting.tokens
+    grid = splitting.shared, *_Rows(problem, count).grid
+
+    def body(inputs: tuple[Attention, Plan], partials: tuple[Ref, Ref], shared: Any) -> None:
+        problem, (part, kv_head, *place) = inputs[0], unravel(block_index(), grid)
+        tiles, parts = splitting.prefix(problem)
+        zero, length = part * 0, part * 0 + count
+        everyone = Request(zero, zero, length, length, zero, None, tiles.total * tiles.size, None, None, None)
+        rows = _Rows(problem, count).of_block(everyone, kv_head, *place)
+
+        def find(problem: Attention, slot: Array) -> tuple[Request, Array, Array]:
+            """A token's request, its number there, and whether it takes part."""
+            number, token = (problem.queries.owner(slot), slot) if packed else split(slot, splitting.tokens)
+            request = problem.request(number)
+            token -= request.start if packed else 0
+            return request, token, (token >= 0) & (token < request.length) & splitting.shares(problem, request)
+
+        def locate(row: Array, layout: Any) -> tuple[Array, Array, Array]:
+            (slot, head), (by_row, plan_by_row) = rows.token_and_head(row), indexed.with_vector_indexing(inputs, layout)
+            request, token, live = find(by_row, slot)
+            live &= head < (kv_head + 1) * problem.group
+            result = plan_by_row.first_row[request.index + 1] - (part + 1) * request.length + token
+            return jnp.where(live, request.start + token, -1), head, jnp.where(live, result, -1)
+
+        # In a packed batch, most tiles of rows may belong to prompts.
+        @pl.when((part < parts) & (_holds_decodes(problem, splitting, rows) if packed else True))
+        def _() -> None:
+            stream = KeyStream(*shared[:2], everyone, tiles.part(part, zero + splitting.shared))
+            _method(problem).attend(Part(problem, rows, kv_head, stream, locate, False, partials), shared[2])
+
+    inputs, scratch = (
+        (replace(problem, scores=replace(problem.scores, sinks=None)), plan),
+        _method(problem).allocate(problem),
+    )
     return launch(
-        "decode",
-        body,
-        (problem, plan),
-        (jax.ShapeDtypeStruct((*shape, problem.value_dim), F32), jax.ShapeDtypeStruct(shape, F32)),
-        blocks=splitting.most_parts(problem) * _blocks_per_part(problem),
-        scratch=Shared(queries, *allocate_rings(problem.keys, KEYS, _stages(problem))),
-        manual_barriers=True,
+        "decode_prefix", body, inputs, partials, blocks=math.prod(grid), scratch=scratch, manual_barriers=True
     )
 
 
-def _attend(
-    problem: Attention, rows: QueryRows, query: Any, kv_head: Array, stream: KeyStream, queries: Tiles
-) -> tuple[Running, Array]:
-    output, slopes = Fragment(ROWS, stream.v.tiles.panels * PANEL), rows.slopes()
-    stages, steps = stream.k.stages, stream.tiles.total
-
-    def advance(i: Array, carry: tuple[Running, Array]) -> tuple[Running, Array]:
-        (running, out), ahead = carry, stream.loads(problem.keys, kv_head, jnp.minimum(i + stages, steps - 1))
-        products = tiles.row_products(queries, 0, stream.k.tiles, stream.keys(i))
-        running, weights, rescale = rows.absorb(running, products, stream.tiles.first_key(i), slopes)
-        out *= output.per_row(rescale)
-        out = tiles.add_weighted_rows(out, weights.astype(queries.dtype), stream.v.tiles, stream.values(i))
-        plgpu.commit_smem()  # every warp has finished with the slots before they are refilled
-        pl.when(i + stages < steps)(lambda: stream.fill(i + stages, ahead))
-        return running, out
-
-    pl.loop(0, jnp.minimum(stages, steps))(lambda i: stream.fill(i, stream.loads(problem.keys, kv_head, i)))
-    queries.write(0, indexed.load_rows(problem.q, query, Fragment(ROWS, queries.panels * PANEL)))
-    plgpu.commit_smem()  # the tensor cores see the queries
-    return lax.fori_loop(0, steps, advance, (Running.empty(), output.full(0.0)))
+def _holds_decodes(problem: Attention, splitting: Splitting, rows: QueryRows) -> Array:
+    """False only if the rows lie within one prompt, or after the last request."""
+    first = jnp.asarray(rows.first_token)
+    number = problem.queries.owner(first)
+    start, length = problem.queries.start(number), problem.queries.length(number)
+    within = (length > splitting.tokens) & (first + rows.tokens <= start + length)
+    return ~within & (first < problem.queries.start(problem.queries.count))

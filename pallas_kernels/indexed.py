@@ -40,7 +40,7 @@ def gather(ref: Ref, index: Sequence[Int], layout: Any, *, runs: bool = False) -
     if jax_private.interpreting():
         return ref[...].at[tuple(indices)].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
-    dtype = jnp.dtype(jnp.int8 if ref.dtype == bool else ref.dtype)
+    dtype = jnp.dtype(jnp.int8 if ref.dtype == bool or _is_fp8(ref) else ref.dtype)
     result_type = plgpu.ShapeDtypeStruct(shape, dtype, layout=layout)
 
     @plgpu.inline_mgpu(arg_types=(_READ_ONLY, *[layout] * len(indices)), return_type=result_type)
@@ -55,7 +55,7 @@ def gather(ref: Ref, index: Sequence[Int], layout: Any, *, runs: bool = False) -
             )
         return mgpu.FragmentedArray(_registers=registers, _layout=result.layout, _is_signed=signed)
 
-    return load(ref, *indices)
+    return lax.bitcast_convert_type(load(ref, *indices), ref.dtype) if _is_fp8(ref) else load(ref, *indices)
 
 
 def gather_tile(ref: Ref, index: Sequence[Int], tile: Fragment, *, runs: bool = False) -> Array:
@@ -85,7 +85,7 @@ def scatter(
             with mgpu.when(inside):
                 llvm.store(part, pointer, alignment=min(mgpu.bytewidth(part.type), 16))
 
-    store(ref, value, *indices)
+    store(ref, lax.bitcast_convert_type(value, jnp.int8) if _is_fp8(ref) else value, *indices)
 
 
 def load_rows(source: Ref, index: tuple[Any, ...], tile: Fragment, first_column: Int = 0) -> Array:
@@ -119,6 +119,11 @@ class _VectorIndexed:
         return gather(self.ref, index, self.layout) if any(map(jnp.ndim, index)) else self.ref[index]
 
 
+def _is_fp8(ref: Ref) -> bool:
+    """LLVM has no such type, so it moves as bytes."""
+    return ref.dtype == jnp.float8_e4m3fn
+
+
 def _in_base(ref: Strided, index: Sequence[Int], shape: tuple[int, ...]) -> list[Array]:
     return [jnp.broadcast_to(i, shape) for i in ref.locate(index)]
 
@@ -143,10 +148,11 @@ def _accesses(memory: ir.Value, indices: Sequence[Any], runs: bool) -> Iterator[
     """
     memory_type, i64 = ir.MemRefType(memory.type), ir.IntegerType.get_signless(64)
     strides, _ = memory_type.get_strides_and_offset()
+    element = ir.IntegerType.get_signless(max(8, mgpu.bitwidth(memory_type.element_type)))
 
     def advanced(pointer: ir.Value, steps: Sequence[ir.Value]) -> ir.Value:
         terms = [arith.muli(arith.extsi(i64, step), mgpu.c(n, i64)) for step, n in zip(steps, strides, strict=True)]
-        return mgpu.utils.getelementptr(pointer, [functools.reduce(arith.addi, terms)], memory_type.element_type)
+        return mgpu.utils.getelementptr(pointer, [functools.reduce(arith.addi, terms)], element)
 
     first = [_element(array.registers.flat[0], 0) for array in indices]
     base = advanced(llvm.addrspacecast(llvm.PointerType.get(address_space=1), mgpu.utils.memref_ptr(memory)), first)
@@ -175,7 +181,7 @@ def _load_if(condition: ir.Value, pointer: ir.Value, result_type: ir.Type) -> ir
     loaded: Any = llvm.inline_asm(outputs, [condition, pointer], "\n".join(lines), constraints, has_side_effects=True)
     words = [llvm.extractvalue(word, loaded, [i]) for i in range(count)] if count > 1 else [loaded]
     if size == 1:
-        return arith.trunci(result_type, loaded)
+        return mgpu.utils.bitcast(arith.trunci(ir.IntegerType.get_signless(8), loaded), result_type)
     return llvm.bitcast(result_type, vector.from_elements(ir.VectorType.get((count,), word), words))
 
 

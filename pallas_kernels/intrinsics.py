@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
@@ -13,7 +14,7 @@ from jaxlib.mlir.dialects import arith, memref, vector
 
 from pallas_kernels import jax_private
 from pallas_kernels.aliases import Ref
-from pallas_kernels.registers import WARPS
+from pallas_kernels.registers import LANES, WARP_ROWS, WARPS, Fragment
 
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 
@@ -79,3 +80,65 @@ def fetch_and_increment(counter: Ref, scratch: Ref) -> Array:
 
     add(counter, scratch)
     return scratch[0]
+
+
+def along_own_rows(values: Array, layout: Any) -> Array:
+    """From one float32 in each thread, a tensor-core tile in which every row holds the 32 values of its own warp."""
+    tile = Fragment(WARPS * WARP_ROWS, LANES)
+    if jax_private.interpreting():
+        return jnp.repeat(values.reshape(WARPS, LANES), WARP_ROWS, axis=0)
+
+    def spread(values: Any, columns: Any) -> list[list[Any]]:
+        ptx, mine = "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", _runs(values)[0][0]
+        upper = [
+            [mgpu.utils.inline_ptx(ptx, mine, lane, result_types=mine.type, has_side_effects=True) for lane in run]
+            for run in _runs(columns)[::2]
+        ]
+        return [run for run in upper for _ in range(2)]
+
+    return _rearranged(spread, tile, (values, layout), (tile.column_numbers(), tile.layout))
+
+
+def deinterleave(values: Array, tile: Fragment) -> tuple[Array, Array]:
+    """The even and the odd columns of a streaming tile, in its `halved` layout."""
+
+    def every_other(start: int) -> Array:
+        if jax_private.interpreting():
+            return values[:, start::2]
+        return _rearranged(lambda x: [run[start::2] for run in _runs(x)], tile.halved(), (values, tile.layout))
+
+    return every_other(0), every_other(1)
+
+
+def interleave(even: Array, odd: Array, tile: Fragment) -> Array:
+    """The opposite of `deinterleave`."""
+    if jax_private.interpreting():
+        return jnp.stack([even, odd], axis=-1).reshape(tile.shape)
+
+    def join(*halves: Any) -> list[list[Any]]:
+        return [[x for pair in zip(*runs, strict=True) for x in pair] for runs in zip(*map(_runs, halves), strict=True)]
+
+    return _rearranged(join, tile, *((x, tile.halved().layout) for x in (even, odd)))
+
+
+def _runs(array: Any) -> list[list[Any]]:
+    return [[vector.extract(x, [], [i]) for i in range(array.layout.vector_length)] for x in array.registers.flat]
+
+
+def _rearranged(make: Callable[..., list[list[Any]]], tile: Fragment, *operands: tuple[Array, Any]) -> Array:
+    result = plgpu.ShapeDtypeStruct(tile.shape, jnp.dtype(jnp.float32), tile.layout)
+
+    @plgpu.inline_mgpu(arg_types=[layout for _, layout in operands], return_type=result)
+    def run(_: Any, *arrays: Any) -> Any:
+        return as_fragment(make(*arrays), tile)
+
+    return run(*(plgpu.layout_cast(*operand) for operand in operands))
+
+
+def as_fragment(runs: list[list[Any]], tile: Fragment) -> Any:
+    """Makes a float32 tile of a thread's runs, in the order of its registers."""
+    layout, kind = tile.layout.to_mgpu(), ir.VectorType.get((tile.run,), ir.F32Type.get())
+    registers = np.empty(layout.registers_shape(tile.shape), object)
+    for index, run in zip(np.ndindex(registers.shape), runs, strict=True):
+        registers[index] = vector.from_elements(kind, run)
+    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)

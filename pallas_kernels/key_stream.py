@@ -11,6 +11,7 @@ from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.integers import divide, divide_up
 from pallas_kernels.intrinsics import each_warp
 from pallas_kernels.keys import Keys, Place
+from pallas_kernels.narrow_tiles import NarrowTiles, narrow_bytes
 from pallas_kernels.problem import Request
 from pallas_kernels.registers import WARPS
 from pallas_kernels.ring import Load, Ring
@@ -38,6 +39,15 @@ class KeyTiles(NamedTuple):
         share = divide_up(self.total, parts)
         return KeyTiles(self.last - index * share, jnp.minimum(share, self.total - index * share), self.size)
 
+    def cuts(self, every: int) -> Array:
+        """Into how many parts the multiples of `every` tiles cut it."""
+        return divide(self.last, every) - divide(self.last - self.total + 1, every) + 1
+
+    def cut(self, index: Array, every: int) -> "KeyTiles":
+        first = (divide(self.last, every) - index) * every
+        last = jnp.minimum(self.last, first + every - 1)
+        return KeyTiles(last, last - jnp.maximum(first, self.last - self.total + 1) + 1, self.size)
+
     def first_key(self, index: Int) -> Array:
         return (self.last - index) * self.size
 
@@ -52,6 +62,20 @@ def allocate_rings(
         return Ring.allocate(tiles, stages, copies=rows // keys.run * tiles.panels, readers=readers)
 
     return ring(keys.k, False), ring(keys.v, banded_values)
+
+
+def allocate_narrow_rings(keys: Keys, rows: int, stages: int, spare: tuple[int, int] = (1, 1)) -> tuple[Ring, Ring]:
+    """For a quantised cache. V's tiles get the `spare` view."""
+    k, v = (
+        NarrowTiles.for_pages(stages, rows, keys.k, keys.run),
+        NarrowTiles.for_pages(stages, rows, keys.v, keys.run, spare),
+    )
+    k_ring, v_ring = (Ring.allocate(tiles, stages, copies=rows // keys.run * tiles.panels) for tiles in (k, v))
+    return k_ring, v_ring
+
+
+def narrow_stage_bytes(keys: Keys, rows: int) -> int:
+    return sum(narrow_bytes(rows, pages.shape[-1], keys.run) for pages in (keys.k, keys.v))
 
 
 def tile_loads(keys: Keys, request: Array, head: Array, first_key: Array, size: int) -> tuple[Load, Load]:

@@ -1,7 +1,7 @@
 """Where keys and values live: in one run of rows per request, or in pages."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -9,12 +9,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.aliases import Int, Ref
-from pallas_kernels.integers import clamp, split
+from pallas_kernels.integers import clamp, divide, split
+from pallas_kernels.quantised import RANGES, Coding, per_element
 from pallas_kernels.segments import Segments
 from pallas_kernels.tiles import ROWS
 
 type Place = tuple[Array | None, Array]
 """A key's page, if there are pages, and its row."""
+
+type Contents = tuple[Ref, Ref, Coding | None, Coding | None]
+"""All of a cache that has an entry for each token: k, v, and their codings if those do."""
 
 
 @jax.tree_util.register_dataclass
@@ -27,6 +31,12 @@ class ContiguousKeys:
     segments: Segments
 
     run = ROWS  # the keys that one copy may take
+    is_quantised = False
+    shared = None
+
+    @property
+    def dims(self) -> tuple[int, int]:
+        return self.k.shape[-1], self.v.shape[-1]
 
     @property
     def heads(self) -> int:
@@ -49,13 +59,43 @@ class ContiguousKeys:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PagedKeys:
-    """k and v are [pages, page, heads, dim], or [pages, heads, page, dim] if `heads_first`."""
+    """k and v are [pages, page, heads, dim], or [pages, heads, page, dim] if `heads_first`.
+
+    The whole pages among the first `shared[0]` keys of every request are those of the table's first row.
+    """
 
     k: Ref
     v: Ref
     table: Ref
     lengths: Ref
     heads_first: bool = field(metadata={"static": True})
+    k_coding: Coding = field(default_factory=Coding)
+    v_coding: Coding = field(default_factory=Coding)
+    shared: Ref | None = None
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.k.dtype in RANGES
+
+    @property
+    def dims(self) -> tuple[int, int]:
+        return self.k.shape[-1] * per_element(self.k.dtype), self.v.shape[-1] * per_element(self.v.dtype)
+
+    @property
+    def contents(self) -> Contents:
+        k_coding, v_coding = (coding if coding.per_token else None for coding in (self.k_coding, self.v_coding))
+        return self.k, self.v, k_coding, v_coding
+
+    def holding(self, contents: Contents) -> "PagedKeys":
+        k, v, k_coding, v_coding = contents
+        return replace(self, k=k, v=v, k_coding=k_coding or self.k_coding, v_coding=v_coding or self.v_coding)
+
+    def emptied(self) -> "PagedKeys":
+        return self.holding(jax.tree.map(lambda _: None, self.contents))
+
+    def shared_entries(self) -> Array:
+        assert self.shared is not None
+        return divide(clamp(self.shared[0], 0, self.capacity), self.page_size)
 
     @property
     def heads(self) -> int:
@@ -79,6 +119,7 @@ class PagedKeys:
     def find(self, request: Int, key: Int) -> Place:
         """A key with no valid page gets the page past the end, where reads give zeros and writes are dropped."""
         pages, (entry, row) = self.k.shape[0], split(key, self.page_size)
+        request = request if self.shared is None else jnp.where(entry < self.shared_entries(), 0, request)
         page = self.table[request, clamp(entry, 0, self.table.shape[1] - 1)]
         valid = (page >= 0) & (page < pages) & (key >= 0) & (key < self.capacity)
         return jnp.where(valid, page, pages), row

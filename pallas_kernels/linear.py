@@ -6,9 +6,12 @@ from jax import Array
 
 from pallas_kernels.linear_scan import linear_scan
 from pallas_kernels.linear_step import linear_step
+from pallas_kernels.linear_tree import linear_tree
+from pallas_kernels.linear_walk import STEPS, walk_chains
 from pallas_kernels.primitive import Target
 from pallas_kernels.recurrence import Recurrence
 from pallas_kernels.states import Move, move_states, past_the_scan
+from pallas_kernels.trees import Tree
 
 
 def linear(target: Target, problem: Recurrence, states: Any) -> tuple[Array, Array]:
@@ -20,6 +23,16 @@ def linear(target: Target, problem: Recurrence, states: Any) -> tuple[Array, Arr
     if tokens.is_packed or tokens.lengths is not None or tokens.longest == 1:
         results = linear_step(problem, results)
     return results
+
+
+def verify(target: Target, problem: Recurrence, tree: Tree | None, snapshots: Any) -> tuple[Array, Any]:
+    if tree is not None:
+        return linear_tree(problem, tree), None
+    if snapshots is not None or problem.tokens.longest <= STEPS:
+        return walk_chains(problem, (problem.out_type(), snapshots))
+    return walk_chains(
+        problem, linear_scan(target, problem, (problem.out_type(), None), shortest=STEPS + 1), longest=STEPS
+    )
 
 
 def scan(target: Target, problem: Recurrence, final_type: Any) -> tuple[Array, Array | None]:

@@ -13,12 +13,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import indexed, tiles
 from pallas_kernels.aliases import Int, Ref
-from pallas_kernels.chunks import CHUNK, SQUARE, STAGES, Chunks, Stream, absorb, allocate_ring, prime
+from pallas_kernels.chunks import CHUNK, SQUARE, STAGES, Chunks, RoundedState, Stream, absorb, allocate_ring, prime
 from pallas_kernels.integers import divide_up, unravel
 from pallas_kernels.launch import block_index, launch
 from pallas_kernels.primitive import Target
 from pallas_kernels.recurrence import Recurrence
-from pallas_kernels.registers import F32, Fragment
 from pallas_kernels.ring import Ring
 from pallas_kernels.schedule import TileSchedule
 from pallas_kernels.spans import Span, Spans, load_state, span_size, state_elements, sum_spans
@@ -29,8 +28,7 @@ class Shared(NamedTuple):
     q: Ring
     k: Ring
     v: Ring
-    state: Tiles  # rounded, as an operand
-    state_scales: Ref | None
+    state: RoundedState
     out: Tiles
 
 
@@ -91,8 +89,7 @@ def linear_scan(target: Target, problem: Recurrence, results: Any, *, shortest: 
         q=allocate_ring(key_dim, dtype),
         k=allocate_ring(key_dim, dtype),
         v=allocate_ring(PANEL, dtype),
-        state=Tiles.allocate(1, PANEL, key_dim, dtype),
-        state_scales=plgpu.SMEM((PANEL,), F32) if dtype == jnp.float16 else None,
+        state=RoundedState.allocate(key_dim, dtype),
         out=Tiles.allocate(1, CHUNK, PANEL, dtype),
     )
     inputs = problem, None if size is None else sum_spans(problem, results[1], size)
@@ -125,13 +122,13 @@ class _Scan:
         carried = chunks.faded(SQUARE.row_numbers() + 1) * problem.scale[0]
 
         def read(slot: Array, weights: Array) -> Array:
-            return self._unscale(tiles.row_products(shared.q.tiles, slot, shared.state, 0)) * SQUARE.per_row(weights)
+            return shared.state.read(shared.q.tiles, slot) * SQUARE.per_row(weights)
 
         def score(slot: Array, key_slot: Array) -> Array:
             return (tiles.row_products(shared.q.tiles, slot, shared.k.tiles, key_slot) * within).astype(problem.q.dtype)
 
         def forward(turn: Array, state: Array) -> Array:
-            self._publish(state)
+            shared.state.publish(state)
             key_slot, _ = (stream.cleaned(turn, chunks.count(turn)) for stream in (keys, values))
 
             def answer(member: Int) -> None:
@@ -146,7 +143,7 @@ class _Scan:
             return absorb(state, turn, 0, keys, values, exact=problem.returns_states)
 
         def backward(turn: Array, state: Array) -> Array:
-            self._publish(state)
+            shared.state.publish(state)
             slot, count = queries.ring.wait(turn), chunks.count(turn)
 
             def add(member: Int, sums: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -181,22 +178,6 @@ class _Scan:
             Stream(chunks, shared.q, problem.q, self._out_members),
             Stream(chunks, shared.k, problem.k, members),
             Stream(chunks, shared.v, problem.v, members, self.column),
-        )
-
-    def _publish(self, state: Array) -> None:
-        """Rounds the state into shared memory. A sum can outgrow float16, so there each value column is scaled."""
-        if self.shared.state_scales is not None:
-            scales = jnp.maximum(jnp.abs(state).max(axis=1) * 2.0**-14, 1.0)
-            self.shared.state_scales[...] = scales
-            state *= Fragment(*state.shape).per_row(1 / scales)
-        self.shared.state.write(0, state)
-        plgpu.commit_smem()
-
-    def _unscale(self, out: Array) -> Array:
-        if self.shared.state_scales is None:
-            return out
-        return out * SQUARE.per_column(
-            plgpu.load(self.shared.state_scales, layout=SQUARE.column_layout, optimized=False)
         )
 
     def _write(self, out: Array, turn: Array, member: Int) -> None:

@@ -16,12 +16,16 @@ from pallas_kernels.registers import F32, Fragment
 _STATE_PER_BLOCK = 64 * 128
 
 
+def state_tile(key_dim: int, value_dim: int) -> Fragment:
+    """A block's strip of a state."""
+    widest = max(32, _STATE_PER_BLOCK >> (key_dim - 1).bit_length())
+    return Fragment.streaming(value_dim, run=4, max_columns=widest, rows=key_dim)
+
+
 def linear_step(problem: Recurrence, results: Any) -> tuple[Array, Array]:
     """Writes the state and the first output row of each request that has at most one token."""
-    key_dim, value_dim = results[1].shape[2:]
-    widest = max(32, _STATE_PER_BLOCK >> (key_dim - 1).bit_length())
-    tile = Fragment.streaming(value_dim, run=4, max_columns=widest, rows=key_dim)
-    strips = pl.cdiv(value_dim, tile.columns)
+    tile = state_tile(*results[1].shape[2:])
+    strips = pl.cdiv(results[1].shape[3], tile.columns)
 
     def body(problem: Recurrence, results: tuple[Ref, Ref], _scratch: None) -> None:
         (out_ref, states), (block, strip) = results, split(block_index(), strips)

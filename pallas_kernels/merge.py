@@ -1,6 +1,7 @@
 """Joins partial attention results by their LSEs: the user's parts, and those of a split decode."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,14 +14,16 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import indexed
 from pallas_kernels.aliases import Int, Ref
-from pallas_kernels.integers import divide_up, split
+from pallas_kernels.integers import divide, divide_up, split, unravel
 from pallas_kernels.launch import block_index, launch
 from pallas_kernels.plan import Plan
+from pallas_kernels.problem import Attention
+from pallas_kernels.quantised import Epilogue
 from pallas_kernels.registers import F32, Fragment
 from pallas_kernels.score import finite, reciprocal
-from pallas_kernels.segments import Segments
 
 _BATCH = 8  # parts whose loads are in flight together
+_TOKENS = 8
 
 type Part = tuple[Array, Array]
 
@@ -54,6 +57,7 @@ class Parts:
     outs: Any
     lses: Any
     out_dtype: DTypeLike = field(metadata={"static": True})
+    epilogue: Epilogue | None = None  # its heads repeat along the rows
 
     @property
     def is_stacked(self) -> bool:
@@ -76,42 +80,47 @@ def merge(parts: Parts) -> Part:
             merged = _merge_many(tile, outs.shape[0], lambda i: _load(tile, outs, lses, (i, row), column))
         else:
             loaded = [_load(tile, out, lse, (row,), column) for out, lse in zip(outs, lses, strict=True)]
-            merged = _nothing(tile).absorb(loaded, tile.per_row)
-        _store(tile, results, (row,), column, merged)
+            merged = nothing(tile).absorb(loaded, tile.per_row)
+        store_merged(tile, results, (row,), column, merged, parts.epilogue)
 
     return launch("merge", body, parts, parts.result_types(), blocks=pl.cdiv(rows, tile.rows) * strips)
 
 
-def merge_splits(partials: Part, plan: Plan, queries: Segments, tokens: int, results: Any) -> Any:
+def merge_splits(partials: Part, plan: Plan, problem: Attention, tokens: int, results: Any) -> Any:
     """Writes the first `tokens` rows of each request that has no more live ones than that."""
     _, heads, dim = partials[0].shape
     tile = row_tile(dim)
     head_tiles, strips = pl.cdiv(heads, tile.rows), pl.cdiv(dim, tile.columns)
 
-    def body(inputs: tuple[Any, Plan, Segments], results: tuple[Ref, Ref | None], _scratch: None) -> None:
-        (outs, lses), plan, queries = inputs
-        block, strip = split(block_index(), strips)
-        request, head_tile = split(block, head_tiles)
+    # A few tokens are one block's loop. The nodes of a large tree would make that long.
+    grid = problem.queries.count, pl.cdiv(tokens, _TOKENS), head_tiles, strips
+
+    def body(inputs: Any, results: tuple[Ref, Ref | None], _scratch: None) -> None:
+        (outs, lses), plan, queries, epilogue = inputs
+        request, share, head_tile, strip = unravel(block_index(), grid)
         head, column = tile.row_numbers() + head_tile * tile.rows, strip * tile.columns
         start, length = queries.start(request), queries.length(request)
-        first_row, parts = plan.first_row[request], plan.first_part[request + 1] - plan.first_part[request]
+        first_row = plan.first_row[request]
+        parts = divide(plan.first_row[request + 1] - first_row, jnp.maximum(length, 1))
+        end = jnp.where(length <= tokens, jnp.minimum(queries.span(request), tokens), 0)
 
-        @pl.loop(0, jnp.where(length <= tokens, jnp.minimum(queries.span(request), tokens), 0))
+        @pl.loop(share * _TOKENS, jnp.minimum(end, (share + 1) * _TOKENS))
         def _(token: Array) -> None:
             def load(part: Int) -> Part:
                 return _load(tile, outs, lses, (first_row + part * length + token, head), column)
 
             merged = _merge_many(tile, jnp.where(token < length, parts, 0), load)
-            _store(tile, results, (start + token, head), column, merged)
+            store_merged(tile, results, (start + token, head), column, merged, epilogue)
 
-    return launch("merge_splits", body, (partials, plan, queries), results, blocks=queries.count * head_tiles * strips)
+    inputs = partials, plan, problem.queries, problem.epilogue
+    return launch("merge_splits", body, inputs, results, blocks=math.prod(grid))
 
 
 def row_tile(dim: int) -> Fragment:
     return Fragment.streaming(dim, run=8, max_columns=256)
 
 
-def _nothing(tile: Fragment) -> Merged:
+def nothing(tile: Fragment) -> Merged:
     return Merged(tile.full(0.0), tile.row_vector(-jnp.inf), tile.row_vector(0.0))
 
 
@@ -119,8 +128,14 @@ def _load(tile: Fragment, outs: Ref, lses: Ref, index: tuple[Any, ...], column: 
     return indexed.load_rows(outs, index, tile, column), indexed.gather(lses, index, tile.row_layout)
 
 
-def _store(tile: Fragment, results: Any, index: tuple[Any, ...], column: Array, merged: Merged) -> None:
+def store_merged(
+    tile: Fragment, results: Any, index: tuple[Any, ...], column: Int, merged: Merged, epilogue: Epilogue | None = None
+) -> None:
+    def read(ref: Ref) -> Array:
+        return indexed.load_rows(ref, (split(index[-1], ref.shape[0])[1],), tile, column)
+
     (out_ref, lse_ref), (out, lse) = results[:2], merged.finish(tile.per_row)
+    out = out if epilogue is None else epilogue.apply(out, out_ref.dtype, read)
     indexed.store_rows(out_ref, index, out, tile, column)
     if lse_ref is not None:
         pl.when(column == 0)(lambda: indexed.scatter(lse_ref, index, lse, tile.row_layout))
@@ -136,4 +151,4 @@ def _merge_many(tile: Fragment, count: Int, load: Callable[[Int], Part]) -> Merg
             parts.append((out, jnp.where(tile.row_vector(batch * size + i) < count, lse, -jnp.inf)))
         return merged.absorb(parts, tile.per_row)
 
-    return lax.fori_loop(0, divide_up(count, size), absorb, _nothing(tile))
+    return lax.fori_loop(0, divide_up(count, size), absorb, nothing(tile))

@@ -1,16 +1,19 @@
 """Flash attention for many queries."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import intrinsics, tiles
+from pallas_kernels import indexed, intrinsics, tiles
 from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention, Results
+from pallas_kernels.quantised import Descales, Epilogue
 from pallas_kernels.registers import F32, Fragment
 from pallas_kernels.softmax import ROW_LAYOUT, Running
 from pallas_kernels.sweep import Inputs, Job, sweep
@@ -20,21 +23,31 @@ from pallas_kernels.tiles import PANEL, ROWS
 def prefill(target: Target, problem: Attention, *, skip: int = 0) -> Results:
     """Attends. Requests of up to `skip` queries are left to another kernel, with their live rows."""
 
-    def serve(job: Job, _: None, refs: Results) -> None:
+    def serve(job: Job, narrow: tuple[Descales | None, Epilogue | None], refs: Results) -> None:
+        (descales, epilogue), request, head = narrow, job.rows.request.index, job.rows.token_and_head()[1]
+        if descales is not None:
+            descales = indexed.with_vector_indexing(descales, ROW_LAYOUT)
+            job = job._replace(rows=replace(job.rows, descale=jnp.asarray(descales.of_products(request, head))))
         out, *vectors = _attend(job)
+        tile = Fragment(*out.shape)
+        if descales is not None:
+            out *= tile.per_row(descales.of_output(request, head))
+        if epilogue is not None:
+            out = epilogue.apply(out, refs.out.dtype, lambda ref: indexed.load_rows(ref, (head,), tile))
         for ref, values in zip(refs[1:], vectors, strict=True):
             if ref is not None:
                 job.write_vector(ref, values)
         job.write_tile(refs.out, out)
 
-    return sweep("prefill", target, serve, Inputs(problem), problem.result_types(), skip=skip)
+    inputs = Inputs(replace(problem, descales=None, epilogue=None), extra=(problem.descales, problem.epilogue))
+    return sweep("prefill", target, serve, inputs, problem.result_types(), skip=skip)
 
 
 def _attend(job: Job) -> Results:
     """Issues each key tile's QK together with the PV of the tile before."""
     rows, stream, queries, tile, started = job
     logits, output = Fragment(ROWS, stream.tiles.size), Fragment(ROWS, stream.v.tiles.panels * PANEL)
-    slopes, dtype, last = rows.slopes(), queries.dtype, stream.tiles.total - 1
+    slopes, dtype, last = rows.slopes(), stream.v.tiles.dtype, stream.tiles.total - 1
 
     def absorb(i: Int, running: Running, products: Array) -> tuple[Running, Array, Array]:
         stream.k.release(stream.first_step + i)

@@ -11,8 +11,10 @@ from jax.typing import DTypeLike
 from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.integers import clamp
 from pallas_kernels.keys import Keys
+from pallas_kernels.quantised import Descales, Epilogue
 from pallas_kernels.score import Scores
 from pallas_kernels.segments import Segments
+from pallas_kernels.trees import Take, Tree
 
 MAX_ROWS = 2**29
 """Bounds lengths and positions, so that a position plus a window side fits in 32 bits."""
@@ -28,11 +30,15 @@ class Visibility:
     right: Ref | None = None
     kv_starts: Ref | None = None
     q_offset: Ref | None = None
+    tree: Tree | None = None
 
 
 @dataclass(frozen=True)
 class Request:
-    """One request's numbers, made safe. Every mask comes down to a range of keys per query token."""
+    """One request's numbers, made safe. Every mask comes down to a range of keys per query token.
+
+    A tree's nodes are the keys from `root` on. Their ranges are wider than what they see, which `tree_allows` says.
+    """
 
     index: Array
     start: Array
@@ -43,19 +49,39 @@ class Request:
     key_end: Array
     left: Array | None
     right: Int | None
+    tree: Tree | None
 
     @property
     def hides_early_keys(self) -> bool:
         return self.key_start is not None or self.left is not None
 
+    @property
+    def root(self) -> Array:
+        assert self.tree is not None
+        return self.key_end - self.tree.nodes(self.length)
+
     def first_key(self, token: Int) -> Array:
         first = jnp.int32(0) if self.key_start is None else self.key_start
-        return first if self.left is None else jnp.maximum(first, self.position + token - self.left)
+        position = self.position + token if self.tree is None else jnp.minimum(self.position + token, self.root)
+        return first if self.left is None else jnp.maximum(first, position - self.left)
 
     def end_key(self, token: Int) -> Array:
         if self.right is None:
             return self.key_end
-        return clamp(self.position + token + self.right + 1, 0, self.key_end)
+        end = clamp(self.position + token + self.right + 1, 0, self.key_end)
+        return end if self.tree is None else jnp.where(self.position + token >= self.root, self.key_end, end)
+
+    def tree_distance(self, token: Array, key: Array, take: Take) -> Array:
+        """From a key's position to a query's, where a node's follows its depth."""
+        assert self.tree is not None
+        query, key = (j + self.tree.lift(self.index, j - self.root, take) for j in (self.position + token, key))
+        return query - key
+
+    def tree_allows(self, token: Array, key: Array, take: Take) -> Array:
+        assert self.tree is not None
+        node, other = self.position + token - self.root, key - self.root
+        allowed = (node < 0) | (other < 0) | self.tree.allows(self.index, node, other, take)
+        return allowed if self.left is None else allowed & (self.tree_distance(token, key, take) <= self.left)
 
     def live_keys(self) -> tuple[Array, Array]:
         """The range that any query sees. Memory outside it may hold anything."""
@@ -96,6 +122,9 @@ class Attention:
     out_dtype: DTypeLike = field(metadata={"static": True})
     return_lse: bool = field(metadata={"static": True})
     return_remainder: bool = field(default=False, metadata={"static": True})
+    split_size: int | None = field(default=None, metadata={"static": True})
+    descales: Descales | None = None
+    epilogue: Epilogue | None = None
 
     @property
     def heads(self) -> int:
@@ -107,12 +136,16 @@ class Attention:
 
     @property
     def value_dim(self) -> int:
-        return self.keys.v.shape[-1]
+        return self.keys.dims[1]
 
     @property
     def uses_positions(self) -> bool:
         visibility = self.visibility
         return visibility.causal or any(x is not None for x in (visibility.left, visibility.right, self.scores.slopes))
+
+    @property
+    def needs_depths(self) -> bool:
+        return self.visibility.tree is not None and (self.visibility.left is not None or self.scores.slopes is not None)
 
     def result_types(self) -> Results:
         by_row = jax.ShapeDtypeStruct(self.q.shape[:2], jnp.float32)
@@ -138,4 +171,5 @@ class Attention:
             key_end=key_end,
             left=read(visibility.left, 0, 2 * MAX_ROWS),
             right=0 if visibility.causal else read(visibility.right, 0, 2 * MAX_ROWS),
+            tree=visibility.tree,
         )

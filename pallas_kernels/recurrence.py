@@ -22,12 +22,14 @@ class Sequence(NamedTuple):
     length: Array  # 0 for padding
     slot: Array  # -1 for padding
     source: Array  # the slot to start from, or -1 to start from zero
+    snapshot: Array  # its row among the snapshots, or -1
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Recurrence:
     """With `slots`, states live in a pool that is updated in place. Without, request b has state b.
+    A call with `slots` that returns no states only reads its pool, which is then `initial`.
 
     The gradients of q, k and v are recurrences too, on other operands. One that runs in `reverse` is the exact
     transpose of a forward one: a token joins the state before that fades, `scale` is on what joins, and it is k and v
@@ -46,6 +48,8 @@ class Recurrence:
     reverse: bool = field(default=False, metadata={"static": True})
     transposed: bool = field(default=False, metadata={"static": True})
     returns_states: bool = field(default=True, metadata={"static": True})
+    snapshot_rows: Ref | None = None
+    snapshot_count: int = field(default=0, metadata={"static": True})
 
     @property
     def heads(self) -> int:
@@ -72,14 +76,17 @@ class Recurrence:
 
     def earlier_states(self, states: Ref) -> Ref | None:
         """What `Sequence.source` indexes, given the states that the call returns."""
-        return self.initial if self.slots is None else states
+        return self.initial if self.slots is None or states is None else states
 
     def sequence(self, number: Array, states: Ref | None) -> Sequence:
         """`number` may be that of a gap, which is padding. `states` are those that the call returns."""
-        slot_count = self.tokens.count if states is None else states.shape[0]
+        pool = self.earlier_states(states)
+        slot_count = self.tokens.count if pool is None else pool.shape[0]
         tokens, index = self.tokens, self.tokens.nearest(number)
         slot = index if self.slots is None else self.slots[index]
         slot = jnp.where((slot >= 0) & (slot < slot_count) & ~tokens.is_gap(number), slot, -1)
         source = slot if self.has_state is None else jnp.where(self.has_state[index] != 0, slot, -1)
         length = jnp.where(slot >= 0, tokens.length(number), 0)
-        return Sequence(tokens.start(number), tokens.span(number), length, slot, source)
+        row = index if self.snapshot_rows is None else self.snapshot_rows[index]
+        row = jnp.where((row >= 0) & (row < self.snapshot_count), row, -1)
+        return Sequence(tokens.start(number), tokens.span(number), length, slot, source, row)

@@ -15,6 +15,9 @@ from jax.typing import ArrayLike
 F32 = jnp.float32
 LOG2E = math.log2(math.e)
 WARPS, LANES = 4, 32
+WARP_ROWS = 16
+"""A warp's rows in the tensor cores' layout."""
+
 STRIP = 8
 """The columns of the narrowest tile in the tensor cores' layout."""
 
@@ -37,6 +40,15 @@ class Fragment:
         canonical = mgpu.TiledLayout(tiling, (-5,), (-3, -2), -1, _check_canonical=False).canonicalize()
         layout = plgpu.Layout.TILED(canonical.tiling, canonical.warp_dims, canonical.lane_dims, canonical.vector_dim)
         return cls(rows + -rows % (WARPS * warp_rows), columns, layout)
+
+    @property
+    def run(self) -> int:
+        """The neighbours that a thread holds."""
+        return self.layout.to_mgpu().vector_length
+
+    def halved(self) -> "Fragment":
+        """For a streaming tile: one with an element for each pair of neighbours, in the same thread."""
+        return Fragment.streaming(self.columns // 2, run=self.run // 2, max_columns=self.columns // 2, rows=self.rows)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -72,7 +84,8 @@ class Fragment:
 
     def plus_columns(self, start: Array) -> Array:
         """An int32 tile of start + column, built like `minus_columns`."""
-        first = Fragment(self.rows, STRIP).column_numbers() + start
+        strip = Fragment(self.rows, STRIP)
+        first = strip.column_numbers() + strip.per_row(start)
         return jnp.concatenate([first + column for column in range(0, self.columns, STRIP)], axis=1)
 
     def full(self, value: ArrayLike) -> Array:
@@ -105,7 +118,7 @@ def keep_columns(tile: Array, origin: Array, first: Array | None, end: Array, fi
     """Fills each row outside its own [first, end). The tile's columns count from `origin`."""
     # Bounds are taken relative to a thread's own columns, so each strip compares them with a constant.
     strip = Fragment(len(tile), STRIP)
-    column = strip.column_numbers() + origin
+    column = strip.column_numbers() + strip.per_row(origin)
     first, end = None if first is None else strip.per_row(first) - column, strip.per_row(end) - column
     kept = []
     for start, values in zip(range(0, tile.shape[1], STRIP), strips_of(tile), strict=True):

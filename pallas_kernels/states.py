@@ -1,4 +1,4 @@
-"""Moves whole states of linear attention, which its gradients need: between requests and a pool, or past a scan."""
+"""Moves whole states of linear attention, between a pool and its requests or snapshots, or past a scan."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -43,6 +43,12 @@ def final_from_pool(request: Array, sequence: Sequence) -> tuple[Array, Array]:
 
 def initial_to_pool(request: Array, sequence: Sequence) -> tuple[Array, Array]:
     return jnp.where(sequence.source >= 0, request, -1), jnp.where(sequence.length > 0, sequence.slot, -1)
+
+
+def snapshot_to_pool(_: Array, sequence: Sequence) -> tuple[Array, Array]:
+    """A request's span is the steps of its row, and its length those that are accepted."""
+    moves = (sequence.length > 0) & (sequence.snapshot >= 0)
+    return sequence.snapshot * sequence.span + sequence.length - 1, jnp.where(moves, sequence.slot, -1)
 
 
 def past_the_scan(request: Array, sequence: Sequence) -> tuple[Array, Array]:

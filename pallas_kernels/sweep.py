@@ -17,16 +17,18 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import indexed, intrinsics
 from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.integers import divide, split
-from pallas_kernels.key_stream import KeyStream, KeyTiles, allocate_rings
+from pallas_kernels.key_stream import KeyStream, KeyTiles, allocate_narrow_rings, allocate_rings
 from pallas_kernels.launch import block_index, launch, warpgroup_index
 from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention, Request
+from pallas_kernels.quantised import FP8
 from pallas_kernels.registers import Fragment
 from pallas_kernels.ring import Ring
 from pallas_kernels.schedule import Work
 from pallas_kernels.softmax import ROW_LAYOUT, QueryRows
 from pallas_kernels.tiles import ROWS, Tiles, panels_for
 from pallas_kernels.tiling import Tiling
+from pallas_kernels.widening import allocate_wide_rings, fill_widened
 
 
 class Inputs(NamedTuple):
@@ -58,7 +60,7 @@ class Job(NamedTuple):
                 self.tiles.store(self.slot, member * self.rows.tokens, _of_head(ref, self.rows, member))
             plgpu.commit_smem_to_gmem_group()
 
-        if ref.dtype == self.tiles.dtype:  # TMA is faster, but cannot stop at the end of a span
+        if ref.dtype == self.tiles.dtype != FP8:  # TMA is faster, but cannot stop at the end of a span
             lax.cond(self.rows.first_token + self.rows.tokens <= self.rows.request.span, by_tma, by_threads)
         else:
             by_threads()
@@ -74,6 +76,7 @@ class Shared(NamedTuple):
     claimed: Ref  # passes a claimed task from one thread to its warpgroup
     k: Ring
     v: Ring
+    narrow: tuple[Ring, Ring] | None  # a quantised cache's tiles, on their way to `k` and `v`
 
 
 def sweep(
@@ -98,12 +101,20 @@ def sweep(
             plgpu.set_max_registers(tiling.registers[1], action="increase")
             block.compute(lambda job: serve(job, inputs.extra, outputs[0]))
 
-    queries = Tiles.allocate(stages * readers * len(widths), ROWS, max(*widths, problem.value_dim), problem.q.dtype)
+    keys, dtype = problem.keys, problem.q.dtype
+    queries = Tiles.allocate(stages * readers * len(widths), ROWS, max(*widths, problem.value_dim), dtype)
+    copies = readers * tiling.pack * sum(panels_for(width, dtype.itemsize) for width in widths)
+    if keys.is_quantised:
+        k, v = allocate_wide_rings(keys, dtype, tiling.keys, tiling.key_stages, readers)
+    else:
+        k, v = allocate_rings(keys, tiling.keys, tiling.key_stages, readers, banded_values=forward)
     shared = Shared(
-        Ring.allocate(queries, stages, copies=readers * tiling.pack * sum(map(panels_for, widths)), readers=readers),
+        Ring.allocate(queries, stages, copies=copies, readers=readers),
         plgpu.SMEM((stages, len(Work._fields)), jnp.int32),
         plgpu.SMEM((1,), jnp.int32),
-        *allocate_rings(problem.keys, tiling.keys, tiling.key_stages, readers, banded_values=forward),
+        k,
+        v,
+        allocate_narrow_rings(keys, tiling.keys, 1) if keys.is_quantised else None,
     )
     counter = jnp.zeros(1, jnp.int32) if tasks > blocks else None
     options: dict[str, Any] = {"scratch": shared, "warpgroups": readers + 1, "manual_barriers": True}
@@ -133,7 +144,10 @@ class _Block:
             kv_head = divide(work.head * self.tiling.pack, self.problem.group)
             self._post(job, work, request)
             stream = KeyStream(shared.k, shared.v, request, key_tiles, step)
-            pl.loop(0, key_tiles.total)(lambda i: stream.fill(i, stream.loads(self.problem.keys, kv_head, i)))
+            if shared.narrow is None:
+                pl.loop(0, key_tiles.total)(lambda i: stream.fill(i, stream.loads(self.problem.keys, kv_head, i)))
+            else:
+                fill_widened(stream, shared.narrow, self.problem.keys, kv_head)
             return job + 1, step + key_tiles.total
 
         def advance(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -1,4 +1,4 @@
-"""16-bit tiles in shared memory: TMA copies to and from them, and products of them. Every TMA quirk lives here."""
+"""Tiles in shared memory: TMA copies to and from them, and products of them. Every TMA quirk lives here."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +17,7 @@ from pallas_kernels.launch import block_index
 from pallas_kernels.registers import F32, Fragment
 
 PANEL = 64
-"""The columns that fill one 128-byte swizzle row. Tiles are stored and copied in panels this wide."""
+"""The 16-bit columns that fill one 128-byte swizzle row. Tiles are stored and copied in panels this wide."""
 
 ROWS = 64
 """The rows of one warpgroup's product."""
@@ -26,12 +26,12 @@ SHARED_BYTES = 220 * 1024
 """What a multiprocessor has for tiles, less room for barriers, scratch and alignment."""
 
 
-def panels_for(width: int) -> int:
-    return pl.cdiv(width, PANEL)
+def panels_for(width: int, itemsize: int = 2) -> int:
+    return pl.cdiv(width * itemsize, 2 * PANEL)
 
 
-def tile_bytes(rows: int, width: int) -> int:
-    return rows * panels_for(width) * PANEL * 2
+def tile_bytes(rows: int, width: int, itemsize: int = 2) -> int:
+    return rows * panels_for(width, itemsize) * PANEL * 2
 
 
 @jax.tree_util.register_dataclass
@@ -49,22 +49,24 @@ class Tiles:
     rows: int = field(metadata={"static": True})
     panels: int = field(metadata={"static": True})
     band_rows: int = field(metadata={"static": True})
+    columns: int = field(metadata={"static": True})  # of a panel
 
     @classmethod
     def allocate(cls, count: int, rows: int, width: int, dtype: DTypeLike, *, banded: bool = False) -> "Tiles":
-        panels, band_rows = panels_for(width), ROWS if banded else rows
-        stored = count, rows // band_rows, panels, band_rows, PANEL
+        columns, band_rows = 2 * PANEL // jnp.dtype(dtype).itemsize, ROWS if banded else rows
+        panels = pl.cdiv(width, columns)
+        stored = count, rows // band_rows, panels, band_rows, columns
         swizzle = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
         def tiled(shape: tuple[int, ...], tile_rows: int) -> Any:
-            tiling = plgpu.TilingTransform((tile_rows, PANEL))  # type: ignore[abstract]
+            tiling = plgpu.TilingTransform((tile_rows, columns))  # type: ignore[abstract]
             return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
 
-        whole = tiled((count, rows, panels * PANEL), ROWS)
+        whole = tiled((count, rows, panels * columns), ROWS)
         if jax_private.interpreting():
-            return cls(whole, rows, panels, band_rows)
+            return cls(whole, rows, panels, band_rows, columns)
         views = plgpu.RefUnion(plgpu.SMEM(stored, dtype, transforms=(swizzle,)), tiled(stored, 8), whole)
-        return cls(views, rows, panels, band_rows)
+        return cls(views, rows, panels, band_rows, columns)
 
     @property
     def dtype(self) -> Any:
@@ -85,14 +87,14 @@ class Tiles:
 
     def load(self, slot: Int, row: Int, source: Ref, barrier: Ref, first_column: Int = 0) -> None:
         """Copies the rows of `source` to the tile, from `row` on, with one arrival per panel of the source."""
-        for panel in range(min(self.panels, panels_for(source.shape[1]))):
-            columns = _overhanging(first_column + panel * PANEL)
+        for panel in range(min(self.panels, pl.cdiv(source.shape[1], self.columns))):
+            columns = self._overhanging(first_column, panel)
             plgpu.copy_gmem_to_smem(source.at[:, columns], self._copied(slot, row, source.shape[0], panel), barrier)
 
     def store(self, slot: Int, row: Int, destination: Ref, first_column: Int = 0) -> None:
         """Starts the opposite copy. It goes between `plgpu.commit_smem` and `plgpu.commit_smem_to_gmem_group`."""
-        for panel in range(min(self.panels, panels_for(destination.shape[1]))):
-            columns = _overhanging(first_column + panel * PANEL)
+        for panel in range(min(self.panels, pl.cdiv(destination.shape[1], self.columns))):
+            columns = self._overhanging(first_column, panel)
             source = self._copied(slot, row, destination.shape[0], panel)
             plgpu.copy_smem_to_gmem(source, destination.at[:, columns], commit_group=False)
 
@@ -100,6 +102,11 @@ class Tiles:
         for panel in range(value.shape[1] // PANEL):
             ref = self.panel(slot, panel)
             ref[...] = value[:, panel * PANEL : (panel + 1) * PANEL].astype(ref.dtype)
+
+    def square(self, slot: Int, band: int, panel: int) -> Ref:
+        """64 rows of a panel."""
+        band, row = divmod(band * ROWS, self.band_rows)
+        return self.panel(slot, panel, band).at[pl.ds(row, ROWS)]
 
     def keep_rows(self, slot: Int, first: Int, end: Int) -> None:
         """Zeroes the rows outside [first, end). A weight of zero is not enough: they may hold a neighbour's NaN.
@@ -119,14 +126,13 @@ class Tiles:
 
     def _copied(self, slot: Int, row: Int, size: int, panel: Int) -> Ref:
         if jax_private.interpreting():
-            return self.views.at[slot, pl.ds(row, size), pl.ds(panel * PANEL, PANEL)]
+            return self.views.at[slot, pl.ds(row, size), pl.ds(panel * self.columns, self.columns)]
         band, row = divmod(row, self.band_rows) if isinstance(row, int) else split(row, self.band_rows)
         return self.views[0].at[slot, band, panel, pl.ds(row, size)]
 
-
-def _overhanging(first_column: Int) -> Any:
-    """A panel of a global array. Only a traced offset may cross the edge, where TMA reads zeros and drops writes."""
-    return pl.ds(block_index() * 0 + first_column, PANEL)
+    def _overhanging(self, first_column: Int, panel: int) -> Any:
+        """A panel of a global array. Only a traced offset may cross the edge, where TMA reads zeros and writes none."""
+        return pl.ds(block_index() * 0 + first_column + panel * self.columns, self.columns)
 
 
 def issue_row_products(accumulator: Ref, left: Tiles, left_slot: Int, right: Tiles, right_slot: Int) -> None:

@@ -13,7 +13,7 @@ import jattn
 
 import oracle
 
-BF16, FP16, FP32 = jnp.bfloat16, jnp.float16, jnp.float32
+FP8, BF16, FP16, FP32 = jnp.float8_e4m3fn, jnp.bfloat16, jnp.float16, jnp.float32
 COMPILED = functools.partial(pytest.param, marks=pytest.mark.compiled)
 THOROUGH = functools.partial(pytest.param, marks=pytest.mark.thorough)
 KERNELS = functools.partial(pytest.param, marks=pytest.mark.kernels)
@@ -91,6 +91,17 @@ def paged(ks, vs, page_size, *, layout="NHD", seed=0, entries=None, fill=np.nan)
     return jattn.PagedKVCache(*arrays, layout=layout), np.where(np.isnan(x).all(axis=(2, 3, 4)), -1, table)
 
 
+def random_trees(sizes, seed=0, shuffled=False):
+    """Masks with ones in the padding. Some trees have several roots, and in `shuffled` ones a child may come first."""
+    rng, masks = np.random.default_rng(seed), np.ones((len(sizes), max(sizes), max(sizes)), bool)
+    for mask, size in zip(masks, sizes, strict=True):
+        tree, order = np.eye(size, dtype=bool), rng.permutation(size) if shuffled else np.arange(size)
+        for node in range(size):
+            tree[node] |= tree[parent] if (parent := rng.integers(max(-1, node - 5), node)) >= 0 else False
+        mask[:size, :size] = tree[order][:, order]
+    return masks
+
+
 def dropout_pattern(shape, rate, key, backend):
     """Which weights of a [batch, heads, queries, keys] call are kept, read off by values that are one-hot."""
     batch, heads, queries, keys = shape
@@ -151,7 +162,7 @@ class Batch:
         assert out.dtype == options.get("out_dtype", self.q[0].dtype)
         return unpack(out, places, 0), unpack(lse, places, -np.inf)
 
-    def own_options(self, b, *, alibi_slopes=None, kv_starts=None, q_offset=None, **options):
+    def own_options(self, b, *, alibi_slopes=None, kv_starts=None, q_offset=None, tree_mask=None, **options):
         """The oracle's options for one sequence."""
 
         def own(values, axes):
@@ -163,9 +174,10 @@ class Batch:
         for name in {"bias", "mask", "kept"} & set(options):
             pairs = np.array(options[name], ndmin=4)
             options[name] = pairs[min(b, len(pairs) - 1), :, : len(self.q[b]), : len(self.k[b])]
-        options = {
-            name: x for name, x in options.items() if name not in ("rows", "pages", "out_dtype", "deterministic")
-        }
+        if tree_mask is not None:
+            options["tree"] = tree_mask[b, : len(self.q[b]), : len(self.q[b])]
+        unseen = "rows", "pages", "out_dtype", "deterministic", "split_size", "shared_prefix_len"
+        options = {name: x for name, x in options.items() if name not in unseen}
         return options | {"slopes": own(alibi_slopes, 1), "kv_start": own(kv_starts, 0), "q_offset": own(q_offset, 0)}
 
     def expected(self, b, dtype=None, **options):

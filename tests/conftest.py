@@ -19,7 +19,7 @@ import jax
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-pytest.register_assert_rewrite("oracle", "batches", "gradients", "recurrences", "tensors", "places")
+pytest.register_assert_rewrite("oracle", "batches", "gradients", "recurrences", "tensors", "places", "caches")
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

@@ -19,7 +19,7 @@ def _rounding(dtype):
 class _Attention:
     """One sequence: q [Sq, H, D], k and v [Sk, Hkv, D]. `bias`, `mask` and `kept` broadcast to [H, Sq, Sk].
 
-    `kept` is dropout's factor for each weight.
+    `kept` is dropout's factor for each weight. `tree` [n, n] is the mask among the last n keys.
     """
 
     def __init__(
@@ -40,12 +40,18 @@ class _Attention:
         bias=None,
         mask=True,
         kept=1,
+        tree=None,
     ):
         rounded = self.rounded = _rounding(dtype)
         self.scale, self.softcap, self.kept = q.shape[-1] ** -0.5 if scale is None else scale, softcap, rounded(kept)
         j, p = np.arange(len(k)), np.arange(len(q))[:, None] + (len(k) - len(q) if q_offset is None else int(q_offset))
         left, right = window or (None, None)
         visible = np.broadcast_to(j >= (kv_start or 0), (len(q), len(k)))
+        if tree is not None:
+            root, among = len(k) - len(tree), np.tri(len(k), dtype=bool)
+            among[root:, root:] = tree
+            j = np.concatenate([j[:root], root + np.sum(tree, axis=1) - 1]).astype(int)
+            visible, p = visible & among[p[:, 0]], j[p]
         for applies, rule in (
             (causal, lambda: j <= p),
             (left is not None, lambda: j >= p - left),
@@ -162,6 +168,45 @@ def recurrence_gradients(q, k, v, decay, state, d_out, d_final, *, dtype=None, s
     return {"q": d_q, "k": d_k, "v": d_v, "decay": d_decay, "state": d_state}
 
 
+def tree_recurrence(q, k, v, decay, state, tree, **options):
+    """Each node's output, from the recurrence along its own path."""
+    out = np.zeros((*q.shape[:2], v.shape[-1]))
+    for node in range(len(q)):
+        path = path_to(tree, node)
+        out[node] = recurrence(q[path], k[path], v[path], decay, state, **options)[0][-1]
+    return out
+
+
+def path_to(tree, node):
+    return sorted(np.flatnonzero(tree[node]), key=lambda other: np.sum(tree[other]))
+
+
+def rotary(x, cos, sin, positions, interleaved=False):
+    """x is [tokens, heads, dim]. A pair is a complex number."""
+    x, pairs = wide(x), cos.shape[1]
+    real, imaginary = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    )
+    turned = (x[..., real] + 1j * x[..., imaginary]) * (wide(cos) + 1j * wide(sin))[positions, None]
+    x[..., real], x[..., imaginary] = turned.real, turned.imag
+    return x
+
+
+LIMITS = {"float8_e4m3fn": (-448, 448), "int8": (-128, 127), "int4": (-8, 7)}
+
+
+def quantise(x, kind):
+    """The stored value that is nearest to x."""
+    x = np.clip(x, *LIMITS[kind])
+    return wide(x.astype(kind)) if "float" in kind else np.rint(x)
+
+
+def check_quantised(stored, exact, kind, slack=0):
+    """Each stored value must be the nearest one to a number within `slack`, and float32's rounding, of the exact one."""
+    slack = slack + 1e-6 * (abs(exact) + 128 * ("int" in kind))
+    assert ((quantise(exact - slack, kind) <= wide(stored)) & (wide(stored) <= quantise(exact + slack, kind))).all()
+
+
 def _check_error(got, exact, naive, times, name):
     assert got.shape == exact.shape
     if exact.size:
@@ -185,6 +230,12 @@ def check_lse(got, exact):
     """Tighter than a 16-bit computation would be, so that one wrongly masked key in hundreds shows."""
     assert got.dtype == np.float32
     np.testing.assert_allclose(got, exact, rtol=1e-5, atol=3e-4, equal_nan=False)
+
+
+def check_rounded_lse(got, exact, naive):
+    """For keys that q's type does not hold exactly."""
+    assert got.dtype == np.float32 and ((got == -np.inf) == (exact == -np.inf)).all()
+    _check_error(*(x[exact > -np.inf] for x in (got, exact, naive)), 2, "the LSE")
 
 
 def check_state(got, exact):

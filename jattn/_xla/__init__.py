@@ -1,17 +1,21 @@
 """The backend of blocked plain JAX. It serves every device and input, with memory linear in length."""
 
 from jattn._traits import Traits
-from jattn._xla._append import append, extract
+from jattn._xla._append import append, commit, extract
 from jattn._xla._attention import attention
 from jattn._xla._attention_gradients import attention_gradients
+from jattn._xla._drafts import replay, verify
 from jattn._xla._linear import decay_gradient, linear, live_lengths, move_states, scan
 from jattn._xla._merge import merge, merge_gradients
+from jattn._xla._rows import convert, rotate
 from pallas_kernels.primitive import Target
 
 __all__ = [
     "append",
     "attention",
     "attention_gradients",
+    "commit",
+    "convert",
     "decay_gradient",
     "device_obstacle",
     "extract",
@@ -21,7 +25,10 @@ __all__ = [
     "merge",
     "merge_gradients",
     "move_states",
+    "replay",
+    "rotate",
     "scan",
+    "verify",
 ]
 
 

@@ -1,20 +1,32 @@
-"""Appending to a paged cache, and its transpose: one scatter each for K and V."""
+"""Changing a paged cache: appending to it, the transpose of that, and moving an accepted path."""
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jattn._indexing import dense_but_pages, put, take
-from pallas_kernels.keys import PagedKeys
+from jattn._xla._rows import rotated
+from pallas_kernels.append import NewTokens
+from pallas_kernels.commit import Paths
+from pallas_kernels.keys import Contents, PagedKeys
 from pallas_kernels.primitive import Target
+from pallas_kernels.quantised import INT4_PAIRS, RANGES, Coding, pack_int4
 from pallas_kernels.segments import Segments, with_trusted_offsets
+from pallas_kernels.trees import path_ends
 
 
-def append(_: Target, keys: PagedKeys, k: Array, v: Array, tokens: Segments) -> tuple[Array, Array]:
-    keys, k, v, tokens = dense_but_pages((keys, k, v, tokens))
-    index = _index(keys, tokens)
-    return put(keys.k, index, k), put(keys.v, index, v)
+def append(_: Target, keys: PagedKeys, new: NewTokens) -> tuple[Contents, Array | None]:
+    keys, new = dense_but_pages((keys, new))
+    k, q, index = new.k, None, _index(keys, new.tokens)
+    if new.rotation is not None:
+        k, q = rotated(new.rotation, new.k, new.tokens), rotated(new.rotation, new.q, new.tokens).astype(new.q.dtype)
+    (k, k_coding), (v, v_coding) = (
+        _encoded(k, keys.k_coding, keys.k.dtype),
+        _encoded(new.v, keys.v_coding, keys.v.dtype),
+    )
+    return jax.tree.map(lambda old, rows: put(old, index, rows), keys.contents, (k, v, k_coding, v_coding)), q
 
 
 def extract(_: Target, keys: PagedKeys, tokens: Segments) -> tuple[Any, Any]:
@@ -22,6 +34,27 @@ def extract(_: Target, keys: PagedKeys, tokens: Segments) -> tuple[Any, Any]:
     return tuple(put(x, index, jnp.zeros(())) for x in pages), tuple(take(x, index) for x in pages)
 
 
+def commit(_: Target, keys: PagedKeys, paths: Paths) -> Contents:
+    keys, paths = dense_but_pages((keys, paths))
+    request, step, head = jnp.ix_(*map(jnp.arange, (*paths.accepted.shape, keys.heads)))
+    length = path_ends(paths.accepted[..., None], step, paths.nodes(request), step.size).min(axis=1, keepdims=True)
+    source, destination = (keys.index(*place, head) for place in paths.move(keys, request, step, length))
+    return jax.tree.map(lambda x: put(x, destination, take(x, source)), keys.contents)
+
+
 def _index(keys: PagedKeys, tokens: Segments) -> Any:
     page, row = keys.destination(with_trusted_offsets(tokens), jnp.arange(tokens.rows)[:, None])
     return keys.index(page, row, jnp.arange(keys.heads))
+
+
+def _encoded(rows: Array, coding: Coding, dtype: Any) -> tuple[Array, Coding | None]:
+    """What to store, and the rows' own coding if the cache keeps one for each."""
+    if dtype not in RANGES:
+        return rows, None
+    rows, own = rows.astype(jnp.float32), None
+    if coding.per_token:
+        own = Coding.covering(rows.min(axis=-1), rows.max(axis=-1), dtype, with_zero=coding.zero is not None)
+    stored = (coding.map(lambda x: x.reshape(len(x), -1)) if own is None else own.map(lambda x: x[..., None])).encode(
+        rows, dtype
+    )
+    return pack_int4(stored[..., ::2], stored[..., 1::2]) if dtype == INT4_PAIRS else stored, own

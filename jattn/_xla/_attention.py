@@ -1,20 +1,25 @@
 """Softmax attention: tiles of queries, several at once, each in a loop over the key tiles that it sees."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jattn._indexing import dense_but_pages, put, take
+from jattn._indexing import dense_but_pages, put
 from jattn._xla._blocks import careful_product
 from jattn._xla._query_tile import Blocking, QueryTile
+from jattn._xla._rows import with_depths
 from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention, Results
+from pallas_kernels.quantised import FP8, finished
 from pallas_kernels.score import finite, normalise
 from pallas_kernels.segments import with_trusted_offsets
 
 
 def attention(target: Target, problem: Attention) -> Results:
-    problem, types = with_trusted_offsets(dense_but_pages(problem)), problem.result_types()
+    problem, dtype = _prepared(with_trusted_offsets(dense_but_pages(problem))), problem.out_dtype
+    types = replace(problem, out_dtype=dtype if problem.epilogue is None else jnp.float32).result_types()
     blocking = Blocking.choose(target, problem)
 
     def advance(round_: Array, results: Results) -> Results:
@@ -22,7 +27,19 @@ def attention(target: Target, problem: Attention) -> Results:
         return Results(*(None if old is None else put(old, rows, new) for old, new in zip(results, made, strict=True)))
 
     empty = (None if x is None else jnp.full_like(x, fill) for x, fill in zip(types, (0, -jnp.inf, 0), strict=True))
-    return lax.fori_loop(0, blocking.rounds, advance, Results(*empty))
+    # XLA would inline a single round, and might then round it differently.
+    rounds = blocking.rounds if problem.split_size is None else lax.optimization_barrier(jnp.int32(blocking.rounds))
+    results = lax.fori_loop(0, rounds, advance, Results(*empty))
+    return results._replace(out=finished(results.out, dtype, problem.epilogue))
+
+
+def _prepared(problem: Attention) -> Attention:
+    if problem.q.dtype == FP8:
+        q, k, v = (x.astype(jnp.bfloat16) for x in (problem.q, problem.keys.k, problem.keys.v))
+        problem = replace(problem, q=q, keys=replace(problem.keys, k=k, v=v))
+    if (tree := problem.visibility.tree) is not None:
+        problem = replace(problem, visibility=replace(problem.visibility, tree=with_depths(tree, problem.queries)))
+    return problem
 
 
 def _attend(tile: QueryTile) -> tuple[Array, Results]:
@@ -35,12 +52,14 @@ def _attend(tile: QueryTile) -> tuple[Array, Results]:
         peak = jnp.maximum(old_peak, logits.max(axis=-1))
         weights, rescale = jnp.exp(logits - finite(peak)[..., None]), jnp.exp(old_peak - finite(peak))
         kept = scores.drop(weights, keys.pairs).astype(q.dtype)
-        weighted = careful_product("thgk,khd->thgd", kept, take(problem.keys.v, keys.index), right_axis=0)
+        weighted = careful_product("thgk,khd->thgd", kept, tile.read("v", keys.index), right_axis=0)
         return out * rescale[..., None] + weighted, peak, total * rescale + weights.sum(axis=-1)
 
     shape = q.shape[:-1]
     nothing = jnp.zeros((*shape, problem.value_dim)), jnp.full(shape, -jnp.inf), jnp.zeros(shape)
     out, peak, total = lax.fori_loop(0, tile.steps, absorb, nothing)
     factor, lse, remainder = normalise(peak, total, None if scores.sinks is None else scores.sinks[tile.head])
+    if problem.descales is not None:
+        factor *= problem.descales.of_output(tile.request.index, tile.head)
     out = jnp.where(factor[..., None] == 0, 0.0, out * scores.restore(factor)[..., None])
     return tile.rows, Results(*map(tile.flatten, (out, lse, remainder)))

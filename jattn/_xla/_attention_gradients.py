@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jattn._indexing import add, dense_but_pages, put, take
 from jattn._xla._blocks import careful_product, product
-from jattn._xla._query_tile import Blocking, KeyTile, QueryTile
+from jattn._xla._query_tile import Blocking, KeyTile, QueryTile, with_heads
 from pallas_kernels.backward import PAIR_SUMS, ROW_SUMS, Backward, Gradients, RowTerms, Softmax
 from pallas_kernels.primitive import Target
 from pallas_kernels.segments import with_trusted_offsets
@@ -59,7 +59,7 @@ def _shares(backward: Backward, tile: QueryTile, step: Array) -> Shares:
     k, v = take(problem.keys.k, keys.index), take(problem.keys.v, keys.index)
     d_weights = careful_product("thgd,khd->thgk", d_out, v, right_axis=-1)
     d_logits, d_products = softmax.d_logits(d_weights, terms.delta), softmax.d_products(d_weights, terms.delta)
-    d_products, by_key = d_products.astype(dtype), _with_heads(keys.index, k.shape[1])
+    d_products, by_key = d_products.astype(dtype), with_heads(keys.index, k.shape[1])
 
     def share(name: str) -> tuple[Any, Array]:
         if name in PAIR_SUMS:
@@ -73,11 +73,6 @@ def _shares(backward: Backward, tile: QueryTile, step: Array) -> Shares:
         return _bias_share(scores.bias, keys, jnp.where(softmax.weights == 0, 0.0, d_logits))
 
     return {name: share(name) for name in backward.wanted - (ROW_SUMS - PAIR_SUMS)}
-
-
-def _with_heads(index: tuple[Any, ...], heads: int) -> tuple[Array, ...]:
-    """Spells out the slice of all heads, which `vmap` cannot return."""
-    return tuple(jnp.arange(heads)[None] if isinstance(i, slice) else i[:, None] for i in index)
 
 
 def _bias_share(bias: Any, keys: KeyTile, d_logits: Array) -> tuple[Any, Array]:

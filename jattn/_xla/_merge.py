@@ -9,6 +9,7 @@ from jax import Array, lax
 from pallas_kernels.merge import Merged, Parts
 from pallas_kernels.merge_gradients import MergeBackward, Totals
 from pallas_kernels.primitive import Target
+from pallas_kernels.quantised import finished
 from pallas_kernels.strided import dense
 
 _UNROLLED_PARTS = 8
@@ -24,7 +25,8 @@ def merge(_: Target, parts: Parts) -> tuple[Array, Array]:
     else:
         merged = merged.absorb(list(zip(parts.outs, parts.lses, strict=True)), _per_row)
     out, lse = merged.finish(_per_row)
-    return out.astype(parts.out_dtype), lse
+    heads = max((len(x) for x in jax.tree.leaves(parts.epilogue)), default=1)
+    return finished(out.reshape(-1, heads, dim), parts.out_dtype, parts.epilogue).reshape(rows, dim), lse
 
 
 def merge_gradients(_: Target, backward: MergeBackward) -> Parts:

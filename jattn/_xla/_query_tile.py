@@ -11,10 +11,12 @@ from jattn._xla._blocks import blocks_at_once, careful_product, tokens_per_block
 from pallas_kernels.integers import divide_up
 from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention, Request
+from pallas_kernels.quantised import stored_values
 from pallas_kernels.schedule import TileSchedule
 from pallas_kernels.score import Pairs
 
 _MOST_QUERIES, _MOST_KEYS = 128, 256
+_FIXED_QUERIES, _FIXED_WIDTH = 16, 8
 
 
 class Blocking(NamedTuple):
@@ -24,10 +26,13 @@ class Blocking(NamedTuple):
 
     @classmethod
     def choose(cls, target: Target, problem: Attention) -> "Blocking":
-        schedule = TileSchedule(problem.queries, tokens_per_block(problem.queries, _MOST_QUERIES))
-        keys = max(1, min(_MOST_KEYS, problem.keys.capacity))
+        """With a `split_size`, no shape depends on the batch: XLA chooses the order of a sum by shapes."""
+        fixed = problem.split_size is not None
+        tokens = _FIXED_QUERIES if fixed else tokens_per_block(problem.queries, _MOST_QUERIES)
+        schedule = TileSchedule(problem.queries, tokens)
+        keys = max(1, min(_MOST_KEYS, problem.split_size or problem.keys.capacity))
         per_key = schedule.tokens * problem.heads + problem.keys.heads * (problem.q.shape[-1] + problem.value_dim)
-        return cls(schedule, keys, blocks_at_once(target, schedule.tasks, keys * per_key))
+        return cls(schedule, keys, blocks_at_once(target, _FIXED_WIDTH if fixed else schedule.tasks, keys * per_key))
 
     @property
     def rounds(self) -> int:
@@ -86,15 +91,33 @@ class QueryTile:
         key, token, head = first + step * self.size + jnp.arange(self.size), self.token[:, None, None, None], self.head
         page, row = keys.find(request.index, key)
         index = keys.index(page, jnp.where(key < end, row, -1), slice(None))
-        distance = (request.position + token - key).astype(jnp.float32)
-        slope = self.problem.scores.slope(request.index, head[..., None])
-        return KeyTile(
-            index,
-            Pairs(request.index, head[..., None], token, key, distance, slope, take),
+        distance, visible = (
+            request.position + token - key,
             (key >= request.first_key(token)) & (key < request.end_key(token)),
-            careful_product("thgd,khd->thgk", q, take(keys.k, index), right_axis=-1),
         )
+        if request.tree is not None:
+            distance, visible = request.tree_distance(token, key, take), visible & request.tree_allows(token, key, take)
+        products = careful_product("thgd,khd->thgk", q, self.read("k", index), right_axis=-1)
+        if self.problem.descales is not None:
+            products *= self.problem.descales.of_products(request.index, head[..., None])
+        slope = self.problem.scores.slope(request.index, head[..., None])
+        pairs = Pairs(request.index, head[..., None], token, key, distance.astype(jnp.float32), slope, take)
+        return KeyTile(index, pairs, visible, products)
+
+    def read(self, name: str, index: Any) -> Array:
+        """A tile of "k" or "v", in q's type."""
+        keys = self.problem.keys
+        if not keys.is_quantised:
+            return take(getattr(keys, name), index)
+        coding, index = getattr(keys, f"{name}_coding"), with_heads(index, keys.heads)
+        coding = coding.map(lambda x: take(x, index)[..., None] if coding.per_token else x.reshape(len(x), -1))
+        return coding.decode(stored_values(take(getattr(keys, name), index))).astype(self.problem.q.dtype)
 
     def _key_range(self) -> tuple[Array, Array]:
         last = jnp.minimum(self.token[-1], self.request.length - 1)
         return self.request.first_key(self.token[0]), jnp.where(self.live[0], self.request.end_key(last), 0)
+
+
+def with_heads(index: tuple[Any, ...], heads: int) -> tuple[Array, ...]:
+    """Spells out the slice of all heads, which `vmap` cannot return."""
+    return tuple(jnp.arange(heads)[None] if isinstance(i, slice) else i[:, None] for i in index)

@@ -1,0 +1,170 @@
+"""Speculative decoding with linear attention: verifying draft tokens, and committing those that are accepted."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jattn import _arguments as arguments
+from jattn import _autodiff, _backend, _checking, _linear
+from jattn._arguments import Values
+from jattn._backend import BackendName
+from jattn._traits import Traits
+from pallas_kernels import states
+from pallas_kernels.recurrence import Recurrence
+from pallas_kernels.score import Constant
+from pallas_kernels.segments import Segments
+from pallas_kernels.trees import Tree
+
+
+def verify_linear_attention(
+    q: Values,
+    k: Values,
+    v: Values,
+    decay: Values,
+    pool: Values,
+    slots: Values,
+    *,
+    q_lens: Values | None = None,
+    cu_seqlens: Values | None = None,
+    has_state: Values | None = None,
+    tree_mask: Values | None = None,
+    snapshots: Values | None = None,
+    snapshot_rows: Values | None = None,
+    scale: ArrayLike | None = None,
+    backend: BackendName | None = None,
+) -> Any:
+    """`segmented_linear_attention` that leaves the pool as it is. Returns the output, or (output, snapshots).
+
+    With `tree_mask`, each token follows its ancestors alone. Without, request b may also write the state after its
+    token i to snapshots[snapshot_rows[b], i]. The rows default to the requests' numbers.
+    """
+    _backend.require_known(backend)
+    problem = _linear.with_slots(_linear.recurrence(q, k, v, decay, q_lens, cu_seqlens, scale), slots, has_state)
+    pool, tokens = _linear.states("pool", pool, ("slots",), problem), problem.tokens
+    tree = arguments.tree(tree_mask, tokens, continues=False)
+    if snapshots is None and snapshot_rows is not None:
+        raise ValueError("snapshot_rows needs snapshots, got None")
+    if snapshots is not None:
+        if tree is not None:
+            raise ValueError("snapshots are for chains, got a tree_mask: commit a tree with commit_linear_attention")
+        snapshots = _linear.states("snapshots", snapshots, ("rows", "steps"), problem)
+        problem = _with_snapshots(problem, snapshots, snapshot_rows)
+        if not tokens.is_packed and tokens.longest > snapshots.shape[1]:
+            raise ValueError(
+                f"snapshots must have a step for each of q's {tokens.longest} tokens, got {snapshots.shape[1]}"
+            )
+    if _checking.enabled() and tokens.count:
+        _checking.check_drafts(problem, pool, tree, snapshots)
+    out, made = _verify(replace(problem, initial=pool, returns_states=False), tree, snapshots, backend)
+    return out if snapshots is None else (out, made)
+
+
+def commit_linear_attention(
+    k: Values,
+    v: Values,
+    decay: Values,
+    pool: Values,
+    slots: Values,
+    accepted: Values,
+    *,
+    q_lens: Values | None = None,
+    cu_seqlens: Values | None = None,
+    has_state: Values | None = None,
+    backend: BackendName | None = None,
+) -> Array:
+    """Returns the pool, advanced by the accepted ones among the k and v that were verified.
+
+    `accepted` is [batch] with each chain's count, or [batch, steps] with each tree's nodes from the root down, ending
+    at the first negative entry.
+    """
+    _backend.require_known(backend)
+    k = arguments.activations("k", k, (*arguments.token_axes(cu_seqlens is not None), "heads", "dim"))
+    problem = _linear.with_slots(_linear.recurrence(k, k, v, decay, q_lens, cu_seqlens, 1.0, "k"), slots, has_state)
+    pool, accepted = (
+        _linear.states("pool", pool, ("slots",), problem),
+        arguments.paths(accepted, problem.tokens.count, counts=True),
+    )
+    if _checking.enabled() and problem.tokens.count:
+        _checking.check_replay(problem, pool, accepted)
+    if 0 in (problem.tokens.rows, accepted.size, pool.size):
+        return pool
+    return _replay(replace(problem, q=None), accepted, pool, backend)
+
+
+def commit_snapshots(
+    snapshots: Values,
+    pool: Values,
+    slots: Values,
+    accepted: Values,
+    *,
+    snapshot_rows: Values | None = None,
+    backend: BackendName | None = None,
+) -> Array:
+    """Returns the pool, where request b's slot holds its snapshot after `accepted[b]` tokens. With 0 it is unchanged."""
+    _backend.require_known(backend)
+    pool = _linear.float32("pool", pool, ("slots", "heads", "dim", "value dim"))
+    snapshots = _linear.float32("snapshots", snapshots, ("rows", "steps", *pool.shape[1:]))
+    slots = arguments.integers("slots", slots, ("batch",))
+    count = len(slots)
+    tokens = Segments(None, arguments.integers("accepted", accepted, (count,)), count, count * snapshots.shape[1])
+    problem = _with_snapshots(
+        Recurrence(None, None, None, None, Constant(1.0), tokens, slots=slots), snapshots, snapshot_rows
+    )
+    if _checking.enabled() and count:
+        _checking.check_restore(problem, pool)
+    return pool if 0 in (count, snapshots.size, pool.size) else _restore(problem, snapshots, pool, backend)
+
+
+def _with_snapshots(problem: Recurrence, snapshots: Array, rows: Values | None) -> Recurrence:
+    count = problem.tokens.count
+    if rows is None and len(snapshots) < count:
+        raise ValueError(f"snapshots must have a row for each of the {count} requests, got {len(snapshots)}")
+    rows = arguments.optional_integers("snapshot_rows", rows, (count,))
+    return replace(problem, snapshot_rows=rows, snapshot_count=len(snapshots))
+
+
+def _traits(problem: Recurrence) -> Traits:
+    return Traits(problem.k.dtype, (problem.k.shape[-1], problem.v.shape[-1]))
+
+
+def _flattened(problem: Recurrence) -> Recurrence:
+    q, k, v = jax.tree.map(arguments.flatten_tokens, (problem.q, problem.k, problem.v))
+    return replace(problem, q=q, k=k, v=v)
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def _verify(problem: Recurrence, tree: Tree | None, snapshots: Any, backend: BackendName | None) -> tuple[Array, Any]:
+    def run(operands: tuple[Recurrence, Tree | None, Any]) -> tuple[Array, Any]:
+        return _backend.run(
+            "verify", operands, (operands[0].out_type(), operands[2]), backend=backend, traits=_traits(problem)
+        )
+
+    shape, empty = (*problem.q.shape[:-1], problem.v.shape[-1]), snapshots is not None and not snapshots.size
+    if 0 in (problem.tokens.rows, problem.tokens.count, jnp.size(problem.initial)):
+        return jnp.zeros(shape, problem.q.dtype), snapshots
+    out, made = _autodiff.without_gradient(
+        "verify_linear_attention", (_flattened(problem), tree, None if empty else snapshots), run
+    )
+    return out.reshape(shape), snapshots if empty else made
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def _replay(problem: Recurrence, accepted: Array, pool: Array, backend: BackendName | None) -> Array:
+    def run(operands: tuple[Recurrence, Array, Array]) -> Array:
+        return _backend.run("replay", operands, operands[2], backend=backend, traits=_traits(problem))
+
+    return _autodiff.without_gradient("commit_linear_attention", (_flattened(problem), accepted, pool), run)
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def _restore(problem: Recurrence, snapshots: Array, pool: Array, backend: BackendName | None) -> Array:
+    def run(operands: Any) -> Array:
+        return _backend.run("move_states", operands, operands[3], backend=backend, traits=Traits())
+
+    operands = problem, states.Move(states.snapshot_to_pool, len(pool)), snapshots.reshape(-1, *pool.shape[1:]), pool
+    return _autodiff.without_gradient("commit_snapshots", operands, run)

@@ -1,0 +1,77 @@
+"""The way to and from fp8 around softmax attention. Its backward pass is that of the values, in bfloat16."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jattn._indexing import sum_by_request
+from pallas_kernels.convert import Conversion
+from pallas_kernels.problem import Attention
+from pallas_kernels.quantised import FP8
+
+type Run = Callable[..., Any]
+
+
+def stored(run: Run, problem: Attention) -> Attention:
+    """With q, k and v in fp8."""
+    if problem.q.dtype == FP8:
+        return problem
+    return _holding(problem, [_convert(run, replace(x, dtype=FP8, divides=True)) for x in _conversions(problem)])
+
+
+def values(run: Run, problem: Attention) -> Attention:
+    """The same call in bfloat16, with no descales."""
+    return replace(_holding(problem, [_convert(run, x) for x in _conversions(stored(run, problem))]), descales=None)
+
+
+def needed(problem: Attention, wanted: Any) -> Any:
+    """A descale's gradient needs that of its values."""
+    pairs = zip(_inputs(wanted), _descales(wanted), strict=True)
+    return _holding(wanted, [x or (problem.q.dtype == FP8 and bool(descale)) for x, descale in pairs])
+
+
+def pull_back(run: Run, problem: Attention, gradients: Attention, wanted: Any) -> Attention:
+    """From the gradients of the values. They pass straight through a rounding to fp8, whose descales get none."""
+    if problem.q.dtype != FP8:
+        return _holding(gradients, [None if x is None else x.astype(problem.q.dtype) for x in _inputs(gradients)])
+    d_inputs, d_descales = [], {}
+    for name, conversion, d_values, flag in zip(
+        "qkv", _conversions(problem), _inputs(gradients), _descales(wanted), strict=True
+    ):
+        d_inputs.append(None if d_values is None else _convert(run, replace(conversion, x=d_values, dtype=FP8)))
+        d_descales[name] = _d_descale(conversion, d_values) if flag else None
+    return replace(_holding(gradients, d_inputs), descales=replace(wanted.descales, **d_descales))
+
+
+def _d_descale(conversion: Any, d_values: Array) -> Array:
+    shares = jnp.where(d_values == 0, 0.0, d_values.astype(jnp.float32) * conversion.x.astype(jnp.float32)).sum(axis=-1)
+    requests, heads = conversion.descale.shape
+    shares = shares.reshape(len(shares), heads, -1).sum(axis=-1)
+    return sum_by_request(shares, conversion.tokens) if requests > 1 else shares.sum(axis=0, keepdims=True)
+
+
+def _inputs(problem: Attention) -> tuple[Any, Any, Any]:
+    return problem.q, problem.keys.k, problem.keys.v
+
+
+def _descales(problem: Any) -> tuple[Any, Any, Any]:
+    return problem.descales.q, problem.descales.k, problem.descales.v
+
+
+def _holding(problem: Attention, inputs: list[Any]) -> Attention:
+    return replace(problem, q=inputs[0], keys=replace(problem.keys, k=inputs[1], v=inputs[2]))
+
+
+def _conversions(problem: Any) -> list[Conversion]:
+    tokens = problem.queries, problem.keys.segments, problem.keys.segments
+    return [
+        Conversion(x, jnp.dtype(jnp.bfloat16), descale, None if descale is None else own)
+        for x, descale, own in zip(_inputs(problem), _descales(problem), tokens, strict=True)
+    ]
+
+
+def _convert(run: Run, conversion: Conversion) -> Array:
+    return run("convert", (conversion,), conversion.result_type())

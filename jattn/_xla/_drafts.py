@@ -1,0 +1,71 @@
+"""Linear attention for draft tokens: verifying them on a pool that stays as it is, and replaying accepted ones."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jattn._indexing import put, take
+from jattn._xla._blocks import product
+from jattn._xla._linear import linear
+from jattn._xla._rows import live_mask
+from pallas_kernels.primitive import Target
+from pallas_kernels.recurrence import Recurrence, Sequence
+from pallas_kernels.segments import Segments, with_trusted_offsets
+from pallas_kernels.strided import bases, dense, rebased
+from pallas_kernels.trees import Tree, path_ends
+
+
+def verify(target: Target, problem: Recurrence, tree: Tree | None, snapshots: Any) -> tuple[Array, Any]:
+    out, pool = None if tree else linear(target, problem, None)[0], problem.initial
+    problem, tree = with_trusted_offsets(dense((replace(problem, initial=None), tree)))
+    sequence = problem.sequence(jnp.arange(problem.tokens.count), pool)
+    if out is None:
+        out = _on_trees(problem, tree, sequence, take(pool, sequence.source))
+    return out, None if snapshots is None else _snapshots(problem, sequence, take(pool, sequence.source), snapshots)
+
+
+def replay(target: Target, problem: Recurrence, accepted: Array, pool: Array) -> Array:
+    problem, accepted = with_trusted_offsets(dense((problem, accepted)))
+    tokens, k, v = problem.tokens, problem.k, problem.v
+    start, nodes = tokens.start(jnp.arange(tokens.count)), tokens.length(jnp.arange(tokens.count))
+    if accepted.ndim == 1:
+        tokens = replace(tokens, lengths=jnp.minimum(accepted, nodes))
+    else:
+        steps = accepted.shape[1]
+        lengths = path_ends(accepted, jnp.arange(steps), nodes[:, None], steps).min(axis=1)
+        k, v = (take(x, (start[:, None] + accepted).ravel()) for x in (k, v))
+        tokens = Segments(None, lengths, tokens.count, accepted.size)
+    return linear(target, replace(problem, q=k, k=k, v=v, tokens=tokens), pool)[1]
+
+
+def _on_trees(problem: Recurrence, tree: Tree, sequence: Sequence, states: Array) -> Array:
+    node, mask = jnp.arange(tree.size), live_mask(tree, problem.tokens)
+    rows, depth = jnp.where(node < sequence.length[:, None], sequence.start[:, None] + node, -1), mask.sum(axis=-1) - 1
+    q, k, v = (take(x, rows).astype(jnp.float32) for x in (problem.q, problem.k, problem.v))
+    q = q.reshape(*rows.shape, problem.heads, problem.group, -1)
+
+    def faded(distance: Array) -> Array:
+        """With last axes of heads and their groups."""
+        return jnp.exp(-problem.decay_of(jnp.arange(problem.heads)) * jnp.maximum(distance, 0)[..., None])[..., None]
+
+    scores = product("bthgd,bshd->btshg", q, k) * faded(depth[..., None] - depth[:, None])
+    out = product("btshg,bshe->bthge", jnp.where(mask[..., None, None], scores, 0.0), v)
+    out += product("bthgd,bhde->bthge", q, states) * faded(depth + 1)[..., None]
+    return put(jnp.zeros_like(problem.out_type()), rows, out.reshape(*rows.shape, -1, v.shape[-1]) * problem.scale[0])
+
+
+def _snapshots(problem: Recurrence, sequence: Sequence, states: Array, snapshots: Any) -> Any:
+    fade = jnp.exp(-problem.decay_of(jnp.arange(problem.heads)))[:, None, None]
+
+    def advance(token: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        live = token < sequence.length
+        k, v = (
+            take(x, jnp.where(live, sequence.start + token, -1)).astype(jnp.float32) for x in (problem.k, problem.v)
+        )
+        states = carry[0] * fade + k[..., None] * v[..., None, :]
+        index = jnp.where(live, sequence.snapshot, -1), jnp.full_like(sequence.slot, token)
+        return states, bases(put(rebased(snapshots, carry[1]), index, states))
+
+    return rebased(snapshots, lax.fori_loop(0, snapshots.shape[1], advance, (states, bases(snapshots)))[1])

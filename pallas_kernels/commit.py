@@ -1,0 +1,66 @@
+"""Moves the keys of an accepted path to the start of their tree, in place."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import indexed
+from pallas_kernels.aliases import Int, Ref
+from pallas_kernels.integers import clamp, unravel
+from pallas_kernels.keys import Contents, PagedKeys, Place
+from pallas_kernels.launch import block_index, launch
+from pallas_kernels.problem import MAX_ROWS
+from pallas_kernels.registers import Fragment
+from pallas_kernels.trees import path_length
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Paths:
+    """Both backends use it."""
+
+    accepted: Ref  # [requests, steps]
+    sizes: Ref  # of the trees: one for all, or one each
+
+    def nodes(self, request: Any) -> Array:
+        return clamp(self.sizes[request if self.sizes.shape[0] > 1 else request * 0], 0, MAX_ROWS)
+
+    def move(self, keys: PagedKeys, request: Int, step: Array, length: Array) -> tuple[Place, Place]:
+        """From where to where. A step with no source has no destination either."""
+        root = clamp(keys.lengths[request], 0, MAX_ROWS) - (nodes := self.nodes(request))
+        node = self.accepted[request, jnp.minimum(step, self.accepted.shape[1] - 1)]
+        moves = (step < length) & (step < nodes) & (node != step)
+        source = keys.find(request, jnp.where(moves, root + node, -1))
+        return source, keys.find(request, jnp.where(source[0] < keys.k.shape[0], root + step, -1))
+
+
+def commit(keys: PagedKeys, paths: Paths) -> Contents:
+    """A block has some columns of one head, and all steps: it reads them all before it writes one."""
+    (count, steps), widths = paths.accepted.shape, (keys.k.shape[-1], keys.v.shape[-1])
+    tile = Fragment.streaming(max(widths), run=8, max_columns=128 if steps <= 32 else 32, rows=steps)
+    grid = count, keys.heads, pl.cdiv(max(widths), tile.columns)
+
+    def body(inputs: tuple[PagedKeys, Paths], contents: Contents, _scratch: None) -> None:
+        request, head, strip = unravel(block_index(), grid)
+        length, column = path_length(inputs[1].accepted, request, inputs[1].nodes(request)), strip * tile.columns
+        keys, paths = indexed.with_vector_indexing((inputs[0].holding(contents), inputs[1]), tile.row_layout)
+        source, destination = (
+            keys.index(*place, head) for place in paths.move(keys, request, tile.row_numbers(), length)
+        )
+        scales = jax.tree.leaves(contents[2:])
+        rows = [indexed.load_rows(pages, source, tile, column) for pages in contents[:2]]
+        entries = [indexed.gather(ref, source, tile.row_layout) for ref in scales]
+        plgpu.commit_smem()  # every warp has read
+        for pages, values in zip(contents[:2], rows, strict=True):
+            indexed.store_rows(pages, destination, values, tile, column)
+        for ref, values in zip(scales, entries, strict=True):
+            pl.when(strip == 0)(
+                lambda ref=ref, values=values: indexed.scatter(ref, destination, values, tile.row_layout)
+            )
+
+    return launch("commit", body, (keys.emptied(), paths), keys.contents, blocks=count * grid[1] * grid[2])

@@ -1,0 +1,56 @@
+"""Converts rows to or from fp8."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from pallas_kernels import indexed
+from pallas_kernels.aliases import Ref
+from pallas_kernels.integers import split
+from pallas_kernels.launch import block_index, launch
+from pallas_kernels.quantised import FP8, descale_of, saturate
+from pallas_kernels.registers import F32, Fragment
+from pallas_kernels.segments import Segments
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Conversion:
+    """x [rows, heads, dim] times its descale, or over it. Both backends use it."""
+
+    x: Ref
+    dtype: Any = field(metadata={"static": True})
+    descale: Ref | None = None
+    tokens: Segments | None = None
+    divides: bool = field(default=False, metadata={"static": True})
+
+    def result_type(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.x.shape, self.dtype)
+
+    def factor(self, row: Array, head: Array) -> Any:
+        if self.tokens is None:
+            return 1.0
+        descale = descale_of(self.descale, self.tokens.owner(row), head, self.x.shape[1])
+        return jnp.where(descale == 0, 0.0, 1 / descale) if self.divides else descale
+
+    def apply(self, values: Array, factor: Any) -> Array:
+        values = values.astype(F32) * factor
+        return (saturate(values, FP8) if self.dtype == FP8 else values).astype(self.dtype)
+
+
+def convert(conversion: Conversion) -> Array:
+    rows, heads, dim = conversion.x.shape
+    tile = Fragment.streaming(dim, run=8, max_columns=256, rows=64)
+
+    def body(conversion: Conversion, result: Ref, _scratch: None) -> None:
+        index = split(tile.row_numbers() + block_index() * tile.rows, heads)
+        factor = tile.per_row(indexed.with_vector_indexing(conversion, tile.row_layout).factor(*index))
+        for column in range(0, dim, tile.columns):
+            values = conversion.apply(indexed.load_rows(conversion.x, index, tile, column), factor)
+            indexed.store_rows(result, index, values, tile, column)
+
+    return launch("convert", body, conversion, conversion.result_type(), blocks=pl.cdiv(rows * heads, tile.rows))

@@ -1,0 +1,81 @@
+"""One block's work in a decode: a few queries of one KV head, on one part of the keys."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import indexed, tiles
+from pallas_kernels.aliases import Ref
+from pallas_kernels.key_stream import KeyStream, allocate_rings
+from pallas_kernels.problem import Attention
+from pallas_kernels.registers import Fragment
+from pallas_kernels.ring import Ring
+from pallas_kernels.softmax import ROW_LAYOUT, QueryRows, Running
+from pallas_kernels.tiles import PANEL, ROWS, Tiles, tile_bytes
+
+
+class Part(NamedTuple):
+    problem: Attention
+    rows: QueryRows
+    head: Array  # of K and V
+    stream: KeyStream
+    locate: Callable[[Array, Any], tuple[Array, Array, Array]]
+    """From row numbers and their layout, to rows of q, heads, and rows of the results. A row with no query has -1."""
+    takes_sinks: Array | bool
+    results: tuple[Ref, Ref]
+
+    def start(self) -> None:
+        stream = self.stream
+        steps = jnp.minimum(stream.k.stages, stream.tiles.total)
+        pl.loop(0, steps)(lambda i: stream.fill(i, stream.loads(self.problem.keys, self.head, i)))
+
+    def scan[Carry](self, step: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
+        """Memory is the limit, so one warpgroup both fetches and computes."""
+        stream, stages, steps = self.stream, self.stream.k.stages, self.stream.tiles.total
+
+        def advance(i: Array, carry: Carry) -> Carry:
+            ahead = stream.loads(self.problem.keys, self.head, jnp.minimum(i + stages, steps - 1))
+            carry = step(i, carry)
+            plgpu.commit_smem()  # every warp has finished with the slots before they are refilled
+            pl.when(i + stages < steps)(lambda: stream.fill(i + stages, ahead))
+            return carry
+
+        return lax.fori_loop(0, steps, advance, carry)
+
+
+class WideKeys:
+    """Attends to 16-bit keys, with 64 queries on the rows of a warpgroup's products."""
+
+    height, keys, blocks_per_multiprocessor = ROWS, 64, 2
+
+    @classmethod
+    def allocate(cls, problem: Attention) -> tuple[Ring, Ring, Any]:
+        key_dim = problem.q.shape[-1]
+        room = tiles.SHARED_BYTES // cls.blocks_per_multiprocessor - tile_bytes(ROWS, key_dim)
+        stages = min(4, max(2, room // sum(tile_bytes(cls.keys, dim) for dim in problem.keys.dims)))
+        return *allocate_rings(problem.keys, cls.keys, stages), Tiles.allocate(1, ROWS, key_dim, problem.q.dtype)
+
+    @staticmethod
+    def attend(part: Part, queries: Tiles) -> None:
+        rows, stream = part.rows, part.stream
+        output, slopes = Fragment(ROWS, stream.v.tiles.panels * PANEL), rows.slopes()
+
+        def step(i: Array, carry: tuple[Running, Array]) -> tuple[Running, Array]:
+            products = tiles.row_products(queries, 0, stream.k.tiles, stream.keys(i))
+            running, weights, rescale = rows.absorb(carry[0], products, stream.tiles.first_key(i), slopes)
+            out = carry[1] * output.per_row(rescale)
+            return running, tiles.add_weighted_rows(
+                out, weights.astype(queries.dtype), stream.v.tiles, stream.values(i)
+            )
+
+        part.start()
+        query_row, head, result_row = part.locate(rows.numbers(), ROW_LAYOUT)
+        queries.write(0, indexed.load_rows(part.problem.q, (query_row, head), Fragment(ROWS, queries.panels * PANEL)))
+        plgpu.commit_smem()  # the tensor cores see the queries
+        out, lse, _ = rows.finish(*part.scan(step, (Running.empty(), output.full(0.0))), takes_sinks=part.takes_sinks)
+        indexed.store_rows(part.results[0], (result_row, head), out, output)
+        indexed.scatter(part.results[1], (result_row, head), lse, ROW_LAYOUT)

@@ -1,0 +1,255 @@
+"""Tiles of a quantised cache in shared memory, which widen on their way into registers.
+
+Every stored value is exact in float16. A thread's 32-bit word holds 4 or 8 neighbouring channels, so q and the
+output use layouts with runs that long. Loaded transposed as 16-bit words, a word of V holds the same channels of two
+tokens, which is the pair that a product needs: V is stored like K, and costs no more to read.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+
+from pallas_kernels import jax_private
+from pallas_kernels.aliases import Int, Ref
+from pallas_kernels.intrinsics import as_fragment
+from pallas_kernels.quantised import FP8, INT4_PAIRS, INT8, per_element, stored_values
+from pallas_kernels.registers import F32, LANES, WARP_ROWS, WARPS, Fragment
+from pallas_kernels.tiles import PANEL, ROWS, Tiles
+
+KEYS = WARPS * LANES
+"""In a tile that `products` takes. Warp w has the keys from w * LANES."""
+
+PAIRS = Fragment(ROWS, LANES)
+"""Each warp's 16 queries, by its own keys."""
+
+_CHUNK = 16  # bytes, which a swizzle moves together
+_SCALAR = plgpu.Layout.WG_SPLAT(())
+
+# For each value in 16 bits of a word: a shift, its mask, and the float16 whose mantissa takes it, with its sign bit set.
+_FIELDS = {
+    INT8: [(0, 0x00FF, 0x6480), (8, 0x00FF, 0x6480)],
+    INT4_PAIRS: [(0, 0x000F, 0x6408), (0, 0x00F0, 0x5480), (8, 0x000F, 0x6408), (8, 0x00F0, 0x5480)],
+}
+
+
+def _panel_bytes(width: int, run: int) -> int:
+    """TMA writes shared memory only at multiples of 128 bytes."""
+    return 64 if width <= 64 and run % 2 == 0 else 128
+
+
+def narrow_bytes(rows: int, width: int, run: int) -> int:
+    return rows * (width + -width % _panel_bytes(width, run))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class NarrowTiles(Tiles):
+    """Its views are the one that TMA fills, the plain bytes, and room for float32 values once the tiles are spent."""
+
+    @classmethod
+    def for_pages(cls, count: int, rows: int, pages: Ref, run: int, spare: tuple[int, int] = (1, 1)) -> "NarrowTiles":
+        """A copy brings `run` rows."""
+        columns = _panel_bytes(pages.shape[-1], run)
+        panels, floats = pl.cdiv(pages.shape[-1], columns), plgpu.SMEM(spare, F32)
+        if jax_private.interpreting():
+            views = plgpu.SMEM((count, rows, panels * columns), pages.dtype), None, floats
+            return cls(views, rows, panels, rows, columns)
+        swizzle = plgpu.SwizzleTransform(columns)  # type: ignore[abstract]
+        copied = plgpu.SMEM((count, 1, panels, rows, columns), pages.dtype, transforms=(swizzle,))
+        plain = plgpu.SMEM((count * panels * rows * columns,), jnp.int8)
+        return cls(plgpu.RefUnion(copied, plain, floats), rows, panels, rows, columns)
+
+    @property
+    def dtype(self) -> Any:
+        return self.views[0].dtype
+
+    @property
+    def spare(self) -> Ref:
+        return self.views[2]
+
+    def fragment(self, columns: int) -> Fragment:
+        """The layout of 64 rows of channels."""
+        wide_runs = self.dtype == INT4_PAIRS
+        return Fragment(ROWS, columns, plgpu.Layout.WGMMA_UPCAST_4X if wide_runs else plgpu.Layout.WGMMA_8BIT)
+
+    def widened(self, slot: Int, band: Int, panel: int) -> Array:
+        """The stored values of 64 rows and 64 channels, in float32."""
+        tile, chunks = self.fragment(PANEL), PANEL // (_CHUNK * per_element(self.dtype))
+        if jax_private.interpreting():
+            return stored_values(self.views[0][slot, pl.ds(band * ROWS, ROWS)])[:, panel * PANEL : (panel + 1) * PANEL]
+
+        def widen(place: "_Place", band: ir.Value) -> list[list[Any]]:
+            warp, lane = _divmod(place.thread, LANES)
+            second, row = _divmod(lane, WARP_ROWS)
+            row = arith.addi(arith.addi(_times(band, ROWS), _times(warp, WARP_ROWS)), row)
+            firsts = range(panel * chunks, (panel + 1) * chunks, 2)
+            return [_floats(word, self.dtype) for first in firsts for word in place.words(row, first, second)]
+
+        return self._inline(widen, slot, tile, (jnp.asarray(band, jnp.int32), _SCALAR))
+
+    def products(self, slot: Int, queries: Array) -> Array:
+        """Each warp's float16 queries times its own keys."""
+        if jax_private.interpreting():
+            keys = self._by_warp(slot, queries.shape[1])
+            return (queries.astype(F32).reshape(WARPS, WARP_ROWS, -1) @ keys.mT).reshape(PAIRS.shape)
+
+        def multiply(place: "_Place", queries: Any) -> list[list[Any]]:
+            sums = [[mgpu.c(0.0, ir.F32Type.get())] * 4 for _ in range(LANES // 8)]
+            for chunk, halves in enumerate(queries.registers.reshape(-1, 2)):
+                for strip, word in enumerate(place.words(place.thread, chunk)):
+                    positions, pairs = _pairs(word, self.dtype, crossed=False)
+                    for i in range(0, len(pairs), 2):
+                        left = [_word(half, positions[i + j]) for j in range(2) for half in halves]
+                        sums[strip] = _mma(sums[strip], left, pairs[i : i + 2])
+            return [half for strip in sums for half in (strip[:2], strip[2:])]
+
+        return self._inline(multiply, slot, PAIRS, (queries, self.fragment(0).layout))
+
+    def add_weighted(self, slot: Int, total: Array, weights: Array) -> Array:
+        """Returns `total` plus each warp's float16 weights times its own values."""
+        tile = self.fragment(total.shape[1])
+        if jax_private.interpreting():
+            values = self._by_warp(slot, tile.columns)
+            return total + (weights.astype(F32).reshape(WARPS, WARP_ROWS, -1) @ values).reshape(tile.shape)
+
+        def multiply(place: "_Place", total: Any, weights: Any) -> list[list[Any]]:
+            left, runs = [_word(x, (0, 1)) for x in weights.registers.flat], []
+            for chunk, halves in enumerate(total.registers.reshape(-1, 2)):
+                sums = [[vector.extract(x, [], [i]) for i in range(total.layout.vector_length)] for x in halves]
+                unpacked = [
+                    _pairs(word, self.dtype, crossed=True) for word in place.words(place.thread, chunk, None, True)
+                ]
+                for step in range(LANES // 16):
+                    (positions, early), (_, late) = unpacked[2 * step : 2 * step + 2]
+                    for (i, j), *right in zip(positions, early, late, strict=True):
+                        old = [sums[0][i], sums[0][j], sums[1][i], sums[1][j]]
+                        sums[0][i], sums[0][j], sums[1][i], sums[1][j] = _mma(old, left[4 * step : 4 * step + 4], right)
+                runs += sums
+            return runs
+
+        return self._inline(multiply, slot, tile, (total, tile.layout), (weights, PAIRS.layout))
+
+    def keep_rows(self, slot: Int, first: Int, end: Int) -> None:
+        """Each warp zeroes its own rows outside [first, end). Only fp8 can hold NaN."""
+        if self.dtype != FP8:
+            return
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[_SCALAR] * 3))
+        def zero(_: Any, memory: ir.Value, *scalars: Any) -> None:
+            slot, first, end = (x.registers.item() for x in scalars)
+            place, less = _Place(self, memory, slot), arith.CmpIPredicate.slt
+            with mgpu.when(arith.cmpi(arith.CmpIPredicate.sge, place.thread, end)):
+                place.zero_row()
+            with mgpu.when(arith.cmpi(less, place.thread, first)):
+                place.zero_row()
+            mgpu.utils.warp_barrier()  # the other lanes see the zeros
+
+        @pl.when((first > 0) | (end < self.rows))
+        def _() -> None:
+            if jax_private.interpreting():
+                row = jnp.arange(self.rows)[:, None]
+                self.views[0][slot] = jnp.where((row >= first) & (row < end), self.views[0][slot], 0)
+            else:
+                zero(self.views[1], slot, first, end)
+
+    def _copied(self, slot: Int, row: Int, size: int, panel: Int) -> Ref:
+        if jax_private.interpreting():
+            return self.views[0].at[slot, pl.ds(row, size), pl.ds(panel * self.columns, self.columns)]
+        return self.views[0].at[slot, 0, panel, pl.ds(row, size)]
+
+    def _by_warp(self, slot: Int, channels: int) -> Array:
+        return stored_values(self.views[0][slot])[:, :channels].reshape(WARPS, LANES, channels)
+
+    def _inline(self, make: Callable[..., list[list[Any]]], slot: Int, tile: Fragment, *operands: Any) -> Array:
+        """`make` returns the runs of a thread's float32 results: strip by strip, the upper row first."""
+        layouts, result = [layout for _, layout in operands], plgpu.ShapeDtypeStruct(tile.shape, F32, tile.layout)
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _SCALAR, *layouts), return_type=result)
+        def run(_: Any, memory: ir.Value, slot: Any, *arrays: Any) -> Any:
+            arrays = tuple(x if x.shape else x.registers.item() for x in arrays)
+            return as_fragment(make(_Place(self, memory, slot.registers.item()), *arrays), tile)
+
+        return run(self.views[1], jnp.asarray(slot, jnp.int32), *(x for x, _ in operands))
+
+
+class _Place:
+    """Addresses in one slot."""
+
+    def __init__(self, tiles: NarrowTiles, memory: ir.Value, slot: ir.Value) -> None:
+        self.tiles, self.thread = tiles, _divmod(mgpu.utils.thread_idx(), WARPS * LANES)[1]
+        start = llvm.ptrtoint(slot.type, mgpu.utils.memref_ptr(memory))
+        self.start = arith.addi(start, _times(slot, tiles.panels * tiles.rows * tiles.columns))
+
+    def words(self, row: ir.Value, chunk: int, second: ir.Value | None = None, transposed: bool = False) -> list[Any]:
+        """Loads four squares of 8 rows by 16 bytes. Each lane names one row, in `chunk` or the `second` of a pair."""
+        columns, (panel, chunk) = self.tiles.columns, divmod(chunk, self.tiles.columns // _CHUNK)
+        turn = _divmod(_divmod(row, 128 // columns)[0], columns // _CHUNK)[1]
+        turn = arith.xori(turn if second is None else arith.xori(turn, second), mgpu.c(chunk, row.type))
+        address = arith.addi(self.start, arith.addi(_times(row, columns), _times(turn, _CHUNK)))
+        form, offset = ".trans" * transposed, panel * self.tiles.rows * columns
+        ptx = f"ldmatrix.sync.aligned.m8n8.x4{form}.shared.b16 {{$0, $1, $2, $3}}, [$4 + {offset}];"
+        return _ptx(ptx, [row.type] * 4, [address], "=r,=r,=r,=r,r,~{memory}")
+
+    def zero_row(self) -> None:
+        tiles = self.tiles
+        address = arith.addi(self.start, _times(self.thread, tiles.columns))
+        for panel, column in np.ndindex(tiles.panels, tiles.columns // _CHUNK):
+            ptx = f"st.shared.v4.b32 [$0 + {panel * tiles.rows * tiles.columns + column * _CHUNK}], {{0, 0, 0, 0}};"
+            llvm.inline_asm(ir.Type.parse("!llvm.void"), [address], ptx, "r,~{memory}", has_side_effects=True)
+
+
+def _pairs(word: ir.Value, dtype: Any, *, crossed: bool) -> tuple[list[tuple[int, int]], list[Any]]:
+    """Returns a word's values as pairs of float16, after their positions. A `crossed` pair has one from each half."""
+    if dtype == FP8:
+        order = "prmt.b32 word, $2, 0, 0x3120;" if crossed else "mov.b32 word, $2;"
+        convert = "mov.b32 {low, high}, word; cvt.rn.f16x2.e4m3x2 $0, low; cvt.rn.f16x2.e4m3x2 $1, high;"
+        ptx = f"{{ .reg .b32 word; .reg .b16 low, high; {order} {convert} }}"
+        return [(0, 2), (1, 3)] if crossed else [(0, 1), (2, 3)], _ptx(ptx, [word.type] * 2, [word], "=r,=r,r")
+    fields, pairs = _FIELDS[dtype], []
+    for shift, mask, base in fields:
+        embed = f"mov.b32 base, {base * 0x10001}; lop3.b32 sum, $1, {mask * 0x10001}, base, (0xf0 & 0xcc) ^ 0xaa;"
+        ptx, shifted = f"{{ .reg .b32 base, sum; {embed} sub.f16x2 $0, sum, base; }}", _divmod(word, 1 << shift)[0]
+        pairs += _ptx(ptx, [word.type], [shifted], "=r,r")
+    return [(i, i + len(fields)) for i in range(len(fields))], pairs
+
+
+def _floats(word: ir.Value, dtype: Any) -> list[Any]:
+    values = {}
+    for positions, pair in zip(*_pairs(word, dtype, crossed=False), strict=True):
+        halves = llvm.bitcast(ir.VectorType.get((2,), ir.F16Type.get()), pair)
+        values |= {at: arith.extf(ir.F32Type.get(), vector.extract(halves, [], [i])) for i, at in enumerate(positions)}
+    return [values[position] for position in sorted(values)]
+
+
+def _word(run: ir.Value, positions: Sequence[int]) -> ir.Value:
+    return llvm.bitcast(ir.IntegerType.get_signless(32), vector.shuffle(run, run, list(positions)))
+
+
+def _mma(sums: list[Any], left: list[Any], right: list[Any]) -> list[Any]:
+    operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
+    ptx = f"mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {operands};"
+    return _ptx(ptx, [sums[0].type] * 4, [*left, *right, *sums], "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", ordered=True)
+
+
+def _ptx(ptx: str, types: list[Any], operands: list[Any], constraints: str, ordered: bool = False) -> list[Any]:
+    result = llvm.StructType.get_literal(types) if len(types) > 1 else types[0]
+    made: Any = llvm.inline_asm(result, operands, ptx, constraints, has_side_effects=ordered or "memory" in constraints)
+    return [llvm.extractvalue(kind, made, [i]) for i, kind in enumerate(types)] if len(types) > 1 else [made]
+
+
+def _times(x: ir.Value, factor: int) -> ir.Value:
+    return arith.muli(x, mgpu.c(factor, x.type))
+
+
+def _divmod(x: ir.Value, divisor: int) -> tuple[ir.Value, ir.Value]:
+    return arith.divui(x, mgpu.c(divisor, x.type)), arith.remui(x, mgpu.c(divisor, x.type))
