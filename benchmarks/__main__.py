@@ -15,7 +15,8 @@ import numpy as np
 
 from benchmarks import timing
 from benchmarks.peers import PEERS, Call
-from benchmarks.workloads import WORKLOADS, Inputs, Workload
+from benchmarks.suite import BASELINES, WORKLOADS, Workload
+from benchmarks.workloads import Inputs
 
 _MOST_ERROR = 1e-2  # relative, in the 2-norm; right bfloat16 results have a third of that or less
 
@@ -77,7 +78,7 @@ def describe(name: str, result: dict[str, Any]) -> str:
         for peer, one in result["peers"].items()
     ]
     return (
-        f"{name:<11}{result['microseconds']:>7.1f}{result['rate']:>7.0f} {result['unit']:<8}"
+        f"{name:<14}{result['microseconds']:>7.1f}{result['rate']:>7.0f} {result['unit']:<8}"
         f"{result['share_of_ceiling']:>7.0%}{result['temporary_share']:>8.1%}{result['compile_seconds']:>8.1f} s  "
     ) + ", ".join(peers)
 
@@ -106,7 +107,7 @@ def main() -> None:
             device.device_kind, jax.__version__, *ceilings
         )
     )
-    print("workload        µs   rate         ceiling scratch   compile  peer µs (peer's time / ours)")
+    print("workload           µs   rate         ceiling scratch   compile  peer µs (peer's time / ours)")
     for name in options.workloads or WORKLOADS:
         workload = WORKLOADS[name]
         inputs = workload.inputs()
@@ -122,6 +123,10 @@ def main() -> None:
         if {f"{name}b", f"{name}b/det"} <= set(results):
             forward, fast, slow = (results[name + suffix]["microseconds"] for suffix in ("", "b", "b/det"))
             print(f"{name}'s deterministic backward pass takes {(slow - forward) / (fast - forward):.2f} times as long")
+    for name, baseline in BASELINES.items():
+        if {name, baseline} <= set(results):
+            ratio = results[baseline]["microseconds"] / results[name]["microseconds"]
+            print(f"{name} runs at {ratio:.2f} times the speed of {baseline}")
     print(f"Saved in {options.output}, with the reason for each peer that is missing or failed")
 
 

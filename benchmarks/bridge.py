@@ -18,7 +18,8 @@ import torch
 
 import torch_bridge
 from benchmarks import timing
-from benchmarks.workloads import WORKLOADS, Softmax, Training
+from benchmarks.suite import WORKLOADS
+from benchmarks.workloads import Softmax, Training
 
 type Call = Callable[[], Any]
 

@@ -12,7 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.workloads import Inputs, Linear, Merge, Softmax, Training, Workload, with_gradients
+from benchmarks.serving import Drafts
+from benchmarks.suite import Workload
+from benchmarks.workloads import Inputs, Linear, Merge, Softmax, Training, with_gradients
 
 type Call = Callable[[], Any]
 type Peer = Callable[[Workload, Inputs], Call | None]
@@ -92,7 +94,7 @@ def fa3(workload: Workload, inputs: Inputs) -> Call | None:
 
 
 def flashinfer(workload: Workload, inputs: Inputs) -> Call | None:
-    if isinstance(workload, Linear | Training):
+    if not isinstance(workload, Softmax | Merge):
         return None
     import flashinfer as library
     import torch
@@ -155,15 +157,18 @@ def fla(workload: Workload, inputs: Inputs) -> Call | None:
 
 
 def sglang(workload: Workload, inputs: Inputs) -> Call | None:
-    """Needs SGLang's seg_la.py on the module path."""
+    """Needs SGLang's seg_la.py on the module path. On drafts it writes snapshots, and is not timed on a commit."""
+    drafts = isinstance(workload, Drafts) and not workload.tree
+    workload = workload.base if isinstance(workload, Drafts) and drafts else workload
     if not isinstance(workload, Linear):
         return None
     import seg_la
 
     q, k, v = _tensors(*(x.reshape(-1, workload.heads, workload.dim) for x in inputs[:3]))
-    decay, pool, slots, offsets = _tensors(*inputs[3:])
+    decay, pool, slots, offsets = _tensors(*inputs[3:7])
     meta = seg_la.SegLaMeta(workload.batch, workload.length, offsets, slots, offsets.diff(), slots * 0 + 1)
-    return functools.partial(seg_la.seg_la_fwd, q, k, v, pool, decay, meta)
+    snapshots = (pool.new_empty(workload.batch, workload.length, *pool.shape[1:]), slots) if drafts else ()
+    return functools.partial(seg_la.seg_la_fwd, q, k, v, pool, decay, meta, *snapshots)
 
 
 PEERS: dict[str, Peer] = {

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ type Samples = list[tuple[Any, Any]]
 _FLOPS_PER_BYTE = 200  # roughly where a Hopper's limit turns from memory to arithmetic
 
 
-def _normals(*shapes: tuple[int, ...], dtype: Any = jnp.bfloat16) -> list[Array]:
+def normals(*shapes: tuple[int, ...], dtype: Any = jnp.bfloat16) -> list[Array]:
     return [jax.random.normal(jax.random.key(i, impl="rbg"), shape, dtype) for i, shape in enumerate(shapes)]
 
 
@@ -70,7 +70,7 @@ class Softmax:
             table[np.arange(counts.max()) < counts[:, None]] = np.random.default_rng(0).permutation(counts.sum())
             keys, indices = (int(counts.sum()), self.page_size), [*indices, table, np.array(self.kv_lens)]
         shapes = (*tokens, self.heads, self.dim), *[(*keys, self.kv_heads, self.dim)] * 2
-        return *_normals(*shapes), *(jnp.asarray(x, jnp.int32) for x in indices)
+        return *normals(*shapes), *(jnp.asarray(x, jnp.int32) for x in indices)
 
     def call(self, q: Array, k: Array, v: Array, offsets: Array, *pages: Array) -> Any:
         options: dict[str, Any] = {"causal": self.causal, "deterministic": self.deterministic, "backend": "mosaic"}
@@ -115,7 +115,7 @@ class Merge:
         return (parts + 1) * tokens * heads * (2 * dim + 4)
 
     def inputs(self) -> Inputs:
-        return *_normals(self.shape), *_normals(self.shape[:-1], dtype=jnp.float32)
+        return *normals(self.shape), *normals(self.shape[:-1], dtype=jnp.float32)
 
     def call(self, outs: Array, lses: Array) -> Any:
         return jattn.merge_states(outs, lses, backend="mosaic")
@@ -147,9 +147,9 @@ class Linear:
         """q, k, v, decay, states, slots and offsets."""
         tokens = (self.batch * self.length,) if self.packed else (self.batch, self.length)
         decay = 2.0 ** (-8.0 * jnp.arange(1, self.heads + 1) / self.heads)
-        states = _normals((self.batch, self.heads, self.dim, self.dim), dtype=jnp.float32)
+        states = normals((self.batch, self.heads, self.dim, self.dim), dtype=jnp.float32)
         slots, offsets = jnp.arange(self.batch), jnp.arange(self.batch + 1) * self.length
-        return *_normals(*[(*tokens, self.heads, self.dim)] * 3), decay, *states, slots, offsets
+        return *normals(*[(*tokens, self.heads, self.dim)] * 3), decay, *states, slots, offsets
 
     def call(self, q: Array, k: Array, v: Array, decay: Array, states: Array, slots: Array, offsets: Array) -> Any:
         options: dict[str, Any] = {"cu_seqlens": offsets if self.packed else None, "backend": "mosaic"}
@@ -214,38 +214,3 @@ def with_gradients(function: Callable[..., Any], positions: tuple[int, ...], *in
 
     out, pull_back = jax.vjp(output, *(inputs[i] for i in positions))
     return out, *pull_back(inputs[-1].reshape(out.shape))
-
-
-type Workload = Softmax | Merge | Linear | Training
-
-_UNEVEN = 8192, 4096, 2048, 1024, 512, 256, 128, 77, 33, 18
-
-_FLASH = {
-    "F1": Softmax((4096,) * 4, (4096,) * 4),
-    "F2": Softmax((8192,) * 2, (8192,) * 2, heads=16, kv_heads=16, causal=False),
-    "F3": Softmax((1024,) * 16, (1024,) * 16, kv_heads=32, dim=64),
-    "F4": Softmax(_UNEVEN, _UNEVEN),
-}
-
-WORKLOADS: dict[str, Workload] = {
-    **_FLASH,
-    **{f"{name}b": Training(forward) for name, forward in _FLASH.items()},
-    **{f"{name}b/det": Training(replace(forward, deterministic=True)) for name, forward in _FLASH.items()},
-    "F5b": Training(Softmax((4096,), (4096,), kv_heads=1)),
-    "P1/16": Softmax((1,) * 64, (4096,) * 64, 16),
-    "P1/64": Softmax((1,) * 64, (4096,) * 64, 64),
-    "P2": Softmax((1,), (131072,), 64),
-    "P3": Softmax((1,) * 256, (1024,) * 256, 16),
-    "P3/uneven": Softmax((1,) * 129, (1024,) * 128 + (131072,), 16),
-    "P5": Softmax((1024,) * 4, (8192,) * 4, 64),
-    "P5/8": Softmax((1024,) * 4, (8192,) * 4, 8),
-    "P6": Softmax((1024,) * 2 + (1,) * 62, (4096,) * 64, 64),
-    "P6/prompts": Softmax((1024,) * 2, (4096,) * 2, 64),
-    "P6/decodes": Softmax((1,) * 62, (4096,) * 62, 64),
-    "G1": Merge((8, 4096, 32, 128)),
-    "L1": Linear(8, 4096, 32),
-    "L1b": Training(Linear(8, 4096, 32)),
-    "L2": Linear(1, 32768, 16),
-    "L3": Linear(256, 1, 32),
-    "L3/packed": Linear(256, 1, 32, packed=True),
-}

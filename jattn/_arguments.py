@@ -131,7 +131,7 @@ def mask(value: Values | None, shape: tuple[int, ...]) -> Any:
     return (
         None
         if value is None
-        else _zeros_and_ones("mask", _broadcastable("mask", value, shape), ": pass an additive mask as bias")
+        else zeros_and_ones("mask", _broadcastable("mask", value, shape), ": pass an additive mask as bias")
     )
 
 
@@ -149,7 +149,7 @@ def tree(value: Values | None, tokens: Segments, *, continues: bool) -> Tree | N
     earlier = 0 if tokens.is_packed or not tokens.count else nodes - tokens.longest
     if earlier < 0 or (earlier and not continues):
         raise ValueError(f"tree_mask must have a node for each of a request's {tokens.longest} tokens, got {nodes}")
-    return Tree(_zeros_and_ones("tree_mask", array, ""), earlier)
+    return Tree(zeros_and_ones("tree_mask", array), earlier)
 
 
 def paths(value: Values, count: int, *, counts: bool = False) -> Any:
@@ -171,10 +171,7 @@ def output(
         if names := [name for name, value in given.items() if value is not None]:
             raise ValueError(f"{names[0]} needs an out_dtype of int8 or float8_e4m3fn, got {dtype}")
         return dtype, None
-    by_head = (
-        None if given[name] is None else floats(name, given[name], (1, *shape)[-2:])
-        for name in ("out_shift", "out_smooth")
-    )
+    by_head = (None if x is None else floats(name, x, (1, *shape)[-2:]) for name, x in list(given.items())[1:])
     return dtype, Epilogue(scalar("out_scale", 1.0 if scale is None else scale, positive=True), *by_head)
 
 
@@ -187,7 +184,7 @@ def descale(name: str, value: Values | None, count: int, *heads: int) -> Any:
     return array if array.ndim == 2 else array[None]
 
 
-def _zeros_and_ones(name: str, array: Any, advice: str) -> Any:
+def zeros_and_ones(name: str, array: Any, advice: str = "") -> Any:
     """Kept in its own type if kernels can read that, since a converted copy could be large."""
     known = None if array.dtype == bool else _known(array, read_back=False)
     if known is not None and (bad := known[(known != 0) & (known != 1)]).size:

@@ -28,7 +28,7 @@ _open_blocks: list[list[str]] = []
 
 @contextlib.contextmanager
 def checking() -> Iterator[None]:
-    """Checks the offsets, lengths, pages, slots, trees, positions, scales and decays of every jattn call made inside the block.
+    """Checks the indices, trees, scales and decays of every jattn call made inside the block.
 
     A call on concrete values raises `ValueError` before it runs. Under `jax.jit` the program runs to its
     end, so that a donated cache comes back, and the error is raised on leaving the block.

@@ -105,7 +105,7 @@ def commit_snapshots(
     snapshot_rows: Values | None = None,
     backend: BackendName | None = None,
 ) -> Array:
-    """Returns the pool, where request b's slot holds its snapshot after `accepted[b]` tokens. With 0 it is unchanged."""
+    """Returns the pool, where request b's slot holds its snapshot after `accepted[b]` tokens, unless that is 0."""
     _backend.require_known(backend)
     pool = _linear.float32("pool", pool, ("slots", "heads", "dim", "value dim"))
     snapshots = _linear.float32("snapshots", snapshots, ("rows", "steps", *pool.shape[1:]))
@@ -145,7 +145,8 @@ def _verify(problem: Recurrence, tree: Tree | None, snapshots: Any, backend: Bac
         )
 
     shape, empty = (*problem.q.shape[:-1], problem.v.shape[-1]), snapshots is not None and not snapshots.size
-    if 0 in (problem.tokens.rows, problem.tokens.count, jnp.size(problem.initial)):
+    pool: Any = problem.initial
+    if 0 in (problem.tokens.rows, problem.tokens.count, pool.size):
         return jnp.zeros(shape, problem.q.dtype), snapshots
     out, made = _autodiff.without_gradient(
         "verify_linear_attention", (_flattened(problem), tree, None if empty else snapshots), run

@@ -59,7 +59,7 @@ def merge_states(
     output = arguments.output(dtype if out_dtype is None else out_dtype, out_scale, out_shift, out_smooth, shape)
     if shape[-1] == 0:
         raise ValueError(f"outs must have a positive last dim, got parts of shape {list(shape)}")
-    return _merge(Parts(*checked, *output), shape, backend)
+    return _merge(Parts(checked[0], checked[1], *output), shape, backend)
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "backend"))

@@ -26,7 +26,7 @@ class NewTokens:
     k: Ref
     v: Ref
     tokens: Segments
-    q: Ref | None = None
+    q: Ref = None  # with a rotation
     rotation: Rotation | None = None
 
 
@@ -67,7 +67,7 @@ def extract(keys: PagedKeys, tokens: Segments) -> tuple[tuple[Array, Array], tup
     tile, blocks = _tiling(keys, tokens)
 
     def body(inputs: tuple[PagedKeys, Segments], outputs: Any, _scratch: None) -> None:
-        index, place = _rows(inputs[0].holding((*outputs[0], None, None)), inputs[1], tile)
+        index, place = _rows(inputs[0].holding((outputs[0][0], outputs[0][1], None, None)), inputs[1], tile)
         for pages, rows in zip(*outputs, strict=True):
             indexed.store_rows(rows, index, indexed.load_rows(pages, place, tile), tile)
             indexed.store_rows(pages, place, tile.full(0.0), tile)

@@ -58,9 +58,10 @@ def commit(keys: PagedKeys, paths: Paths) -> Contents:
         plgpu.commit_smem()  # every warp has read
         for pages, values in zip(contents[:2], rows, strict=True):
             indexed.store_rows(pages, destination, values, tile, column)
-        for ref, values in zip(scales, entries, strict=True):
-            pl.when(strip == 0)(
-                lambda ref=ref, values=values: indexed.scatter(ref, destination, values, tile.row_layout)
-            )
+
+        @pl.when(strip == 0)
+        def _() -> None:
+            for ref, values in zip(scales, entries, strict=True):
+                indexed.scatter(ref, destination, values, tile.row_layout)
 
     return launch("commit", body, (keys.emptied(), paths), keys.contents, blocks=count * grid[1] * grid[2])

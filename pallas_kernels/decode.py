@@ -109,7 +109,7 @@ def decode(problem: Attention, splitting: Splitting, plan: Plan) -> Partials:
                 result = plan.first_row[request.index] + part * request.length + token
                 return jnp.where(live, request.start + token, -1), head, jnp.where(live, result, -1)
 
-            stream = KeyStream(*shared[:2], request, tiles, first_step)
+            stream = KeyStream(shared[0], shared[1], request, tiles, first_step)
             work, exists = (
                 Part(problem, rows, kv_head, stream, locate, part == 0, partials),
                 rows.first_token < request.length,
@@ -159,7 +159,7 @@ def decode_prefix(problem: Attention, splitting: Splitting, plan: Plan, partials
         # In a packed batch, most tiles of rows may belong to prompts.
         @pl.when((part < parts) & (_holds_decodes(problem, splitting, rows) if packed else True))
         def _() -> None:
-            stream = KeyStream(*shared[:2], everyone, tiles.part(part, zero + splitting.shared))
+            stream = KeyStream(shared[0], shared[1], everyone, tiles.part(part, zero + splitting.shared))
             _method(problem).attend(Part(problem, rows, kv_head, stream, locate, False, partials), shared[2])
 
     inputs, scratch = (

@@ -63,12 +63,14 @@ def linear_tree(problem: Recurrence, tree: Tree) -> Array:
         @pl.when(work.exists & (work.first_token < nodes))
         def _() -> None:
             state = load_state(problem, problem.initial, sequence.source, head, column)
-            for chunk in chunks:
-                index = rows(SQUARE.row_numbers() + chunk * CHUNK, nodes), head
-                shared.k.write(chunk, indexed.load_rows(problem.k, index, wide))
-                shared.v.write(chunk, indexed.load_rows(problem.v, index, SQUARE, column))
-            shared.state.publish(state)
+            indices = [(rows(SQUARE.row_numbers() + chunk * CHUNK, nodes), head) for chunk in chunks]
+            keys = [indexed.load_rows(problem.k, index, wide) for index in indices]
+            values = [indexed.load_rows(problem.v, index, SQUARE, column) for index in indices]
             depth = indexed.gather(tree.depths, (request, node), SQUARE.row_layout)
+            for chunk in chunks:
+                shared.k.write(chunk, keys[chunk])
+                shared.v.write(chunk, values[chunk])
+            shared.state.publish(state)
             within, carried = [weights(chunk, depth) for chunk in chunks], faded(depth + 1) * problem.scale[0]
 
             @pl.loop(0, problem.group)

@@ -113,15 +113,17 @@ class _Walk(NamedTuple):
         problem, staged, tile = self.problem, self.staged, state_tile(*states.shape[2:])
         members, fade = 1 if answer is None else problem.group, jnp.exp(-problem.decay_of(self.head))
 
-        def stage(ref: Ref, source: Ref, first_step: Array, width: int, first_column: Any) -> None:
+        def fetch(ref: Ref, source: Ref, first_step: Array, width: int, first_column: Any) -> list[tuple[Ref, Array]]:
+            """Returns pieces of `ref`, and what they are to hold."""
             rows = _vectors(width, source.shape[-1])
             token, member = split(rows.row_numbers() + first_step, members)
             own = token if path is None else indexed.gather(path[0], (path[1], token), rows.row_layout)
             row, head = jnp.where(token < length, self.sequence.start + own, -1), self.head
-            index = row, head * members + member if source is problem.q else head
-            for column in range(0, ref.shape[1], rows.columns):
-                values = indexed.load_rows(source, index, rows, first_column + column)
-                ref[:, pl.ds(column, rows.columns)] = values.astype(F32)
+            index = row, head * members + member if ref is staged.q else head
+            return [
+                (ref.at[:, pl.ds(column, rows.columns)], indexed.load_rows(source, index, rows, first_column + column))
+                for column in range(0, ref.shape[1], rows.columns)
+            ]
 
         def vector(ref: Ref, i: Array, size: int, layout: Any) -> Array:
             return plgpu.load(ref.at[i, pl.ds(0, size)], layout=layout, optimized=False)
@@ -142,10 +144,11 @@ class _Walk(NamedTuple):
                     answer(token, member, new, vector(staged.q, i, tile.rows, tile.row_layout))
                 return new
 
-            for ref, source in zip(staged[:2], (problem.q, problem.k), strict=True):
-                if ref is not None:
-                    stage(ref, source, turn * STEPS, tile.rows, 0)
-            stage(staged.v, problem.v, turn * STEPS, tile.columns, self.column)
+            pieces = fetch(staged.k, problem.k, turn * STEPS, tile.rows, 0)
+            pieces += fetch(staged.v, problem.v, turn * STEPS, tile.columns, self.column)
+            pieces += [] if answer is None else fetch(staged.q, problem.q, turn * STEPS, tile.rows, 0)
+            for piece, values in pieces:  # each store waits for its load, so all loads come first
+                piece[...] = values.astype(F32)
             return lax.fori_loop(0, jnp.minimum(length * members - turn * STEPS, STEPS), step, state)
 
         state = indexed.load_rows(states, (self.sequence.source, self.head, tile.row_numbers()), tile, self.column)

@@ -31,7 +31,7 @@ _BY_THREAD = Fragment.streaming(1, run=1, max_columns=1, rows=KEYS)
 
 
 class NarrowKeys:
-    height, keys, blocks_per_multiprocessor = WARP_ROWS, KEYS, 3
+    height, keys, blocks_per_multiprocessor = WARP_ROWS, KEYS, 2
 
     @classmethod
     def allocate(cls, problem: Attention) -> tuple[Ring, Ring, Any]:
@@ -100,7 +100,7 @@ class _Sums(NamedTuple):
 
     out: Array
     zeros: Array | None  # the weighted zero points, or the weights alone unless those are per token
-    unit: Array | None  # the largest scale, if they are per token
+    unit: Any  # the largest scale, if they are per token
 
     @classmethod
     def empty(cls, tile: Fragment, coding: Coding) -> "_Sums":

@@ -35,7 +35,7 @@ PAIRS = Fragment(ROWS, LANES)
 _CHUNK = 16  # bytes, which a swizzle moves together
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 
-# For each value in 16 bits of a word: a shift, its mask, and the float16 whose mantissa takes it, with its sign bit set.
+# For each value in 16 bits of a word: a shift, its mask, and the float16 that stands for a value of 0.
 _FIELDS = {
     INT8: [(0, 0x00FF, 0x6480), (8, 0x00FF, 0x6480)],
     INT4_PAIRS: [(0, 0x000F, 0x6408), (0, 0x00F0, 0x5480), (8, 0x000F, 0x6408), (8, 0x00F0, 0x5480)],
@@ -172,7 +172,10 @@ class NarrowTiles(Tiles):
 
     def _inline(self, make: Callable[..., list[list[Any]]], slot: Int, tile: Fragment, *operands: Any) -> Array:
         """`make` returns the runs of a thread's float32 results: strip by strip, the upper row first."""
-        layouts, result = [layout for _, layout in operands], plgpu.ShapeDtypeStruct(tile.shape, F32, tile.layout)
+        layouts, result = (
+            [layout for _, layout in operands],
+            plgpu.ShapeDtypeStruct(tile.shape, jnp.dtype(F32), tile.layout),
+        )
 
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _SCALAR, *layouts), return_type=result)
         def run(_: Any, memory: ir.Value, slot: Any, *arrays: Any) -> Any:
@@ -224,7 +227,7 @@ def _pairs(word: ir.Value, dtype: Any, *, crossed: bool) -> tuple[list[tuple[int
 
 
 def _floats(word: ir.Value, dtype: Any) -> list[Any]:
-    values = {}
+    values: dict[int, Any] = {}
     for positions, pair in zip(*_pairs(word, dtype, crossed=False), strict=True):
         halves = llvm.bitcast(ir.VectorType.get((2,), ir.F16Type.get()), pair)
         values |= {at: arith.extf(ir.F32Type.get(), vector.extract(halves, [], [i])) for i, at in enumerate(positions)}

@@ -4,20 +4,23 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import indexed, intrinsics, tiles
 from pallas_kernels.aliases import Int, Ref
+from pallas_kernels.keys import PagedKeys
 from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention, Results
-from pallas_kernels.quantised import Descales, Epilogue
+from pallas_kernels.quantised import FP8, Coding, Descales, Epilogue
 from pallas_kernels.registers import F32, Fragment
 from pallas_kernels.softmax import ROW_LAYOUT, Running
 from pallas_kernels.sweep import Inputs, Job, sweep
 from pallas_kernels.tiles import PANEL, ROWS
+
+_FP8_SLACK = 8.0
+_S = 0.0
 
 
 def prefill(target: Target, problem: Attention, *, skip: int = 0) -> Results:
@@ -27,8 +30,9 @@ def prefill(target: Target, problem: Attention, *, skip: int = 0) -> Results:
         (descales, epilogue), request, head = narrow, job.rows.request.index, job.rows.token_and_head()[1]
         if descales is not None:
             descales = indexed.with_vector_indexing(descales, ROW_LAYOUT)
-            job = job._replace(rows=replace(job.rows, descale=jnp.asarray(descales.of_products(request, head))))
-        out, *vectors = _attend(job)
+            descale = descales.of_products(request, head)
+            job = job._replace(rows=replace(job.rows, descale=None if isinstance(descale, float) else descale))
+        out, *vectors = _attend(job._replace(rows=replace(job.rows, slack=slack)))
         tile = Fragment(*out.shape)
         if descales is not None:
             out *= tile.per_row(descales.of_output(request, head))
@@ -39,13 +43,33 @@ def prefill(target: Target, problem: Attention, *, skip: int = 0) -> Results:
                 job.write_vector(ref, values)
         job.write_tile(refs.out, out)
 
+    problem, slack = _with_exact_keys(problem), _FP8_SLACK if problem.q.dtype == FP8 else _S
     inputs = Inputs(replace(problem, descales=None, epilogue=None), extra=(problem.descales, problem.epilogue))
     return sweep("prefill", target, serve, inputs, problem.result_types(), skip=skip)
 
 
+def _with_exact_keys(problem: Attention) -> Attention:
+    """A cache's scale that is one number for a head becomes a descale, so its values widen with no rounding."""
+    keys = problem.keys
+    if not isinstance(keys, PagedKeys):
+        return problem
+    k, v = (
+        x.scale.reshape(1, -1) if x.zero is None and x.scale is not None and len(x.scale.shape) == 1 else None
+        for x in (keys.k_coding, keys.v_coding)
+    )
+    keys = replace(
+        keys, k_coding=keys.k_coding if k is None else Coding(), v_coding=keys.v_coding if v is None else Coding()
+    )
+    return (
+        problem
+        if k is None and v is None
+        else replace(problem, keys=keys, descales=Descales(None, k, v, problem.heads))
+    )
+
+
 def _attend(job: Job) -> Results:
     """Issues each key tile's QK together with the PV of the tile before."""
-    rows, stream, queries, tile, started = job
+    rows, stream, queries, tile, started, _ = job
     logits, output = Fragment(ROWS, stream.tiles.size), Fragment(ROWS, stream.v.tiles.panels * PANEL)
     slopes, dtype, last = rows.slopes(), stream.v.tiles.dtype, stream.tiles.total - 1
 

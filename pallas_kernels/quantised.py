@@ -53,8 +53,8 @@ class Coding:
     into values that broadcast against a block of rows.
     """
 
-    scale: Ref | None = None
-    zero: Ref | None = None
+    scale: Ref = None  # either may be None
+    zero: Ref = None
 
     @property
     def per_token(self) -> bool:

@@ -45,6 +45,9 @@ class QueryRows:
     tokens: int
     height: int = ROWS
     descale: Array | None = None  # of each row's products
+    slack: float = (
+        0.0  # a peak stays until a weight would pass 2 ** slack. That spares rescaling, and rounds the largest
+    )
 
     def token_and_head(self, row: Array | None = None) -> tuple[Array, Array]:
         member, token = split(self.numbers() if row is None else row, self.tokens)
@@ -100,7 +103,9 @@ class QueryRows:
         logits = self.hide(logits, first_key, -jnp.inf)
 
         peak = jnp.maximum(running.peak, functools.reduce(jnp.maximum, strips_of(logits)).max(axis=1))
-        shift, factor = finite(peak), self._factor * LOG2E
+        factor = self._factor * LOG2E
+        peak = jnp.where((peak - running.peak) * factor > self.slack, peak, running.peak) if self.slack else peak
+        shift = finite(peak)
         # logit * factor - shift * factor is one instruction, but leaves the rounding error of the second product in
         # the exponent. In the rare rows where that would show in 16 bits, subtract first.
         large = jnp.abs(shift) > 2**10 / factor if self.descale is None else jnp.abs(shift) * factor > 2**10

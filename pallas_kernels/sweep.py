@@ -43,24 +43,27 @@ class Job(NamedTuple):
     rows: QueryRows
     stream: KeyStream
     tiles: Tiles
-    slot: Array  # of its queries, which later holds its result. The cotangents of its output are in the next
+    slot: Array  # of its queries. The cotangents of its output are in the next
     started: Callable[[], None]  # to be called once, early
+    staging: tuple[Tiles, Array]  # where its result waits for TMA: in place of the queries, if that fits
 
     def write_vector(self, ref: Ref, values: Array) -> None:
         indexed.scatter(ref, self._index(), values, ROW_LAYOUT)
 
     def write_tile(self, ref: Ref, values: Array) -> None:
+        tiles, slot = self.staging
+
         def by_threads() -> None:
             indexed.store_rows(ref, self._index(), values, Fragment(*values.shape))
 
         def by_tma() -> None:
-            self.tiles.write(self.slot, values)
+            tiles.write(slot, values)
             plgpu.commit_smem()
             for member in range(ROWS // self.rows.tokens):
-                self.tiles.store(self.slot, member * self.rows.tokens, _of_head(ref, self.rows, member))
+                tiles.store(slot, member * self.rows.tokens, _of_head(ref, self.rows, member))
             plgpu.commit_smem_to_gmem_group()
 
-        if ref.dtype == self.tiles.dtype != FP8:  # TMA is faster, but cannot stop at the end of a span
+        if ref.dtype == tiles.dtype:  # TMA is faster, but cannot stop at the end of a span
             lax.cond(self.rows.first_token + self.rows.tokens <= self.rows.request.span, by_tma, by_threads)
         else:
             by_threads()
@@ -77,6 +80,7 @@ class Shared(NamedTuple):
     k: Ring
     v: Ring
     narrow: tuple[Ring, Ring] | None  # a quantised cache's tiles, on their way to `k` and `v`
+    outputs: Tiles | None  # a tile for each reader, if the queries' are too narrow to hold them
 
 
 def sweep(
@@ -102,7 +106,9 @@ def sweep(
             block.compute(lambda job: serve(job, inputs.extra, outputs[0]))
 
     keys, dtype = problem.keys, problem.q.dtype
-    queries = Tiles.allocate(stages * readers * len(widths), ROWS, max(*widths, problem.value_dim), dtype)
+    queries = Tiles.allocate(
+        stages * readers * len(widths), ROWS, max(*widths, 0 if dtype == FP8 else problem.value_dim), dtype
+    )
     copies = readers * tiling.pack * sum(panels_for(width, dtype.itemsize) for width in widths)
     if keys.is_quantised:
         k, v = allocate_wide_rings(keys, dtype, tiling.keys, tiling.key_stages, readers)
@@ -115,6 +121,7 @@ def sweep(
         k,
         v,
         allocate_narrow_rings(keys, tiling.keys, 1) if keys.is_quantised else None,
+        Tiles.allocate(readers, ROWS, problem.value_dim, keys.v.dtype) if dtype == FP8 else None,
     )
     counter = jnp.zeros(1, jnp.int32) if tasks > blocks else None
     options: dict[str, Any] = {"scratch": shared, "warpgroups": readers + 1, "manual_barriers": True}
@@ -179,7 +186,8 @@ class _Block:
                     pl.when(job > 0)(lambda: self._release(job - 1))
 
             stream = KeyStream(self.shared.k, self.shared.v, request, key_tiles, step)
-            serve(Job(rows, stream, queries.tiles, tile, release_earlier))
+            staging = (queries.tiles, tile) if self.shared.outputs is None else (self.shared.outputs, me)
+            serve(Job(rows, stream, queries.tiles, tile, release_earlier, staging))
             if queries.stages == 1:
                 self._release(job)
             return receive(job + 1), job + 1, step + key_tiles.total

@@ -34,7 +34,11 @@ class Tiling:
         itemsize, widens = problem.q.dtype.itemsize, problem.keys.is_quantised
 
         def fits(keys: int, query_stages: int) -> bool:
-            queries = query_stages * tile_bytes(cls.readers * ROWS, max(dims), itemsize) * (1 if forward else 2)
+            queries = query_stages * tile_bytes(cls.readers * ROWS, max(dims)) * (1 if forward else 2)
+            if itemsize == 1:  # the output has tiles of its own
+                queries = query_stages * tile_bytes(cls.readers * ROWS, dims[0], 1) + tile_bytes(
+                    cls.readers * ROWS, dims[1]
+                )
             narrow = narrow_stage_bytes(problem.keys, keys) if widens else 0
             return (
                 queries + narrow + 2 * (tile_bytes(keys, dims[0], itemsize) + tile_bytes(keys, dims[1])) <= SHARED_BYTES

@@ -22,14 +22,6 @@ def to_bytes(stored, kind):
     )
 
 
-def from_bytes(pages):
-    pages = np.asarray(pages)
-    if pages.dtype != np.uint8:
-        return oracle.wide(pages)
-    halves = np.stack([pages % 16, pages // 16], axis=-1).reshape(*pages.shape[:-1], -1).astype(float)
-    return np.where(halves > 7, halves - 16, halves)
-
-
 def rows_of(pages, layout, table, length):
     """One request's [length, heads, ...] from an array with an entry for each token."""
     pages = np.asarray(pages) if layout == "NHD" else np.asarray(pages).swapaxes(1, 2)
@@ -44,7 +36,7 @@ def read(cache, name, table, length):
             return default if x is None else float(x)
         return oracle.wide(rows_of(x, cache.layout, table, length)[..., None] if x.ndim == 3 else x.reshape(len(x), -1))
 
-    stored = from_bytes(rows_of(getattr(cache, name), cache.layout, table, length))
+    stored = oracle.stored_values(rows_of(getattr(cache, name), cache.layout, table, length))
     return stored, spread(getattr(cache, f"{name}_scale"), 1.0), spread(getattr(cache, f"{name}_zero"), 0.0)
 
 

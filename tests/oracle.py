@@ -195,6 +195,14 @@ def rotary(x, cos, sin, positions, interleaved=False):
 LIMITS = {"float8_e4m3fn": (-448, 448), "int8": (-128, 127), "int4": (-8, 7)}
 
 
+def stored_values(pages):
+    pages = np.asarray(pages)
+    if pages.dtype != np.uint8:
+        return wide(pages)
+    halves = np.stack([pages % 16, pages // 16], axis=-1).reshape(*pages.shape[:-1], -1).astype(float)
+    return np.where(halves > 7, halves - 16, halves)
+
+
 def quantise(x, kind):
     """The stored value that is nearest to x."""
     x = np.clip(x, *LIMITS[kind])
@@ -202,7 +210,7 @@ def quantise(x, kind):
 
 
 def check_quantised(stored, exact, kind, slack=0):
-    """Each stored value must be the nearest one to a number within `slack`, and float32's rounding, of the exact one."""
+    """Each stored value must be the nearest to a number within `slack`, and float32's rounding, of the exact one."""
     slack = slack + 1e-6 * (abs(exact) + 128 * ("int" in kind))
     assert ((quantise(exact - slack, kind) <= wide(stored)) & (wide(stored) <= quantise(exact + slack, kind))).all()
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import jattn
 import torch_bridge
@@ -23,7 +24,11 @@ def ints(values, device="cpu"):
 
 def numpy(tensor):
     dtype = str(tensor.dtype).removeprefix("torch.")
-    return (tensor.float() if tensor.dtype == BF16 else tensor).numpy(force=True).astype(jnp.dtype(dtype))
+    return (
+        (tensor.float() if tensor.dtype in (BF16, torch.float8_e4m3fn) else tensor)
+        .numpy(force=True)
+        .astype(jnp.dtype(dtype))
+    )
 
 
 def leaves(tree):
@@ -52,6 +57,17 @@ def assert_close(got, want):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         a, b = oracle.wide(a), oracle.wide(b)
         np.testing.assert_allclose(a, b, rtol=0, atol=2 * coarsest * np.abs(b[np.isfinite(b)]).max(initial=0))
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+        if op.namespace == "jattn":
+            self.calls.append((op, arguments))
+        return op(*arguments, **keywords or {})
 
 
 def arguments_of(name, device, tokens=20, dim=16):
@@ -88,7 +104,16 @@ def arguments_of(name, device, tokens=20, dim=16):
     }[name]
 
 
-OPS = [name for name in jattn.__all__ if name.endswith(("attention", "_kv", "_states"))]
+OPS = [
+    "append_kv",
+    "attention",
+    "linear_attention",
+    "merge_states",
+    "paged_attention",
+    "segmented_linear_attention",
+    "varlen_attention",
+]
+"""Those for training as well as serving."""
 
 
 def with_gradients(function, arguments, cotangents=None):

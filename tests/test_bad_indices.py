@@ -97,6 +97,12 @@ def test_a_slot_out_of_range_is_padding(backend):
 X, POOL = np.ones((2, 4, 1, 8), BF16), np.zeros((3, 1, 8, 8), FP32)
 FLAT, CACHE = X.reshape(8, 1, 8), jattn.PagedKVCache.empty(4, 4, 1, 8, BF16)
 PAGES = {"page_table": [[0, 1], [2, -1]], "kv_lens": [8, 4]}
+
+
+def tree(last_row=(1, 0, 1, 1)):
+    return np.array([np.tri(4), [[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], last_row]], bool)
+
+
 CALLS = {
     "dense": (functools.partial(jattn.attention, X, X, X), {"q_lens": [4, 0], "kv_lens": [0, 4], "kv_starts": [0, 9]}),
     "pairs": (
@@ -109,6 +115,19 @@ CALLS = {
     ),
     "paged": (functools.partial(jattn.paged_attention, X, CACHE), PAGES),
     "append": (functools.partial(jattn.append_kv, CACHE, X, X), PAGES),
+    "tree": (
+        functools.partial(jattn.paged_attention, X, CACHE, **PAGES),
+        {"tree_mask": tree(), "shared_prefix_len": 3},
+    ),
+    "rotary": (functools.partial(jattn.apply_rotary, X, *jattn.rotary_tables(9, 2)), {"q_offset": [5, 0]}),
+    "commit": (functools.partial(jattn.commit_kv, CACHE, **PAGES), {"tree_sizes": 4, "accepted": [[0, 3], [-1, 9]]}),
+    "drafts": (
+        functools.partial(
+            jattn.verify_linear_attention, FLAT, FLAT, FLAT, 0, POOL, [1, 1], snapshots=np.stack([POOL] * 2)
+        ),
+        {"cu_seqlens": [0, 3, 5], "snapshot_rows": [1, 0]},
+    ),
+    "replay": (functools.partial(jattn.commit_linear_attention, X, X, 0, POOL, [0, 1]), {"accepted": [4, 0]}),
     "pool": (
         functools.partial(jattn.segmented_linear_attention, X, X, X, pool=POOL),
         {"decay": [0.5], "slots": [-1, -1]},
@@ -141,6 +160,29 @@ CALLS = {
 def test_checking_names_the_value(name, change, message, jitted):
     function, good = CALLS[name]
     function = jax.jit(function) if jitted else function
+    with jattn.checking():
+        function(**good)
+    with pytest.raises(ValueError, match=message), jattn.checking():
+        function(**good | change)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("tree", {"tree_mask": tree((0, 0, 1, 1))}, r"tree_mask\[1, 3\].*not a tree"),
+        ("tree", {"tree_mask": tree((1, 1, 1, 1))}, r"tree_mask\[1, 3\].*not a tree"),
+        ("tree", {"tree_mask": tree((1, 0, 1, 0))}, r"tree_mask\[1, 3\].*not a tree"),
+        ("tree", {"shared_prefix_len": 4}, r"page_table\[1, 0\] is 2.*first row's"),
+        ("rotary", {"q_offset": [6, 0]}, r"position of token\[3\] is 9.*9 rows"),
+        ("commit", {"accepted": [[0, 4], [0, 1]]}, r"accepted\[0, 1\] is 4.*node"),
+        ("commit", {"accepted": [[0, 1], [2, 2]]}, r"accepted\[1, 1\] is 2.*twice"),
+        ("drafts", {"cu_seqlens": [0, 1, 5]}, r"request\[1\] is 4, but snapshots has 3 steps"),
+        ("drafts", {"snapshot_rows": [1, 1]}, r"snapshot_rows\[1\] is 1.*two requests"),
+        ("replay", {"accepted": [5, 0]}, r"accepted\[0\] is 5"),
+    ],
+)
+def test_checking_names_a_bad_tree_path_or_position(name, change, message):
+    function, good = jax.jit(CALLS[name][0]), CALLS[name][1]
     with jattn.checking():
         function(**good)
     with pytest.raises(ValueError, match=message), jattn.checking():

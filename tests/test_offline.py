@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import pytest
 
 import jattn
-from benchmarks.workloads import WORKLOADS, with_gradients
+from benchmarks.suite import WORKLOADS
+from benchmarks.workloads import with_gradients
 from jattn import _backend, _rewrite
 from pallas_kernels.strided import View
 

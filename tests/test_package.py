@@ -15,22 +15,42 @@ from jattn import __main__ as demo
 from pallas_kernels import jax_private
 
 ROOT = Path(__file__).parents[1]
+OUTPUT = "out_dtype=None, out_scale=None, out_shift=None, out_smooth=None, backend=None"
+FP8 = "q_descale=None, k_descale=None, v_descale=None, round_to_fp8=False"
+CODINGS = "k_scale=None, v_scale=None, k_zero=None, v_zero=None"
 SOFTMAX = (
     "scale=None, window=None, softcap=None, alibi_slopes=None, sinks=None, kv_starts=None, q_offset=None, "
-    "dropout_rate=0.0, dropout_key=None, deterministic=False, return_lse=False, out_dtype=None, backend=None"
+    "dropout_rate=0.0, dropout_key=None, deterministic=False, return_lse=False, " + OUTPUT
 )
 LINEAR = "q_lens=None, cu_seqlens=None"
 SIGNATURES = {
-    "attention": f"(q, k, v, *, causal=False, q_lens=None, kv_lens=None, bias=None, mask=None, {SOFTMAX})",
-    "varlen_attention": f"(q, k, v, cu_seqlens_q, cu_seqlens_k, *, causal=False, kv_lens=None, {SOFTMAX})",
-    "paged_attention": f"(q, cache, page_table, kv_lens, *, causal=True, q_lens=None, cu_seqlens_q=None, {SOFTMAX})",
+    "attention": f"(q, k, v, *, causal=False, q_lens=None, kv_lens=None, bias=None, mask=None, {FP8}, {SOFTMAX})",
+    "varlen_attention": f"(q, k, v, cu_seqlens_q, cu_seqlens_k, *, causal=False, kv_lens=None, {FP8}, {SOFTMAX})",
+    "paged_attention": (
+        "(q, cache, page_table, kv_lens, *, causal=True, q_lens=None, cu_seqlens_q=None, tree_mask=None, "
+        f"split_size=None, shared_prefix_len=None, {SOFTMAX})"
+    ),
     "append_kv": "(cache, k, v, page_table, kv_lens, *, q_lens=None, cu_seqlens=None, backend=None)",
-    "merge_states": "(outs, lses, *, out_dtype=None, backend=None)",
+    "merge_states": f"(outs, lses, *, {OUTPUT})",
     "linear_attention": f"(q, k, v, decay, *, {LINEAR}, initial_state=None, scale=None, backend=None)",
     "segmented_linear_attention": (
         f"(q, k, v, decay, pool, slots, *, {LINEAR}, has_state=None, scale=None, backend=None)"
     ),
-    "PagedKVCache": "(k, v, *, layout='NHD')",
+    "PagedKVCache": f"(k, v, *, layout='NHD', {CODINGS})",
+    "calibrate_kv": "(k, v, dtype, *, per='head', zero_points=False, margin=1.0)",
+    "rotary_tables": "(length, rotary_dim, *, base=None, frequencies=None, magnitude=1.0)",
+    "apply_rotary": f"(x, cos, sin, *, positions=None, q_offset=None, {LINEAR}, interleaved=False, backend=None)",
+    "rotary_append_kv": (
+        f"(cache, q, k, v, cos, sin, page_table, kv_lens, *, {LINEAR}, positions=None, tree_mask=None, "
+        "interleaved=False, backend=None)"
+    ),
+    "commit_kv": "(cache, page_table, kv_lens, tree_sizes, accepted, *, backend=None)",
+    "verify_linear_attention": (
+        f"(q, k, v, decay, pool, slots, *, {LINEAR}, has_state=None, tree_mask=None, snapshots=None, "
+        "snapshot_rows=None, scale=None, backend=None)"
+    ),
+    "commit_linear_attention": f"(k, v, decay, pool, slots, accepted, *, {LINEAR}, has_state=None, backend=None)",
+    "commit_snapshots": "(snapshots, pool, slots, accepted, *, snapshot_rows=None, backend=None)",
     "checking": "()",
 }
 
@@ -44,7 +64,7 @@ def test_the_public_signatures():
     assert set(jattn.__all__) == {*SIGNATURES, "FallbackWarning"}
     assert {name: signature(getattr(jattn, name)) for name in SIGNATURES} == SIGNATURES
     sizes = "num_pages, page_size, num_kv_heads, head_dim"
-    assert signature(jattn.PagedKVCache.empty) == f"({sizes}, dtype, *, v_head_dim=None, layout='NHD')"
+    assert signature(jattn.PagedKVCache.empty) == f"({sizes}, dtype, *, v_head_dim=None, layout='NHD', {CODINGS})"
 
 
 def test_importing_needs_no_torch_touches_no_device_and_changes_no_setting():

@@ -145,7 +145,7 @@ def test_append_rounds_to_nearest_and_changes_only_the_new_rows(backend, kind, s
 def test_stores_saturate(backend, dtype, given, stored):
     new = filled(given, 32)[None]
     cache = jattn.append_kv(jattn.PagedKVCache.empty(1, 6, 1, 32, dtype), new, new, [[0]], [6], backend=backend)
-    np.testing.assert_array_equal(caches.from_bytes(cache.k), filled(stored, 32, float)[None])
+    np.testing.assert_array_equal(oracle.stored_values(cache.k), filled(stored, 32, float)[None])
 
 
 def test_the_layouts_are_as_documented():

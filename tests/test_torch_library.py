@@ -5,7 +5,6 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import jattn
@@ -16,6 +15,7 @@ from tensors import (
     BF16,
     FP32,
     OPS,
+    Recorder,
     arguments_of,
     assert_close,
     assert_equal,
@@ -25,17 +25,6 @@ from tensors import (
     on_tensors,
     with_gradients,
 )
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
-        if op.namespace == "jattn":
-            self.calls.append((op, arguments))
-        return op(*arguments, **keywords or {})
 
 
 @pytest.mark.parametrize("name", OPS)

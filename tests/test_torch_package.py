@@ -15,19 +15,19 @@ import torch_bridge
 from torch_bridge import _plan, _plan_store, _private, _settings
 
 from offline import array
-from tensors import OPS
 from test_package import ROOT, SIGNATURES, signature
 
 MORE_SIGNATURES = {
     "configure": "(*, strict=None, bucketing=None, direct_launch=None)",
     "wrap": "(fn, *, donate_argnums=(), donate_argnames=())",
+    "rotary_tables": SIGNATURES["rotary_tables"][:-1] + ", device=None)",
     "to_jax": "(tensor)",
     "to_torch": "(array)",
 }
 
 
 def test_the_public_signatures():
-    expected = {name: SIGNATURES[name] for name in (*OPS, "PagedKVCache")} | MORE_SIGNATURES
+    expected = {name: text for name, text in SIGNATURES.items() if name != "checking"} | MORE_SIGNATURES
     assert {name: signature(getattr(torch_bridge, name)) for name in torch_bridge.__all__} == expected
     assert signature(torch_bridge.PagedKVCache.empty) == signature(jattn.PagedKVCache.empty)[:-1] + ", device=None)"
     assert signature(torch_bridge.transformers.register) == "()"

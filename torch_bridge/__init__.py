@@ -7,9 +7,10 @@ except ImportError as error:
 
 from torch_bridge import _settings
 from torch_bridge import transformers as transformers
-from torch_bridge._cache import PagedKVCache
+from torch_bridge._cache import PagedKVCache, calibrate_kv
 from torch_bridge._dlpack import to_jax, to_torch
 from torch_bridge._functions import FUNCTIONS
+from torch_bridge._rotary import rotary_tables
 from torch_bridge._settings import configure
 from torch_bridge._wrap import wrap
 
@@ -20,19 +21,33 @@ append_kv = FUNCTIONS["append_kv"]
 merge_states = FUNCTIONS["merge_states"]
 linear_attention = FUNCTIONS["linear_attention"]
 segmented_linear_attention = FUNCTIONS["segmented_linear_attention"]
+apply_rotary = FUNCTIONS["apply_rotary"]
+rotary_append_kv = FUNCTIONS["rotary_append_kv"]
+commit_kv = FUNCTIONS["commit_kv"]
+verify_linear_attention = FUNCTIONS["verify_linear_attention"]
+commit_linear_attention = FUNCTIONS["commit_linear_attention"]
+commit_snapshots = FUNCTIONS["commit_snapshots"]
 
 __all__ = [
     "PagedKVCache",
     "append_kv",
+    "apply_rotary",
     "attention",
+    "calibrate_kv",
+    "commit_kv",
+    "commit_linear_attention",
+    "commit_snapshots",
     "configure",
     "linear_attention",
     "merge_states",
     "paged_attention",
+    "rotary_append_kv",
+    "rotary_tables",
     "segmented_linear_attention",
     "to_jax",
     "to_torch",
     "varlen_attention",
+    "verify_linear_attention",
     "wrap",
 ]
 

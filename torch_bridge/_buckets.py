@@ -48,6 +48,8 @@ class Padding(NamedTuple):
                 tensors[slot] = _signed(tensors[slot]).clamp(max=most)
             else:
                 tensors[slot] = torch.full((self.requests,), most, dtype=torch.int32, device=device)
+        if "snapshots" in tensors and "snapshot_rows" not in tensors:  # the added requests have no row
+            tensors["snapshot_rows"] = torch.arange(self.requests, dtype=torch.int32, device=device)
         for slot, most in self.offsets.items():
             tensors[slot] = (offsets := _signed(tensors[slot])).masked_fill(offsets > most, -1)
         for slot, shape in self.shapes.items():
@@ -96,7 +98,8 @@ class Buckets:
         counts = {slot: sizes[axis] for slot, axis in axes.counts.items()}
         offsets = {slot: size for slot, size in counts.items() if getattr(self._pass.role(slot), "extra", 0)}
         lengths = {slot: size for slot, size in counts.items() if slot not in offsets}
-        new: dict[str, Any] = {slot: (padded["batch"],) for slot in lengths if padded.get("batch", 0) > sizes["batch"]}
+        added = [*lengths, *(["snapshot_rows"] if "snapshots" in slots.tensors else [])]
+        new: dict[str, Any] = {slot: (padded["batch"],) for slot in added if padded.get("batch", 0) > sizes["batch"]}
         for slot, tensor in slots.tensors.items():
             growth = [padded[axis] - sizes[axis] if axis in padded else 0 for axis in named[slot]]
             own = {axis: sizes[axis] for axis in named[slot] if axis}

@@ -15,7 +15,7 @@ from torch_bridge._roles import Slots
 def _public_function(run: Registered) -> Callable[..., Any]:
     name, op = run.op.name, run.op
     positional = [x.name for x in op.signature.parameters.values() if x.default is REQUIRED]
-    place = positional.index(op.updates) if op.updates else 0
+    place = positional.index(op.updates) if op.updates in positional else len(positional)
 
     def function(*arguments: Any, **keywords: Any) -> Any:
         in_order = not torch.compiler.is_compiling() and len(arguments) == len(positional)
@@ -26,10 +26,10 @@ def _public_function(run: Registered) -> Callable[..., Any]:
             made = run(slots := _read(op, positional, arguments, keywords))
             if key is not None and not slots.first.is_meta:
                 _shortcut.remember(run.forward, key, slots, tensors)
-        if op.updates:
-            updated = arguments[place] if place < len(arguments) else keywords[op.updates]
+        updated = op.updates and (arguments[place] if place < len(arguments) else keywords.get(op.updates))
+        if updated is not None:
             return (made["out"], updated) if op.outputs else updated
-        if "return_lse" in op.parameters and not keywords.get("return_lse"):
+        if len(op.outputs) == 1 or ("return_lse" in op.parameters and not keywords.get("return_lse")):
             return made["out"]
         return made["out"], made[op.outputs[1]]
 
@@ -79,7 +79,8 @@ def _autocast(op: Op, slots: Slots) -> None:
     """q, k and v take the autocast type, or a cache's, since that is never converted."""
     tensors, kind = slots.tensors, slots.first.device.type
     if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
-        dtype = tensors["cache_k"].dtype if "cache_k" in tensors else torch.get_autocast_dtype(kind)
+        is_wide = "cache_k" in tensors and tensors["cache_k"].dtype in _roles.FLOATS
+        dtype = tensors["cache_k"].dtype if is_wide else torch.get_autocast_dtype(kind)
         for slot, tensor in list(tensors.items()):
             if isinstance(op.role(slot), _roles.Heads) and tensor.dtype in _roles.FLOATS:
                 tensors[slot] = tensor.to(dtype)

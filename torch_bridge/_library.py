@@ -23,7 +23,10 @@ class Schema:
 
     def text(self, mutated: Sequence[str] = ()) -> str:
         def declare(slot: str) -> str:
-            kind, default = self.types[slot] + (f"({slot[-1]}!)" if slot in mutated else ""), self.defaults[slot]
+            kind, default = (
+                self.types[slot] + (f"({chr(ord('a') + mutated.index(slot))}!)" if slot in mutated else ""),
+                self.defaults[slot],
+            )
             if default is REQUIRED:
                 return f"{kind} {slot}"
             literal = json.dumps(default) if isinstance(default, str) else default
@@ -74,20 +77,21 @@ class Registered:
         if not _is_plain(slots):
             arguments = self._schema.pack(tensors | slots.statics | {"saves": saves})
             made = getattr(torch.ops.jattn, self._functional_name if saves else op.name)(*arguments)
-            made = dict(zip([*op.outputs, *op.updated], made if isinstance(made, tuple) else (), strict=False))
-            return made | {slot: tensors[slot].copy_(made[slot]) if saves else tensors[slot] for slot in op.updated}
+            made = dict(zip([*op.outputs, *op.updated], _several(made), strict=False))
+            updated = op.updated_among(tensors)
+            return made | {slot: tensors[slot].copy_(made[slot]) if saves else tensors[slot] for slot in updated}
         if not saves:
             return self.forward(slots)
-        for slot in op.updated:
+        for slot in (updated := op.updated_among(tensors)):
             _autograd.require_updatable(slot, tensors[slot])
         names: list[str] = []
         made = _Eager.apply(self, slots, names, *tensors.values())
         made = dict(zip(names, made, strict=True))
-        return made | {slot: _autograd.Updated.apply(tensors[slot], made[slot]) for slot in op.updated}
+        return made | {slot: _autograd.Updated.apply(tensors[slot], made[slot]) for slot in updated}
 
     def run_and_remember(self, context: Any, slots: Slots) -> Tensors:
         made = self.forward(slots)
-        made |= {slot: _autograd.stand_in(made[slot]) for slot in self.op.updated}
+        made |= {slot: _autograd.stand_in(made[slot]) for slot in self.op.updated_among(slots.tensors)}
         self._remember(context, slots, made)
         return made
 
@@ -114,9 +118,12 @@ class Registered:
             raise NotImplementedError("dropout_rate has no gradient: detach it")
         if (key := (statics.get("return_lse"), *slots.tensors)) not in self._outputs:
             axes = op.axes(slots)
-            self._outputs[key] = {*axes.results, *op.updated}, [x for x in op.keeps if x in axes.results | axes.extras]
+            self._outputs[key] = (
+                {*axes.results, *op.updated_among(slots.tensors)},
+                [x for x in op.keeps if x in axes.results | axes.extras],
+            )
         context.results, keeps = self._outputs[key]
-        kept = slots.tensors | {slot: _autograd.stand_in(made[slot]) for slot in op.updated}
+        kept = slots.tensors | {slot: _autograd.stand_in(made[slot]) for slot in op.updated_among(slots.tensors)}
         kept |= {name: made[name] for name in keeps}
         context.save_for_backward(*kept.values())
         context.slots, context.statics, context.outputs = list(kept), statics, list(made)
@@ -132,21 +139,22 @@ class Registered:
 
             def serve(make: Callable[[Slots], Tensors], *arguments: Any) -> Any:
                 slots = form.unpack(arguments)
-                for slot in (slot for slot in runner.pass_.updated if slot not in mutated):
+                for slot in (slot for slot in runner.pass_.updated if slot not in mutated and slot in slots.tensors):
                     slots.tensors[slot] = slots.tensors[slot].clone(memory_format=torch.contiguous_format)
                 made = make(slots)
                 if outputs is None:
                     return list(made.values())
-                return tuple(made[x] if x in made else slots.first.new_empty(0) for x in outputs) or None
+                results = tuple(made[x] if x in made else slots.first.new_empty(0) for x in outputs)
+                return results[0] if len(results) == 1 else results or None
 
             def fake(slots: Slots) -> Tensors:
-                for slot in mutated:
+                for slot in (slot for slot in mutated if slot in slots.tensors):
                     _private.fix_place(slot, slots.tensors[slot])
                 made = {
                     x: slots.first.new_empty(shape, dtype=dtype)
                     for x, (shape, dtype) in runner.pass_.types(slots).items()
                 }
-                return made | {slot: slots.tensors[slot] for slot in runner.pass_.updated}
+                return made | {slot: slots.tensors[slot] for slot in runner.pass_.updated if slot in slots.tensors}
 
             results = "Tensor[]" if outputs is None else f"({', '.join(['Tensor'] * len(outputs))})"
             options = {"mutates_args": mutated, "schema": f"{form.text(mutated)} -> {results}"}
@@ -156,7 +164,7 @@ class Registered:
 
         def remember(ctx: Any, inputs: Any, output: Any) -> None:
             ctx.lists = {slot: len(x) for slot, x in zip(schema.names, inputs, strict=True) if isinstance(x, list)}
-            self._remember(ctx, schema.unpack(inputs), dict(zip(returned, output, strict=True)))
+            self._remember(ctx, schema.unpack(inputs), dict(zip(returned, _several(output), strict=True)))
 
         def pull_back(context: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
             made: Values = self.pull_back(context, cotangents)
@@ -180,6 +188,11 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, None, None, *map(context.registered.pull_back(context, cotangents).get, context.inputs)
+
+
+def _several(results: Any) -> tuple[Tensor, ...]:
+    """A registered op returns none as None, and one as itself."""
+    return () if results is None else results if isinstance(results, tuple) else (results,)
 
 
 def _is_plain(slots: Slots) -> bool:

@@ -15,6 +15,7 @@ from pallas_kernels.strided import View
 _GPU_ALIGNMENT, _CPU_ALIGNMENT = 256, 64  # Mosaic compiles for the first, and XLA copies what lacks the second
 
 FLOATS = torch.bfloat16, torch.float16, torch.float32
+NARROW = torch.float8_e4m3fn, torch.int8, torch.uint8
 
 _INT32 = torch.iinfo(torch.int32)
 
@@ -145,11 +146,13 @@ def copied(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     return torch.empty(tensor.shape, dtype=dtype, device=device).copy_(tensor)
 
 
-def float_type(name: str, tensor: Tensor) -> jax.ShapeDtypeStruct:
+def require_dtype(name: str, tensor: Tensor, types: tuple[torch.dtype, ...]) -> None:
     """JAX would round float64 without a word."""
-    if tensor.dtype not in FLOATS:
-        raise TypeError(f"{name} must be bfloat16, float16 or float32, got {tensor.dtype}")
-    return jax.ShapeDtypeStruct(tuple(map(int, tensor.shape)), jax_dtype(name, tensor.dtype))
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+    if tensor.dtype not in types:
+        *names, last = (str(dtype).removeprefix("torch.") for dtype in types)
+        raise TypeError(f"{name} must be {', '.join(names)} or {last}, got {tensor.dtype}")
 
 
 def jax_dtype(name: str, dtype: torch.dtype) -> np.dtype[Any]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jattn
-from torch_bridge._roles import ROLES, Role, Slots, Values, listed
+from torch_bridge._roles import ROLES, Pool, Role, Slots, Values, listed
 
 REQUIRED = inspect.Parameter.empty
 
@@ -40,9 +40,13 @@ class Op:
         self.defaults: Values = {}
         for name, role in self.parameters.items():
             for slot, (kind, default) in role.schema(name, self.signature.parameters[name].default).items():
-                self.roles[slot], self.types[slot], self.defaults[slot] = role, kind, default
-        owned = [slot for slot, role in self.roles.items() if updates and role is ROLES[updates]]
-        self.updated = [slot for slot in owned if self.types[slot] == "Tensor"]
+                self.roles[slot], self.types[slot], self.defaults[slot] = role.of_slot(slot), kind, default
+        owned = ROLES[updates].schema(updates, None) if updates else ()
+        self.updated = [slot for slot in owned if self.types[slot] == "Tensor" and isinstance(self.roles[slot], Pool)]
+
+    def updated_among(self, slots: Values) -> list[str]:
+        """Some are optional."""
+        return [slot for slot in self.updated if slot in slots]
 
     def role(self, slot: str) -> Role:
         return self.roles[slot.partition("[")[0]]
@@ -52,8 +56,17 @@ class Op:
         return self.function(**{name: role.join(name, values) for name, role in self.parameters.items()})
 
 
+_TREES = {"tree_mask": "batch _ _"}
+
+
 def _tokens(slots: Slots, offsets: str, lengths: str, axis: str) -> tuple[str, dict[str, str], dict[str, str]]:
     """The leading axes of a padded or a packed input, and the axes and counts of what divides it."""
+    if (
+        axis == "queries"
+        and ("tree_mask" in slots.tensors or "snapshots" in slots.tensors)
+        and offsets not in slots.tensors
+    ):
+        return "batch drafts", {lengths: "batch"}, {}  # other sizes follow this one, so it is never padded
     if offsets in slots.tensors:
         return axis, {offsets: "batch", lengths: "batch"}, {offsets: axis}
     return f"batch {axis}", {lengths: "batch"}, {lengths: axis}
@@ -63,6 +76,7 @@ def _softmax(slots: Slots, keys: dict[str, str], key_counts: dict[str, str]) -> 
     rows, indices, counts = _tokens(slots, "cu_seqlens_q", "q_lens", "queries")
     inputs = {"q": f"{rows} heads _", "alibi_slopes": "batch heads", "kv_starts": "batch", "q_offset": "batch"}
     inputs |= dict.fromkeys(("bias", "mask"), "batch heads queries keys")
+    inputs |= dict.fromkeys(("q_descale", "k_descale", "v_descale"), "batch _") | _TREES
     results, extras = {"out": f"{rows} heads value_dim"}, dict[str, str]()
     (results if slots.statics.get("return_lse") else extras)["lse"] = f"{rows} heads"
     if "bias" in slots.tensors:
@@ -81,6 +95,33 @@ _PAGES = {"cache_k": "_ _ _ _", "cache_v": "_ _ _ value_dim", "page_table": "bat
 def _append(slots: Slots) -> Axes:
     rows, indices, counts = _tokens(slots, "cu_seqlens", "q_lens", "queries")
     return Axes(_PAGES | {"k": f"{rows} _ _", "v": f"{rows} _ _"} | indices, {}, {}, counts)
+
+
+def _rotary_append(slots: Slots) -> Axes:
+    axes = _append(slots)
+    q = axes.inputs["k"].removesuffix("_ _") + "heads dim"
+    return axes._replace(
+        inputs=axes.inputs | _TREES | {"q": q, "positions": q.removesuffix("heads dim")}, results={"out": q}
+    )
+
+
+def _rotary(slots: Slots) -> Axes:
+    rows, indices, counts = _tokens(slots, "cu_seqlens", "q_lens", "queries")
+    if slots.tensors["x"].ndim == 3 and "cu_seqlens" not in slots.tensors:
+        rows, counts = "queries", {}
+    inputs = {"x": f"{rows} heads dim", "positions": rows, "q_offset": "batch"}
+    return Axes(inputs | indices, {"out": inputs["x"]}, {}, counts)
+
+
+def _commit(slots: Slots) -> Axes:
+    accepted = "batch _" if slots.tensors["accepted"].ndim == 2 else "batch"
+    axes = _linear(slots) if "k" in slots.tensors else Axes(_PAGES | {"tree_sizes": "batch"}, {}, {}, {})
+    return Axes(axes.inputs | {"accepted": accepted, "slots": "batch", "snapshot_rows": "batch"}, {}, {}, axes.counts)
+
+
+def _verify(slots: Slots) -> Axes:
+    axes = _linear(slots)
+    return axes._replace(inputs=axes.inputs | _TREES | {"snapshot_rows": "batch"}, extras={})
 
 
 def _linear(slots: Slots) -> Axes:
@@ -114,6 +155,12 @@ OPS = {
         Op(jattn.merge_states, _merge, ("out", "lse")),
         Op(jattn.linear_attention, _linear, ("out", "states")),
         Op(jattn.segmented_linear_attention, _linear, ("out", "states"), keeps=("states",), updates="pool"),
+        Op(jattn.apply_rotary, _rotary, ("out",)),
+        Op(jattn.rotary_append_kv, _rotary_append, ("out",), updates="cache"),
+        Op(jattn.commit_kv, _commit, (), updates="cache"),
+        Op(jattn.verify_linear_attention, _verify, ("out",), updates="snapshots"),
+        Op(jattn.commit_linear_attention, _commit, (), updates="pool"),
+        Op(jattn.commit_snapshots, _commit, (), updates="pool"),
     )
 }
 

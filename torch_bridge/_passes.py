@@ -40,11 +40,14 @@ class Forward:
             if len(names) == tensor.ndim and isinstance(role := self.role(slot), _roles.Activation | _roles.Indices):
                 shape = (size - getattr(role, "extra", 0) for size in tensor.shape)
                 sizes = dict(zip(names, shape, strict=True)) | sizes
+        if "cache_v" in slots.tensors and "value_dim" in sizes and slots.tensors["cache_v"].dtype == torch.uint8:
+            sizes["value_dim"] = 2 * sizes["value_dim"]
         outputs = axes.results | (axes.extras if slots.statics.get("saves") else {})
         if not all(name in sizes for names in outputs.values() for name in names.split()):
             self.validate(slots)
-        parts = [x.dtype for x in _roles.listed("outs", slots.tensors) or [slots.first]]
-        dtype = slots.statics.get("out_dtype") or functools.reduce(torch.promote_types, parts)
+        parts = [x.dtype for x in _roles.listed("outs", slots.tensors) or [slots.tensors.get("q", slots.first)]]
+        dtype = functools.reduce(torch.promote_types, parts)
+        dtype = slots.statics.get("out_dtype") or (torch.bfloat16 if dtype == torch.float8_e4m3fn else dtype)
         return {
             output: (tuple(sizes[name] for name in names.split()), dtype if output == "out" else torch.float32)
             for output, names in outputs.items()
@@ -77,8 +80,12 @@ class Forward:
         return results
 
     def results(self, arrays: Arrays, slots: Slots) -> Arrays:
-        made = jax.tree.leaves(self.op.on_arrays(arrays | slots.statics))
-        return dict(zip([*self.op.axes(slots).results, *self.op.updated], made, strict=True))
+        made, names = self.op.on_arrays(arrays | slots.statics), list(self.op.axes(slots).results)
+        made, updated = list(made) if isinstance(made, tuple) else [made], self.op.updated_among(arrays)
+        if not updated:
+            return dict(zip(names, made, strict=True))
+        new = _roles.cache_slots(made.pop()) if self.op.updates == "cache" else {updated[0]: made.pop()}
+        return dict(zip(names, made, strict=True)) | {slot: new[slot] for slot in updated}
 
 
 class Backward:

@@ -16,9 +16,10 @@ from torch import Tensor
 import jattn
 from jattn import _arguments as arguments
 from jattn import _backend
+from jattn._cache import CODINGS
 from pallas_kernels.strided import View
 from torch_bridge import _operands
-from torch_bridge._operands import FLOATS
+from torch_bridge._operands import FLOATS, NARROW
 
 _INT32 = torch.iinfo(torch.int32)
 
@@ -53,6 +54,9 @@ class Role:
     def join(self, name: str, values: Values) -> Any:
         return values.get(name)
 
+    def of_slot(self, slot: str) -> "Role":
+        return self
+
     def dtype(self, name: str, tensor: Tensor) -> torch.dtype:
         """The type in which a slot enters the program."""
         return torch.float32 if tensor.dtype == torch.float64 else tensor.dtype
@@ -69,6 +73,7 @@ class Activation(Role):
 
     differentiable = True
     padding = None
+    types: tuple[torch.dtype, ...] = FLOATS
 
     def split(self, name: str, value: Any, slots: Slots) -> None:
         if not isinstance(value, Tensor):
@@ -76,7 +81,7 @@ class Activation(Role):
         slots.tensors[name] = value
 
     def dtype(self, name: str, tensor: Tensor) -> torch.dtype:
-        _operands.float_type(name, tensor)
+        _operands.require_dtype(name, tensor, self.types)
         return tensor.dtype
 
     def accepts(self, view: View) -> bool:
@@ -86,17 +91,23 @@ class Activation(Role):
 class Heads(Activation):
     """q, k, v and the output, which follow autocast. Other head dims are padded, and only XLA could pad a view."""
 
+    types = *FLOATS, torch.float8_e4m3fn
+
     def accepts(self, view: View) -> bool:
         return view.has_whole_rows and view.shape[-1] % 8 == 0
 
 
 class Compact(Activation):
+    types = *FLOATS, *NARROW
+
     def accepts(self, view: View) -> bool:
         return False
 
 
 class Unread(Activation):
     """Stands for an updated tensor's old value, of which a backward pass needs only the type."""
+
+    types = Compact.types
 
     def accepts(self, view: View) -> bool:
         return True
@@ -107,18 +118,42 @@ class Pool(Activation):
 
 
 class Cache(Pool):
+    """A scale or zero point has a slot of its own if it is per token, since only then is it updated."""
+
+    types = Compact.types
+
     def schema(self, name: str, default: Any) -> Declarations:
-        return {"cache_k": ("Tensor", default), "cache_v": ("Tensor", default), "layout": ("str", "NHD")}
+        codings = dict.fromkeys([*CODINGS, *(f"token_{coding}" for coding in CODINGS)], ("Tensor", None))
+        return {"cache_k": ("Tensor", default), "cache_v": ("Tensor", default), "layout": ("str", "NHD")} | codings
 
     def split(self, name: str, value: Any, slots: Slots) -> None:
         if not isinstance(value, jattn.PagedKVCache):
             raise TypeError(f"cache must be a PagedKVCache(k, v), got {type(value).__name__}")
-        super().split("cache_k", value.k, slots)
-        super().split("cache_v", value.v, slots)
+        for slot, tensor in cache_slots(value).items():
+            super().split(slot, tensor, slots)
         slots.statics["layout"] = value.layout
 
     def join(self, name: str, values: Values) -> Any:
-        return jattn.PagedKVCache(values["cache_k"], values["cache_v"], layout=values["layout"])
+        codings = {coding: values.get(coding, values.get(f"token_{coding}")) for coding in CODINGS}
+        return jattn.PagedKVCache(values["cache_k"], values["cache_v"], layout=values["layout"], **codings)
+
+    def of_slot(self, slot: str) -> Role:
+        return _SCALES if slot in CODINGS else _TOKEN_SCALES if slot.startswith("token_") else self
+
+
+class TokenScales(Pool):
+    def dtype(self, name: str, tensor: Tensor) -> torch.dtype:
+        if tensor.dtype != torch.float32:
+            raise TypeError(f"{name.removeprefix('token_')} must be float32 if it is per token, got {tensor.dtype}")
+        return tensor.dtype
+
+
+def cache_slots(cache: Any) -> Values:
+    slots = {"cache_k": cache.k, "cache_v": cache.v}
+    for name in CODINGS:
+        if (coding := getattr(cache, name)) is not None:
+            slots[f"token_{name}" if coding.ndim == 3 else name] = coding
+    return slots
 
 
 @dataclass(frozen=True)
@@ -153,6 +188,11 @@ class Indices(Role):
     def dtype(self, name: str, tensor: Tensor) -> torch.dtype:
         is_integer = not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
         return torch.int32 if is_integer or not tensor.numel() else tensor.dtype  # the op refuses the others
+
+
+class Positions(Indices):
+    def accepts(self, view: View) -> bool:
+        return False  # they are flattened
 
 
 class Flags(Role):
@@ -244,6 +284,15 @@ class Mask(Bias):
             arguments.mask(_to_numpy(tensor), tuple(tensor.shape))
 
 
+class TreeMask(Role):
+    def dtype(self, name: str, tensor: Tensor) -> torch.dtype:
+        return ROLES["mask"].dtype(name, tensor)
+
+    def check(self, name: str, tensor: Tensor) -> None:
+        if tensor.dtype != torch.bool:
+            arguments.zeros_and_ones(name, _to_numpy(tensor))
+
+
 class Key(Role):
     """Words of 32 bits. torch draws signed ones, and they count by their bits."""
 
@@ -264,13 +313,21 @@ class Switch(Role):
         slots.statics[name] = value if isinstance(value, bool) else arguments.switch(name, value)
 
 
-class FloatType(Role):
+class Size(Role):
+    def schema(self, name: str, default: Any) -> Declarations:
+        return {name: ("int", default)}
+
+    def split(self, name: str, value: Any, slots: Slots) -> None:
+        slots.statics[name] = value if type(value) is int else arguments.size(name, value)
+
+
+class OutputType(Role):
     def schema(self, name: str, default: Any) -> Declarations:
         return {name: ("ScalarType", default)}
 
     def split(self, name: str, value: Any, slots: Slots) -> None:
-        if not isinstance(value, torch.dtype) or value not in FLOATS:
-            raise TypeError(f"{name} must be torch.bfloat16, float16 or float32, got {value!r}")
+        if not isinstance(value, torch.dtype) or value not in (*FLOATS, *NARROW[:2]):
+            raise TypeError(f"{name} must be torch.bfloat16, float16, float32, int8 or float8_e4m3fn, got {value!r}")
         slots.statics[name] = value
 
     def join(self, name: str, values: Values) -> Any:
@@ -287,27 +344,33 @@ class Backend(Role):
         slots.statics[name] = value
 
 
+_SCALES, _TOKEN_SCALES = Floats(), TokenScales()
+
 ROLES: dict[str, Role] = {
     **dict.fromkeys(("q", "k", "v"), Heads()),
-    "initial_state": Activation(),
+    **dict.fromkeys(("x", "initial_state"), Activation()),
     "outs": Parts(),
     "lses": Parts(rows=False),
     "cache": Cache(),
-    "pool": Pool(),
-    **dict.fromkeys(("q_lens", "kv_lens", "kv_starts", "q_offset"), Indices()),
-    **dict.fromkeys(("page_table", "slots"), Indices(padding=-1)),
+    **dict.fromkeys(("pool", "snapshots"), Pool()),
+    **dict.fromkeys(("q_lens", "kv_lens", "kv_starts", "q_offset", "shared_prefix_len", "tree_sizes"), Indices()),
+    **dict.fromkeys(("page_table", "slots", "snapshot_rows", "accepted"), Indices(padding=-1)),
+    "positions": Positions(padding=-1),
+    "tree_mask": TreeMask(),
     # An offset that decreases makes its request, and all later ones, empty.
     **dict.fromkeys(("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k"), Indices(padding=-1, extra=1)),
     "has_state": Flags(),
     "window": Window(),
-    **dict.fromkeys(("alibi_slopes", "sinks"), Floats()),
+    **dict.fromkeys(("alibi_slopes", "sinks", "cos", "sin", "out_shift", "out_smooth"), Floats()),
+    **dict.fromkeys(("q_descale", "k_descale", "v_descale"), Floats()),
     "decay": Decay(),
-    **dict.fromkeys(("scale", "softcap", "dropout_rate"), Scalar()),
+    **dict.fromkeys(("scale", "softcap", "dropout_rate", "out_scale"), Scalar()),
     "bias": Bias(),
     "mask": Mask(),
     "dropout_key": Key(),
-    **dict.fromkeys(("causal", "deterministic", "return_lse"), Switch()),
-    "out_dtype": FloatType(),
+    **dict.fromkeys(("causal", "deterministic", "return_lse", "interleaved", "round_to_fp8"), Switch()),
+    "split_size": Size(),
+    "out_dtype": OutputType(),
     "backend": Backend(),
 }
 """A parameter's name means the same in every op."""

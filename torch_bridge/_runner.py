@@ -79,8 +79,9 @@ class Runner:
         layout = tuple(x.operand.view for slot, x in zip(names, entries, strict=True) if not self._is_pinned(slot))
         if buckets and not self._buckets.allows(call, layout):
             entries = [self._enter(slot, slots.tensors[slot], device, views=self._is_pinned(slot)) for slot in names]
-        outputs, operands = [*pass_.types(slots), *pass_.updated], [entry.operand for entry in entries]
-        updates = {len(outputs) - len(pass_.updated) + i: names.index(slot) for i, slot in enumerate(pass_.updated)}
+        updated = [slot for slot in pass_.updated if slot in names]
+        outputs, operands = [*pass_.types(slots), *updated], [entry.operand for entry in entries]
+        updates = {len(outputs) - len(updated) + i: names.index(slot) for i, slot in enumerate(updated)}
         direct = _settings.current.direct_launch
         key = call, *operands, direct, _checking.enabled()
         if key not in self._routes:
@@ -93,10 +94,14 @@ class Runner:
             program = jax.make_jaxpr(function)(*(operand.type for operand in operands))
             op = f"{pass_.op.name} {type(pass_).__name__} {names} {sorted(statics.items())} {_checking.enabled()}"
             self._routes[key] = _program.compile_route(program, operands, updates, device, direct=direct, op=op)
-        run, updated = _program.entering(self._routes[key], entries, updates), pass_.updated
+        run = _program.entering(self._routes[key], entries, updates)
 
         def prepared(tensors: Tensors) -> Tensors:
-            if len(updated) == 2 and 0 != tensors[updated[0]].data_ptr() == tensors[updated[1]].data_ptr():
+            if (
+                len(updated) > 1
+                and len(places := {tensors[x].data_ptr() for x in updated}) < len(updated)
+                and 0 not in places
+            ):
                 raise ValueError(f"{' and '.join(updated)} are updated in place, and must not be the same memory")
             return dict(zip(outputs, run(list(map(tensors.__getitem__, names)))))  # noqa: B905
 

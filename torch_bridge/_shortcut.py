@@ -8,9 +8,9 @@ from torch import Tensor
 from torch_bridge import _private, _runner
 from torch_bridge._cache import PagedKVCache
 from torch_bridge._operands import signature
-from torch_bridge._roles import Slots
+from torch_bridge._roles import Slots, cache_slots
 
-_STATIC = frozenset({bool, float, str, type(None), torch.dtype})
+_STATIC = frozenset({bool, int, float, str, type(None), torch.dtype})
 
 
 def scan(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, list[Tensor]]:
@@ -21,8 +21,9 @@ def scan(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, lis
         if (kind := type(value)) in _runner.PLAIN_TENSORS:
             tensors.append(value)
         elif kind is PagedKVCache:
-            tensors += value.k, value.v
-            key.append(value.layout)
+            leaves = cache_slots(value)
+            tensors += leaves.values()
+            key += value.layout, *leaves
         elif kind in _STATIC:
             key.append(value)
         else:

@@ -18,11 +18,12 @@ from pallas_kernels.trees import Tree, path_ends
 
 
 def verify(target: Target, problem: Recurrence, tree: Tree | None, snapshots: Any) -> tuple[Array, Any]:
-    out, pool = None if tree else linear(target, problem, None)[0], problem.initial
+    pool, given = problem.initial, problem
     problem, tree = with_trusted_offsets(dense((replace(problem, initial=None), tree)))
     sequence = problem.sequence(jnp.arange(problem.tokens.count), pool)
-    if out is None:
-        out = _on_trees(problem, tree, sequence, take(pool, sequence.source))
+    if tree is not None:
+        return _on_trees(problem, tree, sequence, take(pool, sequence.source)), None
+    out = linear(target, given, None)[0]
     return out, None if snapshots is None else _snapshots(problem, sequence, take(pool, sequence.source), snapshots)
 
 

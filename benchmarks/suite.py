@@ -1,0 +1,61 @@
+"""The workloads by name."""
+
+from dataclasses import replace
+
+from benchmarks.serving import Drafts, Fp8, Paged
+from benchmarks.workloads import Linear, Merge, Softmax, Training
+
+type Workload = Softmax | Merge | Linear | Training | Paged | Fp8 | Drafts
+
+_UNEVEN = 8192, 4096, 2048, 1024, 512, 256, 128, 77, 33, 18
+
+_FLASH = {
+    "F1": Softmax((4096,) * 4, (4096,) * 4),
+    "F2": Softmax((8192,) * 2, (8192,) * 2, heads=16, kv_heads=16, causal=False),
+    "F3": Softmax((1024,) * 16, (1024,) * 16, kv_heads=32, dim=64),
+    "F4": Softmax(_UNEVEN, _UNEVEN),
+}
+
+_P1, _P5 = Softmax((1,) * 64, (4096,) * 64, 64), Softmax((1024,) * 4, (8192,) * 4, 64)
+_P7 = Softmax((1,) * 64, (8448,) * 64, 64)
+_NARROW = {"fp8": "float8_e4m3fn", "int8": "int8", "int4": "int4"}
+
+WORKLOADS: dict[str, Workload] = {
+    **_FLASH,
+    **{f"{name}/fp8": Fp8(_FLASH[name]) for name in ("F1", "F2")},
+    **{f"{name}b": Training(forward) for name, forward in _FLASH.items()},
+    **{f"{name}b/det": Training(replace(forward, deterministic=True)) for name, forward in _FLASH.items()},
+    "F5b": Training(Softmax((4096,), (4096,), kv_heads=1)),
+    "P1/16": Softmax((1,) * 64, (4096,) * 64, 16),
+    "P1/64": _P1,
+    **{f"P1/{name}": Paged(_P1, dtype=dtype) for name, dtype in _NARROW.items()},
+    "P1/int4/token": Paged(_P1, dtype="int4", per_token=True),
+    **{f"P1/split{size}": Paged(_P1, split_size=size) for size in (512, 2048)},
+    "P2": Softmax((1,), (131072,), 64),
+    "P3": Softmax((1,) * 256, (1024,) * 256, 16),
+    "P3/uneven": Softmax((1,) * 129, (1024,) * 128 + (131072,), 16),
+    "P5": _P5,
+    **{f"P5/{name}": Paged(_P5, dtype=dtype) for name, dtype in _NARROW.items()},
+    "P5/8": Softmax((1024,) * 4, (8192,) * 4, 8),
+    "P6": Softmax((1024,) * 2 + (1,) * 62, (4096,) * 64, 64),
+    "P6/prompts": Softmax((1024,) * 2, (4096,) * 2, 64),
+    "P6/decodes": Softmax((1,) * 62, (4096,) * 62, 64),
+    "P7": Paged(_P7, shared=8192),
+    "P7/plain": Paged(_P7, shared=8192, declared=False),
+    "G1": Merge((8, 4096, 32, 128)),
+    "L1": Linear(8, 4096, 32),
+    "L1b": Training(Linear(8, 4096, 32)),
+    "L2": Linear(1, 32768, 16),
+    "L3": Linear(256, 1, 32),
+    "L3/packed": Linear(256, 1, 32, packed=True),
+    "L4": Drafts(Linear(64, 4, 32), snapshots=True),
+    "L4/replay": Drafts(Linear(64, 4, 32)),
+    "L4/tree": Drafts(Linear(64, 63, 32), tree=True),
+}
+
+BASELINES = {
+    name: {"P1": "P1/64", "P7": "P7/plain"}.get(family := name.split("/")[0], family)
+    for name, workload in WORKLOADS.items()
+    if isinstance(workload, Paged | Fp8) and name != "P7/plain"
+}
+"""What each variant is compared with."""
