@@ -19,7 +19,7 @@ VENV = $(or $(PYTHON),$(error jattn needs Python 3.12 or newer: pass PYTHON=/pat
 INSTALL = $(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --constraint constraints.txt
 PYTEST := -m pytest --quiet --numprocesses auto --maxprocesses 12 --dist worksteal $(if $(THOROUGH),--thorough)
 # Offline tests that compile every kernel between them.
-EACH_KERNEL := F5b or L2 or other_gradients or training_with or views or donated_is_not or a100
+EACH_KERNEL := F5b or L2 or other_gradients or training_with or views or donated_is_not or a100 or speculation or F2/fp8
 
 # Without bytecode, every test process compiles JAX and torch anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -47,7 +47,7 @@ offline: .venv-oldest/plugin .venv-newest/plugin
 	JAX_PLATFORMS=cpu .venv-newest/bin/python $(PYTEST) tests/test_offline.py $(if $(THOROUGH),,-k "$(EACH_KERNEL)")
 
 generate: .venv/examples
-	.venv/bin/python examples/generate.py
+	.venv/bin/python -m examples.generate
 
 bench: .venv/base
 	.venv/bin/python -m benchmarks

@@ -1,5 +1,6 @@
 """Moves the keys of an accepted path to the start of their tree, in place."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +43,7 @@ class Paths:
 def commit(keys: PagedKeys, paths: Paths) -> Contents:
     """A block has some columns of one head, and all steps: it reads them all before it writes one."""
     (count, steps), widths = paths.accepted.shape, (keys.k.shape[-1], keys.v.shape[-1])
-    tile = Fragment.streaming(max(widths), run=8, max_columns=128 if steps <= 32 else 32, rows=steps)
+    tile = Fragment.streaming(max(widths), run=math.gcd(8, *widths), max_columns=128 if steps <= 32 else 32, rows=steps)
     grid = count, keys.heads, pl.cdiv(max(widths), tile.columns)
 
     def body(inputs: tuple[PagedKeys, Paths], contents: Contents, _scratch: None) -> None:

@@ -27,6 +27,11 @@ def clamp(x: Int, low: Int, high: Int) -> Array:
     return jnp.minimum(jnp.maximum(x, low), high)
 
 
+def choose(condition: Array | bool, scalar: Int, otherwise: Int) -> Array:
+    """`jnp.where` for integers. Given a vector of conditions and then a scalar, Mosaic makes the result unsigned."""
+    return jnp.where(condition, scalar + 0 * jnp.asarray(condition, jnp.int32), otherwise)
+
+
 def search(edge: Callable[[Array], Array], count: int, value: Array) -> Array:
     """The last i in [0, count) with edge(i) <= value, or 0. It ends in range even if `edge` is not sorted."""
     found = value * 0

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.aliases import Int, Ref
-from pallas_kernels.integers import clamp, divide, split
+from pallas_kernels.integers import choose, clamp, divide, split
 from pallas_kernels.quantised import RANGES, Coding, per_element
 from pallas_kernels.segments import Segments
 from pallas_kernels.tiles import ROWS
@@ -119,7 +119,7 @@ class PagedKeys:
     def find(self, request: Int, key: Int) -> Place:
         """A key with no valid page gets the page past the end, where reads give zeros and writes are dropped."""
         pages, (entry, row) = self.k.shape[0], split(key, self.page_size)
-        request = request if self.shared is None else jnp.where(entry < self.shared_entries(), 0, request)
+        request = request if self.shared is None else choose(entry < self.shared_entries(), 0, request)
         page = self.table[request, clamp(entry, 0, self.table.shape[1] - 1)]
         valid = (page >= 0) & (page < pages) & (key >= 0) & (key < self.capacity)
         return jnp.where(valid, page, pages), row

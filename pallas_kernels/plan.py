@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import indexed
 from pallas_kernels.aliases import Ref
-from pallas_kernels.integers import divide, divide_up
+from pallas_kernels.integers import choose, divide, divide_up
 from pallas_kernels.key_stream import KeyTiles
 from pallas_kernels.keys import PagedKeys
 from pallas_kernels.launch import launch
@@ -74,7 +74,7 @@ class Splitting:
         if not self.shared:
             return request
         start, end = 0 if request.key_start is None else request.key_start, self.prefix(problem)[0].total * self.keys
-        return replace(request, key_start=jnp.where(self.shares(problem, request), end, start))
+        return replace(request, key_start=choose(self.shares(problem, request), end, start))
 
     def tiles(self, request: Request) -> KeyTiles:
         return KeyTiles.visible(request, 0, request.length, self.keys)
@@ -110,9 +110,7 @@ def make_plan(problem: Attention, splitting: Splitting) -> Plan:
             number, request, count = requests(chunk)
             parts, totals = count if splitting.every else divide_up(count, share), []
             shared = (
-                jnp.where(splitting.shares(problem, request), splitting.prefix(problem)[1], 0)
-                if splitting.shared
-                else 0
+                choose(splitting.shares(problem, request), splitting.prefix(problem)[1], 0) if splitting.shared else 0
             )
             for ref, values, earlier in zip(plan, (parts, (parts + shared) * request.length), carried, strict=True):
                 before, total = sums(values)

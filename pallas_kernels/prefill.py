@@ -20,7 +20,6 @@ from pallas_kernels.sweep import Inputs, Job, sweep
 from pallas_kernels.tiles import PANEL, ROWS
 
 _FP8_SLACK = 8.0
-_S = 0.0
 
 
 def prefill(target: Target, problem: Attention, *, skip: int = 0) -> Results:
@@ -43,7 +42,7 @@ def prefill(target: Target, problem: Attention, *, skip: int = 0) -> Results:
                 job.write_vector(ref, values)
         job.write_tile(refs.out, out)
 
-    problem, slack = _with_exact_keys(problem), _FP8_SLACK if problem.q.dtype == FP8 else _S
+    problem, slack = _with_exact_keys(problem), _FP8_SLACK if problem.q.dtype == FP8 else 0.0
     inputs = Inputs(replace(problem, descales=None, epilogue=None), extra=(problem.descales, problem.epilogue))
     return sweep("prefill", target, serve, inputs, problem.result_types(), skip=skip)
 

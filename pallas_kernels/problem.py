@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.aliases import Int, Ref
-from pallas_kernels.integers import clamp
+from pallas_kernels.integers import choose, clamp
 from pallas_kernels.keys import Keys
 from pallas_kernels.quantised import Descales, Epilogue
 from pallas_kernels.score import Scores
@@ -69,7 +69,7 @@ class Request:
         if self.right is None:
             return self.key_end
         end = clamp(self.position + token + self.right + 1, 0, self.key_end)
-        return end if self.tree is None else jnp.where(self.position + token >= self.root, self.key_end, end)
+        return end if self.tree is None else choose(self.position + token >= self.root, self.key_end, end)
 
     def tree_distance(self, token: Array, key: Array, take: Take) -> Array:
         """From a key's position to a query's, where a node's follows its depth."""

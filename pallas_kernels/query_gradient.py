@@ -10,6 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import intrinsics, tiles
 from pallas_kernels.aliases import Ref
 from pallas_kernels.backward import PAIR_SUMS, Backward, Gradients, RowTerms, Softmax
+from pallas_kernels.integers import choose
 from pallas_kernels.primitive import Target
 from pallas_kernels.registers import F32, STRIP, Fragment, add_strips
 from pallas_kernels.row_terms import TermTable
@@ -63,7 +64,7 @@ def _serve(job: Job, extra: tuple[TermTable, Segments], refs: dict[str, Ref]) ->
     sums, panels = pl.run_scoped(run, *[plgpu.ACC((ROWS, PANEL), F32)] * (keys.panels if "q" in refs else 0))
     # Other rows may hold anything, and so may what was computed from them.
     token, (first, end) = rows.token_and_head()[0], rows.request.seeing_tokens(0, rows.request.key_end)
-    kept = jnp.where((token >= first) & (token < end), 1, 0)
+    kept = choose((token >= first) & (token < end), 1, 0)
     for name, total in sums.items():
         job.write_vector(refs[name], jnp.where(kept == 1, total.sum(axis=1), 0.0))
     if panels:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.aliases import Int, Ref
-from pallas_kernels.integers import clamp, divide, search
+from pallas_kernels.integers import choose, clamp, divide, search
 
 
 @jax.tree_util.register_dataclass
@@ -42,7 +42,7 @@ class Segments:
             return jnp.asarray(request * self.longest)
         last = self.count if self.trusted is None else self.trusted
         offset = clamp(self.offsets[clamp(request, 0, last)], 0, self.rows)
-        return jnp.where(request < 0, 0, jnp.where(request > self.count, self.rows, offset))
+        return choose(request < 0, 0, choose(request > self.count, self.rows, offset))
 
     def span(self, request: Int) -> Array:
         if self.offsets is None:
@@ -53,7 +53,7 @@ class Segments:
         length = self.span(request)
         if self.lengths is not None:
             length = clamp(self.lengths[self.nearest(request)], 0, length)
-        return jnp.where(self.is_gap(request), 0, length)
+        return choose(self.is_gap(request), 0, length)
 
     def is_gap(self, request: Int) -> Array:
         return jnp.asarray((request < 0) | (request >= self.count))

@@ -10,6 +10,7 @@ from jax import Array
 
 from pallas_kernels import indexed, intrinsics
 from pallas_kernels.aliases import Int, Ref
+from pallas_kernels.integers import choose
 from pallas_kernels.launch import block_index, launch
 from pallas_kernels.registers import F32, Fragment
 from pallas_kernels.segments import Segments
@@ -52,7 +53,7 @@ def with_depths(tree: Tree, tokens: Segments) -> Tree:
         (tree, tokens), request, node = inputs, block_index(), tile.row_numbers()
         other = jnp.where(tile.column_numbers() < tree.nodes(tokens.length(request)), tile.column_numbers(), -1)
         seen = tree.allows(request, tile.per_row(node), other, lambda ref, i: indexed.gather_tile(ref, i, tile))
-        indexed.scatter(depths, (request, node), jnp.where(seen, 1, 0).sum(axis=1) - 1, tile.row_layout)
+        indexed.scatter(depths, (request, node), choose(seen, 1, 0).sum(axis=1) - 1, tile.row_layout)
 
     result = jax.ShapeDtypeStruct(tree.mask.shape[:2], jnp.int32)
     return replace(tree, depths=launch("tree_depths", body, (tree, tokens), result, blocks=tokens.count))
@@ -70,4 +71,4 @@ def path_length(accepted: Ref, request: Array, nodes: Array) -> Array:
 
 def path_ends(node: Array, step: Array, nodes: Any, steps: int) -> Array:
     """The least of these is a path's length."""
-    return jnp.minimum(jnp.where((node >= 0) & (node < nodes), steps, step), steps)
+    return jnp.minimum(choose((node >= 0) & (node < nodes), steps, step), steps)

@@ -17,6 +17,7 @@ gc.set_threshold(100_000, 50, 100)
 import hypothesis
 import jax
 import pytest
+from jax.experimental.mosaic.gpu import FragmentedArray
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 pytest.register_assert_rewrite("oracle", "batches", "gradients", "recurrences", "tensors", "places", "caches")
@@ -32,6 +33,20 @@ hypothesis.settings.load_profile("seeded")
 
 HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
 INTERPRETER = jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 12, 1)
+
+
+def keeping_signs(select):
+    """Makes Mosaic's `select` fail where it would lose an integer's sign. Only a GPU would show that otherwise."""
+
+    def checked(condition, on_true, on_false):
+        result = select(condition, on_true, on_false)
+        assert result.is_signed == on_true.is_signed, "use pallas_kernels.integers.choose in place of jnp.where"
+        return result
+
+    return checked
+
+
+FragmentedArray.select = keeping_signs(FragmentedArray.select)
 
 
 def pytest_addoption(parser):

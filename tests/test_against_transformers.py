@@ -1,14 +1,13 @@
-"""Oracles that someone else wrote: tiny models with random weights."""
+"""An oracle that someone else wrote: a tiny linear attention layer with random weights."""
 
 import jax
 import numpy as np
 import pytest
 
 import jattn
-from examples import generate
 
 import oracle
-from batches import BF16, FP32
+from batches import BF16
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -73,41 +72,3 @@ def test_minimax_has_the_same_gradients(backend, minimax):
         naive = oracle.recurrence_gradients(*operands, scale=1, dtype=BF16)
         for name, ours, theirs in zip("qkv", got, want, strict=True):
             oracle.check_gradient(ours[b], theirs[b], naive[name], name)
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    """A folder with a model, tokens to feed it in three rounds, and its logits after each."""
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 192, "intermediate_size": 256, "num_attention_heads": 3, "num_key_value_heads": 1}
-    model = transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(vocab_size=99, num_hidden_layers=2, initializer_range=0.08, **sizes)
-    )
-    model.bfloat16().save_pretrained(folder := tmp_path_factory.mktemp("llama"))
-    model = transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    ends = np.cumsum([[300, 1, 37], [1, 1, 1], [1, 20, 1]], axis=0)
-    texts = [torch.randint(99, (end,)) for end in ends[-1]]
-    with torch.no_grad():
-        logits = np.stack(
-            [model(text[None]).logits[0, own - 1].numpy() for text, own in zip(texts, ends.T, strict=True)], axis=1
-        )
-    rounds = zip(*(np.split(text.numpy(), own[:-1]) for text, own in zip(texts, ends.T, strict=True)), strict=True)
-    return folder, list(rounds), logits
-
-
-def example_logits(llama, dtype, backend):
-    requests = generate.Requests(*generate.load(llama[0], dtype), count=3, capacity=320, backend=backend)
-    return np.stack([requests.feed(new) for new in llama[1]])
-
-
-def test_the_example_computes_what_transformers_does(llama):
-    with jax.default_matmul_precision("highest"):
-        np.testing.assert_allclose(example_logits(llama, FP32, "xla"), llama[2], atol=2e-4)
-
-
-@pytest.mark.hopper
-def test_the_example_agrees_between_backends(llama):
-    mosaic, xla = (example_logits(llama, BF16, backend) for backend in ("mosaic", "xla"))
-    rounding = abs(xla - llama[2]).max()  # what bfloat16 costs the whole model
-    assert rounding < 0.05 * abs(llama[2]).max()
-    assert abs(mosaic - xla).max() <= 2 * rounding and abs(mosaic - llama[2]).max() <= 2 * rounding

@@ -3,7 +3,6 @@
 import jax
 import numpy as np
 import pytest
-from caches import Quantised
 
 import jattn
 
@@ -20,6 +19,7 @@ from batches import (
     paged,
     random_trees,
 )
+from caches import Quantised
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,12 @@
 """Speculative decoding: verifying chains and trees, and committing what is accepted."""
 
-import caches
 import jax
 import numpy as np
 import pytest
 
 import jattn
 
+import caches
 import oracle
 from batches import (
     BF16,
@@ -41,6 +41,13 @@ from recurrences import Sequences
 def test_a_node_sees_its_ancestors_and_all_earlier_keys(backend, form, sizes, options):
     batch = Batch.random(sizes, np.add(sizes, [310, 0, 5, 64][: len(sizes)]))
     batch.check(form, backend, causal=True, tree_mask=random_trees(sizes, shuffled=True), **options)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("form", ["paged", "paged-packed"])
+def test_a_tree_may_end_anywhere_in_a_tile(backend, form):
+    sizes = [8] + [3] * 20
+    Batch.random(sizes, [8, *range(60, 80)]).check(form, backend, causal=True, tree_mask=random_trees(sizes))
 
 
 @pytest.mark.compiled
@@ -86,6 +93,13 @@ def test_commit_moves_the_path_and_nothing_else(backend, kind, specs, sizes):
             if old.ndim > 2:
                 want[destination] = np.asarray(old)[source]
         assert_same_bits(new, want)
+
+
+@pytest.mark.kernels
+def test_commit_takes_any_dims(backend):
+    k, v = (np.arange(3 * dim, dtype=FP32).reshape(1, 3, 1, dim) for dim in (16, 7))
+    cache = jattn.commit_kv(jattn.PagedKVCache(k, v), [[0]], [3], 3, [[2, 0]], backend=backend)
+    assert (cache.k == k[:, [2, 0, 2]]).all() and (cache.v == v[:, [2, 0, 2]]).all()
 
 
 @pytest.mark.compiled
@@ -260,3 +274,23 @@ def test_a_path_ends_at_its_first_entry_that_is_no_node(backend):
     for accepted, want in ((paths, [3, 6, 0, 0]), ([9, 1, -1, 2], [6, 5, 0, 0])):
         after = jattn.commit_linear_attention(np.ones_like(x), x, 0, pool, [0, 1, 2, 4], accepted, backend=backend)
         assert after[:, 0, 0, 0].tolist() == want
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (2, 0)], ids=["no requests", "no tokens"])
+def test_empty_calls_change_nothing(shape):
+    x, pool, ones = np.ones((*shape, 1, 8), BF16), np.ones((2, 1, 8, 8), FP32), np.ones(shape[0], int)
+    cache, pages = jattn.PagedKVCache.empty(2, 4, 1, 8, "int8", k_scale="per_token"), (ones[:, None], ones)
+    tables, snapshots, path = jattn.rotary_tables(4, 4), np.stack([2 * pool] * 2), np.zeros(shape, int)
+    (q, appended), (out, taken) = (
+        jattn.rotary_append_kv(cache, x, x, x, *tables, *pages),
+        jattn.verify_linear_attention(x, x, x, 0, pool, ones, snapshots=snapshots),
+    )
+    trees, narrow = np.ones((shape[0], 3, 3), bool), {"out_dtype": "int8", "out_shift": np.ones((1, 8))}
+    others = jattn.apply_rotary(x, *tables), jattn.paged_attention(x, cache, *pages, tree_mask=trees, **narrow)
+    assert {y.shape for y in (q, out, *others)} == {x.shape}
+    pools = (
+        jattn.commit_linear_attention(x, x, 0, pool, ones, path),
+        jattn.commit_snapshots(snapshots, pool, ones, 0 * ones),
+    )
+    got = appended, jattn.commit_kv(cache, *pages, 1, path), taken, *pools
+    jax.tree.map(assert_same_bits, got, (cache, cache, snapshots, pool, pool))

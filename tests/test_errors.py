@@ -112,7 +112,7 @@ BAD = {
         ({"dropout_rate": 0.1, "dropout_key": 7}, "dropout_key must be one key from jax.random, got int64"),
         ({"dropout_key": jax.random.split(jax.random.key(0))}, r"dropout_key must be one key .*\[2\]"),
         ({"deterministic": "yes"}, "deterministic must be True or False"),
-        ({"out_dtype": np.int32}, "out_dtype must be bfloat16, float16 or float32"),
+        ({"out_dtype": np.int32}, "out_dtype must be bfloat16, float16, float32, int8 or float8_e4m3fn"),
         ({"backend": "triton"}, "backend must be None, 'mosaic' or 'xla', got 'triton'"),
         ({"backend": "mosaic"} | dict.fromkeys("qkv", Q.astype(FP32)), "backend='mosaic' needs .* got float32"),
         ({"backend": "mosaic", "v": zeros(2, 5, 2, 264)}, "head dims up to 256, got 264"),

@@ -20,10 +20,12 @@ from offline import array, lower, mesh
 pytestmark = pytest.mark.offline
 
 INTS, FLOATS = functools.partial(array, dtype=jnp.int32), functools.partial(array, dtype=jnp.float32)
-# In arrays of q's size: its own gradient, and with one KV head the parts of k's and v's.
-FLOAT32_SUMS = {"F1b": 1, "F2b": 1, "F3b": 1, "F4b": 1, "F5b": 2}
+# In float32 arrays of q's size: its gradient, with one KV head the parts of k's and v's, a wide V, a prefix's parts.
+TEMPORARIES = {"F1b": 1, "F2b": 1, "F3b": 1, "F4b": 1, "F5b": 2, "F1/fp8": 1 / 8, "F2/fp8": 1 / 2, "P7": 8}
+SPILLS = {"P5/fp8": 4, "P5/int8": 4}
 # Between them they launch every kernel of the benchmark, in most of its tilings.
 CORE = {"F2", "F4", "F1b", "F3b", "F4b/det", "F5b", "P1/16", "P2", "P5/8", "P6", "G1", "L1b", "L2", "L3"}
+CORE |= {"F2/fp8", "P1/int4/token", "P7", "L4/replay"}
 
 
 @pytest.fixture
@@ -38,12 +40,12 @@ def build(capfd, monkeypatch):
     return run
 
 
-def assert_lean(report):
+def assert_lean(report, allowed=0):
     """Two backward kernels use every register, and keep a few addresses on the stack. A spilled tile would be more."""
     kernels = re.findall(r"properties for (\w+)_mosaic.*?(\d+) bytes spill stores", report, re.DOTALL)
     assert kernels, report
     for name, spilled in kernels:
-        assert int(spilled) <= (96 if name in ("key_gradients", "query_gradient") else 0), report
+        assert int(spilled) <= (96 if name in ("key_gradients", "query_gradient") else allowed), report
     assert "serialized" not in report, report
 
 
@@ -60,10 +62,10 @@ def test_the_benchmark_is_lean_and_has_no_copies_or_large_temporaries(build, nam
     workload = WORKLOADS[name]
     inputs = jax.eval_shape(workload.inputs)
     compiled, report = build(workload.call, *inputs, donate_argnums=workload.donated)
-    assert_lean(report)
+    assert_lean(report, SPILLS.get(name, 0))
     assert_only_kernels(compiled)
     memory = compiled.memory_analysis()
-    assert memory.temp_size_in_bytes < FLOAT32_SUMS.get(name, 0) * inputs[0].size * 4 + 0.1 * workload.bytes
+    assert memory.temp_size_in_bytes < TEMPORARIES.get(name, 0) * inputs[0].size * 4 + 0.1 * workload.bytes
     assert memory.alias_size_in_bytes == sum(inputs[i].size * 4 for i in workload.donated)
 
 
@@ -143,6 +145,29 @@ def test_the_other_gradients_are_kernels_too():
     lowered, kernels = kernels_for_gradients(hybrid, inputs | indices, inputs)
     assert kernels >= {"extract", "key_gradients", "query_gradient", "merge_gradients", "decay_gradient", "move_states"}
     assert "mosaic_gpu" in lowered.compile().as_text()
+
+
+@pytest.mark.parametrize("dtype", [THOROUGH("float8_e4m3fn"), THOROUGH("int8"), "int4"])
+def test_speculation_on_a_quantised_cache_and_a_pool_copies_neither(build, dtype):
+    def step(cache, pool, q, k, tables, table, lengths, offsets, trees):
+        places, tokens = (table, lengths), {"tree_mask": trees, "cu_seqlens": offsets}
+        q, cache = jattn.rotary_append_kv(cache, q, k, k, *tables, *places, **tokens, interleaved=True)
+        out = jattn.paged_attention(q, cache, *places, tree_mask=trees, cu_seqlens_q=offsets, shared_prefix_len=64)
+        out = jattn.verify_linear_attention(
+            jattn.apply_rotary(out, *tables, cu_seqlens=offsets), k, k, 0.1, pool, lengths, **tokens
+        )
+        path = out[:5, 0, :4].astype(int)
+        pool = jattn.commit_linear_attention(k, k, 0.1, pool, lengths, path, cu_seqlens=offsets)
+        return jattn.commit_kv(cache, *places, 9, path), pool
+
+    codings = {"k_scale": jnp.ones((2, 64)), "v_scale": "per_token"}
+    cache = jax.eval_shape(lambda: jattn.PagedKVCache.empty(2**15, 16, 2, 64, dtype, **codings))
+    (_, q, k, *indices), pool = serving_inputs(dim=64), linear_inputs()[0]
+    inputs = cache, pool, q, k, (FLOATS(99, 32),) * 2, *indices, array(5, 9, 9, dtype=bool)
+    memory = build(step, *inputs, donate_argnums=(0, 1))[0].memory_analysis()
+    assert (
+        memory.alias_size_in_bytes >= 2 * cache.k.size + 4 * pool.size and memory.temp_size_in_bytes < cache.k.size / 4
+    )
 
 
 def test_every_option_at_the_largest_dims(build):

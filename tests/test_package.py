@@ -103,11 +103,13 @@ def test_private_jax_names_have_not_moved():
 def test_the_demo(capsys):
     assert demo.main() == 0
     printed = capsys.readouterr().out
-    assert all(name in printed for name in SIGNATURES if name not in ("PagedKVCache", "checking"))
+    assert all(name in printed for name in list(SIGNATURES)[: list(SIGNATURES).index("PagedKVCache")])
     assert printed.count("gradient") == 6
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/training.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/training.md", "docs/serving.md", "docs/quantisation.md"]
+)
 def test_the_code_in_the_docs_runs(page):
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert samples

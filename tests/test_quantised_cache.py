@@ -1,14 +1,13 @@
 """Caches in fp8, int8 and int4: attending to them, appending to them, and calibrating them."""
 
-import caches
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from caches import Quantised
 
 import jattn
 
+import caches
 import oracle
 from batches import (
     BF16,
@@ -29,6 +28,7 @@ from batches import (
     padded,
     random_trees,
 )
+from caches import Quantised
 
 E4M3 = "float8_e4m3fn"
 

@@ -8,6 +8,7 @@ import pytest
 
 import jattn
 
+import caches
 from batches import BF16, FP16, FP32, Batch, lengths_of, offsets_of, packed, paged
 from gradients import check_gradients
 from recurrences import Sequences
@@ -83,3 +84,22 @@ def test_split_and_merge(backend, batch):
 def test_linear_attention(backend, batch):
     sequences = Sequences(*([*xs, xs[0][100:101]] for xs in (batch.q, batch.k, batch.v)))
     sequences.check_pool(packed, backend, slots=range(len(sequences.q)))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("kind", "per", "zero_points"),
+    [("float8_e4m3fn", "head", False), ("int8", "head", True), ("int4", "channel", True)],
+)
+def test_a_calibrated_cache(backend, batch, kind, per, zero_points):
+    (_, table), lengths, k, v = (
+        paged(batch.k, batch.v, 16),
+        lengths_of(batch.k),
+        *map(np.concatenate, (batch.k, batch.v)),
+    )
+    codings = jattn.calibrate_kv(k, v, kind, per=per, zero_points=zero_points)
+    cache = jattn.PagedKVCache.empty(table.size, 16, *k.shape[1:], kind, **codings)
+    cache = jattn.append_kv(cache, k, v, table, lengths, cu_seqlens=offsets_of(batch.k), backend=backend)
+    k, v = ([caches.values(cache, name, *own) for own in zip(table, lengths, strict=True)] for name in "kv")
+    queries = [q[-count:] for q, count in zip(batch.q, (4, 200, 8, 129, 2, 3), strict=True)]
+    caches.Quantised(Batch(queries, k, v), cache, table).check(packed, backend)

@@ -1,6 +1,5 @@
 """Rotary embedding, alone and fused with the append."""
 
-import caches
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +7,7 @@ import pytest
 
 import jattn
 
+import caches
 import oracle
 from batches import (
     BF16,

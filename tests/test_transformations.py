@@ -10,7 +10,7 @@ from jax import lax
 
 import jattn
 
-from batches import BF16, FP32, assert_same_bits, normal
+from batches import BF16, FP32, KERNELS, assert_same_bits, normal, random_trees
 
 pytestmark = pytest.mark.compiled
 
@@ -33,7 +33,20 @@ def ops(backend):
             x, x, x, 0.1, np.ones((3, 2, 16, 16), FP32), [2, 0], q_lens=[1, 20], **on
         )
 
-    return {"paged": paged, "merge": merge, "pool": pool}
+    def drafts(x):
+        x, trees, path, pool = jnp.tile(x, 2), random_trees([20, 20]), [[0, 3], [2, -1]], np.ones((3, 2, 32, 32), FP32)
+        cache = jattn.PagedKVCache.empty(4, 16, 2, 32, "int4", k_scale=0.5, v_scale="per_token")
+        q, cache = jattn.rotary_append_kv(
+            cache, x, x, x, *jattn.rotary_tables(27, 8), table, lengths, tree_mask=trees, **on
+        )
+        cache = jattn.commit_kv(cache, table, lengths, 20, path, **on)
+        return (
+            jattn.paged_attention(q, cache, table, lengths, tree_mask=trees, **on),
+            jattn.verify_linear_attention(x, x, x, 0.1, pool, [2, 0], tree_mask=trees, **on),
+            jattn.commit_linear_attention(x, x, 0.1, pool, [2, 0], path, **on),
+        )
+
+    return {"paged": paged, "merge": merge, "pool": pool, "drafts": drafts}
 
 
 def sharded(function):
@@ -55,8 +68,14 @@ TRANSFORMATIONS = {
 }
 
 
-@pytest.mark.parametrize("op", ops(None))
-@pytest.mark.parametrize("name", TRANSFORMATIONS)
+@pytest.mark.parametrize(
+    ("name", "op"),
+    [
+        (KERNELS if op == "drafts" and name != "shard_map" else pytest.param)(name, op)
+        for name in TRANSFORMATIONS
+        for op in ops(None)
+    ],
+)
 def test_the_plain_result(backend, op, name):
     function, xs = ops(backend)[op], normal(np.random.default_rng(0), 2, 2, 20, 2, 16)
     want = jax.tree.map(lambda *parts: np.stack(parts), *map(function, xs))

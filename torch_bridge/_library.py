@@ -75,10 +75,10 @@ class Registered:
         if saves:
             slots.statics["saves"] = True
         if not _is_plain(slots):
-            arguments = self._schema.pack(tensors | slots.statics | {"saves": saves})
-            made = getattr(torch.ops.jattn, self._functional_name if saves else op.name)(*arguments)
-            made = dict(zip([*op.outputs, *op.updated], _several(made), strict=False))
             updated = op.updated_among(tensors)
+            arguments = self._schema.pack(tensors | slots.statics | {"saves": saves})
+            made = getattr(torch.ops.jattn, op.name if updated and not saves else self._functional_name)(*arguments)
+            made = dict(zip([*op.outputs, *op.updated], _several(made), strict=False))
             return made | {slot: tensors[slot].copy_(made[slot]) if saves else tensors[slot] for slot in updated}
         if not saves:
             return self.forward(slots)

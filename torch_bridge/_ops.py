@@ -136,7 +136,9 @@ def _linear(slots: Slots) -> Axes:
 
 def _merge(slots: Slots) -> Axes:
     count = slots.tensors["outs[0]"].ndim - 1 - slots.statics.get("outs_stacked", False)
-    rows, inputs = " ".join(f"rows{i}" for i in range(count)), dict[str, str]()
+    by_head = "out_shift" in slots.tensors or "out_smooth" in slots.tensors  # then that axis is never padded
+    rows = " ".join("heads" if by_head and i == count - 1 else f"rows{i}" for i in range(count))
+    inputs: dict[str, str] = {}
     for name, last in (("outs", " dim"), ("lses", "")):
         first = "_ " if slots.statics.get(f"{name}_stacked") else ""
         inputs |= {f"{name}[{i}]": first + rows + last for i in range(len(listed(name, slots.tensors)))}
