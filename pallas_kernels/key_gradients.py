@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import indexed, intrinsics, tiles
 from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.backward import Backward, Gradients, RowTerms, Softmax
-from pallas_kernels.integers import divide, divide_up, split
+from pallas_kernels.integers import choose, divide, divide_up, split
 from pallas_kernels.key_stream import allocate_rings, tile_loads
 from pallas_kernels.key_tiling import KeyTiling
 from pallas_kernels.keys import PagedKeys
@@ -254,7 +254,7 @@ class _Walk:
 
         def hidden() -> Array:
             key = _SQUARE.row_numbers() + self.first_key
-            end = jnp.where((key >= first_live) & (key < end_live), request.end_token(key), 0)
+            end = choose((key >= first_live) & (key < end_live), request.end_token(key), 0)
             return keep_columns(weights, token, None if request.right is None else request.first_token(key), end, 0.0)
 
         return lax.cond(on_edge, hidden, lambda: weights)

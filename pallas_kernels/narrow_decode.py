@@ -5,6 +5,7 @@ points fold into the queries, the logits, the weights or the output. The product
 queries and weights are first scaled into its range.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -63,7 +64,8 @@ class NarrowKeys:
         out = sums.finish(tile, None if keys.v_coding.per_token else codings.of_heads(keys.v_coding, part.head, tile))
         takes_sinks = (_STRIP.row_numbers() < WARP_ROWS) & part.takes_sinks
         out, lse, _ = rows.finish(running, out, takes_sinks=takes_sinks, tile=tile)
-        _merge_warps(part, (values.spare, lse_scratch), out, lse)
+        lse_scratch[...] = lse
+        _merge_warps(part, (values.overwrite(out), lse_scratch))
 
 
 class _Queries(NamedTuple):
@@ -125,11 +127,11 @@ class _Sums(NamedTuple):
         return Coding(fixed.scale if fixed else tile.per_row(self.unit), zero).decode(self.out) * (1 / _TOP)
 
 
-def _merge_warps(part: Part, scratch: tuple[Ref, Ref], out: Array, lse: Array) -> None:
-    dim = out.shape[1]
-    tile = Fragment.streaming(dim, run=4, max_columns=min(dim & -dim, 32), rows=WARP_ROWS)
-    tile = tile if tile.rows == WARP_ROWS else Fragment.streaming(dim, run=2, max_columns=16, rows=WARP_ROWS)
-    scratch[0][...], scratch[1][...] = out, lse
+def _merge_warps(part: Part, scratch: tuple[Ref, Ref]) -> None:
+    """`scratch` holds each warp's output and LSE."""
+    dim = scratch[0].shape[1]
+    columns = math.gcd(dim, 32)
+    tile = Fragment.streaming(dim, run=columns // 8, max_columns=columns, rows=WARP_ROWS)
     plgpu.commit_smem()  # every warp sees the others' results
     _, head, row = part.locate(tile.row_numbers(), tile.row_layout)
     own = [pl.ds(warp * WARP_ROWS, WARP_ROWS) for warp in range(WARPS)]

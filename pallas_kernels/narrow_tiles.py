@@ -73,8 +73,14 @@ class NarrowTiles(Tiles):
     def dtype(self) -> Any:
         return self.views[0].dtype
 
-    @property
-    def spare(self) -> Ref:
+    def overwrite(self, values: Array) -> Ref:
+        """Puts a float32 `fragment` in the place of the tiles. Pallas would refuse runs of 32 bytes."""
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), self.fragment(0).layout))
+        def store(_: Any, memory: ir.Value, values: Any) -> None:
+            values.store_untiled(memory, optimized=False)
+
+        self.views[2].set(values) if jax_private.interpreting() else store(self.views[2], values)
         return self.views[2]
 
     def fragment(self, columns: int) -> Fragment:

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.offline
 INTS, FLOATS = functools.partial(array, dtype=jnp.int32), functools.partial(array, dtype=jnp.float32)
 # In float32 arrays of q's size: its gradient, with one KV head the parts of k's and v's, a wide V, a prefix's parts.
 TEMPORARIES = {"F1b": 1, "F2b": 1, "F3b": 1, "F4b": 1, "F5b": 2, "F1/fp8": 1 / 8, "F2/fp8": 1 / 2, "P7": 8}
-SPILLS = {"P5/fp8": 4, "P5/int8": 4}
+SPILLS = {"P5/fp8": 4, "P5/int8": 4, "P5/int4": 4}  # bytes: the warpgroup that widens takes registers from the others
 # Between them they launch every kernel of the benchmark, in most of its tilings.
 CORE = {"F2", "F4", "F1b", "F3b", "F4b/det", "F5b", "P1/16", "P2", "P5/8", "P6", "G1", "L1b", "L2", "L3"}
 CORE |= {"F2/fp8", "P1/int4/token", "P7", "L4/replay"}
