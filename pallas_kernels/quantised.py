@@ -19,6 +19,8 @@ INT4_PAIRS = jnp.dtype(jnp.uint8)
 
 RANGES = {FP8: (-448.0, 448.0), INT8: (-128.0, 127.0), INT4_PAIRS: (-8.0, 7.0)}
 
+_LEAST_SCALE = 2.0**-120  # of zeros. A larger one could drown the other tokens' weights in a decode
+
 
 def per_element(dtype: DTypeLike) -> int:
     """The values in one element of an array."""
@@ -65,7 +67,7 @@ class Coding:
         """The finest one that holds a range of values, and 0."""
         (low, high), least, most = RANGES[jnp.dtype(dtype)], jnp.minimum(least, 0.0), jnp.maximum(most, 0.0)
         scale = most / (high - low) - least / (high - low) if with_zero else jnp.maximum(most, -least) / high
-        scale = jnp.where(scale < 2.0**-120, 1.0, scale)
+        scale = jnp.where(scale < _LEAST_SCALE, _LEAST_SCALE, scale)
         return cls(scale, low - least / scale if with_zero else None)
 
     def map(self, function: Callable[[Ref], Array]) -> "Coding":

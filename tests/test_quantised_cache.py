@@ -83,6 +83,16 @@ def test_values_beyond_float16_and_small_weights(backend, q, k, v):
     np.testing.assert_allclose(oracle.wide(out), 100 * v * np.exp(-180 * k * float(BF16(q))), rtol=0.05)
 
 
+@pytest.mark.compiled
+def test_a_row_of_zeros_among_tiny_values(backend):
+    v, q = filled([0, 3e-12])[None], filled([0])[None]
+    cache = jattn.PagedKVCache.empty(1, 2, 1, 16, "int8", k_scale="per_token", v_scale="per_token")
+    out = jattn.paged_attention(
+        q, jattn.append_kv(cache, np.zeros_like(v), v, [[0]], [2], backend=backend), [[0]], [2], backend=backend
+    )
+    assert_same_bits(out, v[:, 1:] / BF16(2))
+
+
 def appended(kind, specs, dims, layout, backend, lay_out=packed):
     """Returns a batch, and the cache before and after its keys were appended to 3 tokens of each request."""
     rng, batch, codings = np.random.default_rng(0), Batch.random([0] * 3, [20, 0, 5], heads=(3, 3), dims=dims), {}
@@ -121,7 +131,7 @@ def test_append_rounds_to_nearest_and_changes_only_the_new_rows(backend, kind, s
                 low, high = oracle.LIMITS[kind]
                 span = np.ptp(np.pad(new, ((0, 0), (0, 0), (0, 1))), axis=-1) / (high - low)
                 want = span if "zero" in spec else abs(new).max(axis=-1) / high
-                np.testing.assert_allclose(scale[..., 0], np.where(want == 0, 1, want), rtol=1e-6)
+                np.testing.assert_allclose(scale[..., 0], np.maximum(want, 2.0**-120), rtol=1e-6)
                 assert (abs(new / scale + zero - (low + high) / 2) <= (high - low) / 2 + 1e-3).all()
     untouched = np.ones((16, 5), bool)
     for pages, length in zip(table, lengths_of(batch.k), strict=True):
