@@ -104,4 +104,4 @@ class Quantised:
         for b, got in enumerate(zip(unpack(out, places, 0), unpack(lse, places, -np.inf), strict=True)):
             exact, naive = (batch.expected(b, dtype, causal=True, **options) for dtype in (None, q.dtype))
             oracle.check(got[0], exact[0], naive[0])
-            oracle.check_rounded_lse(got[1], exact[1], naive[1])
+            oracle.check_lse(got[1], exact[1], naive[1])

@@ -234,16 +234,14 @@ def check_gradient(got, exact, naive, name="the gradient"):
     _check_error(got, exact, naive, 3, name)
 
 
-def check_lse(got, exact):
-    """Tighter than a 16-bit computation would be, so that one wrongly masked key in hundreds shows."""
+def check_lse(got, exact, naive=None):
+    """Tighter than a 16-bit computation would be, so that one wrongly masked key in hundreds shows.
+
+    Keys that q's type does not hold have to be rounded. For them, twice the `naive` computation's error is added.
+    """
     assert got.dtype == np.float32
-    np.testing.assert_allclose(got, exact, rtol=1e-5, atol=3e-4, equal_nan=False)
-
-
-def check_rounded_lse(got, exact, naive):
-    """For keys that q's type does not hold exactly."""
-    assert got.dtype == np.float32 and ((got == -np.inf) == (exact == -np.inf)).all()
-    _check_error(*(x[exact > -np.inf] for x in (got, exact, naive)), 2, "the LSE")
+    rounding = 0 if naive is None else abs(naive[exact > -np.inf] - exact[exact > -np.inf]).max(initial=0)
+    np.testing.assert_allclose(got, exact, rtol=1e-5, atol=3e-4 + 2 * rounding, equal_nan=False)
 
 
 def check_state(got, exact):

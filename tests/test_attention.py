@@ -32,6 +32,7 @@ def test_uneven_lengths(backend, form, causal, dtype):
     Batch.random([130, 0, 70, 5, 3], [300, 9, 33, 128, 0], dtype=dtype).check(form, backend, causal=causal)
 
 
+@pytest.mark.thorough
 def test_no_lengths_and_no_lse(backend):
     batch = Batch.random([129] * 2, [260] * 2, heads=(1, 1), dims=(128, 128))
     out = jattn.attention(*map(np.stack, (batch.q, batch.k, batch.v)), causal=True, backend=backend)
@@ -137,10 +138,12 @@ def test_head_ratios(backend, ratio, form):
     np.testing.assert_allclose(oracle.wide(out[0, :, 0]), np.arange(2 * ratio) // ratio, rtol=2**-8)
 
 
+@pytest.mark.thorough
 def test_few_queries_on_a_long_contiguous_cache(backend):
     Batch.random([2, 1, 0], [900, 300, 5], heads=(6, 2), dims=(40, 20)).check("dense", backend, causal=True)
 
 
+@pytest.mark.thorough
 def test_packed_lengths_and_starts_count_from_each_offset(backend):
     batch = Batch.random([5, 9], [30, 150])
     batch.hide(1, slice(4))
@@ -213,12 +216,14 @@ def test_an_empty_row_has_its_sink_as_lse(backend):
     )
 
 
+@pytest.mark.thorough
 def test_lengths_around_a_tile(backend):
     lengths = [1, 63, 65, 192]
     batch = Batch([channel0([0])] * 4, [channel0([1] * n) for n in lengths], [filled(range(n)) for n in lengths])
     assert [out[0, 0, 0] for out in batch.run("packed", backend)[0]] == [(n - 1) / 2 for n in lengths]
 
 
+@pytest.mark.thorough
 def test_sides_and_offsets_of_any_size(backend):
     batch, huge = Batch.random([4, 4], [9, 9]), 2**40
     batch.check("dense", backend, window=(huge, huge), q_offset=[2, 2])
@@ -253,6 +258,7 @@ def test_long_sequences_repeat_bit_for_bit(backend, form, dims):
         assert_same_bits(np.concatenate(batch.run(form, backend, causal=True)[0]), first)
 
 
+@pytest.mark.thorough
 def test_hidden_tiles_are_skipped(backend):
     """A value that was read and given no weight would still spread its NaN."""
     batch = Batch.random([640], [640], heads=(1, 1), dims=(16, 16))

@@ -76,6 +76,7 @@ def test_a_row_whose_bias_swamps_its_lse(backend):
     assert (out == 1).all() and (back(jnp.ones_like(out))[0] == 3 / 8).all()
 
 
+@pytest.mark.thorough
 def test_every_backend_draws_the_same_pattern(backend):
     shape = 2, 2, 70, 136
     assert (dropout_pattern(shape, 0.4, KEY, backend) == dropout_pattern(shape, 0.4, KEY, "xla")).all()

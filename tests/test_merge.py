@@ -59,6 +59,7 @@ def test_no_parts_and_no_rows(backend):
     assert jattn.merge_states(np.zeros((2, 0, 8), BF16), np.zeros((2, 0)), backend=backend)[0].shape == (0, 8)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("values", "dtype", "want"),
     [(([1], [0] * 3), BF16, 0.25), (([32] * 1024, [32] * 1024), FP16, 32)],
@@ -70,6 +71,7 @@ def test_parts_weigh_by_their_keys(backend, values, dtype, want):
     assert (jattn.merge_states(outs, lses, backend=backend)[0] == want).all()
 
 
+@pytest.mark.thorough
 def test_split_then_merge_is_unsplit(backend):
     batch, cuts = Batch.random([30], [200]), [(0, 77), (77, 77), (77, 190), (190, 200)]
     parts = Batch(batch.q * 4, *([x[0][a:b] for a, b in cuts] for x in (batch.k, batch.v)))

@@ -170,6 +170,7 @@ def test_speculation_on_a_quantised_cache_and_a_pool_copies_neither(build, dtype
     )
 
 
+@pytest.mark.thorough
 def test_every_option_at_the_largest_dims(build):
     options = {"window": (9, 9), "softcap": 3.0, "alibi_slopes": [1] * 6, "sinks": [1] * 6, "return_lse": True}
     for function, inputs in (

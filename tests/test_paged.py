@@ -31,7 +31,7 @@ from batches import (
     [
         COMPILED("paged", 16, "NHD"),
         THOROUGH("paged-packed", 64, "HND"),
-        ("paged-packed", 12, "NHD"),
+        THOROUGH("paged-packed", 12, "NHD"),
         *(
             COMPILED("paged-packed", size, layout)
             for size, layout in [
@@ -52,7 +52,7 @@ def test_prompts_continued_prompts_and_decodes_in_one_call(backend, form, page_s
 
 
 @pytest.mark.parametrize(
-    "dims", [(128, 128), (72, 40), *map(COMPILED, [(8, 8), (192, 128), (256, 256), (64, 256)])], ids=str
+    "dims", [THOROUGH((128, 128)), (72, 40), *map(COMPILED, [(8, 8), (192, 128), (256, 256), (64, 256)])], ids=str
 )
 def test_a_long_decode_is_split_and_merged(backend, dims):
     batch = Batch.random([1, 1], [1100, 40], heads=(4, 1), dims=dims, dtype=FP16)
@@ -68,6 +68,7 @@ def test_many_uneven_requests(backend):
     )
 
 
+@pytest.mark.thorough
 def test_without_query_lengths(backend):
     for tokens in (1, 20):
         batch = Batch.random([tokens] * 2, [100, 31])

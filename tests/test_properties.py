@@ -1,11 +1,14 @@
-"""Seeded random lengths and page tables. Shapes stay fixed, so each test compiles once."""
+"""Seeded random lengths and page tables. Within a test the shapes stay fixed, so it compiles once."""
+
+import random
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batches import Batch, packed
+from batches import BF16, FP16, Batch, packed, padded, random_trees
+from caches import Quantised
 from gradients import check_gradients
 from recurrences import Sequences
 
@@ -89,3 +92,41 @@ def test_linear_gradients(backend):
         sequences.check_gradients(packed, backend, slots=slots[:3], has_state=np.array(has_state, bool), rows=1200)
 
     check()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("seed", range(32))
+def test_any_mix_of_the_options_for_serving(backend, seed):
+    """Each case compiles its own kernels, so they are separate tests, which run side by side."""
+    draw = random.Random(seed)
+    kind = draw.choice(["float8_e4m3fn", "int8", "int4", None])
+    q_lens = [draw.choice([1, 1, 2, 4, 8, 0, 9, 33]) for _ in range(draw.randint(1, 9))] + [1]
+    shared = draw.choice([0, draw.randint(100, 600)])
+    kv_lens = [n + shared + draw.choice([0, draw.randint(0, 130), draw.randint(0, 1500)]) for n in q_lens]
+    kv_heads, group, dims = draw.choice([1, 2]), draw.choice([1, 3, 4, 8, 20]), draw.choices([32, 64, 96, 128], k=2)
+    shapes = {"heads": (kv_heads * group, kv_heads), "dims": dims, "dtype": draw.choice([BF16, FP16])}
+    pages, heads = (
+        {"page_size": draw.choice([1, 6, 16, 64, 128]), "layout": draw.choice(["NHD", "HND"])},
+        kv_heads * group,
+    )
+    options = {
+        "tree_mask": random_trees(q_lens, seed, shuffled=True),
+        "window": (draw.choice([0, 5, 200, 900]), None),
+        "kv_starts": [draw.choice([0, 0, 70]) for _ in q_lens],
+        "split_size": draw.choice([64, 300]),
+        "softcap": 2.0,
+        "alibi_slopes": np.linspace(0, 0.02, heads),
+    }
+    options = {name: x for name, x in options.items() if draw.random() < (0.5 if name == "tree_mask" else 0.25)}
+    options |= {"shared_prefix_len": shared} if shared else {}
+    if kind is None:
+        batch = Batch.random(q_lens, kv_lens, **shapes)
+        for sequences in (batch.k, batch.v):
+            for sequence in sequences:
+                sequence[:shared] = sequences[0][:shared]
+        batch.check(draw.choice(["paged", "paged-packed"]), backend, causal=True, pages=pages, **options)
+    else:
+        zeros = [""] if "float" in kind else ["", "+zero"]
+        specs = " ".join(draw.choice(["tensor", "head", "channel", "token"]) + draw.choice(zeros) for _ in "kv")
+        data = Quantised.random(kind, specs, q_lens, kv_lens, pages=pages, shared=shared, **shapes)
+        data.check(draw.choice([packed, padded]), backend, **options)

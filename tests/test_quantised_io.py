@@ -110,7 +110,7 @@ def test_fp8_inputs(backend, form, dims, q_heads, options):
     for b, got in enumerate(zip(unpack(out, places, 0), unpack(lse, places, -np.inf), strict=True)):
         exact, naive = (values.expected(b, dtype, **options) for dtype in (None, BF16))
         oracle.check(got[0], exact[0], naive[0])
-        oracle.check_rounded_lse(got[1], exact[1], naive[1])
+        oracle.check_lse(got[1], exact[1], naive[1])
 
 
 @pytest.mark.compiled

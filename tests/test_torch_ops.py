@@ -286,7 +286,7 @@ def test_checking_mode_names_bad_values(place):
 X = normal(1, 4, 2, 16)
 BAD_CALLS = [
     (TypeError, "q must be a torch.Tensor", {"q": np.zeros((1, 4, 2, 16))}),
-    (TypeError, "q must be bfloat16, float16 or float32, got torch.float64", {"q": X.double()}),
+    (TypeError, "q must be bfloat16, float16, float32 or float8_e4m3fn, got torch.float64", {"q": X.double()}),
     (TypeError, "k must have the dtype of q", {"k": X.float()}),
     (ValueError, r"q must have shape \[batch, length, heads, dim\]", {"q": X[0]}),
     (ValueError, r"v must have shape \[1, 4, 2, dim\]", {"v": X[:, :3]}),
