@@ -38,8 +38,9 @@ class Conversion:
         return jnp.where(descale == 0, 0.0, 1 / descale) if self.divides else descale
 
     def apply(self, values: Array, factor: Any) -> Array:
+        """Returns float32, for the caller to round."""
         values = values.astype(F32) * factor
-        return (saturate(values, FP8) if self.dtype == FP8 else values).astype(self.dtype)
+        return saturate(values, FP8) if self.dtype == FP8 else values
 
 
 def convert(conversion: Conversion) -> Array:

@@ -100,7 +100,12 @@ class Epilogue:
 
 def finished(out: Array, dtype: DTypeLike, epilogue: Epilogue | None) -> Array:
     """Outside a kernel, for an output whose last axes are those of the epilogue's arrays."""
-    return (out if epilogue is None else epilogue.apply(out, dtype, lambda x: x).reshape(out.shape)).astype(dtype)
+    return rounded(out if epilogue is None else epilogue.apply(out, dtype, lambda x: x).reshape(out.shape), dtype)
+
+
+def rounded(x: Array, dtype: DTypeLike) -> Array:
+    """Outside a kernel. On a GPU, XLA would drop a rounding to fp8 whose result is widened again."""
+    return lax.optimization_barrier(x.astype(dtype)) if dtype == FP8 else x.astype(dtype)
 
 
 @jax.tree_util.register_dataclass

@@ -8,6 +8,7 @@ from jax import Array
 from jattn._indexing import take
 from pallas_kernels.convert import Conversion
 from pallas_kernels.primitive import Target
+from pallas_kernels.quantised import rounded
 from pallas_kernels.rotary import Rotation
 from pallas_kernels.segments import Segments, with_trusted_offsets
 from pallas_kernels.strided import dense
@@ -17,7 +18,7 @@ from pallas_kernels.trees import Tree
 def convert(_: Target, conversion: Conversion) -> Array:
     conversion = with_trusted_offsets(dense(conversion))
     factor = conversion.factor(*jnp.ix_(*map(jnp.arange, conversion.x.shape[:2])))
-    return conversion.apply(conversion.x, jnp.asarray(factor)[..., None])
+    return rounded(conversion.apply(conversion.x, jnp.asarray(factor)[..., None]), conversion.dtype)
 
 
 def rotate(_: Target, rotation: Rotation, x: Array, tokens: Segments) -> Array:
