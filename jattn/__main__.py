@@ -1,4 +1,4 @@
-"""`python -m jattn`: shows the device and the backend, and checks and times every op and gradient there."""
+"""`python -m jattn`: shows the device and the backend, and checks and times the core ops and gradients there."""
 
 import functools
 import itertools
