@@ -1,4 +1,4 @@
-"""Gathers and scatters in which an index out of range is padding. JAX's own wrap negative ones."""
+"""Gathers, scatters and sums by index, in which an index out of range is padding. JAX's own wrap negative ones."""
 
 from dataclasses import replace
 from typing import Any

@@ -45,7 +45,7 @@ class Conversion:
 
 def convert(conversion: Conversion) -> Array:
     rows, heads, dim = conversion.x.shape
-    tile = Fragment.streaming(dim, run=8, max_columns=256, rows=64)
+    tile = Fragment.streaming(dim, rows=64)
 
     def body(conversion: Conversion, result: Ref, _scratch: None) -> None:
         index = split(tile.row_numbers() + block_index() * tile.rows, heads)

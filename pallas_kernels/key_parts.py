@@ -18,7 +18,7 @@ def parts_type(gradient: jax.ShapeDtypeStruct, count: int) -> jax.ShapeDtypeStru
 def sum_parts(parts: Array, gradient: jax.ShapeDtypeStruct) -> Array:
     """Adds them in order, so the bits repeat."""
     count, rows, heads, dim = parts.shape
-    tile = Fragment.streaming(dim, run=8, max_columns=256, rows=16)
+    tile = Fragment.streaming(dim, rows=16)
 
     def body(parts: Ref, total: Ref, _scratch: None) -> None:
         block, head = split(block_index(), heads)

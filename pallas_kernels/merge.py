@@ -70,7 +70,7 @@ class Parts:
 
 def merge(parts: Parts) -> Part:
     rows, dim = parts.result_types()[0].shape
-    tile = row_tile(dim)
+    tile = Fragment.streaming(dim)
     strips = pl.cdiv(dim, tile.columns)
 
     def body(parts: Parts, results: tuple[Ref, Ref], _scratch: None) -> None:
@@ -89,7 +89,7 @@ def merge(parts: Parts) -> Part:
 def merge_splits(partials: Part, plan: Plan, problem: Attention, tokens: int, results: Any) -> Any:
     """Writes the first `tokens` rows of each request that has no more live ones than that."""
     _, heads, dim = partials[0].shape
-    tile = row_tile(dim)
+    tile = Fragment.streaming(dim)
     head_tiles, strips = pl.cdiv(heads, tile.rows), pl.cdiv(dim, tile.columns)
 
     # A few tokens are one block's loop. The nodes of a large tree would make that long.
@@ -114,10 +114,6 @@ def merge_splits(partials: Part, plan: Plan, problem: Attention, tokens: int, re
 
     inputs = partials, plan, problem.queries, problem.epilogue
     return launch("merge_splits", body, inputs, results, blocks=math.prod(grid))
-
-
-def row_tile(dim: int) -> Fragment:
-    return Fragment.streaming(dim, run=8, max_columns=256)
 
 
 def nothing(tile: Fragment) -> Merged:

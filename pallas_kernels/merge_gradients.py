@@ -12,8 +12,8 @@ from jax.experimental import pallas as pl
 from pallas_kernels import indexed
 from pallas_kernels.aliases import Int, Ref, like
 from pallas_kernels.launch import block_index, launch
-from pallas_kernels.merge import Merged, Parts, row_tile
-from pallas_kernels.registers import F32
+from pallas_kernels.merge import Merged, Parts
+from pallas_kernels.registers import F32, Fragment
 from pallas_kernels.score import finite, reciprocal
 
 
@@ -53,7 +53,7 @@ class Totals(NamedTuple):
 
 def merge_gradients(backward: MergeBackward) -> Parts:
     rows, dim = backward.d_out.shape
-    tile = row_tile(dim)
+    tile = Fragment.streaming(dim)
     strips = pl.cdiv(dim, tile.columns)
 
     def body(backward: MergeBackward, gradients: Parts, _scratch: None) -> None:

@@ -31,7 +31,7 @@ class Fragment:
     layout: Any = plgpu.Layout.WGMMA
 
     @classmethod
-    def streaming(cls, width: int, *, run: int, max_columns: int, rows: int = 1) -> "Fragment":
+    def streaming(cls, width: int, *, run: int = 8, max_columns: int = 256, rows: int = 1) -> "Fragment":
         """A tile for moving rows of `width` elements: each thread holds up to `run` neighbours, for wide accesses."""
         run = math.gcd(width, run)
         columns = min(1 << (width - 1).bit_length(), max_columns, LANES * run)

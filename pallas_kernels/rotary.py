@@ -64,7 +64,7 @@ def prepared(rotation: Rotation, tokens: Segments) -> Rotation:
 
 
 def row_tile(dim: int) -> Fragment:
-    return Fragment.streaming(dim, run=8, max_columns=256, rows=16)
+    return Fragment.streaming(dim, rows=16)
 
 
 def rotate(rotation: Rotation, x: Array, tokens: Segments) -> Array:

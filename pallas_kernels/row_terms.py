@@ -47,7 +47,7 @@ class TermTable:
 def row_terms(backward: Backward, tokens: int, *, with_sums: bool) -> tuple[TermTable, QuerySums | None, Gradients]:
     """Also zeroes the sums that the gradient of q is added to, and returns the rows' shares of the sinks' gradient."""
     problem = backward.problem
-    tile = Fragment.streaming(max(problem.value_dim, 32), run=8, max_columns=256, rows=_ROWS_AT_ONCE)
+    tile = Fragment.streaming(max(problem.value_dim, 32), rows=_ROWS_AT_ONCE)
 
     def schedule(queries: Segments) -> TileSchedule:
         return TileSchedule(queries, tokens, problem.heads, problem.heads)

@@ -59,7 +59,7 @@ def past_the_scan(request: Array, sequence: Sequence) -> tuple[Array, Array]:
 def move_states(problem: Recurrence, move: Move, source: Any, destination: Any) -> Any:
     """`destination` is updated in place, or is the type of a new array. Without a `source`, it gets zeros."""
     _, heads, rows, columns = destination.shape
-    tile = Fragment.streaming(columns, run=4, max_columns=256, rows=16)
+    tile = Fragment.streaming(columns, run=4, rows=16)
 
     def body(inputs: tuple[Recurrence, Ref | None], destination: Ref, _scratch: None) -> None:
         (problem, source), (request, head) = inputs, split(block_index(), heads)
