@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.latent import LATENT, ROPE, SCALE, Absorbed
 from benchmarks.serving import Drafts
 from benchmarks.suite import Workload
 from benchmarks.workloads import Inputs, Linear, Merge, Softmax, Training, with_gradients
@@ -94,6 +95,8 @@ def fa3(workload: Workload, inputs: Inputs) -> Call | None:
 
 
 def flashinfer(workload: Workload, inputs: Inputs) -> Call | None:
+    if isinstance(workload, Absorbed):
+        return _flashinfer_latent(workload, inputs) if workload.dtype == "bfloat16" else None
     if not isinstance(workload, Softmax | Merge):
         return None
     import flashinfer as library
@@ -119,6 +122,29 @@ def flashinfer(workload: Workload, inputs: Inputs) -> Call | None:
         wrapper = library.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend="fa3")
         wrapper.plan(offsets, *pages, *sizes, workload.page_size, causal=workload.causal, q_data_type=q.dtype)
     return functools.partial(wrapper.run, q, (k, v))
+
+
+def _flashinfer_latent(workload: Absorbed, inputs: Inputs) -> Call:
+    import torch
+    from flashinfer import mla
+
+    (q_latent, q_rope, cache, table, lengths), counts = inputs, -(-np.array(workload.kv_lens) // inputs[2].page_size)
+    q, kv = _tensors(jnp.concatenate([q_latent, q_rope], axis=-1).reshape(-1, workload.heads, LATENT + ROPE), cache.kv)
+    used = np.asarray(table)[np.arange(table.shape[1]) < counts[:, None]]
+    indices = np.arange(len(table) + 1) * workload.tokens, np.cumsum([0, *counts]), used, lengths
+    wrapper = mla.BatchMLAPagedAttentionWrapper(torch.zeros(512 << 20, dtype=torch.uint8, device="cuda"), backend="fa3")
+    wrapper.plan(
+        metadata=mla.MLAPlanMetadata.csr(*_tensors(*(jnp.asarray(x, jnp.int32) for x in indices))),
+        num_heads=workload.heads,
+        head_dim_ckv=LATENT,
+        head_dim_kpe=ROPE,
+        page_size=cache.page_size,
+        causal=workload.tokens > 1,
+        sm_scale=SCALE,
+        q_data_type=q.dtype,
+        kv_data_type=kv.dtype,
+    )
+    return functools.partial(wrapper.run, query=q, kv_cache=kv)
 
 
 @_also_training

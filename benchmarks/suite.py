@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from benchmarks.latent import Absorbed, LatentAppend, Unabsorbed
 from benchmarks.serving import Drafts, Fp8, Paged
 from benchmarks.workloads import Linear, Merge, Softmax, Training
 
-type Workload = Softmax | Merge | Linear | Training | Paged | Fp8 | Drafts
+type Workload = Softmax | Merge | Linear | Training | Paged | Fp8 | Drafts | Absorbed | LatentAppend | Unabsorbed
 
 _UNEVEN = 8192, 4096, 2048, 1024, 512, 256, 128, 77, 33, 18
 
@@ -42,6 +43,16 @@ WORKLOADS: dict[str, Workload] = {
     "P6/decodes": Softmax((1,) * 62, (4096,) * 62, 64),
     "P7": Paged(_P7, shared=8192),
     "P7/plain": Paged(_P7, shared=8192, declared=False),
+    "M1": Absorbed((4096,) * 64, 128),
+    "M1/fp8": Absorbed((4096,) * 64, 128, dtype=_NARROW["fp8"]),
+    "M1/drafts": Absorbed((4096,) * 64, 128, tokens=2),
+    "M1/uneven": Absorbed(tuple(range(100, 8100, 100)), 128),
+    "M2": Absorbed((4096,) * 64, 16),
+    "M2/fp8": Absorbed((4096,) * 64, 16, dtype=_NARROW["fp8"]),
+    "M2/long": Absorbed((131072,), 16),
+    "M3": LatentAppend((4096,) * 4, 128),
+    "M3/16": LatentAppend((4096,) * 4, 16),
+    "M4": Unabsorbed(_FLASH["F1"]),
     "G1": Merge((8, 4096, 32, 128)),
     "L1": Linear(8, 4096, 32),
     "L1b": Training(Linear(8, 4096, 32)),
@@ -57,5 +68,5 @@ BASELINES = {
     name: {"P1": "P1/64", "P7": "P7/plain"}.get(family := name.split("/")[0], family)
     for name, workload in WORKLOADS.items()
     if isinstance(workload, Paged | Fp8) and name != "P7/plain"
-}
+} | {"M1/fp8": "M1", "M2/fp8": "M2"}
 """What each variant is compared with."""

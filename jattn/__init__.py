@@ -7,12 +7,15 @@ from jattn._cache import PagedKVCache
 from jattn._calibrate import calibrate_kv
 from jattn._checking import checking
 from jattn._drafts import commit_linear_attention, commit_snapshots, verify_linear_attention
+from jattn._latent import mla_append, mla_attention
+from jattn._latent_cache import LatentCache
 from jattn._linear import linear_attention, segmented_linear_attention
 from jattn._merge import merge_states
 from jattn._rotary import apply_rotary, rotary_tables
 
 __all__ = [
     "FallbackWarning",
+    "LatentCache",
     "PagedKVCache",
     "append_kv",
     "apply_rotary",
@@ -24,6 +27,8 @@ __all__ = [
     "commit_snapshots",
     "linear_attention",
     "merge_states",
+    "mla_append",
+    "mla_attention",
     "paged_attention",
     "rotary_append_kv",
     "rotary_tables",

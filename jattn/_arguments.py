@@ -175,12 +175,14 @@ def output(
     return dtype, Epilogue(scalar("out_scale", 1.0 if scale is None else scale, positive=True), *by_head)
 
 
-def descale(name: str, value: Values | None, count: int, *heads: int) -> Any:
+def descale(name: str, value: Values | None, count: int, *heads: int, positive: bool = False) -> Any:
     if value is None:
         return None
     sizes = dict.fromkeys(heads)
     array = floats(name, value, (), *((n,) for n in sizes), *((count, n) for n in sizes))
     require_not_negative(name, array, "", read_back=False)
+    if positive and (known := _known(array, read_back=False)) is not None:
+        require_finite(name, known, positive=True)
     return array if array.ndim == 2 else array[None]
 
 
@@ -232,10 +234,10 @@ def require_shape(name: str, array: Any, *shapes: Shape) -> None:
         raise ValueError(f"{name} must have shape {wanted}, got {list(array.shape)}")
 
 
-def require_heads(q: Array, name: str, heads: int, dims: Sequence[int]) -> None:
+def require_heads(q: Array, name: str, heads: int, dims: Sequence[int], own: str = "q") -> None:
     """Checks q against the heads and head dims of the keys and values that `name` holds."""
     if heads == 0 or q.shape[-2] == 0 or q.shape[-2] % heads:
-        raise ValueError(f"q must have a positive multiple of the {heads} heads of {name}, got {q.shape[-2]}")
+        raise ValueError(f"{own} must have a positive multiple of the {heads} heads of {name}, got {q.shape[-2]}")
     if 0 in dims:
         raise ValueError(f"the head dims of q, k and v must be positive, got {list(dims)}")
 

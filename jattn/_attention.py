@@ -1,10 +1,8 @@
 """Softmax attention over dense, packed and paged keys."""
 
-import functools
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
@@ -16,7 +14,7 @@ from jattn._backend import BackendName
 from jattn._cache import PagedKVCache
 from pallas_kernels.keys import ContiguousKeys, Keys
 from pallas_kernels.problem import MAX_ROWS, Attention, Visibility
-from pallas_kernels.quantised import FP8, Descales, finished
+from pallas_kernels.quantised import FP8, Descales
 from pallas_kernels.score import Scores
 from pallas_kernels.segments import Segments
 
@@ -35,6 +33,7 @@ def attention(
     kv_lens: Values | None = None,
     bias: Values | None = None,
     mask: Values | None = None,
+    k_rope: Values | None = None,
     q_descale: Values | None = None,
     k_descale: Values | None = None,
     v_descale: Values | None = None,
@@ -60,11 +59,12 @@ def attention(
 
     A sequence's last query lines up with its last key, unless `q_offset` gives the position of its first.
     `q_lens` and `kv_lens` mark right padding, and `kv_starts` left padding. A row that sees no key is zero.
-    `bias` and `mask` broadcast to [batch, heads, queries, keys]. docs/api.md defines every option.
+    `bias` and `mask` broadcast to [batch, heads, queries, keys]. `k_rope` [batch, length, dim] holds further channels
+    of k, which all its heads share. docs/api.md defines every option.
     """
-    q, k, v = _contiguous_inputs(q, k, v, packed=False)
+    q, k, v, k_rope = _contiguous_inputs(q, k, v, k_rope, packed=False)
     queries = arguments.segments(("q", q), ("", None), ("q_lens", q_lens))
-    keys = ContiguousKeys(k, v, arguments.segments(("k", k), ("", None), ("kv_lens", kv_lens)))
+    keys = ContiguousKeys(k, v, arguments.segments(("k", k), ("", None), ("kv_lens", kv_lens)), k_rope)
     options = _Options.among(locals())
     problem, pairs = options.apply(q, queries, keys), (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
     bias, mask = arguments.bias(bias, pairs), arguments.mask(mask, pairs)
@@ -86,6 +86,7 @@ def varlen_attention(
     *,
     causal: bool = False,
     kv_lens: Values | None = None,
+    k_rope: Values | None = None,
     q_descale: Values | None = None,
     k_descale: Values | None = None,
     v_descale: Values | None = None,
@@ -111,14 +112,14 @@ def varlen_attention(
 
     Sequence b has rows cu_seqlens[b] to cu_seqlens[b + 1]. `kv_lens` and `kv_starts` count from its own first key.
     """
-    q, k, v = _contiguous_inputs(q, k, v, packed=True)
+    q, k, v, k_rope = _contiguous_inputs(q, k, v, k_rope, packed=True)
     for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
         if offsets is None:
             raise TypeError(f"{name} must be an array of shape [batch + 1], got None")
     queries = arguments.segments(("q", q), ("cu_seqlens_q", cu_seqlens_q), ("", None))
     segments = arguments.segments(("k", k), ("cu_seqlens_k", cu_seqlens_k), ("kv_lens", kv_lens), queries.count)
     options = _Options.among(locals())
-    problem = options.apply(q, queries, ContiguousKeys(k, v, segments))
+    problem = options.apply(q, queries, ContiguousKeys(k, v, segments, k_rope))
     return options.run(_with_descales(problem, (q_descale, k_descale, v_descale), round_to_fp8))
 
 
@@ -229,7 +230,9 @@ class _Options:
         _backend.require_known(self.backend)
         if _checking.enabled() and problem.queries.count:
             _checking.check_attention(problem)
-        out, lse = _attend(problem, arguments.switch("deterministic", self.deterministic), self.backend)
+        out, lse = _attention_passes.attend(
+            problem, arguments.switch("deterministic", self.deterministic), self.backend
+        )
         return (out, lse) if problem.return_lse else out
 
     def _window_sides(self) -> list[Any]:
@@ -243,13 +246,24 @@ class _Options:
         return sides
 
 
-def _contiguous_inputs(q: Values, k: Values, v: Values, *, packed: bool) -> tuple[Array, Array, Array]:
+def _contiguous_inputs(
+    q: Values, k: Values, v: Values, k_rope: Values | None, *, packed: bool
+) -> tuple[Array, Array, Array, Array | None]:
     q = arguments.activations("q", q, (*arguments.token_axes(packed), "heads", "dim"), None, _INPUTS)
     axes = ("tokens",) if packed else (q.shape[0], "length")
-    k = arguments.activations("k", k, (*axes, "heads", q.shape[-1]), ("q", q), _INPUTS)
+    k = arguments.activations("k", k, (*axes, "heads", q.shape[-1] if k_rope is None else "dim"), ("q", q), _INPUTS)
     v = arguments.activations("v", v, (*k.shape[:-1], "dim"), ("q", q), _INPUTS)
     arguments.require_heads(q, "k", k.shape[-2], (k.shape[-1], v.shape[-1]))
-    return q, k, v
+    if k_rope is None:
+        return q, k, v, None
+    if k.shape[-1] >= q.shape[-1]:
+        raise ValueError(f"beside k_rope, k must have fewer than q's {q.shape[-1]} channels, got {k.shape[-1]}")
+    return (
+        q,
+        k,
+        v,
+        arguments.activations("k_rope", k_rope, (*k.shape[:-2], q.shape[-1] - k.shape[-1]), ("q", q), _INPUTS),
+    )
 
 
 def _with_descales(problem: Attention, given: tuple[Values | None, ...], round_to_fp8: bool) -> Attention:
@@ -263,21 +277,3 @@ def _with_descales(problem: Attention, given: tuple[Values | None, ...], round_t
     sizes = (heads, kv_heads), (kv_heads,), (kv_heads,)
     q, k, v = (arguments.descale(name, x, count, *own) for name, x, own in zip(names, given, sizes, strict=True))
     return replace(problem, descales=Descales(q, k, v, heads))
-
-
-@functools.partial(jax.jit, static_argnames=("deterministic", "backend"))
-def _attend(problem: Attention, deterministic: bool, backend: BackendName | None) -> tuple[Array, Array | None]:
-    shape, keys = (*problem.q.shape[:-1], problem.value_dim), problem.keys
-    if 0 in (problem.queries.rows, problem.queries.count):
-        return finished(jnp.zeros(shape, jnp.float32), problem.out_dtype, problem.epilogue), jnp.full(
-            shape[:-1], -jnp.inf, jnp.float32
-        )
-    if isinstance(keys, ContiguousKeys):
-        keys = replace(keys, k=arguments.flatten_tokens(keys.k), v=arguments.flatten_tokens(keys.v))
-    if 0 in (keys.capacity, len(keys.k)):  # the backends need an array to address, even with no key in it
-        k, v = (jnp.zeros((1, keys.heads, dim), problem.q.dtype) for dim in keys.dims)
-        keys = ContiguousKeys(k, v, Segments(None, None, problem.queries.count, 0))
-        problem = replace(problem, scores=replace(problem.scores, bias=None, mask=None), split_size=None)
-    problem = replace(problem, q=arguments.flatten_tokens(problem.q), keys=keys)
-    out, lse = _attention_passes.attend(problem, deterministic, backend)
-    return out.reshape(shape), None if lse is None else lse.reshape(shape[:-1])

@@ -1,29 +1,54 @@
-"""The forward and the backward pass of softmax attention, on checked and flattened arguments."""
+"""The forward and the backward pass of softmax attention, on checked arguments."""
 
 import functools
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jattn import _arguments as arguments
 from jattn import _autodiff, _backend, _cache, _fp8
 from jattn._backend import BackendName
 from jattn._indexing import sum_by_request
 from jattn._traits import Traits
 from pallas_kernels.backward import Backward, Gradients
-from pallas_kernels.keys import PagedKeys
+from pallas_kernels.keys import ContiguousKeys, LatentKeys, PagedKeys
 from pallas_kernels.problem import Attention, Results
-from pallas_kernels.quantised import FP8
+from pallas_kernels.quantised import FP8, finished
+from pallas_kernels.segments import Segments
 
 
+@functools.partial(jax.jit, static_argnames=("deterministic", "backend"))
 def attend(problem: Attention, deterministic: bool, backend: BackendName | None) -> tuple[Array, Array | None]:
-    keys, dtype = problem.keys, problem.q.dtype if problem.descales is None else FP8
+    shape, keys = (*problem.q.shape[:-1], problem.value_dim), problem.keys
+    if 0 in (problem.queries.rows, problem.queries.count):
+        out = finished(jnp.zeros(shape, jnp.float32), problem.out_dtype, problem.epilogue)
+        return out, jnp.full(shape[:-1], -jnp.inf, jnp.float32)
+    if isinstance(keys, ContiguousKeys):
+        k_rope = None if keys.k_rope is None else keys.k_rope.reshape(keys.segments.rows, 1, keys.k_rope.shape[-1])
+        keys = ContiguousKeys(arguments.flatten_tokens(keys.k), arguments.flatten_tokens(keys.v), keys.segments, k_rope)
+    if 0 in (keys.capacity, len(keys.k)):  # the backends need an array to address, even with no key in it
+        k, v = (jnp.zeros((1, keys.heads, dim), problem.q.dtype) for dim in keys.dims)
+        keys = ContiguousKeys(k, v, Segments(None, None, problem.queries.count, 0))
+        problem = replace(problem, scores=replace(problem.scores, bias=None, mask=None), split_size=None)
+    q, q_rope = jax.tree.map(arguments.flatten_tokens, (problem.q, problem.q_rope))
+    out, lse = _attend_flat(replace(problem, q=q, q_rope=q_rope, keys=keys), deterministic, backend)
+    return out.reshape(shape), None if lse is None else lse.reshape(shape[:-1])
+
+
+def _attend_flat(problem: Attention, deterministic: bool, backend: BackendName | None) -> tuple[Array, Array | None]:
+    keys, latent = problem.keys, isinstance(problem.keys, LatentKeys)
+    in_fp8 = problem.descales is not None and not latent
+    problem, dtype = (
+        (problem.joined(), FP8) if in_fp8 else (problem, problem.latent_dtype if latent else problem.q.dtype)
+    )
     traits = _cache.traits(keys, dtype) if isinstance(keys, PagedKeys) else Traits(dtype, keys.dims)
     run = functools.partial(_backend.run, backend=backend, traits=traits)
 
     def forward(problem: Attention) -> Results:
-        problem = problem if problem.descales is None else _fp8.stored(run, problem)
+        problem = _fp8.stored(run, problem) if in_fp8 and problem.descales is not None else problem
         return run("attention", (problem,), problem.result_types())
 
     def save(problem: Attention) -> tuple[Any, tuple[Attention, Results]]:
@@ -34,9 +59,10 @@ def attend(problem: Attention, deterministic: bool, backend: BackendName | None)
     def pull_back(saved: tuple[Attention, Results], cotangents: Any, wanted: Any) -> Attention:
         (kept, results), (d_out, d_lse) = saved, cotangents
         d_out = jnp.zeros_like(results.out, kept.q.dtype) if d_out is None else d_out.astype(kept.q.dtype)
-        backward = Backward(kept, results, d_out, d_lse, _names(kept, wanted), deterministic)
-        gradients = run("attention_gradients", (backward,), backward.gradient_types(backward.wanted))
-        return _as_problem(gradients, kept, _autodiff.no_gradients(wanted))
+        backward = Backward(kept.joined(), results, d_out, d_lse, _names(kept, wanted), deterministic)
+        types = backward.gradient_types(backward.wanted)
+        gradients = run("attention_gradients", (backward,), types, backend="xla" if latent else backend)
+        return _parted(_as_problem(gradients, kept, _autodiff.no_gradients(wanted)), kept)
 
     def pull_back_fp8(problem: Attention, cotangents: Any, wanted: Any) -> Attention:
         """Rounding the values moves the logits, so their forward pass is run for an output and an LSE that fit."""
@@ -49,12 +75,13 @@ def attend(problem: Attention, deterministic: bool, backend: BackendName | None)
 
     for_serving = {
         "a quantised cache": keys.is_quantised,
+        "mla_attention on fp8 queries": latent and problem.q.dtype == FP8,
         "a quantised output": problem.epilogue is not None,
         "tree_mask": problem.visibility.tree is not None,
     }
     for what in filter(for_serving.get, for_serving):
         return _autodiff.without_gradient(what, problem, results)
-    if problem.descales is not None:
+    if in_fp8:
         return _autodiff.differentiable(problem, results, pull_back_fp8)
     return _autodiff.differentiable(problem, results, pull_back, save)
 
@@ -67,7 +94,7 @@ def _names(problem: Attention, wanted: Any) -> frozenset[str]:
     scores, bias = wanted.scores, problem.scores.bias
     if scores.dropout is not None and scores.dropout.rate is True:
         raise NotImplementedError("dropout_rate has no gradient: pass it through jax.lax.stop_gradient")
-    flags = {"q": wanted.q, "k": wanted.keys.k, "v": wanted.keys.v}
+    flags = {"q": wanted.q or wanted.q_rope, "k": wanted.keys.k or wanted.keys.k_rope, "v": wanted.keys.v}
     flags |= {name: getattr(scores, name) for name in ("scale", "softcap", "slopes", "sinks")}
     flags["row_bias" if bias is not None and bias.shape[3] == 1 else "bias"] = scores.bias
     return frozenset(name for name, flag in flags.items() if flag is True)
@@ -91,3 +118,16 @@ def _as_problem(gradients: Gradients, problem: Attention, empty: Attention) -> A
             summed["bias"] = shares.sum(axes, keepdims=True).astype(scores.bias.dtype)
     keys = replace(empty.keys, k=gradients.get("k"), v=gradients.get("v"))
     return replace(empty, q=gradients.get("q"), keys=keys, scores=replace(empty.scores, **summed))
+
+
+def _parted(gradients: Attention, problem: Attention) -> Attention:
+    """The transpose of `Attention.joined`."""
+    keys = gradients.keys
+    if problem.q_rope is not None and gradients.q is not None:
+        q, q_rope = jnp.split(gradients.q, [problem.q.shape[-1]], axis=-1)
+        return replace(gradients, q=q, q_rope=q_rope)
+    if problem.keys.k_rope is not None and isinstance(keys, ContiguousKeys) and keys.k is not None:
+        k, shares = jnp.split(keys.k, [problem.keys.k.shape[-1]], axis=-1)
+        k_rope = shares.sum(axis=1, keepdims=True, dtype=jnp.float32).astype(k.dtype)
+        return replace(gradients, keys=replace(keys, k=k, k_rope=k_rope))
+    return gradients

@@ -17,6 +17,8 @@ type Op = Literal[
     "attention_gradients",
     "append",
     "extract",
+    "latent_append",
+    "latent_extract",
     "commit",
     "rotate",
     "convert",

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jattn import _arguments as arguments
 from jattn._arguments import Values
 from jattn._traits import Traits
-from pallas_kernels.keys import Contents, PagedKeys
+from pallas_kernels.keys import Contents, LatentKeys, PagedKeys
 from pallas_kernels.problem import MAX_ROWS
 from pallas_kernels.quantised import FP8, INT4_PAIRS, RANGES, Coding, pack_int4, per_element
 
@@ -133,16 +133,19 @@ def like(cache: PagedKVCache) -> tuple[str, Array] | None:
 
 
 def traits(keys: PagedKeys, dtype: Any) -> Traits:
-    return Traits(dtype, keys.dims, keys.k.dtype)
+    return Traits(dtype, keys.dims, keys.k.dtype, isinstance(keys, LatentKeys))
 
 
 def paged_keys(cache: PagedKVCache, page_table: Values, kv_lens: Values, count: int | str) -> PagedKeys:
+    table, lengths = table_and_lengths(page_table, kv_lens, count, cache.page_size)
+    return PagedKeys(cache.k, cache.v, table, lengths, cache.layout == "HND", *(_coding(cache, name) for name in "kv"))
+
+
+def table_and_lengths(page_table: Values, kv_lens: Values, count: int | str, page_size: int) -> tuple[Any, Any]:
     table = arguments.integers("page_table", page_table, (count, "pages per request"))
-    lengths, codings = arguments.integers("kv_lens", kv_lens, (len(table),)), (_coding(cache, name) for name in "kv")
-    keys = PagedKeys(cache.k, cache.v, table, lengths, cache.layout == "HND", *codings)
-    if keys.capacity > MAX_ROWS:
-        raise ValueError(f"page_table may hold 2**29 tokens per request, got {keys.capacity}")
-    return keys
+    if (capacity := table.shape[1] * page_size) > MAX_ROWS:
+        raise ValueError(f"page_table may hold 2**29 tokens per request, got {capacity}")
+    return table, arguments.integers("kv_lens", kv_lens, (len(table),))
 
 
 def holding(cache: PagedKVCache, contents: Contents) -> PagedKVCache:

@@ -14,7 +14,8 @@ from jax import Array
 from jattn._xla import _rows
 from pallas_kernels.append import NewTokens
 from pallas_kernels.commit import Paths
-from pallas_kernels.keys import PagedKeys
+from pallas_kernels.keys import LatentKeys, PagedKeys
+from pallas_kernels.latent_append import NewLatents
 from pallas_kernels.problem import Attention
 from pallas_kernels.recurrence import Recurrence
 from pallas_kernels.rotary import Rotation
@@ -92,7 +93,7 @@ def check_attention(problem: Attention) -> None:
     _require("page_table", keys.table, ~visible | (keys.table >= 0), "must be >= 0 for a page with visible keys")
 
 
-def check_append(keys: PagedKeys, appended: NewTokens) -> None:
+def check_append(keys: PagedKeys, appended: NewTokens | NewLatents) -> None:
     keys, tokens = jax.tree.map(jnp.asarray, (keys, appended.tokens))
     _check_segments(tokens, "cu_seqlens", "q_lens")
     _check_codings(keys)
@@ -106,6 +107,12 @@ def check_append(keys: PagedKeys, appended: NewTokens) -> None:
         _require("the page of new token", page, ~shared, "page_table must not send two new tokens to one place")
     if appended.rotation is not None:
         check_rotation(appended.rotation, tokens)
+
+
+def check_latent_append(keys: PagedKeys, new: NewLatents) -> None:
+    check_append(keys, new)
+    if (descale := new.q_descale) is not None:
+        _require("q_descale", descale, (descale > 0) & jnp.isfinite(descale), "must be finite and positive")
 
 
 def check_rotation(rotation: Rotation, tokens: Segments) -> None:
@@ -185,7 +192,7 @@ def _check_codings(keys: PagedKeys) -> None:
     for name, coding in (("k", keys.k_coding), ("v", keys.v_coding)):
         if coding.scale is not None and not coding.per_token:
             _require(
-                f"{name}_scale",
+                "the cache's scale" if isinstance(keys, LatentKeys) else f"{name}_scale",
                 coding.scale,
                 (coding.scale > 0) & jnp.isfinite(coding.scale),
                 "must be finite and positive",

@@ -14,6 +14,7 @@ from pallas_kernels import attention_gradients as gradient_kernels
 from pallas_kernels import commit as commit_kernel
 from pallas_kernels import convert as convert_kernel
 from pallas_kernels import decay_gradient as decay_kernel
+from pallas_kernels import latent_append as latent_kernels
 from pallas_kernels import linear as linear_kernels
 from pallas_kernels import linear_walk as walk_kernels
 from pallas_kernels import merge as merge_kernel
@@ -24,7 +25,9 @@ from pallas_kernels.append import NewTokens
 from pallas_kernels.backward import Backward, Gradients
 from pallas_kernels.commit import Paths
 from pallas_kernels.convert import Conversion
-from pallas_kernels.keys import Contents, PagedKeys
+from pallas_kernels.keys import Contents, LatentKeys, PagedKeys
+from pallas_kernels.latent_append import NewLatents, Rotated
+from pallas_kernels.latent_attention import MAX_LATENT_DIM, MAX_ROPE_DIM, latent_attention
 from pallas_kernels.merge import Parts
 from pallas_kernels.merge_gradients import MergeBackward
 from pallas_kernels.primitive import Target
@@ -35,6 +38,7 @@ from pallas_kernels.rotary import Rotation
 from pallas_kernels.segments import Segments
 from pallas_kernels.states import Move
 from pallas_kernels.strided import dense
+from pallas_kernels.tiles import PANEL
 from pallas_kernels.trees import Tree
 
 _MAX_HEAD_DIM = 256
@@ -53,6 +57,12 @@ def device_obstacle(target: Target) -> str | None:
 def input_obstacle(traits: Traits) -> str | None:
     if traits.dtype is not None and traits.dtype not in (jnp.bfloat16, jnp.float16, FP8):
         return f"needs q, k and v in bfloat16 or float16, got {traits.dtype}"
+    if traits.latent:
+        latent_dim, rope_dim = traits.head_dims[1], traits.head_dims[0] - traits.head_dims[1]
+        for name, dim, most in (("latent_dim", latent_dim, MAX_LATENT_DIM), ("rope_dim", rope_dim, MAX_ROPE_DIM)):
+            if dim % PANEL or dim > most:
+                return f"needs a cache whose {name} is a multiple of {PANEL} up to {most}, got {dim}"
+        return None
     for dim in traits.head_dims:
         if dim > _MAX_HEAD_DIM:
             return f"needs q, k and v with head dims up to {_MAX_HEAD_DIM}, got {dim}"
@@ -64,6 +74,8 @@ def input_obstacle(traits: Traits) -> str | None:
 
 
 def attention(target: Target, problem: Attention) -> Results:
+    if isinstance(problem.keys, LatentKeys):
+        return latent_attention(target, problem)
     results = attention_kernels.attention(target, _aligned_attention(problem))
     return results._replace(out=results.out[..., : problem.value_dim])
 
@@ -77,6 +89,14 @@ def attention_gradients(target: Target, backward: Backward) -> Gradients:
 
 def append(_: Target, keys: PagedKeys, new: NewTokens) -> tuple[Contents, Array | None]:
     return append_kernel.append(keys, new)
+
+
+def latent_append(_: Target, keys: LatentKeys, new: NewLatents) -> tuple[Array, Rotated]:
+    return latent_kernels.append(keys, new)
+
+
+def latent_extract(_: Target, keys: LatentKeys, cotangents: NewLatents) -> Any:
+    return latent_kernels.extract(keys, cotangents)
 
 
 def commit(_: Target, keys: PagedKeys, paths: Paths) -> Contents:
@@ -136,6 +156,10 @@ def live_lengths(_: Target, problem: Recurrence, move: Move) -> Array:
 
 
 def _aligned_attention(problem: Attention) -> Attention:
+    if (k_rope := problem.keys.k_rope) is not None and (
+        problem.keys.k.shape[-1] % PANEL or k_rope.shape[-1] % _ALIGNMENT
+    ):
+        problem = problem.joined()
     keys = replace(problem.keys, k=_aligned(problem.keys.k), v=_aligned(problem.keys.v))
     if (epilogue := problem.epilogue) is not None:
         shift, smooth = jax.tree.map(_aligned, (epilogue.shift, epilogue.smooth))

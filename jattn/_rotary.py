@@ -1,7 +1,7 @@
 """Rotary position embedding, and its tables."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jattn import _arguments as arguments
-from jattn import _autodiff, _backend, _checking
+from jattn import _autodiff, _backend, _checking, _yarn
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._indexing import put
@@ -29,26 +29,37 @@ def rotary_tables(
     base: float | None = None,
     frequencies: Values | None = None,
     magnitude: float = 1.0,
+    yarn: Mapping[str, Any] | None = None,
 ) -> tuple[Array, Array]:
     """Returns float32 (cos, sin) of shape [length, rotary_dim / 2], computed in float64.
 
     Pair i turns by `frequencies[i]` for each position: by default base ** (-2 * i / rotary_dim), with a base of 10,000.
+    `yarn` stretches them as YaRN does, and takes a transformers configuration's `rope_parameters`.
     """
-    cos, sin = map(jnp.asarray, host_tables(length, rotary_dim, base, frequencies, magnitude))
+    cos, sin = map(jnp.asarray, host_tables(length, rotary_dim, base, frequencies, magnitude, yarn))
     return cos, sin
 
 
-def host_tables(length: int, rotary_dim: int, base: float | None, frequencies: Any, magnitude: float) -> list[Any]:
+def host_tables(
+    length: int, rotary_dim: int, base: float | None, frequencies: Any, magnitude: float, yarn: Any
+) -> list[Any]:
     length, pairs = arguments.size("length", length), arguments.size("rotary_dim", rotary_dim) // 2
     if rotary_dim % 2:
         raise ValueError(f"rotary_dim must be even, got {rotary_dim}")
-    if base is not None and frequencies is not None:
-        raise ValueError("pass base or frequencies, got both")
+    if frequencies is not None and (base is not None or yarn is not None):
+        raise ValueError(f"pass {'yarn' if base is None else 'base'} or frequencies, got both")
+    if yarn is not None:
+        yarn = _yarn.checked(yarn)
+        if base is not None and yarn.get("rope_theta", base) != base:
+            raise ValueError(f"base must be yarn's rope_theta, {yarn['rope_theta']}, or None, got {base}")
+        base = yarn.get("rope_theta", base)
     base = 10_000.0 if base is None else base
     arguments.scalar("base", base, positive=True), arguments.scalar("magnitude", magnitude)
     frequencies = np.asarray(float(base) ** (-np.arange(pairs) / pairs) if frequencies is None else frequencies, float)
     arguments.require_shape("frequencies", frequencies, (pairs,))
     arguments.require_finite("frequencies", frequencies)
+    if yarn is not None:
+        frequencies, magnitude = frequencies * _yarn.slowing(yarn, base, pairs), magnitude * _yarn.magnitude(yarn)
     angles = np.arange(length)[:, None] * frequencies
     return [(function(angles) * float(magnitude)).astype(np.float32) for function in (np.cos, np.sin)]
 
@@ -94,8 +105,12 @@ def rotation(x: Array, cos: Values, sin: Values, positions: Values | None, inter
             f"cos and sin must have at least one row, and 1 to {x.shape[-1] // 2} columns: one for each pair of "
             f"channels. Got {list(cos.shape)}"
         )
-    places = arguments.optional_integers("positions", positions, *dict.fromkeys([x.shape[:-2], x.shape[-3:-2]]))
-    return Rotation(cos, sin, arguments.switch("interleaved", interleaved), None if places is None else places.ravel())
+    return Rotation(cos, sin, arguments.switch("interleaved", interleaved), places(x, positions))
+
+
+def places(x: Array, positions: Values | None) -> Any:
+    given = arguments.optional_integers("positions", positions, *dict.fromkeys([x.shape[:-2], x.shape[-3:-2]]))
+    return None if given is None else given.ravel()
 
 
 @functools.partial(jax.jit, static_argnames="backend")
@@ -120,16 +135,21 @@ def pull_back(
     gradients = [run("rotate", (replace(turns, inverse=True), d_out, tokens), like(x)) for x, d_out in pairs]
     d_turns = _autodiff.no_gradients(wanted)
     if wanted.cos or wanted.sin:
-        (a, b), (d_a, d_b) = (
+        x, d_out = (
             _rows.pairs_of(turns, jnp.concatenate(xs, axis=1, dtype=jnp.float32)) for xs in zip(*pairs, strict=True)
         )
-        position, shares = _rows.positions(turns, tokens), (a * d_a + b * d_b, a * d_b - b * d_a)
-        cos, sin = (_sum_at(position, x.sum(axis=1), t) for x, t in zip(shares, (turns.cos, turns.sin), strict=True))
-        d_turns = replace(d_turns, cos=cos, sin=sin)
+        cos, sin = table_gradients(x, d_out, _rows.positions(turns, tokens), len(turns.cos))
+        d_turns = replace(d_turns, cos=cos.astype(turns.cos.dtype), sin=sin.astype(turns.sin.dtype))
     return gradients, d_turns
 
 
-def _sum_at(position: Array, shares: Array, table: Array) -> Array:
+def table_gradients(x: Sequence[Array], d_out: Sequence[Array], position: Array, rows: int) -> list[Array]:
+    """Of cos and sin, in float32, from both channels of each pair of the input and of the output's cotangent."""
+    (a, b), (d_a, d_b) = x, d_out
+    return [_sum_at(position, shares.sum(axis=1), rows) for shares in (a * d_a + b * d_b, a * d_b - b * d_a)]
+
+
+def _sum_at(position: Array, shares: Array, rows: int) -> Array:
     """A scatter that adds would be shorter, but its bits do not repeat on a GPU."""
 
     def join(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -137,4 +157,8 @@ def _sum_at(position: Array, shares: Array, table: Array) -> Array:
 
     order = jnp.argsort(position)
     position, (_, sums) = position[order], lax.associative_scan(join, (position[order, None], shares[order]))
-    return put(jnp.zeros_like(table), jnp.where(jnp.diff(position, append=-1) != 0, position, -1), sums)
+    return put(
+        jnp.zeros((rows, shares.shape[1]), jnp.float32),
+        jnp.where(jnp.diff(position, append=-1) != 0, position, -1),
+        sums,
+    )

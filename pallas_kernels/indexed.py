@@ -73,7 +73,7 @@ def scatter(
         return scatter(ref.base, _in_base(ref, index, shape), value, layout, runs=runs, add=add)
     value = plgpu.layout_cast(value.astype(ref.dtype), layout)
     if jax_private.interpreting():
-        return _interpret_scatter(ref, indices, value, add)
+        return _interpret_scatter(ref, indices, value, add, runs)
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[layout] * (1 + len(indices))))
     def store(_: Any, memory: ir.Value, value: Any, *indices: Any) -> None:
@@ -192,7 +192,7 @@ def _add_if(condition: ir.Value, pointer: ir.Value, run: ir.Value) -> None:
     llvm.inline_asm(void, [condition, pointer, *values], ptx, "b,l" + ",f" * len(values), has_side_effects=True)
 
 
-def _interpret_scatter(ref: Ref, indices: Sequence[Array], value: Array, add: bool) -> None:
+def _interpret_scatter(ref: Ref, indices: Sequence[Array], value: Array, add: bool, runs: bool) -> None:
     """The interpreter stores only slices, so this rewrites them."""
 
     def updated(old: Array, indices: Sequence[Array]) -> Array:
@@ -203,9 +203,12 @@ def _interpret_scatter(ref: Ref, indices: Sequence[Array], value: Array, add: bo
         ref[...] = updated(ref[...], indices)
         return
 
-    # Warpgroups run at once, each on leading indices of its own, and must not rewrite each other's.
-    leading, inside = indices[0], (indices[0] >= 0) & (indices[0] < ref.shape[0])
+    # Warpgroups run at once, each on leading indices or columns of its own, and must not rewrite each other's.
+    leading, inside, columns = indices[0], (indices[0] >= 0) & (indices[0] < ref.shape[0]), list[Any]()
+    if runs and value.shape[-1] < ref.shape[-1]:
+        first = jnp.clip(indices[-1].min(), 0, ref.shape[-1] - value.shape[-1])
+        indices, columns = [*indices[:-1], indices[-1] - first], [..., pl.ds(first, value.shape[-1])]
 
     @pl.loop(jnp.where(inside, leading, ref.shape[0]).min(), jnp.where(inside, leading, -1).max() + 1)
     def _(i: Array) -> None:
-        ref[pl.ds(i, 1)] = updated(ref[pl.ds(i, 1)], [leading - i, *indices[1:]])
+        ref[pl.ds(i, 1), *columns] = updated(ref[pl.ds(i, 1), *columns], [leading - i, *indices[1:]])

@@ -27,6 +27,12 @@ def each_warp(function: Callable[[Array], None]) -> None:
         plgpu.warp_map(function)
 
 
+def join_warps() -> None:
+    """A barrier among a warpgroup's warps, without the fence of `plgpu.commit_smem`."""
+    if not jax_private.interpreting():
+        plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
 def any_in_warp(flags: Array, layout: Any) -> Array:
     """Whether a flag is set among those that this warp holds. Warps may differ, so branch only to elementwise work."""
     if jax_private.interpreting():

@@ -57,11 +57,11 @@ def allocate_rings(
 ) -> tuple[Ring, Ring]:
     """Rings for tiles of K and of V."""
 
-    def ring(source: Ref, banded: bool) -> Ring:
-        tiles = Tiles.allocate(stages, rows, source.shape[-1], source.dtype, banded=banded)
+    def ring(source: Ref, width: int, banded: bool) -> Ring:
+        tiles = Tiles.allocate(stages, rows, width, source.dtype, banded=banded)
         return Ring.allocate(tiles, stages, copies=rows // keys.run * tiles.panels, readers=readers)
 
-    return ring(keys.k, False), ring(keys.v, banded_values)
+    return ring(keys.k, keys.dims[0], False), ring(keys.v, keys.dims[1], banded_values)
 
 
 def allocate_narrow_rings(keys: Keys, rows: int, stages: int, spare: tuple[int, int] = (1, 1)) -> tuple[Ring, Ring]:
@@ -88,10 +88,13 @@ def tile_loads(keys: Keys, request: Array, head: Array, first_key: Array, size: 
     # A few long runs are looked up now, so that the wait for a free slot hides it.
     early = [find(run) for run in range(runs)] if runs < WARPS else None
 
-    def load(source: Ref, tiles: Tiles, slot: Array, barrier: Ref) -> None:
+    def load(source: Ref, rest: Ref | None, tiles: Tiles, slot: Array, barrier: Ref) -> None:
         def copy(found: list[tuple[Int, Place]]) -> None:
             for row, (page, first) in found:
                 tiles.load(slot, row, source.at[keys.index(page, pl.ds(first, keys.run), head)], barrier)
+                if rest is not None:
+                    panel = source.shape[-1] // tiles.columns
+                    tiles.load(slot, row, rest.at[pl.ds(first, keys.run), 0], barrier, first_panel=panel)
 
         def share(warp: Array) -> None:
             """One warp could not issue so many short copies in time."""
@@ -100,7 +103,7 @@ def tile_loads(keys: Keys, request: Array, head: Array, first_key: Array, size: 
 
         each_warp(share) if early is None else copy(early)
 
-    return functools.partial(load, keys.k), functools.partial(load, keys.v)
+    return functools.partial(load, keys.k, keys.k_rope), functools.partial(load, keys.v, None)
 
 
 class KeyStream(NamedTuple):

@@ -1,4 +1,4 @@
-"""Where keys and values live: in one run of rows per request, or in pages."""
+"""Where keys and values live: in one run of rows per request, in pages, or in pages of latents."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -24,11 +24,12 @@ type Contents = tuple[Ref, Ref, Coding | None, Coding | None]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ContiguousKeys:
-    """k and v are [rows, heads, dim]."""
+    """k and v are [rows, heads, dim]. `k_rope` [rows, 1, dim] continues the keys of every head."""
 
     k: Ref
     v: Ref
     segments: Segments
+    k_rope: Ref | None = None
 
     run = ROWS  # the keys that one copy may take
     is_quantised = False
@@ -36,7 +37,7 @@ class ContiguousKeys:
 
     @property
     def dims(self) -> tuple[int, int]:
-        return self.k.shape[-1], self.v.shape[-1]
+        return self.k.shape[-1] + (0 if self.k_rope is None else self.k_rope.shape[-1]), self.v.shape[-1]
 
     @property
     def heads(self) -> int:
@@ -72,6 +73,8 @@ class PagedKeys:
     k_coding: Coding = field(default_factory=Coding)
     v_coding: Coding = field(default_factory=Coding)
     shared: Ref | None = None
+
+    k_rope = None
 
     @property
     def is_quantised(self) -> bool:
@@ -133,6 +136,25 @@ class PagedKeys:
         token, count = row - tokens.start(request), tokens.length(request)
         key = jnp.maximum(self.lengths[request], 0) - count + token
         return self.find(request, jnp.where((token >= 0) & (token < count), key, -1))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LatentKeys(PagedKeys):
+    """k is [pages, page, dim], with one head. There is no v: the values are the first `latent_dim` columns of k."""
+
+    latent_dim: int = field(default=0, metadata={"static": True})
+
+    @property
+    def dims(self) -> tuple[int, int]:
+        return self.k.shape[-1], self.latent_dim
+
+    @property
+    def heads(self) -> int:
+        return 1
+
+    def index(self, page: Any, row: Any, head: Any) -> tuple[Any, ...]:
+        return page, row
 
 
 type Keys = ContiguousKeys | PagedKeys

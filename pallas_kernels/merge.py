@@ -77,9 +77,9 @@ def merge(parts: Parts) -> Part:
         outs, lses, (block, strip) = parts.outs, parts.lses, split(block_index(), strips)
         row, column = tile.row_numbers() + block * tile.rows, strip * tile.columns
         if parts.is_stacked:
-            merged = _merge_many(tile, outs.shape[0], lambda i: _load(tile, outs, lses, (i, row), column))
+            merged = merge_many(tile, outs.shape[0], lambda i: load_part(tile, outs, lses, (i, row), column))
         else:
-            loaded = [_load(tile, out, lse, (row,), column) for out, lse in zip(outs, lses, strict=True)]
+            loaded = [load_part(tile, out, lse, (row,), column) for out, lse in zip(outs, lses, strict=True)]
             merged = nothing(tile).absorb(loaded, tile.per_row)
         store_merged(tile, results, (row,), column, merged, parts.epilogue)
 
@@ -107,9 +107,9 @@ def merge_splits(partials: Part, plan: Plan, problem: Attention, tokens: int, re
         @pl.loop(share * _TOKENS, jnp.minimum(end, (share + 1) * _TOKENS))
         def _(token: Array) -> None:
             def load(part: Int) -> Part:
-                return _load(tile, outs, lses, (first_row + part * length + token, head), column)
+                return load_part(tile, outs, lses, (first_row + part * length + token, head), column)
 
-            merged = _merge_many(tile, jnp.where(token < length, parts, 0), load)
+            merged = merge_many(tile, jnp.where(token < length, parts, 0), load)
             store_merged(tile, results, (start + token, head), column, merged, epilogue)
 
     inputs = partials, plan, problem.queries, problem.epilogue
@@ -120,7 +120,7 @@ def nothing(tile: Fragment) -> Merged:
     return Merged(tile.full(0.0), tile.row_vector(-jnp.inf), tile.row_vector(0.0))
 
 
-def _load(tile: Fragment, outs: Ref, lses: Ref, index: tuple[Any, ...], column: Array) -> Part:
+def load_part(tile: Fragment, outs: Ref, lses: Ref, index: tuple[Any, ...], column: Array) -> Part:
     return indexed.load_rows(outs, index, tile, column), indexed.gather(lses, index, tile.row_layout)
 
 
@@ -137,8 +137,8 @@ def store_merged(
         pl.when(column == 0)(lambda: indexed.scatter(lse_ref, index, lse, tile.row_layout))
 
 
-def _merge_many(tile: Fragment, count: Int, load: Callable[[Int], Part]) -> Merged:
-    size = min(count, _BATCH) if isinstance(count, int) else _BATCH
+def merge_many(tile: Fragment, count: Int, load: Callable[[Int], Part], at_once: int = _BATCH) -> Merged:
+    size = min(count, at_once) if isinstance(count, int) else at_once
 
     def absorb(batch: Array, merged: Merged) -> Merged:
         parts = []

@@ -33,6 +33,7 @@ PAIRS = Fragment(ROWS, LANES)
 """Each warp's 16 queries, by its own keys."""
 
 _CHUNK = 16  # bytes, which a swizzle moves together
+_LOADS_AHEAD = 3
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 
 # For each value in 16 bits of a word: a shift, its mask, and the float16 that stands for a value of 0.
@@ -59,7 +60,12 @@ class NarrowTiles(Tiles):
     @classmethod
     def for_pages(cls, count: int, rows: int, pages: Ref, run: int, spare: tuple[int, int] = (1, 1)) -> "NarrowTiles":
         """A copy brings `run` rows."""
-        columns = _panel_bytes(pages.shape[-1], run)
+        return cls.in_panels(count, rows, pages, _panel_bytes(pages.shape[-1], run), spare)
+
+    @classmethod
+    def in_panels(
+        cls, count: int, rows: int, pages: Ref, columns: int, spare: tuple[int, int] = (1, 1)
+    ) -> "NarrowTiles":
         panels, floats = pl.cdiv(pages.shape[-1], columns), plgpu.SMEM(spare, F32)
         if jax_private.interpreting():
             views = plgpu.SMEM((count, rows, panels * columns), pages.dtype), None, floats
@@ -102,6 +108,21 @@ class NarrowTiles(Tiles):
             return [_floats(word, self.dtype) for first in firsts for word in place.words(row, first, second)]
 
         return self._inline(widen, slot, tile, (jnp.asarray(band, jnp.int32), _SCALAR))
+
+    def widen_into(self, slot: Int, wide: Tiles, wide_slot: Int) -> None:
+        """Copies 64 rows of fp8 into a 16-bit tile. It needs few registers, beside a large accumulator."""
+        if jax_private.interpreting():
+            wide.views[wide_slot] = self.views[0][slot, :, : wide.panels * PANEL].astype(wide.dtype)
+            return
+        transforms = plgpu.TilingTransform((ROWS, PANEL)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+        kind = {jnp.dtype(jnp.bfloat16): ir.BF16Type, jnp.dtype(jnp.float16): ir.F16Type}[wide.dtype]
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType(transforms), _SCALAR))
+        def copy(_: Any, memory: ir.Value, destination: ir.Value, slot: Any) -> None:
+            place = _Place(self, memory, slot.registers.item())
+            place.widen_into(mgpu.utils.memref_ptr(destination), wide.panels, kind.get())
+
+        copy(self.views[1], wide.band(wide_slot), jnp.asarray(slot, jnp.int32))
 
     def products(self, slot: Int, queries: Array) -> Array:
         """Each warp's float16 queries times its own keys."""
@@ -209,6 +230,35 @@ class _Place:
         ptx = f"ldmatrix.sync.aligned.m8n8.x4{form}.shared.b16 {{$0, $1, $2, $3}}, [$4 + {offset}];"
         return _ptx(ptx, [row.type] * 4, [address], "=r,=r,=r,=r,r,~{memory}")
 
+    def widen_into(self, destination: ir.Value, panels: int, kind: ir.Type) -> None:
+        """A thread takes the same 8 channels of every panel, in rows 16 apart. Those have the same swizzle."""
+        tiles, (row, eighth) = self.tiles, _divmod(self.thread, 8)
+        chunk, late = _divmod(eighth, 2)
+        turn = _divmod(_divmod(row, 128 // tiles.columns)[0], tiles.columns // _CHUNK)[1]
+        source = arith.addi(self.start, arith.addi(_times(row, tiles.columns), _times(late, 8)))
+        target = arith.addi(_times(row, 2 * PANEL), _times(arith.xori(eighth, _divmod(row, 8)[1]), _CHUNK))
+        target = arith.addi(llvm.ptrtoint(row.type, destination), target)
+
+        def load(panel: int, down: int) -> list[Any]:
+            own, column = divmod(panel * PANEL, tiles.columns)
+            turned = arith.xori(arith.xori(chunk, turn), mgpu.c(column // _CHUNK, row.type))
+            ptx = f"ld.shared.v2.b32 {{$0, $1}}, [$2 + {(own * tiles.rows + down) * tiles.columns}];"
+            return _ptx(ptx, [row.type] * 2, [arith.addi(source, _times(turned, _CHUNK))], "=r,=r,r,~{memory}")
+
+        def converted(pair: ir.Value) -> ir.Value:
+            floats = arith.extf(_two(ir.F32Type.get()), llvm.bitcast(_two(ir.F16Type.get()), pair))
+            return pair if kind == ir.F16Type.get() else llvm.bitcast(row.type, arith.truncf(_two(kind), floats))
+
+        places = [(panel, down) for panel in range(panels) for down in range(0, ROWS, WARP_ROWS)]
+        loaded = [load(*place) for place in places[:_LOADS_AHEAD]]
+        for i, (panel, down) in enumerate(places):
+            words = [converted(pair) for word in loaded[i] for pair in _pairs(word, FP8, crossed=False)[1]]
+            loaded += [load(*place) for place in places[i + _LOADS_AHEAD :][:1]]
+            ptx = f"st.shared.v4.b32 [$0 + {(panel * ROWS + down) * 2 * PANEL}], {{$1, $2, $3, $4}};"
+            llvm.inline_asm(
+                ir.Type.parse("!llvm.void"), [target, *words], ptx, "r,r,r,r,r,~{memory}", has_side_effects=True
+            )
+
     def zero_row(self) -> None:
         tiles = self.tiles
         address = arith.addi(self.start, _times(self.thread, tiles.columns))
@@ -235,9 +285,13 @@ def _pairs(word: ir.Value, dtype: Any, *, crossed: bool) -> tuple[list[tuple[int
 def _floats(word: ir.Value, dtype: Any) -> list[Any]:
     values: dict[int, Any] = {}
     for positions, pair in zip(*_pairs(word, dtype, crossed=False), strict=True):
-        halves = llvm.bitcast(ir.VectorType.get((2,), ir.F16Type.get()), pair)
+        halves = llvm.bitcast(_two(ir.F16Type.get()), pair)
         values |= {at: arith.extf(ir.F32Type.get(), vector.extract(halves, [], [i])) for i, at in enumerate(positions)}
     return [values[position] for position in sorted(values)]
+
+
+def _two(element: ir.Type) -> ir.Type:
+    return ir.VectorType.get((2,), element)
 
 
 def _word(run: ir.Value, positions: Sequence[int]) -> ir.Value:

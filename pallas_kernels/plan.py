@@ -1,5 +1,6 @@
 """Cuts the keys of decoding requests into parts, on the device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from pallas_kernels.registers import Fragment
 MIN_TILES = 4
 """The least share of a part, so that starting it and merging it stay a small part of its cost."""
 
-_CHUNK = Fragment(128, 128)
+CHUNK = Fragment(128, 128)
 
 
 class Plan(NamedTuple):
@@ -81,44 +82,57 @@ class Splitting:
 
 
 def make_plan(problem: Attention, splitting: Splitting) -> Plan:
-    entries = problem.queries.count + 1
-    chunks = -(-entries // _CHUNK.rows)
+    chunks = pl.cdiv(problem.queries.count + 1, CHUNK.rows)
 
     def body(problem: Attention, plan: Plan, scratch: Ref) -> None:
-        problem, zeros = indexed.with_vector_indexing(problem, _CHUNK.row_layout), _CHUNK.row_vector(0)
+        problem, zeros = indexed.with_vector_indexing(problem, CHUNK.row_layout), CHUNK.row_vector(0)
 
-        def requests(chunk: Array) -> tuple[Array, Request, Array]:
+        def requests(chunk: Array) -> tuple[Request, Array]:
             """With the tiles of each, or its parts if those are fixed."""
-            number = _CHUNK.row_numbers() + chunk * _CHUNK.rows
-            request = problem.request(number)
+            request = problem.request(CHUNK.row_numbers() + chunk * CHUNK.rows)
             tiles = splitting.tiles(splitting.own(problem, request))
             count = tiles.cuts(splitting.every) if splitting.every else tiles.total
-            return number, request, jnp.where(splitting.decodes(request), count, 0)
-
-        def sums(values: Array) -> tuple[Array, Array]:
-            """For each entry, the sum of those before it, and of all."""
-            scratch[...] = values
-            tile = _CHUNK.per_column(plgpu.load(scratch, layout=_CHUNK.column_layout, optimized=False))
-            before = _CHUNK.column_numbers() < _CHUNK.per_row(_CHUNK.row_numbers())
-            return jnp.where(before, tile, 0).sum(axis=1), tile.sum(axis=1)
+            return request, jnp.where(splitting.decodes(request), count, 0)
 
         if not splitting.every:
-            _, total = sums(lax.fori_loop(0, chunks, lambda chunk, total: total + requests(chunk)[2], zeros))
+            _, total = _sums(lax.fori_loop(0, chunks, lambda chunk, total: total + requests(chunk)[1], zeros), scratch)
             share = jnp.maximum(divide_up(total, splitting.extra), MIN_TILES)
 
-        def write(chunk: Array, carried: list[Array]) -> list[Array]:
-            number, request, count = requests(chunk)
-            parts, totals = count if splitting.every else divide_up(count, share), []
+        def amounts(chunk: Array) -> tuple[Array, Array]:
+            request, count = requests(chunk)
+            parts = count if splitting.every else divide_up(count, share)
             shared = (
                 choose(splitting.shares(problem, request), splitting.prefix(problem)[1], 0) if splitting.shared else 0
             )
-            for ref, values, earlier in zip(plan, (parts, (parts + shared) * request.length), carried, strict=True):
-                before, total = sums(values)
-                indexed.scatter(ref, (number,), earlier + before, _CHUNK.row_layout)
-                totals.append(earlier + total)
-            return totals
+            return parts, (parts + shared) * request.length
 
-        lax.fori_loop(0, chunks, write, [zeros, zeros])
+        write_sums(plan, amounts, scratch)
 
-    result = jax.ShapeDtypeStruct((entries,), jnp.int32)
-    return launch("plan", body, problem, Plan(result, result), blocks=1, scratch=plgpu.SMEM((_CHUNK.rows,), jnp.int32))
+    return launch_plan("plan", body, problem)
+
+
+def launch_plan(name: str, body: Callable[[Attention, Plan, Ref], None], problem: Attention) -> Plan:
+    result = jax.ShapeDtypeStruct((problem.queries.count + 1,), jnp.int32)
+    return launch(name, body, problem, Plan(result, result), blocks=1, scratch=plgpu.SMEM((CHUNK.rows,), jnp.int32))
+
+
+def write_sums(plan: Plan, amounts: Callable[[Array], tuple[Array, Array]], scratch: Ref) -> None:
+    """`amounts` gives the parts and the rows of each request in a chunk, as row vectors of `CHUNK`."""
+
+    def write(chunk: Array, carried: list[Array]) -> list[Array]:
+        number, totals = CHUNK.row_numbers() + chunk * CHUNK.rows, []
+        for ref, values, earlier in zip(plan, amounts(chunk), carried, strict=True):
+            before, total = _sums(values, scratch)
+            indexed.scatter(ref, (number,), earlier + before, CHUNK.row_layout)
+            totals.append(earlier + total)
+        return totals
+
+    lax.fori_loop(0, pl.cdiv(plan.first_part.shape[0], CHUNK.rows), write, [CHUNK.row_vector(0)] * 2)
+
+
+def _sums(values: Array, scratch: Ref) -> tuple[Array, Array]:
+    """For each entry, the sum of those before it, and of all."""
+    scratch[...] = values
+    tile = CHUNK.per_column(plgpu.load(scratch, layout=CHUNK.column_layout, optimized=False))
+    before = CHUNK.column_numbers() < CHUNK.per_row(CHUNK.row_numbers())
+    return jnp.where(before, tile, 0).sum(axis=1), tile.sum(axis=1)

@@ -1,19 +1,21 @@
 """One call of softmax attention as a value, and which keys each of its queries sees. Both backends use it."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.integers import choose, clamp
-from pallas_kernels.keys import Keys
-from pallas_kernels.quantised import Descales, Epilogue
+from pallas_kernels.keys import ContiguousKeys, Keys
+from pallas_kernels.quantised import FP8, Descales, Epilogue
 from pallas_kernels.score import Scores
 from pallas_kernels.segments import Segments
+from pallas_kernels.strided import dense
 from pallas_kernels.trees import Take, Tree
 
 MAX_ROWS = 2**29
@@ -125,6 +127,7 @@ class Attention:
     split_size: int | None = field(default=None, metadata={"static": True})
     descales: Descales | None = None
     epilogue: Epilogue | None = None
+    q_rope: Ref | None = None  # the columns of q past a latent cache's values
 
     @property
     def heads(self) -> int:
@@ -146,6 +149,23 @@ class Attention:
     @property
     def needs_depths(self) -> bool:
         return self.visibility.tree is not None and (self.visibility.left is not None or self.scores.slopes is not None)
+
+    @property
+    def latent_dtype(self) -> np.dtype[Any]:
+        """The type in which a latent cache meets its queries."""
+        return jnp.dtype(next(x for x in (self.keys.k.dtype, self.q.dtype, jnp.bfloat16) if x != FP8))
+
+    def joined(self) -> "Attention":
+        """The same call with no rotary parts of their own. That copies q or k, but never a cache."""
+        keys = self.keys
+        if self.q_rope is not None:
+            q = jnp.concatenate([x.astype(self.latent_dtype) for x in dense((self.q, self.q_rope))], axis=-1)
+            return replace(self, q=q, q_rope=None)
+        if isinstance(keys, ContiguousKeys) and keys.k_rope is not None:
+            k, k_rope = dense((keys.k, keys.k_rope))
+            k = jnp.concatenate([k, jnp.broadcast_to(k_rope, (*k.shape[:-1], k_rope.shape[-1]))], axis=-1)
+            return replace(self, keys=replace(keys, k=k, k_rope=None))
+        return self
 
     def result_types(self) -> Results:
         by_row = jax.ShapeDtypeStruct(self.q.shape[:2], jnp.float32)

@@ -120,13 +120,17 @@ class QueryRows:
         self, running: Running, out: Array, *, takes_sinks: Array | bool = True, tile: Fragment | None = None
     ) -> Results:
         """Normalises the output, whose layout is that of `tile`. Rows past the request's length get 0 and -inf."""
-        tile, (token, head), sinks = tile or Fragment(*out.shape), self.token_and_head(), self._by_row().sinks
+        factor, lse, remainder = self.normaliser(running, takes_sinks)
+        return Results(normalised(out, factor, tile or Fragment(*out.shape)), lse, remainder)
+
+    def normaliser(self, running: Running, takes_sinks: Array | bool = True) -> tuple[Array, Array, Array]:
+        """Each row's factor for `normalised`, its LSE, and that one's remainder."""
+        (token, head), sinks = self.token_and_head(), self._by_row().sinks
         sink = None if sinks is None else sinks[head] + jnp.where(takes_sinks, 0.0, -jnp.inf)
         factor, lse, remainder = normalise(running.peak * self._factor, running.totals.sum(axis=1), sink)
         live = token < self.request.length
-        factor = tile.per_row(jnp.where(live, self.scores.restore(factor), 0.0))
-        out = jnp.where(factor == 0, 0.0, out * factor)
-        return Results(out, jnp.where(live, lse, -jnp.inf), jnp.where(live, remainder, 0.0))
+        factor = jnp.where(live, self.scores.restore(factor), 0.0)
+        return factor, jnp.where(live, lse, -jnp.inf), jnp.where(live, remainder, 0.0)
 
     @property
     def _factor(self) -> Any:
@@ -140,6 +144,11 @@ class QueryRows:
 
     def _by_row(self) -> Scores:
         return indexed.with_vector_indexing(self.scores, ROW_LAYOUT)
+
+
+def normalised(out: Array, factor: Array, tile: Fragment) -> Array:
+    factor = tile.per_row(factor)
+    return jnp.where(factor == 0, 0.0, out * factor)
 
 
 def _by_strip(function: Callable[[Array, Array, Take], Array], token: Array, first_key: Array, tile: Fragment) -> Array:

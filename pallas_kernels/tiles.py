@@ -5,10 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import nvvm
 
 from pallas_kernels import jax_private
 from pallas_kernels.aliases import Int, Ref
@@ -24,6 +28,8 @@ ROWS = 64
 
 SHARED_BYTES = 220 * 1024
 """What a multiprocessor has for tiles, less room for barriers, scratch and alignment."""
+
+_WIDEST = 256  # columns of one product
 
 
 def panels_for(width: int, itemsize: int = 2) -> int:
@@ -85,11 +91,12 @@ class Tiles:
         assert self.band_rows == ROWS or self.panels == 1
         return (self.views if jax_private.interpreting() else self.views[2]).at[slot, pl.ds(band * ROWS, ROWS)]
 
-    def load(self, slot: Int, row: Int, source: Ref, barrier: Ref, first_column: Int = 0) -> None:
+    def load(self, slot: Int, row: Int, source: Ref, barrier: Ref, first_column: Int = 0, first_panel: int = 0) -> None:
         """Copies the rows of `source` to the tile, from `row` on, with one arrival per panel of the source."""
         for panel in range(min(self.panels, pl.cdiv(source.shape[1], self.columns))):
             columns = self._overhanging(first_column, panel)
-            plgpu.copy_gmem_to_smem(source.at[:, columns], self._copied(slot, row, source.shape[0], panel), barrier)
+            destination = self._copied(slot, row, source.shape[0], first_panel + panel)
+            plgpu.copy_gmem_to_smem(source.at[:, columns], destination, barrier)
 
     def store(self, slot: Int, row: Int, destination: Ref, first_column: Int = 0) -> None:
         """Starts the opposite copy. It goes between `plgpu.commit_smem` and `plgpu.commit_smem_to_gmem_group`."""
@@ -160,3 +167,33 @@ def issue_weighted_rows(accumulator: Ref, weights: Array, right: Tiles, slot: In
 def add_weighted_rows(total: Array, weights: Array, right: Tiles, slot: Int) -> Array:
     """Returns total + weights @ right."""
     return pl.run_state(lambda sums: issue_weighted_rows(sums, weights, right, slot))(plgpu.ACC.init(total))
+
+
+def add_own_product(total: Array, tiles: Tiles, slot: Int, left_panel: int) -> Array:
+    """Returns total + one panel of a tile of 64 rows @ as many of the tile's first columns as `total` has.
+
+    Pallas takes a right operand that is several panels wide only with a left one in registers.
+    """
+    tile, width = tiles.band(slot), total.shape[1]
+    if jax_private.interpreting():
+        return total + tiles.panel(slot, left_panel)[...].astype(F32) @ tile[:, :width].astype(F32)
+    transforms = plgpu.TilingTransform((ROWS, PANEL)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    types = plgpu.Layout.WGMMA, plgpu.RefType(transforms)
+
+    @plgpu.inline_mgpu(arg_types=types, return_type=plgpu.ShapeDtypeStruct(total.shape, total.dtype, types[0]))
+    def multiply(_: Any, total: Any, memory: ir.Value) -> Any:
+        def columns(start: int, count: int) -> ir.Value:
+            return mgpu.memref_slice(memory, (slice(None), mgpu.ds(start // PANEL, count // PANEL)))
+
+        pieces = [(start, min(_WIDEST, width - start)) for start in range(0, width, _WIDEST)]
+        sums = [mgpu.WGMMAAccumulator.from_registers(total[:, start : start + count]) for start, count in pieces]
+        sums = [
+            mgpu.wgmma(x, columns(left_panel * PANEL, PANEL), columns(*own))
+            for x, own in zip(sums, pieces, strict=True)
+        ]
+        nvvm.wgmma_commit_group_sync_aligned()
+        nvvm.wgmma_wait_group_sync_aligned(0)
+        registers = np.concatenate([mgpu.optimization_barrier(x.value).registers for x in sums], axis=1)
+        return mgpu.FragmentedArray(_registers=registers, _layout=total.layout, _is_signed=None)
+
+    return multiply(total, tile)

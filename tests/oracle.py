@@ -192,6 +192,12 @@ def rotary(x, cos, sin, positions, interleaved=False):
     return x
 
 
+def latent_rotary(x, cos, sin, positions):
+    """DeepSeek's form: it reads pairs, and writes halves."""
+    turned = rotary(x, cos, sin, positions, interleaved=True)
+    return np.concatenate([turned[..., ::2], turned[..., 1::2]], axis=-1)
+
+
 LIMITS = {"float8_e4m3fn": (-448, 448), "int8": (-128, 127), "int4": (-8, 7)}
 
 

@@ -16,7 +16,7 @@ from pallas_kernels import jax_private
 
 ROOT = Path(__file__).parents[1]
 OUTPUT = "out_dtype=None, out_scale=None, out_shift=None, out_smooth=None, backend=None"
-FP8 = "q_descale=None, k_descale=None, v_descale=None, round_to_fp8=False"
+FP8 = "k_rope=None, q_descale=None, k_descale=None, v_descale=None, round_to_fp8=False"
 CODINGS = "k_scale=None, v_scale=None, k_zero=None, v_zero=None"
 SOFTMAX = (
     "scale=None, window=None, softcap=None, alibi_slopes=None, sinks=None, kv_starts=None, q_offset=None, "
@@ -38,7 +38,7 @@ SIGNATURES = {
     ),
     "PagedKVCache": f"(k, v, *, layout='NHD', {CODINGS})",
     "calibrate_kv": "(k, v, dtype, *, per='head', zero_points=False, margin=1.0)",
-    "rotary_tables": "(length, rotary_dim, *, base=None, frequencies=None, magnitude=1.0)",
+    "rotary_tables": "(length, rotary_dim, *, base=None, frequencies=None, magnitude=1.0, yarn=None)",
     "apply_rotary": f"(x, cos, sin, *, positions=None, q_offset=None, {LINEAR}, interleaved=False, backend=None)",
     "rotary_append_kv": (
         f"(cache, q, k, v, cos, sin, page_table, kv_lens, *, {LINEAR}, positions=None, tree_mask=None, "
@@ -51,6 +51,16 @@ SIGNATURES = {
     ),
     "commit_linear_attention": f"(k, v, decay, pool, slots, accepted, *, {LINEAR}, has_state=None, backend=None)",
     "commit_snapshots": "(snapshots, pool, slots, accepted, *, snapshot_rows=None, backend=None)",
+    "LatentCache": "(kv, *, rope_dim=64, scale=None)",
+    "mla_append": (
+        f"(cache, q_rope, latent, k_rope, cos, sin, page_table, kv_lens, *, {LINEAR}, positions=None, q_descale=None, "
+        "q_latent=None, backend=None)"
+    ),
+    "mla_attention": (
+        "(q_latent, q_rope, cache, page_table, kv_lens, *, scale, causal=True, q_lens=None, cu_seqlens_q=None, "
+        "split_size=None, q_descale=None, deterministic=False, return_lse=False, out_dtype=None, out_scale=None, "
+        "backend=None)"
+    ),
     "checking": "()",
 }
 
@@ -65,6 +75,10 @@ def test_the_public_signatures():
     assert {name: signature(getattr(jattn, name)) for name in SIGNATURES} == SIGNATURES
     sizes = "num_pages, page_size, num_kv_heads, head_dim"
     assert signature(jattn.PagedKVCache.empty) == f"({sizes}, dtype, *, v_head_dim=None, layout='NHD', {CODINGS})"
+    assert (
+        signature(jattn.LatentCache.empty)
+        == "(num_pages, page_size, dtype, *, latent_dim=512, rope_dim=64, scale=None)"
+    )
 
 
 def test_importing_needs_no_torch_touches_no_device_and_changes_no_setting():

@@ -29,7 +29,9 @@ MORE_SIGNATURES = {
 def test_the_public_signatures():
     expected = {name: text for name, text in SIGNATURES.items() if name != "checking"} | MORE_SIGNATURES
     assert {name: signature(getattr(torch_bridge, name)) for name in torch_bridge.__all__} == expected
-    assert signature(torch_bridge.PagedKVCache.empty) == signature(jattn.PagedKVCache.empty)[:-1] + ", device=None)"
+    for cache in ("PagedKVCache", "LatentCache"):
+        ours, theirs = (signature(getattr(package, cache).empty) for package in (torch_bridge, jattn))
+        assert ours == theirs[:-1] + ", device=None)"
     assert signature(torch_bridge.transformers.register) == "()"
 
 

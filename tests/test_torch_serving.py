@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 
 import jattn
 import torch_bridge
-from torch_bridge import PagedKVCache, configure
+from torch_bridge import LatentCache, PagedKVCache, configure
 
 from batches import random_trees
 from tensors import (
@@ -58,7 +58,26 @@ def call_of(case, device):
     pool = {"pool": floats(5, 2, 32, 32, dtype=FP32), "slots": ints([4, -1, 1], device)}
     linear, snapshots = {"k": k, "v": v, "decay": scales(2)} | pool, floats(3, 5, 2, 32, 32, dtype=FP32)
     fp8 = {"q": q, "k": k, "v": v, "q_descale": scales(3, 4), "v_descale": scales(2), "causal": True}
+    fused, row, stack = floats(3, 5, 4, 192), floats(3, 5, 128), floats(2, 9, 64, 128)
+    latents = {**pages, "cache": LatentCache(stack[1]), "q_rope": fused[..., 128:], "q_lens": ints([5, 2, 4], device)}
+    new = {"latent": row[..., :64], "k_rope": row[..., 64:]}
+    new |= dict(zip(("cos", "sin"), torch_bridge.rotary_tables(200, 64, device=device), strict=True))
+    narrow = {"cache": LatentCache(stack[1].to(FP8), scale=0.5), "q_descale": scales(3, 4), "q_latent": fused[..., :64]}
     return {
+        "mla_append": ("mla_append", latents | new),
+        "mla_append/fp8": ("mla_append", latents | new | narrow | {"cos": floats(200, 64, 2, dtype=FP32), "sin": None}),
+        "mla": ("mla_attention", latents | {"q_latent": floats(4, 3, 5, 64).permute(1, 2, 0, 3), "scale": 0.1}),
+        "mla/fp8": (
+            "mla_attention",
+            latents
+            | narrow
+            | dict(zip(("q_latent", "q_rope"), fused.to(FP8).split(64, -1), strict=False))
+            | {"scale": scales(), "return_lse": True},
+        ),
+        "k_rope": (
+            "attention",
+            {"q": fused[..., :128].contiguous(), "k": fused[:, :, :2, 128:], "v": v, "k_rope": row[..., 64:]},
+        ),
         "tree": ("paged_attention", {"q": q, **pages, "tree_mask": trees, "shared_prefix_len": ints(128, device)}),
         "output": (
             "paged_attention",
@@ -108,6 +127,11 @@ CASES = [
     "snapshots",
     "replay",
     "restore",
+    "mla_append",
+    "mla_append/fp8",
+    "mla",
+    "mla/fp8",
+    "k_rope",
 ]
 
 
@@ -139,7 +163,7 @@ def test_the_values_are_those_of_jax_and_updates_are_in_place(place, case):
         first = [
             arguments.pop(x.name)
             for x in inspect.signature(getattr(jattn, name)).parameters.values()
-            if x.default is x.empty
+            if x.kind is not x.KEYWORD_ONLY
         ]
         got = getattr(torch_bridge, name)(*first, **arguments)
         assert_alike(got, want)
@@ -147,7 +171,7 @@ def test_the_values_are_those_of_jax_and_updates_are_in_place(place, case):
         assert any(x is (got[-1] if isinstance(got, tuple) else got) for x in (*first, *arguments.values()))
 
 
-@pytest.mark.parametrize("case", on_a_gpu_but("fused", "snapshots", "restore"))
+@pytest.mark.parametrize("case", on_a_gpu_but("fused", "snapshots", "restore", "mla_append/fp8"))
 def test_compiling_and_padding_change_nothing(place, deterministic_algorithms, case):
     name, arguments = call_of(case, place.device)
     function, arguments = getattr(torch_bridge, name), clone(arguments)
@@ -163,12 +187,19 @@ def test_compiling_and_padding_change_nothing(place, deterministic_algorithms, c
 
 
 @pytest.mark.parametrize(
-    "case", ["rotary", "fused", *(pytest.param(x, marks=pytest.mark.kernels) for x in ("round", "fp8"))]
+    "case",
+    [
+        "rotary",
+        "fused",
+        "mla_append",
+        "mla",
+        *(pytest.param(x, marks=pytest.mark.kernels) for x in ("round", "fp8", "k_rope")),
+    ],
 )
 def test_the_gradients_are_those_of_jax(place, case):
     name, arguments = call_of(case, place.device)
     arguments |= {"cache": PagedKVCache(*normal(2, 9, 64, 2, 32, device=place.device))} if case == "fused" else {}
-    with place.allowing_dlpack(case != "round"):  # for the gradients of tables and descales
+    with place.allowing_dlpack(case != "round"):  # for the gradients that XLA computes
         results, gradients, cotangents = with_gradients(getattr(torch_bridge, name), arguments)
     assert_close((results, gradients), in_jax(name, arguments, cotangents))
 
@@ -196,3 +227,20 @@ def test_a_calibrated_cache(place):
     torch.testing.assert_close(cache.v_scale[0, :9], v[0].float().abs().amax(-1) / 7)
     with pytest.raises(ValueError, match=r"k_scale must have shape .*\[2, 32\].*got \[3\]"):
         PagedKVCache(cache.k, cache.v, k_scale=torch.ones(3))
+
+
+def test_a_latent_cache_and_the_scale_are_checked():
+    cache, q = LatentCache.empty(2, 16, FP8, latent_dim=128, scale=0.5), normal(1, 1, 2, 192)
+    assert (cache.kv.shape, cache.kv.dtype, cache.latent_dim, cache.scale.item()) == ((2, 16, 192), FP8, 128, 0.5)
+    arguments = q[..., :128], q[..., 128:], cache, [[0]], [1]
+    for message, function in {
+        "missing the argument 'scale'": lambda: torch_bridge.mla_attention(*arguments),
+        "scale must": lambda: torch_bridge.mla_attention(*arguments, scale=None),
+        "takes 5 positional arguments": lambda: torch_bridge.mla_attention(*arguments, 0.1),
+        r"q_latent must have shape .*128\], got": lambda: torch_bridge.mla_attention(q, *arguments[1:], scale=1),
+        "cache must be a PagedKVCache": lambda: torch_bridge.paged_attention(q, *arguments[2:]),
+        "scale needs pages of float8": lambda: LatentCache(q[0], scale=torch.ones(())),
+        "scale must be finite and positive": lambda: LatentCache(cache.kv, scale=-1.0),
+    }.items():
+        with pytest.raises((TypeError, ValueError), match=message):
+            function()

@@ -10,6 +10,7 @@ from torch_bridge import transformers as transformers
 from torch_bridge._cache import PagedKVCache, calibrate_kv
 from torch_bridge._dlpack import to_jax, to_torch
 from torch_bridge._functions import FUNCTIONS
+from torch_bridge._latent_cache import LatentCache
 from torch_bridge._rotary import rotary_tables
 from torch_bridge._settings import configure
 from torch_bridge._wrap import wrap
@@ -27,8 +28,11 @@ commit_kv = FUNCTIONS["commit_kv"]
 verify_linear_attention = FUNCTIONS["verify_linear_attention"]
 commit_linear_attention = FUNCTIONS["commit_linear_attention"]
 commit_snapshots = FUNCTIONS["commit_snapshots"]
+mla_append = FUNCTIONS["mla_append"]
+mla_attention = FUNCTIONS["mla_attention"]
 
 __all__ = [
+    "LatentCache",
     "PagedKVCache",
     "append_kv",
     "apply_rotary",
@@ -40,6 +44,8 @@ __all__ = [
     "configure",
     "linear_attention",
     "merge_states",
+    "mla_append",
+    "mla_attention",
     "paged_attention",
     "rotary_append_kv",
     "rotary_tables",

@@ -8,13 +8,14 @@ import torch
 
 from torch_bridge import _private, _roles, _shortcut
 from torch_bridge._library import Registered
-from torch_bridge._ops import OPS, REQUIRED, Op
-from torch_bridge._roles import Slots
+from torch_bridge._ops import OPS, Op
+from torch_bridge._roles import REQUIRED, Slots
 
 
 def _public_function(run: Registered) -> Callable[..., Any]:
     name, op = run.op.name, run.op
-    positional = [x.name for x in op.signature.parameters.values() if x.default is REQUIRED]
+    positional = [x.name for x in op.signature.parameters.values() if x.kind is not x.KEYWORD_ONLY]
+    required = [x.name for x in op.signature.parameters.values() if x.default is REQUIRED]
     place = positional.index(op.updates) if op.updates in positional else len(positional)
 
     def function(*arguments: Any, **keywords: Any) -> Any:
@@ -23,15 +24,12 @@ def _public_function(run: Registered) -> Callable[..., Any]:
         if key is not None and (repeat := run.forward.shortcuts.get(key)) is not None:
             made = repeat(tensors)
         else:
-            made = run(slots := _read(op, positional, arguments, keywords))
+            made = run(slots := _read(op, positional, required, arguments, keywords))
             if key is not None and not slots.first.is_meta:
                 _shortcut.remember(run.forward, key, slots, tensors)
         updated = op.updates and (arguments[place] if place < len(arguments) else keywords.get(op.updates))
-        if updated is not None:
-            return (made["out"], updated) if op.outputs else updated
-        if len(op.outputs) == 1 or ("return_lse" in op.parameters and not keywords.get("return_lse")):
-            return made["out"]
-        return made["out"], made[op.outputs[1]]
+        results = [made[output] for output in op.returned(keywords)] + ([] if updated is None else [updated])
+        return results[0] if len(results) == 1 else tuple(results)
 
     # torch.compile keeps what it has compiled with the code object, so each op gets its own.
     function.__code__ = function.__code__.replace(co_name=name)
@@ -43,11 +41,13 @@ def _public_function(run: Registered) -> Callable[..., Any]:
     return function
 
 
-def _read(op: Op, positional: list[str], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Slots:
+def _read(
+    op: Op, positional: list[str], required: list[str], arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> Slots:
     """`inspect.Signature.bind` is slow, and torch.compile cannot trace it."""
     if len(arguments) > len(positional):
         raise TypeError(f"{op.name}() takes {len(positional)} positional arguments, got {len(arguments)}")
-    slots, rest = Slots({}, {}), positional[len(arguments) :]
+    slots, rest = Slots({}, {}), required[len(arguments) :]
     for name, value in zip(positional, arguments, strict=False):
         op.parameters[name].split(name, value, slots)
     for name in rest:
@@ -79,8 +79,8 @@ def _autocast(op: Op, slots: Slots) -> None:
     """q, k and v take the autocast type, or a cache's, since that is never converted."""
     tensors, kind = slots.tensors, slots.first.device.type
     if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
-        is_wide = "cache_k" in tensors and tensors["cache_k"].dtype in _roles.FLOATS
-        dtype = tensors["cache_k"].dtype if is_wide else torch.get_autocast_dtype(kind)
+        pages = tensors.get("cache_k", tensors.get("cache_kv"))
+        dtype = pages.dtype if pages is not None and pages.dtype in _roles.FLOATS else torch.get_autocast_dtype(kind)
         for slot, tensor in list(tensors.items()):
             if isinstance(op.role(slot), _roles.Heads) and tensor.dtype in _roles.FLOATS:
                 tensors[slot] = tensor.to(dtype)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from torch_bridge import _autograd, _private, _roles
-from torch_bridge._ops import REQUIRED, Op
+from torch_bridge._ops import Op
 from torch_bridge._passes import Backward, Forward
-from torch_bridge._roles import Slots, Values
+from torch_bridge._roles import REQUIRED, Slots, Values
 from torch_bridge._runner import PLAIN_TENSORS, Runner, Tensors
 
 

@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jattn
-from torch_bridge._roles import ROLES, Pool, Role, Slots, Values, listed
+import torch
 
-REQUIRED = inspect.Parameter.empty
+import jattn
+from torch_bridge._roles import LATENT_ROLES, ROLES, Pool, Role, Slots, Values, listed
 
 
 class Axes(NamedTuple):
@@ -17,6 +17,7 @@ class Axes(NamedTuple):
     results: dict[str, str]  # the new tensors that the op returns, in order
     extras: dict[str, str]  # the further ones that its backward pass needs
     counts: dict[str, str]  # for lengths and offsets, the axis that they count along
+    dtypes: dict[str, torch.dtype] | None = None  # of the results, unless "out" has the usual one and the rest float32
 
 
 class Op:
@@ -30,10 +31,11 @@ class Op:
         *,
         keeps: tuple[str, ...] = (),
         updates: str | None = None,
+        roles: dict[str, Role] = ROLES,
     ) -> None:
         self.function, self.axes, self.outputs, self.keeps = function, axes, outputs, keeps
         self.name, self.signature, self.updates = function.__name__, inspect.signature(function), updates
-        self.parameters = {name: ROLES[name] for name in self.signature.parameters}
+        self.parameters = {name: roles[name] for name in self.signature.parameters}
         self.optional = [name for name, x in self.signature.parameters.items() if x.default is None]
         self.roles: dict[str, Role] = {}
         self.types: dict[str, str] = {}
@@ -41,8 +43,16 @@ class Op:
         for name, role in self.parameters.items():
             for slot, (kind, default) in role.schema(name, self.signature.parameters[name].default).items():
                 self.roles[slot], self.types[slot], self.defaults[slot] = role.of_slot(slot), kind, default
-        owned = ROLES[updates].schema(updates, None) if updates else ()
+        owned = roles[updates].schema(updates, None) if updates else ()
         self.updated = [slot for slot in owned if self.types[slot] == "Tensor" and isinstance(self.roles[slot], Pool)]
+
+    def returned(self, keywords: Values) -> tuple[str, ...]:
+        """The outputs that the public function returns, before what it has updated."""
+        if "return_lse" in self.parameters:
+            return self.outputs[: 2 if keywords.get("return_lse") else 1]
+        if self.outputs[:1] == ("q_latent_out",):
+            return self.outputs[1:] if keywords.get("q_latent") is None else self.outputs
+        return self.outputs[:1] if self.updates else self.outputs
 
     def updated_among(self, slots: Values) -> list[str]:
         """Some are optional."""
@@ -86,7 +96,7 @@ def _softmax(slots: Slots, keys: dict[str, str], key_counts: dict[str, str]) -> 
 
 def _contiguous(slots: Slots) -> Axes:
     rows, indices, counts = _tokens(slots, "cu_seqlens_k", "kv_lens", "keys")
-    return _softmax(slots, {"k": f"{rows} _ _", "v": f"{rows} _ value_dim"} | indices, counts)
+    return _softmax(slots, {"k": f"{rows} _ _", "v": f"{rows} _ value_dim", "k_rope": f"{rows} _"} | indices, counts)
 
 
 _PAGES = {"cache_k": "_ _ _ _", "cache_v": "_ _ _ value_dim", "page_table": "batch entries", "kv_lens": "batch"}
@@ -103,6 +113,22 @@ def _rotary_append(slots: Slots) -> Axes:
     return axes._replace(
         inputs=axes.inputs | _TREES | {"q": q, "positions": q.removesuffix("heads dim")}, results={"out": q}
     )
+
+
+def _latent(slots: Slots) -> Axes:
+    axes = _softmax(slots, _PAGES, {})
+    q = axes.inputs["q"]
+    return axes._replace(inputs=axes.inputs | {"q_latent": q.removesuffix("_") + "value_dim", "q_rope": q})
+
+
+def _latent_append(slots: Slots) -> Axes:
+    rows, indices, counts = _tokens(slots, "cu_seqlens", "q_lens", "queries")
+    turned = {"q_latent": f"{rows} heads latent_dim", "q_rope": f"{rows} heads dim", "k_rope": f"{rows} dim"}
+    inputs = _PAGES | turned | {"latent": f"{rows} _", "positions": rows, "q_descale": "batch _"} | indices
+    results = {f"{name}_out": axes for name, axes in turned.items() if name in slots.tensors}
+    dtype = slots.tensors["k_rope"].dtype
+    dtypes = dict.fromkeys(results, torch.float8_e4m3fn if "q_descale" in slots.tensors else dtype)
+    return Axes(inputs, results, {}, counts, dtypes | {"k_rope_out": dtype})
 
 
 def _rotary(slots: Slots) -> Axes:
@@ -146,6 +172,7 @@ def _merge(slots: Slots) -> Axes:
 
 
 _SOFTMAX = "out", "lse", "remainder"
+_ROTATED = "q_latent_out", "q_rope_out", "k_rope_out"
 
 OPS = {
     op.name: op
@@ -163,6 +190,8 @@ OPS = {
         Op(jattn.verify_linear_attention, _verify, ("out",), updates="snapshots"),
         Op(jattn.commit_linear_attention, _commit, (), updates="pool"),
         Op(jattn.commit_snapshots, _commit, (), updates="pool"),
+        Op(jattn.mla_append, _latent_append, _ROTATED, updates="cache", roles=LATENT_ROLES),
+        Op(jattn.mla_attention, _latent, _SOFTMAX[:2], keeps=_SOFTMAX[:2], roles=LATENT_ROLES),
     )
 }
 

@@ -48,8 +48,9 @@ class Forward:
         parts = [x.dtype for x in _roles.listed("outs", slots.tensors) or [slots.tensors.get("q", slots.first)]]
         dtype = functools.reduce(torch.promote_types, parts)
         dtype = slots.statics.get("out_dtype") or (torch.bfloat16 if dtype == torch.float8_e4m3fn else dtype)
+        dtypes = axes.dtypes or {"out": dtype}
         return {
-            output: (tuple(sizes[name] for name in names.split()), dtype if output == "out" else torch.float32)
+            output: (tuple(sizes[name] for name in names.split()), dtypes.get(output, torch.float32))
             for output, names in outputs.items()
         }
 

@@ -4,6 +4,7 @@ A call is flattened into slots, each a tensor or a static value. A role splits i
 again from JAX arrays. torch.compile traces `split`, which must keep to what that understands.
 """
 
+import inspect
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ from jattn._cache import CODINGS
 from pallas_kernels.strided import View
 from torch_bridge import _operands
 from torch_bridge._operands import FLOATS, NARROW
+
+REQUIRED = inspect.Parameter.empty
 
 _INT32 = torch.iinfo(torch.int32)
 
@@ -141,6 +144,26 @@ class Cache(Pool):
         return _SCALES if slot in CODINGS else _TOKEN_SCALES if slot.startswith("token_") else self
 
 
+class Latents(Pool):
+    types = Heads.types
+
+    def schema(self, name: str, default: Any) -> Declarations:
+        return {"cache_kv": ("Tensor", default), "cache_scale": ("Tensor", None), "rope_dim": ("int", 64)}
+
+    def split(self, name: str, value: Any, slots: Slots) -> None:
+        if not isinstance(value, jattn.LatentCache):
+            raise TypeError(f"cache must be a LatentCache(kv), got {type(value).__name__}")
+        for slot, tensor in cache_slots(value).items():
+            super().split(slot, tensor, slots)
+        slots.statics["rope_dim"] = value.rope_dim
+
+    def join(self, name: str, values: Values) -> Any:
+        return jattn.LatentCache(values["cache_kv"], rope_dim=values["rope_dim"], scale=values.get("cache_scale"))
+
+    def of_slot(self, slot: str) -> Role:
+        return _SCALES if slot == "cache_scale" else self
+
+
 class TokenScales(Pool):
     def dtype(self, name: str, tensor: Tensor) -> torch.dtype:
         if tensor.dtype != torch.float32:
@@ -149,6 +172,8 @@ class TokenScales(Pool):
 
 
 def cache_slots(cache: Any) -> Values:
+    if isinstance(cache, jattn.LatentCache):
+        return {"cache_kv": cache.kv} if cache.scale is None else {"cache_kv": cache.kv, "cache_scale": cache.scale}
     slots = {"cache_k": cache.k, "cache_v": cache.v}
     for name in CODINGS:
         if (coding := getattr(cache, name)) is not None:
@@ -230,6 +255,17 @@ class Floats(Role):
         return tensor.dtype if tensor.dtype in (*FLOATS, torch.bool) or tensor.is_complex() else torch.float32
 
 
+class OptionalFloats(Floats):
+    """A positional parameter that may be None."""
+
+    def schema(self, name: str, default: Any) -> Declarations:
+        return {name: ("Tensor", None)}
+
+    def split(self, name: str, value: Any, slots: Slots) -> None:
+        if value is not None:
+            super().split(name, value, slots)
+
+
 class Decay(Floats):
     _ADVICE = ", since the state is multiplied by exp(-decay)"
 
@@ -248,7 +284,7 @@ class Scalar(Floats):
     """A number is compiled in, as in JAX, and a tensor stays data."""
 
     def schema(self, name: str, default: Any) -> Declarations:
-        return {name: ("float", default), f"{name}_tensor": ("Tensor", None)}
+        return {name: ("float", None if default is REQUIRED else default), f"{name}_tensor": ("Tensor", None)}
 
     def split(self, name: str, value: Any, slots: Slots) -> None:
         if isinstance(value, Tensor):
@@ -347,7 +383,7 @@ class Backend(Role):
 _SCALES, _TOKEN_SCALES = Floats(), TokenScales()
 
 ROLES: dict[str, Role] = {
-    **dict.fromkeys(("q", "k", "v"), Heads()),
+    **dict.fromkeys(("q", "k", "v", "q_latent", "q_rope", "latent", "k_rope"), Heads()),
     **dict.fromkeys(("x", "initial_state"), Activation()),
     "outs": Parts(),
     "lses": Parts(rows=False),
@@ -373,7 +409,9 @@ ROLES: dict[str, Role] = {
     "out_dtype": OutputType(),
     "backend": Backend(),
 }
-"""A parameter's name means the same in every op."""
+"""A parameter's name means the same in every op, but for these in latent attention:"""
+
+LATENT_ROLES: dict[str, Role] = ROLES | {"cache": Latents(), "sin": OptionalFloats()}
 
 
 def listed(name: str, values: Values) -> list[Any]:

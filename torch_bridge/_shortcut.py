@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torch_bridge import _private, _runner
 from torch_bridge._cache import PagedKVCache
+from torch_bridge._latent_cache import LatentCache
 from torch_bridge._operands import signature
 from torch_bridge._roles import Slots, cache_slots
 
@@ -20,10 +21,10 @@ def scan(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, lis
     for value in (*arguments, *keywords.values()):
         if (kind := type(value)) in _runner.PLAIN_TENSORS:
             tensors.append(value)
-        elif kind is PagedKVCache:
+        elif kind is PagedKVCache or kind is LatentCache:
             leaves = cache_slots(value)
             tensors += leaves.values()
-            key += value.layout, *leaves
+            key += value.layout if kind is PagedKVCache else value.rope_dim, *leaves
         elif kind in _STATIC:
             key.append(value)
         else:

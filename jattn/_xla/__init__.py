@@ -5,6 +5,7 @@ from jattn._xla._append import append, commit, extract
 from jattn._xla._attention import attention
 from jattn._xla._attention_gradients import attention_gradients
 from jattn._xla._drafts import replay, verify
+from jattn._xla._latent_append import latent_append, latent_extract
 from jattn._xla._linear import decay_gradient, linear, live_lengths, move_states, scan
 from jattn._xla._merge import merge, merge_gradients
 from jattn._xla._rows import convert, rotate
@@ -20,6 +21,8 @@ __all__ = [
     "device_obstacle",
     "extract",
     "input_obstacle",
+    "latent_append",
+    "latent_extract",
     "linear",
     "live_lengths",
     "merge",

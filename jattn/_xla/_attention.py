@@ -18,7 +18,7 @@ from pallas_kernels.segments import with_trusted_offsets
 
 
 def attention(target: Target, problem: Attention) -> Results:
-    problem, dtype = _prepared(with_trusted_offsets(dense_but_pages(problem))), problem.out_dtype
+    problem, dtype = _prepared(with_trusted_offsets(dense_but_pages(problem.joined()))), problem.out_dtype
     types = replace(problem, out_dtype=dtype if problem.epilogue is None else jnp.float32).result_types()
     blocking = Blocking.choose(target, problem)
 

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jattn._indexing import add, dense_but_pages, put, take
+from jattn._indexing import add, dense_but_pages, put
 from jattn._xla._blocks import careful_product, product
 from jattn._xla._query_tile import Blocking, KeyTile, QueryTile, with_heads
 from pallas_kernels.backward import PAIR_SUMS, ROW_SUMS, Backward, Gradients, RowTerms, Softmax
+from pallas_kernels.keys import LatentKeys
 from pallas_kernels.primitive import Target
 from pallas_kernels.segments import with_trusted_offsets
 
@@ -56,7 +57,7 @@ def _shares(backward: Backward, tile: QueryTile, step: Array) -> Shares:
     softmax = Softmax.recompute(scores, keys.pairs, keys.products, terms)
     visible = keys.visible & (rows >= 0)[:, None, None, None]
     softmax = softmax._replace(weights=jnp.where(visible, softmax.weights, 0.0))
-    k, v = take(problem.keys.k, keys.index), take(problem.keys.v, keys.index)
+    k, v = (tile.read(name, keys.index) for name in "kv")
     d_weights = careful_product("thgd,khd->thgk", d_out, v, right_axis=-1)
     d_logits, d_products = softmax.d_logits(d_weights, terms.delta), softmax.d_products(d_weights, terms.delta)
     d_products, by_key = d_products.astype(dtype), with_heads(keys.index, k.shape[1])
@@ -67,7 +68,10 @@ def _shares(backward: Backward, tile: QueryTile, step: Array) -> Shares:
         if name == "q":
             return rows, tile.flatten(careful_product("thgk,khd->thgd", d_products, k, right_axis=0)) * scores.scale[0]
         if name == "k":
-            return by_key, product("thgk,thgd->khd", d_products, q) * scores.scale[0]
+            d_k = product("thgk,thgd->khd", d_products, q) * scores.scale[0]
+            return by_key, d_k.at[..., : v.shape[-1]].add(share("v")[1]) if isinstance(
+                problem.keys, LatentKeys
+            ) else d_k
         if name == "v":
             return by_key, scores.restore(product("thgk,thgd->khd", softmax.dropped().astype(dtype), d_out))
         return _bias_share(scores.bias, keys, jnp.where(softmax.weights == 0, 0.0, d_logits))

@@ -9,6 +9,7 @@ from jax import Array
 from jattn._indexing import take
 from jattn._xla._blocks import blocks_at_once, careful_product, tokens_per_block
 from pallas_kernels.integers import divide_up
+from pallas_kernels.keys import LatentKeys
 from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention, Request
 from pallas_kernels.quantised import stored_values
@@ -107,6 +108,8 @@ class QueryTile:
     def read(self, name: str, index: Any) -> Array:
         """A tile of "k" or "v", in q's type."""
         keys = self.problem.keys
+        if isinstance(keys, LatentKeys):
+            return take(keys.k, with_heads(index, 1))[..., : keys.dims[name == "v"]].astype(self.problem.q.dtype)
         if not keys.is_quantised:
             return take(getattr(keys, name), index)
         coding, index = getattr(keys, f"{name}_coding"), with_heads(index, keys.heads)

@@ -1,0 +1,266 @@
+"""Absorbed attention over a latent cache, which reads each tile once, as keys and as values.
+
+One warpgroup keeps the queries in its registers, which leaves room for three tiles, and turns a tile into weights.
+Those take the place of the tile's rotary keys. The other adds up the weighted values and fetches, while the first goes
+on to the next tile. It has registers for 448 columns, so the first adds up the rest.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import indexed, intrinsics, merge, tiles
+from pallas_kernels.aliases import Int, Ref
+from pallas_kernels.integers import choose, divide, divide_up, split, unravel
+from pallas_kernels.key_stream import KeyStream
+from pallas_kernels.latent_feed import Feed, allocate_rings
+from pallas_kernels.latent_plan import LatentSplitting, Task
+from pallas_kernels.launch import block_index, launch, warpgroup_index
+from pallas_kernels.plan import Plan
+from pallas_kernels.primitive import Target
+from pallas_kernels.problem import Attention, Results
+from pallas_kernels.registers import F32, Fragment
+from pallas_kernels.ring import Ring
+from pallas_kernels.softmax import ROW_LAYOUT, QueryRows, Running, normalised
+from pallas_kernels.tiles import PANEL, ROWS, Tiles, tile_bytes
+
+MAX_LATENT_DIM, MAX_ROPE_DIM = 512, 128
+
+_ROOM = 224 * 1024  # for tiles
+_MOST_SUMS = 448  # columns in one warpgroup
+_LATE = None
+_MOST_BLOCKS = 2**11  # a wide page table allows far more fixed parts than there are, so blocks take several in turn
+_SQUARE = Fragment(ROWS, PANEL)
+
+
+class Shared(NamedTuple):
+    keys: Ring
+    narrow: Ring | None
+    q_rope: Tiles
+    weighed: Ref  # keeps the sums from a slot until its weights and its factor are there
+    factors: Ref  # for the sums so far, with each slot. The last is for the finished sums
+    finished: Ref  # keeps the sums from that last factor
+    left: Ref  # keeps every warpgroup from a block's next task until all have left this one
+
+
+def latent_attention(target: Target, problem: Attention) -> Results:
+    splitting = LatentSplitting.choose(problem, target.multiprocessors)
+    tasks, shape = splitting.most_tasks(problem), (splitting.most_rows(problem), problem.heads)
+    if max(tasks, shape[0]) >= 2**31:
+        raise ValueError(f"split_size={problem.split_size} makes 2**31 parts or more of this page_table: raise it")
+    blocks = min(tasks, _MOST_BLOCKS) if splitting.every else tasks
+
+    def body(inputs: tuple[Attention, Plan], outputs: tuple[Results, Any], shared: Shared) -> None:
+        (problem, plan), me = inputs, warpgroup_index()
+
+        def each_task(serve: Any) -> None:
+            def one(number: Array, step: Int) -> Array:
+                task = splitting.task(problem, plan, number)
+                serve(
+                    _Job(
+                        problem,
+                        task,
+                        KeyStream(shared.keys, shared.keys, task.request, task.tiles, step),
+                        shared,
+                        *outputs,
+                    )
+                )
+                if blocks < tasks:
+                    plgpu.barrier_arrive(shared.left)
+                    plgpu.barrier_wait(shared.left)
+                return step + task.tiles.total
+
+            remaining = plan.first_part[problem.queries.count] - block_index()
+            if blocks == tasks:
+                pl.when(remaining > 0)(lambda: (one(block_index(), 0), None)[1])
+            else:
+                turns = divide_up(jnp.maximum(remaining, 0), blocks)
+                lax.fori_loop(0, turns, lambda turn, step: one(block_index() + turn * blocks, step), me * 0)
+
+        pl.when(me == 0)(lambda: each_task(_Job.weigh))
+        pl.when(me == 1)(lambda: each_task(_Job.add_up))
+
+    plan = splitting.plan(problem)
+    partials = jax.ShapeDtypeStruct((*shape, problem.value_dim), F32), jax.ShapeDtypeStruct(shape, F32)
+    options: dict[str, Any] = {"scratch": _allocate(problem), "warpgroups": 2, "manual_barriers": True}
+    results, partials = launch(
+        "latent_attention", body, (problem, plan), (problem.result_types(), partials), blocks=blocks, **options
+    )
+    return _merge(problem, plan, partials, results, target)
+
+
+def _allocate(problem: Attention) -> Shared:
+    dtype, rope_dim = problem.latent_dtype, problem.keys.dims[0] - problem.value_dim
+    keys, narrow = allocate_rings(problem.keys, dtype, _ROOM - tile_bytes(ROWS, rope_dim))
+    return Shared(
+        keys,
+        narrow,
+        Tiles.allocate(1, ROWS, rope_dim, dtype),
+        plgpu.Barrier(num_arrivals=1, num_barriers=keys.stages),
+        plgpu.SMEM((keys.stages + 1, ROWS), F32),
+        plgpu.Barrier(num_arrivals=1),
+        plgpu.Barrier(num_arrivals=2),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Rows(QueryRows):
+    """The heads of one token after another's, from `first_head` of `first_token` on."""
+
+    heads: int
+
+    def token_and_head(self, row: Array | None = None) -> tuple[Array, Array]:
+        token, head = split(self.first_head + (self.numbers() if row is None else row), self.heads)
+        return self.first_token + token, head
+
+
+@dataclass(frozen=True)
+class _Job:
+    problem: Attention
+    task: Task
+    stream: KeyStream
+    shared: Shared
+    results: Results
+    partials: tuple[Ref, Ref]
+
+    def weigh(self) -> None:
+        problem, stream, shared, rows = self.problem, self.stream, self.shared, self._rows()
+        keys, latent_panels, index = stream.k.tiles, problem.value_dim // PANEL, self._index(self.task.request.start)
+        late = None if shared.narrow is not None else _LATE
+
+        def square(q: Ref, panel: int) -> Array:
+            values = indexed.load_rows(q, index, _SQUARE, panel * PANEL)
+            return values if values.dtype == keys.dtype else values.astype(F32).astype(keys.dtype)
+
+        def announce(i: Array) -> None:
+            plgpu.barrier_arrive(shared.weighed.at[stream.k.slot(stream.first_step + i)])
+
+        def step(i: Array, carry: tuple[Running, Array | None]) -> tuple[Running, Array | None]:
+            (running, out), slot = carry, stream.cleaned(stream.k, i)
+
+            def multiply(products: Ref) -> Array:
+                rotary = [shared.q_rope.panel(0, panel) for panel in range(shared.q_rope.panels)]
+                for panel, left in enumerate([*queries, *rotary]):
+                    plgpu.wgmma(products, left, keys.panel(slot, panel).T)
+                    if panel == late:
+                        pl.when(i > 0)(lambda: announce(i - 1))
+                return products[...]
+
+            products = pl.run_scoped(multiply, plgpu.ACC(_SQUARE.shape, F32))
+            running, weights, rescale = rows.absorb(running, products, stream.tiles.first_key(i), None)
+            weights = weights.astype(keys.dtype)
+
+            def hand_over(sums: Ref | None = None) -> None:
+                if sums is not None:
+                    plgpu.wgmma(sums, weights, keys.panel(slot, latent_panels - 1))
+                intrinsics.join_warps()  # all have finished with the rotary keys
+                keys.panel(slot, latent_panels)[...] = weights
+                shared.factors[slot] = rescale
+                plgpu.commit_smem()  # the tensor cores see the weights
+                if late is None:
+                    announce(i)
+
+            out = (
+                hand_over() if out is None else pl.run_state(hand_over)(plgpu.ACC.init(out * _SQUARE.per_row(rescale)))
+            )
+            stream.k.release(stream.first_step + i)
+            return running, out
+
+        rotary = [square(problem.q_rope, panel) for panel in range(shared.q_rope.panels)]
+        queries = [square(problem.q, panel) for panel in range(latent_panels)]
+        shared.q_rope.write(0, jnp.concatenate(rotary, axis=1))
+        plgpu.commit_smem()  # the tensor cores see the rotary queries
+        descales = indexed.with_vector_indexing(problem.descales, ROW_LAYOUT)
+        if descales is not None:
+            descale = descales.of_products(self.task.request.index, index[1])
+            rows = replace(rows, descale=_SQUARE.row_vector(1.0) * descale)
+        empty = Running.empty(), _SQUARE.full(0.0) if problem.value_dim > _MOST_SUMS else None
+        running, out = lax.fori_loop(0, stream.tiles.total, step, empty)
+        if late is not None:
+            announce(stream.tiles.total - 1)
+        factor, lse, _ = rows.normaliser(running)
+        factor = factor if descales is None else factor * descales.of_output(self.task.request.index, index[1])
+        shared.factors[stream.k.stages] = factor
+        plgpu.barrier_arrive(shared.finished)
+        self._write(out, factor, _MOST_SUMS, lse)
+
+    def add_up(self) -> None:
+        problem, stream, shared = self.problem, self.stream, self.shared
+        tile, feed = Fragment(ROWS, min(problem.value_dim, _MOST_SUMS)), Feed(stream, shared.narrow, problem.keys)
+
+        def factor(slot: Int) -> Array:
+            return plgpu.load(shared.factors.at[slot], layout=ROW_LAYOUT, optimized=False)
+
+        def add(i: Array, out: Array) -> Array:
+            slot = stream.k.slot(stream.first_step + i)
+            plgpu.barrier_wait(shared.weighed.at[slot])
+            rescale = factor(slot)
+            raised = intrinsics.any_in_warp(rescale != 1, ROW_LAYOUT)
+            rescaled = lax.cond(raised, lambda: out * tile.per_row(rescale), lambda: out)
+            out = tiles.add_own_product(rescaled, stream.k.tiles, slot, problem.value_dim // PANEL)
+            stream.k.release(stream.first_step + i)
+            return out
+
+        feed.start()
+        out = lax.fori_loop(0, stream.tiles.total, lambda i, out: feed.during(i, lambda: add(i, out)), tile.full(0.0))
+        plgpu.barrier_wait(shared.finished)
+        self._write(out, factor(stream.k.stages), 0)
+
+    def _rows(self) -> _Rows:
+        heads = self.problem.heads
+        token, head = split(self.task.first_row, heads)
+        return _Rows(self.problem.scores, self.task.request, token, head, pl.cdiv(ROWS, heads) + 1, heads=heads)
+
+    def _index(self, first: Array) -> tuple[Array, Array]:
+        """Into an array in which the request's first token has that row."""
+        token, head = self._rows().token_and_head()
+        return jnp.where(token < self.task.request.length, first + token, -1), head
+
+    def _write(self, sums: Array | None, factor: Array, first_column: int, lse: Array | None = None) -> None:
+        def store(refs: Any, first_row: Array, epilogue: Any) -> None:
+            index = self._index(first_row)
+            if lse is not None and refs[1] is not None:
+                indexed.scatter(refs[1], index, lse, ROW_LAYOUT)
+            for column in range(0, 0 if sums is None else sums.shape[1], PANEL):
+                assert sums is not None
+                out = normalised(sums[:, column : column + PANEL], factor, _SQUARE)
+                out = out if epilogue is None else epilogue.apply(out, refs[0].dtype, None)
+                indexed.store_rows(refs[0], index, out, _SQUARE, first_column + column)
+
+        pl.when(self.task.is_whole)(lambda: store(self.results, self.task.request.start, self.problem.epilogue))
+        pl.when(~self.task.is_whole)(lambda: store(self.partials, self.task.partial_row, None))
+
+
+def _merge(problem: Attention, plan: Plan, partials: merge.Part, results: Results, target: Target) -> Results:
+    """Writes the rows that no task has: those of requests in several parts, and padding."""
+    tile = Fragment.streaming(problem.value_dim, run=4)
+    pieces = pl.cdiv(problem.heads, tile.rows), pl.cdiv(problem.value_dim, tile.columns)
+    per_token = pieces[0] * pieces[1]
+    sharers = max(1, min(per_token, 8 * target.multiprocessors // problem.queries.rows))
+
+    def body(inputs: Any, results: Results, _scratch: None) -> None:
+        (outs, lses), plan, queries, epilogue = inputs
+        row, sharer = split(block_index(), sharers)
+        request = queries.owner(row)
+        token, length, first = row - queries.start(request), queries.length(request), plan.first_row[request]
+        live = (token >= 0) & (token < length)
+        parts = choose(~live, 0, divide(plan.first_row[request + 1] - first, jnp.maximum(length, 1)))
+
+        @pl.loop(sharer, choose(live & (parts == 0), 0, per_token), step=sharers)
+        def _(piece: Array) -> None:
+            head_tile, strip = unravel(piece, pieces)
+            head, column = tile.row_numbers() + head_tile * tile.rows, strip * tile.columns
+            merged = merge.merge_many(
+                tile,
+                parts,
+                lambda part: merge.load_part(tile, outs, lses, (first + part * length + token, head), column),
+            )
+            merge.store_merged(tile, results, (row, head), column, merged, epilogue)
+
+    inputs = partials, plan, problem.queries, problem.epilogue
+    return launch("latent_merge", body, inputs, results, blocks=problem.queries.rows * sharers)

@@ -1,0 +1,135 @@
+"""Shares out attention over a latent cache among tasks, on the device.
+
+A task is 64 rows of one request, where a row is a token's head, on one part of its keys. It has a multiprocessor to
+itself, so one task more than there are of those would double the time.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels import indexed, intrinsics
+from pallas_kernels.aliases import Ref
+from pallas_kernels.integers import choose, divide, divide_up, search, split
+from pallas_kernels.key_stream import KeyTiles
+from pallas_kernels.plan import CHUNK, MIN_TILES, Plan, launch_plan, write_sums
+from pallas_kernels.problem import MAX_ROWS, Attention, Request
+from pallas_kernels.registers import F32, Fragment
+from pallas_kernels.tiles import ROWS
+
+_STRETCHES = 1.001, 1.12, 1.3  # of an even share. The first with which all tasks run at once is taken
+_WAVES = 2  # otherwise
+_MOST_CUT_TOKENS = 8  # with a `split_size`
+_LANES = Fragment.streaming(128, run=4, max_columns=128)
+
+
+class Task(NamedTuple):
+    request: Request
+    first_row: Array  # among the request's
+    tiles: KeyTiles
+    is_whole: Array  # whether it has all the keys, and so writes final results
+    partial_row: Array  # of token 0, if not
+
+
+@dataclass(frozen=True)
+class LatentSplitting:
+    """In its `Plan`, `first_part` counts tasks, and only requests of several parts have rows."""
+
+    multiprocessors: int
+    every: int | None  # tiles between cuts, if those are fixed
+
+    @classmethod
+    def choose(cls, problem: Attention, multiprocessors: int) -> "LatentSplitting":
+        return cls(multiprocessors, problem.split_size and pl.cdiv(problem.split_size, ROWS))
+
+    def most_tasks(self, problem: Attention) -> int:
+        queries, heads = problem.queries, problem.heads
+        whole = queries.count * pl.cdiv(queries.longest * heads, ROWS)
+        whole = min(whole, queries.rows * heads // ROWS + queries.count)
+        if self.every:
+            cut = min(whole, queries.count * pl.cdiv(_MOST_CUT_TOKENS * heads, ROWS))
+            return whole + cut * (self._most_cuts(problem) - 1)
+        return whole + _WAVES * self.multiprocessors
+
+    def most_rows(self, problem: Attention) -> int:
+        """A request that is cut has less than twice its share of the tasks, whatever the cache holds."""
+        queries, extra = problem.queries, _WAVES * self.multiprocessors
+        if self.every:
+            return min(queries.rows, queries.count * _MOST_CUT_TOKENS) * self._most_cuts(problem)
+        tokens = min(pl.cdiv(ROWS, problem.heads), queries.longest)  # in a task, on average
+        return min(queries.rows + extra * tokens, 2 * extra * tokens, pl.cdiv(2 * extra * ROWS, problem.heads))
+
+    def task(self, problem: Attention, plan: Plan, number: Array) -> Task:
+        """Neighbours read the same keys, and the last rows of a prompt, which see the most, come first."""
+        request = problem.request(search(lambda i: plan.first_part[i], problem.queries.count, number))
+        row_tiles, first = _row_tiles(problem, request), plan.first_part[request.index]
+        (part, back), parts = (
+            split(number - first, row_tiles),
+            divide(plan.first_part[request.index + 1] - first, row_tiles),
+        )
+        first_row, is_whole = (row_tiles - 1 - back) * ROWS, parts == 1
+        tokens = jnp.where(is_whole, divide_up(first_row + ROWS, problem.heads), request.length)
+        tiles = KeyTiles.visible(request, 0, tokens, ROWS)
+        own = tiles.cut(part, self.every) if self.every else tiles.part(part, parts)
+        tiles = KeyTiles(*(jnp.where(is_whole, a, b) for a, b in zip(tiles[:2], own[:2], strict=True)), ROWS)
+        return Task(request, first_row, tiles, is_whole, plan.first_row[request.index] + part * request.length)
+
+    def plan(self, problem: Attention) -> Plan:
+        def body(problem: Attention, plan: Plan, scratch: Ref) -> None:
+            share = None if self.every else self._share(problem)
+
+            def amounts(chunk: Array) -> tuple[Array, Array]:
+                request = indexed.with_vector_indexing(problem, CHUNK.row_layout).request(
+                    CHUNK.row_numbers() + chunk * CHUNK.rows
+                )
+                if self.every:
+                    parts = choose(request.length > _MOST_CUT_TOKENS, 1, _key_tiles(request).cuts(self.every))
+                else:
+                    assert share is not None
+                    parts = divide_up(_key_tiles(request).total, share)
+                return parts * _row_tiles(problem, request), choose(parts == 1, 0, parts * request.length)
+
+            write_sums(plan, amounts, scratch)
+
+        return launch_plan("latent_plan", body, problem)
+
+    def _share(self, problem: Attention) -> Array:
+        """The most tiles of keys in a task."""
+
+        def sums(count: int, amounts: Callable[[Array], list[Array]]) -> list[Array]:
+            """Over all tiles of rows. Each warp reads every request."""
+
+            def add(chunk: Array, totals: list[Array]) -> list[Array]:
+                numbers = _LANES.column_vector_numbers() + chunk * _LANES.columns
+                request = indexed.with_vector_indexing(problem, _LANES.column_layout).request(numbers)
+                rows, own = _row_tiles(problem, request).astype(F32), amounts(_key_tiles(request).total)
+                return [total + x.astype(F32) * rows for total, x in zip(totals, own, strict=True)]
+
+            zeros = [(_LANES.column_vector_numbers() * 0).astype(F32)] * count
+            return [x.sum() for x in lax.fori_loop(0, pl.cdiv(problem.queries.count, _LANES.columns), add, zeros)]
+
+        def whole_tiles(share: Array) -> Array:
+            return intrinsics.uniform(jnp.maximum(jnp.minimum(share, MAX_ROWS).astype(jnp.int32) + 1, MIN_TILES))
+
+        even = sums(1, lambda tiles: [tiles])[0] / self.multiprocessors
+        shares, chosen = [whole_tiles(even * x) for x in _STRETCHES], whole_tiles(even * _STRETCHES[0] / _WAVES)
+        tasks = sums(len(shares), lambda tiles: [divide_up(tiles, share) for share in shares])
+        for share, count in zip(reversed(shares), reversed(tasks), strict=True):
+            chosen = jnp.where(count <= self.multiprocessors, share, chosen)
+        return chosen
+
+    def _most_cuts(self, problem: Attention) -> int:
+        assert self.every
+        return pl.cdiv(problem.keys.capacity, self.every * ROWS)
+
+
+def _row_tiles(problem: Attention, request: Request) -> Array:
+    return divide_up(request.length * problem.heads, ROWS)
+
+
+def _key_tiles(request: Request) -> KeyTiles:
+    return KeyTiles.visible(request, 0, request.length, ROWS)
