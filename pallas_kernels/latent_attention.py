@@ -5,6 +5,8 @@ Those take the place of the tile's rotary keys. The other adds up the weighted v
 on to the next tile. It has registers for 448 columns, so the first adds up the rest.
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -21,9 +23,11 @@ from pallas_kernels.key_stream import KeyStream
 from pallas_kernels.latent_feed import Feed, allocate_rings
 from pallas_kernels.latent_plan import LatentSplitting, Task
 from pallas_kernels.launch import block_index, launch, warpgroup_index
+from pallas_kernels.narrow_tiles import TOP, unit_for
 from pallas_kernels.plan import Plan
 from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention, Results
+from pallas_kernels.quantised import Descales
 from pallas_kernels.registers import F32, Fragment
 from pallas_kernels.ring import Ring
 from pallas_kernels.softmax import ROW_LAYOUT, QueryRows, Running, normalised
@@ -33,7 +37,8 @@ MAX_LATENT_DIM, MAX_ROPE_DIM = 512, 128
 
 _ROOM = 224 * 1024  # for tiles
 _MOST_SUMS = 448  # columns in one warpgroup
-_LATE = None
+_LATE = 7
+_TURNS = True
 _MOST_BLOCKS = 2**11  # a wide page table allows far more fixed parts than there are, so blocks take several in turn
 _SQUARE = Fragment(ROWS, PANEL)
 
@@ -43,6 +48,7 @@ class Shared(NamedTuple):
     narrow: Ring | None
     q_rope: Tiles
     weighed: Ref  # keeps the sums from a slot until its weights and its factor are there
+    turns: Ref | None  # then holds them back until the next tile's logits are nearly done, to run beside its softmax
     factors: Ref  # for the sums so far, with each slot. The last is for the finished sums
     finished: Ref  # keeps the sums from that last factor
     left: Ref  # keeps every warpgroup from a block's next task until all have left this one
@@ -95,13 +101,17 @@ def latent_attention(target: Target, problem: Attention) -> Results:
 
 
 def _allocate(problem: Attention) -> Shared:
-    dtype, rope_dim = problem.latent_dtype, problem.keys.dims[0] - problem.value_dim
+    dtype, rope_dim = (
+        jnp.float16 if problem.keys.is_quantised else problem.keys.k.dtype,
+        problem.keys.dims[0] - problem.value_dim,
+    )
     keys, narrow = allocate_rings(problem.keys, dtype, _ROOM - tile_bytes(ROWS, rope_dim))
     return Shared(
         keys,
         narrow,
         Tiles.allocate(1, ROWS, rope_dim, dtype),
         plgpu.Barrier(num_arrivals=1, num_barriers=keys.stages),
+        plgpu.Barrier(num_arrivals=1, num_barriers=keys.stages) if keys.stages > 2 and _TURNS else None,
         plgpu.SMEM((keys.stages + 1, ROWS), F32),
         plgpu.Barrier(num_arrivals=1),
         plgpu.Barrier(num_arrivals=2),
@@ -129,63 +139,44 @@ class _Job:
     partials: tuple[Ref, Ref]
 
     def weigh(self) -> None:
-        problem, stream, shared, rows = self.problem, self.stream, self.shared, self._rows()
-        keys, latent_panels, index = stream.k.tiles, problem.value_dim // PANEL, self._index(self.task.request.start)
-        late = None if shared.narrow is not None else _LATE
-
-        def square(q: Ref, panel: int) -> Array:
-            values = indexed.load_rows(q, index, _SQUARE, panel * PANEL)
-            return values if values.dtype == keys.dtype else values.astype(F32).astype(keys.dtype)
-
-        def announce(i: Array) -> None:
-            plgpu.barrier_arrive(shared.weighed.at[stream.k.slot(stream.first_step + i)])
+        problem, stream, shared, keys = self.problem, self.stream, self.shared, self.stream.k.tiles
+        (queries, rows), top = self._queries(), TOP if problem.keys.is_quantised else 1.0
+        lefts = [*queries, *(shared.q_rope.panel(0, panel) for panel in range(shared.q_rope.panels))]
 
         def step(i: Array, carry: tuple[Running, Array | None]) -> tuple[Running, Array | None]:
             (running, out), slot = carry, stream.cleaned(stream.k, i)
 
             def multiply(products: Ref) -> Array:
-                rotary = [shared.q_rope.panel(0, panel) for panel in range(shared.q_rope.panels)]
-                for panel, left in enumerate([*queries, *rotary]):
+                for panel, left in enumerate(lefts):
                     plgpu.wgmma(products, left, keys.panel(slot, panel).T)
-                    if panel == late:
-                        pl.when(i > 0)(lambda: announce(i - 1))
+                    if panel == min(_LATE, len(lefts) - 1):
+                        pl.when(i > 0)(lambda: self._give_turn(i - 1))
                 return products[...]
+
+            def hand_over(sums: Ref | None) -> None:
+                if sums is not None:
+                    plgpu.wgmma(sums, weights, keys.panel(slot, len(queries) - 1))
+                intrinsics.join_warps()  # all have finished with the rotary keys
+                keys.panel(slot, len(queries))[...] = weights
+                shared.factors[slot] = rescale
+                plgpu.commit_smem()  # the tensor cores see the weights
+                plgpu.barrier_arrive(shared.weighed.at[slot])
 
             products = pl.run_scoped(multiply, plgpu.ACC(_SQUARE.shape, F32))
             running, weights, rescale = rows.absorb(running, products, stream.tiles.first_key(i), None)
-            weights = weights.astype(keys.dtype)
-
-            def hand_over(sums: Ref | None = None) -> None:
-                if sums is not None:
-                    plgpu.wgmma(sums, weights, keys.panel(slot, latent_panels - 1))
-                intrinsics.join_warps()  # all have finished with the rotary keys
-                keys.panel(slot, latent_panels)[...] = weights
-                shared.factors[slot] = rescale
-                plgpu.commit_smem()  # the tensor cores see the weights
-                if late is None:
-                    announce(i)
-
-            out = (
-                hand_over() if out is None else pl.run_state(hand_over)(plgpu.ACC.init(out * _SQUARE.per_row(rescale)))
-            )
+            weights = (weights * top).astype(keys.dtype)
+            if out is None:
+                hand_over(None)
+            else:
+                out = pl.run_state(hand_over)(plgpu.ACC.init(out * _SQUARE.per_row(rescale)))
             stream.k.release(stream.first_step + i)
             return running, out
 
-        rotary = [square(problem.q_rope, panel) for panel in range(shared.q_rope.panels)]
-        queries = [square(problem.q, panel) for panel in range(latent_panels)]
-        shared.q_rope.write(0, jnp.concatenate(rotary, axis=1))
-        plgpu.commit_smem()  # the tensor cores see the rotary queries
-        descales = indexed.with_vector_indexing(problem.descales, ROW_LAYOUT)
-        if descales is not None:
-            descale = descales.of_products(self.task.request.index, index[1])
-            rows = replace(rows, descale=_SQUARE.row_vector(1.0) * descale)
         empty = Running.empty(), _SQUARE.full(0.0) if problem.value_dim > _MOST_SUMS else None
         running, out = lax.fori_loop(0, stream.tiles.total, step, empty)
-        if late is not None:
-            announce(stream.tiles.total - 1)
+        self._give_turn(stream.tiles.total - 1)
         factor, lse, _ = rows.normaliser(running)
-        factor = factor if descales is None else factor * descales.of_output(self.task.request.index, index[1])
-        shared.factors[stream.k.stages] = factor
+        shared.factors[stream.k.stages] = factor = factor * (self._descale(Descales.of_output) / top)
         plgpu.barrier_arrive(shared.finished)
         self._write(out, factor, _MOST_SUMS, lse)
 
@@ -202,6 +193,8 @@ class _Job:
             rescale = factor(slot)
             raised = intrinsics.any_in_warp(rescale != 1, ROW_LAYOUT)
             rescaled = lax.cond(raised, lambda: out * tile.per_row(rescale), lambda: out)
+            if shared.turns is not None:
+                plgpu.barrier_wait(shared.turns.at[slot])
             out = tiles.add_own_product(rescaled, stream.k.tiles, slot, problem.value_dim // PANEL)
             stream.k.release(stream.first_step + i)
             return out
@@ -210,6 +203,36 @@ class _Job:
         out = lax.fori_loop(0, stream.tiles.total, lambda i, out: feed.during(i, lambda: add(i, out)), tile.full(0.0))
         plgpu.barrier_wait(shared.finished)
         self._write(out, factor(stream.k.stages), 0)
+
+    def _queries(self) -> tuple[list[Array], _Rows]:
+        """Returns the panels of the latent part, and puts the rotary part in shared memory."""
+        problem, dtype, index = self.problem, self.shared.q_rope.dtype, self._index(self.task.request.start)
+        squares = [
+            indexed.load_rows(q, index, _SQUARE, column)
+            for q in (problem.q, problem.q_rope)
+            if q is not None
+            for column in range(0, q.shape[-1], PANEL)
+        ]
+        descale, count = self._descale(Descales.of_products), problem.value_dim // PANEL
+        if problem.q.dtype == jnp.bfloat16 != dtype:
+            largest = functools.reduce(jnp.maximum, (jnp.abs(x.astype(F32)).max(axis=1) for x in squares))
+            inverse = _SQUARE.per_row((1 / (unit := unit_for(largest))).astype(jnp.bfloat16))
+            squares, descale = [x * inverse for x in squares], descale * unit
+        squares = [x if x.dtype == dtype else x.astype(F32).astype(dtype) for x in squares]
+        self.shared.q_rope.write(0, jnp.concatenate(squares[count:], axis=1))
+        plgpu.commit_smem()  # the tensor cores see it
+        rows = self._rows()
+        return squares[:count], rows if isinstance(descale, float) else replace(
+            rows, descale=_SQUARE.row_vector(1.0) * descale
+        )
+
+    def _descale(self, which: Callable[[Descales, Array, Array], Any]) -> Any:
+        descales = indexed.with_vector_indexing(self.problem.descales, ROW_LAYOUT)
+        return 1.0 if descales is None else which(descales, self.task.request.index, self._rows().token_and_head()[1])
+
+    def _give_turn(self, i: Array) -> None:
+        if self.shared.turns is not None:
+            plgpu.barrier_arrive(self.shared.turns.at[self.stream.k.slot(self.stream.first_step + i)])
 
     def _rows(self) -> _Rows:
         heads = self.problem.heads

@@ -22,7 +22,7 @@ from pallas_kernels.registers import F32, Fragment
 from pallas_kernels.tiles import ROWS
 
 _STRETCHES = 1.001, 1.12, 1.3  # of an even share. The first with which all tasks run at once is taken
-_WAVES = 2  # otherwise
+_WAVES = 2  # otherwise, with the second stretch
 _MOST_CUT_TOKENS = 8  # with a `split_size`
 _LANES = Fragment.streaming(128, run=4, max_columns=128)
 
@@ -75,7 +75,7 @@ class LatentSplitting:
         tokens = jnp.where(is_whole, divide_up(first_row + ROWS, problem.heads), request.length)
         tiles = KeyTiles.visible(request, 0, tokens, ROWS)
         own = tiles.cut(part, self.every) if self.every else tiles.part(part, parts)
-        tiles = KeyTiles(*(jnp.where(is_whole, a, b) for a, b in zip(tiles[:2], own[:2], strict=True)), ROWS)
+        tiles = KeyTiles(jnp.where(is_whole, tiles.last, own.last), jnp.where(is_whole, tiles.total, own.total), ROWS)
         return Task(request, first_row, tiles, is_whole, plan.first_row[request.index] + part * request.length)
 
     def plan(self, problem: Attention) -> Plan:
@@ -116,7 +116,7 @@ class LatentSplitting:
             return intrinsics.uniform(jnp.maximum(jnp.minimum(share, MAX_ROWS).astype(jnp.int32) + 1, MIN_TILES))
 
         even = sums(1, lambda tiles: [tiles])[0] / self.multiprocessors
-        shares, chosen = [whole_tiles(even * x) for x in _STRETCHES], whole_tiles(even * _STRETCHES[0] / _WAVES)
+        shares, chosen = [whole_tiles(even * x) for x in _STRETCHES], whole_tiles(even * _STRETCHES[1] / _WAVES)
         tasks = sums(len(shares), lambda tiles: [divide_up(tiles, share) for share in shares])
         for share, count in zip(reversed(shares), reversed(tasks), strict=True):
             chosen = jnp.where(count <= self.multiprocessors, share, chosen)

@@ -17,7 +17,7 @@ from pallas_kernels import codings, indexed, intrinsics, merge
 from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.decode_part import Part
 from pallas_kernels.key_stream import allocate_narrow_rings, narrow_stage_bytes
-from pallas_kernels.narrow_tiles import KEYS, PAIRS
+from pallas_kernels.narrow_tiles import KEYS, PAIRS, TINY, TOP, unit_for
 from pallas_kernels.problem import Attention
 from pallas_kernels.quantised import Coding
 from pallas_kernels.registers import F32, STRIP, WARP_ROWS, WARPS, Fragment, add_strips
@@ -25,8 +25,6 @@ from pallas_kernels.ring import Ring
 from pallas_kernels.softmax import ROW_LAYOUT, Running
 from pallas_kernels.tiles import ROWS, SHARED_BYTES
 
-_TOP = 2.0**14  # what the largest weight, and roughly the largest channel of a query, become
-_TINY = 2.0**-100
 _STRIP = Fragment(ROWS, STRIP)
 _BY_THREAD = Fragment.streaming(1, run=1, max_columns=1, rows=KEYS)
 
@@ -85,8 +83,7 @@ class _Queries(NamedTuple):
         )
         scale = 1.0 if fixed.scale is None else fixed.scale
         q, scale = (q * scale, 1.0) if jnp.ndim(scale) else (q, scale)
-        exponent = lax.bitcast_convert_type(jnp.maximum(jnp.abs(q).max(axis=1), _TINY), jnp.int32) & 0x7F800000
-        unit = lax.bitcast_convert_type(exponent, F32) * (1 / _TOP)  # a power of two, so that 16-bit queries stay exact
+        unit = unit_for(jnp.abs(q).max(axis=1))
         scaled = (q * tile.per_row(1 / unit)).astype(jnp.float16)
         return cls(scaled, unit * scale, None if fixed.zero is None else (scaled.astype(F32) * fixed.zero).sum(axis=1))
 
@@ -107,7 +104,7 @@ class _Sums(NamedTuple):
     @classmethod
     def empty(cls, tile: Fragment, coding: Coding) -> "_Sums":
         zeros = None if coding.zero is None else _STRIP.full(0.0)
-        return cls(tile.full(0.0), zeros, _STRIP.row_vector(_TINY) if coding.per_token else None)
+        return cls(tile.full(0.0), zeros, _STRIP.row_vector(TINY) if coding.per_token else None)
 
     def add(self, tiles: Any, slot: Array, weights: Array, rescale: Array, by_key: Coding | None) -> "_Sums":
         tile, (out, zeros, unit) = tiles.fragment(self.out.shape[1]), self
@@ -115,7 +112,7 @@ class _Sums(NamedTuple):
             unit = jnp.maximum(unit, jnp.abs(by_key.scale).max(axis=1))
             weights *= by_key.scale * PAIRS.per_row(1 / unit)
             rescale *= self.unit / unit
-        rounded = (weights * _TOP).astype(jnp.float16)
+        rounded = (weights * TOP).astype(jnp.float16)
         if zeros is not None:
             zeros = add_strips(zeros * _STRIP.per_row(rescale), rounded.astype(F32) * (by_key.zero if by_key else 1.0))
         raised = intrinsics.any_in_warp(rescale != 1, ROW_LAYOUT)
@@ -124,7 +121,7 @@ class _Sums(NamedTuple):
 
     def finish(self, tile: Fragment, fixed: Coding | None) -> Array:
         zero = None if self.zeros is None else tile.per_row(self.zeros.sum(axis=1)) * (fixed.zero if fixed else 1.0)
-        return Coding(fixed.scale if fixed else tile.per_row(self.unit), zero).decode(self.out) * (1 / _TOP)
+        return Coding(fixed.scale if fixed else tile.per_row(self.unit), zero).decode(self.out) * (1 / TOP)
 
 
 def _merge_warps(part: Part, scratch: tuple[Ref, Ref]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -32,6 +32,11 @@ KEYS = WARPS * LANES
 PAIRS = Fragment(ROWS, LANES)
 """Each warp's 16 queries, by its own keys."""
 
+TOP = 2.0**14
+"""What the largest weight, and roughly the largest channel of a query, become to use the range of float16."""
+
+TINY = 2.0**-100
+
 _CHUNK = 16  # bytes, which a swizzle moves together
 _LOADS_AHEAD = 3
 _SCALAR = plgpu.Layout.WG_SPLAT(())
@@ -41,6 +46,12 @@ _FIELDS = {
     INT8: [(0, 0x00FF, 0x6480), (8, 0x00FF, 0x6480)],
     INT4_PAIRS: [(0, 0x000F, 0x6408), (0, 0x00F0, 0x5480), (8, 0x000F, 0x6408), (8, 0x00F0, 0x5480)],
 }
+
+
+def unit_for(largest: Array) -> Array:
+    """What to divide a row by, given its largest magnitude. It is a power of two, so 16-bit values stay exact."""
+    exponent = lax.bitcast_convert_type(jnp.maximum(largest, TINY), jnp.int32) & 0x7F800000
+    return lax.bitcast_convert_type(exponent, F32) * (1 / TOP)
 
 
 def _panel_bytes(width: int, run: int) -> int:
@@ -110,17 +121,16 @@ class NarrowTiles(Tiles):
         return self._inline(widen, slot, tile, (jnp.asarray(band, jnp.int32), _SCALAR))
 
     def widen_into(self, slot: Int, wide: Tiles, wide_slot: Int) -> None:
-        """Copies 64 rows of fp8 into a 16-bit tile. It needs few registers, beside a large accumulator."""
+        """Copies 64 rows of fp8 into a float16 tile. It needs few registers, beside a large accumulator."""
         if jax_private.interpreting():
             wide.views[wide_slot] = self.views[0][slot, :, : wide.panels * PANEL].astype(wide.dtype)
             return
         transforms = plgpu.TilingTransform((ROWS, PANEL)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
-        kind = {jnp.dtype(jnp.bfloat16): ir.BF16Type, jnp.dtype(jnp.float16): ir.F16Type}[wide.dtype]
 
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType(transforms), _SCALAR))
         def copy(_: Any, memory: ir.Value, destination: ir.Value, slot: Any) -> None:
             place = _Place(self, memory, slot.registers.item())
-            place.widen_into(mgpu.utils.memref_ptr(destination), wide.panels, kind.get())
+            place.widen_into(mgpu.utils.memref_ptr(destination), wide.panels)
 
         copy(self.views[1], wide.band(wide_slot), jnp.asarray(slot, jnp.int32))
 
@@ -230,7 +240,7 @@ class _Place:
         ptx = f"ldmatrix.sync.aligned.m8n8.x4{form}.shared.b16 {{$0, $1, $2, $3}}, [$4 + {offset}];"
         return _ptx(ptx, [row.type] * 4, [address], "=r,=r,=r,=r,r,~{memory}")
 
-    def widen_into(self, destination: ir.Value, panels: int, kind: ir.Type) -> None:
+    def widen_into(self, destination: ir.Value, panels: int) -> None:
         """A thread takes the same 8 channels of every panel, in rows 16 apart. Those have the same swizzle."""
         tiles, (row, eighth) = self.tiles, _divmod(self.thread, 8)
         chunk, late = _divmod(eighth, 2)
@@ -245,14 +255,10 @@ class _Place:
             ptx = f"ld.shared.v2.b32 {{$0, $1}}, [$2 + {(own * tiles.rows + down) * tiles.columns}];"
             return _ptx(ptx, [row.type] * 2, [arith.addi(source, _times(turned, _CHUNK))], "=r,=r,r,~{memory}")
 
-        def converted(pair: ir.Value) -> ir.Value:
-            floats = arith.extf(_two(ir.F32Type.get()), llvm.bitcast(_two(ir.F16Type.get()), pair))
-            return pair if kind == ir.F16Type.get() else llvm.bitcast(row.type, arith.truncf(_two(kind), floats))
-
         places = [(panel, down) for panel in range(panels) for down in range(0, ROWS, WARP_ROWS)]
         loaded = [load(*place) for place in places[:_LOADS_AHEAD]]
         for i, (panel, down) in enumerate(places):
-            words = [converted(pair) for word in loaded[i] for pair in _pairs(word, FP8, crossed=False)[1]]
+            words = [pair for word in loaded[i] for pair in _pairs(word, FP8, crossed=False)[1]]
             loaded += [load(*place) for place in places[i + _LOADS_AHEAD :][:1]]
             ptx = f"st.shared.v4.b32 [$0 + {(panel * ROWS + down) * 2 * PANEL}], {{$1, $2, $3, $4}};"
             llvm.inline_asm(
@@ -285,13 +291,9 @@ def _pairs(word: ir.Value, dtype: Any, *, crossed: bool) -> tuple[list[tuple[int
 def _floats(word: ir.Value, dtype: Any) -> list[Any]:
     values: dict[int, Any] = {}
     for positions, pair in zip(*_pairs(word, dtype, crossed=False), strict=True):
-        halves = llvm.bitcast(_two(ir.F16Type.get()), pair)
+        halves = llvm.bitcast(ir.VectorType.get((2,), ir.F16Type.get()), pair)
         values |= {at: arith.extf(ir.F32Type.get(), vector.extract(halves, [], [i])) for i, at in enumerate(positions)}
     return [values[position] for position in sorted(values)]
-
-
-def _two(element: ir.Type) -> ir.Type:
-    return ir.VectorType.get((2,), element)
 
 
 def _word(run: ir.Value, positions: Sequence[int]) -> ir.Value:

@@ -11,7 +11,7 @@ import jattn
 from examples import deepseek
 
 import oracle
-from batches import BF16, FP32, offsets_of
+from batches import BF16, FP32, offsets_of, packed
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -59,12 +59,14 @@ def serve(config, layer, xs, backend):
     outs, lengths = ([], []), np.zeros(2, int)
     for kind, sizes in STEPS:
         new = [x[start : start + size] for x, start, size in zip(xs, lengths, sizes, strict=True)]
-        batch = deepseek.Batch(np.concatenate(new), offsets_of(new), lengths := lengths + sizes, table)
+        batch = deepseek.Batch(
+            packed(new, 6 if kind == "decode" else 72)[0], offsets_of(new), lengths := lengths + sizes, table
+        )
         step = (
             deepseek.decode if kind == "decode" else functools.partial(deepseek.prefill, continued=kind == "continued")
         )
         out, cache = step(config, layer, cache, batch, backend=backend)
-        for own, part in zip(outs, np.split(np.asarray(out), sizes[:1]), strict=True):
+        for own, part in zip(outs, np.split(np.asarray(out)[: sum(sizes)], sizes[:1]), strict=True):
             own.append(part)
     rows = [np.asarray(cache.kv)[pages].reshape(-1, 576)[:n] for pages, n in zip(table, lengths, strict=True)]
     return np.concatenate(outs[0] + outs[1]), np.concatenate(rows)

@@ -38,7 +38,8 @@ def latent_extract(_: Target, keys: LatentKeys, cotangents: NewLatents) -> tuple
     (position, place), back = locate(keys, cotangents), replace(cotangents.rotation, inverse=True)
 
     def rotated(x: Array) -> Array:
-        return jnp.stack(_turned(back, *jnp.split(x, 2, axis=-1), position), axis=-1).reshape(x.shape)
+        early, late = jnp.split(x, 2, axis=-1)
+        return jnp.stack(_turned(back, early, late, position), axis=-1).reshape(x.shape)
 
     d_latent, cached = jnp.split(take(keys.k, place), [keys.latent_dim], axis=-1)
     d_k = rotated((cached.astype(jnp.float32) + cotangents.k_rope.astype(jnp.float32))[:, None])[:, 0]
