@@ -57,10 +57,8 @@ class NewLatents:
         """Each row's position, and its place in the pages. One that has no angle has no place."""
         position, (page, slot) = self.rotation.position(self.tokens, row, take), keys.destination(self.tokens, row)
         assert page is not None
-        return position, (
-            jnp.where((position >= 0) & (position < self.rotation.cos.shape[0]), page, keys.k.shape[0]),
-            slot,
-        )
+        has_angle = (position >= 0) & (position < self.rotation.cos.shape[0])
+        return position, (jnp.where(has_angle, page, keys.k.shape[0]), slot)
 
     def stored_query(self, q: Array, row: Array, head: Any, per_row: Callable[[Array], Array]) -> Array:
         if self.q_descale is None:

@@ -16,11 +16,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import indexed, intrinsics, merge, tiles
+from pallas_kernels import indexed, intrinsics, tiles
 from pallas_kernels.aliases import Int, Ref
-from pallas_kernels.integers import choose, divide, divide_up, split, unravel
+from pallas_kernels.integers import divide_up, split
 from pallas_kernels.key_stream import KeyStream
 from pallas_kernels.latent_feed import Feed, allocate_rings
+from pallas_kernels.latent_merge import latent_merge
 from pallas_kernels.latent_plan import LatentSplitting, Task
 from pallas_kernels.launch import block_index, launch, warpgroup_index
 from pallas_kernels.narrow_tiles import TOP, unit_for
@@ -37,8 +38,6 @@ MAX_LATENT_DIM, MAX_ROPE_DIM = 512, 128
 
 _ROOM = 224 * 1024  # for tiles
 _MOST_SUMS = 448  # columns in one warpgroup
-_LATE = 7
-_TURNS = True
 _MOST_BLOCKS = 2**11  # a wide page table allows far more fixed parts than there are, so blocks take several in turn
 _SQUARE = Fragment(ROWS, PANEL)
 
@@ -48,7 +47,7 @@ class Shared(NamedTuple):
     narrow: Ring | None
     q_rope: Tiles
     weighed: Ref  # keeps the sums from a slot until its weights and its factor are there
-    turns: Ref | None  # then holds them back until the next tile's logits are nearly done, to run beside its softmax
+    turns: Ref | None  # then holds them until the next softmax, if a third slot can fill meanwhile
     factors: Ref  # for the sums so far, with each slot. The last is for the finished sums
     finished: Ref  # keeps the sums from that last factor
     left: Ref  # keeps every warpgroup from a block's next task until all have left this one
@@ -64,18 +63,11 @@ def latent_attention(target: Target, problem: Attention) -> Results:
     def body(inputs: tuple[Attention, Plan], outputs: tuple[Results, Any], shared: Shared) -> None:
         (problem, plan), me = inputs, warpgroup_index()
 
-        def each_task(serve: Any) -> None:
+        def each_task(serve: Callable[[_Job], None]) -> None:
             def one(number: Array, step: Int) -> Array:
                 task = splitting.task(problem, plan, number)
-                serve(
-                    _Job(
-                        problem,
-                        task,
-                        KeyStream(shared.keys, shared.keys, task.request, task.tiles, step),
-                        shared,
-                        *outputs,
-                    )
-                )
+                stream = KeyStream(shared.keys, shared.keys, task.request, task.tiles, step)
+                serve(_Job(problem, task, stream, shared, *outputs))
                 if blocks < tasks:
                     plgpu.barrier_arrive(shared.left)
                     plgpu.barrier_wait(shared.left)
@@ -97,21 +89,19 @@ def latent_attention(target: Target, problem: Attention) -> Results:
     results, partials = launch(
         "latent_attention", body, (problem, plan), (problem.result_types(), partials), blocks=blocks, **options
     )
-    return _merge(problem, plan, partials, results, target)
+    return latent_merge(target, problem, plan, partials, results)
 
 
 def _allocate(problem: Attention) -> Shared:
-    dtype, rope_dim = (
-        jnp.float16 if problem.keys.is_quantised else problem.keys.k.dtype,
-        problem.keys.dims[0] - problem.value_dim,
-    )
+    dtype = jnp.float16 if problem.keys.is_quantised else problem.keys.k.dtype
+    rope_dim = problem.keys.dims[0] - problem.value_dim
     keys, narrow = allocate_rings(problem.keys, dtype, _ROOM - tile_bytes(ROWS, rope_dim))
     return Shared(
         keys,
         narrow,
         Tiles.allocate(1, ROWS, rope_dim, dtype),
         plgpu.Barrier(num_arrivals=1, num_barriers=keys.stages),
-        plgpu.Barrier(num_arrivals=1, num_barriers=keys.stages) if keys.stages > 2 and _TURNS else None,
+        plgpu.Barrier(num_arrivals=1, num_barriers=keys.stages) if keys.stages > 2 else None,
         plgpu.SMEM((keys.stages + 1, ROWS), F32),
         plgpu.Barrier(num_arrivals=1),
         plgpu.Barrier(num_arrivals=2),
@@ -131,6 +121,8 @@ class _Rows(QueryRows):
 
 @dataclass(frozen=True)
 class _Job:
+    """A task, as either warpgroup sees it."""
+
     problem: Attention
     task: Task
     stream: KeyStream
@@ -149,7 +141,7 @@ class _Job:
             def multiply(products: Ref) -> Array:
                 for panel, left in enumerate(lefts):
                     plgpu.wgmma(products, left, keys.panel(slot, panel).T)
-                    if panel == min(_LATE, len(lefts) - 1):
+                    if panel == len(queries) - 1:
                         pl.when(i > 0)(lambda: self._give_turn(i - 1))
                 return products[...]
 
@@ -205,7 +197,10 @@ class _Job:
         self._write(out, factor(stream.k.stages), 0)
 
     def _queries(self) -> tuple[list[Array], _Rows]:
-        """Returns the panels of the latent part, and puts the rotary part in shared memory."""
+        """Returns the panels of the latent part, and puts the rotary part in shared memory.
+
+        fp8 widens fastest to float16, so bfloat16 queries are scaled into that one's range.
+        """
         problem, dtype, index = self.problem, self.shared.q_rope.dtype, self._index(self.task.request.start)
         squares = [
             indexed.load_rows(q, index, _SQUARE, column)
@@ -257,33 +252,3 @@ class _Job:
 
         pl.when(self.task.is_whole)(lambda: store(self.results, self.task.request.start, self.problem.epilogue))
         pl.when(~self.task.is_whole)(lambda: store(self.partials, self.task.partial_row, None))
-
-
-def _merge(problem: Attention, plan: Plan, partials: merge.Part, results: Results, target: Target) -> Results:
-    """Writes the rows that no task has: those of requests in several parts, and padding."""
-    tile = Fragment.streaming(problem.value_dim, run=4)
-    pieces = pl.cdiv(problem.heads, tile.rows), pl.cdiv(problem.value_dim, tile.columns)
-    per_token = pieces[0] * pieces[1]
-    sharers = max(1, min(per_token, 8 * target.multiprocessors // problem.queries.rows))
-
-    def body(inputs: Any, results: Results, _scratch: None) -> None:
-        (outs, lses), plan, queries, epilogue = inputs
-        row, sharer = split(block_index(), sharers)
-        request = queries.owner(row)
-        token, length, first = row - queries.start(request), queries.length(request), plan.first_row[request]
-        live = (token >= 0) & (token < length)
-        parts = choose(~live, 0, divide(plan.first_row[request + 1] - first, jnp.maximum(length, 1)))
-
-        @pl.loop(sharer, choose(live & (parts == 0), 0, per_token), step=sharers)
-        def _(piece: Array) -> None:
-            head_tile, strip = unravel(piece, pieces)
-            head, column = tile.row_numbers() + head_tile * tile.rows, strip * tile.columns
-            merged = merge.merge_many(
-                tile,
-                parts,
-                lambda part: merge.load_part(tile, outs, lses, (first + part * length + token, head), column),
-            )
-            merge.store_merged(tile, results, (row, head), column, merged, epilogue)
-
-    inputs = partials, plan, problem.queries, problem.epilogue
-    return launch("latent_merge", body, inputs, results, blocks=problem.queries.rows * sharers)

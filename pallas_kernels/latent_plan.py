@@ -56,12 +56,12 @@ class LatentSplitting:
         return whole + _WAVES * self.multiprocessors
 
     def most_rows(self, problem: Attention) -> int:
-        """A request that is cut has less than twice its share of the tasks, whatever the cache holds."""
-        queries, extra = problem.queries, _WAVES * self.multiprocessors
+        """Without fixed cuts, a request has its share of the added tasks, and if it is cut, at most as many again."""
+        queries, tasks = problem.queries, _WAVES * self.multiprocessors
         if self.every:
             return min(queries.rows, queries.count * _MOST_CUT_TOKENS) * self._most_cuts(problem)
-        tokens = min(pl.cdiv(ROWS, problem.heads), queries.longest)  # in a task, on average
-        return min(queries.rows + extra * tokens, 2 * extra * tokens, pl.cdiv(2 * extra * ROWS, problem.heads))
+        added = min(tasks * queries.longest, pl.cdiv(tasks * ROWS, problem.heads))
+        return added + min(added, queries.rows)
 
     def task(self, problem: Attention, plan: Plan, number: Array) -> Task:
         """Neighbours read the same keys, and the last rows of a prompt, which see the most, come first."""

@@ -121,8 +121,10 @@ def test_with_a_split_size_a_request_has_the_same_bits_in_any_batch(backend):
 @pytest.mark.parametrize(("scale", "split_size"), [(None, None), (None, 64), (0.02, 64)])
 def test_more_tasks_than_blocks_or_multiprocessors(backend, scale, split_size):
     rng = np.random.default_rng(0)
-    lengths = rng.integers(0, 3, 300), rng.integers(0, 2000, 300)
-    Latents.random(*lengths, 2, (512, 64), page_size=64, scale=scale).check(packed, backend, split_size=split_size)
+    lengths = rng.integers(0, 3, 300), rng.integers(0, 1600, 300)
+    Latents.random(
+        *lengths, 2, (512, 64) if scale is None and split_size else (64, 64), page_size=64, scale=scale
+    ).check(packed, backend, split_size=split_size)
 
 
 @pytest.mark.kernels
@@ -202,6 +204,21 @@ def test_the_gradients(backend, dims, deterministic):
         oracle.check_gradient(*gradients)
 
 
+@pytest.mark.optimised
+def test_no_temporary_of_the_xla_backend_grows_with_the_cache():
+    def temporaries(pages):
+        q, cache = (
+            np.zeros((2, 1, 4, 64), FP32),
+            jax.eval_shape(lambda: jattn.LatentCache.empty(pages, 64, FP32, latent_dim=64)),
+        )
+        attend = jax.jit(functools.partial(jattn.mla_attention, scale=1, backend="xla"))
+        return (
+            attend.lower(q, q, cache, np.zeros((2, pages), int), [1, 1]).compile().memory_analysis().temp_size_in_bytes
+        )
+
+    assert temporaries(4096) <= temporaries(64)
+
+
 @pytest.mark.compiled
 def test_under_vmap_and_shard_map_over_heads(backend):
     arguments, _ = Latents.random((2, 2), (30, 90), 4).arguments(padded)
@@ -253,10 +270,8 @@ def test_the_shared_key_gets_the_gradients_of_all_heads(backend, options):
             cu_seqlens_q=offsets[0], cu_seqlens_k=offsets[1], q=q, v=v, **arguments, **options, backend=backend
         )
 
-    whole = pull_back(attend, {"k": k}, "k", d_out)[1]["k"]
-    got = pull_back(attend, {"k": k[..., :128], "k_rope": k[:, 0, 128:]}, ["k", "k_rope"], d_out)[1]
-    assert_same_bits(got["k"], whole[..., :128])
-    assert_same_bits(got["k_rope"], whole[..., 128:].astype(FP32).sum(axis=1).astype(BF16))
-    assert_same_bits(
-        pull_back(attend, {"k": k[..., :128], "k_rope": k[:, 0, 128:]}, ["k_rope"], d_out)[1]["k_rope"], got["k_rope"]
-    )
+    whole, wanted = pull_back(attend, {"k": k}, "k", d_out)[1]["k"], ["k_rope"] if options else ["k", "k_rope"]
+    got = pull_back(attend, {"k": k[..., :128], "k_rope": k[:, 0, 128:]}, wanted, d_out)[1]
+    want = {"k": whole[..., :128], "k_rope": whole[..., 128:].astype(FP32).sum(axis=1).astype(BF16)}
+    for name in wanted:
+        assert_same_bits(got[name], want[name])

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import jattn
+from benchmarks.latent import Absorbed
 from benchmarks.suite import WORKLOADS
 from benchmarks.workloads import with_gradients
 from jattn import _backend, _rewrite
@@ -22,10 +23,12 @@ pytestmark = pytest.mark.offline
 INTS, FLOATS = functools.partial(array, dtype=jnp.int32), functools.partial(array, dtype=jnp.float32)
 # In float32 arrays of q's size: its gradient, with one KV head the parts of k's and v's, a wide V, a prefix's parts.
 TEMPORARIES = {"F1b": 1, "F2b": 1, "F3b": 1, "F4b": 1, "F5b": 2, "F1/fp8": 1 / 8, "F2/fp8": 1 / 2, "P7": 8}
+LATENT_PARTS = 70e6  # bytes, which latent attention sets aside at most
 SPILLS = {"P5/fp8": 4, "P5/int8": 4, "P5/int4": 4}  # bytes: the warpgroup that widens takes registers from the others
 # Between them they launch every kernel of the benchmark, in most of its tilings.
+SPILLS |= {"M1/fp8": 8, "M2/fp8": 8}  # outside its loop
 CORE = {"F2", "F4", "F1b", "F3b", "F4b/det", "F5b", "P1/16", "P2", "P5/8", "P6", "G1", "L1b", "L2", "L3"}
-CORE |= {"F2/fp8", "P1/int4/token", "P7", "L4/replay"}
+CORE |= {"F2/fp8", "P1/int4/token", "P7", "L4/replay", "M2"}
 
 
 @pytest.fixture
@@ -65,8 +68,9 @@ def test_the_benchmark_is_lean_and_has_no_copies_or_large_temporaries(build, nam
     assert_lean(report, SPILLS.get(name, 0))
     assert_only_kernels(compiled)
     memory = compiled.memory_analysis()
-    assert memory.temp_size_in_bytes < TEMPORARIES.get(name, 0) * inputs[0].size * 4 + 0.1 * workload.bytes
-    assert memory.alias_size_in_bytes == sum(inputs[i].size * 4 for i in workload.donated)
+    allowed = TEMPORARIES.get(name, 0) * inputs[0].size * 4 + 0.1 * workload.bytes
+    assert memory.temp_size_in_bytes < (LATENT_PARTS if isinstance(workload, Absorbed) else allowed)
+    assert memory.alias_size_in_bytes == sum(inputs[i].size * inputs[i].dtype.itemsize for i in workload.donated)
 
 
 def test_the_parts_of_few_keys_keep_memory_linear_in_length():
@@ -168,6 +172,33 @@ def test_speculation_on_a_quantised_cache_and_a_pool_copies_neither(build, dtype
     assert (
         memory.alias_size_in_bytes >= 2 * cache.k.size + 4 * pool.size and memory.temp_size_in_bytes < cache.k.size / 4
     )
+
+
+def serve_latents(cache, q, q_rope, table, lengths, offsets, tables):
+    places = {"page_table": table, "kv_lens": lengths}
+    q_rope, _, cache = jattn.mla_append(cache, q_rope, q[:, 0], q_rope[:, 0], *tables, **places, cu_seqlens=offsets)
+    return jattn.mla_attention(q, q_rope, cache, **places, scale=0.1, cu_seqlens_q=offsets), cache
+
+
+def latent_inputs(pages, dtype):
+    cache, q = jattn.LatentCache(array(pages, 16, 128, dtype=dtype)), array(100, 6, 64)
+    return cache, q, q, INTS(5, pages // 8), INTS(5), INTS(6), (FLOATS(99, 32),) * 2
+
+
+def test_a_latent_cache_is_not_copied_and_no_temporary_grows_with_it(build):
+    small, large = (
+        build(serve_latents, *latent_inputs(pages, jnp.float8_e4m3fn), donate_argnums=0)[0].memory_analysis()
+        for pages in (64, 2**18)
+    )
+    assert large.alias_size_in_bytes == 2**18 * 16 * 128 and large.temp_size_in_bytes == small.temp_size_in_bytes
+
+
+def test_the_gradient_of_a_latent_append_is_a_kernel():
+    cache, x, _, table, lengths, offsets, (cos, sin) = latent_inputs(64, jnp.bfloat16)
+    inputs = {"cache": cache, "q_rope": x, "latent": array(100, 64), "k_rope": array(100, 64), "cos": cos, "sin": sin}
+    inputs |= {"page_table": table, "kv_lens": lengths, "cu_seqlens": offsets}
+    lowered, kernels = kernels_for_gradients(jattn.mla_append, inputs, ["q_rope", "latent", "k_rope"])
+    assert kernels == {"latent_append", "latent_extract"} and "mosaic_gpu" in lowered.compile().as_text()
 
 
 @pytest.mark.thorough

@@ -122,7 +122,8 @@ def test_the_demo(capsys):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/training.md", "docs/serving.md", "docs/quantisation.md"]
+    "page",
+    ["README.md", "docs/api.md", "docs/training.md", "docs/serving.md", "docs/quantisation.md", "docs/latent.md"],
 )
 def test_the_code_in_the_docs_runs(page):
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

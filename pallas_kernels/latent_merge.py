@@ -1,0 +1,47 @@
+"""Ends attention over a latent cache."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from pallas_kernels import merge
+from pallas_kernels.integers import choose, divide, split, unravel
+from pallas_kernels.launch import block_index, launch
+from pallas_kernels.plan import Plan
+from pallas_kernels.primitive import Target
+from pallas_kernels.problem import Attention, Results
+from pallas_kernels.registers import Fragment
+
+_BLOCKS = 8  # for each multiprocessor. With few tokens, several blocks share each one
+
+
+def latent_merge(target: Target, problem: Attention, plan: Plan, partials: merge.Part, results: Results) -> Results:
+    """Writes the rows that no task has: those of requests in several parts, and padding."""
+    tile = Fragment.streaming(problem.value_dim, run=4)
+    pieces = pl.cdiv(problem.heads, tile.rows), pl.cdiv(problem.value_dim, tile.columns)
+    per_token = pieces[0] * pieces[1]
+    sharers = max(1, min(per_token, _BLOCKS * target.multiprocessors // problem.queries.rows))
+
+    def body(inputs: Any, results: Results, _scratch: None) -> None:
+        (outs, lses), plan, queries, epilogue = inputs
+        row, sharer = split(block_index(), sharers)
+        request = queries.owner(row)
+        token, length, first = row - queries.start(request), queries.length(request), plan.first_row[request]
+        live = (token >= 0) & (token < length)
+        parts = choose(~live, 0, divide(plan.first_row[request + 1] - first, jnp.maximum(length, 1)))
+
+        @pl.loop(sharer, choose(live & (parts == 0), 0, per_token), step=sharers)
+        def _(piece: Array) -> None:
+            head_tile, strip = unravel(piece, pieces)
+            head, column = tile.row_numbers() + head_tile * tile.rows, strip * tile.columns
+            merged = merge.merge_many(
+                tile,
+                parts,
+                lambda part: merge.load_part(tile, outs, lses, (first + part * length + token, head), column),
+            )
+            merge.store_merged(tile, results, (row, head), column, merged, epilogue)
+
+    inputs = partials, plan, problem.queries, problem.epilogue
+    return launch("latent_merge", body, inputs, results, blocks=problem.queries.rows * sharers)
