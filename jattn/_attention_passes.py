@@ -41,9 +41,8 @@ def attend(problem: Attention, deterministic: bool, backend: BackendName | None)
 def _attend_flat(problem: Attention, deterministic: bool, backend: BackendName | None) -> tuple[Array, Array | None]:
     keys, latent = problem.keys, isinstance(problem.keys, LatentKeys)
     in_fp8 = problem.descales is not None and not latent
-    problem, dtype = (
-        (problem.joined(), FP8) if in_fp8 else (problem, problem.latent_dtype if latent else problem.q.dtype)
-    )
+    problem = problem.joined() if in_fp8 else problem
+    dtype = FP8 if in_fp8 else problem.latent_dtype if latent else problem.q.dtype
     traits = _cache.traits(keys, dtype) if isinstance(keys, PagedKeys) else Traits(dtype, keys.dims)
     run = functools.partial(_backend.run, backend=backend, traits=traits)
 

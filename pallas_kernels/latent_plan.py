@@ -67,10 +67,8 @@ class LatentSplitting:
         """Neighbours read the same keys, and the last rows of a prompt, which see the most, come first."""
         request = problem.request(search(lambda i: plan.first_part[i], problem.queries.count, number))
         row_tiles, first = _row_tiles(problem, request), plan.first_part[request.index]
-        (part, back), parts = (
-            split(number - first, row_tiles),
-            divide(plan.first_part[request.index + 1] - first, row_tiles),
-        )
+        part, back = split(number - first, row_tiles)
+        parts = divide(plan.first_part[request.index + 1] - first, row_tiles)
         first_row, is_whole = (row_tiles - 1 - back) * ROWS, parts == 1
         tokens = jnp.where(is_whole, divide_up(first_row + ROWS, problem.heads), request.length)
         tiles = KeyTiles.visible(request, 0, tokens, ROWS)
@@ -83,9 +81,8 @@ class LatentSplitting:
             share = None if self.every else self._share(problem)
 
             def amounts(chunk: Array) -> tuple[Array, Array]:
-                request = indexed.with_vector_indexing(problem, CHUNK.row_layout).request(
-                    CHUNK.row_numbers() + chunk * CHUNK.rows
-                )
+                numbers = CHUNK.row_numbers() + chunk * CHUNK.rows
+                request = indexed.with_vector_indexing(problem, CHUNK.row_layout).request(numbers)
                 if self.every:
                     parts = choose(request.length > _MOST_CUT_TOKENS, 1, _key_tiles(request).cuts(self.every))
                 else:

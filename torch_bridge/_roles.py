@@ -123,18 +123,20 @@ class Pool(Activation):
 class Cache(Pool):
     """A scale or zero point has a slot of its own if it is per token, since only then is it updated."""
 
-    types = Compact.types
+    types: tuple[torch.dtype, ...] = Compact.types
+    kind: type = jattn.PagedKVCache
+    leaves, static = "k, v", "layout"
 
     def schema(self, name: str, default: Any) -> Declarations:
         codings = dict.fromkeys([*CODINGS, *(f"token_{coding}" for coding in CODINGS)], ("Tensor", None))
         return {"cache_k": ("Tensor", default), "cache_v": ("Tensor", default), "layout": ("str", "NHD")} | codings
 
     def split(self, name: str, value: Any, slots: Slots) -> None:
-        if not isinstance(value, jattn.PagedKVCache):
-            raise TypeError(f"cache must be a PagedKVCache(k, v), got {type(value).__name__}")
+        if not isinstance(value, self.kind):
+            raise TypeError(f"cache must be a {self.kind.__name__}({self.leaves}), got {type(value).__name__}")
         for slot, tensor in cache_slots(value).items():
             super().split(slot, tensor, slots)
-        slots.statics["layout"] = value.layout
+        slots.statics[self.static] = getattr(value, self.static)
 
     def join(self, name: str, values: Values) -> Any:
         codings = {coding: values.get(coding, values.get(f"token_{coding}")) for coding in CODINGS}
@@ -144,18 +146,11 @@ class Cache(Pool):
         return _SCALES if slot in CODINGS else _TOKEN_SCALES if slot.startswith("token_") else self
 
 
-class Latents(Pool):
-    types = Heads.types
+class Latents(Cache):
+    types, kind, leaves, static = Heads.types, jattn.LatentCache, "kv", "rope_dim"
 
     def schema(self, name: str, default: Any) -> Declarations:
         return {"cache_kv": ("Tensor", default), "cache_scale": ("Tensor", None), "rope_dim": ("int", 64)}
-
-    def split(self, name: str, value: Any, slots: Slots) -> None:
-        if not isinstance(value, jattn.LatentCache):
-            raise TypeError(f"cache must be a LatentCache(kv), got {type(value).__name__}")
-        for slot, tensor in cache_slots(value).items():
-            super().split(slot, tensor, slots)
-        slots.statics["rope_dim"] = value.rope_dim
 
     def join(self, name: str, values: Values) -> Any:
         return jattn.LatentCache(values["cache_kv"], rope_dim=values["rope_dim"], scale=values.get("cache_scale"))
