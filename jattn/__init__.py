@@ -1,6 +1,7 @@
 """Attention for hybrid language models: softmax attention, linear attention and merges, as JAX ops."""
 
 from jattn._append import append_kv, commit_kv, rotary_append_kv
+from jattn._append_attention import append_attention
 from jattn._attention import attention, paged_attention, varlen_attention
 from jattn._backend import FallbackWarning
 from jattn._cache import PagedKVCache
@@ -17,6 +18,7 @@ __all__ = [
     "FallbackWarning",
     "LatentCache",
     "PagedKVCache",
+    "append_attention",
     "append_kv",
     "apply_rotary",
     "attention",

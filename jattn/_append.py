@@ -18,6 +18,7 @@ from pallas_kernels.aliases import like
 from pallas_kernels.append import NewTokens, row_types
 from pallas_kernels.commit import Paths
 from pallas_kernels.keys import Contents, PagedKeys
+from pallas_kernels.trees import Tree
 
 
 def append_kv(
@@ -69,12 +70,23 @@ def rotary_append_kv(
     arguments.new_tokens(("q", q), ("cu_seqlens", cu_seqlens), q_lens)
     if positions is not None and tree_mask is not None:
         raise ValueError("pass positions or tree_mask, got both")
-    keys, rotation = (
-        _cache.paged_keys(cache, page_table, kv_lens, new.tokens.count),
-        _rotary.rotation(q, cos, sin, positions, interleaved),
-    )
-    rotation = replace(rotation, ends=keys.lengths, tree=arguments.tree(tree_mask, new.tokens, continues=True))
-    return _run(cache, keys, replace(new, q=q, rotation=rotation), backend)
+    keys = _cache.paged_keys(cache, page_table, kv_lens, new.tokens.count)
+    tree = arguments.tree(tree_mask, new.tokens, continues=True)
+    return _run(cache, keys, rotating(new, q, keys, (cos, sin), positions, tree, interleaved), backend)
+
+
+def rotating(
+    new: NewTokens,
+    q: Array,
+    keys: PagedKeys,
+    tables: tuple[Values, Values],
+    positions: Values | None,
+    tree: Tree | None,
+    interleaved: bool,
+) -> NewTokens:
+    """`positions` take precedence over the tree's depths."""
+    rotation = _rotary.rotation(q, *tables, positions, interleaved)
+    return replace(new, q=q, rotation=replace(rotation, ends=keys.lengths, tree=tree if positions is None else None))
 
 
 def commit_kv(
@@ -114,10 +126,14 @@ def _run(cache: PagedKVCache, keys: PagedKeys, new: NewTokens, backend: BackendN
     _backend.require_known(backend)
     if _checking.enabled() and new.tokens.count:
         _checking.check_append(keys, new)
-    if 0 in (new.tokens.rows, new.tokens.count, keys.capacity, cache.num_pages):
-        return new.rotation and _rotary.rotate(new.rotation, new.q, new.tokens, backend), cache
-    contents, q = _append(keys, new, backend)
+    contents, q = extend(keys, new, backend)
     return q, _cache.holding(cache, contents)
+
+
+def extend(keys: PagedKeys, new: NewTokens, backend: BackendName | None) -> tuple[Contents, Array | None]:
+    if 0 in (new.tokens.rows, new.tokens.count, keys.capacity, len(keys.k)):
+        return keys.contents, None if new.rotation is None else _rotary.rotate(new.rotation, new.q, new.tokens, backend)
+    return _append(keys, new, backend)
 
 
 @functools.partial(jax.jit, static_argnames="backend")

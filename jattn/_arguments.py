@@ -6,7 +6,7 @@ Host values stay on the host here, so that they cost no device work and can be c
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,14 @@ type Shape = tuple[int | str, ...]
 FLOATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
 _MASKS = (*FLOATS, *map(np.dtype, ("bool", "int8", "uint8", "int32")))
 _INT32 = np.iinfo(np.int32)
+
+
+class Spans(NamedTuple):
+    """In place of `cu_seqlens`, for callers within the library: the other parts of `Segments` beside the offsets."""
+
+    offsets: Any
+    lengths: Any = None
+    sources: Any = None
 
 
 def one_of(name: str, dtype: DTypeLike, types: Sequence[np.dtype[Any]]) -> np.dtype[Any]:
@@ -258,11 +266,14 @@ def segments(
         raise ValueError(
             f"{array[0]} may have 2**29 tokens and 2**31 - 1 tokens times heads, got {list(array[1].shape)}"
         )
+    sources = None
+    if isinstance(spans := offsets[1], Spans):
+        offsets, lengths, sources = (offsets[0], spans.offsets), (lengths[0] or "q_lens", spans.lengths), spans.sources
     edges = optional_integers(*offsets, ("batch + 1" if count is None else count + 1,))
     if edges is not None and edges.size == 0:
         raise ValueError(f"{offsets[0]} must have shape [batch + 1], got [0]")
     count = array[1].shape[0] if edges is None else edges.size - 1
-    return Segments(edges, optional_integers(*lengths, (count,)), count, rows)
+    return Segments(edges, optional_integers(*lengths, (count,)), count, rows, sources=sources)
 
 
 def new_tokens(array: tuple[str, Array], offsets: tuple[str, Values | None], q_lens: Values | None) -> Segments:

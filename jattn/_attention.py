@@ -1,26 +1,15 @@
 """Softmax attention over dense, packed and paged keys."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from typing import Any
 
-import jax.numpy as jnp
-from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn import _arguments as arguments
-from jattn import _attention_passes, _backend, _cache, _checking
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._cache import PagedKVCache
-from pallas_kernels.keys import ContiguousKeys, Keys
-from pallas_kernels.problem import MAX_ROWS, Attention, Visibility
-from pallas_kernels.quantised import FP8, Descales
-from pallas_kernels.score import Scores
-from pallas_kernels.segments import Segments
-
-type Window = tuple[ArrayLike | None, ArrayLike | None]
-
-_INPUTS = *arguments.FLOATS, FP8
+from jattn._options import Options, Window
 
 
 def attention(
@@ -62,19 +51,18 @@ def attention(
     `bias` and `mask` broadcast to [batch, heads, queries, keys]. `k_rope` [batch, length, dim] holds further channels
     of k, which all its heads share. docs/api.md defines every option.
     """
-    q, k, v, k_rope = _contiguous_inputs(q, k, v, k_rope, packed=False)
-    queries = arguments.segments(("q", q), ("", None), ("q_lens", q_lens))
-    keys = ContiguousKeys(k, v, arguments.segments(("k", k), ("", None), ("kv_lens", kv_lens)), k_rope)
-    options = _Options.among(locals())
-    problem, pairs = options.apply(q, queries, keys), (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+    options = Options.among(locals())
+    problem = options.dense(q, k, v)
+    batch, length, heads, _ = problem.q.shape
+    pairs = batch, heads, length, problem.keys.k.shape[1]
     bias, mask = arguments.bias(bias, pairs), arguments.mask(mask, pairs)
     problem = replace(problem, scores=replace(problem.scores, bias=bias, mask=mask))
-    if kv_lens is not None and q_lens is None and q_offset is None and q.shape[1] > 1 and problem.uses_positions:
+    if kv_lens is not None and q_lens is None and q_offset is None and length > 1 and problem.uses_positions:
         raise ValueError(
             "kv_lens needs q_lens or q_offset here, or it would shift the positions of a right-padded batch: pass "
             "q_lens if the queries are padded too, or q_offset for the position of the first query"
         )
-    return options.run(_with_descales(problem, (q_descale, k_descale, v_descale), round_to_fp8))
+    return options.run(problem)
 
 
 def varlen_attention(
@@ -112,15 +100,8 @@ def varlen_attention(
 
     Sequence b has rows cu_seqlens[b] to cu_seqlens[b + 1]. `kv_lens` and `kv_starts` count from its own first key.
     """
-    q, k, v, k_rope = _contiguous_inputs(q, k, v, k_rope, packed=True)
-    for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
-        if offsets is None:
-            raise TypeError(f"{name} must be an array of shape [batch + 1], got None")
-    queries = arguments.segments(("q", q), ("cu_seqlens_q", cu_seqlens_q), ("", None))
-    segments = arguments.segments(("k", k), ("cu_seqlens_k", cu_seqlens_k), ("kv_lens", kv_lens), queries.count)
-    options = _Options.among(locals())
-    problem = options.apply(q, queries, ContiguousKeys(k, v, segments, k_rope))
-    return options.run(_with_descales(problem, (q_descale, k_descale, v_descale), round_to_fp8))
+    options = Options.among(locals())
+    return options.run(options.packed(q, k, v, cu_seqlens_q, cu_seqlens_k))
 
 
 def paged_attention(
@@ -161,119 +142,5 @@ def paged_attention(
     depend on the others. The whole pages among every request's first `shared_prefix_len` keys are those in the
     table's first row, and are read once. docs/serving.md has more.
     """
-    cache = _cache.checked(cache)
-    shape = *arguments.token_axes(cu_seqlens_q is not None), "heads", _cache.dims(cache)[0]
-    q = arguments.activations("q", q, shape, _cache.like(cache))
-    arguments.require_heads(q, "the cache", cache.num_kv_heads, ())
-    queries = arguments.new_tokens(("q", q), ("cu_seqlens_q", cu_seqlens_q), q_lens)
-    keys = _cache.paged_keys(cache, page_table, kv_lens, queries.count)
-    keys = replace(keys, shared=arguments.optional_integers("shared_prefix_len", shared_prefix_len, ()))
-    options, tree = _Options.among(locals()), arguments.tree(tree_mask, queries, continues=True)
-    problem = options.apply(q, queries, keys)
-    if tree is not None and (q_offset is not None or not problem.visibility.causal):
-        raise ValueError("tree_mask sets the queries' positions and replaces causality: leave out q_offset and causal")
-    split_size = None if split_size is None else min(arguments.size("split_size", split_size), MAX_ROWS)
-    return options.run(replace(problem, visibility=replace(problem.visibility, tree=tree), split_size=split_size))
-
-
-@dataclass(frozen=True)
-class _Options:
-    """The options that all three functions share, as the caller gave them."""
-
-    causal: bool
-    scale: ArrayLike | None
-    window: Window | None
-    softcap: ArrayLike | None
-    alibi_slopes: Values | None
-    sinks: Values | None
-    kv_starts: Values | None
-    q_offset: Values | None
-    dropout_rate: ArrayLike
-    dropout_key: Values | None
-    deterministic: bool
-    return_lse: bool
-    out_dtype: DTypeLike | None
-    out_scale: ArrayLike | None
-    out_shift: Values | None
-    out_smooth: Values | None
-    backend: BackendName | None
-
-    @classmethod
-    def among(cls, parameters: dict[str, Any]) -> "_Options":
-        return cls(*(parameters[field.name] for field in fields(cls)))
-
-    def apply(self, q: Array, queries: Segments, keys: Keys) -> Attention:
-        count, heads, slopes = queries.count, q.shape[-2], self.alibi_slopes
-        left, right = self._window_sides()
-        visibility = Visibility(
-            causal=arguments.switch("causal", self.causal),
-            left=left,
-            right=right,
-            kv_starts=arguments.optional_integers("kv_starts", self.kv_starts, (count,)),
-            q_offset=arguments.optional_integers("q_offset", self.q_offset, (), (count,)),
-        )
-        scores = Scores(
-            scale=arguments.scale_for(self.scale, q.shape[-1]),
-            softcap=None if self.softcap is None else arguments.scalar("softcap", self.softcap, positive=True),
-            slopes=None if slopes is None else arguments.floats("alibi_slopes", slopes, (heads,), (count, heads)),
-            sinks=None if self.sinks is None else arguments.floats("sinks", self.sinks, (heads,)),
-            dropout=arguments.dropout(self.dropout_rate, self.dropout_key),
-        )
-        dtype = (jnp.bfloat16 if q.dtype == FP8 else q.dtype) if self.out_dtype is None else self.out_dtype
-        dtype, epilogue = arguments.output(
-            dtype, self.out_scale, self.out_shift, self.out_smooth, (heads, keys.dims[1])
-        )
-        return_lse = arguments.switch("return_lse", self.return_lse)
-        return Attention(q, queries, keys, visibility, scores, dtype, return_lse, epilogue=epilogue)
-
-    def run(self, problem: Attention) -> Any:
-        _backend.require_known(self.backend)
-        if _checking.enabled() and problem.queries.count:
-            _checking.check_attention(problem)
-        out, lse = _attention_passes.attend(
-            problem, arguments.switch("deterministic", self.deterministic), self.backend
-        )
-        return (out, lse) if problem.return_lse else out
-
-    def _window_sides(self) -> list[Any]:
-        window = (None, None) if self.window is None else self.window
-        if not (len(window) == 2 if isinstance(window, tuple | list) else getattr(window, "shape", None) == (2,)):
-            raise ValueError(f"window must be a pair (left, right), got {window!r}")
-        sides = [arguments.optional_integers(f"window[{i}]", window[i], ()) for i in range(2)]
-        for i, side in enumerate(window):
-            if side is not None:
-                arguments.require_not_negative(f"window[{i}]", side, ", or None for no bound", read_back=False)
-        return sides
-
-
-def _contiguous_inputs(
-    q: Values, k: Values, v: Values, k_rope: Values | None, *, packed: bool
-) -> tuple[Array, Array, Array, Array | None]:
-    q = arguments.activations("q", q, (*arguments.token_axes(packed), "heads", "dim"), None, _INPUTS)
-    axes = ("tokens",) if packed else (q.shape[0], "length")
-    k = arguments.activations("k", k, (*axes, "heads", q.shape[-1] if k_rope is None else "dim"), ("q", q), _INPUTS)
-    v = arguments.activations("v", v, (*k.shape[:-1], "dim"), ("q", q), _INPUTS)
-    arguments.require_heads(q, "k", k.shape[-2], (k.shape[-1], v.shape[-1]))
-    if k_rope is None:
-        return q, k, v, None
-    if k.shape[-1] >= q.shape[-1]:
-        raise ValueError(f"beside k_rope, k must have fewer than q's {q.shape[-1]} channels, got {k.shape[-1]}")
-    return (
-        q,
-        k,
-        v,
-        arguments.activations("k_rope", k_rope, (*k.shape[:-2], q.shape[-1] - k.shape[-1]), ("q", q), _INPUTS),
-    )
-
-
-def _with_descales(problem: Attention, given: tuple[Values | None, ...], round_to_fp8: bool) -> Attention:
-    """Wide inputs that get descales are rounded to fp8."""
-    names, heads = ("q_descale", "k_descale", "v_descale"), problem.q.shape[-2]
-    if not arguments.switch("round_to_fp8", round_to_fp8) and problem.q.dtype != FP8:
-        for name in (name for name, value in zip(names, given, strict=True) if value is not None):
-            raise ValueError(f"{name} needs q, k and v in float8_e4m3fn, or round_to_fp8=True, got {problem.q.dtype}")
-        return problem
-    count, kv_heads = problem.queries.count, problem.keys.k.shape[-2]
-    sizes = (heads, kv_heads), (kv_heads,), (kv_heads,)
-    q, k, v = (arguments.descale(name, x, count, *own) for name, x, own in zip(names, given, sizes, strict=True))
-    return replace(problem, descales=Descales(q, k, v, heads))
+    options = Options.among(locals())
+    return options.run(options.paged(q, cache, page_table, kv_lens, ("cu_seqlens_q", cu_seqlens_q)))

@@ -13,6 +13,8 @@ from jattn import _autodiff, _backend, _cache, _fp8
 from jattn._backend import BackendName
 from jattn._indexing import sum_by_request
 from jattn._traits import Traits
+from jattn._xla._weights import signed_weights
+from pallas_kernels import primitive
 from pallas_kernels.backward import Backward, Gradients
 from pallas_kernels.keys import ContiguousKeys, LatentKeys, PagedKeys
 from pallas_kernels.problem import Attention, Results
@@ -22,10 +24,44 @@ from pallas_kernels.segments import Segments
 
 @functools.partial(jax.jit, static_argnames=("deterministic", "backend"))
 def attend(problem: Attention, deterministic: bool, backend: BackendName | None) -> tuple[Array, Array | None]:
-    shape, keys = (*problem.q.shape[:-1], problem.value_dim), problem.keys
+    shape = *problem.q.shape[:-1], problem.value_dim
     if 0 in (problem.queries.rows, problem.queries.count):
         out = finished(jnp.zeros(shape, jnp.float32), problem.out_dtype, problem.epilogue)
         return out, jnp.full(shape[:-1], -jnp.inf, jnp.float32)
+    out, lse = _attend_flat(_flattened(problem), deterministic, backend)
+    return out.reshape(shape), None if lse is None else lse.reshape(shape[:-1])
+
+
+def gradients_from(problem: Attention, out: Array, lse: Array, d_out: Array, deterministic: bool) -> Gradients:
+    """Of q and contiguous k and v, with each row's "delta". `out` and `lse` may be those of more keys than these."""
+    like = {"q": problem.q, "k": problem.keys.k, "v": problem.keys.v, "delta": lse}
+    if 0 in (problem.queries.count, problem.q.size, problem.keys.k.size):
+        return {name: jnp.zeros_like(x) for name, x in like.items()}
+    problem, (out, d_out) = _flattened(_keeping(problem)), map(arguments.flatten_tokens, (out, d_out))
+    results = Results(out, lse.reshape(out.shape[:-1]), None)
+    backward = Backward(problem, results, d_out, None, frozenset(like), deterministic)
+    types = backward.gradient_types(backward.wanted)
+    made = _backend.run("attention_gradients", (backward,), types, backend=None, traits=traits_of(problem))
+    return {name: made[name].reshape(x.shape) for name, x in like.items()}
+
+
+def weights_of(problem: Attention, rows: int, columns: int, dtype: Any) -> Array:
+    """See `signed_weights`. It always runs on XLA."""
+    type_ = jax.ShapeDtypeStruct((problem.queries.count, problem.q.shape[-2], rows, columns), dtype)
+    if 0 in (type_.size, problem.q.size):
+        return jnp.zeros_like(type_)
+    function = functools.partial(signed_weights, rows=rows, columns=columns, dtype=dtype)
+    return primitive.call("signed_weights", function, _flattened(problem), type_)
+
+
+def traits_of(problem: Attention) -> Traits:
+    keys, latent = problem.keys, isinstance(problem.keys, LatentKeys)
+    dtype = problem.latent_dtype if latent else problem.q.dtype if problem.descales is None else FP8
+    return _cache.traits(keys, dtype) if isinstance(keys, PagedKeys) else Traits(dtype, keys.dims)
+
+
+def _flattened(problem: Attention) -> Attention:
+    keys = problem.keys
     if isinstance(keys, ContiguousKeys):
         k_rope = None if keys.k_rope is None else keys.k_rope.reshape(keys.segments.rows, 1, keys.k_rope.shape[-1])
         keys = ContiguousKeys(arguments.flatten_tokens(keys.k), arguments.flatten_tokens(keys.v), keys.segments, k_rope)
@@ -34,17 +70,14 @@ def attend(problem: Attention, deterministic: bool, backend: BackendName | None)
         keys = ContiguousKeys(k, v, Segments(None, None, problem.queries.count, 0))
         problem = replace(problem, scores=replace(problem.scores, bias=None, mask=None), split_size=None)
     q, q_rope = jax.tree.map(arguments.flatten_tokens, (problem.q, problem.q_rope))
-    out, lse = _attend_flat(replace(problem, q=q, q_rope=q_rope, keys=keys), deterministic, backend)
-    return out.reshape(shape), None if lse is None else lse.reshape(shape[:-1])
+    return replace(problem, q=q, q_rope=q_rope, keys=keys)
 
 
 def _attend_flat(problem: Attention, deterministic: bool, backend: BackendName | None) -> tuple[Array, Array | None]:
     keys, latent = problem.keys, isinstance(problem.keys, LatentKeys)
     in_fp8 = problem.descales is not None and not latent
     problem = problem.joined() if in_fp8 else problem
-    dtype = FP8 if in_fp8 else problem.latent_dtype if latent else problem.q.dtype
-    traits = _cache.traits(keys, dtype) if isinstance(keys, PagedKeys) else Traits(dtype, keys.dims)
-    run = functools.partial(_backend.run, backend=backend, traits=traits)
+    run = functools.partial(_backend.run, backend=backend, traits=traits_of(problem))
 
     def forward(problem: Attention) -> Results:
         problem = _fp8.stored(run, problem) if in_fp8 and problem.descales is not None else problem

@@ -65,6 +65,23 @@ def without_gradient[Operands, Out](what: str, operands: Operands, run: Callable
     return differentiable(operands, run, lambda *_: refuse(what), lambda operands: (run(operands), None))
 
 
+def with_derivative_of[Out](plain: Callable[..., Out], fast: Callable[..., Out], operands: tuple[Any, ...]) -> Out:
+    """Returns `fast(*operands)`. When that is differentiated, `plain` runs instead, which must give the same."""
+
+    def derive(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Out, Out]:
+        leaves, tree = jax.tree.flatten(primals)
+        moving = {i: x for i, x in enumerate(jax.tree.leaves(tangents)) if not isinstance(x, SymbolicZero)}
+
+        def of_moving(chosen: dict[int, Array]) -> Out:
+            return plain(*jax.tree.unflatten(tree, [chosen.get(i, x) for i, x in enumerate(leaves)]))
+
+        return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
+
+    op = jax.custom_jvp(fast)
+    op.defjvp(derive, symbolic_zeros=True)
+    return op(*_equally_varying(operands))
+
+
 def refuse(what: str) -> NoReturn:
     raise NotImplementedError(f"jattn has no gradient through {what}: stop the gradient of the call's inputs")
 

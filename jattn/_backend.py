@@ -22,6 +22,8 @@ type Op = Literal[
     "commit",
     "rotate",
     "convert",
+    "fit_descales",
+    "tabulate",
     "verify",
     "replay",
     "merge",

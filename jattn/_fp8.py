@@ -1,18 +1,45 @@
 """The way to and from fp8 around softmax attention. Its backward pass is that of the values, in bfloat16."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jattn import _backend
+from jattn._arguments import flatten_tokens
 from jattn._indexing import sum_by_request
+from jattn._traits import Traits
 from pallas_kernels.convert import Conversion
 from pallas_kernels.problem import Attention
 from pallas_kernels.quantised import FP8
+from pallas_kernels.segments import Segments
 
 type Run = Callable[..., Any]
+
+_run_anywhere = functools.partial(_backend.run, backend=None, traits=Traits())
+
+
+def rescaled(x: Array, descale: Array | None, tokens: Segments, dtype: Any, *, divides: bool = False) -> Array:
+    """Returns x times its [1 or requests, a divisor of heads] descale, or over it."""
+    if not x.size or not tokens.count:
+        return jnp.zeros(x.shape, dtype)
+    if descale is None and x.dtype == dtype:
+        return x
+    conversion = Conversion(flatten_tokens(x), jnp.dtype(dtype), descale, None if descale is None else tokens, divides)
+    return _convert(_run_anywhere, conversion).reshape(x.shape)
+
+
+def fitted(x: Array, tokens: Segments) -> tuple[Array, Array]:
+    """Returns x in fp8, and the finest descales for each request and head."""
+    descale = jnp.ones((tokens.count, x.shape[-2]), jnp.float32)
+    if x.size and tokens.count:
+        type_ = jax.ShapeDtypeStruct(descale.shape, descale.dtype)
+        descale = _run_anywhere("fit_descales", (flatten_tokens(x), tokens), type_)
+    return rescaled(x, descale, tokens, FP8, divides=True), descale
 
 
 def stored(run: Run, problem: Attention) -> Attention:

@@ -21,6 +21,7 @@ from pallas_kernels import merge as merge_kernel
 from pallas_kernels import merge_gradients as merge_gradient_kernel
 from pallas_kernels import rotary as rotary_kernel
 from pallas_kernels import states as state_kernels
+from pallas_kernels import tabulate as tabulate_kernel
 from pallas_kernels.append import NewTokens
 from pallas_kernels.backward import Backward, Gradients
 from pallas_kernels.commit import Paths
@@ -38,6 +39,7 @@ from pallas_kernels.rotary import Rotation
 from pallas_kernels.segments import Segments
 from pallas_kernels.states import Move
 from pallas_kernels.strided import dense
+from pallas_kernels.tabulate import Table
 from pallas_kernels.tiles import PANEL
 from pallas_kernels.trees import Tree
 
@@ -109,6 +111,14 @@ def rotate(_: Target, rotation: Rotation, x: Array, tokens: Segments) -> Array:
 
 def convert(_: Target, conversion: Conversion) -> Array:
     return convert_kernel.convert(conversion)
+
+
+def fit_descales(_: Target, x: Array, tokens: Segments) -> Array:
+    return convert_kernel.fit_descales(x, tokens)
+
+
+def tabulate(_: Target, tables: list[Table]) -> list[Array]:
+    return tabulate_kernel.tabulate(tables)
 
 
 def extract(_: Target, keys: PagedKeys, tokens: Segments) -> Any:

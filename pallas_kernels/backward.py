@@ -1,7 +1,7 @@
 """The backward pass of softmax attention as a value, and its arithmetic. Both backends use it."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,10 @@ type Gradients = dict[str, Array]
 PAIR_SUMS = frozenset({"scale", "softcap", "slopes", "row_bias"})
 """Gradients that are sums over all pairs. A `row_bias` is a bias that is the same for all keys."""
 
-ROW_SUMS = PAIR_SUMS | {"sinks"}
+OF_TERMS = frozenset({"sinks", "delta"})
+"""Those that follow from `RowTerms` alone. "delta" is that term itself."""
+
+ROW_SUMS = PAIR_SUMS | OF_TERMS
 """Backends return these as each row's float32 share, [rows, heads]."""
 
 
@@ -59,8 +62,9 @@ class RowTerms(NamedTuple):
         exponent = jnp.minimum(logit - self.lse, 0.0)  # rounding can leave a huge logit far above its LSE
         return jnp.exp(exponent if self.remainder is None else exponent - self.remainder)
 
-    def sink_gradient(self, sink: Array) -> Array:
-        return -self.weight(sink) * self.delta
+    def share(self, name: str, sinks: Any, head: Array) -> Array:
+        """Of one among `OF_TERMS`."""
+        return self.delta if name == "delta" else -self.weight(sinks[head]) * self.delta
 
 
 class Softmax(NamedTuple):

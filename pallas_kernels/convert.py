@@ -1,18 +1,18 @@
-"""Converts rows to or from fp8."""
+"""Converts rows to or from fp8, and finds the descales that fit them."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import indexed
 from pallas_kernels.aliases import Ref
-from pallas_kernels.integers import split
+from pallas_kernels.integers import divide_up, split
 from pallas_kernels.launch import block_index, launch
-from pallas_kernels.quantised import FP8, descale_of, saturate
+from pallas_kernels.quantised import FP8, RANGES, descale_of, saturate
 from pallas_kernels.registers import F32, Fragment
 from pallas_kernels.segments import Segments
 
@@ -55,3 +55,32 @@ def convert(conversion: Conversion) -> Array:
             indexed.store_rows(result, index, values, tile, column)
 
     return launch("convert", body, conversion, conversion.result_type(), blocks=pl.cdiv(rows * heads, tile.rows))
+
+
+def descale_for(peak: Array) -> Array:
+    """The finest for values up to that size."""
+    return jnp.where(peak == 0, 1.0, peak / RANGES[FP8][1])
+
+
+def fit_descales(x: Array, tokens: Segments) -> Array:
+    """Returns [requests, heads], each from one block."""
+    _, heads, dim = x.shape
+    tile = Fragment.streaming(dim, rows=32)
+
+    def body(inputs: tuple[Ref, Segments], result: Ref, _scratch: None) -> None:
+        (x, tokens), (request, head) = inputs, split(block_index(), heads)
+        start, length = tokens.start(request), tokens.length(request)
+
+        def widen(step: Array, peaks: Array) -> Array:
+            token = tile.row_numbers() + step * tile.rows
+            for column in range(0, dim, tile.columns):
+                values = indexed.load_rows(x, (jnp.where(token < length, start + token, -1), head), tile, column)
+                peaks = jnp.maximum(peaks, jnp.abs(values.astype(F32)))
+            return peaks
+
+        peak = lax.fori_loop(0, divide_up(length, tile.rows), widen, tile.full(0.0)).max(axis=0).max()
+        only_first = jnp.where(tile.row_numbers() == 0, tile.row_numbers() + head, -1)
+        indexed.scatter(result, (request, only_first), descale_for(tile.row_vector(peak)), tile.row_layout)
+
+    result = jax.ShapeDtypeStruct((tokens.count, heads), F32)
+    return launch("fit_descales", body, (x, tokens), result, blocks=tokens.count * heads)

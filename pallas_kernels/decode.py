@@ -107,7 +107,7 @@ def decode(problem: Attention, splitting: Splitting, plan: Plan) -> Partials:
                 token, head = rows.token_and_head(row)
                 live = (token < request.length) & (head < (kv_head + 1) * problem.group)
                 result = plan.first_row[request.index] + part * request.length + token
-                return jnp.where(live, request.start + token, -1), head, jnp.where(live, result, -1)
+                return jnp.where(live, request.source + token, -1), head, jnp.where(live, result, -1)
 
             stream = KeyStream(shared[0], shared[1], request, tiles, first_step)
             work, exists = (
@@ -139,7 +139,7 @@ def decode_prefix(problem: Attention, splitting: Splitting, plan: Plan, partials
         problem, (part, kv_head, *place) = inputs[0], unravel(block_index(), grid)
         tiles, parts = splitting.prefix(problem)
         zero, length = part * 0, part * 0 + count
-        everyone = Request(zero, zero, length, length, zero, None, tiles.total * tiles.size, None, None, None)
+        everyone = Request(zero, zero, zero, length, length, zero, None, tiles.total * tiles.size, None, None, None)
         rows = _Rows(problem, count).of_block(everyone, kv_head, *place)
 
         def find(problem: Attention, slot: Array) -> tuple[Request, Array, Array]:
@@ -154,7 +154,7 @@ def decode_prefix(problem: Attention, splitting: Splitting, plan: Plan, partials
             request, token, live = find(by_row, slot)
             live &= head < (kv_head + 1) * problem.group
             result = plan_by_row.first_row[request.index + 1] - (part + 1) * request.length + token
-            return jnp.where(live, request.start + token, -1), head, jnp.where(live, result, -1)
+            return jnp.where(live, request.source + token, -1), head, jnp.where(live, result, -1)
 
         # In a packed batch, most tiles of rows may belong to prompts.
         @pl.when((part < parts) & (_holds_decodes(problem, splitting, rows) if packed else True))

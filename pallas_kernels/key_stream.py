@@ -88,13 +88,14 @@ def tile_loads(keys: Keys, request: Array, head: Array, first_key: Array, size: 
     # A few long runs are looked up now, so that the wait for a free slot hides it.
     early = [find(run) for run in range(runs)] if runs < WARPS else None
 
-    def load(source: Ref, rest: Ref | None, tiles: Tiles, slot: Array, barrier: Ref) -> None:
+    def load(source: Ref, rest: Ref | None, shift: Array | None, tiles: Tiles, slot: Array, barrier: Ref) -> None:
         def copy(found: list[tuple[Int, Place]]) -> None:
             for row, (page, first) in found:
-                tiles.load(slot, row, source.at[keys.index(page, pl.ds(first, keys.run), head)], barrier)
+                rows = pl.ds(first if shift is None else first + shift, keys.run)
+                tiles.load(slot, row, source.at[keys.index(page, rows, head)], barrier)
                 if rest is not None:
                     panel = source.shape[-1] // tiles.columns
-                    tiles.load(slot, row, rest.at[pl.ds(first, keys.run), 0], barrier, first_panel=panel)
+                    tiles.load(slot, row, rest.at[rows, 0], barrier, first_panel=panel)
 
         def share(warp: Array) -> None:
             """One warp could not issue so many short copies in time."""
@@ -103,7 +104,8 @@ def tile_loads(keys: Keys, request: Array, head: Array, first_key: Array, size: 
 
         each_warp(share) if early is None else copy(early)
 
-    return functools.partial(load, keys.k, keys.k_rope), functools.partial(load, keys.v, None)
+    shift = keys.value_shift(request)
+    return functools.partial(load, keys.k, keys.k_rope, None), functools.partial(load, keys.v, None, shift)
 
 
 class KeyStream(NamedTuple):

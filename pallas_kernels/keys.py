@@ -53,6 +53,10 @@ class ContiguousKeys:
     def find(self, request: Int, key: Int) -> Place:
         return None, self.segments.start(request) + key
 
+    def value_shift(self, request: Int) -> Array | None:
+        """The rows from a key to its value."""
+        return None if self.segments.sources is None else self.segments.source(request) - self.segments.start(request)
+
     def index(self, page: Any, row: Any, head: Any) -> tuple[Any, ...]:
         return row, head
 
@@ -110,7 +114,12 @@ class PagedKeys:
 
     @property
     def run(self) -> int:
-        return math.gcd(self.page_size, ROWS)
+        """A request's only page may be overrun, since no key follows it."""
+        return ROWS if self.table.shape[1] == 1 and self._is_plain else math.gcd(self.page_size, ROWS)
+
+    @property
+    def _is_plain(self) -> bool:
+        return self.v is not None and not self.is_quantised
 
     @property
     def capacity(self) -> int:
@@ -126,6 +135,9 @@ class PagedKeys:
         page = self.table[request, clamp(entry, 0, self.table.shape[1] - 1)]
         valid = (page >= 0) & (page < pages) & (key >= 0) & (key < self.capacity)
         return jnp.where(valid, page, pages), row
+
+    def value_shift(self, request: Int) -> None:
+        return None
 
     def index(self, page: Any, row: Any, head: Any) -> tuple[Any, ...]:
         return (page, head, row) if self.heads_first else (page, row, head)

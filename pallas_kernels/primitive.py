@@ -78,7 +78,7 @@ def _run_eagerly(*operands: Array, **params: Any) -> Any:
 
 def _result_types(*operands: Any, types: Any, **_: Any) -> list[Any]:
     varying = frozenset().union(*(operand.manual_axis_type.varying for operand in operands))
-    mesh = operands[0].sharding.mesh
+    mesh = operands[0].sharding.mesh if operands else jax.sharding.get_abstract_mesh()
     return [
         jax.core.ShapedArray(
             shape,

@@ -44,6 +44,7 @@ class Request:
 
     index: Array
     start: Array
+    source: Array  # its first row of q
     span: Array
     length: Array
     position: Array  # of token 0
@@ -180,10 +181,11 @@ class Attention:
             return None if values is None else clamp(values[index if values.shape[0] > 1 else 0], low, high)
 
         length, key_end = queries.length(number), self.keys.length(index)
-        offset = read(visibility.q_offset, -MAX_ROWS, MAX_ROWS)
+        offset, start = read(visibility.q_offset, -MAX_ROWS, MAX_ROWS), queries.start(number)
         return Request(
             index=index,
-            start=queries.start(number),
+            start=start,
+            source=start if queries.sources is None else queries.source(number),
             span=queries.span(number),
             length=length,
             position=key_end - length if offset is None else offset,

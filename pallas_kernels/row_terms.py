@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import indexed
 from pallas_kernels.aliases import Ref
-from pallas_kernels.backward import Backward, Gradients, RowTerms
+from pallas_kernels.backward import OF_TERMS, Backward, Gradients, RowTerms
 from pallas_kernels.launch import block_index, launch
 from pallas_kernels.query_sums import QuerySums
 from pallas_kernels.registers import F32, Fragment
@@ -45,7 +45,7 @@ class TermTable:
 
 
 def row_terms(backward: Backward, tokens: int, *, with_sums: bool) -> tuple[TermTable, QuerySums | None, Gradients]:
-    """Also zeroes the sums that the gradient of q is added to, and returns the rows' shares of the sinks' gradient."""
+    """Also zeroes the sums that the gradient of q is added to, and returns the rows' shares of `OF_TERMS`."""
     problem = backward.problem
     tile = Fragment.streaming(max(problem.value_dim, 32), rows=_ROWS_AT_ONCE)
 
@@ -67,8 +67,9 @@ def row_terms(backward: Backward, tokens: int, *, with_sums: bool) -> tuple[Term
             for i, term in enumerate(jax.tree.leaves(terms)):
                 column = table.first_column(queries, number) + token
                 indexed.scatter(table.values, (head, i, column), term, tile.row_layout)
-            if (sinks := backward.problem.scores.sinks) is not None and gradients:
-                indexed.scatter(gradients["sinks"], (owned, head), terms.sink_gradient(sinks[head]), tile.row_layout)
+            for name, ref in gradients.items():
+                share = terms.share(name, backward.problem.scores.sinks, head)
+                indexed.scatter(ref, (owned, head), share, tile.row_layout)
             if sums is not None:
                 sums.clear(head, start + first_token, span - first_token, tile.rows)
 
@@ -76,5 +77,5 @@ def row_terms(backward: Backward, tokens: int, *, with_sums: bool) -> tuple[Term
 
     shape = problem.heads, 2 + problem.return_remainder, TileSchedule(problem.queries, tokens).tasks * tokens
     table, sums = TermTable(jax.ShapeDtypeStruct(shape, F32), tokens), QuerySums.of(problem) if with_sums else None
-    outputs = table, sums, backward.gradient_types({"sinks"})
+    outputs = table, sums, backward.gradient_types(OF_TERMS)
     return launch("row_terms", body, backward, outputs, blocks=schedule(problem.queries).tasks)

@@ -20,6 +20,8 @@ class Segments:
     A request owns a span of rows, of which the first `length` are live. The rows before and after all
     packed requests are the spans of two gaps, numbered -1 and `count`, so that they get written too.
     Only the requests before the first bad offset are `trusted`. The others are empty, so spans never overlap.
+
+    In a forward pass of softmax attention, q may lie elsewhere than the results, and v than k: from `sources` on.
     """
 
     offsets: Ref | None
@@ -27,6 +29,7 @@ class Segments:
     count: int = field(metadata={"static": True})
     rows: int = field(metadata={"static": True})
     trusted: Array | None = None
+    sources: Ref | None = None
 
     @property
     def is_packed(self) -> bool:
@@ -44,6 +47,12 @@ class Segments:
         offset = clamp(self.offsets[clamp(request, 0, last)], 0, self.rows)
         return choose(request < 0, 0, choose(request > self.count, self.rows, offset))
 
+    def source(self, request: Int) -> Array:
+        if self.sources is None:
+            return self.start(request)
+        source = self.sources[self.nearest(request)]
+        return choose((source < 0) | (source > self.rows), self.rows, source)
+
     def span(self, request: Int) -> Array:
         if self.offsets is None:
             return jnp.asarray(request * 0 + self.longest)
@@ -53,6 +62,8 @@ class Segments:
         length = self.span(request)
         if self.lengths is not None:
             length = clamp(self.lengths[self.nearest(request)], 0, length)
+        if self.sources is not None:
+            length = jnp.minimum(length, self.rows - self.source(request))
         return choose(self.is_gap(request), 0, length)
 
     def is_gap(self, request: Int) -> Array:

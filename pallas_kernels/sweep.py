@@ -60,7 +60,7 @@ class Job(NamedTuple):
             tiles.write(slot, values)
             plgpu.commit_smem()
             for member in range(ROWS // self.rows.tokens):
-                tiles.store(slot, member * self.rows.tokens, _of_head(ref, self.rows, member))
+                tiles.store(slot, member * self.rows.tokens, _of_head(ref, self.rows.request.start, self.rows, member))
             plgpu.commit_smem_to_gmem_group()
 
         if ref.dtype == tiles.dtype:  # TMA is faster, but cannot stop at the end of a span
@@ -223,7 +223,7 @@ class _Block:
                 rows = self._rows(work, request, reader)
                 for i, source in enumerate(self.sources):
                     tile = self._first_tile(slot, reader) + i
-                    queries.load(tile, member * rows.tokens, _of_head(source, rows, member), barrier)
+                    queries.load(tile, member * rows.tokens, _of_head(source, request.source, rows, member), barrier)
 
         self.shared.queries.fill(job, load)
 
@@ -232,6 +232,6 @@ class _Block:
         self.shared.queries.release(job)
 
 
-def _of_head(ref: Ref, rows: QueryRows, member: Int) -> Ref:
+def _of_head(ref: Ref, start: Array, rows: QueryRows, member: Int) -> Ref:
     """One head's piece of a tile, in a [rows, heads, dim] array."""
-    return ref.at[pl.ds(rows.request.start + rows.first_token, rows.tokens), rows.first_head + member]
+    return ref.at[pl.ds(start + rows.first_token, rows.tokens), rows.first_head + member]

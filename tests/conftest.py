@@ -20,7 +20,9 @@ import pytest
 from jax.experimental.mosaic.gpu import FragmentedArray
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-pytest.register_assert_rewrite("oracle", "batches", "gradients", "recurrences", "tensors", "places", "caches")
+pytest.register_assert_rewrite(
+    "oracle", "batches", "gradients", "recurrences", "tensors", "places", "caches", "torch_oracle"
+)
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -65,6 +67,8 @@ def pytest_collection_modifyitems(config, items):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         if item.get_closest_marker("thorough") and params.get("backend", "interpreter") == "interpreter":
             return not config.getoption("thorough")
+        if item.get_closest_marker("direct"):
+            return params["place"] != "direct"
         if item.get_closest_marker("kernels"):
             return params.get("backend") != "mosaic" and params.get("place") not in ("direct", "dlpack")
         return params.get("backend") == "interpreter" and item.get_closest_marker("compiled")

@@ -6,7 +6,7 @@ torch = pytest.importorskip("torch")
 
 import torch_bridge
 from torch_bridge import _program, configure
-from torch_bridge._functions import REGISTERED
+from torch_bridge._functions import CALLERS
 from torch_bridge._runner import Runner
 
 from tensors import OPS, arguments_of, assert_close, assert_equal, clone, ints, normal, with_gradients
@@ -20,12 +20,12 @@ def compilations(monkeypatch):
     def record(program, operands, updates, *_, **__):
         asked.append(operands)
         types = [(x.shape, getattr(torch, x.dtype.name)) for x in program.out_avals]
-        return lambda bases: [
+        return lambda bases, _: [
             bases[updates[i]] if i in updates else torch.empty(x, dtype=y) for i, (x, y) in enumerate(types)
         ]
 
-    for registered in REGISTERED.values():
-        monkeypatch.setattr(registered, "forward", Runner(registered.forward.pass_))
+    for caller in CALLERS.values():
+        monkeypatch.setattr(caller.run, "forward", Runner(caller.run.forward.pass_))
     monkeypatch.setattr(_program, "compile_route", record)
     return asked
 

@@ -16,6 +16,7 @@ import jattn
 import torch_bridge
 from torch_bridge import PagedKVCache, _direct, _private, configure, to_jax, to_torch
 
+from sweeps import captured
 from tensors import BF16, FP32, OPS, arguments_of, assert_close, assert_equal, clone, ints, normal, with_gradients
 
 pytestmark = pytest.mark.hopper
@@ -158,14 +159,6 @@ def test_a_layer_of_a_large_pool_is_not_copied_even_for_training(chosen, direct)
     assert jax.devices()[0].memory_stats()["peak_bytes_in_use"] <= max(before, layers.nbytes / 4)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < layers.nbytes / 4
     assert layers[-1, 1].any() and not layers[-1, 0].any() and x.grad.any()
-
-
-def captured(function):
-    function()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = function()
-    return graph, results
 
 
 def test_a_graph_of_append_and_decode_replays_as_lengths_grow():

@@ -6,6 +6,7 @@ except ImportError as error:
     raise ImportError("torch_bridge needs PyTorch: pip install 'jattn[torch]'", name="torch") from error
 
 from torch_bridge import _settings
+from torch_bridge import compat as compat
 from torch_bridge import transformers as transformers
 from torch_bridge._cache import PagedKVCache, calibrate_kv
 from torch_bridge._dlpack import to_jax, to_torch
@@ -19,6 +20,7 @@ attention = FUNCTIONS["attention"]
 varlen_attention = FUNCTIONS["varlen_attention"]
 paged_attention = FUNCTIONS["paged_attention"]
 append_kv = FUNCTIONS["append_kv"]
+append_attention = FUNCTIONS["append_attention"]
 merge_states = FUNCTIONS["merge_states"]
 linear_attention = FUNCTIONS["linear_attention"]
 segmented_linear_attention = FUNCTIONS["segmented_linear_attention"]
@@ -34,6 +36,7 @@ mla_attention = FUNCTIONS["mla_attention"]
 __all__ = [
     "LatentCache",
     "PagedKVCache",
+    "append_attention",
     "append_kv",
     "apply_rotary",
     "attention",

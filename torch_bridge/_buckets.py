@@ -40,6 +40,7 @@ class Padding(NamedTuple):
     lengths: dict[str, int]  # what each may be at most, which is also its default
     offsets: dict[str, int]  # the rows that each may reach
     requests: int
+    statics: dict[str, int]  # that are sizes
 
     def apply(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         tensors, device = dict(tensors), next(iter(tensors.values())).device
@@ -78,7 +79,9 @@ class Buckets:
 
     def choose(self, slots: Slots) -> Padding | None:
         """None for a call that runs as it is, which includes one whose shapes disagree."""
-        axes, sizes, named = self._pass.axes(slots), dict[str, int](), dict[str, list[str | None]]()
+        axes, named = self._pass.axes(slots), dict[str, list[str | None]]()
+        given = {axis: size for axis, size in (axes.sizes or {}).items() if _varies(axis) and size > 0}
+        sizes = dict(given)
         for slot, tensor in slots.tensors.items():
             role, names = self._pass.role(slot), axes.inputs.get(slot, "").split()
             named[slot] = [None] * tensor.ndim
@@ -88,7 +91,7 @@ class Buckets:
                     if size < 1 or sizes.setdefault(axis, size) != size:
                         return None
         shapes = {slot: (*map(_named_or_size, named[slot], x.shape), x.dtype) for slot, x in slots.tensors.items()}
-        family = frozenset(slots.statics.items()), frozenset(shapes.items()), slots.first.device
+        family = frozenset(slots.statics.items() - given.items()), frozenset(shapes.items()), slots.first.device
         padded = {axis: bucket(axis, size) for axis, size in sizes.items() if not self._is_exact((family, axis), size)}
         if not padded:
             return None
@@ -107,7 +110,8 @@ class Buckets:
             if any(growth) or (small and padded.keys() & named[slot] and not tensor.is_contiguous()):
                 new[slot] = tuple(size + more for size, more in zip(tensor.shape, growth, strict=True))
         fills = {slot: self._pass.role(slot).padding for slot in new}
-        return Padding(new, fills, lengths, offsets, sizes.get("batch", 0))
+        statics = {axis: padded[axis] for axis in given if axis in padded}
+        return Padding(new, fills, lengths, offsets, sizes.get("batch", 0), statics)
 
     def allows(self, call: Any, layout: Any) -> bool:
         """Whether one more layout of views may be compiled. A slice that slides has a new one at each call."""

@@ -27,7 +27,7 @@ class Compiled:
             if len(self._calls) >= _MOST_SIGNATURES:
                 self._calls.clear()
             self._calls[key] = self._prepare(tensors)
-        return self._calls[key](tensors)
+        return self._calls[key](tensors, None)
 
     def _prepare(self, tensors: Sequence[Tensor]) -> _program.Route:
         devices = {x.device for x in tensors if not x.is_cpu} or {

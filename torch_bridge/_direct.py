@@ -5,7 +5,7 @@ import itertools
 import operator
 import struct
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch import Tensor
 import jattn
 from torch_bridge import _dlpack, _plan, _private
 from torch_bridge._driver import driver_of
-from torch_bridge._operands import Operand
+from torch_bridge._operands import GPU_ALIGNMENT, Operand
 from torch_bridge._plan import Buffer, Plan, Step
 
 _ALIGNMENT = 512  # as torch's allocator gives it
@@ -32,6 +32,7 @@ class Direct:
     def __init__(self, plan: Plan, operands: Sequence[Operand], device: torch.device) -> None:
         self._index, self._driver, self._operands = device.index, driver_of(device.index), operands
         self._leads = [(i, operand.lead) for i, operand in enumerate(operands) if operand.lead]
+        self._sizes = [operand.base_type.size * operand.dtype.itemsize for operand in operands]
         own = {x.block: x for step in plan.steps if step.kind not in ("launch", "zero") for x in step.buffers}
         own = {block: x for block, x in (own | {x.block: x for x in plan.results}).items() if block >= plan.operands}
         shared = {x.block: x.nbytes for step in plan.steps for x in step.buffers}
@@ -46,11 +47,16 @@ class Direct:
             list(threads.map(functools.partial(_kernel, device.index), modules))
         self._actions = [self._action(step) for step in plan.steps]
 
-    def __call__(self, operands: Sequence[Tensor]) -> list[Tensor]:
-        tensors = [*operands, *map(operator.call, self._allocators)]
-        addresses = list(map(Tensor.data_ptr, tensors))
+    def __call__(self, operands: Sequence[Tensor], offered: Mapping[int, Tensor] | None = None) -> list[Tensor]:
+        tensors, addresses = [*operands], list(map(Tensor.data_ptr, operands))
         for i, lead in self._leads:
             addresses[i] -= lead
+        if offered:
+            taken = {self._results[i]: x for i, x in offered.items() if self._can_write(x, addresses)}
+            tensors += [taken[i] if i in taken else make() for i, make in enumerate(self._allocators, len(operands))]
+        else:
+            tensors += map(operator.call, self._allocators)
+        addresses += map(Tensor.data_ptr, tensors[len(operands) :])
         if self._offsets:
             shared = self._allocate_shared()
             addresses += map(shared.data_ptr().__add__, self._offsets)
@@ -59,6 +65,14 @@ class Direct:
             for action in self._actions:
                 action(stream, addresses, tensors)
         return [tensors[i] for i in self._results]
+
+    def _can_write(self, tensor: Tensor, addresses: list[int]) -> bool:
+        """Whether it lies as a result would, and apart from all that the kernels read."""
+        first = tensor.data_ptr()
+        if first % GPU_ALIGNMENT or not tensor.is_contiguous() or tensor.is_neg() or tensor.requires_grad:
+            return False
+        end = first + tensor.nbytes
+        return not any([a < end and first < a + size for a, size in zip(addresses, self._sizes)])  # noqa: B905, C419
 
     def _action(self, step: Step) -> Action:
         places = [self._place[x.block] for x in step.buffers]

@@ -59,7 +59,7 @@ class OnCpu(_Exchange):
 
     donates_all = False
 
-    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def __call__(self, tensors: Sequence[Tensor], _offered: Any) -> list[Tensor]:
         side, updates = self.side, self.updates
         results = [
             tensors[updates[i]] if i in updates else torch.empty(x.shape, dtype=self.dtypes[i], device="cpu")
@@ -94,7 +94,7 @@ class OnGpu(_Exchange):
         self._targets = [_Arrays(self.results[i], self.side) for i in self.donated]
         self._sources = [_Arrays(self.operands[i], self.side) for i in self.read]
 
-    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def __call__(self, tensors: Sequence[Tensor], _offered: Any) -> list[Tensor]:
         side, updates = self.side, self.updates
         results = [tensors[updates[i]] if i in updates else allocate() for i, allocate in enumerate(self._allocators)]
         side.follow_torch()

@@ -6,28 +6,45 @@ from typing import Any
 
 import torch
 
-from torch_bridge import _private, _roles, _shortcut
+from torch_bridge import _append_attention, _private, _roles, _shortcut
 from torch_bridge._library import Registered
 from torch_bridge._ops import OPS, Op
 from torch_bridge._roles import REQUIRED, Slots
+from torch_bridge._runner import Tensors
 
 
-def _public_function(run: Registered) -> Callable[..., Any]:
-    name, op = run.op.name, run.op
-    positional = [x.name for x in op.signature.parameters.values() if x.kind is not x.KEYWORD_ONLY]
-    required = [x.name for x in op.signature.parameters.values() if x.default is REQUIRED]
-    place = positional.index(op.updates) if op.updates in positional else len(positional)
+class Caller:
+    """Runs an op on the arguments of its JAX function. A call that needs a gradient may go `in_steps` instead."""
+
+    def __init__(self, op: Op, in_steps: Callable[[dict[str, Any], Slots], Tensors] | None = None) -> None:
+        self.op, self.run, self._in_steps, parameters = op, Registered(op), in_steps, op.signature.parameters.values()
+        self.positional = [x.name for x in parameters if x.kind is not x.KEYWORD_ONLY]
+        self._required = [x.name for x in parameters if x.default is REQUIRED]
+
+    def __call__(self, arguments: tuple[Any, ...], keywords: dict[str, Any], into: Tensors | None = None) -> Tensors:
+        """See `Registered` for `into`."""
+        in_order = not torch.compiler.is_compiling() and len(arguments) == len(self.positional)
+        key, tensors = _shortcut.scan(arguments, keywords, into is None) if in_order else (None, [])
+        if key is not None and (repeat := self.run.forward.shortcuts.get(key)) is not None:
+            return repeat(tensors, into)
+        slots = _read(self.op, self.positional, self._required, arguments, keywords)
+        given = dict(zip(self.positional, arguments, strict=False)) | keywords
+        if self._in_steps is not None and slots.need_gradient:
+            return self._in_steps(given, slots)
+        made = self.run(slots, into)
+        if key is not None and not slots.first.is_meta:
+            _shortcut.remember(self.run.forward, key, slots, tensors, given)
+        return made
+
+
+def _public_function(call: Caller) -> Callable[..., Any]:
+    name, op = call.op.name, call.op
+    updates = op.updates[0] if op.updates else None
+    place = call.positional.index(updates) if updates in call.positional else len(call.positional)
 
     def function(*arguments: Any, **keywords: Any) -> Any:
-        in_order = not torch.compiler.is_compiling() and len(arguments) == len(positional)
-        key, tensors = _shortcut.scan(arguments, keywords) if in_order else (None, [])
-        if key is not None and (repeat := run.forward.shortcuts.get(key)) is not None:
-            made = repeat(tensors)
-        else:
-            made = run(slots := _read(op, positional, required, arguments, keywords))
-            if key is not None and not slots.first.is_meta:
-                _shortcut.remember(run.forward, key, slots, tensors)
-        updated = op.updates and (arguments[place] if place < len(arguments) else keywords.get(op.updates))
+        made = call(arguments, keywords)
+        updated = updates and (arguments[place] if place < len(arguments) else keywords.get(updates))
         results = [made[output] for output in op.returned(keywords)] + ([] if updated is None else [updated])
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -62,7 +79,7 @@ def _read(
             op.parameters[name].split(name, value, slots)
     if "dropout_rate" in keywords:
         _draw_key(slots)
-    if _private.autocast_is_on():
+    if _private.autocast_is_on() and not op.internal:
         _autocast(op, slots)
     return slots
 
@@ -86,5 +103,7 @@ def _autocast(op: Op, slots: Slots) -> None:
                 tensors[slot] = tensor.to(dtype)
 
 
-REGISTERED = {name: Registered(op) for name, op in OPS.items()}
-FUNCTIONS = {name: _public_function(registered) for name, registered in REGISTERED.items()}
+_IN_STEPS = {"append_attention": lambda given, slots: _append_attention.in_steps(FUNCTIONS, given, slots)}
+
+CALLERS = {name: Caller(op, _IN_STEPS.get(name)) for name, op in OPS.items()}
+FUNCTIONS: dict[str, Callable[..., Any]] = {name: _public_function(call) for name, call in CALLERS.items()}

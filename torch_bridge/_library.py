@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_bridge import _autograd, _private, _roles
+from torch_bridge import _autograd, _destinations, _private, _roles
 from torch_bridge._ops import Op
 from torch_bridge._passes import Backward, Forward
 from torch_bridge._roles import REQUIRED, Slots, Values
@@ -68,20 +68,29 @@ class Registered:
         self._outputs: dict[Any, tuple[set[str], list[str]]] = {}  # those with gradients, and those that are kept
         self._register()
 
-    def __call__(self, slots: Slots) -> Tensors:
-        """A plain eager call skips the dispatcher, which takes longer than the launches."""
+    def __call__(self, slots: Slots, into: Tensors | None = None) -> Tensors:
+        """A plain eager call skips the dispatcher, which takes longer than the launches.
+
+        Given a dict of the tensors that outputs go `into`, even an empty one, the call records no gradient.
+        """
         op, tensors = self.op, slots.tensors
-        saves = torch.is_grad_enabled() and any([x.requires_grad for x in tensors.values()])  # noqa: C419
+        saves = into is None and slots.need_gradient
         if saves:
             slots.statics["saves"] = True
         if not _is_plain(slots):
+            if into is not None:
+                tensors = {slot: x.detach() if x.requires_grad else x for slot, x in tensors.items()}
             updated = op.updated_among(tensors)
             arguments = self._schema.pack(tensors | slots.statics | {"saves": saves})
             made = getattr(torch.ops.jattn, op.name if updated and not saves else self._functional_name)(*arguments)
             made = dict(zip([*op.outputs, *op.updated], _several(made), strict=False))
+            if into:
+                for name, tensor in into.items():
+                    _destinations.require_fit(name, tensor, made[name].shape, made[name].dtype, made[name].device)
+                made = _destinations.deliver(made, into)
             return made | {slot: tensors[slot].copy_(made[slot]) if saves else tensors[slot] for slot in updated}
         if not saves:
-            return self.forward(slots)
+            return self.forward(slots, into)
         for slot in (updated := op.updated_among(tensors)):
             _autograd.require_updatable(slot, tensors[slot])
         names: list[str] = []

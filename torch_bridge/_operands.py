@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pallas_kernels.strided import View
 
-_GPU_ALIGNMENT, _CPU_ALIGNMENT = 256, 64  # Mosaic compiles for the first, and XLA copies what lacks the second
+GPU_ALIGNMENT, _CPU_ALIGNMENT = 256, 64  # Mosaic compiles for the first, and XLA copies what lacks the second
 
 FLOATS = torch.bfloat16, torch.float16, torch.float32
 NARROW = torch.float8_e4m3fn, torch.int8, torch.uint8
@@ -62,7 +62,7 @@ def signature(tensor: Tensor) -> tuple[Any, ...]:
             tensor.dtype,
             tensor.device,
             tensor.is_neg(),
-            tensor.data_ptr() % _GPU_ALIGNMENT and _place(tensor),
+            tensor.data_ptr() % GPU_ALIGNMENT and _place(tensor),
         )
     return tensor.shape, tensor.dtype, tensor.device, tensor.is_neg(), _place(tensor)
 
@@ -72,7 +72,7 @@ def _place(tensor: Tensor) -> tuple[Any, ...]:
         tensor.stride(),
         tensor.storage_offset(),
         tensor.untyped_storage().nbytes(),
-        tensor.data_ptr() % _GPU_ALIGNMENT,
+        tensor.data_ptr() % GPU_ALIGNMENT,
     )
 
 
@@ -99,7 +99,7 @@ def enter(
     offset, size, alignment = (
         tensor.storage_offset(),
         tensor.element_size(),
-        _GPU_ALIGNMENT if tensor.is_cuda else _CPU_ALIGNMENT,
+        GPU_ALIGNMENT if tensor.is_cuda else _CPU_ALIGNMENT,
     )
 
     def aligned(start: int) -> bool:

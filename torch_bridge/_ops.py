@@ -1,6 +1,7 @@
 """One description for each op. Its torch function, schema, fake, gradient and buckets are all derived from that."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,10 +19,15 @@ class Axes(NamedTuple):
     extras: dict[str, str]  # the further ones that its backward pass needs
     counts: dict[str, str]  # for lengths and offsets, the axis that they count along
     dtypes: dict[str, torch.dtype] | None = None  # of the results, unless "out" has the usual one and the rest float32
+    sizes: dict[str, Any] | None = None  # of the axes that no input has. One that is bucketed is a static of its name
 
 
 class Op:
-    """`outputs` names everything that `axes` can return. The backward pass reads those that it `keeps`."""
+    """`outputs` names everything that `axes` can return. The backward pass reads those that it `keeps`.
+
+    A public function returns its results, and then the parameter that it `updates`. An op with an `internal` name has
+    a function that returns all those as a dict, and autocast leaves its tensors as they are.
+    """
 
     def __init__(
         self,
@@ -30,11 +36,13 @@ class Op:
         outputs: tuple[str, ...],
         *,
         keeps: tuple[str, ...] = (),
-        updates: str | None = None,
+        updates: tuple[str, ...] = (),
         roles: dict[str, Role] = ROLES,
+        internal: str | None = None,
     ) -> None:
         self.function, self.axes, self.outputs, self.keeps = function, axes, outputs, keeps
-        self.name, self.signature, self.updates = function.__name__, inspect.signature(function), updates
+        self.name, self.internal = internal or function.__name__, internal is not None
+        self.signature, self.updates = inspect.signature(function), updates
         self.parameters = {name: roles[name] for name in self.signature.parameters}
         self.optional = [name for name, x in self.signature.parameters.items() if x.default is None]
         self.roles: dict[str, Role] = {}
@@ -43,7 +51,7 @@ class Op:
         for name, role in self.parameters.items():
             for slot, (kind, default) in role.schema(name, self.signature.parameters[name].default).items():
                 self.roles[slot], self.types[slot], self.defaults[slot] = role.of_slot(slot), kind, default
-        owned = roles[updates].schema(updates, None) if updates else ()
+        owned = [slot for name in updates for slot in roles[name].schema(name, None)]
         self.updated = [slot for slot in owned if self.types[slot] == "Tensor" and isinstance(self.roles[slot], Pool)]
 
     def returned(self, keywords: Values) -> tuple[str, ...]:
@@ -69,7 +77,7 @@ class Op:
 _TREES = {"tree_mask": "batch _ _"}
 
 
-def _tokens(slots: Slots, offsets: str, lengths: str, axis: str) -> tuple[str, dict[str, str], dict[str, str]]:
+def tokens(slots: Slots, offsets: str, lengths: str, axis: str) -> tuple[str, dict[str, str], dict[str, str]]:
     """The leading axes of a padded or a packed input, and the axes and counts of what divides it."""
     if (
         axis == "queries"
@@ -82,8 +90,8 @@ def _tokens(slots: Slots, offsets: str, lengths: str, axis: str) -> tuple[str, d
     return f"batch {axis}", {lengths: "batch"}, {lengths: axis}
 
 
-def _softmax(slots: Slots, keys: dict[str, str], key_counts: dict[str, str]) -> Axes:
-    rows, indices, counts = _tokens(slots, "cu_seqlens_q", "q_lens", "queries")
+def softmax(slots: Slots, keys: dict[str, str], key_counts: dict[str, str]) -> Axes:
+    rows, indices, counts = tokens(slots, "cu_seqlens_q", "q_lens", "queries")
     inputs = {"q": f"{rows} heads _", "alibi_slopes": "batch heads", "kv_starts": "batch", "q_offset": "batch"}
     inputs |= dict.fromkeys(("bias", "mask"), "batch heads queries keys")
     inputs |= dict.fromkeys(("q_descale", "k_descale", "v_descale"), "batch _") | _TREES
@@ -94,17 +102,17 @@ def _softmax(slots: Slots, keys: dict[str, str], key_counts: dict[str, str]) -> 
     return Axes(inputs | indices | keys, results, extras, counts | key_counts)
 
 
-def _contiguous(slots: Slots) -> Axes:
-    rows, indices, counts = _tokens(slots, "cu_seqlens_k", "kv_lens", "keys")
-    return _softmax(slots, {"k": f"{rows} _ _", "v": f"{rows} _ value_dim", "k_rope": f"{rows} _"} | indices, counts)
+def contiguous(slots: Slots) -> Axes:
+    rows, indices, counts = tokens(slots, "cu_seqlens_k", "kv_lens", "keys")
+    return softmax(slots, {"k": f"{rows} _ _", "v": f"{rows} _ value_dim", "k_rope": f"{rows} _"} | indices, counts)
 
 
-_PAGES = {"cache_k": "_ _ _ _", "cache_v": "_ _ _ value_dim", "page_table": "batch entries", "kv_lens": "batch"}
+PAGES = {"cache_k": "_ _ _ _", "cache_v": "_ _ _ value_dim", "page_table": "batch entries", "kv_lens": "batch"}
 
 
 def _append(slots: Slots) -> Axes:
-    rows, indices, counts = _tokens(slots, "cu_seqlens", "q_lens", "queries")
-    return Axes(_PAGES | {"k": f"{rows} _ _", "v": f"{rows} _ _"} | indices, {}, {}, counts)
+    rows, indices, counts = tokens(slots, "cu_seqlens", "q_lens", "queries")
+    return Axes(PAGES | {"k": f"{rows} _ _", "v": f"{rows} _ _"} | indices, {}, {}, counts)
 
 
 def _rotary_append(slots: Slots) -> Axes:
@@ -115,16 +123,29 @@ def _rotary_append(slots: Slots) -> Axes:
     )
 
 
+def _append_attention(slots: Slots) -> Axes:
+    offsets = {"cu_seqlens_q": slots.tensors["cu_seqlens"]} if "cu_seqlens" in slots.tensors else {}
+    axes, qkv = softmax(Slots(slots.tensors | offsets, slots.statics), PAGES, {}), slots.tensors["qkv"]
+    rows, k, v = axes.inputs["q"].removesuffix(" heads _"), slots.tensors["cache_k"], slots.tensors["cache_v"]
+    inputs = axes.inputs | {"qkv": rows + " _" * (qkv.ndim - len(rows.split())), "positions": rows}
+    counts, sizes = {slot.removesuffix("_q"): axis for slot, axis in axes.counts.items()}, {}
+    if k.ndim == 4 and k.shape[-1]:
+        heads, per_element = k.shape[1 if slots.statics["layout"] == "HND" else 2], 1 + (k.dtype == torch.uint8)
+        width = math.prod(qkv.shape[len(rows.split()) :]) // per_element
+        sizes["heads"] = max(width - heads * (k.shape[-1] + v.shape[-1]), 0) // k.shape[-1]
+    return Axes(inputs | {"cu_seqlens": "batch"}, axes.results, {}, counts, sizes=sizes)
+
+
 def _latent(slots: Slots) -> Axes:
-    axes = _softmax(slots, _PAGES, {})
+    axes = softmax(slots, PAGES, {})
     q = axes.inputs["q"]
     return axes._replace(inputs=axes.inputs | {"q_latent": q.removesuffix("_") + "value_dim", "q_rope": q})
 
 
 def _latent_append(slots: Slots) -> Axes:
-    rows, indices, counts = _tokens(slots, "cu_seqlens", "q_lens", "queries")
+    rows, indices, counts = tokens(slots, "cu_seqlens", "q_lens", "queries")
     turned = {"q_latent": f"{rows} heads latent_dim", "q_rope": f"{rows} heads dim", "k_rope": f"{rows} dim"}
-    inputs = _PAGES | turned | {"latent": f"{rows} _", "positions": rows, "q_descale": "batch _"} | indices
+    inputs = PAGES | turned | {"latent": f"{rows} _", "positions": rows, "q_descale": "batch _"} | indices
     results = {f"{name}_out": axes for name, axes in turned.items() if name in slots.tensors}
     dtype = slots.tensors["k_rope"].dtype
     dtypes = dict.fromkeys(results, torch.float8_e4m3fn if "q_descale" in slots.tensors else dtype)
@@ -132,7 +153,7 @@ def _latent_append(slots: Slots) -> Axes:
 
 
 def _rotary(slots: Slots) -> Axes:
-    rows, indices, counts = _tokens(slots, "cu_seqlens", "q_lens", "queries")
+    rows, indices, counts = tokens(slots, "cu_seqlens", "q_lens", "queries")
     if slots.tensors["x"].ndim == 3 and "cu_seqlens" not in slots.tensors:
         rows, counts = "queries", {}
     inputs = {"x": f"{rows} heads dim", "positions": rows, "q_offset": "batch"}
@@ -141,17 +162,17 @@ def _rotary(slots: Slots) -> Axes:
 
 def _commit(slots: Slots) -> Axes:
     accepted = "batch _" if slots.tensors["accepted"].ndim == 2 else "batch"
-    axes = _linear(slots) if "k" in slots.tensors else Axes(_PAGES | {"tree_sizes": "batch"}, {}, {}, {})
+    axes = linear(slots) if "k" in slots.tensors else Axes(PAGES | {"tree_sizes": "batch"}, {}, {}, {})
     return Axes(axes.inputs | {"accepted": accepted, "slots": "batch", "snapshot_rows": "batch"}, {}, {}, axes.counts)
 
 
-def _verify(slots: Slots) -> Axes:
-    axes = _linear(slots)
+def verify(slots: Slots) -> Axes:
+    axes = linear(slots)
     return axes._replace(inputs=axes.inputs | _TREES | {"snapshot_rows": "batch"}, extras={})
 
 
-def _linear(slots: Slots) -> Axes:
-    rows, indices, counts = _tokens(slots, "cu_seqlens", "q_lens", "queries")
+def linear(slots: Slots) -> Axes:
+    rows, indices, counts = tokens(slots, "cu_seqlens", "q_lens", "queries")
     states = "batch kv_heads dim value_dim"
     inputs = {"q": f"{rows} heads dim", "k": f"{rows} kv_heads dim", "v": f"{rows} kv_heads value_dim"}
     inputs |= {"initial_state": states, "slots": "batch", "has_state": "batch"}
@@ -177,20 +198,21 @@ _ROTATED = "q_latent_out", "q_rope_out", "k_rope_out"
 OPS = {
     op.name: op
     for op in (
-        Op(jattn.attention, _contiguous, _SOFTMAX, keeps=_SOFTMAX),
-        Op(jattn.varlen_attention, _contiguous, _SOFTMAX[:2], keeps=_SOFTMAX[:2]),
-        Op(jattn.paged_attention, lambda slots: _softmax(slots, _PAGES, {}), _SOFTMAX[:2], keeps=_SOFTMAX[:2]),
-        Op(jattn.append_kv, _append, (), updates="cache"),
+        Op(jattn.attention, contiguous, _SOFTMAX, keeps=_SOFTMAX),
+        Op(jattn.varlen_attention, contiguous, _SOFTMAX[:2], keeps=_SOFTMAX[:2]),
+        Op(jattn.paged_attention, lambda slots: softmax(slots, PAGES, {}), _SOFTMAX[:2], keeps=_SOFTMAX[:2]),
+        Op(jattn.append_kv, _append, (), updates=("cache",)),
+        Op(jattn.append_attention, _append_attention, _SOFTMAX[:2], updates=("cache",)),
         Op(jattn.merge_states, _merge, ("out", "lse")),
-        Op(jattn.linear_attention, _linear, ("out", "states")),
-        Op(jattn.segmented_linear_attention, _linear, ("out", "states"), keeps=("states",), updates="pool"),
+        Op(jattn.linear_attention, linear, ("out", "states")),
+        Op(jattn.segmented_linear_attention, linear, ("out", "states"), keeps=("states",), updates=("pool",)),
         Op(jattn.apply_rotary, _rotary, ("out",)),
-        Op(jattn.rotary_append_kv, _rotary_append, ("out",), updates="cache"),
-        Op(jattn.commit_kv, _commit, (), updates="cache"),
-        Op(jattn.verify_linear_attention, _verify, ("out",), updates="snapshots"),
-        Op(jattn.commit_linear_attention, _commit, (), updates="pool"),
-        Op(jattn.commit_snapshots, _commit, (), updates="pool"),
-        Op(jattn.mla_append, _latent_append, _ROTATED, updates="cache", roles=LATENT_ROLES),
+        Op(jattn.rotary_append_kv, _rotary_append, ("out",), updates=("cache",)),
+        Op(jattn.commit_kv, _commit, (), updates=("cache",)),
+        Op(jattn.verify_linear_attention, verify, ("out",), updates=("snapshots",)),
+        Op(jattn.commit_linear_attention, _commit, (), updates=("pool",)),
+        Op(jattn.commit_snapshots, _commit, (), updates=("pool",)),
+        Op(jattn.mla_append, _latent_append, _ROTATED, updates=("cache",), roles=LATENT_ROLES),
         Op(jattn.mla_attention, _latent, _SOFTMAX[:2], keeps=_SOFTMAX[:2], roles=LATENT_ROLES),
     )
 }

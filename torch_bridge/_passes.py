@@ -34,7 +34,8 @@ class Forward:
 
     def types(self, slots: Slots) -> Types:
         """Sizes may be symbolic."""
-        axes, sizes = self.op.axes(slots), dict[str, Any]()
+        axes = self.op.axes(slots)
+        sizes = dict(axes.sizes or {})
         for slot, tensor in slots.tensors.items():
             names = axes.inputs.get(slot, "").split()
             if len(names) == tensor.ndim and isinstance(role := self.role(slot), _roles.Activation | _roles.Indices):
@@ -82,10 +83,13 @@ class Forward:
 
     def results(self, arrays: Arrays, slots: Slots) -> Arrays:
         made, names = self.op.on_arrays(arrays | slots.statics), list(self.op.axes(slots).results)
-        made, updated = list(made) if isinstance(made, tuple) else [made], self.op.updated_among(arrays)
+        updated = self.op.updated_among(arrays)
+        if self.op.internal:
+            return {name: made[name] for name in (*names, *updated)}
+        made = list(made) if isinstance(made, tuple) else [made]
         if not updated:
             return dict(zip(names, made, strict=True))
-        new = _roles.cache_slots(made.pop()) if self.op.updates == "cache" else {updated[0]: made.pop()}
+        new = _roles.cache_slots(made.pop()) if "cache" in self.op.updates else {updated[0]: made.pop()}
         return dict(zip(names, made, strict=True)) | {slot: new[slot] for slot in updated}
 
 

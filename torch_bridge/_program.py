@@ -11,8 +11,11 @@ from jattn import _rewrite
 from torch_bridge import _direct, _dlpack, _exchange, _plan, _plan_store
 from torch_bridge._operands import Entry, Operand
 
-type Route = Callable[[Sequence[Tensor]], list[Tensor]]
-"""From the operands to the results. An updated operand comes back as itself, or else as its new value."""
+type Route = Callable[[Sequence[Tensor], Mapping[int, Tensor] | None], list[Tensor]]
+"""From the operands to the results. An updated operand comes back as itself, or else as its new value.
+
+It may write a result to the tensor that it is offered for it, and then returns that.
+"""
 
 
 def compile_route(
@@ -51,11 +54,11 @@ def entering(route: Route, entries: Sequence[Entry], updates: Mapping[int, int])
     """The route, for the tensors of one signature: it makes their copies, and counts their updates."""
     copies = [(i, entry.copy) for i, entry in enumerate(entries) if entry.copy]
 
-    def run(tensors: Sequence[Tensor]) -> list[Tensor]:
+    def run(tensors: Sequence[Tensor], offered: Mapping[int, Tensor] | None) -> list[Tensor]:
         entered = list(tensors)
         for i, copy in copies:
             entered[i] = copy(entered[i])
-        results = route(entered)
+        results = route(entered, offered)
         for i, j in updates.items():
             if results[i] is not tensors[j]:
                 tensors[j].detach().copy_(results[i])

@@ -41,6 +41,10 @@ class Slots(NamedTuple):
     def first(self) -> Tensor:
         return next(iter(self.tensors.values()))
 
+    @property
+    def need_gradient(self) -> bool:
+        return torch.is_grad_enabled() and any([x.requires_grad for x in self.tensors.values()])  # noqa: C419
+
 
 class Role:
     """By default one tensor, which may also be given as a number, a list or a NumPy array."""
@@ -98,6 +102,13 @@ class Heads(Activation):
 
     def accepts(self, view: View) -> bool:
         return view.has_whole_rows and view.shape[-1] % 8 == 0
+
+
+class Fused(Heads):
+    """The op takes its own views of it."""
+
+    def accepts(self, view: View) -> bool:
+        return False
 
 
 class Compact(Activation):
@@ -221,25 +232,25 @@ class Flags(Role):
 
 
 class Window(Indices):
-    _SIDES = "window_left", "window_right"
+    SIDES = "window_left", "window_right"
 
     def schema(self, name: str, default: Any) -> Declarations:
-        return dict.fromkeys(self._SIDES, ("Tensor", None))
+        return dict.fromkeys(self.SIDES, ("Tensor", None))
 
     def split(self, name: str, value: Any, slots: Slots) -> None:
         if not (len(value) == 2 if isinstance(value, (tuple, list)) else getattr(value, "shape", None) == (2,)):
             raise ValueError(f"window must be a pair (left, right), got {value!r}")
-        for i, side in enumerate(self._SIDES):
+        for i, side in enumerate(self.SIDES):
             if isinstance(value[i], (int, np.integer)) and value[i] < 0:
                 raise ValueError(f"window[{i}] must be >= 0, or None for no bound, got {value[i]}")
             if value[i] is not None:
                 super().split(side, value[i], slots)
 
     def join(self, name: str, values: Values) -> Any:
-        return tuple(map(values.get, self._SIDES))
+        return tuple(map(values.get, self.SIDES))
 
     def check(self, name: str, tensor: Tensor) -> None:
-        side = f"window[{self._SIDES.index(name)}]"
+        side = f"window[{self.SIDES.index(name)}]"
         arguments.require_not_negative(side, _to_numpy(tensor), ", or None for no bound", read_back=False)
 
 
@@ -380,6 +391,7 @@ _SCALES, _TOKEN_SCALES = Floats(), TokenScales()
 ROLES: dict[str, Role] = {
     **dict.fromkeys(("q", "k", "v", "q_latent", "q_rope", "latent", "k_rope"), Heads()),
     **dict.fromkeys(("x", "initial_state"), Activation()),
+    "qkv": Fused(),
     "outs": Parts(),
     "lses": Parts(rows=False),
     "cache": Cache(),
@@ -414,12 +426,16 @@ def listed(name: str, values: Values) -> list[Any]:
     return [values[f"{name}[{i}]"] for i in range(count)]
 
 
-def _from_host(name: str, value: Any, slots: Slots) -> Tensor:
+def filled(number: Any, device: torch.device) -> Tensor:
     """A number is filled in on the device, which a CUDA graph can capture."""
-    if isinstance(value, float):
-        return torch.full((), value, dtype=torch.float32, device=slots.first.device)
-    if isinstance(value, (int, np.integer)) and not isinstance(value, bool):
-        return torch.full((), max(_INT32.min, min(value, _INT32.max)), dtype=torch.int32, device=slots.first.device)
+    if isinstance(number, float):
+        return torch.full((), number, dtype=torch.float32, device=device)
+    return torch.full((), max(_INT32.min, min(number, _INT32.max)), dtype=torch.int32, device=device)
+
+
+def _from_host(name: str, value: Any, slots: Slots) -> Tensor:
+    if isinstance(value, (float, int, np.integer)) and not isinstance(value, bool):
+        return filled(value, slots.first.device)
     if isinstance(value, (np.ndarray, np.generic)):
         return torch.from_numpy(np.array(value))
     if not isinstance(value, (list, tuple, range, bool)):

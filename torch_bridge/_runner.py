@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from jattn import _checking
-from torch_bridge import _buckets, _operands, _program, _roles, _settings
+from torch_bridge import _buckets, _destinations, _operands, _program, _roles, _settings
 from torch_bridge._operands import Entry, signature
 from torch_bridge._passes import Backward, Pass
 from torch_bridge._roles import Slots
@@ -17,7 +17,8 @@ MOST_SIGNATURES = 2**13  # forgetting one compiles nothing again
 PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 
 type Tensors = dict[str, Tensor]
-type Prepared = Callable[[Tensors], Tensors]
+type Prepared = Callable[[Tensors, Tensors], Tensors]
+"""Takes the slots' tensors, and those that are to receive some of the outputs."""
 
 
 def modes() -> tuple[Any, ...]:
@@ -31,9 +32,9 @@ class Runner:
         self._prepared: dict[Any, Prepared] = {}
         self._routes: dict[Any, _program.Route] = {}
 
-    def __call__(self, slots: Slots) -> Tensors:
+    def __call__(self, slots: Slots, into: Tensors | None = None) -> Tensors:
         """Returns the pass's outputs, and the tensors that it has updated."""
-        return self.prepared(slots)(slots.tensors)
+        return self.prepared(slots)(slots.tensors, into or {})
 
     def prepared(self, slots: Slots, padded: bool = False) -> Prepared:
         tensors, statics = slots
@@ -51,20 +52,25 @@ class Runner:
         run = self._prepare_exactly(slots, buckets) if padding is None else self._prepare_padded(slots, padding)
         roles = {slot: self.pass_.role(slot) for slot, x in slots.tensors.items() if x.is_cpu and not padded}
         checks = {slot: role.check for slot, role in roles.items() if type(role).check is not _roles.Role.check}
+        types, device = self.pass_.types(slots), slots.first.device
 
-        def checked(tensors: Tensors) -> Tensors:
+        def checked(tensors: Tensors, into: Tensors) -> Tensors:
             for slot, check in checks.items():
                 check(slot, tensors[slot])
-            return run(tensors)
+            if not into:
+                return run(tensors, into)
+            for name, tensor in into.items():
+                _destinations.require_fit(name, tensor, *types[name], device)
+            return _destinations.deliver(run(tensors, into), into)
 
-        return checked if checks else run
+        return checked
 
     def _prepare_padded(self, slots: Slots, padding: _buckets.Padding) -> Prepared:
-        statics, types = dict(slots.statics), self.pass_.types(slots)
+        statics, types = slots.statics | padding.statics, self.pass_.types(slots)
 
-        def run(tensors: Tensors) -> Tensors:
+        def run(tensors: Tensors, _into: Tensors) -> Tensors:
             tensors = padding.apply(tensors)
-            made = self.prepared(Slots(tensors, statics), padded=True)(tensors)
+            made = self.prepared(Slots(tensors, statics), padded=True)(tensors, {})
             return made | {name: _buckets.cut(made[name], shape) for name, (shape, _) in types.items()}
 
         return run
@@ -96,14 +102,15 @@ class Runner:
             self._routes[key] = _program.compile_route(program, operands, updates, device, direct=direct, op=op)
         run = _program.entering(self._routes[key], entries, updates)
 
-        def prepared(tensors: Tensors) -> Tensors:
+        def prepared(tensors: Tensors, into: Tensors) -> Tensors:
             if (
                 len(updated) > 1
                 and len(places := {tensors[x].data_ptr() for x in updated}) < len(updated)
                 and 0 not in places
             ):
                 raise ValueError(f"{' and '.join(updated)} are updated in place, and must not be the same memory")
-            return dict(zip(outputs, run(list(map(tensors.__getitem__, names)))))  # noqa: B905
+            offered = {outputs.index(name): x for name, x in into.items()} if into else None
+            return dict(zip(outputs, run(list(map(tensors.__getitem__, names)), offered)))  # noqa: B905
 
         return prepared
 

@@ -8,7 +8,8 @@ from jattn._xla._drafts import replay, verify
 from jattn._xla._latent_append import latent_append, latent_extract
 from jattn._xla._linear import decay_gradient, linear, live_lengths, move_states, scan
 from jattn._xla._merge import merge, merge_gradients
-from jattn._xla._rows import convert, rotate
+from jattn._xla._rows import convert, fit_descales, rotate
+from jattn._xla._tabulate import tabulate
 from pallas_kernels.primitive import Target
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "decay_gradient",
     "device_obstacle",
     "extract",
+    "fit_descales",
     "input_obstacle",
     "latent_append",
     "latent_extract",
@@ -31,6 +33,7 @@ __all__ = [
     "replay",
     "rotate",
     "scan",
+    "tabulate",
     "verify",
 ]
 

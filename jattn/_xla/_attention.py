@@ -18,7 +18,7 @@ from pallas_kernels.segments import with_trusted_offsets
 
 
 def attention(target: Target, problem: Attention) -> Results:
-    problem, dtype = _prepared(with_trusted_offsets(dense_but_pages(problem.joined()))), problem.out_dtype
+    problem, dtype = prepared(with_trusted_offsets(dense_but_pages(problem.joined()))), problem.out_dtype
     types = replace(problem, out_dtype=dtype if problem.epilogue is None else jnp.float32).result_types()
     blocking = Blocking.choose(target, problem)
 
@@ -33,7 +33,7 @@ def attention(target: Target, problem: Attention) -> Results:
     return results._replace(out=finished(results.out, dtype, problem.epilogue))
 
 
-def _prepared(problem: Attention) -> Attention:
+def prepared(problem: Attention) -> Attention:
     if problem.q.dtype == FP8:
         q, k, v = (x.astype(jnp.bfloat16) for x in (problem.q, problem.keys.k, problem.keys.v))
         problem = replace(problem, q=q, keys=replace(problem.keys, k=k, v=v))
@@ -44,7 +44,7 @@ def _prepared(problem: Attention) -> Attention:
 
 def _attend(tile: QueryTile) -> tuple[Array, Results]:
     """Returns the rows that one tile fills, and their results."""
-    problem, scores, q = tile.problem, tile.problem.scores, tile.take(tile.problem.q)
+    problem, scores, q = tile.problem, tile.problem.scores, tile.q
 
     def absorb(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         (out, old_peak, total), keys = carry, tile.keys(step, q)

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jattn._indexing import add, dense_but_pages, put
 from jattn._xla._blocks import careful_product, product
 from jattn._xla._query_tile import Blocking, KeyTile, QueryTile, with_heads
-from pallas_kernels.backward import PAIR_SUMS, ROW_SUMS, Backward, Gradients, RowTerms, Softmax
+from pallas_kernels.backward import OF_TERMS, PAIR_SUMS, Backward, Gradients, RowTerms, Softmax
 from pallas_kernels.keys import LatentKeys
 from pallas_kernels.primitive import Target
 from pallas_kernels.segments import with_trusted_offsets
@@ -33,9 +33,11 @@ def attention_gradients(target: Target, backward: Backward) -> Gradients:
             shares = for_tiles(lambda tile: _shares(backward, tile, step))
             return gradients | {name: add(gradients[name], *share) for name, share in shares.items()}
 
-        if (sinks := problem.scores.sinks) is not None and "sinks" in gradients:
-            shares = for_tiles(lambda tile: tile.flatten(_terms(backward, tile).sink_gradient(sinks[tile.head])))
-            gradients = gradients | {"sinks": put(gradients["sinks"], for_tiles(lambda tile: tile.rows), shares)}
+        def of_terms(tile: QueryTile) -> Shares:
+            terms, names = _terms(backward, tile), backward.wanted & OF_TERMS
+            return {x: (tile.rows, tile.flatten(terms.share(x, problem.scores.sinks, tile.head))) for x in names}
+
+        gradients = gradients | {name: put(gradients[name], *share) for name, share in for_tiles(of_terms).items()}
         return lax.fori_loop(0, for_tiles(lambda tile: tile.steps).max(), absorb, gradients)
 
     gradients = lax.fori_loop(0, blocking.rounds, advance, {name: jnp.zeros(x.shape) for name, x in types.items()})
@@ -76,7 +78,7 @@ def _shares(backward: Backward, tile: QueryTile, step: Array) -> Shares:
             return by_key, scores.restore(product("thgk,thgd->khd", softmax.dropped().astype(dtype), d_out))
         return _bias_share(scores.bias, keys, jnp.where(softmax.weights == 0, 0.0, d_logits))
 
-    return {name: share(name) for name in backward.wanted - (ROW_SUMS - PAIR_SUMS)}
+    return {name: share(name) for name in backward.wanted - OF_TERMS}
 
 
 def _bias_share(bias: Any, keys: KeyTile, d_logits: Array) -> tuple[Any, Array]:

@@ -72,6 +72,10 @@ class QueryTile:
         return jnp.where(self.live, self.request.start + self.token, -1)
 
     @property
+    def q(self) -> Array:
+        return self.take(self.problem.q, jnp.where(self.live, self.request.source + self.token, -1))
+
+    @property
     def head(self) -> Array:
         return jnp.arange(self.problem.heads).reshape(-1, self.problem.group)
 
@@ -110,6 +114,8 @@ class QueryTile:
         keys = self.problem.keys
         if isinstance(keys, LatentKeys):
             return take(keys.k, with_heads(index, 1))[..., : keys.dims[name == "v"]].astype(self.problem.q.dtype)
+        if name == "v" and (shift := keys.value_shift(self.request.index)) is not None:
+            index = jnp.where(index[0] < 0, -1, index[0] + shift), *index[1:]
         if not keys.is_quantised:
             return take(getattr(keys, name), index)
         coding, index = getattr(keys, f"{name}_coding"), with_heads(index, keys.heads)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jattn._indexing import take
-from pallas_kernels.convert import Conversion
+from pallas_kernels.convert import Conversion, descale_for
 from pallas_kernels.primitive import Target
 from pallas_kernels.quantised import rounded
 from pallas_kernels.rotary import Rotation
@@ -19,6 +19,14 @@ def convert(_: Target, conversion: Conversion) -> Array:
     conversion = with_trusted_offsets(dense(conversion))
     factor = conversion.factor(*jnp.ix_(*map(jnp.arange, conversion.x.shape[:2])))
     return rounded(conversion.apply(conversion.x, jnp.asarray(factor)[..., None]), conversion.dtype)
+
+
+def fit_descales(_: Target, x: Array, tokens: Segments) -> Array:
+    tokens, row = with_trusted_offsets(dense(tokens)), jnp.arange(tokens.rows)
+    token = row - tokens.start(request := tokens.owner(row))
+    peaks = jnp.abs(dense(x).astype(jnp.float32)).max(axis=-1)
+    peaks = jnp.where(((token >= 0) & (token < tokens.length(request)))[:, None], peaks, 0.0)
+    return descale_for(jnp.zeros((tokens.count, x.shape[1]), jnp.float32).at[request].max(peaks))
 
 
 def rotate(_: Target, rotation: Rotation, x: Array, tokens: Segments) -> Array:

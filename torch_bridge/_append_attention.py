@@ -1,0 +1,46 @@
+"""`append_attention` with a gradient. Its backward pass reads the new cache, which one fused op could not keep."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jattn._append_attention import split
+from torch_bridge._ops import OPS
+from torch_bridge._passes import Forward
+from torch_bridge._roles import Slots
+from torch_bridge._runner import MOST_SIGNATURES
+
+_OF_ROTATION = "cos", "sin", "positions", "interleaved"
+_valid: set[Any] = set()
+
+
+def in_steps(functions: dict[str, Callable[..., Any]], given: dict[str, Any], slots: Slots) -> dict[str, Tensor]:
+    cache, offsets, qkv = given.pop("cache"), given.pop("cu_seqlens", None), slots.tensors["qkv"]
+    rotation = {name: given.pop(name) for name in _OF_ROTATION if name in given}
+    pages, tokens = (given.pop("page_table"), given.pop("kv_lens")), {"q_lens": given.get("q_lens")}
+    del given["qkv"]
+    if not torch.compiler.is_compiling():
+        _validate(slots)
+    per_element = 1 + (cache.k.dtype == torch.uint8)
+    dims = cache.k.shape[-1] * per_element, cache.v.shape[-1] * per_element
+    q, k, v = split(qkv.flatten(2 if offsets is None else 1), cache.num_kv_heads, dims)
+    if rotation.get("cos") is None:
+        functions["append_kv"](cache, k, v, *pages, cu_seqlens=offsets, **tokens)
+    else:
+        tokens["tree_mask"] = given.get("tree_mask") if rotation.get("positions") is None else None
+        tables = rotation.pop("cos"), rotation.pop("sin")
+        q, _ = functions["rotary_append_kv"](cache, q, k, v, *tables, *pages, cu_seqlens=offsets, **tokens, **rotation)
+    made = functions["paged_attention"](q, cache, *pages, cu_seqlens_q=offsets, **given)
+    return {"out": made[0], "lse": made[1]} if given.get("return_lse") else {"out": made}
+
+
+def _validate(slots: Slots) -> None:
+    """An error must come before the cache changes."""
+    key = *slots.statics.items(), *((slot, x.shape, x.dtype) for slot, x in slots.tensors.items())
+    if key not in _valid:
+        Forward(OPS["append_attention"]).validate(slots)
+        if len(_valid) >= MOST_SIGNATURES:
+            _valid.clear()
+        _valid.add(key)

@@ -1,0 +1,69 @@
+"""What the drop-ins share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from jax import Array
+from torch import Tensor
+
+from pallas_kernels.strided import View
+from pallas_kernels.tabulate import Table
+from torch_bridge import _operands, _roles
+from torch_bridge._functions import Caller
+from torch_bridge._ops import Axes, Op
+from torch_bridge._roles import ROLES, Role, Slots
+
+
+class Pages(_roles.Pool):
+    """K or V of a cache, as a tensor of its own."""
+
+    types = _roles.Heads.types
+
+
+class Reshaped:
+    """For a role whose axes of size 1 the program drops, which it could not do to a view."""
+
+    def accepts(self, view: View) -> bool:
+        return False
+
+
+class Lengths(Reshaped, _roles.Indices):
+    pass
+
+
+_ROLES = ROLES | {"cache_k": Pages(), "cache_v": Pages(), "q_lens": Lengths(), "kv_lens": Lengths()}
+
+
+def program(
+    name: str,
+    function: Callable[..., dict[str, Any]],
+    axes: Callable[[Slots], Axes],
+    outputs: tuple[str, ...],
+    roles: dict[str, Role],
+    **more: tuple[str, ...],
+) -> Caller:
+    return Caller(Op(function, axes, outputs, roles=_ROLES | roles, internal=name, **more))
+
+
+def result_type(name: str, buffer: Tensor) -> torch.dtype:
+    _operands.require_dtype(name, buffer, _roles.Heads.types)
+    return buffer.dtype
+
+
+def require_axes(name: str, tensor: Any, *axes: str) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+    if tensor.ndim != len(axes):
+        raise ValueError(f"{name} must have shape [{', '.join(axes)}], got {list(tensor.shape)}")
+
+
+def vector(name: str, array: Any) -> Any:
+    """Drops the axes of size 1 after the first."""
+    if array is not None and array.ndim and array.size != len(array):
+        raise ValueError(f"{name} must have one entry for each index of its first axis, got {list(array.shape)}")
+    return None if array is None else array.reshape(array.shape[:1])
+
+
+def differences(offsets: Array) -> Table:
+    return Table((len(offsets) - 1,), lambda offsets, i: offsets[i + 1] - offsets[i], (offsets,))

@@ -1,0 +1,100 @@
+"""The program behind `bwd` and `varlen_bwd`. It takes the caller's output and LSE, which may be those of more keys."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import torch
+from jax import Array
+
+from jattn import _arguments as arguments
+from jattn import _attention_passes, _fp8
+from jattn._options import Options
+from pallas_kernels.quantised import FP8
+from torch_bridge import _ops, _roles
+from torch_bridge._ops import Axes
+from torch_bridge._roles import Role, Slots
+from torch_bridge.compat._common import program
+from torch_bridge.compat.flash_attn import _lse
+from torch_bridge.compat.flash_attn._forward import contiguous, lse_axes
+
+GRADIENTS = "dq", "dk", "dv"
+
+
+def _backward(
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array,
+    softmax_lse: Array,
+    dout: Array,
+    *,
+    cu_seqlens_q: Array | None = None,
+    cu_seqlens_k: Array | None = None,
+    q_lens: Array | None = None,
+    kv_lens: Array | None = None,
+    causal: bool = False,
+    scale: Any = None,
+    window: Any = None,
+    softcap: Any = None,
+    alibi_slopes: Array | None = None,
+    dropout_rate: Any = 0.0,
+    dropout_key: Array | None = None,
+    deterministic: bool = False,
+    q_descale: Array | None = None,
+    k_descale: Array | None = None,
+    v_descale: Array | None = None,
+    descale_o: Array | None = None,
+    descale_do: Array | None = None,
+    dq_dtype: Any = None,
+    dk_dtype: Any = None,
+    dv_dtype: Any = None,
+) -> dict[str, Array]:
+    problem: Any = contiguous(Options.among(locals()), q, k, v, cu_seqlens_q, cu_seqlens_k)
+    dtype, queries, keys = problem.out_dtype, problem.queries, problem.keys.segments
+    if (descales := problem.descales) is not None:
+        k, v = _fp8.rescaled(k, descales.k, keys, dtype), _fp8.rescaled(v, descales.v, keys, dtype)
+        q = _fp8.rescaled(q, descales.q, queries, dtype)
+        problem = replace(problem, q=q, keys=replace(problem.keys, k=k, v=v), descales=None)
+
+    def widened(name: str, x: Array, descale_name: str, descale: Array | None, dtype: Any) -> Array:
+        arguments.require_shape(name, x, (*q.shape[:-1], v.shape[-1]))
+        return _fp8.rescaled(x, arguments.descale(descale_name, descale, queries.count, q.shape[-2]), queries, dtype)
+
+    out = widened("out", out, "descale_o", descale_o, jnp.float32 if out.dtype == FP8 else out.dtype)
+    dout = widened("dout", dout, "descale_do", descale_do, dtype)
+    if softmax_lse.dtype != jnp.float32:
+        raise TypeError(f"softmax_lse must be float32, got {softmax_lse.dtype}")
+    arguments.require_shape("softmax_lse", softmax_lse, (*q.shape[:-3], q.shape[-2], q.shape[-3]))
+    gradients = _attention_passes.gradients_from(problem, out, _lse.from_flash(softmax_lse), dout, deterministic)
+    made = {"delta": _lse.heads_first(gradients["delta"])}
+    for name, wanted, tokens in zip(GRADIENTS, (dq_dtype, dk_dtype, dv_dtype), (queries, keys, keys), strict=True):
+        if wanted == FP8:
+            made[name], made[f"descale_{name}"] = _fp8.fitted(gradients[name[1]], tokens)
+        else:
+            made[name] = _fp8.rescaled(gradients[name[1]], None, tokens, dtype if wanted is None else wanted)
+    return made
+
+
+def _axes(slots: Slots) -> Axes:
+    axes, q = _ops.contiguous(slots), slots.tensors["q"]
+    inputs = axes.inputs | {"softmax_lse": lse_axes(axes), "descale_o": "batch _", "descale_do": "batch _"}
+    inputs |= dict.fromkeys(("out", "dout"), axes.results["out"])
+    inputs["q"], inputs["k"] = inputs["q"].replace("_", "dim"), inputs["k"].replace("_ _", "kv_heads dim")
+    inputs["v"] = inputs["v"].replace("_ value_dim", "kv_heads value_dim")
+    results, usual = {"delta": inputs["softmax_lse"]}, torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
+    dtypes = {name: slots.statics.get(f"{name}_dtype") or usual for name in GRADIENTS}
+    for name in GRADIENTS:
+        results[name] = inputs[name[1]]
+        if dtypes[name] == torch.float8_e4m3fn:
+            results[f"descale_{name}"] = "batch heads" if name == "dq" else "batch kv_heads"
+    return Axes(inputs, results, {}, axes.counts, dtypes)
+
+
+_ROLES: dict[str, Role] = {"out": _roles.Heads(), "dout": _roles.Heads(), "softmax_lse": _roles.Compact()}
+_ROLES |= {"descale_o": _roles.Floats(), "descale_do": _roles.Floats()}
+_ROLES |= {f"{name}_dtype": _roles.OutputType() for name in GRADIENTS}
+
+BACKWARD = program(
+    "flash_backward", _backward, _axes, ("delta", *GRADIENTS, *(f"descale_{x}" for x in GRADIENTS)), _ROLES
+)

@@ -1,0 +1,133 @@
+"""The program behind flash_attn's forward functions, dense, packed and paged."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import torch
+from jax import Array
+
+import jattn
+from jattn import _arguments as arguments
+from jattn import _attention_passes, _fp8, _tables
+from jattn._options import Options
+from pallas_kernels.problem import Attention
+from pallas_kernels.quantised import FP8
+from torch_bridge import _ops, _roles
+from torch_bridge._ops import Axes
+from torch_bridge._roles import Role, Slots
+from torch_bridge.compat._common import differences, program
+from torch_bridge.compat.flash_attn import _lse
+
+
+def _forward(
+    q: Array,
+    *,
+    k: Array | None = None,
+    v: Array | None = None,
+    cache_k: Array | None = None,
+    cache_v: Array | None = None,
+    page_table: Array | None = None,
+    cu_seqlens_q: Array | None = None,
+    cu_seqlens_k: Any = None,
+    q_lens: Array | None = None,
+    kv_lens: Array | None = None,
+    kv_starts: Array | None = None,
+    causal: bool = False,
+    scale: Any = None,
+    window: Any = None,
+    softcap: Any = None,
+    alibi_slopes: Array | None = None,
+    dropout_rate: Any = 0.0,
+    dropout_key: Array | None = None,
+    deterministic: bool = False,
+    q_descale: Array | None = None,
+    k_descale: Array | None = None,
+    v_descale: Array | None = None,
+    num_splits: int = 0,
+    return_lse: bool = False,
+    zero_tensors: bool = False,
+    out_dtype: Any = None,
+    height: int = 0,
+    width: int = 0,
+) -> dict[str, Array]:
+    """`height` and `width` are those of S_dmask."""
+    options, usual = Options.among(locals()), jnp.bfloat16 if q.dtype == FP8 else q.dtype
+    dtype, descale = usual if out_dtype is None else out_dtype, None
+    options = replace(options, out_dtype=jnp.float32 if dtype == FP8 else dtype)
+    if page_table is None:
+        problem = contiguous(options, q, k, v, cu_seqlens_q, cu_seqlens_k)
+    else:
+        cache = jattn.PagedKVCache(cache_k, cache_v)
+        if kv_lens is None:
+            (kv_lens,) = _tables.computed(differences(arguments.integers("cu_seqlens_k", cu_seqlens_k, ("batch + 1",))))
+        options = replace(options, split_size=split_size(num_splits, cache, page_table))
+        problem, descale = _paged(options, q, cache, page_table, kv_lens, cu_seqlens_q)
+    made = {"S_dmask": _attention_passes.weights_of(problem, height, width, usual)}
+    results = options.run(problem)
+    out = results[0] if return_lse else results
+    if return_lse:
+        made["softmax_lse"] = _lse.to_flash(results[1], problem.queries if zero_tensors else None)
+    if descale is not None:
+        out = _fp8.rescaled(out, descale, problem.queries, options.out_dtype)
+    if dtype == FP8:
+        out, made["descale_o"] = _fp8.fitted(out, problem.queries)
+    return made | {"out": out}
+
+
+def contiguous(options: Options, q: Any, k: Any, v: Any, offsets_q: Any, offsets_k: Any) -> Attention:
+    return options.dense(q, k, v) if offsets_q is None else options.packed(q, k, v, offsets_q, offsets_k)
+
+
+def split_size(num_splits: int, cache: jattn.PagedKVCache, table: Array) -> int | None:
+    return None if num_splits < 1 else max(1, -(-table.shape[-1] * cache.page_size // num_splits))
+
+
+def _paged(
+    options: Options, q: Array, cache: jattn.PagedKVCache, table: Array, kv_lens: Any, offsets: Any
+) -> tuple[Attention, Array | None]:
+    """A cache has no scales by request. So q takes K's descale, and V's is returned, for the output."""
+    given = {"descale_q": options.q_descale, "descale_k": options.k_descale, "descale_v": options.v_descale}
+    if cache.k.dtype != FP8 and (names := [name for name, x in given.items() if x is not None]):
+        raise ValueError(f"{names[0]} needs k and v in float8_e4m3fn, got {cache.k.dtype}")
+    dtype = jnp.bfloat16 if q.dtype == FP8 else q.dtype
+    problem = options.paged(q.astype(dtype), cache, table, kv_lens, ("cu_seqlens_q", offsets))
+    tokens, heads = problem.queries, (q.shape[-2], cache.num_kv_heads)
+    for_q, for_k, for_v = (
+        arguments.descale(name, x, tokens.count, *heads[name != "descale_q" :]) for name, x in given.items()
+    )
+    q = q if for_q is None else _fp8.rescaled(q, for_q, tokens, jnp.float32)
+    problem = replace(problem, q=_fp8.rescaled(q, for_k, tokens, dtype))
+    return problem if for_v is None else replace(problem, out_dtype=jnp.dtype(jnp.float32)), for_v
+
+
+def lse_axes(axes: Axes) -> str:
+    *batch, rows, _, _ = axes.results["out"].split()
+    return " ".join([*batch, "heads", rows])
+
+
+def _axes(slots: Slots) -> Axes:
+    paged = "page_table" in slots.tensors
+    axes = _ops.softmax(slots, _ops.PAGES | {"cu_seqlens_k": "batch"}, {}) if paged else _ops.contiguous(slots)
+    results = {"out": axes.results["out"]} | ({"softmax_lse": lse_axes(axes)} if "lse" in axes.results else {})
+    if slots.statics.get("out_dtype") == torch.float8_e4m3fn:
+        results["descale_o"] = "batch heads"
+    return axes._replace(results=results, extras={"lse": (axes.results | axes.extras)["lse"]})
+
+
+def _weight_axes(slots: Slots) -> Axes:
+    """Nothing is padded."""
+    q, offsets = slots.tensors["q"], slots.tensors.get("cu_seqlens_q")
+    sizes = {"count": q.shape[0] if offsets is None else offsets.shape[0] - 1, "heads": q.shape[-2]}
+    sizes |= {name: slots.statics.get(name, 0) for name in ("height", "width")}
+    dtype = torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
+    return Axes({}, {"S_dmask": "count heads height width"}, {}, {}, {"S_dmask": dtype}, sizes)
+
+
+_ROLES: dict[str, Role] = dict.fromkeys(("num_splits", "height", "width"), _roles.Size())
+_ROLES["zero_tensors"] = _roles.Switch()
+
+FORWARD = program(
+    "flash_forward", _forward, _axes, ("out", "softmax_lse", "descale_o", "lse"), _ROLES, keeps=("out", "lse")
+)
+WEIGHTS = program("flash_weights", _forward, _weight_axes, ("S_dmask",), _ROLES)

@@ -1,0 +1,100 @@
+"""The program behind `flash_attn_with_kvcache`. A cache without a block table has one page for each request."""
+
+from typing import Any
+
+from jax import Array
+
+import jattn
+from jattn import _arguments as arguments
+from jattn import _tables
+from pallas_kernels.integers import clamp
+from pallas_kernels.problem import MAX_ROWS
+from pallas_kernels.tabulate import Table
+from torch_bridge import _ops, _roles
+from torch_bridge._ops import Axes
+from torch_bridge._roles import Role, Slots
+from torch_bridge.compat._common import program
+from torch_bridge.compat.flash_attn import _lse
+from torch_bridge.compat.flash_attn._forward import lse_axes, split_size
+
+
+def _with_kvcache(
+    q: Array,
+    cache_k: Array,
+    cache_v: Array,
+    cache_seqlens: Array,
+    *,
+    k: Array | None = None,
+    v: Array | None = None,
+    cos: Array | None = None,
+    sin: Array | None = None,
+    interleaved: bool = False,
+    cache_batch_idx: Array | None = None,
+    page_table: Array | None = None,
+    q_lens: Array | None = None,
+    new_lens: Array | None = None,
+    kv_starts: Array | None = None,
+    causal: bool = False,
+    scale: Any = None,
+    window: Any = None,
+    softcap: Any = None,
+    alibi_slopes: Array | None = None,
+    num_splits: int = 0,
+    return_lse: bool = False,
+    out_dtype: Any = None,
+) -> dict[str, Array]:
+    """Only bucketing gives `q_lens`, and `new_lens` if k is not as long as q."""
+    cache, (count, length) = jattn.PagedKVCache(cache_k, cache_v), q.shape[:2]
+    before = arguments.integers("cache_seqlens", cache_seqlens, (), (count,))
+    if cache_batch_idx is not None:
+        page_table = arguments.integers("cache_batch_idx", cache_batch_idx, (count,)).reshape(count, 1)
+    alike = k is not None and new_lens is None and k.shape[1] == length
+    new_lens, in_order = q_lens if alike else new_lens, causal or any(side is not None for side in window)
+
+    def earlier(before: Any, request: Array) -> Array:
+        return clamp(before[request if before.shape[0] > 1 else 0], 0, MAX_ROWS)
+
+    def total(before: Any, new_lens: Any, request: Array) -> Array:
+        return earlier(before, request) + (0 if k is None else k.shape[1] if new_lens is None else new_lens[request])
+
+    all_at_first = cos is not None and not in_order and length > 1
+    table, kv_lens, positions = _tables.computed(
+        Table((count, 1), lambda request, _: request) if page_table is None else page_table,
+        before if k is None and len(before) == count else Table((count,), total, (before, new_lens)),
+        Table((count, length), lambda x, request, _: earlier(x, request), (before,)) if all_at_first else None,
+    )
+    rotary: dict[str, Any] = {"cos": cos, "sin": sin, "interleaved": interleaved}
+    if k is not None and v is not None:
+        if cos is not None and alike and not all_at_first:
+            q, cache = jattn.rotary_append_kv(
+                cache, q, k, v, page_table=table, kv_lens=kv_lens, q_lens=q_lens, **rotary
+            )
+        else:
+            if cos is not None:
+                offset = None if all_at_first else cache_seqlens
+                q = jattn.apply_rotary(q, positions=positions, q_offset=offset, q_lens=q_lens, **rotary)
+                k = jattn.apply_rotary(k, q_offset=cache_seqlens, q_lens=new_lens, **rotary)
+            cache = jattn.append_kv(cache, k, v, table, kv_lens, q_lens=new_lens)
+    options: dict[str, Any] = {"causal": causal, "scale": scale, "window": window, "softcap": softcap}
+    options |= {"alibi_slopes": alibi_slopes, "kv_starts": kv_starts, "q_lens": q_lens, "out_dtype": out_dtype}
+    options |= {"split_size": split_size(num_splits, cache, table), "return_lse": return_lse}
+    results = jattn.paged_attention(q, cache, table, kv_lens, **options)
+    made = {"out": results[0], "softmax_lse": _lse.to_flash(results[1])} if return_lse else {"out": results}
+    return made | {"cache_k": cache.k, "cache_v": cache.v}
+
+
+def _axes(slots: Slots) -> Axes:
+    tensors, indices = slots.tensors, dict.fromkeys(("cache_seqlens", "cache_batch_idx", "new_lens"), "batch")
+    axes = _ops.softmax(slots, _ops.PAGES | indices, {})
+    results = {"out": axes.results["out"]} | ({"softmax_lse": lse_axes(axes)} if "lse" in axes.results else {})
+    alike = "k" not in tensors or ("new_lens" not in tensors and tensors["k"].shape[1] == tensors["q"].shape[1])
+    new = dict.fromkeys("kv", "batch queries _ _" if alike else "batch keys _ _")
+    return Axes(axes.inputs | new, results, {}, axes.counts | ({} if alike else {"new_lens": "keys"}))
+
+
+_ROLES: dict[str, Role] = {"cache_seqlens": _roles.Indices(), "new_lens": _roles.Indices()}
+_ROLES |= {"cache_batch_idx": _roles.Indices(padding=-1), "num_splits": _roles.Size()}
+_OUTPUTS = "out", "softmax_lse"
+
+READ = program("flash_read_cache", _with_kvcache, _axes, _OUTPUTS, _ROLES)
+APPEND = program("flash_append", _with_kvcache, _axes, _OUTPUTS, _ROLES, updates=("cache_k", "cache_v"))

@@ -1,0 +1,48 @@
+"""flash_attn's LSE has heads before tokens, and +inf for a row that sees no key."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jattn import _autodiff, _tables
+from pallas_kernels.segments import Segments
+from pallas_kernels.tabulate import Table
+
+
+def to_flash(lse: Array, queries: Segments | None = None) -> Array:
+    """Given packed `queries`, the rows outside them stay -inf."""
+
+    def entry(lse: Any, queries: Segments | None, *index: Array) -> Array:
+        value = _swapped(lse, *index)
+        empty = value == -jnp.inf
+        if queries is not None:
+            empty &= (index[-1] >= queries.start(0)) & (index[-1] < queries.start(queries.count))
+        return jnp.where(empty, jnp.inf, value)
+
+    return _autodiff.differentiable(
+        (lse, queries),
+        lambda operands: _transposed(entry, *operands),
+        lambda _, d_lse, __: (None if d_lse is None else _transposed(_swapped, d_lse), None),
+        lambda operands: (_transposed(entry, *operands), None),
+    )
+
+
+def from_flash(lse: Array) -> Array:
+    def entry(lse: Any, *index: Array) -> Array:
+        return jnp.where((value := _swapped(lse, *index)) == jnp.inf, -jnp.inf, value)
+
+    return _transposed(entry, lse)
+
+
+def heads_first(by_row: Array) -> Array:
+    return _transposed(_swapped, by_row)
+
+
+def _swapped(array: Any, *index: Array) -> Array:
+    return array[*index[:-2], index[-1], index[-2]]
+
+
+def _transposed(entry: Any, array: Array, *more: Any) -> Array:
+    shape = *array.shape[:-2], array.shape[-1], array.shape[-2]
+    return _tables.computed(Table(shape, entry, (array, *more), jnp.float32))[0]

@@ -1,0 +1,200 @@
+"""The programs behind FlashInfer's entry points: one for packed queries, and one for an even batch on pages."""
+
+import functools
+import operator
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+import jattn
+from jattn import _arguments as arguments
+from jattn import _fp8, _tables
+from jattn._arguments import Spans
+from jattn._options import Options
+from pallas_kernels.quantised import FP8
+from pallas_kernels.tabulate import Table
+from torch_bridge import _ops, _roles
+from torch_bridge._ops import Axes
+from torch_bridge._roles import Role, Slots
+from torch_bridge.compat._common import Lengths, Reshaped, differences, program, vector
+from torch_bridge.compat.flashinfer import _layouts
+
+
+def _packed(
+    q: Array,
+    *,
+    k: Array | None = None,
+    v: Array | None = None,
+    cache_k: Array | None = None,
+    cache_v: Array | None = None,
+    page_table: Array | None = None,
+    q_lens: Array | None = None,
+    kv_lens: Array | None = None,
+    steps: int | None = None,
+    batch_offsets_q: Array | None = None,
+    batch_offsets_o: Array | None = None,
+    batch_offsets_k: Array | None = None,
+    batch_offsets_v: Array | None = None,
+    batch_offsets_stats: Array | None = None,
+    q_stride: int = 1,
+    o_stride: int = 1,
+    k_stride: int = 1,
+    v_stride: int = 1,
+    stats_stride: int = 1,
+    causal: bool = False,
+    scale: Any = None,
+    window: Any = None,
+    sinks: Array | None = None,
+    q_scale: Array | None = None,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+    out_dtype: Any = None,
+    return_lse: bool = False,
+    natural: bool = False,
+    rows: int | None = None,
+) -> dict[str, Array]:
+    """A decode has `steps` queries to a request. `rows` are the LSE's: each request's, or all with offsets for it."""
+    given, (q_lens, kv_lens) = dict(locals()), _lengths(q_lens, kv_lens)
+    count = len(kv_lens) if steps else len(given["batch_offsets_q"]) - 1 if q_lens is None else len(q_lens)
+
+    def first_rows(name: str, size: int) -> Any:
+        offsets = given[argument := f"batch_offsets_{name}"]
+        return None if offsets is None else _layouts.first_rows(argument, offsets, given[f"{name}_stride"], count, size)
+
+    of_q, of_out, of_k, of_v = (first_rows(name, len(q if k is None or name in "qo" else k)) for name in "qokv")
+    if of_q is None:
+        of_q = Table((count + 1,), lambda i: i * steps) if steps else _layouts.without_gaps(q_lens)
+    if kv_lens is None and of_k is None:
+        raise ValueError("actual_seq_lens_kv must be given, unless ragged keys have batch_offsets_k")
+    of_k = _layouts.without_gaps(kv_lens) if k is not None and of_k is None else of_k
+    narrow, factors = given["cache_k" if k is None else "k"].dtype == FP8, [_number(given, f"{x}_scale") for x in "qk"]
+    scale, v_scale = _number(given, "scale"), _number(given, "v_scale")
+    of_q, of_out, of_k, of_v, q_lens, product = _tables.computed(
+        of_q,
+        of_out,
+        of_k,
+        of_v,
+        Table((count,), lambda _: jnp.int32(steps)) if steps else q_lens,
+        _product(factors, 1.0 if narrow else q.shape[-1] ** -0.5 if scale is None else scale),
+    )
+    if q_lens is None and of_out is not None:
+        (q_lens,) = _tables.computed(differences(of_q))
+    queries: Any = Spans(of_q, q_lens) if of_out is None else Spans(of_out, q_lens, of_q)
+    product, dtype = None if product is None else product.reshape(()), jnp.bfloat16 if q.dtype == FP8 else q.dtype
+    options = Options(causal=causal, window=window, sinks=sinks, return_lse=return_lse, out_dtype=out_dtype)
+    options = replace(options, scale=scale if narrow or product is None else product)
+    if v_scale is not None and not narrow:
+        options = replace(options, out_dtype=jnp.float32)
+    if k is None:
+        scales = {"k_scale": product, "v_scale": v_scale} if narrow else {}
+        cache = jattn.PagedKVCache(cache_k, cache_v, layout="HND", **scales)
+        problem = options.paged(q.astype(dtype), cache, given["page_table"], kv_lens, ("batch_offsets_q", queries))
+        problem = replace(problem, q=_fp8.rescaled(q, None, problem.queries, dtype))
+    else:
+        options = replace(options, k_descale=product, v_descale=v_scale) if narrow else options
+        problem = options.packed(q, k, given["v"], queries, Spans(of_k, kv_lens, of_v))
+    results = options.run(problem)
+    out, lse = results if return_lse else (results, None)
+    if v_scale is not None and not narrow:
+        out = _fp8.rescaled(out, v_scale.reshape(1, 1), problem.queries, dtype if out_dtype is None else out_dtype)
+    if lse is None:
+        return {"out": out}
+    if batch_offsets_stats is None and rows is not None:
+        table = _layouts.padded_lse(lse, problem.queries, rows, natural)
+    else:
+        starts, step = of_q, q.shape[1]
+        if batch_offsets_stats is not None:
+            starts = arguments.integers("batch_offsets_stats", batch_offsets_stats, (count + 1,), (count,))
+            step //= stats_stride
+        table = _layouts.lse_at(starts, step, lse, problem.queries, len(q) if rows is None else rows, natural)
+    return {"out": out, "lse": _tables.computed(table)[0]}
+
+
+def _even(
+    q: Array,
+    *,
+    cache_k: Array | None = None,
+    cache_v: Array | None = None,
+    page_table: Array | None = None,
+    kv_lens: Array | None = None,
+    scale: Any = None,
+    window: Any = None,
+    sinks: Array | None = None,
+    out_dtype: Any = None,
+    return_lse: bool = False,
+) -> dict[str, Array]:
+    """q is [batch, steps, heads, dim], or without its steps."""
+    options: Any = {"scale": _number(locals(), "scale"), "window": window, "sinks": sinks, "out_dtype": out_dtype}
+    cache, steps = jattn.PagedKVCache(cache_k, cache_v, layout="HND"), q.shape[1:-2] or (1,)
+    operands = q.reshape(len(q), *steps, *q.shape[-2:]), cache, page_table, _lengths(None, kv_lens)[1]
+    results = jattn.paged_attention(*operands, return_lse=return_lse, **options)  # type: ignore[arg-type]
+    out = results[0] if return_lse else results
+    made = {"out": out.reshape(*q.shape[:-1], out.shape[-1])}
+    if return_lse:
+        lse = results[1].reshape(q.shape[:-1])
+        table = Table(lse.shape, lambda lse, *index: lse[index] * _layouts.factor(False), (lse,), jnp.float32)
+        (made["lse"],) = _tables.computed(table)
+    return made
+
+
+def _lengths(q_lens: Any, kv_lens: Any) -> list[Any]:
+    named = {"actual_seq_lens_q": q_lens, "actual_seq_lens_kv": kv_lens}
+    return [arguments.optional_integers(name, vector(name, x), ("batch",)) for name, x in named.items()]
+
+
+def _number(given: dict[str, Any], name: str) -> Any:
+    if (value := given[name]) is None or isinstance(value, float):
+        return value
+    if value.size != 1:
+        raise ValueError(f"{name} must be one number, got shape {list(value.shape)}")
+    return value.reshape(()).astype(jnp.float32)
+
+
+def _product(factors: list[Any], first: Any) -> Table | None:
+    """None if there are no factors."""
+    arrays = [x.reshape(1) for x in factors if x is not None]
+    if not arrays:
+        return None
+    constant, arrays = (first, arrays) if isinstance(first, float) else (1.0, [first.reshape(1), *arrays])
+    return Table(
+        (1,), lambda xs, i: functools.reduce(operator.mul, (x[i] for x in xs), constant), (arrays,), jnp.float32
+    )
+
+
+def _by_request(slots: Slots, *names: str) -> dict[str, str]:
+    return {name: "batch" + " _" * (slots.tensors[name].ndim - 1) for name in names if name in slots.tensors}
+
+
+def _packed_axes(slots: Slots) -> Axes:
+    inputs = _ops.PAGES | {"q": "queries heads _", "k": "keys _ _", "v": "keys _ value_dim"}
+    inputs |= _by_request(slots, "q_lens", "kv_lens", *_OFFSETS)
+    results, rows = {"out": "queries heads value_dim"}, slots.statics.get("rows")
+    if slots.statics.get("return_lse"):
+        by_request = "" if "batch_offsets_stats" in slots.tensors else "batch "
+        results["lse"] = "queries heads" if rows is None else f"{by_request}rows heads"
+    return Axes(inputs, results, {}, {}, sizes={} if rows is None else {"rows": rows})
+
+
+def _even_axes(slots: Slots) -> Axes:
+    rows = "batch heads" if slots.tensors["q"].ndim == 3 else "batch steps heads"
+    results = {"out": f"{rows} value_dim"} | ({"lse": rows} if slots.statics.get("return_lse") else {})
+    return Axes(_ops.PAGES | {"q": f"{rows} _"} | _by_request(slots, "kv_lens"), results, {}, {})
+
+
+class _Scale(Reshaped, _roles.Scalar):
+    pass
+
+
+class _Factor(Reshaped, _roles.Floats):
+    pass
+
+
+_OFFSETS = [f"batch_offsets_{name}" for name in (*"qokv", "stats")]
+_ROLES: dict[str, Role] = dict.fromkeys(_OFFSETS, Lengths(padding=-1, extra=1))
+_ROLES |= dict.fromkeys(("steps", "rows", *(f"{name}_stride" for name in (*"qokv", "stats"))), _roles.Size())
+_ROLES |= {f"{name}_scale": _Factor() for name in "qkv"} | {"scale": _Scale(), "natural": _roles.Switch()}
+
+PACKED = program("flashinfer_packed", _packed, _packed_axes, ("out", "lse"), _ROLES)
+EVEN = program("flashinfer_even", _even, _even_axes, ("out", "lse"), _ROLES)

@@ -1,0 +1,103 @@
+"""The prefill entry point."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_bridge.compat._common import require_axes
+from torch_bridge.compat.flashinfer import _conventions as conventions
+from torch_bridge.compat.flashinfer._programs import PACKED
+
+__all__ = ["cudnn_batch_prefill_with_kv_cache"]
+
+
+def cudnn_batch_prefill_with_kv_cache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    scale: float | Tensor,
+    workspace_buffer: Tensor | None,
+    *,
+    max_token_per_sequence: int,
+    max_sequence_kv: int,
+    actual_seq_lens_q: Tensor | None = None,
+    actual_seq_lens_kv: Tensor | None = None,
+    block_tables: Tensor | None = None,
+    causal: bool,
+    return_lse: bool,
+    q_scale: float | Tensor | None = None,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+    batch_offsets_q: Tensor | None = None,
+    batch_offsets_o: Tensor | None = None,
+    batch_offsets_k: Tensor | None = None,
+    batch_offsets_v: Tensor | None = None,
+    batch_offsets_stats: Tensor | None = None,
+    batch_offsets_units: str = "elements",
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    is_cuda_graph_compatible: bool = False,
+    backend: str | None = None,
+    o_data_type: torch.dtype | None = None,
+    lse_base: str = "log2",
+    window_left: int | None = None,
+    sinks: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Attends q [tokens, heads, dim] to pages [pages, heads, page_size, dim] or, with no `block_tables`, to ragged keys.
+
+    Returns (out, LSE or None). The LSE is [batch, max_token_per_sequence, heads], unless `lse` is [tokens, heads].
+    Without batch offsets, requests follow each other with no gaps.
+    """
+    if batch_offsets_units not in ("elements", "tokens"):
+        raise ValueError(f"batch_offsets_units must be 'elements' or 'tokens', got {batch_offsets_units!r}")
+    if lse_base not in ("log2", "ln"):
+        raise ValueError(f"lse_base must be 'log2' or 'ln', got {lse_base!r}")
+    if backend not in (None, "cudnn", "cubin"):
+        raise ValueError(f"backend must be None, 'cudnn' or 'cubin', got {backend!r}")
+    require_axes("q", q, "tokens", "heads", "dim")
+    in_tokens, keywords = batch_offsets_units == "tokens", conventions.keys(k_cache, v_cache, block_tables)
+    if actual_seq_lens_q is not None:
+        count = actual_seq_lens_q.shape[0]
+    elif batch_offsets_q is not None:
+        count = batch_offsets_q.shape[0] - 1
+    else:
+        raise ValueError("pass actual_seq_lens_q or batch_offsets_q, got neither")
+    keywords |= {"q_lens": actual_seq_lens_q, "kv_lens": actual_seq_lens_kv, "causal": causal, "scale": scale}
+    if o_data_type is not None or (out is None and q.dtype == torch.float8_e4m3fn):
+        keywords["out_dtype"] = o_data_type or q.dtype
+    if q_scale is not None or k_scale is not None or v_scale is not None:
+        keywords |= {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
+    offsets = batch_offsets_q, batch_offsets_o, batch_offsets_k, batch_offsets_v
+    conventions.add_offsets(keywords, q, v_cache, offsets, in_tokens)
+    into = conventions.add_options(keywords, window_left, sinks, out)
+    if lse is None and not return_lse:
+        return PACKED((q,), keywords, into)["out"], None
+    keywords["return_lse"] = True
+    if lse_base == "ln":
+        keywords["natural"] = True
+    padded = count, int(max_token_per_sequence), q.shape[1]
+    is_padded = lse is None or lse.ndim != 2
+    if batch_offsets_stats is not None:
+        keywords |= {"batch_offsets_stats": batch_offsets_stats, "stats_stride": 1 if in_tokens else padded[2]}
+    if batch_offsets_stats is not None and is_padded:
+        return _at_offsets(q, keywords, into, lse, padded, return_lse)
+    if is_padded:
+        keywords["rows"] = padded[1]
+    if lse is not None:
+        into["lse"] = lse
+    made = PACKED((q,), keywords, into)
+    return made["out"], made["lse"] if return_lse else None
+
+
+def _at_offsets(
+    q: Tensor, keywords: Any, into: Any, lse: Tensor | None, shape: tuple[int, int, int], return_lse: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The LSE has the padded shape, but the offsets place its rows."""
+    keywords["rows"] = shape[0] * shape[1]
+    if lse is not None:
+        if lse.shape != shape or not lse.is_contiguous():
+            raise ValueError(f"lse must be contiguous, and {list(shape)} or [tokens, heads], got {list(lse.shape)}")
+        into["lse"] = lse.flatten(0, 1)
+    made = PACKED((q,), keywords, into)
+    return made["out"], None if not return_lse else made["lse"].view(shape) if lse is None else lse
