@@ -20,7 +20,7 @@ INSTALL = $(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --constrain
 PYTEST := -m pytest --quiet --numprocesses auto --maxprocesses 12 --dist worksteal $(if $(THOROUGH),--thorough)
 # Offline tests that compile every kernel between them.
 EACH_KERNEL := F5b or L2 or other_gradients or training_with or views or donated_is_not or a100 or speculation or F2/fp8
-EACH_KERNEL += or M2 or latent
+EACH_KERNEL += or M2 or latent or tables
 
 # Without bytecode, every test process compiles JAX and torch anew.
 unexport PYTHONDONTWRITEBYTECODE

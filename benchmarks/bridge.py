@@ -17,29 +17,16 @@ import jax
 import torch
 
 import torch_bridge
-from benchmarks import timing
+from benchmarks import compat, timing
+from benchmarks.host import Call, host_microseconds
 from benchmarks.suite import WORKLOADS
 from benchmarks.workloads import Softmax, Training
-
-type Call = Callable[[], Any]
 
 ROUTES = {"direct": True, "DLPack": False}
 _LAYOUTS: dict[str, Callable[..., Any]] = {
     "fused": lambda *qkv: torch.cat(qkv, 2).split([x.shape[2] for x in qkv], 2),
     "transposed": lambda *qkv: [x.transpose(1, 2).contiguous().transpose(1, 2) for x in qkv],
 }
-
-
-def host_microseconds(call: Call) -> float:
-    """The median over 7 bursts of 200 calls, after one to warm up. The kernels are too short to make the host wait."""
-    bursts = []
-    for _ in range(8):
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        for _ in range(200):
-            call()
-        bursts.append((time.perf_counter() - started) / 200 * 1e6)
-    return statistics.median(bursts[1:])
 
 
 def small_calls() -> tuple[dict[str, Call], dict[str, Call]]:
@@ -171,7 +158,8 @@ torch.empty(60 * 10**9, dtype=torch.uint8, device="cuda")
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.bridge", description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=(parts := ["room", "host", "growth", "device"]), default=parts)
+    parts = ["room", "host", "drop-ins", "growth", "device"]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--output", type=Path, default=Path("benchmark-results-bridge.json"))
     options, report = parser.parse_args(), dict[str, Any]()
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
@@ -191,6 +179,8 @@ def main() -> None:
         print(f"torch can still allocate 60 GB: {report['room']}")
     if "host" in options.parts:  # before the profiler has started, which slows every launch
         show("Host time per warm call, µs", measure_host())
+    if "drop-ins" in options.parts:
+        show("Host time of the drop-ins, µs", compat.measure())
     if "growth" in options.parts:
         show("Growth of memory over 10,000 calls, KiB", measure_growth())
     if "device" in options.parts:

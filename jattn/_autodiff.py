@@ -67,19 +67,24 @@ def without_gradient[Operands, Out](what: str, operands: Operands, run: Callable
 
 def with_derivative_of[Out](plain: Callable[..., Out], fast: Callable[..., Out], operands: tuple[Any, ...]) -> Out:
     """Returns `fast(*operands)`. When that is differentiated, `plain` runs instead, which must give the same."""
+    leaves, tree = jax.tree.flatten(operands)
 
-    def derive(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Out, Out]:
-        leaves, tree = jax.tree.flatten(primals)
-        moving = {i: x for i, x in enumerate(jax.tree.leaves(tangents)) if not isinstance(x, SymbolicZero)}
+    def forward(primals: list[Any]) -> tuple[Out, Any]:
+        def of_wanted(wanted: list[Array | None]) -> Out:
+            values = [primal.value if x is None else x for primal, x in zip(primals, wanted, strict=True)]
+            return plain(*jax.tree.unflatten(tree, values))
 
-        def of_moving(chosen: dict[int, Array]) -> Out:
-            return plain(*jax.tree.unflatten(tree, [chosen.get(i, x) for i, x in enumerate(leaves)]))
+        return jax.vjp(of_wanted, [primal.value if primal.perturbed else None for primal in primals])
 
-        return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
+    def backward(pull_back: Any, cotangents: Any) -> tuple[Any]:
+        def filled(x: Any) -> Any:
+            return ad.instantiate_zeros(ad.Zero(x.aval)) if isinstance(x, SymbolicZero) else x
 
-    op = jax.custom_jvp(fast)
-    op.defjvp(derive, symbolic_zeros=True)
-    return op(*_equally_varying(operands))
+        return pull_back(jax.tree.map(filled, cotangents))
+
+    op = jax.custom_vjp(lambda leaves: fast(*jax.tree.unflatten(tree, leaves)))
+    op.defvjp(forward, backward, symbolic_zeros=True)
+    return op(list(map(_guard_p.bind, _equally_varying(leaves))))
 
 
 def refuse(what: str) -> NoReturn:

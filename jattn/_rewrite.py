@@ -14,12 +14,11 @@ from pallas_kernels.strided import Strided, View
 type Rule = Callable[[core.JaxprEqn, list[Any]], Sequence[Any] | None]
 """Returns a step's results from its operands, or None to leave it as it is."""
 
-_CALLS = {core.primitives.jit_p: "jaxpr"}
-_CALLS |= dict.fromkeys((core.primitives.custom_vjp_call_p, core.primitives.custom_jvp_call_p), "call_jaxpr")
+_CALLS = {core.primitives.jit_p: "jaxpr", core.primitives.custom_vjp_call_p: "call_jaxpr"}
 
 
 def rewrite(program: Any, arguments: Sequence[Any], rule: Rule = lambda *_: None) -> list[Any]:
-    """Goes into jitted functions, but not into loops. It leaves no custom derivative, and drops unused steps."""
+    """Goes into jitted functions, but not into loops. It leaves no `custom_vjp`, and drops steps that were unused."""
     jaxpr = program.jaxpr
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*program.consts, *arguments], strict=True))
 

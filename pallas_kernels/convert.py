@@ -78,7 +78,7 @@ def fit_descales(x: Array, tokens: Segments) -> Array:
                 peaks = jnp.maximum(peaks, jnp.abs(values.astype(F32)))
             return peaks
 
-        peak = lax.fori_loop(0, divide_up(length, tile.rows), widen, tile.full(0.0)).max(axis=0).max()
+        peak = lax.fori_loop(0, divide_up(length, tile.rows), widen, tile.full(0.0)).max(axis=1).max()
         only_first = jnp.where(tile.row_numbers() == 0, tile.row_numbers() + head, -1)
         indexed.scatter(result, (request, only_first), descale_for(tile.row_vector(peak)), tile.row_layout)
 

@@ -12,8 +12,10 @@ import jattn
 from benchmarks.latent import Absorbed
 from benchmarks.suite import WORKLOADS
 from benchmarks.workloads import with_gradients
-from jattn import _backend, _rewrite
+from jattn import _backend, _fp8, _rewrite, _tables
+from pallas_kernels.segments import Segments
 from pallas_kernels.strided import View
+from pallas_kernels.tabulate import Table
 
 from batches import THOROUGH
 from offline import array, lower, mesh
@@ -285,3 +287,24 @@ def test_training_through_a_donated_pool_does_not_copy_it(build):
 
     compiled, _ = build(train, *linear_inputs(), donate_argnums=0)
     assert compiled.memory_analysis().temp_size_in_bytes < linear_inputs()[0].size * 4 / 10
+
+
+def test_a_serving_step_copies_neither_the_cache_nor_the_fused_projection(build):
+    def step(cache, qkv, table, lengths, offsets, cos):
+        return jattn.append_attention(qkv, cache, table, lengths, cu_seqlens=offsets, cos=cos, sin=cos)
+
+    cache, _, _, *indices = serving_inputs(dim=64)
+    compiled, report = build(step, cache, array(100, 10 * 64), *indices, FLOATS(2048, 32), donate_argnums=0)
+    assert_lean(report)
+    assert_only_kernels(compiled)
+    assert compiled.memory_analysis().alias_size_in_bytes == 2 * cache.k.size * 2
+
+
+def test_tables_and_descales_are_kernels(build):
+    def function(x, offsets):
+        doubled = Table(offsets.shape, lambda offsets, i: 2 * offsets[i], (offsets,))
+        return _fp8.fitted(x, Segments(_tables.computed(doubled)[0], None, 3, len(x)))
+
+    compiled, report = build(function, array(100, 2, 72), INTS(4))
+    assert_lean(report)
+    assert_only_kernels(compiled)

@@ -61,6 +61,11 @@ SIGNATURES = {
         "split_size=None, q_descale=None, deterministic=False, return_lse=False, out_dtype=None, out_scale=None, "
         "backend=None)"
     ),
+    "append_attention": (
+        "(qkv, cache, page_table, kv_lens, *, cos=None, sin=None, positions=None, interleaved=False, causal=True, "
+        f"{LINEAR}, tree_mask=None, split_size=None, shared_prefix_len=None, scale=None, window=None, softcap=None, "
+        f"alibi_slopes=None, sinks=None, kv_starts=None, deterministic=False, return_lse=False, {OUTPUT})"
+    ),
     "checking": "()",
 }
 

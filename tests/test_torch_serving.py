@@ -101,6 +101,11 @@ def call_of(case, device):
             {"k": k, "v": v, **pages, "cache": PagedKVCache(*floats(2, 9, 64, 2, 32).to(FP8), k_scale=0.5)},
         ),
         "fused": ("rotary_append_kv", {"q": q, "k": k, "v": v, "cos": cos, "sin": sin, **pages, "tree_mask": trees}),
+        "step": (
+            "append_attention",
+            {"qkv": torch.cat([q, k, v], 2).flatten(2), **pages, "cos": cos, "sin": sin, "window": (150, None)}
+            | {"q_lens": ints([5, 1, 0], device), "return_lse": True},
+        ),
         "rotary": (
             "apply_rotary",
             {"x": q, "cos": cos, "sin": sin, "positions": ints([3, 9, 0, 1, 1], device).expand(3, 5)},
@@ -121,6 +126,7 @@ CASES = [
     "round",
     "append",
     "fused",
+    "step",
     "rotary",
     "commit",
     "verify",
@@ -171,7 +177,7 @@ def test_the_values_are_those_of_jax_and_updates_are_in_place(place, case):
         assert any(x is (got[-1] if isinstance(got, tuple) else got) for x in (*first, *arguments.values()))
 
 
-@pytest.mark.parametrize("case", on_a_gpu_but("fused", "snapshots", "restore", "mla_append/fp8"))
+@pytest.mark.parametrize("case", on_a_gpu_but("fused", "step", "snapshots", "restore", "mla_append/fp8"))
 def test_compiling_and_padding_change_nothing(place, deterministic_algorithms, case):
     name, arguments = call_of(case, place.device)
     function, arguments = getattr(torch_bridge, name), clone(arguments)
@@ -191,6 +197,7 @@ def test_compiling_and_padding_change_nothing(place, deterministic_algorithms, c
     [
         "rotary",
         "fused",
+        "step",
         "mla_append",
         "mla",
         *(pytest.param(x, marks=pytest.mark.kernels) for x in ("round", "fp8", "k_rope")),
@@ -198,7 +205,9 @@ def test_compiling_and_padding_change_nothing(place, deterministic_algorithms, c
 )
 def test_the_gradients_are_those_of_jax(place, case):
     name, arguments = call_of(case, place.device)
-    arguments |= {"cache": PagedKVCache(*normal(2, 9, 64, 2, 32, device=place.device))} if case == "fused" else {}
+    arguments |= (
+        {"cache": PagedKVCache(*normal(2, 9, 64, 2, 32, device=place.device))} if case in ("fused", "step") else {}
+    )
     with place.allowing_dlpack(case != "round"):  # for the gradients that XLA computes
         results, gradients, cotangents = with_gradients(getattr(torch_bridge, name), arguments)
     assert_close((results, gradients), in_jax(name, arguments, cotangents))

@@ -130,7 +130,7 @@ def _append_attention(slots: Slots) -> Axes:
     inputs = axes.inputs | {"qkv": rows + " _" * (qkv.ndim - len(rows.split())), "positions": rows}
     counts, sizes = {slot.removesuffix("_q"): axis for slot, axis in axes.counts.items()}, {}
     if k.ndim == 4 and k.shape[-1]:
-        heads, per_element = k.shape[1 if slots.statics["layout"] == "HND" else 2], 1 + (k.dtype == torch.uint8)
+        heads, per_element = k.shape[1 if slots.statics.get("layout") == "HND" else 2], 1 + (k.dtype == torch.uint8)
         width = math.prod(qkv.shape[len(rows.split()) :]) // per_element
         sizes["heads"] = max(width - heads * (k.shape[-1] + v.shape[-1]), 0) // k.shape[-1]
     return Axes(inputs | {"cu_seqlens": "batch"}, axes.results, {}, counts, sizes=sizes)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_bridge._operands import FLOATS, require_dtype
 from torch_bridge.compat._common import result_type
 from torch_bridge.compat.flash_attn import _conventions as conventions
 from torch_bridge.compat.flash_attn._backward import BACKWARD, GRADIENTS
@@ -188,7 +189,8 @@ def fwd_kvcache(
     keywords = conventions.scores(softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes)
     keywords["return_lse"], into = True, {}
     if out is not None:
-        keywords["out_dtype"], into["out"] = result_type("out", out), out
+        require_dtype("out", out, FLOATS)
+        keywords["out_dtype"], into["out"] = out.dtype, out
     rotary, places = (rotary_cos, rotary_sin, rotary_interleaved), (cache_batch_idx, cache_leftpad, block_table)
     made = conventions.with_kvcache(
         q, (k_cache, v_cache), (k, v), rotary, cache_seqlens, places, num_splits, keywords, into

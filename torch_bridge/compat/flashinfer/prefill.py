@@ -44,7 +44,7 @@ def cudnn_batch_prefill_with_kv_cache(
     window_left: int | None = None,
     sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Attends q [tokens, heads, dim] to pages [pages, heads, page_size, dim] or, with no `block_tables`, to ragged keys.
+    """From q [tokens, heads, dim] to pages [pages, heads, page_size, dim] or, with no `block_tables`, to ragged keys.
 
     Returns (out, LSE or None). The LSE is [batch, max_token_per_sequence, heads], unless `lse` is [tokens, heads].
     Without batch offsets, requests follow each other with no gaps.
