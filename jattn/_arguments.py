@@ -37,6 +37,7 @@ class Spans(NamedTuple):
     offsets: Any
     lengths: Any = None
     sources: Any = None
+    strides: tuple[int, int] = (1, 1)
 
 
 def one_of(name: str, dtype: DTypeLike, types: Sequence[np.dtype[Any]]) -> np.dtype[Any]:
@@ -266,14 +267,15 @@ def segments(
         raise ValueError(
             f"{array[0]} may have 2**29 tokens and 2**31 - 1 tokens times heads, got {list(array[1].shape)}"
         )
-    sources = None
+    more: dict[str, Any] = {}
     if isinstance(spans := offsets[1], Spans):
-        offsets, lengths, sources = (offsets[0], spans.offsets), (lengths[0] or "q_lens", spans.lengths), spans.sources
+        offsets, lengths = (offsets[0], spans.offsets), (lengths[0] or "q_lens", spans.lengths)
+        more = {"sources": spans.sources, "strides": spans.strides}
     edges = optional_integers(*offsets, ("batch + 1" if count is None else count + 1,))
     if edges is not None and edges.size == 0:
         raise ValueError(f"{offsets[0]} must have shape [batch + 1], got [0]")
     count = array[1].shape[0] if edges is None else edges.size - 1
-    return Segments(edges, optional_integers(*lengths, (count,)), count, rows, sources=sources)
+    return Segments(edges, optional_integers(*lengths, (count,)), count, rows, **more)
 
 
 def new_tokens(array: tuple[str, Array], offsets: tuple[str, Values | None], q_lens: Values | None) -> Segments:

@@ -230,7 +230,8 @@ def _check_scalar(name: str, value: Scalar, *, positive: bool = False) -> None:
 
 def _check_segments(segments: Segments, offsets_name: str, lengths_name: str) -> None:
     segments = jax.tree.map(jnp.asarray, segments)
-    if (offsets := segments.offsets) is not None:
+    if segments.is_packed:
+        offsets = segments.offset(...)
         _require(offsets_name, offsets, (offsets >= 0) & (offsets <= segments.rows), f"must be in [0, {segments.rows}]")
         _require(
             offsets_name, offsets, jnp.diff(offsets, prepend=offsets[:1]) >= 0, "must not be below the entry before"

@@ -10,15 +10,16 @@ from jattn._traits import Traits
 from pallas_kernels.tabulate import Table
 
 
-def computed(*values: Any) -> list[Any]:
-    """Puts its array in the place of each `Table`, with at most one kernel. Other values pass."""
+def computed(*trees: Any) -> Any:
+    """Puts its array in the place of each `Table`, with at most one kernel. Other leaves pass."""
+    values, tree = jax.tree.flatten(trees, is_leaf=lambda x: isinstance(x, Table))
     tables = {i: x for i, x in enumerate(values) if isinstance(x, Table)}
     made = {i: jnp.zeros(x.shape, x.dtype) for i, x in tables.items() if 0 in x.shape}
     if work := {i: jax.tree.map(_addressable, x) for i, x in tables.items() if i not in made}:
         types = [table.result_type() for table in work.values()]
         results = _backend.run("tabulate", (list(work.values()),), types, backend=None, traits=Traits())
         made |= dict(zip(work, results, strict=True))
-    return [made.get(i, x) for i, x in enumerate(values)]
+    return jax.tree.unflatten(tree, [made.get(i, x) for i, x in enumerate(values)])
 
 
 def _addressable(operand: Any) -> Any:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.aliases import Int, Ref
-from pallas_kernels.integers import choose, clamp, divide, search
+from pallas_kernels.integers import choose, clamp, divide, search, split
 
 
 @jax.tree_util.register_dataclass
@@ -22,6 +22,7 @@ class Segments:
     Only the requests before the first bad offset are `trusted`. The others are empty, so spans never overlap.
 
     In a forward pass of softmax attention, q may lie elsewhere than the results, and v than k: from `sources` on.
+    Offsets and sources count in `strides` to a row, and are bad unless they start one.
     """
 
     offsets: Ref | None
@@ -30,6 +31,7 @@ class Segments:
     rows: int = field(metadata={"static": True})
     trusted: Array | None = None
     sources: Ref | None = None
+    strides: tuple[int, int] = field(default=(1, 1), metadata={"static": True})
 
     @property
     def is_packed(self) -> bool:
@@ -40,17 +42,22 @@ class Segments:
         """The most rows that a request can own."""
         return self.rows if self.is_packed else self.rows // max(self.count, 1)
 
+    def offset(self, i: Any) -> Array:
+        """In rows, as the caller gave it."""
+        assert self.offsets is not None
+        return row_at(self.offsets[i], self.strides[0])
+
     def start(self, request: Int) -> Array:
         if self.offsets is None:
             return jnp.asarray(request * self.longest)
         last = self.count if self.trusted is None else self.trusted
-        offset = clamp(self.offsets[clamp(request, 0, last)], 0, self.rows)
+        offset = clamp(self.offset(clamp(request, 0, last)), 0, self.rows)
         return choose(request < 0, 0, choose(request > self.count, self.rows, offset))
 
     def source(self, request: Int) -> Array:
         if self.sources is None:
             return self.start(request)
-        source = self.sources[self.nearest(request)]
+        source = row_at(self.sources[self.nearest(request)], self.strides[1])
         return choose((source < 0) | (source > self.rows), self.rows, source)
 
     def span(self, request: Int) -> Array:
@@ -81,10 +88,17 @@ class Segments:
 
     def faults(self, numbers: Array) -> Array:
         """Keeps the numbers of offsets that decrease or leave the buffer, and gives `count + 1` for the rest."""
-        assert self.offsets is not None
-        offset, before = (self.offsets[clamp(i, 0, self.count)] for i in (numbers, numbers - 1))
+        offset, before = (self.offset(clamp(i, 0, self.count)) for i in (numbers, numbers - 1))
         bad = (offset < jnp.maximum(before, 0)) | (offset > self.rows)
         return jnp.where(bad & (numbers <= self.count), numbers, self.count + 1)
+
+
+def row_at(offset: Array, stride: int) -> Array:
+    """It is negative unless the offset starts a row."""
+    if stride == 1:
+        return offset
+    row, rest = split(jnp.maximum(offset, 0), stride)
+    return choose((offset < 0) | (rest != 0), -1, row)
 
 
 def trust_offsets[Tree](tree: Tree, first_fault: Callable[[Segments], Array]) -> Tree:

@@ -8,6 +8,7 @@ import torch_bridge
 from torch_bridge import _program, configure
 from torch_bridge._functions import CALLERS
 from torch_bridge._runner import Runner
+from torch_bridge._shortcut import Shortcuts
 
 from tensors import OPS, arguments_of, assert_close, assert_equal, clone, ints, normal, with_gradients
 
@@ -26,6 +27,7 @@ def compilations(monkeypatch):
 
     for caller in CALLERS.values():
         monkeypatch.setattr(caller.run, "forward", Runner(caller.run.forward.pass_))
+        monkeypatch.setattr(caller, "shortcuts", Shortcuts())
     monkeypatch.setattr(_program, "compile_route", record)
     return asked
 

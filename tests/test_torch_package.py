@@ -41,6 +41,9 @@ def test_private_names_have_not_moved():
     assert not _private.is_intercepted() and not _private.is_in_forward_mode() and not _private.autocast_is_on()
     tensor = torch.arange(6.0)
     assert _private.tensor_at(tensor.data_ptr() + 8, (2, 2), tensor.dtype, tensor.device).tolist() == [[2, 3], [4, 5]]
+    others = tensor[1:], tensor.half(), tensor.to("meta"), tensor.repeat(2)[::2], tensor.clone().requires_grad_()
+    others += torch.ones(6, dtype=torch.cfloat).conj().imag, torch.nn.Parameter(tensor, False)
+    assert _private.guard(tensor)(tensor + 1) and not any(map(_private.guard(tensor), others))
     assert _private.autograd_may_update(tensor[1:]) and not _private.autograd_may_update(tensor.unbind()[0])
 
 

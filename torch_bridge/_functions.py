@@ -20,20 +20,21 @@ class Caller:
         self.op, self.run, self._in_steps, parameters = op, Registered(op), in_steps, op.signature.parameters.values()
         self.positional = [x.name for x in parameters if x.kind is not x.KEYWORD_ONLY]
         self._required = [x.name for x in parameters if x.default is REQUIRED]
+        self.shortcuts = _shortcut.Shortcuts()
 
     def __call__(self, arguments: tuple[Any, ...], keywords: dict[str, Any], into: Tensors | None = None) -> Tensors:
         """See `Registered` for `into`."""
         in_order = not torch.compiler.is_compiling() and len(arguments) == len(self.positional)
         key, tensors = _shortcut.scan(arguments, keywords, into is None) if in_order else (None, [])
-        if key is not None and (repeat := self.run.forward.shortcuts.get(key)) is not None:
+        if key is not None and (repeat := self.shortcuts.find(key, tensors)) is not None:
             return repeat(tensors, into)
         slots = _read(self.op, self.positional, self._required, arguments, keywords)
         given = dict(zip(self.positional, arguments, strict=False)) | keywords
         if self._in_steps is not None and slots.need_gradient:
             return self._in_steps(given, slots)
         made = self.run(slots, into)
-        if key is not None and not slots.first.is_meta:
-            _shortcut.remember(self.run.forward, key, slots, tensors, given)
+        if key is not None and not slots.statics.get("saves"):
+            self.shortcuts.remember(key, tensors, slots, given, self.run.forward)
         return made
 
 

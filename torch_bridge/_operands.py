@@ -62,12 +62,12 @@ def signature(tensor: Tensor) -> tuple[Any, ...]:
             tensor.dtype,
             tensor.device,
             tensor.is_neg(),
-            tensor.data_ptr() % GPU_ALIGNMENT and _place(tensor),
+            tensor.data_ptr() % GPU_ALIGNMENT and place(tensor),
         )
-    return tensor.shape, tensor.dtype, tensor.device, tensor.is_neg(), _place(tensor)
+    return tensor.shape, tensor.dtype, tensor.device, tensor.is_neg(), place(tensor)
 
 
-def _place(tensor: Tensor) -> tuple[Any, ...]:
+def place(tensor: Tensor) -> tuple[Any, ...]:
     return (
         tensor.stride(),
         tensor.storage_offset(),

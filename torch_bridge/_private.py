@@ -81,6 +81,11 @@ def autograd_may_update(tensor: torch.Tensor) -> bool:
     return plain and autograd_may_update(tensor._base)
 
 
+def guard(tensor: torch.Tensor) -> Callable[[torch.Tensor], bool]:
+    """Tests whether another has this one's class, dtype, device, shape, strides, `requires_grad` and lazy negation."""
+    return torch._C._dynamo.guards.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 def version(tensor: torch.Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 

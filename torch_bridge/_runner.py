@@ -28,7 +28,6 @@ def modes() -> tuple[Any, ...]:
 class Runner:
     def __init__(self, pass_: Pass) -> None:
         self.pass_, self._buckets = pass_, _buckets.Buckets(pass_)
-        self.shortcuts: dict[Any, Any] = {}
         self._prepared: dict[Any, Prepared] = {}
         self._routes: dict[Any, _program.Route] = {}
 

@@ -1,6 +1,8 @@
 """Repeats a plain call without reading its arguments again, which would take as long as launching its kernels."""
 
-from typing import Any
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,19 +10,23 @@ from torch import Tensor
 from torch_bridge import _private, _runner
 from torch_bridge._cache import PagedKVCache
 from torch_bridge._latent_cache import LatentCache
-from torch_bridge._operands import signature
+from torch_bridge._operands import GPU_ALIGNMENT, place
 from torch_bridge._roles import Slots, Window, cache_slots, filled
+from torch_bridge._runner import PLAIN_TENSORS, Runner, Tensors
 
 _STATIC = frozenset({bool, int, float, str, type(None), torch.dtype})
 _SIDES = frozenset({int, type(None)})
+_MOST_FORMS = 16  # under one key, which are tried in turn
+
+type Repeat = Callable[[list[Tensor], Tensors | None], Tensors]
 
 
 def scan(arguments: tuple[Any, ...], keywords: dict[str, Any], records: bool) -> tuple[Any, list[Tensor]]:
-    """Returns all that decides how a call runs, and its tensors. The first is None unless the call is plain."""
-    key: list[Any] = [_runner.modes(), *keywords]
+    """Returns all but the tensors that decides how a call runs, and those. The first is None unless it is plain."""
+    key: list[Any] = [_runner.modes(), records and torch.is_grad_enabled(), *keywords]
     tensors: list[Tensor] = []
     for value in (*arguments, *keywords.values()):
-        if (kind := type(value)) in _runner.PLAIN_TENSORS:
+        if (kind := type(value)) in PLAIN_TENSORS:
             tensors.append(value)
         elif kind in _STATIC or (kind is tuple and _SIDES.issuperset(map(type, value))):
             key.append(value)
@@ -31,34 +37,61 @@ def scan(arguments: tuple[Any, ...], keywords: dict[str, Any], records: bool) ->
         else:
             return None, tensors
         key.append(kind)
-    if _private.is_intercepted() or _private.autocast_is_on() or _private.is_in_forward_mode():
+    if not tensors or _private.is_intercepted() or _private.autocast_is_on() or _private.is_in_forward_mode():
         return None, tensors
-    differentiates = records and torch.is_grad_enabled()
-    for tensor in tensors:
-        if type(tensor) not in _runner.PLAIN_TENSORS or (differentiates and tensor.requires_grad):
-            return None, tensors
-        key.append(signature(tensor))
+    key.append(tensors[0].shape)
     return tuple(key), tensors
 
 
-def remember(runner: _runner.Runner, key: Any, slots: Slots, tensors: list[Tensor], given: dict[str, Any]) -> None:
-    """Keeps the call as a function of the tensors from `scan`, if its slots are just those in order, and numbers."""
-    given = (
-        given | dict(zip(Window.SIDES, given["window"], strict=True)) if type(given.get("window")) is tuple else given
-    )
-    numbers = {slot: given[slot] for slot in slots.tensors if type(given.get(slot)) in (int, float)}
-    names, device = [slot for slot in slots.tensors if slot not in numbers], slots.first.device
-    if list(map(id, tensors)) != [id(slots.tensors[slot]) for slot in names]:
-        return
-    if len(runner.shortcuts) >= _runner.MOST_SIGNATURES:
-        runner.shortcuts.clear()
-    prepared = runner.prepared(slots)
-    numbers = {slot: float(x) if slots.tensors[slot].is_floating_point() else x for slot, x in numbers.items()}
+class _Form(NamedTuple):
+    """Calls whose tensors have the same types, shapes and strides. Those in other places have other repeats."""
 
-    def repeat(tensors: list[Tensor], into: _runner.Tensors | None) -> _runner.Tensors:
-        named = dict(zip(names, tensors))  # noqa: B905
-        for slot, number in numbers.items():
-            named[slot] = filled(number, device)
-        return prepared(named, into or {})
+    guards: list[Callable[[Tensor], bool]]
+    strided: list[bool]
+    repeats: dict[Any, Repeat]
 
-    runner.shortcuts[key] = repeat
+    def places(self, tensors: list[Tensor]) -> Any:
+        pairs = zip(tensors, self.strided)  # noqa: B905
+        return tuple([(strided or x.data_ptr() % GPU_ALIGNMENT) and place(x) for x, strided in pairs])
+
+
+class Shortcuts:
+    def __init__(self) -> None:
+        self._forms: dict[Any, list[_Form]] = {}
+        self._count = 0
+
+    def find(self, key: Any, tensors: list[Tensor]) -> Repeat | None:
+        form = self._form(key, tensors)
+        return None if form is None else form.repeats.get(form.places(tensors))
+
+    def remember(self, key: Any, tensors: list[Tensor], slots: Slots, given: dict[str, Any], runner: Runner) -> None:
+        """Keeps the call as a function of the tensors from `scan`, if its slots are those in order, and numbers."""
+        if type(window := given.get("window")) is tuple:
+            given = given | dict(zip(Window.SIDES, window, strict=True))
+        numbers = {slot: given[slot] for slot in slots.tensors if type(given.get(slot)) in (int, float)}
+        names, device = [slot for slot in slots.tensors if slot not in numbers], slots.first.device
+        same = list(map(id, tensors)) == [id(slots.tensors[slot]) for slot in names]
+        if not same or slots.first.is_meta or not PLAIN_TENSORS.issuperset(map(type, tensors)):
+            return
+        prepared = runner.prepared(slots)
+        numbers = {slot: float(x) if slots.tensors[slot].is_floating_point() else x for slot, x in numbers.items()}
+
+        def repeat(tensors: list[Tensor], into: Tensors | None) -> Tensors:
+            named = dict(zip(names, tensors))  # noqa: B905
+            for slot, number in numbers.items():
+                named[slot] = filled(number, device)
+            return prepared(named, into or {})
+
+        self._count += 1
+        if self._count > _runner.MOST_SIGNATURES:
+            self._forms, self._count = {}, 1
+        if (form := self._form(key, tensors)) is None:
+            form = _Form(list(map(_private.guard, tensors)), [not x.is_contiguous() for x in tensors], {})
+            self._forms[key] = [form, *self._forms.get(key, ())][:_MOST_FORMS]
+        form.repeats[form.places(tensors)] = repeat
+
+    def _form(self, key: Any, tensors: list[Tensor]) -> _Form | None:
+        for form in self._forms.get(key, ()):
+            if all(map(operator.call, form.guards, tensors)):
+                return form
+        return None

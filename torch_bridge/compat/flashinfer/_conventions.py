@@ -9,6 +9,8 @@ from torch_bridge.compat._common import require_axes, result_type
 
 type Keywords = dict[str, Any]
 
+OFFSETS = [f"batch_offsets_{name}" for name in (*"qokv", "stats")]
+
 
 def keys(k_cache: Tensor, v_cache: Tensor, block_tables: Tensor | None) -> Keywords:
     if block_tables is None:
@@ -33,22 +35,27 @@ def add_options(keywords: Keywords, window_left: int | None, sinks: Tensor | Non
 
 
 def add_offsets(keywords: Keywords, q: Tensor, v_cache: Tensor, offsets: tuple[Any, ...], in_tokens: bool) -> None:
-    """`offsets` are those of q, the output, k and v. In elements, they follow their tensor's stride."""
-    for_q, for_out, for_k, for_v = offsets
-    strides = [1] * 4
-    if "k" not in keywords and (for_k is not None or for_v is not None):
+    """`offsets` are those of q, the output, k, v and the LSE. In elements, they follow their tensor's stride."""
+    k, wide = keywords.get("k"), False
+    if k is None and (offsets[2] is not None or offsets[3] is not None):
         raise ValueError("batch_offsets_k and batch_offsets_v are for ragged k and v, got block_tables")
-    if not in_tokens:
-        strides[:2] = q.stride(0), q.shape[1] * v_cache.shape[-1]
-        if "k" in keywords:
-            strides[2:] = keywords["k"].stride(0), v_cache.stride(0)
-    for_out = None if for_out is for_q and strides[0] == strides[1] else for_out
-    for_v = None if for_v is for_k and strides[2] == strides[3] else for_v
-    for name, given, stride in zip(_NAMES, (for_q, for_out, for_k, for_v), strides, strict=True):
+    for name, given in zip(OFFSETS, offsets):  # noqa: B905
         if given is not None:
-            if given.dtype == torch.int64 and stride > 1:  # they may not fit in 32 bits
-                given, stride = torch.where(given % stride == 0, given // stride, -1), 1
-            keywords[name[0]], keywords[name[1]] = given, max(stride, 1)
+            keywords[name], wide = given, wide or given.dtype is torch.int64
+    if wide and not in_tokens:
+        _count_in_tokens(keywords, q, v_cache)
+    if wide or in_tokens:
+        keywords["in_tokens"] = True
+        return
+    for name, x in (("q_stride", q),) if k is None else (("q_stride", q), ("k_stride", k), ("v_stride", v_cache)):
+        if not x.is_contiguous():
+            keywords[name] = x.stride(0)
 
 
-_NAMES = [(f"batch_offsets_{name}", f"{name}_stride") for name in "qokv"]
+def _count_in_tokens(keywords: Keywords, q: Tensor, v_cache: Tensor) -> None:
+    """For offsets that may not fit in 32 bits."""
+    k, heads = keywords.get("k", v_cache), q.shape[1]
+    strides = q.stride(0), heads * v_cache.shape[-1], k.stride(0), v_cache.stride(0), heads
+    for name, stride in zip(OFFSETS, strides, strict=True):
+        if name in keywords:
+            keywords[name] = torch.where(keywords[name] % stride == 0, keywords[name] // stride, -1)

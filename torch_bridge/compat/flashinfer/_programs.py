@@ -1,6 +1,7 @@
 """The programs behind FlashInfer's entry points: one for packed queries, and one for an even batch on pages."""
 
 import functools
+import math
 import operator
 from dataclasses import replace
 from typing import Any
@@ -11,15 +12,18 @@ from jax import Array
 import jattn
 from jattn import _arguments as arguments
 from jattn import _fp8, _tables
-from jattn._arguments import Spans
 from jattn._options import Options
 from pallas_kernels.quantised import FP8
 from pallas_kernels.tabulate import Table
 from torch_bridge import _ops, _roles
 from torch_bridge._ops import Axes
 from torch_bridge._roles import Role, Slots
-from torch_bridge.compat._common import Lengths, Reshaped, differences, program, vector
+from torch_bridge.compat._common import Lengths, Reshaped, program, vector
 from torch_bridge.compat.flashinfer import _layouts
+from torch_bridge.compat.flashinfer._conventions import OFFSETS
+from torch_bridge.compat.flashinfer._layouts import Starts
+
+_SCALES = "scale", "v_scale", "q_scale", "k_scale"
 
 
 def _packed(
@@ -30,7 +34,7 @@ def _packed(
     cache_k: Array | None = None,
     cache_v: Array | None = None,
     page_table: Array | None = None,
-    q_lens: Array | None = None,
+    q_lens: Any = None,
     kv_lens: Array | None = None,
     steps: int | None = None,
     batch_offsets_q: Array | None = None,
@@ -38,11 +42,10 @@ def _packed(
     batch_offsets_k: Array | None = None,
     batch_offsets_v: Array | None = None,
     batch_offsets_stats: Array | None = None,
-    q_stride: int = 1,
-    o_stride: int = 1,
-    k_stride: int = 1,
-    v_stride: int = 1,
-    stats_stride: int = 1,
+    in_tokens: bool = False,
+    q_stride: int | None = None,
+    k_stride: int | None = None,
+    v_stride: int | None = None,
     causal: bool = False,
     scale: Any = None,
     window: Any = None,
@@ -55,60 +58,61 @@ def _packed(
     natural: bool = False,
     rows: int | None = None,
 ) -> dict[str, Array]:
-    """A decode has `steps` queries to a request. `rows` are the LSE's: each request's, or all with offsets for it."""
+    """A decode has `steps` queries to a request. `rows` are the LSE's: each request's, or all with offsets for it.
+
+    Offsets count `in_tokens`, or else in elements, with the given stride if their tensor is not contiguous.
+    """
     given, (q_lens, kv_lens) = dict(locals()), _lengths(q_lens, kv_lens)
     count = len(kv_lens) if steps else len(given["batch_offsets_q"]) - 1 if q_lens is None else len(q_lens)
+    keys, values = (given[name if k is not None else f"cache_{name}"] for name in "kv")
+    shapes = {"q": q.shape, "o": (*q.shape[:2], values.shape[-1]), "k": keys.shape, "v": values.shape}
 
-    def first_rows(name: str, size: int) -> Any:
+    def given_starts(name: str, shape: tuple[int, ...]) -> Starts | None:
+        stride = 1 if in_tokens else given.get(f"{name}_stride") or math.prod(shape[1:])
         offsets = given[argument := f"batch_offsets_{name}"]
-        return None if offsets is None else _layouts.first_rows(argument, offsets, given[f"{name}_stride"], count, size)
+        return None if offsets is None else _layouts.starts(argument, offsets, stride, count, shape[0])
 
-    of_q, of_out, of_k, of_v = (first_rows(name, len(q if k is None or name in "qo" else k)) for name in "qokv")
-    if of_q is None:
-        of_q = Table((count + 1,), lambda i: i * steps) if steps else _layouts.without_gaps(q_lens)
-    if kv_lens is None and of_k is None:
+    starts: dict[str, Any] = {name: given_starts(name, x) for name, x in (shapes | {"stats": q.shape[:2]}).items()}
+    if starts["q"] is None:
+        starts["q"] = Starts(Table((count + 1,), lambda i: i * steps)) if steps else _layouts.without_gaps(q_lens)
+    if starts["k"] is None and kv_lens is None:
         raise ValueError("actual_seq_lens_kv must be given, unless ragged keys have batch_offsets_k")
-    of_k = _layouts.without_gaps(kv_lens) if k is not None and of_k is None else of_k
-    narrow, factors = given["cache_k" if k is None else "k"].dtype == FP8, [_number(given, f"{x}_scale") for x in "qk"]
-    scale, v_scale = _number(given, "scale"), _number(given, "v_scale")
-    of_q, of_out, of_k, of_v, q_lens, product = _tables.computed(
-        of_q,
-        of_out,
-        of_k,
-        of_v,
-        Table((count,), lambda _: jnp.int32(steps)) if steps else q_lens,
-        _product(factors, 1.0 if narrow else q.shape[-1] ** -0.5 if scale is None else scale),
-    )
-    if q_lens is None and of_out is not None:
-        (q_lens,) = _tables.computed(differences(of_q))
-    queries: Any = Spans(of_q, q_lens) if of_out is None else Spans(of_out, q_lens, of_q)
+    if starts["k"] is None and k is not None:
+        starts["k"] = _layouts.without_gaps(kv_lens)
+    if steps:
+        q_lens = Table((count,), lambda _: jnp.int32(steps))
+    elif q_lens is None and starts["o"] is not None:
+        q_lens = _layouts.lengths_between(starts["q"])
+    narrow, (scale, v_scale, *factors) = keys.dtype == FP8, (_number(given, name) for name in _SCALES)
+    product = _product(factors, 1.0 if narrow else q.shape[-1] ** -0.5 if scale is None else scale)
+    starts, q_lens, product = _tables.computed(starts, q_lens, product)
+
     product, dtype = None if product is None else product.reshape(()), jnp.bfloat16 if q.dtype == FP8 else q.dtype
     options = Options(causal=causal, window=window, sinks=sinks, return_lse=return_lse, out_dtype=out_dtype)
     options = replace(options, scale=scale if narrow or product is None else product)
     if v_scale is not None and not narrow:
         options = replace(options, out_dtype=jnp.float32)
+    queries = _layouts.spans(starts["o"] or starts["q"], q_lens, starts["o"] and starts["q"])
     if k is None:
-        scales = {"k_scale": product, "v_scale": v_scale} if narrow else {}
-        cache = jattn.PagedKVCache(cache_k, cache_v, layout="HND", **scales)
+        cache = jattn.PagedKVCache(
+            keys, values, layout="HND", **{"k_scale": product, "v_scale": v_scale} if narrow else {}
+        )
         problem = options.paged(q.astype(dtype), cache, given["page_table"], kv_lens, ("batch_offsets_q", queries))
         problem = replace(problem, q=_fp8.rescaled(q, None, problem.queries, dtype))
     else:
         options = replace(options, k_descale=product, v_descale=v_scale) if narrow else options
-        problem = options.packed(q, k, given["v"], queries, Spans(of_k, kv_lens, of_v))
+        problem = options.packed(q, keys, values, queries, _layouts.spans(starts["k"], kv_lens, starts["v"]))
     results = options.run(problem)
     out, lse = results if return_lse else (results, None)
     if v_scale is not None and not narrow:
         out = _fp8.rescaled(out, v_scale.reshape(1, 1), problem.queries, dtype if out_dtype is None else out_dtype)
     if lse is None:
         return {"out": out}
-    if batch_offsets_stats is None and rows is not None:
+    if starts["stats"] is None and rows is not None:
         table = _layouts.padded_lse(lse, problem.queries, rows, natural)
     else:
-        starts, step = of_q, q.shape[1]
-        if batch_offsets_stats is not None:
-            starts = arguments.integers("batch_offsets_stats", batch_offsets_stats, (count + 1,), (count,))
-            step //= stats_stride
-        table = _layouts.lse_at(starts, step, lse, problem.queries, len(q) if rows is None else rows, natural)
+        size = len(q) if rows is None else rows
+        table = _layouts.lse_at(starts["stats"] or starts["q"], lse, problem.queries, size, natural)
     return {"out": out, "lse": _tables.computed(table)[0]}
 
 
@@ -169,7 +173,7 @@ def _by_request(slots: Slots, *names: str) -> dict[str, str]:
 
 def _packed_axes(slots: Slots) -> Axes:
     inputs = _ops.PAGES | {"q": "queries heads _", "k": "keys _ _", "v": "keys _ value_dim"}
-    inputs |= _by_request(slots, "q_lens", "kv_lens", *_OFFSETS)
+    inputs |= _by_request(slots, "q_lens", "kv_lens", *OFFSETS)
     results, rows = {"out": "queries heads value_dim"}, slots.statics.get("rows")
     if slots.statics.get("return_lse"):
         by_request = "" if "batch_offsets_stats" in slots.tensors else "batch "
@@ -191,10 +195,10 @@ class _Factor(Reshaped, _roles.Floats):
     pass
 
 
-_OFFSETS = [f"batch_offsets_{name}" for name in (*"qokv", "stats")]
-_ROLES: dict[str, Role] = dict.fromkeys(_OFFSETS, Lengths(padding=-1, extra=1))
-_ROLES |= dict.fromkeys(("steps", "rows", *(f"{name}_stride" for name in (*"qokv", "stats"))), _roles.Size())
+_ROLES: dict[str, Role] = dict.fromkeys(OFFSETS, Lengths(padding=-1, extra=1))
+_ROLES |= dict.fromkeys(("steps", "rows", "q_stride", "k_stride", "v_stride"), _roles.Size())
 _ROLES |= {f"{name}_scale": _Factor() for name in "qkv"} | {"scale": _Scale(), "natural": _roles.Switch()}
+_ROLES["in_tokens"] = _roles.Switch()
 
 PACKED = program("flashinfer_packed", _packed, _packed_axes, ("out", "lse"), _ROLES)
 EVEN = program("flashinfer_even", _even, _even_axes, ("out", "lse"), _ROLES)

@@ -68,7 +68,7 @@ def cudnn_batch_prefill_with_kv_cache(
         keywords["out_dtype"] = o_data_type or q.dtype
     if q_scale is not None or k_scale is not None or v_scale is not None:
         keywords |= {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
-    offsets = batch_offsets_q, batch_offsets_o, batch_offsets_k, batch_offsets_v
+    offsets = batch_offsets_q, batch_offsets_o, batch_offsets_k, batch_offsets_v, batch_offsets_stats
     conventions.add_offsets(keywords, q, v_cache, offsets, in_tokens)
     into = conventions.add_options(keywords, window_left, sinks, out)
     if lse is None and not return_lse:
@@ -78,8 +78,6 @@ def cudnn_batch_prefill_with_kv_cache(
         keywords["natural"] = True
     padded = count, int(max_token_per_sequence), q.shape[1]
     is_padded = lse is None or lse.ndim != 2
-    if batch_offsets_stats is not None:
-        keywords |= {"batch_offsets_stats": batch_offsets_stats, "stats_stride": 1 if in_tokens else padded[2]}
     if batch_offsets_stats is not None and is_padded:
         return _at_offsets(q, keywords, into, lse, padded, return_lse)
     if is_padded:
