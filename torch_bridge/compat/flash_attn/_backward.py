@@ -50,12 +50,14 @@ def _backward(
     dk_dtype: Any = None,
     dv_dtype: Any = None,
 ) -> dict[str, Array]:
-    problem: Any = contiguous(Options.among(locals()), q, k, v, cu_seqlens_q, cu_seqlens_k)
+    options, lses = replace(Options.among(locals()), return_lse=True), []
+    problem: Any = contiguous(options, q, k, v, cu_seqlens_q, cu_seqlens_k)
     dtype, queries, keys = problem.out_dtype, problem.queries, problem.keys.segments
     if (descales := problem.descales) is not None:
         k, v = _fp8.rescaled(k, descales.k, keys, dtype), _fp8.rescaled(v, descales.v, keys, dtype)
         q = _fp8.rescaled(q, descales.q, queries, dtype)
-        problem = replace(problem, q=q, keys=replace(problem.keys, k=k, v=v), descales=None)
+        stored, problem = problem, replace(problem, q=q, keys=replace(problem.keys, k=k, v=v), descales=None)
+        lses = [options.run(x)[1] for x in (stored, problem)]  # rounding the values has moved the logits
 
     def widened(name: str, x: Array, descale_name: str, descale: Array | None, dtype: Any) -> Array:
         arguments.require_shape(name, x, (*q.shape[:-1], v.shape[-1]))
@@ -66,7 +68,7 @@ def _backward(
     if softmax_lse.dtype != jnp.float32:
         raise TypeError(f"softmax_lse must be float32, got {softmax_lse.dtype}")
     arguments.require_shape("softmax_lse", softmax_lse, (*q.shape[:-3], q.shape[-2], q.shape[-3]))
-    gradients = _attention_passes.gradients_from(problem, out, _lse.from_flash(softmax_lse), dout, deterministic)
+    gradients = _attention_passes.gradients_from(problem, out, _lse.from_flash(softmax_lse, *lses), dout, deterministic)
     made = {"delta": _lse.heads_first(gradients["delta"])}
     for name, wanted, tokens in zip(GRADIENTS, (dq_dtype, dk_dtype, dv_dtype), (queries, keys, keys), strict=True):
         if wanted == FP8:

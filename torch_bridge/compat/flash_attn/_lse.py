@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jattn import _autodiff, _tables
+from pallas_kernels.score import finite
 from pallas_kernels.segments import Segments
 from pallas_kernels.tabulate import Table
 
@@ -28,11 +29,14 @@ def to_flash(lse: Array, queries: Segments | None = None) -> Array:
     )
 
 
-def from_flash(lse: Array) -> Array:
-    def entry(lse: Any, *index: Array) -> Array:
-        return jnp.where((value := _swapped(lse, *index)) == jnp.inf, -jnp.inf, value)
+def from_flash(lse: Array, before: Array | None = None, after: Array | None = None) -> Array:
+    """Given two LSEs of ours, it also moves as those have."""
 
-    return _transposed(entry, lse)
+    def entry(lse: Any, before: Any, after: Any, *index: Array) -> Array:
+        value = jnp.where((value := _swapped(lse, *index)) == jnp.inf, -jnp.inf, value)
+        return value if before is None else value + (finite(after[index]) - finite(before[index]))
+
+    return _transposed(entry, lse, before, after)
 
 
 def heads_first(by_row: Array) -> Array:
