@@ -150,6 +150,15 @@ def test_page_sizes_and_layouts(backend, page_size, layout, dim):
     check_gradients(batch, "paged", backend, causal=True, pages={"page_size": page_size, "layout": layout})
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize(("page_size", "layout"), [(5, "NHD"), (201, "HND")])
+def test_one_page_for_each_request(backend, page_size, layout):
+    """Its copies run past the end of the page."""
+    batch = Batch.random([page_size, 1, 2], [page_size, page_size, 3], heads=(4, 2))
+    pages = {"page_size": page_size, "layout": layout, "entries": 1}
+    check_gradients(batch, "paged-packed", backend, causal=True, pages=pages)
+
+
 @pytest.mark.parametrize("deterministic", [COMPILED(False), True])
 def test_a_shared_page_gets_the_sum(backend, deterministic):
     batch = Batch.random([5, 1, 2], [40, 33, 37], heads=(1, 1), dims=(16, 16))

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import subprocess
 import sys
 import types
 
@@ -16,7 +17,7 @@ from torch_bridge.compat.flash_attn.layers.rotary import apply_rotary_emb
 
 import torch_oracle as reference
 from tensors import assert_equal, clone, ints, normal
-from test_package import signature
+from test_package import ROOT, signature
 
 TAIL = (
     "dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None, "
@@ -127,6 +128,36 @@ def test_installing_late_warns(own_imports):
     assert sys.modules["flash_attn"] is flash_attn and "flash_attn.ops" not in sys.modules
 
 
+@pytest.mark.hopper
+def test_transformers_takes_it_for_flash_attention_2():
+    pytest.importorskip("transformers")
+    program = """
+import torch, torch_bridge
+torch_bridge.compat.flash_attn.install()
+import transformers
+sizes = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+config = transformers.MistralConfig(vocab_size=100, num_hidden_layers=1, sliding_window=4, **sizes)
+model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="flash_attention_2", dtype=torch.half)
+tokens, mask = torch.randint(100, (2, 10)).cuda(), (torch.arange(10) >= torch.tensor([[0], [3]])).cuda()
+got = model.cuda()(tokens, attention_mask=mask).logits
+model.set_attn_implementation("eager")
+torch.testing.assert_close(got[mask], model(tokens, attention_mask=mask).logits[mask], rtol=0, atol=4e-3)
+"""
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=False).returncode == 0
+
+
+@pytest.mark.direct
+def test_a_result_goes_straight_to_its_buffer(place):
+    with torch.inference_mode():
+        q, out = normal(2, 4, 2048, 8, 64, device="cuda")
+        arguments = None, 0.0, 0.1, True, -1, -1, 0.0, False, None
+        want = flash_attn.fwd(q, q, q, None, *arguments)[0]
+        torch.cuda.reset_peak_memory_stats()
+        flash_attn.fwd(q, q, q, out, *arguments)
+        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < out.nbytes / 4
+        assert_equal(out, want)
+
+
 def test_padding_and_unpadding():
     x, mask = torch.arange(12.0).view(2, 3, 2).requires_grad_(), torch.tensor([[0, 1, 1], [1, 0, 0]])
     tokens, indices, offsets, longest, used = unpad_input(x, mask, unused_mask=torch.tensor([[1, 0, 0], [0, 0, 0]]))
@@ -163,6 +194,22 @@ def test_new_windows_and_lengths_compile_nothing(place, monkeypatch):
     monkeypatch.setattr(_program, "compile_route", None)
     for arguments in ((3, 4, 5), (0, 0, 40), (-1, 7, 1), (20, -1, 9), (2**40, 1, 9)):
         run(*arguments)
+
+
+def test_padded_lses_of_any_length_share_a_few_compilations(monkeypatch):
+    q, lengths, asked, compile_route = normal(9, 1, 24), ints([4, 5]), [], _program.compile_route
+    monkeypatch.setattr(_program, "compile_route", lambda *x, **y: asked.append(x) or compile_route(*x, **y))
+    options = {"actual_seq_lens_q": lengths, "actual_seq_lens_kv": lengths, "causal": True, "return_lse": True}
+    lses = [
+        flashinfer.cudnn_batch_prefill_with_kv_cache(
+            q, q, q, 0.1, None, max_token_per_sequence=rows, max_sequence_kv=5, **options
+        )[1]
+        for rows in range(9, 30)
+    ]
+    assert len(asked) == 3
+    for rows, lse in enumerate(lses, 9):
+        assert lse.shape == (2, rows, 1) and lse.is_contiguous() and lse[:, 5:].isneginf().all()
+        assert_equal(lse[:, :5], lses[0][:, :5])
 
 
 def test_a_seed_gives_one_dropout_pattern(place):

@@ -164,6 +164,16 @@ def test_fp8_inputs_give_an_fp8_output_by_default(place):
 
 
 @pytest.mark.direct
+def test_offsets_past_32_bits(place):
+    k = torch.full((2**21 + 8, 8, 128), torch.nan, dtype=BF16, device="cuda")
+    q, k[-5:], lengths = normal(5, 8, 128, device="cuda"), normal(5, 8, 128, device="cuda"), ints([5], "cuda")
+    keywords = {"max_token_per_sequence": 5, "max_sequence_kv": 5, "causal": True, "return_lse": False}
+    keywords |= {"actual_seq_lens_q": lengths, "batch_offsets_k": torch.tensor([len(k) - 5, len(k)]).cuda() * 1024}
+    out, _ = flashinfer.cudnn_batch_prefill_with_kv_cache(q, k, k, 0.1, None, **keywords)
+    reference.check_attention(out, q, k[-5:], k[-5:], scale=0.1, causal=True)
+
+
+@pytest.mark.direct
 @pytest.mark.parametrize("function", ["paged", "ragged", "decode"])
 def test_a_graph_replays_with_new_lengths(place, function):
     def arguments(seed):

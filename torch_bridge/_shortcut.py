@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from torch_bridge._operands import GPU_ALIGNMENT, place
 from torch_bridge._roles import Slots, Window, cache_slots, filled
 from torch_bridge._runner import PLAIN_TENSORS, Runner, Tensors
 
-_STATIC = frozenset({bool, int, float, str, type(None), torch.dtype})
+_STATIC = frozenset({bool, int, float, np.float64, str, type(None), torch.dtype})
 _SIDES = frozenset({int, type(None)})
 _MOST_FORMS = 16  # under one key, which are tried in turn
 

@@ -18,7 +18,7 @@ type Four = tuple[Tensor, Tensor, Tensor, Tensor]
 type Optional = Tensor | None
 
 _DESCALES = "q_descale", "k_descale", "v_descale", "descale_o", "descale_do"
-_unused_states: dict[torch.device, Tensor] = {}
+_shared: dict[Any, tuple[Tensor, Tensor]] = {}
 
 
 def fwd(
@@ -42,7 +42,9 @@ def fwd(
 ) -> Four:
     """Returns (out, softmax_lse, S_dmask, rng_state)."""
     keywords = conventions.scores(softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes)
-    keywords |= {"k": k, "v": v} | conventions.dropout(dropout_p, q, gen)
+    keywords["k"], keywords["v"] = k, v
+    if dropout_p:
+        conventions.draw_dropout(keywords, dropout_p, q, gen)
     return _forward(q, keywords, out, (descale_q, descale_k, descale_v), descale_o, return_softmax, None)
 
 
@@ -75,10 +77,10 @@ def varlen_fwd(
 ) -> Four:
     """`fwd` on packed tokens. An int in place of `descale_q` is `num_splits`, which releases after 2.8.3 pass there."""
     keywords = conventions.scores(softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes)
-    keywords |= conventions.packed(k, v, cu_seqlens_q, cu_seqlens_k, block_table) | conventions.dropout(
-        dropout_p, q, gen
-    )
-    keywords |= {"kv_lens": seqused_k, "kv_starts": leftpad_k, "zero_tensors": bool(zero_tensors)}
+    keywords |= conventions.packed(k, v, cu_seqlens_q, cu_seqlens_k, block_table)
+    keywords["kv_lens"], keywords["kv_starts"], keywords["zero_tensors"] = seqused_k, leftpad_k, zero_tensors
+    if dropout_p:
+        conventions.draw_dropout(keywords, dropout_p, q, gen)
     if isinstance(descale_q, int):
         keywords["num_splits"], descale_q = 0 if block_table is None else max(descale_q, 0), None
     descales, longest = (descale_q, descale_k, descale_v), (max_seqlen_q, max_seqlen_k)
@@ -201,15 +203,17 @@ def fwd_kvcache(
 def _forward(
     q: Tensor, keywords: Keywords, out: Optional, descales: Any, descale_o: Optional, probabilities: bool, longest: Any
 ) -> Four:
-    _add_descales(keywords, descales)
+    if descales[0] is not None or descales[1] is not None or descales[2] is not None:
+        _add_descales(keywords, descales)
     into: dict[str, Tensor] = {}
-    if out is not None or descale_o is not None:
-        _add_result(keywords, into, "out", out, "descale_o", descale_o)
+    _add_result(keywords, into, "out", out, "descale_o", descale_o)
     keywords["return_lse"] = True
-    made, key = FORWARD((q,), keywords, into), keywords.get("dropout_key")
+    made, (weights, state) = FORWARD((q,), keywords, into), _without_dropout(q)
     _settle_descale(made, "descale_o", descale_o)
-    weights = conventions.s_dmask(q, keywords, longest) if probabilities else q.new_empty(0)
-    return made["out"], made["softmax_lse"], weights, _unused_state(q) if key is None else key.view(torch.int64)
+    if "dropout_key" in keywords:
+        state = keywords["dropout_key"].view(torch.int64)
+        weights = conventions.s_dmask(q, keywords, longest) if probabilities else weights
+    return made["out"], made["softmax_lse"], weights, state
 
 
 def _backward(arguments: tuple[Tensor, ...], keywords: Keywords, buffers: Any, descales: Any) -> Four:
@@ -254,11 +258,11 @@ def _replayed(rate: float, rng_state: Optional) -> Keywords:
     return {"dropout_rate": float(rate), "dropout_key": rng_state.contiguous().view(torch.int32)}
 
 
-def _unused_state(q: Tensor) -> Tensor:
-    """Without dropout nothing reads it, so calls share one, which spares each a kernel."""
+def _without_dropout(q: Tensor) -> tuple[Tensor, Tensor]:
+    """An empty S_dmask, and an rng_state that nothing reads. Calls share them: new ones would cost a launch."""
     if type(q) is not Tensor or torch.compiler.is_compiling():
-        return q.new_zeros(2, dtype=torch.int64)
-    if (state := _unused_states.get(q.device)) is None:
+        return q.new_empty(0), q.new_zeros(2, dtype=torch.int64)
+    if (key := (q.device, q.dtype)) not in _shared:
         with torch.inference_mode(False):
-            state = _unused_states[q.device] = q.new_zeros(2, dtype=torch.int64)
-    return state
+            _shared[key] = q.new_empty(0), q.new_zeros(2, dtype=torch.int64)
+    return _shared[key]

@@ -38,31 +38,25 @@ def window_sides(window_size: Any) -> Any:
     return sides
 
 
-def dropout(rate: Any, q: Tensor, generator: torch.Generator | None = None) -> Keywords:
+def draw_dropout(keywords: Keywords, rate: Any, q: Tensor, generator: torch.Generator | None = None) -> None:
     if not 0 <= rate < 1:
         raise ValueError(f"dropout_p must be at least 0 and below 1, got {rate}")
-    if not rate:
-        return {}
-    where: Keywords = (
-        {"device": q.device} if generator is None else {"device": generator.device, "generator": generator}
-    )
+    where: Keywords = {"device": q.device if generator is None else generator.device}
+    where |= {} if generator is None else {"generator": generator}  # torch.compile cannot trace that keyword
     key = torch.randint(-(2**31), 2**31 - 1, (4,), dtype=torch.int32, **where)
-    return {"dropout_rate": float(rate), "dropout_key": key.to(q.device)}
+    keywords |= {"dropout_rate": float(rate), "dropout_key": key.to(q.device)}
 
 
-def packed(k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, block_table: Tensor | None) -> Keywords:
-    if cu_seqlens_q is None:
+def packed(k: Tensor, v: Tensor, offsets_q: Tensor, offsets_k: Tensor, table: Tensor | None) -> Keywords:
+    if offsets_q is None:
         raise TypeError("cu_seqlens_q must be a tensor of shape [batch + 1], got None")
-    offsets = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    return offsets | (
-        {"k": k, "v": v} if block_table is None else {"cache_k": k, "cache_v": v, "page_table": block_table}
-    )
+    if table is None:
+        return {"k": k, "v": v, "cu_seqlens_q": offsets_q, "cu_seqlens_k": offsets_k}
+    return {"cache_k": k, "cache_v": v, "page_table": table, "cu_seqlens_q": offsets_q, "cu_seqlens_k": offsets_k}
 
 
 def s_dmask(q: Tensor, keywords: Keywords, longest: tuple[Any, Any] | None) -> Tensor:
-    """It is empty without dropout. `longest` has the most queries and keys of a packed sequence."""
-    if "dropout_key" not in keywords:
-        return q.new_empty(0)
+    """`longest` has the most queries and keys of a packed sequence."""
     sizes = (q.shape[1], keywords["k"].shape[1]) if longest is None else map(int, longest)
     height, width = (size + -size % _ROUNDING for size in sizes)
     return WEIGHTS((q,), keywords | {"height": height, "width": width}, {})["S_dmask"]

@@ -187,12 +187,12 @@ def _attend(
     return_attn_probs: bool,
 ) -> Any:
     left, right = conventions.window_sides(window_size)
-    keywords |= conventions.scores(scale, causal, left, right, softcap, alibi_slopes) | conventions.dropout(
-        dropout_p, q
-    )
+    keywords |= conventions.scores(scale, causal, left, right, softcap, alibi_slopes)
+    if dropout_p:
+        conventions.draw_dropout(keywords, dropout_p, q)
     if deterministic:
         keywords["deterministic"] = True
     if not return_attn_probs:
         return FORWARD((q,), keywords)["out"]
     made = FORWARD((q,), keywords | {"return_lse": True})
-    return made["out"], made["softmax_lse"], conventions.s_dmask(q, keywords, longest)
+    return made["out"], made["softmax_lse"], conventions.s_dmask(q, keywords, longest) if dropout_p else q.new_empty(0)

@@ -5,20 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_bridge.compat._common import require_axes, result_type
+from torch_bridge.compat._common import result_type
 
 type Keywords = dict[str, Any]
 
 OFFSETS = [f"batch_offsets_{name}" for name in (*"qokv", "stats")]
 
 
-def keys(k_cache: Tensor, v_cache: Tensor, block_tables: Tensor | None) -> Keywords:
+def keys(k_cache: Tensor, v_cache: Tensor, block_tables: Tensor | None, lengths: Any, scale: Any) -> Keywords:
+    if k_cache is None or v_cache is None:
+        raise TypeError("k_cache and v_cache must be tensors, got None")
     if block_tables is None:
-        require_axes("without block_tables, k_cache", k_cache, "tokens", "heads", "dim")
-        require_axes("without block_tables, v_cache", v_cache, "tokens", "heads", "dim")
-        return {"k": k_cache, "v": v_cache}
-    require_axes("with block_tables, v_cache", v_cache, "pages", "heads", "page_size", "dim")
-    return {"cache_k": k_cache, "cache_v": v_cache, "page_table": block_tables}
+        return {"k": k_cache, "v": v_cache, "kv_lens": lengths, "scale": scale}
+    return {"cache_k": k_cache, "cache_v": v_cache, "page_table": block_tables, "kv_lens": lengths, "scale": scale}
 
 
 def add_options(keywords: Keywords, window_left: int | None, sinks: Tensor | None, out: Tensor | None) -> Keywords:
@@ -42,20 +41,22 @@ def add_offsets(keywords: Keywords, q: Tensor, v_cache: Tensor, offsets: tuple[A
     for name, given in zip(OFFSETS, offsets):  # noqa: B905
         if given is not None:
             keywords[name], wide = given, wide or given.dtype is torch.int64
-    if wide and not in_tokens:
-        _count_in_tokens(keywords, q, v_cache)
-    if wide or in_tokens:
+    if in_tokens or (wide and _count_in_tokens(keywords, q, v_cache)):
         keywords["in_tokens"] = True
         return
-    for name, x in (("q_stride", q),) if k is None else (("q_stride", q), ("k_stride", k), ("v_stride", v_cache)):
-        if not x.is_contiguous():
-            keywords[name] = x.stride(0)
+    if not q.is_contiguous():
+        keywords["q_stride"] = q.stride(0)
+    if k is not None and not (k.is_contiguous() and v_cache.is_contiguous()):
+        keywords["k_stride"], keywords["v_stride"] = k.stride(0), v_cache.stride(0)
 
 
-def _count_in_tokens(keywords: Keywords, q: Tensor, v_cache: Tensor) -> None:
-    """For offsets that may not fit in 32 bits."""
-    k, heads = keywords.get("k", v_cache), q.shape[1]
-    strides = q.stride(0), heads * v_cache.shape[-1], k.stride(0), v_cache.stride(0), heads
+def _count_in_tokens(keywords: Keywords, q: Tensor, v_cache: Tensor) -> bool:
+    """Divides the offsets if they may not fit in 32 bits, and says whether it has."""
+    k, heads = keywords.get("k", q), q.shape[1]
+    strides = q.stride(0), heads * v_cache.shape[-1], k.stride(0), keywords.get("v", q).stride(0), heads
+    if max(q.shape[0] * max(strides[:2]), k.shape[0] * max(strides[2:4])) < 2**31:
+        return False
     for name, stride in zip(OFFSETS, strides, strict=True):
         if name in keywords:
             keywords[name] = torch.where(keywords[name] % stride == 0, keywords[name] // stride, -1)
+    return True

@@ -65,6 +65,10 @@ def _packed(
     given, (q_lens, kv_lens) = dict(locals()), _lengths(q_lens, kv_lens)
     count = len(kv_lens) if steps else len(given["batch_offsets_q"]) - 1 if q_lens is None else len(q_lens)
     keys, values = (given[name if k is not None else f"cache_{name}"] for name in "kv")
+    arguments.require_shape("q", q, ("tokens", "heads", "dim"))
+    axes = ("pages", "heads", "page_size", "dim") if k is None else ("tokens", "heads", "dim")
+    for name, x in (("k_cache", keys), ("v_cache", values)):
+        arguments.require_shape(f"{'with' if k is None else 'without'} block_tables, {name}", x, axes)
     shapes = {"q": q.shape, "o": (*q.shape[:2], values.shape[-1]), "k": keys.shape, "v": values.shape}
 
     def given_starts(name: str, shape: tuple[int, ...]) -> Starts | None:

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_bridge.compat._common import require_axes
 from torch_bridge.compat.flashinfer import _conventions as conventions
 from torch_bridge.compat.flashinfer._programs import PACKED
 
@@ -29,7 +28,7 @@ def cudnn_batch_prefill_with_kv_cache(
     q_scale: float | Tensor | None = None,
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
-    batch_offsets_q: Tensor | None = None,
+    batch_offsets_q: Any = None,
     batch_offsets_o: Tensor | None = None,
     batch_offsets_k: Tensor | None = None,
     batch_offsets_v: Tensor | None = None,
@@ -55,33 +54,28 @@ def cudnn_batch_prefill_with_kv_cache(
         raise ValueError(f"lse_base must be 'log2' or 'ln', got {lse_base!r}")
     if backend not in (None, "cudnn", "cubin"):
         raise ValueError(f"backend must be None, 'cudnn' or 'cubin', got {backend!r}")
-    require_axes("q", q, "tokens", "heads", "dim")
-    in_tokens, keywords = batch_offsets_units == "tokens", conventions.keys(k_cache, v_cache, block_tables)
-    if actual_seq_lens_q is not None:
-        count = actual_seq_lens_q.shape[0]
-    elif batch_offsets_q is not None:
-        count = batch_offsets_q.shape[0] - 1
-    else:
+    if actual_seq_lens_q is None and batch_offsets_q is None:
         raise ValueError("pass actual_seq_lens_q or batch_offsets_q, got neither")
-    keywords |= {"q_lens": actual_seq_lens_q, "kv_lens": actual_seq_lens_kv, "causal": causal, "scale": scale}
-    if o_data_type is not None or (out is None and q.dtype == torch.float8_e4m3fn):
+    keywords = conventions.keys(k_cache, v_cache, block_tables, actual_seq_lens_kv, scale)
+    keywords["q_lens"], keywords["causal"] = actual_seq_lens_q, causal
+    if o_data_type is not None or (out is None and q.dtype is torch.float8_e4m3fn):
         keywords["out_dtype"] = o_data_type or q.dtype
     if q_scale is not None or k_scale is not None or v_scale is not None:
         keywords |= {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
     offsets = batch_offsets_q, batch_offsets_o, batch_offsets_k, batch_offsets_v, batch_offsets_stats
-    conventions.add_offsets(keywords, q, v_cache, offsets, in_tokens)
+    conventions.add_offsets(keywords, q, v_cache, offsets, batch_offsets_units == "tokens")
     into = conventions.add_options(keywords, window_left, sinks, out)
     if lse is None and not return_lse:
         return PACKED((q,), keywords, into)["out"], None
     keywords["return_lse"] = True
     if lse_base == "ln":
         keywords["natural"] = True
-    padded = count, int(max_token_per_sequence), q.shape[1]
     is_padded = lse is None or lse.ndim != 2
     if batch_offsets_stats is not None and is_padded:
-        return _at_offsets(q, keywords, into, lse, padded, return_lse)
+        count = batch_offsets_q.shape[0] - 1 if actual_seq_lens_q is None else actual_seq_lens_q.shape[0]
+        return _at_offsets(q, keywords, into, lse, (count, int(max_token_per_sequence), q.shape[1]), return_lse)
     if is_padded:
-        keywords["rows"] = padded[1]
+        keywords["rows"] = int(max_token_per_sequence)
     if lse is not None:
         into["lse"] = lse
     made = PACKED((q,), keywords, into)
