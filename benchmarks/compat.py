@@ -132,15 +132,31 @@ def _flashinfer() -> Pairs:
     common: dict[str, Any] = {"max_sequence_kv": 128, "actual_seq_lens_kv": padded}
     prefill = common | {"max_token_per_sequence": 100, "actual_seq_lens_q": padded, "causal": True, "return_lse": True}
     paged = prefill | {"block_tables": table} | dict.fromkeys(("batch_offsets_q", "batch_offsets_o"), offsets * 1024)
-    ragged = prefill | {
-        f"batch_offsets_{x}": offsets * 8 * dim for x, dim in zip("qkvo", (192, 192, 128, 128), strict=True)
-    }
+    ragged = prefill | {"batch_offsets_q": offsets * 8 * 192, "batch_offsets_k": offsets * 8 * 192}
+    ragged |= {"batch_offsets_v": offsets * 8 * 128, "batch_offsets_o": offsets * 8 * 128}
     row, decode = step[:, 0], common | {"block_tables": table, "out": torch.empty_like(step[:, 0])}
     options: dict[str, Any] = {"scale": _SCALE, "causal": True, "return_lse": True}
+    buffers = {"out": torch.empty_like(q), "lse": torch.empty(128, 8, device="cuda")}
+
+    def into_buffers() -> None:
+        results = bridge.paged_attention(q, cache, table, lengths, cu_seqlens_q=offsets, **options)
+        for buffer, result in zip(buffers.values(), results, strict=True):
+            buffer.copy_(result)
+
     return {
         "cuDNN prefill, paged": (
             lambda: flashinfer.cudnn_batch_prefill_with_kv_cache(q, *pages, _SCALE, None, **paged),
             lambda: bridge.paged_attention(q, cache, table, lengths, cu_seqlens_q=offsets, **options),
+        ),
+        "  without offsets": (
+            lambda: flashinfer.cudnn_batch_prefill_with_kv_cache(
+                q, *pages, _SCALE, None, block_tables=table, **prefill
+            ),
+            lambda: bridge.paged_attention(q, cache, table, lengths, cu_seqlens_q=offsets, **options),
+        ),
+        "  into buffers": (
+            lambda: flashinfer.cudnn_batch_prefill_with_kv_cache(q, *pages, _SCALE, None, **paged, **buffers),
+            into_buffers,
         ),
         "cuDNN prefill, ragged": (
             lambda: flashinfer.cudnn_batch_prefill_with_kv_cache(*wide, v, _SCALE, None, **ragged),

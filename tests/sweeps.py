@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import jattn
+import torch_bridge
 
 from tensors import ints
 
@@ -25,6 +26,16 @@ class Draw:
         self.taken[name] = random.Random(f"{name} {turn}").sample(values, len(values))[place]
         print(name, self.taken[name], end=", ")  # pytest shows it if the test fails
         return self.taken[name]
+
+    @contextlib.contextmanager
+    def sometimes_padded(self):
+        """With deterministic algorithms the bridge pads every size to its bucket, and new memory holds NaN."""
+        torch.use_deterministic_algorithms(padded := self("padded to buckets", False, False, True))
+        try:
+            with torch_bridge.configure(bucketing=padded):
+                yield
+        finally:
+            torch.use_deterministic_algorithms(False)
 
     def normal(self, *shape, dtype):
         return torch.randn(shape).to(self.device, dtype)

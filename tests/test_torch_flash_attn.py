@@ -164,7 +164,7 @@ def test_used_lengths_left_padding_and_splits(place, seed):
         (k, table), (v, _) = (draw.pages(call.apart(x, 1), size) for x in (k, v))
     starts, ends = (ints(x, place.device) for x in zip(*call.key_ranges, strict=True))
     last = call.rate > 0, None, draw("num_splits", 0, 1, 3)
-    with place.allowing_dlpack(call.rate):
+    with place.allowing_dlpack(call.rate), draw.sometimes_padded():
         options = call.backend_arguments(False)
         call.check(*flash_attn.varlen_fwd(call.q, k, v, None, *call.offsets, ends, starts, table, *options, *last)[:3])
 
@@ -203,13 +203,14 @@ def test_fp8_with_descales(place, seed):
         buffers = [torch.empty(x.shape, dtype=dtype, device=place.device) for x in (q, q, k, v)]
         found = [torch.full((3, call.heads[side]), torch.nan, device=place.device) for side in sides]
         more, generator = (*offsets, None, None, table) if call.packed else (), torch.Generator().manual_seed(1)
-        with place.allowing_dlpack(call.rate):
+        with place.allowing_dlpack(call.rate), draw.sometimes_padded():
             made = forward(q, *keys, buffers[0], *more, *options, call.rate > 0, generator, *descales[:3], found[0])
         return made, buffers, found
 
     def pull_back(buffers, found):
         given = False, None, state, *descales[:3], None, descales[3], *found[1:]
-        return backward(d_out, q, k, v, out, lse, *buffers[1:], *offsets, *options, *given)[:3]
+        with draw.sometimes_padded():
+            return backward(d_out, q, k, v, out, lse, *buffers[1:], *offsets, *options, *given)[:3]
 
     (out, lse, weights, state), buffers, found = run(FP32)
     gradients = pull_back(buffers, found)

@@ -13,7 +13,7 @@ from tensors import BF16, assert_close, assert_equal, clone, ints, normal
 
 
 @pytest.mark.parametrize("seed", seeds(10, 50))
-def test_the_output_and_the_cache(place, deterministic_algorithms, seed):
+def test_the_output_and_the_cache(place, seed):
     draw, device = Draw(seed, place.device), place.device
     dtype, dim = draw("dtype", torch.float16, BF16), draw("dim", 32, 59, 64, 80, 128)
     (heads, kv_heads), queries = draw("heads", (4, 4), (6, 2), (8, 1)), draw("queries", 1, 3, 20)
@@ -50,8 +50,7 @@ def test_the_output_and_the_cache(place, deterministic_algorithms, seed):
         table if form == "paged" else None,
     )
     scale, causal, window, softcap = map(options.get, ("scale", "causal", "window", "softcap"))
-    deterministic_algorithms(padded := draw("padded to buckets", False, False, True))
-    with on_xla(place, dim == 59), torch_bridge.configure(bucketing=padded):
+    with on_xla(place, dim == 59), draw.sometimes_padded():
         if (way := draw("way", "public", "with the LSE", "backend")) == "backend":
             last = scale, causal, *window, softcap, interleaved, splits
             out, lse = flash_attn.fwd_kvcache(*arguments, lengths, *tables, *places, slopes, buffer := q * 0, *last)

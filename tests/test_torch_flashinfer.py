@@ -7,7 +7,6 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-import torch_bridge
 from torch_bridge.compat import flashinfer
 
 import torch_oracle as reference
@@ -91,7 +90,7 @@ class Call:
 
 
 @pytest.mark.parametrize("seed", seeds(8, 40))
-def test_prefill(place, deterministic_algorithms, seed):
+def test_prefill(place, seed):
     draw, device = Draw(seed, place.device), place.device
     q_lens, units = draw.lengths(4, longest := draw("queries", 5, 150)), draw("units", "elements", "elements", "tokens")
     dtype, places = draw("dtype", BF16, torch.float16, BF16, FP8), draw("places", None, "tight", "gaps")
@@ -118,8 +117,7 @@ def test_prefill(place, deterministic_algorithms, seed):
         keywords["out"] = torch.full((len(call.q), call.heads, 128), torch.nan, dtype=out_type, device=device)
     if form == "packed" or (buffers and form):
         keywords["lse"] = torch.full(shape, torch.nan, device=device)
-    deterministic_algorithms(padded := draw("padded to buckets", False, False, True))
-    with torch_bridge.configure(bucketing=padded):
+    with draw.sometimes_padded():
         out, lse = flashinfer.cudnn_batch_prefill_with_kv_cache(
             call.q, call.k, call.v, call.options["scale"], None, **keywords, return_lse=bool(form), lse_base=base
         )
@@ -130,7 +128,7 @@ def test_prefill(place, deterministic_algorithms, seed):
 
 
 @pytest.mark.parametrize("seed", seeds(4, 16))
-def test_decode(place, deterministic_algorithms, seed):
+def test_decode(place, seed):
     draw = Draw(seed, place.device)
     steps, form = draw("q_len_per_req", 1, 3), draw("form", "paged", "paged", "paged with offsets", "ragged")
     places = None if form == "paged" else draw("places", "tight", "gaps")
@@ -141,8 +139,7 @@ def test_decode(place, deterministic_algorithms, seed):
     if draw("buffers", False, True):
         keywords["out"] = torch.full((*call.q.shape[:2], 128), torch.nan, dtype=call.dtype, device=place.device)
         keywords["lse"] = torch.full(call.q.shape[:2], torch.nan, device=place.device)
-    deterministic_algorithms(padded := draw("padded to buckets", False, False, True))
-    with torch_bridge.configure(bucketing=padded):
+    with draw.sometimes_padded():
         made = flashinfer.cudnn_batch_decode_with_kv_cache(
             call.q, call.k, call.v, call.options["scale"], None, **keywords
         )

@@ -6,7 +6,6 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-import torch_bridge
 from torch_bridge.compat.seg_la import SegLaMeta, seg_la_fwd
 
 import oracle
@@ -75,7 +74,7 @@ class Call:
 
 
 @pytest.mark.parametrize("seed", seeds(8, 24))
-def test_the_four_modes(place, deterministic_algorithms, seed):
+def test_the_four_modes(place, seed):
     draw, mode = Draw(seed, place.device), MODES[seed % 4]
     lengths = [1] * 5 if mode == "decode" else draw.lengths(5, draw("longest", 70, 300) if mode == "prefill" else 7)
     options = {"dim": draw("dim", 32, 64, 128), "dtype": draw("dtype", BF16, torch.float16, BF16)}
@@ -87,8 +86,7 @@ def test_the_four_modes(place, deterministic_algorithms, seed):
         call.meta = dataclasses.replace(call.meta, **wide, **others)
     for name in ("q_offsets", "s_offsets", "q_lengths", "s_scales") if kind == "longer" else ():
         setattr(call.meta, name, getattr(call.meta, name).repeat(2))
-    deterministic_algorithms(padded := draw("padded to buckets", False, False, True))
-    with torch_bridge.configure(bucketing=padded):
+    with draw.sometimes_padded():
         call.check(*call.run(seg_la_fwd, softmax_scale=scale, decouple=draw("decouple", False, True)), scale)
 
 

@@ -14,6 +14,8 @@ from torch_bridge._functions import Caller
 from torch_bridge._ops import Axes, Op
 from torch_bridge._roles import ROLES, Role, Slots
 
+RESULT_TYPES = _roles.Heads.types
+
 
 class Pages(_roles.Pool):
     """K or V of a cache, as a tensor of its own."""
@@ -47,7 +49,7 @@ def program(
 
 
 def result_type(name: str, buffer: Tensor) -> torch.dtype:
-    _operands.require_dtype(name, buffer, _roles.Heads.types)
+    _operands.require_dtype(name, buffer, RESULT_TYPES)
     return buffer.dtype
 
 

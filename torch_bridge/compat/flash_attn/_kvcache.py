@@ -46,6 +46,8 @@ def _with_kvcache(
     """Only bucketing gives `q_lens`, and `new_lens` if k is not as long as q."""
     cache, (count, length) = jattn.PagedKVCache(cache_k, cache_v), q.shape[:2]
     before = arguments.integers("cache_seqlens", cache_seqlens, (), (count,))
+    if k is not None:
+        arguments.require_shape("k", k, (count, "length", "heads", "dim"))
     if cache_batch_idx is not None:
         page_table = arguments.integers("cache_batch_idx", cache_batch_idx, (count,)).reshape(count, 1)
     alike = k is not None and new_lens is None and k.shape[1] == length

@@ -64,6 +64,8 @@ def _packed(
     """
     given, (q_lens, kv_lens) = dict(locals()), _lengths(q_lens, kv_lens)
     count = len(kv_lens) if steps else len(given["batch_offsets_q"]) - 1 if q_lens is None else len(q_lens)
+    if kv_lens is not None:
+        arguments.require_shape("actual_seq_lens_kv", kv_lens, (count,))
     keys, values = (given[name if k is not None else f"cache_{name}"] for name in "kv")
     arguments.require_shape("q", q, ("tokens", "heads", "dim"))
     axes = ("pages", "heads", "page_size", "dim") if k is None else ("tokens", "heads", "dim")

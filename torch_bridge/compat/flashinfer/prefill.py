@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_bridge.compat._common import RESULT_TYPES
 from torch_bridge.compat.flashinfer import _conventions as conventions
 from torch_bridge.compat.flashinfer._programs import PACKED
 
@@ -60,6 +61,8 @@ def cudnn_batch_prefill_with_kv_cache(
     keywords["q_lens"], keywords["causal"] = actual_seq_lens_q, causal
     if o_data_type is not None or (out is None and q.dtype is torch.float8_e4m3fn):
         keywords["out_dtype"] = o_data_type or q.dtype
+        if keywords["out_dtype"] not in RESULT_TYPES:
+            raise TypeError(f"o_data_type must be bfloat16, float16, float32 or float8_e4m3fn, got {o_data_type}")
     if q_scale is not None or k_scale is not None or v_scale is not None:
         keywords |= {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
     offsets = batch_offsets_q, batch_offsets_o, batch_offsets_k, batch_offsets_v, batch_offsets_stats
