@@ -148,6 +148,27 @@ def test_decode(place, seed):
     call.check(out, lse, call.q_starts, causal=True)
 
 
+def test_a_repeated_call_notices_what_has_changed(place):
+    q, k, v, out = (normal(9, 2, 32, device=place.device) for _ in range(4))
+    lengths = [ints(x, place.device) for x in ([4, 5], [6, 3])]
+
+    def run(q, k, v, kv_lens=lengths[0], rows=6, workspace=None, **keywords):
+        keywords |= {"actual_seq_lens_q": lengths[0], "actual_seq_lens_kv": kv_lens, "causal": False}
+        keywords |= {"max_token_per_sequence": rows, "max_sequence_kv": 6, "return_lse": True, "lse_base": "ln"}
+        got, lse = flashinfer.cudnn_batch_prefill_with_kv_cache(q, k, v, 0.2, workspace, **keywords)
+        assert got is keywords.get("out", got) and lse.shape == (2, rows, 2)
+        reference.check_attention(got[4:], q[4:], k[kv_lens[0] :], v[kv_lens[0] :], lse[1, :5], scale=0.2)
+
+    for _ in range(2):
+        for arguments in ((q, q, q), (k, k, k), (q, k, v), (v, q, k), (q, k, v, lengths[1])):
+            run(*arguments)
+        for buffer in (out, out.clone()):
+            run(q, k, v, out=buffer, workspace=lengths[1])
+        for rows in (6, 7):
+            run(q, k, v, rows=torch.tensor(rows))
+            run(q, k, v, rows=(size := torch.tensor(rows)), workspace=size)
+
+
 def test_fp8_inputs_give_an_fp8_output_by_default(place):
     q, lengths = normal(9, 2, 32, device=place.device).to(FP8), ints([9], place.device)
     keywords = {"max_token_per_sequence": 9, "max_sequence_kv": 9, "causal": True, "return_lse": False}

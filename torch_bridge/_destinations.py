@@ -24,4 +24,5 @@ def deliver(made: dict[str, Tensor], into: dict[str, Tensor]) -> dict[str, Tenso
             torch.autograd.graph.increment_version(tensor)
         else:
             (tensor.detach() if tensor.requires_grad else tensor).copy_(made[name])
-    return made | into
+            made[name] = tensor
+    return made

@@ -72,7 +72,10 @@ class Direct:
         if first % GPU_ALIGNMENT or not tensor.is_contiguous() or tensor.is_neg() or tensor.requires_grad:
             return False
         end = first + tensor.nbytes
-        return not any([a < end and first < a + size for a, size in zip(addresses, self._sizes)])  # noqa: B905, C419
+        for address, size in zip(addresses, self._sizes):  # noqa: B905, SIM110
+            if address < end and first < address + size:
+                return False
+        return True
 
     def _action(self, step: Step) -> Action:
         places = [self._place[x.block] for x in step.buffers]

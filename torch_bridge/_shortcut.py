@@ -83,6 +83,9 @@ class Shortcuts:
                 named[slot] = filled(number, device)
             return prepared(named, into or {})
 
+        self.add(key, tensors, repeat)
+
+    def add(self, key: Any, tensors: list[Tensor], repeat: Repeat) -> None:
         self._count += 1
         if self._count > _runner.MOST_SIGNATURES:
             self._forms, self._count = {}, 1

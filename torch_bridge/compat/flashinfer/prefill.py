@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from torch_bridge.compat._common import RESULT_TYPES
+from torch_bridge.compat._repeating import Call, repeating
 from torch_bridge.compat.flashinfer import _conventions as conventions
 from torch_bridge.compat.flashinfer._programs import PACKED
 
 __all__ = ["cudnn_batch_prefill_with_kv_cache"]
 
 
+@repeating
 def cudnn_batch_prefill_with_kv_cache(
     q: Tensor,
     k_cache: Tensor,
@@ -43,7 +45,7 @@ def cudnn_batch_prefill_with_kv_cache(
     lse_base: str = "log2",
     window_left: int | None = None,
     sinks: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:
+) -> Call:
     """From q [tokens, heads, dim] to pages [pages, heads, page_size, dim] or, with no `block_tables`, to ragged keys.
 
     Returns (out, LSE or None). The LSE is [batch, max_token_per_sequence, heads], unless `lse` is [tokens, heads].
@@ -68,31 +70,23 @@ def cudnn_batch_prefill_with_kv_cache(
     offsets = batch_offsets_q, batch_offsets_o, batch_offsets_k, batch_offsets_v, batch_offsets_stats
     conventions.add_offsets(keywords, q, v_cache, offsets, batch_offsets_units == "tokens")
     into = conventions.add_options(keywords, window_left, sinks, out)
-    if lse is None and not return_lse:
-        return PACKED((q,), keywords, into)["out"], None
-    keywords["return_lse"] = True
-    if lse_base == "ln":
-        keywords["natural"] = True
-    is_padded = lse is None or lse.ndim != 2
-    if batch_offsets_stats is not None and is_padded:
+    if lse is not None or return_lse:
+        keywords |= {"return_lse": True, "natural": True} if lse_base == "ln" else {"return_lse": True}
+        if lse is not None:
+            into["lse"] = lse
+        if lse is None or lse.ndim != 2:
+            keywords["rows"] = int(max_token_per_sequence)
+    shape = None
+    if "rows" in keywords and batch_offsets_stats is not None:  # they place the rows, anywhere in the padded shape
         count = batch_offsets_q.shape[0] - 1 if actual_seq_lens_q is None else actual_seq_lens_q.shape[0]
-        return _at_offsets(q, keywords, into, lse, (count, int(max_token_per_sequence), q.shape[1]), return_lse)
-    if is_padded:
-        keywords["rows"] = int(max_token_per_sequence)
-    if lse is not None:
-        into["lse"] = lse
-    made = PACKED((q,), keywords, into)
-    return made["out"], made["lse"] if return_lse else None
+        shape, keywords["rows"] = (count, keywords["rows"], q.shape[1]), count * keywords["rows"]
+        if lse is not None:
+            if lse.shape != shape or not lse.is_contiguous():
+                raise ValueError(f"lse must be contiguous, and {list(shape)} or [tokens, heads], got {list(lse.shape)}")
+            into["lse"] = lse.flatten(0, 1)  # not a given tensor, so this call is never repeated
+            return Call(PACKED, (q,), keywords, into, lambda made: (made["out"], lse if return_lse else None), None)
 
+    def finish(made: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+        return made["out"], None if not return_lse else made["lse"] if shape is None else made["lse"].view(shape)
 
-def _at_offsets(
-    q: Tensor, keywords: Any, into: Any, lse: Tensor | None, shape: tuple[int, int, int], return_lse: bool
-) -> tuple[Tensor, Tensor | None]:
-    """The LSE has the padded shape, but the offsets place its rows."""
-    keywords["rows"] = shape[0] * shape[1]
-    if lse is not None:
-        if lse.shape != shape or not lse.is_contiguous():
-            raise ValueError(f"lse must be contiguous, and {list(shape)} or [tokens, heads], got {list(lse.shape)}")
-        into["lse"] = lse.flatten(0, 1)
-    made = PACKED((q,), keywords, into)
-    return made["out"], None if not return_lse else made["lse"].view(shape) if lse is None else lse
+    return Call(PACKED, (q,), keywords, into, finish, workspace_buffer)
