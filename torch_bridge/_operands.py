@@ -55,7 +55,7 @@ class Entry(NamedTuple):
 
 
 def signature(tensor: Tensor) -> tuple[Any, ...]:
-    """Everything about a real tensor that `enter` looks at. It is computed at every call."""
+    """Everything about a real tensor that `enter` looks at."""
     if tensor.is_contiguous():
         return (
             tensor.shape,
