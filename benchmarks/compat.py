@@ -32,7 +32,13 @@ def _flash_attn() -> Pairs:
     options = None, 0.0, _SCALE, True, -1, -1, 0.0, False, None
     (out, lse, *_), buffers = flash_attn.fwd(q, k, v, None, *options), list(map(torch.empty_like, (q, k, v)))
     attend, trained = functools.partial(bridge.attention, causal=True), bridge.attention(*leaves, causal=True)
-    packed = *rows, None, offsets, offsets, None, None, None, None, 100, 100, 0.0, _SCALE, False, *options[3:]
+    packed, packed_out = (offsets, offsets, *[None] * 4, 100, 100, 0.0, _SCALE, False, *options[3:]), out[0]
+
+    narrow, descales = [x.to(torch.float8_e4m3fn) for x in (q, k, v)], [_normal(1, 8).float().exp() for _ in "qkv"]
+    named = {f"{name}_descale": x for name, x in zip("qkv", descales, strict=True)}
+
+    def varlen() -> Any:
+        return bridge.varlen_attention(*rows, offsets, offsets, causal=True, return_lse=True)
 
     def pull_back() -> Any:
         with torch.autograd.set_multithreading_enabled(False):
@@ -58,10 +64,13 @@ def _flash_attn() -> Pairs:
             lambda: bridge.varlen_attention(*rows, offsets, offsets, causal=True),
         ),
         "fwd": (lambda: flash_attn.fwd(q, k, v, None, *options), lambda: attend(q, k, v, return_lse=True)),
-        "varlen_fwd": (
-            lambda: flash_attn.varlen_fwd(*packed),
-            lambda: bridge.varlen_attention(*rows, offsets, offsets, causal=True, return_lse=True),
+        "fwd, into out": (lambda: flash_attn.fwd(q, k, v, out, *options), lambda: attend(q, k, v, return_lse=True)),
+        "fwd, in fp8": (
+            lambda: flash_attn.fwd(*narrow, None, *options, *descales),
+            lambda: attend(*narrow, return_lse=True, **named),
         ),
+        "varlen_fwd": (lambda: flash_attn.varlen_fwd(*rows, None, *packed), varlen),
+        "varlen_fwd, into out": (lambda: flash_attn.varlen_fwd(*rows, packed_out, *packed), varlen),
         "bwd": (lambda: flash_attn.bwd(q, q, k, v, out, lse, *buffers, *options, None), pull_back),
     }
 
@@ -70,21 +79,30 @@ def _kvcache() -> Pairs:
     q, new, caches = _normal(4, 1, 32, 128), _normal(4, 1, 8, 128), _normal(2, 4, 256, 8, 128).unbind()
     cache, table, lengths = bridge.PagedKVCache(*caches), _ints([[0], [1], [2], [3]]), _ints([200] * 4)
     tables, decode = bridge.rotary_tables(256, 128, device="cuda"), flash_attn.flash_attn_with_kvcache
-    backend = None, None, lengths, *[None] * 7, _SCALE, True, -1, -1, 0.0, False, 0
-    qkv = _normal(4, 1, 48, 128)
+    inputs, options = (q, *caches, None, None, lengths, *[None] * 6), (_SCALE, True, -1, -1, 0.0, False, 0)
+    qkv, rows, offsets = _normal(4, 1, 48, 128), _normal(128, 32, 128), _ints([0, 32, 64, 96, 128])
+    packed, out = (rows, *caches, offsets, _ints([0, 200, 400, 600, 800]), 32, 200), torch.empty_like(q)
 
     def step() -> Any:
         turned, _ = bridge.rotary_append_kv(cache, q, new, new, *tables, table, lengths)
         return bridge.paged_attention(turned, cache, table, lengths)
 
     return {
+        "flash_attn_varlen_func, paged": (
+            lambda: flash_attn.flash_attn_varlen_func(*packed, causal=True, block_table=table),
+            lambda: bridge.paged_attention(rows, cache, table, lengths, cu_seqlens_q=offsets),
+        ),
         "flash_attn_with_kvcache": (
             lambda: decode(q, *caches, cache_seqlens=lengths, causal=True),
             lambda: bridge.paged_attention(q, cache, table, lengths),
         ),
         "  with rotary and append": (lambda: decode(q, *caches, new, new, *tables, lengths, block_table=table), step),
         "fwd_kvcache": (
-            lambda: flash_attn.fwd_kvcache(q, *caches, *backend),
+            lambda: flash_attn.fwd_kvcache(*inputs, None, *options),
+            lambda: bridge.paged_attention(q, cache, table, lengths, return_lse=True),
+        ),
+        "fwd_kvcache, into out": (
+            lambda: flash_attn.fwd_kvcache(*inputs, out, *options),
             lambda: bridge.paged_attention(q, cache, table, lengths, return_lse=True),
         ),
         "append_attention": (
@@ -120,51 +138,61 @@ def _seg_la() -> Pairs:
     }
 
 
-def _flashinfer() -> Pairs:
+def _cudnn_prefill() -> Pairs:
     q, pages, table = _normal(128, 8, 128), _normal(2, 16, 8, 16, 128).unbind(), _ints(range(16)).view(2, 8)
-    wide, v, offsets, lengths = (
-        _normal(2, 128, 8, 192).unbind(),
-        _normal(128, 8, 128),
-        _ints([0, 100, 128]),
-        _ints([100, 28]),
-    )
-    cache, step, padded = bridge.PagedKVCache(*pages, layout="HND"), _normal(2, 1, 8, 128), lengths.view(2, 1, 1, 1)
-    common: dict[str, Any] = {"max_sequence_kv": 128, "actual_seq_lens_kv": padded}
-    prefill = common | {"max_token_per_sequence": 100, "actual_seq_lens_q": padded, "causal": True, "return_lse": True}
-    paged = prefill | {"block_tables": table} | dict.fromkeys(("batch_offsets_q", "batch_offsets_o"), offsets * 1024)
-    ragged = prefill | {"batch_offsets_q": offsets * 8 * 192, "batch_offsets_k": offsets * 8 * 192}
-    ragged |= {"batch_offsets_v": offsets * 8 * 128, "batch_offsets_o": offsets * 8 * 128}
-    row, decode = step[:, 0], common | {"block_tables": table, "out": torch.empty_like(step[:, 0])}
+    wide, v = _normal(2, 128, 8, 192).unbind(), _normal(128, 8, 128)
+    offsets, lengths, factor = _ints([0, 100, 128]), _ints([100, 28]), torch.ones((), device="cuda")
+    narrow_q, *narrow = (x.to(torch.float8_e4m3fn) for x in (q, *pages))
+    cache, prefill = bridge.PagedKVCache(*pages, layout="HND"), flashinfer.cudnn_batch_prefill_with_kv_cache
+    narrow_cache = bridge.PagedKVCache(*narrow, layout="HND", k_scale=factor, v_scale=factor)
+    plain: dict[str, Any] = dict.fromkeys(("actual_seq_lens_q", "actual_seq_lens_kv"), lengths.view(2, 1, 1, 1))
+    plain |= {"max_token_per_sequence": 100, "max_sequence_kv": 128, "causal": True, "return_lse": True}
+    tight, strides = plain | {"block_tables": table}, {"q": 8 * 192, "k": 8 * 192, "v": 8 * 128, "o": 8 * 128}
+    paged = tight | {f"batch_offsets_{name}": offsets * 8 * 128 for name in "qo"}
+    ragged = plain | {f"batch_offsets_{name}": offsets * stride for name, stride in strides.items()}
+    scaled = paged | {f"{name}_scale": factor.view(1, 1, 1, 1) for name in "qkv"} | {"o_data_type": q.dtype}
+    buffers = {"out": torch.empty_like(q), "lse": torch.empty(2, 100, 8, device="cuda")}
+    paged_into, ragged_into = paged | buffers, ragged | buffers
     options: dict[str, Any] = {"scale": _SCALE, "causal": True, "return_lse": True}
-    buffers = {"out": torch.empty_like(q), "lse": torch.empty(128, 8, device="cuda")}
 
-    def into_buffers() -> None:
-        results = bridge.paged_attention(q, cache, table, lengths, cu_seqlens_q=offsets, **options)
-        for buffer, result in zip(buffers.values(), results, strict=True):
-            buffer.copy_(result)
+    def on_pages() -> Any:
+        return bridge.paged_attention(q, cache, table, lengths, cu_seqlens_q=offsets, **options)
+
+    def varlen() -> Any:
+        return bridge.varlen_attention(*wide, v, offsets, offsets, kv_lens=lengths, **options)
 
     return {
-        "cuDNN prefill, paged": (
-            lambda: flashinfer.cudnn_batch_prefill_with_kv_cache(q, *pages, _SCALE, None, **paged),
-            lambda: bridge.paged_attention(q, cache, table, lengths, cu_seqlens_q=offsets, **options),
+        "cuDNN paged": (lambda: prefill(q, *pages, _SCALE, None, **paged), on_pages),
+        "cuDNN paged, no offsets": (lambda: prefill(q, *pages, _SCALE, None, **tight), on_pages),
+        "cuDNN paged, into buffers": (lambda: prefill(q, *pages, _SCALE, None, **paged_into), on_pages),
+        "cuDNN paged, in fp8": (
+            lambda: prefill(narrow_q, *narrow, _SCALE, None, **scaled),
+            lambda: bridge.paged_attention(q, narrow_cache, table, lengths, cu_seqlens_q=offsets, **options),
         ),
-        "  without offsets": (
-            lambda: flashinfer.cudnn_batch_prefill_with_kv_cache(
-                q, *pages, _SCALE, None, block_tables=table, **prefill
-            ),
-            lambda: bridge.paged_attention(q, cache, table, lengths, cu_seqlens_q=offsets, **options),
-        ),
-        "  into buffers": (
-            lambda: flashinfer.cudnn_batch_prefill_with_kv_cache(q, *pages, _SCALE, None, **paged, **buffers),
-            into_buffers,
-        ),
-        "cuDNN prefill, ragged": (
-            lambda: flashinfer.cudnn_batch_prefill_with_kv_cache(*wide, v, _SCALE, None, **ragged),
-            lambda: bridge.varlen_attention(*wide, v, offsets, offsets, kv_lens=lengths, **options),
-        ),
-        "cuDNN decode": (
-            lambda: flashinfer.cudnn_batch_decode_with_kv_cache(row, *pages, _SCALE, None, **decode),
-            lambda: bridge.paged_attention(step, cache, table, lengths, scale=_SCALE),
+        "cuDNN ragged": (lambda: prefill(*wide, v, _SCALE, None, **ragged), varlen),
+        "cuDNN ragged, no offsets": (lambda: prefill(*wide, v, _SCALE, None, **plain), varlen),
+        "cuDNN ragged, into buffers": (lambda: prefill(*wide, v, _SCALE, None, **ragged_into), varlen),
+    }
+
+
+def _cudnn_decode() -> Pairs:
+    pages, table, lengths = _normal(2, 16, 8, 16, 128).unbind(), _ints(range(16)).view(2, 8), _ints([100, 28])
+    cache, decode = bridge.PagedKVCache(*pages, layout="HND"), flashinfer.cudnn_batch_decode_with_kv_cache
+    step, steps = (_normal(2, count, 8, 128) for count in (1, 2))
+    row, rows = (x.flatten(0, 1) for x in (step, steps))
+    plain = {"max_sequence_kv": 128, "actual_seq_lens_kv": lengths.view(2, 1, 1, 1), "block_tables": table}
+    into, twice = plain | {"out": torch.empty_like(row)}, plain | {"q_len_per_req": 2}
+    placed = plain | {f"batch_offsets_{name}": _ints([0, 1024, 2048]) for name in "qo"}
+
+    def attend() -> Any:
+        return bridge.paged_attention(step, cache, table, lengths, scale=_SCALE)
+
+    return {
+        "cuDNN decode, into out": (lambda: decode(row, *pages, _SCALE, None, **into), attend),
+        "cuDNN decode, with offsets": (lambda: decode(row, *pages, _SCALE, None, **placed), attend),
+        "cuDNN decode, two steps": (
+            lambda: decode(rows, *pages, _SCALE, None, **twice),
+            lambda: bridge.paged_attention(steps, cache, table, lengths, scale=_SCALE),
         ),
     }
 
@@ -173,7 +201,7 @@ def measure() -> dict[str, dict[str, float]]:
     """The median of three rounds, in which the two calls take turns."""
     results = {}
     with bridge.configure(bucketing=False):
-        for name, calls in (_flash_attn() | _kvcache() | _seg_la() | _flashinfer()).items():
+        for name, calls in (_flash_attn() | _kvcache() | _seg_la() | _cudnn_prefill() | _cudnn_decode()).items():
             rounds = [list(map(host_microseconds, calls)) for _ in range(3)]
             ours, beneath = map(statistics.median, zip(*rounds, strict=True))
             results[name] = {"drop-in": ours, "beneath": beneath, "added": ours - beneath}

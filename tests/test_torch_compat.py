@@ -158,6 +158,26 @@ def test_a_result_goes_straight_to_its_buffer(place):
         assert_equal(out, want)
 
 
+def test_each_call_looks_at_its_own_buffer(place):
+    q, k, v, room = (normal(2, 40, 2, 32, device=place.device) for _ in range(4))
+    arguments = None, 0.0, 0.1, True, -1, -1, 0.0, False, None
+    want, flat = flash_attn.fwd(q, k, v, None, *arguments)[0], q.new_zeros(2 * q.numel())
+    for _ in range(2):
+        buffers = [room.clone(), flat[8 : 8 + q.numel()].view_as(q), flat.view(*q.shape[:-1], 64)[..., :32]]
+        for out in (*buffers, room.clone().requires_grad_(), torch._neg_view(room.clone())):
+            version = out._version
+            assert flash_attn.fwd(q, k, v, out, *arguments)[0] is out and out._version > version
+            assert_equal(out.detach().resolve_neg(), want)
+        for shift in (0, 1280):  # over the values
+            values = flat[: v.numel()].view_as(v).copy_(v)
+            out = flat[shift : shift + q.numel()].view_as(q)
+            assert_equal(flash_attn.fwd(q, k, values, out, *arguments)[0], want)
+        with pytest.raises(ValueError, match=r"out must be torch.bfloat16\[2, 40, 2, 32\]"):
+            flash_attn.fwd(q, k, v, room[:1], *arguments)
+        with pytest.raises(ValueError, match="must not share memory"):
+            flash_attn.fwd(q, k, v, room[:1].expand_as(q), *arguments)
+
+
 def test_padding_and_unpadding():
     x, mask = torch.arange(12.0).view(2, 3, 2).requires_grad_(), torch.tensor([[0, 1, 1], [1, 0, 0]])
     tokens, indices, offsets, longest, used = unpad_input(x, mask, unused_mask=torch.tensor([[1, 0, 0], [0, 0, 0]]))

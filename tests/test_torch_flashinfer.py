@@ -169,6 +169,33 @@ def test_a_repeated_call_notices_what_has_changed(place):
             run(q, k, v, rows=(size := torch.tensor(rows)), workspace=size)
 
 
+@pytest.mark.parametrize("given", [(), ("out",), ("out", "lse")], ids=str)
+def test_a_repeated_decode_of_several_steps_has_its_own_results(place, given):
+    lengths, table = ints([16, 9], place.device), ints([[0], [1]], place.device)
+    keywords = {"max_sequence_kv": 16, "actual_seq_lens_kv": lengths, "block_tables": table, "q_len_per_req": 3}
+    for _ in range(3):
+        q, k, v = normal(6, 2, 32, device=place.device), *(normal(2, 2, 16, 32, device=place.device) for _ in "kv")
+        buffers = {"out": torch.empty_like(q), "lse": torch.empty(6, 2, device=place.device)}
+        buffers = {name: buffers[name] for name in given}
+        out, lse = flashinfer.cudnn_batch_decode_with_kv_cache(
+            q, k, v, 0.2, None, **keywords, **buffers, return_lse=True
+        )
+        assert out is buffers.get("out", out) and lse is buffers.get("lse", lse)
+        keys, values = (x[1, :, :9].transpose(0, 1) for x in (k, v))
+        reference.check_attention(out[3:], q[3:], keys, values, lse[3:] * math.log(2), scale=0.2, causal=True)
+
+
+def test_a_repeated_prefill_fills_its_own_lse_at_offsets(place):
+    lengths, places = ints([4, 5], place.device), ints([0, 7, 12], place.device)
+    keywords = {"max_token_per_sequence": 6, "max_sequence_kv": 6, "causal": True, "return_lse": True, "lse_base": "ln"}
+    keywords |= {"actual_seq_lens_q": lengths, "actual_seq_lens_kv": lengths, "batch_offsets_stats": places * 2}
+    for _ in range(3):
+        q, buffer = normal(9, 2, 32, device=place.device), torch.empty(2, 6, 2, device=place.device)
+        out, lse = flashinfer.cudnn_batch_prefill_with_kv_cache(q, q, q, 0.2, None, **keywords, lse=buffer)
+        assert lse is buffer
+        reference.check_attention(out[4:], q[4:], q[4:], q[4:], lse[1, 1:], scale=0.2, causal=True)
+
+
 def test_fp8_inputs_give_an_fp8_output_by_default(place):
     q, lengths = normal(9, 2, 32, device=place.device).to(FP8), ints([9], place.device)
     keywords = {"max_token_per_sequence": 9, "max_sequence_kv": 9, "causal": True, "return_lse": False}

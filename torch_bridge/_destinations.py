@@ -8,9 +8,14 @@ from torch import Tensor
 from torch_bridge import _operands
 
 
+def signature(name: str, tensor: Any) -> tuple[Any, ...]:
+    """All that `require_fit` and `lies_as_a_result` look at."""
+    _require_tensor(name, tensor)
+    return name, tensor.requires_grad, *_operands.signature(tensor)
+
+
 def require_fit(name: str, tensor: Any, shape: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor or None, got {type(tensor).__name__}")
+    _require_tensor(name, tensor)
     if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
         given = f"{tensor.dtype}{list(tensor.shape)} on {tensor.device}"
         raise ValueError(f"{name} must be {dtype}{list(shape)} on {device}, got {given}")
@@ -18,11 +23,19 @@ def require_fit(name: str, tensor: Any, shape: tuple[Any, ...], dtype: torch.dty
         _operands.require_distinct_elements(name, tensor)
 
 
-def deliver(made: dict[str, Tensor], into: dict[str, Tensor]) -> dict[str, Tensor]:
-    for name, tensor in into.items():
-        if made[name] is tensor:
-            torch.autograd.graph.increment_version(tensor)
-        else:
-            (tensor.detach() if tensor.requires_grad else tensor).copy_(made[name])
-            made[name] = tensor
-    return made
+def lies_as_a_result(tensor: Tensor) -> bool:
+    aligned = tensor.data_ptr() % _operands.GPU_ALIGNMENT == 0
+    return aligned and tensor.is_contiguous() and not tensor.is_neg() and not tensor.requires_grad
+
+
+def deliver(result: Tensor, tensor: Tensor) -> Tensor:
+    if result is tensor:
+        torch.autograd.graph.increment_version(tensor)
+    else:
+        (tensor.detach() if tensor.requires_grad else tensor).copy_(result)
+    return tensor
+
+
+def _require_tensor(name: str, tensor: Any) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor or None, got {type(tensor).__name__}")

@@ -17,7 +17,7 @@ from torch import Tensor
 import jattn
 from torch_bridge import _dlpack, _plan, _private
 from torch_bridge._driver import driver_of
-from torch_bridge._operands import GPU_ALIGNMENT, Operand
+from torch_bridge._operands import Operand
 from torch_bridge._plan import Buffer, Plan, Step
 
 _ALIGNMENT = 512  # as torch's allocator gives it
@@ -42,6 +42,7 @@ class Direct:
         self._allocate_shared = _private.allocator(device, (total,), torch.uint8)
         self._place = {block: i for i, block in enumerate([*range(plan.operands), *own, *shared])}
         self._results = [self._place[x.block] for x in plan.results]
+        self._offers = {i: (self._place[x.block], x.nbytes) for i, x in enumerate(plan.results) if x.block in own}
         modules = {step.setting for step in plan.steps if step.kind == "launch"}
         with ThreadPoolExecutor() as threads:
             list(threads.map(functools.partial(_kernel, device.index), modules))
@@ -52,8 +53,7 @@ class Direct:
         for i, lead in self._leads:
             addresses[i] -= lead
         if offered:
-            taken = {self._results[i]: x for i, x in offered.items() if self._can_write(x, addresses)}
-            tensors += [taken[i] if i in taken else make() for i, make in enumerate(self._allocators, len(operands))]
+            tensors += self._take_or_allocate(offered, addresses)
         else:
             tensors += map(operator.call, self._allocators)
         addresses += map(Tensor.data_ptr, tensors[len(operands) :])
@@ -66,16 +66,18 @@ class Direct:
                 action(stream, addresses, tensors)
         return [tensors[i] for i in self._results]
 
-    def _can_write(self, tensor: Tensor, addresses: list[int]) -> bool:
-        """Whether it lies as a result would, and apart from all that the kernels read."""
-        first = tensor.data_ptr()
-        if first % GPU_ALIGNMENT or not tensor.is_contiguous() or tensor.is_neg() or tensor.requires_grad:
-            return False
-        end = first + tensor.nbytes
-        for address, size in zip(addresses, self._sizes):  # noqa: B905, SIM110
-            if address < end and first < address + size:
-                return False
-        return True
+    def _take_or_allocate(self, offered: Mapping[int, Tensor], addresses: list[int]) -> list[Tensor]:
+        """Takes an offered tensor if it lies apart from all that the kernels read."""
+        own: list[Tensor | None] = [None] * len(self._allocators)
+        for i, tensor in offered.items():
+            if i in self._offers:
+                (place, nbytes), first = self._offers[i], tensor.data_ptr()
+                for address, size in zip(addresses, self._sizes):  # noqa: B905
+                    if -nbytes < first - address < size:
+                        break
+                else:
+                    own[place - len(addresses)] = tensor
+        return [make() if x is None else x for x, make in zip(own, self._allocators)]  # noqa: B905
 
     def _action(self, step: Step) -> Action:
         places = [self._place[x.block] for x in step.buffers]

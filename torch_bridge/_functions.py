@@ -25,16 +25,16 @@ class Caller:
     def __call__(self, arguments: tuple[Any, ...], keywords: dict[str, Any], into: Tensors | None = None) -> Tensors:
         """See `Registered` for `into`."""
         in_order = not torch.compiler.is_compiling() and len(arguments) == len(self.positional)
-        key, tensors = _shortcut.scan(arguments, keywords, into is None) if in_order else (None, [])
+        key, tensors = _shortcut.scan(arguments, keywords, into) if in_order else (None, [])
         if key is not None and (repeat := self.shortcuts.find(key, tensors)) is not None:
-            return repeat(tensors, into)
+            return repeat(tensors)
         slots = _read(self.op, self.positional, self._required, arguments, keywords)
         given = dict(zip(self.positional, arguments, strict=False)) | keywords
         if self._in_steps is not None and slots.need_gradient:
             return self._in_steps(given, slots)
         made = self.run(slots, into)
         if key is not None and not slots.statics.get("saves"):
-            self.shortcuts.remember(key, tensors, slots, given, self.run.forward)
+            self.shortcuts.remember(key, tensors, slots, into or {}, given, self.run.forward)
         return made
 
 

@@ -87,7 +87,7 @@ class Registered:
             if into:
                 for name, tensor in into.items():
                     _destinations.require_fit(name, tensor, made[name].shape, made[name].dtype, made[name].device)
-                made = _destinations.deliver(made, into)
+                made = made | {name: _destinations.deliver(made[name], tensor) for name, tensor in into.items()}
             return made | {slot: tensors[slot].copy_(made[slot]) if saves else tensors[slot] for slot in updated}
         if not saves:
             return self.forward(slots, into)

@@ -14,7 +14,7 @@ from torch_bridge._operands import Entry, Operand
 type Route = Callable[[Sequence[Tensor], Mapping[int, Tensor] | None], list[Tensor]]
 """From the operands to the results. An updated operand comes back as itself, or else as its new value.
 
-It may write a result to the tensor that it is offered for it, and then returns that.
+It may write a result to the contiguous and aligned tensor that it is offered for it, and then returns that.
 """
 
 

@@ -17,8 +17,8 @@ MOST_SIGNATURES = 2**13  # forgetting one compiles nothing again
 PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 
 type Tensors = dict[str, Tensor]
-type Prepared = Callable[[Tensors, Tensors], Tensors]
-"""Takes the slots' tensors, and those that are to receive some of the outputs."""
+type Prepared = Callable[[list[Tensor]], Tensors]
+"""Takes the slots' tensors, followed by those that are to receive some of the outputs."""
 
 
 def modes() -> tuple[Any, ...]:
@@ -33,48 +33,53 @@ class Runner:
 
     def __call__(self, slots: Slots, into: Tensors | None = None) -> Tensors:
         """Returns the pass's outputs, and the tensors that it has updated."""
-        return self.prepared(slots)(slots.tensors, into or {})
+        into = into or {}
+        return self.prepared(slots, into)([*slots.tensors.values(), *into.values()])
 
-    def prepared(self, slots: Slots, padded: bool = False) -> Prepared:
+    def prepared(self, slots: Slots, into: Tensors, padded: bool = False) -> Prepared:
+        """For tensors with the signatures of these."""
         tensors, statics = slots
         key = padded, modes(), *statics.items(), *tensors, *map(signature, tensors.values())
+        if into:
+            key += tuple(map(_destinations.signature, into, into.values()))
         if (prepared := self._prepared.get(key)) is None:
             if len(self._prepared) >= MOST_SIGNATURES:
                 self._prepared.clear()
-            prepared = self._prepared[key] = self._prepare(slots, padded)
+            prepared = self._prepared[key] = self._prepare(slots, into, padded)
         return prepared
 
-    def _prepare(self, slots: Slots, padded: bool) -> Prepared:
+    def _prepare(self, slots: Slots, into: Tensors, padded: bool) -> Prepared:
         settings = _settings.current
         buckets = settings.bucketing and not settings.strict
         padding = self._buckets.choose(slots) if buckets and not padded and not _checking.enabled() else None
-        run = self._prepare_exactly(slots, buckets) if padding is None else self._prepare_padded(slots, padding)
+        run = self._prepare_exactly(slots, into, buckets) if padding is None else self._prepare_padded(slots, padding)
         roles = {slot: self.pass_.role(slot) for slot, x in slots.tensors.items() if x.is_cpu and not padded}
-        checks = {slot: role.check for slot, role in roles.items() if type(role).check is not _roles.Role.check}
-        types, device = self.pass_.types(slots), slots.first.device
+        checks = [(i, slot, roles[slot].check) for i, slot in enumerate(slots.tensors) if _has_check(roles.get(slot))]
+        buffers = list(enumerate(into, len(slots.tensors)))
+        for name, tensor in into.items():
+            _destinations.require_fit(name, tensor, *self.pass_.types(slots)[name], slots.first.device)
 
-        def checked(tensors: Tensors, into: Tensors) -> Tensors:
-            for slot, check in checks.items():
-                check(slot, tensors[slot])
-            if not into:
-                return run(tensors, into)
-            for name, tensor in into.items():
-                _destinations.require_fit(name, tensor, *types[name], device)
-            return _destinations.deliver(run(tensors, into), into)
+        def checked(tensors: list[Tensor]) -> Tensors:
+            for i, slot, check in checks:
+                check(slot, tensors[i])
+            made = run(tensors)
+            for i, name in buffers:
+                made[name] = _destinations.deliver(made[name], tensors[i])
+            return made
 
-        return checked
+        return checked if checks or buffers else run
 
     def _prepare_padded(self, slots: Slots, padding: _buckets.Padding) -> Prepared:
-        statics, types = slots.statics | padding.statics, self.pass_.types(slots)
+        names, statics, types = list(slots.tensors), slots.statics | padding.statics, self.pass_.types(slots)
 
-        def run(tensors: Tensors, _into: Tensors) -> Tensors:
-            tensors = padding.apply(tensors)
-            made = self.prepared(Slots(tensors, statics), padded=True)(tensors, {})
+        def run(tensors: list[Tensor]) -> Tensors:
+            named = padding.apply(dict(zip(names, tensors, strict=False)))
+            made = self.prepared(Slots(named, statics), {}, padded=True)(list(named.values()))
             return made | {name: _buckets.cut(made[name], shape) for name, (shape, _) in types.items()}
 
         return run
 
-    def _prepare_exactly(self, slots: Slots, buckets: bool) -> Prepared:
+    def _prepare_exactly(self, slots: Slots, into: Tensors, buckets: bool) -> Prepared:
         pass_, device, names, defaults = self.pass_, slots.first.device, sorted(slots.tensors), self.pass_.op.defaults
         statics = {name: x for name, x in slots.statics.items() if x != defaults.get(name, False)}
         if "deterministic" in defaults and torch.are_deterministic_algorithms_enabled():
@@ -100,16 +105,19 @@ class Runner:
             op = f"{pass_.op.name} {type(pass_).__name__} {names} {sorted(statics.items())} {_checking.enabled()}"
             self._routes[key] = _program.compile_route(program, operands, updates, device, direct=direct, op=op)
         run = _program.entering(self._routes[key], entries, updates)
+        order, in_place = ([list(slots.tensors).index(slot) for slot in some] for some in (names, updated))
+        buffers = enumerate(into.items(), len(names))
+        offers = [(outputs.index(name), i) for i, (name, x) in buffers if _destinations.lies_as_a_result(x)]
 
-        def prepared(tensors: Tensors, into: Tensors) -> Tensors:
+        def prepared(tensors: list[Tensor]) -> Tensors:
             if (
-                len(updated) > 1
-                and len(places := {tensors[x].data_ptr() for x in updated}) < len(updated)
+                len(in_place) > 1
+                and len(places := {tensors[i].data_ptr() for i in in_place}) < len(in_place)
                 and 0 not in places
             ):
                 raise ValueError(f"{' and '.join(updated)} are updated in place, and must not be the same memory")
-            offered = {outputs.index(name): x for name, x in into.items()} if into else None
-            return dict(zip(outputs, run(list(map(tensors.__getitem__, names)), offered)))  # noqa: B905
+            offered = {result: tensors[i] for result, i in offers} if offers else None
+            return dict(zip(outputs, run([tensors[i] for i in order], offered)))  # noqa: B905
 
         return prepared
 
@@ -130,3 +138,7 @@ class Runner:
         if _settings.current.strict and not isinstance(self.pass_, Backward):  # autograd chooses how cotangents lie
             _operands.require_no_copy(slot, entry, "which strict mode refuses")
         return entry
+
+
+def _has_check(role: _roles.Role | None) -> bool:
+    return role is not None and type(role).check is not _roles.Role.check

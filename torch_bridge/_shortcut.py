@@ -19,12 +19,12 @@ _STATIC = frozenset({bool, int, float, np.float64, str, type(None), torch.dtype}
 _SIDES = frozenset({int, type(None)})
 _MOST_FORMS = 16  # under one key, which are tried in turn
 
-type Repeat = Callable[[list[Tensor], Tensors | None], Tensors]
+type Repeat = Callable[[list[Tensor]], Any]
 
 
-def scan(arguments: tuple[Any, ...], keywords: dict[str, Any], records: bool) -> tuple[Any, list[Tensor]]:
+def scan(arguments: tuple[Any, ...], keywords: dict[str, Any], into: Tensors | None) -> tuple[Any, list[Tensor]]:
     """Returns all but the tensors that decides how a call runs, and those. The first is None unless it is plain."""
-    key: list[Any] = [_runner.modes(), records and torch.is_grad_enabled(), *keywords]
+    key: list[Any] = [_runner.modes(), into is None and torch.is_grad_enabled(), *keywords]
     tensors: list[Tensor] = []
     for value in (*arguments, *keywords.values()):
         if (kind := type(value)) in PLAIN_TENSORS:
@@ -41,6 +41,9 @@ def scan(arguments: tuple[Any, ...], keywords: dict[str, Any], records: bool) ->
     if not tensors or _private.is_intercepted() or _private.autocast_is_on() or _private.is_in_forward_mode():
         return None, tensors
     key.append(tensors[0].shape)
+    if into:
+        key += into
+        tensors += into.values()
     return tuple(key), tensors
 
 
@@ -65,25 +68,31 @@ class Shortcuts:
         form = self._form(key, tensors)
         return None if form is None else form.repeats.get(form.places(tensors))
 
-    def remember(self, key: Any, tensors: list[Tensor], slots: Slots, given: dict[str, Any], runner: Runner) -> None:
+    def remember(
+        self, key: Any, tensors: list[Tensor], slots: Slots, into: Tensors, given: dict[str, Any], runner: Runner
+    ) -> None:
         """Keeps the call as a function of the tensors from `scan`, if its slots are those in order, and numbers."""
         if type(window := given.get("window")) is tuple:
             given = given | dict(zip(Window.SIDES, window, strict=True))
         numbers = {slot: given[slot] for slot in slots.tensors if type(given.get(slot)) in (int, float)}
-        names, device = [slot for slot in slots.tensors if slot not in numbers], slots.first.device
-        same = list(map(id, tensors)) == [id(slots.tensors[slot]) for slot in names]
+        taken, device = [x for slot, x in slots.tensors.items() if slot not in numbers], slots.first.device
+        same = list(map(id, tensors)) == [id(x) for x in (*taken, *into.values())]
         if not same or slots.first.is_meta or not PLAIN_TENSORS.issuperset(map(type, tensors)):
             return
-        prepared = runner.prepared(slots)
-        numbers = {slot: float(x) if slots.tensors[slot].is_floating_point() else x for slot, x in numbers.items()}
+        prepared = runner.prepared(slots, into)
+        constants = [
+            (i, float(numbers[slot]) if x.is_floating_point() else numbers[slot])
+            for i, (slot, x) in enumerate(slots.tensors.items())
+            if slot in numbers
+        ]
 
-        def repeat(tensors: list[Tensor], into: Tensors | None) -> Tensors:
-            named = dict(zip(names, tensors))  # noqa: B905
-            for slot, number in numbers.items():
-                named[slot] = filled(number, device)
-            return prepared(named, into or {})
+        def repeat(tensors: list[Tensor]) -> Tensors:
+            tensors = tensors.copy()
+            for i, number in constants:
+                tensors.insert(i, filled(number, device))
+            return prepared(tensors)
 
-        self.add(key, tensors, repeat)
+        self.add(key, tensors, repeat if constants else prepared)
 
     def add(self, key: Any, tensors: list[Tensor], repeat: Repeat) -> None:
         self._count += 1

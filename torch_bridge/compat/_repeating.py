@@ -11,29 +11,38 @@ from torch_bridge import _shortcut
 from torch_bridge._functions import Caller
 from torch_bridge._runner import Tensors
 
+type Views = dict[str, Callable[[Tensor], Tensor]]
+
 
 class Call(NamedTuple):
     """What a drop-in is to do. It records no gradient."""
 
     caller: Caller
-    arguments: tuple[Any, ...]
+    q: Tensor
     keywords: dict[str, Any]
     into: Tensors
-    finish: Callable[[Tensors], Any]  # from the op's outputs to the drop-in's results
+    views: Views  # of q and of the buffers, where the op takes them in other shapes
+    finish: Callable[[Tensors], Any]  # to the drop-in's results, from the buffers and the op's other outputs
     unread: Any  # an argument that has no effect
+
+    def for_op(self) -> tuple[tuple[Tensor], dict[str, Any], Tensors]:
+        views, q = self.views, self.q
+        into = {name: views[name](x) if name in views else x for name, x in self.into.items()}
+        return (views["q"](q) if "q" in views else q,), self.keywords, into
 
 
 def repeating[**P](translate: Callable[P, Call]) -> Callable[P, Any]:
-    """Returns a function that makes the call. `translate` must have no effects, and a repeat reuses its `finish`."""
+    """Returns a function that makes the call. `translate` must have no effects, and a repeat reuses its functions."""
     shortcuts = _shortcut.Shortcuts()
 
     @functools.wraps(translate)
     def function(*arguments: P.args, **keywords: P.kwargs) -> Any:
-        key, given = (None, []) if torch.compiler.is_compiling() else _shortcut.scan(arguments, keywords, False)
-        if key is not None and (repeat := shortcuts.find(key, given)) is not None and (made := repeat(given, None)):
+        key, given = (None, []) if torch.compiler.is_compiling() else _shortcut.scan(arguments, keywords, {})
+        repeat = None if key is None else shortcuts.find(key, given)
+        if repeat is not None and (made := repeat(given)) is not None:
             return made
         call = translate(*arguments, **keywords)
-        made = call.finish(call.caller(call.arguments, call.keywords, call.into))
+        made = call.finish(call.caller(*call.for_op()) | call.into)
         if key is not None and (repeat := _repeat(call, given)) is not None:
             shortcuts.add(key, given, repeat)
         return made
@@ -41,27 +50,30 @@ def repeating[**P](translate: Callable[P, Call]) -> Callable[P, Any]:
     return function
 
 
-def _repeat(call: Call, given: list[Tensor]) -> Any:
+def _repeat(call: Call, given: list[Tensor]) -> _shortcut.Repeat | None:
     """None unless the op takes just the given tensors. One that it does not take may have been read as a number."""
-    key, taken = _shortcut.scan(call.arguments, call.keywords, False)
-    places = {id(x): i for i, x in enumerate(given)}
-    used = {*map(id, taken), *map(id, call.into.values())}
-    if (
-        key is None
-        or not used <= places.keys()
-        or len(given) != len(taken) + len(call.into) + isinstance(call.unread, Tensor)
-    ):
+    key, viewed = _shortcut.scan(*call.for_op())
+    if key is None or (inner := call.caller.shortcuts.find(key, viewed)) is None:
         return None
-    if (inner := call.caller.shortcuts.find(key, taken)) is None:
+    taken, places = _shortcut.scan((call.q,), call.keywords, call.into)[1], {id(x): i for i, x in enumerate(given)}
+    if not places.keys() >= set(map(id, taken)) or len(given) != len(taken) + isinstance(call.unread, Tensor):
         return None
     order, finish = [places[id(x)] for x in taken], call.finish
-    into = [(name, places[id(x)]) for name, x in call.into.items()]
+    named = {"q": 0} | {name: i for i, name in enumerate(call.into, len(taken) - len(call.into))}
+    views = [(named[name], view) for name, view in call.views.items() if name in named]
+    buffers = [(name, order[named[name]]) for name in call.into if name in call.views]
     twins = [(i, places[id(x)]) for i, x in enumerate(given) if places[id(x)] != i]
 
-    def repeat(tensors: list[Tensor], _: None) -> Any:
+    def repeat(given: list[Tensor]) -> Any:
         for i, j in twins:  # which of two that were one tensor went where is not known
-            if tensors[i] is not tensors[j]:
+            if given[i] is not given[j]:
                 return None
-        return finish(inner([tensors[i] for i in order], {name: tensors[i] for name, i in into} if into else None))
+        tensors = [given[i] for i in order]
+        for i, view in views:
+            tensors[i] = view(tensors[i])
+        made = inner(tensors)
+        for name, i in buffers:
+            made[name] = given[i]
+        return finish(made)
 
     return repeat

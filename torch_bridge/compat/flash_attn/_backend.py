@@ -18,6 +18,7 @@ type Four = tuple[Tensor, Tensor, Tensor, Tensor]
 type Optional = Tensor | None
 
 _DESCALES = "q_descale", "k_descale", "v_descale", "descale_o", "descale_do"
+_TYPES = {name: f"{name}_dtype" for name in ("out", *GRADIENTS)}
 _shared: dict[Any, tuple[Tensor, Tensor]] = {}
 
 
@@ -237,8 +238,9 @@ def _add_result(
 ) -> None:
     if buffer is None:
         return
-    keywords[f"{name}_dtype"], into[name] = result_type(name, buffer), buffer
-    if buffer.dtype == torch.float8_e4m3fn:
+    keywords[_TYPES[name]] = dtype = result_type(name, buffer)
+    into[name] = buffer
+    if dtype is torch.float8_e4m3fn:
         if descale is None:
             raise ValueError(f"{name} in float8_e4m3fn needs {descale_name}, float32 [batch, heads], to write to")
         into[descale_name] = descale

@@ -5,12 +5,14 @@ from typing import Any
 from torch import Tensor
 
 from torch_bridge.compat._common import require_axes
+from torch_bridge.compat._repeating import Call, Views, repeating
 from torch_bridge.compat.flashinfer import _conventions as conventions
 from torch_bridge.compat.flashinfer._programs import EVEN, PACKED
 
 __all__ = ["cudnn_batch_decode_with_kv_cache"]
 
 
+@repeating
 def cudnn_batch_decode_with_kv_cache(
     q: Tensor,
     k_cache: Tensor,
@@ -32,7 +34,7 @@ def cudnn_batch_decode_with_kv_cache(
     q_len_per_req: int = 1,
     window_left: int = -1,
     sinks: Tensor | None = None,
-) -> Any:
+) -> Call:
     """Attends q [batch * q_len_per_req, heads, dim] to keys that are as in the prefill function.
 
     Returns out, or with `return_lse` (out, LSE), where the LSE is [batch * q_len_per_req, heads] in base 2.
@@ -51,13 +53,18 @@ def cudnn_batch_decode_with_kv_cache(
     if batch_offsets_q is None and q.shape[0] != count * q_len_per_req:
         raise ValueError(f"q must have q_len_per_req={q_len_per_req} rows for each of {count} requests, got {len(q)}")
     offsets = batch_offsets_q, batch_offsets_o, batch_offsets_k, batch_offsets_v
-    if block_tables is None or any([x is not None for x in offsets]):  # noqa: C419
+    even = block_tables is not None and all(x is None for x in offsets)
+    views: Views = {}
+    if not even:
         conventions.add_offsets(keywords, q, v_cache, offsets, False)
-        made = PACKED((q,), keywords | {"steps": q_len_per_req, "causal": True}, into)
-    elif q_len_per_req == 1:
-        made = EVEN((q,), keywords, into)
-    else:
-        split = {name: x.unflatten(0, (-1, q_len_per_req)) for name, x in into.items()}
-        made = EVEN((q.unflatten(0, (count, q_len_per_req)),), keywords, split)
-        made = {name: into[name] if name in into else x.flatten(0, 1) for name, x in made.items()}
-    return (made["out"], made["lse"]) if return_lse else made["out"]
+        keywords |= {"steps": q_len_per_req, "causal": True}
+    elif q_len_per_req > 1:
+        views = {name: lambda x: x.unflatten(0, (-1, q_len_per_req)) for name in ("q", *into)}
+    joined = [name for name in ("out", "lse")[: 2 if return_lse else 1] if views and name not in into]
+
+    def finish(made: dict[str, Tensor]) -> Any:
+        for name in joined:
+            made[name] = made[name].flatten(0, 1)
+        return (made["out"], made["lse"]) if return_lse else made["out"]
+
+    return Call(EVEN if even else PACKED, q, keywords, into, views, finish, workspace_buffer)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_bridge.compat._common import RESULT_TYPES
-from torch_bridge.compat._repeating import Call, repeating
+from torch_bridge.compat._repeating import Call, Views, repeating
 from torch_bridge.compat.flashinfer import _conventions as conventions
 from torch_bridge.compat.flashinfer._programs import PACKED
 
@@ -76,6 +76,7 @@ def cudnn_batch_prefill_with_kv_cache(
             into["lse"] = lse
         if lse is None or lse.ndim != 2:
             keywords["rows"] = int(max_token_per_sequence)
+    views: Views = {}
     shape = None
     if "rows" in keywords and batch_offsets_stats is not None:  # they place the rows, anywhere in the padded shape
         count = batch_offsets_q.shape[0] - 1 if actual_seq_lens_q is None else actual_seq_lens_q.shape[0]
@@ -83,10 +84,9 @@ def cudnn_batch_prefill_with_kv_cache(
         if lse is not None:
             if lse.shape != shape or not lse.is_contiguous():
                 raise ValueError(f"lse must be contiguous, and {list(shape)} or [tokens, heads], got {list(lse.shape)}")
-            into["lse"] = lse.flatten(0, 1)  # not a given tensor, so this call is never repeated
-            return Call(PACKED, (q,), keywords, into, lambda made: (made["out"], lse if return_lse else None), None)
+            views["lse"], shape = lambda x: x.flatten(0, 1), None
 
     def finish(made: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
         return made["out"], None if not return_lse else made["lse"] if shape is None else made["lse"].view(shape)
 
-    return Call(PACKED, (q,), keywords, into, finish, workspace_buffer)
+    return Call(PACKED, q, keywords, into, views, finish, workspace_buffer)
