@@ -7,6 +7,10 @@ from jattn._backend import FallbackWarning
 from jattn._cache import PagedKVCache
 from jattn._calibrate import calibrate_kv
 from jattn._checking import checking
+from jattn._collective._attention import ring_attention
+from jattn._collective._linear import ring_linear_attention
+from jattn._collective._spread import local_page_table, spread_paged_attention
+from jattn._conventions import dot_product_attention, flax_attention
 from jattn._drafts import commit_linear_attention, commit_snapshots, verify_linear_attention
 from jattn._latent import mla_append, mla_attention
 from jattn._latent_cache import LatentCache
@@ -27,14 +31,20 @@ __all__ = [
     "commit_kv",
     "commit_linear_attention",
     "commit_snapshots",
+    "dot_product_attention",
+    "flax_attention",
     "linear_attention",
+    "local_page_table",
     "merge_states",
     "mla_append",
     "mla_attention",
     "paged_attention",
+    "ring_attention",
+    "ring_linear_attention",
     "rotary_append_kv",
     "rotary_tables",
     "segmented_linear_attention",
+    "spread_paged_attention",
     "varlen_attention",
     "verify_linear_attention",
 ]

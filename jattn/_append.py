@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jattn import _arguments as arguments
-from jattn import _autodiff, _backend, _cache, _checking, _rotary
+from jattn import _autodiff, _backend, _cache, _checking, _rotary, _sharding
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._cache import PagedKVCache
@@ -138,6 +138,15 @@ def extend(keys: PagedKeys, new: NewTokens, backend: BackendName | None) -> tupl
 
 @functools.partial(jax.jit, static_argnames="backend")
 def _append(keys: PagedKeys, new: NewTokens, backend: BackendName | None) -> tuple[Contents, Array | None]:
+    def on_device(keys: PagedKeys, new: NewTokens) -> tuple[Contents, Array | None]:
+        if new.rotation is None or not _sharding.varies_more(new.q, (keys, replace(new, q=None))):
+            return _write(keys, new, backend)
+        return _write(keys, replace(new, q=new.k), backend)[0], _rotary.rotate(new.rotation, new.q, new.tokens, backend)
+
+    return _sharding.across_devices("append", on_device, (keys, new), (keys.contents, new.q))
+
+
+def _write(keys: PagedKeys, new: NewTokens, backend: BackendName | None) -> tuple[Contents, Array | None]:
     run = functools.partial(_backend.run, backend=backend, traits=_cache.traits(keys, new.k.dtype))
     types, quantised = (like(keys.k), like(keys.v)), keys.is_quantised
 
@@ -173,4 +182,7 @@ def _commit(keys: PagedKeys, paths: Paths, backend: BackendName | None) -> Conte
     def move(operands: tuple[PagedKeys, Paths]) -> Contents:
         return _backend.run("commit", operands, operands[0].contents, backend=backend, traits=Traits())
 
-    return _autodiff.without_gradient("commit_kv", (keys, paths), move)
+    def on_device(*operands: Any) -> Contents:
+        return _autodiff.without_gradient("commit_kv", operands, move)
+
+    return _sharding.across_devices("commit", on_device, (keys, paths), keys.contents)

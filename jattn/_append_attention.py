@@ -10,7 +10,7 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jattn import _append, _attention_passes, _autodiff, _backend, _cache, _checking
+from jattn import _append, _attention_passes, _autodiff, _backend, _cache, _checking, _sharding
 from jattn import _arguments as arguments
 from jattn._arguments import Values
 from jattn._backend import BackendName
@@ -99,7 +99,7 @@ def _fused(qkv: Values, cache: PagedKVCache, *, packed: bool) -> Array:
             f"qkv must hold a positive multiple of {heads} query heads of dim {dim}, and then the cache's {heads} "
             f"heads of k and of v, got {list(qkv.shape)}"
         )
-    return qkv.reshape(*qkv.shape[: len(axes)], width)
+    return _sharding.fitting("fused", qkv).reshape(*qkv.shape[: len(axes)], width)
 
 
 def _for_appending(problem: Any) -> Any:
@@ -128,7 +128,8 @@ def _serve(operands: tuple[Array, NewTokens, Attention], deterministic: bool, ba
 
     qkv, new, problem = operands
     keys = problem.keys
-    if 0 in (qkv.size, new.tokens.count, keys.capacity, len(keys.k)) or keys.dims[0] != keys.dims[1]:
+    empty = 0 in (qkv.size, new.tokens.count, keys.capacity, len(keys.k))
+    if empty or keys.dims[0] != keys.dims[1] or _sharding.has_explicit_axes(operands):
         return in_steps(*operands)
     return _autodiff.with_derivative_of(in_steps, on_views, operands)
 

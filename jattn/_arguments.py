@@ -203,7 +203,7 @@ def zeros_and_ones(name: str, array: Any, advice: str = "") -> Any:
     return array if array.dtype in _MASKS else array != 0
 
 
-def dropout(rate: ArrayLike, key: Any) -> Dropout | None:
+def dropout(rate: ArrayLike, key: Any, broadcast: bool) -> Dropout | None:
     checked = scalar("dropout_rate", rate)
     if isinstance(checked, Constant) and not 0 <= checked.value < 1:
         raise ValueError(f"dropout_rate must be at least 0 and below 1, got {rate}")
@@ -217,7 +217,7 @@ def dropout(rate: ArrayLike, key: Any) -> Dropout | None:
         return None
     if key is None:
         raise ValueError("dropout_key must be given, unless dropout_rate is the Python number 0")
-    return Dropout(checked, words)
+    return Dropout(checked, words, broadcast=broadcast)
 
 
 def require_not_negative(name: str, value: Values, advice: str, *, read_back: bool) -> None:

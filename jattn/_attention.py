@@ -1,11 +1,9 @@
 """Softmax attention over dense, packed and paged keys."""
 
-from dataclasses import replace
 from typing import Any
 
 from jax.typing import ArrayLike, DTypeLike
 
-from jattn import _arguments as arguments
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._cache import PagedKVCache
@@ -52,11 +50,8 @@ def attention(
     of k, which all its heads share. docs/api.md defines every option.
     """
     options = Options.among(locals())
-    problem = options.dense(q, k, v)
-    batch, length, heads, _ = problem.q.shape
-    pairs = batch, heads, length, problem.keys.k.shape[1]
-    bias, mask = arguments.bias(bias, pairs), arguments.mask(mask, pairs)
-    problem = replace(problem, scores=replace(problem.scores, bias=bias, mask=mask))
+    problem = options.with_pairs(options.dense(q, k, v), bias, mask)
+    length = problem.q.shape[1]
     if kv_lens is not None and q_lens is None and q_offset is None and length > 1 and problem.uses_positions:
         raise ValueError(
             "kv_lens needs q_lens or q_offset here, or it would shift the positions of a right-padded batch: pass "

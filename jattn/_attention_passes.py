@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jattn import _arguments as arguments
-from jattn import _autodiff, _backend, _cache, _fp8
+from jattn import _autodiff, _backend, _cache, _fp8, _sharding
 from jattn._backend import BackendName
 from jattn._indexing import sum_by_request
 from jattn._traits import Traits
 from jattn._xla._weights import signed_weights
 from pallas_kernels import primitive
+from pallas_kernels.aliases import shaped_like
 from pallas_kernels.backward import Backward, Gradients
 from pallas_kernels.keys import ContiguousKeys, LatentKeys, PagedKeys
 from pallas_kernels.problem import Attention, Results
@@ -28,8 +29,12 @@ def attend(problem: Attention, deterministic: bool, backend: BackendName | None)
     if 0 in (problem.queries.rows, problem.queries.count):
         out = finished(jnp.zeros(shape, jnp.float32), problem.out_dtype, problem.epilogue)
         return out, jnp.full(shape[:-1], -jnp.inf, jnp.float32)
-    out, lse = _attend_flat(_flattened(problem), deterministic, backend)
-    return out.reshape(shape), None if lse is None else lse.reshape(shape[:-1])
+
+    def on_device(problem: Attention) -> tuple[Array, Array | None]:
+        results = _attend_flat(_flattened(problem), deterministic, backend)
+        return shaped_like(results, problem.result_types()[:2])
+
+    return _sharding.across_devices("attention", on_device, (problem,), problem.result_types()[:2])
 
 
 def gradients_from(problem: Attention, out: Array, lse: Array, d_out: Array, deterministic: bool) -> Gradients:
@@ -43,6 +48,19 @@ def gradients_from(problem: Attention, out: Array, lse: Array, d_out: Array, det
     types = backward.gradient_types(backward.wanted)
     made = _backend.run("attention_gradients", (backward,), types, backend=None, traits=traits_of(problem))
     return {name: made[name].reshape(x.shape) for name, x in like.items()}
+
+
+def pull_back_part(
+    problem: Attention, results: Any, cotangents: Any, wanted: Any, deterministic: bool, backend: BackendName | None
+) -> Attention:
+    """The share of the gradients that goes through these contiguous keys, given the output and LSE of more keys."""
+    flat, run = _flattened(problem), functools.partial(_backend.run, backend=backend, traits=traits_of(problem))
+    out, lse, d_out, d_lse = (
+        None if x is None else x.reshape(len(flat.q), *x.shape[problem.q.ndim - 2 :]) for x in (*results, *cotangents)
+    )
+    made = _pull_back(run, deterministic, (flat, Results(out, lse, None)), (d_out, d_lse), wanted)
+    q, k, v = shaped_like((made.q, made.keys.k, made.keys.v), (problem.q, problem.keys.k, problem.keys.v))
+    return replace(made, q=q, keys=replace(made.keys, k=k, v=v))
 
 
 def weights_of(problem: Attention, rows: int, columns: int, dtype: Any) -> Array:
@@ -78,6 +96,7 @@ def _attend_flat(problem: Attention, deterministic: bool, backend: BackendName |
     in_fp8 = problem.descales is not None and not latent
     problem = problem.joined() if in_fp8 else problem
     run = functools.partial(_backend.run, backend=backend, traits=traits_of(problem))
+    pull_back = functools.partial(_pull_back, functools.partial(run, backend="xla") if latent else run, deterministic)
 
     def forward(problem: Attention) -> Results:
         problem = _fp8.stored(run, problem) if in_fp8 and problem.descales is not None else problem
@@ -87,14 +106,6 @@ def _attend_flat(problem: Attention, deterministic: bool, backend: BackendName |
         out, *lse = forward(kept := _keeping(problem))
         results = Results(_autodiff.name_output(out), *_autodiff.name_lse(lse))
         return (results.out, results.lse if problem.return_lse else None), (kept, results)
-
-    def pull_back(saved: tuple[Attention, Results], cotangents: Any, wanted: Any) -> Attention:
-        (kept, results), (d_out, d_lse) = saved, cotangents
-        d_out = jnp.zeros_like(results.out, kept.q.dtype) if d_out is None else d_out.astype(kept.q.dtype)
-        backward = Backward(kept.joined(), results, d_out, d_lse, _names(kept, wanted), deterministic)
-        types = backward.gradient_types(backward.wanted)
-        gradients = run("attention_gradients", (backward,), types, backend="xla" if latent else backend)
-        return _parted(_as_problem(gradients, kept, _autodiff.no_gradients(wanted)), kept)
 
     def pull_back_fp8(problem: Attention, cotangents: Any, wanted: Any) -> Attention:
         """Rounding the values moves the logits, so their forward pass is run for an output and an LSE that fit."""
@@ -116,6 +127,14 @@ def _attend_flat(problem: Attention, deterministic: bool, backend: BackendName |
     if in_fp8:
         return _autodiff.differentiable(problem, results, pull_back_fp8)
     return _autodiff.differentiable(problem, results, pull_back, save)
+
+
+def _pull_back(run: Any, deterministic: bool, saved: tuple[Attention, Results], cotangents: Any, wanted: Any) -> Any:
+    (kept, results), (d_out, d_lse) = saved, cotangents
+    d_out = jnp.zeros_like(results.out, kept.q.dtype) if d_out is None else d_out.astype(kept.q.dtype)
+    backward = Backward(kept.joined(), results, d_out, d_lse, _names(kept, wanted), deterministic)
+    gradients = run("attention_gradients", (backward,), backward.gradient_types(backward.wanted))
+    return _parted(_as_problem(gradients, kept, _autodiff.no_gradients(wanted)), kept)
 
 
 def _keeping(problem: Attention) -> Attention:

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import jax
-from jax import Array, lax
+from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, primitives
 from jax.interpreters import ad, batching, mlir
+
+from jattn._sharding import sharding_p, varying_like
 
 
 def name_output(out: Array) -> Array:
@@ -57,7 +59,7 @@ def differentiable[Operands, Out](
 
     op = jax.custom_vjp(run)
     op.defvjp(forward, backward, symbolic_zeros=True)
-    return op(jax.tree.map(_guard_p.bind, _equally_varying(operands)))
+    return op(jax.tree.map(_guard_p.bind, varying_like(operands, operands)))
 
 
 def without_gradient[Operands, Out](what: str, operands: Operands, run: Callable[[Operands], Out]) -> Out:
@@ -84,7 +86,7 @@ def with_derivative_of[Out](plain: Callable[..., Out], fast: Callable[..., Out],
 
     op = jax.custom_vjp(lambda leaves: fast(*jax.tree.unflatten(tree, leaves)))
     op.defvjp(forward, backward, symbolic_zeros=True)
-    return op(list(map(_guard_p.bind, _equally_varying(leaves))))
+    return op(list(map(_guard_p.bind, varying_like(leaves, leaves))))
 
 
 def refuse(what: str) -> NoReturn:
@@ -93,19 +95,6 @@ def refuse(what: str) -> NoReturn:
 
 def no_gradients[Tree](tree: Tree) -> Tree:
     return jax.tree.map(lambda _: None, tree)
-
-
-def _equally_varying[Tree](tree: Tree) -> Tree:
-    """Under `shard_map`, this makes JAX sum the gradient of a replicated operand over the devices."""
-
-    def axes(x: Array) -> frozenset[Any]:
-        return jax.typeof(x).manual_axis_type.varying
-
-    def vary(x: Array) -> Array:
-        return lax.pcast(x, tuple(missing), to="varying") if (missing := everywhere - axes(x)) else x
-
-    everywhere = frozenset().union(*map(axes, jax.tree.leaves(tree)))
-    return jax.tree.map(vary, tree)
 
 
 def _refuse_forward_mode(*_: Any) -> NoReturn:
@@ -128,4 +117,4 @@ mlir.register_lowering(_tangent_p, _refuse_forward_mode)
 batching.primitive_batchers[_tangent_p] = _refuse_forward_mode
 ad.deflinear2(_tangent_p, lambda cotangent, _: [cotangent])
 
-IDENTITIES = frozenset({_guard_p, primitives.name_p})
+IDENTITIES = frozenset({_guard_p, sharding_p, primitives.name_p})

@@ -6,7 +6,7 @@ A backend is a module with a function for each op, and two that say why it canno
 import warnings
 from typing import Any, Literal
 
-from jattn import _mosaic, _xla
+from jattn import _mosaic, _sharding, _xla
 from jattn._traits import Traits
 from pallas_kernels import primitive
 from pallas_kernels.primitive import Target
@@ -77,4 +77,6 @@ def run(op: Op, operands: Any, result_types: Any, *, backend: BackendName | None
             raise ValueError(f"backend={name!r} {obstacle}")
         return getattr(_BACKENDS[name], op)(target, *operands)
 
-    return primitive.call(op, compile_for, operands, result_types)
+    return primitive.call(
+        op, compile_for, operands, result_types, _sharding.layout_of(op, operands, result_types, backend)
+    )

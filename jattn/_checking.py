@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jattn import _sharding
 from jattn._xla import _rows
 from pallas_kernels.append import NewTokens
 from pallas_kernels.commit import Paths
@@ -50,6 +51,16 @@ def enabled() -> bool:
     return _mode.value
 
 
+def _on_replicas(check: Callable[..., None]) -> Callable[..., None]:
+    """Checks index one array by another, which Explicit shardings do not allow. They read only the small ones."""
+
+    def small(x: Any) -> Any:
+        return _sharding.replicated(x) if isinstance(x, Array) and x.ndim <= 3 else x
+
+    return lambda *operands, **options: check(*jax.tree.map(small, operands), **options)
+
+
+@_on_replicas
 def check_attention(problem: Attention) -> None:
     keys, visibility = problem.keys, problem.visibility
     _check_segments(problem.queries, "cu_seqlens_q", "q_lens")
@@ -93,6 +104,7 @@ def check_attention(problem: Attention) -> None:
     _require("page_table", keys.table, ~visible | (keys.table >= 0), "must be >= 0 for a page with visible keys")
 
 
+@_on_replicas
 def check_append(keys: PagedKeys, appended: NewTokens | NewLatents) -> None:
     keys, tokens = jax.tree.map(jnp.asarray, (keys, appended.tokens))
     _check_segments(tokens, "cu_seqlens", "q_lens")
@@ -109,12 +121,14 @@ def check_append(keys: PagedKeys, appended: NewTokens | NewLatents) -> None:
         check_rotation(appended.rotation, tokens)
 
 
+@_on_replicas
 def check_latent_append(keys: PagedKeys, new: NewLatents) -> None:
     check_append(keys, new)
     if (descale := new.q_descale) is not None:
         _require("q_descale", descale, (descale > 0) & jnp.isfinite(descale), "must be finite and positive")
 
 
+@_on_replicas
 def check_rotation(rotation: Rotation, tokens: Segments) -> None:
     rotation, tokens = jax.tree.map(jnp.asarray, (rotation, tokens))
     _check_segments(tokens, "cu_seqlens", "q_lens")
@@ -127,6 +141,7 @@ def check_rotation(rotation: Rotation, tokens: Segments) -> None:
         _require("the position of token", position, position < rows, f"must be below the {rows} rows of cos and sin")
 
 
+@_on_replicas
 def check_commit(keys: PagedKeys, paths: Paths) -> None:
     keys, paths = jax.tree.map(jnp.asarray, (keys, paths))
     sizes = jnp.broadcast_to(paths.sizes, keys.lengths.shape)
@@ -136,6 +151,7 @@ def check_commit(keys: PagedKeys, paths: Paths) -> None:
     _require("page_table", keys.table, ~used | (keys.table >= 0), "must be >= 0 for a page with a tree's keys")
 
 
+@_on_replicas
 def check_drafts(problem: Recurrence, pool: Array, tree: Tree | None, snapshots: Any) -> None:
     check_linear(problem, pool, writes=False)
     tokens = jax.tree.map(jnp.asarray, problem.tokens)
@@ -152,6 +168,7 @@ def check_drafts(problem: Recurrence, pool: Array, tree: Tree | None, snapshots:
         )
 
 
+@_on_replicas
 def check_replay(problem: Recurrence, pool: Array, accepted: Array) -> None:
     check_linear(problem, pool)
     tokens = jax.tree.map(jnp.asarray, problem.tokens)
@@ -164,6 +181,7 @@ def check_replay(problem: Recurrence, pool: Array, accepted: Array) -> None:
         )
 
 
+@_on_replicas
 def check_restore(problem: Recurrence, pool: Array) -> None:
     _check_segments(problem.tokens, "", "accepted")
     _check_indices("slots", problem.slots, f"pool's {len(pool)} slots", len(pool), True)
@@ -171,6 +189,7 @@ def check_restore(problem: Recurrence, pool: Array) -> None:
     _check_indices("snapshot_rows", problem.snapshot_rows, f"{count} rows of snapshots", count, False)
 
 
+@_on_replicas
 def check_linear(problem: Recurrence, pool: Array | None, *, writes: bool = True) -> None:
     _check_segments(problem.tokens, "cu_seqlens", "q_lens")
     _check_scalar("scale", problem.scale)

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jattn import _arguments as arguments
-from jattn import _autodiff, _backend, _checking, _linear
+from jattn import _autodiff, _backend, _checking, _linear, _sharding
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._traits import Traits
@@ -132,34 +132,34 @@ def _traits(problem: Recurrence) -> Traits:
     return Traits(problem.k.dtype, (problem.k.shape[-1], problem.v.shape[-1]))
 
 
-def _flattened(problem: Recurrence) -> Recurrence:
-    q, k, v = jax.tree.map(arguments.flatten_tokens, (problem.q, problem.k, problem.v))
-    return replace(problem, q=q, k=k, v=v)
-
-
 @functools.partial(jax.jit, static_argnames="backend")
 def _verify(problem: Recurrence, tree: Tree | None, snapshots: Any, backend: BackendName | None) -> tuple[Array, Any]:
-    def run(operands: tuple[Recurrence, Tree | None, Any]) -> tuple[Array, Any]:
+    def run(operands: Any) -> tuple[Array, Any]:
         return _backend.run(
             "verify", operands, (operands[0].out_type(), operands[2]), backend=backend, traits=_traits(problem)
         )
 
-    shape, empty = (*problem.q.shape[:-1], problem.v.shape[-1]), snapshots is not None and not snapshots.size
+    def on_device(problem: Recurrence, *others: Any) -> tuple[Array, Any]:
+        out, made = _autodiff.without_gradient("verify_linear_attention", (_linear.flattened(problem), *others), run)
+        return out.reshape(problem.out_type().shape), made
+
     pool: Any = problem.initial
     if 0 in (problem.tokens.rows, problem.tokens.count, pool.size):
-        return jnp.zeros(shape, problem.q.dtype), snapshots
-    out, made = _autodiff.without_gradient(
-        "verify_linear_attention", (_flattened(problem), tree, None if empty else snapshots), run
-    )
-    return out.reshape(shape), snapshots if empty else made
+        return jnp.zeros_like(problem.out_type()), snapshots
+    written = snapshots if snapshots is not None and snapshots.size else None
+    out, made = _sharding.across_devices("verify", on_device, (problem, tree, written), (problem.out_type(), written))
+    return out, snapshots if written is None else made
 
 
 @functools.partial(jax.jit, static_argnames="backend")
 def _replay(problem: Recurrence, accepted: Array, pool: Array, backend: BackendName | None) -> Array:
-    def run(operands: tuple[Recurrence, Array, Array]) -> Array:
+    def run(operands: Any) -> Array:
         return _backend.run("replay", operands, operands[2], backend=backend, traits=_traits(problem))
 
-    return _autodiff.without_gradient("commit_linear_attention", (_flattened(problem), accepted, pool), run)
+    def on_device(problem: Recurrence, *others: Array) -> Array:
+        return _autodiff.without_gradient("commit_linear_attention", (_linear.flattened(problem), *others), run)
+
+    return _sharding.across_devices("replay", on_device, (problem, accepted, pool), pool)
 
 
 @functools.partial(jax.jit, static_argnames="backend")
@@ -167,5 +167,9 @@ def _restore(problem: Recurrence, snapshots: Array, pool: Array, backend: Backen
     def run(operands: Any) -> Array:
         return _backend.run("move_states", operands, operands[3], backend=backend, traits=Traits())
 
-    operands = problem, states.Move(states.snapshot_to_pool, len(pool)), snapshots.reshape(-1, *pool.shape[1:]), pool
-    return _autodiff.without_gradient("commit_snapshots", operands, run)
+    def on_device(problem: Recurrence, move: states.Move, snapshots: Array, pool: Array) -> Array:
+        operands = problem, move, snapshots.reshape(-1, *pool.shape[1:]), pool
+        return _autodiff.without_gradient("commit_snapshots", operands, run)
+
+    operands = problem, states.Move(states.snapshot_to_pool, len(pool)), snapshots, pool
+    return _sharding.across_devices("move_states", on_device, operands, pool)

@@ -10,13 +10,13 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn import _arguments as arguments
-from jattn import _attention_passes, _autodiff, _backend, _cache, _checking, _latent_cache, _rotary
+from jattn import _attention_passes, _autodiff, _backend, _cache, _checking, _latent_cache, _rotary, _sharding
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._indexing import take
 from jattn._latent_cache import LatentCache
 from jattn._xla._latent_append import locate
-from pallas_kernels.aliases import like
+from pallas_kernels.aliases import like, shaped_like
 from pallas_kernels.keys import LatentKeys
 from pallas_kernels.latent_append import NewLatents, Rotated, gradient_types
 from pallas_kernels.problem import MAX_ROWS, Attention, Visibility
@@ -170,15 +170,27 @@ def _addressable(keys: LatentKeys) -> LatentKeys:
 
 @functools.partial(jax.jit, static_argnames="backend")
 def _append(keys: LatentKeys, new: NewLatents, backend: BackendName | None) -> tuple[Array, Rotated]:
+    if 0 in (new.tokens.rows, new.tokens.count):
+        return keys.k, jax.tree.map(jnp.zeros_like, new.result_types())
+
+    def on_device(keys: LatentKeys, new: NewLatents) -> tuple[Array, Rotated]:
+        no_queries = replace(new, q_rope=new.k_rope[..., None, :], q_latent=None, q_descale=None)
+        if not _sharding.varies_more(new, (keys, no_queries)):
+            return _write(keys, new, backend)
+        pages, rotated = _write(keys, no_queries, backend)
+        return pages, _write(replace(keys, k=keys.k[:0]), new, backend)[1]._replace(k_rope=rotated.k_rope)
+
+    return _sharding.across_devices("latent_append", on_device, (keys, new), (keys.k, new.result_types()))
+
+
+def _write(keys: LatentKeys, new: NewLatents, backend: BackendName | None) -> tuple[Array, Rotated]:
     types, tokens, table = new.result_types(), new.tokens, new.rotation.cos
-    if 0 in (tokens.rows, tokens.count):
-        return keys.k, jax.tree.map(jnp.zeros_like, types)
     q_rope, q_latent = jax.tree.map(arguments.flatten_tokens, (new.q_rope, new.q_latent))
     latent, k_rope = (x.reshape(tokens.rows, -1) for x in (new.latent, new.k_rope))
     rotation = replace(new.rotation, cos=table.reshape(len(table), -1))
     new, used = NewLatents(q_rope, latent, k_rope, tokens, rotation, q_latent, new.q_descale), _addressable(keys)
     pages, rotated = _differentiable_append(used, new, backend)
-    return pages if used is keys else keys.k, jax.tree.map(lambda x, type_: x.reshape(type_.shape), rotated, types)
+    return pages if used is keys else keys.k, shaped_like(rotated, types)
 
 
 def _differentiable_append(keys: LatentKeys, new: NewLatents, backend: BackendName | None) -> tuple[Array, Rotated]:

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jattn import _arguments as arguments
-from jattn import _backend, _checking, _linear_passes
+from jattn import _backend, _checking, _linear_passes, _sharding
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from pallas_kernels.recurrence import Recurrence
@@ -32,10 +32,7 @@ def linear_attention(
     q, k and v are [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens`. `decay` is a number
     or [KV heads]. States are float32 [batch, KV heads, key dim, value dim].
     """
-    problem = recurrence(q, k, v, decay, q_lens, cu_seqlens, scale)
-    if initial_state is not None:
-        problem = replace(problem, initial=states("initial_state", initial_state, (problem.tokens.count,), problem))
-    return _run(problem, None, backend)
+    return _run(with_initial(recurrence(q, k, v, decay, q_lens, cu_seqlens, scale), initial_state), None, backend)
 
 
 def segmented_linear_attention(
@@ -59,6 +56,12 @@ def segmented_linear_attention(
     """
     problem = recurrence(q, k, v, decay, q_lens, cu_seqlens, scale)
     return _run(with_slots(problem, slots, has_state), states("pool", pool, ("slots",), problem), backend)
+
+
+def with_initial(problem: Recurrence, initial_state: Values | None) -> Recurrence:
+    if initial_state is None:
+        return problem
+    return replace(problem, initial=states("initial_state", initial_state, (problem.tokens.count,), problem))
 
 
 def with_slots(problem: Recurrence, slots: Values, has_state: Values | None) -> Recurrence:
@@ -105,15 +108,23 @@ def _run(problem: Recurrence, pool: Array | None, backend: BackendName | None) -
     _backend.require_known(backend)
     if _checking.enabled() and problem.tokens.count:
         _checking.check_linear(problem, pool)
-    return _advance(problem, pool, backend)
+    return advance(problem, pool, backend)
 
 
 @functools.partial(jax.jit, static_argnames="backend")
-def _advance(problem: Recurrence, pool: Array | None, backend: BackendName | None) -> tuple[Array, Array]:
+def advance(problem: Recurrence, pool: Array | None, backend: BackendName | None) -> tuple[Array, Array]:
     shape, earlier = (*problem.q.shape[:-1], problem.v.shape[-1]), problem.earlier_states(pool)
     state_type = problem.final_type() if pool is None else pool
     if 0 in (problem.tokens.rows, problem.tokens.count, state_type.shape[0]):
         return jnp.zeros(shape, problem.q.dtype), jnp.zeros_like(state_type) if earlier is None else earlier
-    q, k, v = map(arguments.flatten_tokens, (problem.q, problem.k, problem.v))
-    out, states = _linear_passes.advance(replace(problem, q=q, k=k, v=v), pool, backend)
-    return out.reshape(shape), states
+
+    def on_device(problem: Recurrence, pool: Array | None) -> tuple[Array, Array]:
+        out, states = _linear_passes.advance(flattened(problem), pool, backend)
+        return out.reshape(problem.out_type().shape), states
+
+    return _sharding.across_devices("linear", on_device, (problem, pool), (problem.out_type(), state_type))
+
+
+def flattened(problem: Recurrence) -> Recurrence:
+    q, k, v = jax.tree.map(arguments.flatten_tokens, (problem.q, problem.k, problem.v))
+    return replace(problem, q=q, k=k, v=v)

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn import _arguments as arguments
-from jattn import _autodiff, _backend
+from jattn import _autodiff, _backend, _sharding
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._traits import Traits
@@ -59,29 +59,26 @@ def merge_states(
     output = arguments.output(dtype if out_dtype is None else out_dtype, out_scale, out_shift, out_smooth, shape)
     if shape[-1] == 0:
         raise ValueError(f"outs must have a positive last dim, got parts of shape {list(shape)}")
-    return _merge(Parts(checked[0], checked[1], *output), shape, backend)
+    return merge(Parts(checked[0], checked[1], *output), backend)
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "backend"))
-def _merge(parts: Parts, shape: tuple[int, ...], backend: BackendName | None) -> tuple[Array, Array]:
-    rows, leading = math.prod(shape[:-1]), (len(parts.outs),) if parts.is_stacked else ()
-    if 0 in (rows, *leading):
-        return finished(jnp.zeros(shape, jnp.float32), parts.out_dtype, parts.epilogue), jnp.full(
-            shape[:-1], -jnp.inf, jnp.float32
-        )
-    outs = jax.tree.map(lambda out: out.reshape(*leading, rows, shape[-1]), parts.outs)
-    lses = jax.tree.map(lambda lse: lse.reshape(*leading, rows).astype(jnp.float32), parts.lses)
+@functools.partial(jax.jit, static_argnames="backend")
+def merge(parts: Parts, backend: BackendName | None) -> tuple[Array, Array]:
+    out, lse = parts.result_types()
+    if 0 in (out.size, len(parts.outs)):
+        return finished(jnp.zeros(out.shape, jnp.float32), out.dtype, parts.epilogue), jnp.full_like(lse, -jnp.inf)
     run = functools.partial(_backend.run, backend=backend, traits=Traits())
 
     def pull_back(parts: Parts, cotangents: Any, wanted: Parts) -> Parts:
         if parts.epilogue is not None:
             _autodiff.refuse("a quantised output")
-        d_out = jnp.zeros((rows, shape[-1]), parts.out_dtype) if cotangents[0] is None else cotangents[0]
+        d_out = jnp.zeros_like(parts.result_types()[0]) if cotangents[0] is None else cotangents[0]
         flags = tuple(jax.tree.leaves(wanted.outs)), tuple(jax.tree.leaves(wanted.lses))
         backward = MergeBackward(parts, d_out, cotangents[1], flags)
         return run("merge_gradients", (backward,), backward.gradient_types())
 
-    out, lse = _autodiff.differentiable(
-        replace(parts, outs=outs, lses=lses), lambda parts: run("merge", (parts,), parts.result_types()), pull_back
-    )
-    return out.reshape(shape), lse.reshape(shape[:-1])
+    def on_device(parts: Parts) -> tuple[Array, Array]:
+        parts = replace(parts, lses=jax.tree.map(lambda lse: lse.astype(jnp.float32), parts.lses))
+        return _autodiff.differentiable(parts, lambda parts: run("merge", (parts,), parts.result_types()), pull_back)
+
+    return _sharding.across_devices("merge", on_device, (parts,), (out, lse))

@@ -47,6 +47,7 @@ class Options:
     q_offset: Values | None = None
     dropout_rate: ArrayLike = 0.0
     dropout_key: Values | None = None
+    broadcast_dropout: bool = False
     deterministic: bool = False
     return_lse: bool = False
     out_dtype: DTypeLike | None = None
@@ -64,6 +65,14 @@ class Options:
         queries = arguments.segments(("q", q), ("", None), ("q_lens", self.q_lens))
         keys = ContiguousKeys(k, v, arguments.segments(("k", k), ("", None), ("kv_lens", self.kv_lens)), k_rope)
         return self._with_descales(self.apply(q, queries, keys))
+
+    @staticmethod
+    def with_pairs(problem: Attention, bias: Values | None, mask: Values | None) -> Attention:
+        """For a dense call."""
+        batch, length, heads, _ = problem.q.shape
+        pairs = batch, heads, length, problem.keys.k.shape[1]
+        scores = replace(problem.scores, bias=arguments.bias(bias, pairs), mask=arguments.mask(mask, pairs))
+        return replace(problem, scores=scores)
 
     def packed(self, q: Values, k: Values, v: Values, cu_seqlens_q: Values, cu_seqlens_k: Values) -> Attention:
         q, k, v, k_rope = _contiguous_inputs(q, k, v, self.k_rope, packed=True)
@@ -107,7 +116,7 @@ class Options:
             softcap=None if self.softcap is None else arguments.scalar("softcap", self.softcap, positive=True),
             slopes=None if slopes is None else arguments.floats("alibi_slopes", slopes, (heads,), (count, heads)),
             sinks=None if self.sinks is None else arguments.floats("sinks", self.sinks, (heads,)),
-            dropout=arguments.dropout(self.dropout_rate, self.dropout_key),
+            dropout=arguments.dropout(self.dropout_rate, self.dropout_key, self.broadcast_dropout),
         )
         dtype = (jnp.bfloat16 if q.dtype == FP8 else q.dtype) if self.out_dtype is None else self.out_dtype
         dtype, epilogue = arguments.output(

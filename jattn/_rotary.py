@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jattn import _arguments as arguments
-from jattn import _autodiff, _backend, _checking, _yarn
+from jattn import _autodiff, _backend, _checking, _sharding, _yarn
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._indexing import put
@@ -124,8 +124,12 @@ def rotate(turns: Rotation, x: Array, tokens: Segments, backend: BackendName | N
         (d_x,), d_turns = pull_back(run, turns, tokens, [(x, jnp.zeros_like(x) if d_out is None else d_out)], wanted[0])
         return d_turns, d_x, None
 
-    operands = turns, arguments.flatten_tokens(x), tokens
-    return _autodiff.differentiable(operands, lambda given: run("rotate", given, like(given[1])), back).reshape(x.shape)
+    def on_device(turns: Rotation, x: Array, tokens: Segments) -> Array:
+        operands = turns, arguments.flatten_tokens(x), tokens
+        turned = _autodiff.differentiable(operands, lambda given: run("rotate", given, like(given[1])), back)
+        return turned.reshape(x.shape)
+
+    return _sharding.across_devices("rotate", on_device, (turns, x, tokens), x)
 
 
 def pull_back(

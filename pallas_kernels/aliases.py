@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, tree
 
 type Int = Array | int
 
@@ -12,3 +12,7 @@ type Ref = Any
 
 def like(array: Any) -> ShapeDtypeStruct:
     return ShapeDtypeStruct(array.shape, array.dtype)
+
+
+def shaped_like[Tree](arrays: Tree, types: Any) -> Tree:
+    return tree.map(lambda array, type_: array.reshape(type_.shape), arrays, types)

@@ -1,9 +1,12 @@
 """Every name that this package takes from JAX's private modules."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from jax._src import config
+import numpy as np
+from jax._src import config, core, sharding_impls
+from jax._src.lib import xla_client
 
 
 def interpreting() -> bool:
@@ -14,3 +17,36 @@ def interpreting() -> bool:
 def unchecked_varying_axes() -> AbstractContextManager[Any]:
     """Turns off `shard_map`'s type check, which kernel bodies and refs do not pass."""
     return config._check_vma(False)
+
+
+def checks_varying_axes() -> bool:
+    return config._check_vma.value
+
+
+def explicit_axes_of_vmap() -> frozenset[Any]:
+    """The Explicit mesh axes along which a surrounding `vmap` maps."""
+    return core.get_axis_env().explicit_mesh_axis_names
+
+
+def spread_over(devices: Sequence[Any]) -> Any:
+    """A lowering's axis context for `custom_partitioning`, which wants devices and only counts them."""
+    return sharding_impls.ShardingContext(len(devices), tuple(devices))
+
+
+def tiles_of(array: Any) -> list[tuple[int, Any]]:
+    """For each dimension of an array in the partitioner's hands: its parts, and the one that each device has."""
+    sharding = array.sharding._to_xla_hlo_sharding(array.ndim)
+    if not sharding.is_tiled():
+        return [(1, 0)] * array.ndim
+    grid = sharding.tile_assignment_dimensions()
+    places = np.unravel_index(np.argsort(sharding.tile_assignment_devices()), grid)
+    return list(zip(grid, places, strict=True))[: array.ndim]
+
+
+def tiled_like(sharding: Any, grid: Sequence[int], tile: Any) -> Any:
+    """On the same devices, of which each has that `tile` of the flattened grid."""
+    tiled = xla_client.HloSharding.replicate()
+    if np.ndim(tile):
+        order = np.argsort(tile, kind="stable").reshape(*grid, -1)
+        tiled = xla_client.HloSharding.subgroup_with_device_ordering(order, [xla_client.OpSharding.Type.REPLICATED])
+    return sharding_impls.GSPMDSharding(sharding._device_assignment, tiled)

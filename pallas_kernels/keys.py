@@ -41,7 +41,7 @@ class ContiguousKeys:
 
     @property
     def heads(self) -> int:
-        return self.k.shape[1]
+        return self.k.shape[-2]
 
     @property
     def capacity(self) -> int:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +12,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from pallas_kernels import indexed
-from pallas_kernels.aliases import Int, Ref
+from pallas_kernels import indexed, strided
+from pallas_kernels.aliases import Int, Ref, shaped_like
 from pallas_kernels.integers import divide, divide_up, split, unravel
 from pallas_kernels.launch import block_index, launch
 from pallas_kernels.plan import Plan
@@ -52,7 +52,7 @@ class Merged(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Parts:
-    """Arrays [parts, rows, dim] and [parts, rows], or two tuples of arrays without the first axis."""
+    """Arrays [parts, ..., dim] and [parts, ...], or two tuples of arrays without the first axis."""
 
     outs: Any
     lses: Any
@@ -64,11 +64,20 @@ class Parts:
         return not isinstance(self.outs, tuple)
 
     def result_types(self) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
-        rows, dim = (self.outs if self.is_stacked else self.outs[0]).shape[-2:]
-        return jax.ShapeDtypeStruct((rows, dim), self.out_dtype), jax.ShapeDtypeStruct((rows,), F32)
+        shape = self.outs.shape[1:] if self.is_stacked else self.outs[0].shape
+        return jax.ShapeDtypeStruct(shape, self.out_dtype), jax.ShapeDtypeStruct(shape[:-1], F32)
+
+    def flattened(self) -> "Parts":
+        """With one axis of rows. Only a backend may take this step, since it could not follow every sharding."""
+        (out, lse), leading = self.result_types(), self.outs.shape[:1] if self.is_stacked else ()
+        outs = jax.tree.map(lambda x: strided.reshape(x, (*leading, lse.size, out.shape[-1])), self.outs)
+        return replace(
+            self, outs=outs, lses=jax.tree.map(lambda x: strided.reshape(x, (*leading, lse.size)), self.lses)
+        )
 
 
 def merge(parts: Parts) -> Part:
+    types, parts = parts.result_types(), parts.flattened()
     rows, dim = parts.result_types()[0].shape
     tile = Fragment.streaming(dim)
     strips = pl.cdiv(dim, tile.columns)
@@ -83,7 +92,8 @@ def merge(parts: Parts) -> Part:
             merged = nothing(tile).absorb(loaded, tile.per_row)
         store_merged(tile, results, (row,), column, merged, parts.epilogue)
 
-    return launch("merge", body, parts, parts.result_types(), blocks=pl.cdiv(rows, tile.rows) * strips)
+    made = launch("merge", body, parts, parts.result_types(), blocks=pl.cdiv(rows, tile.rows) * strips)
+    return shaped_like(made, types)
 
 
 def merge_splits(partials: Part, plan: Plan, problem: Attention, tokens: int, results: Any) -> Any:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels import indexed
-from pallas_kernels.aliases import Int, Ref, like
+from pallas_kernels import indexed, strided
+from pallas_kernels.aliases import Int, Ref, like, shaped_like
 from pallas_kernels.launch import block_index, launch
 from pallas_kernels.merge import Merged, Parts
 from pallas_kernels.registers import F32, Fragment
@@ -33,6 +33,12 @@ class MergeBackward:
         parts = self.parts
         return replace(parts, outs=types(parts.outs, self.wanted[0]), lses=types(parts.lses, self.wanted[1]))
 
+    def flattened(self) -> "MergeBackward":
+        parts = self.parts.flattened()
+        out, lse = parts.result_types()
+        d_lse = None if self.d_lse is None else strided.reshape(self.d_lse, lse.shape)
+        return replace(self, parts=parts, d_out=strided.reshape(self.d_out, out.shape), d_lse=d_lse)
+
 
 class Totals(NamedTuple):
     """Both backends run this code. A part's `dot` is that of its output and the merged output's cotangent."""
@@ -52,6 +58,7 @@ class Totals(NamedTuple):
 
 
 def merge_gradients(backward: MergeBackward) -> Parts:
+    types, backward = backward.gradient_types(), backward.flattened()
     rows, dim = backward.d_out.shape
     tile = Fragment.streaming(dim)
     strips = pl.cdiv(dim, tile.columns)
@@ -97,4 +104,5 @@ def merge_gradients(backward: MergeBackward) -> Parts:
         )
         for_parts(write, None)
 
-    return launch("merge_gradients", body, backward, backward.gradient_types(), blocks=pl.cdiv(rows, tile.rows))
+    made = launch("merge_gradients", body, backward, backward.gradient_types(), blocks=pl.cdiv(rows, tile.rows))
+    return shaped_like(made, types)

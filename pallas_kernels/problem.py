@@ -132,7 +132,7 @@ class Attention:
 
     @property
     def heads(self) -> int:
-        return self.q.shape[1]
+        return self.q.shape[-2]
 
     @property
     def group(self) -> int:
@@ -169,7 +169,7 @@ class Attention:
         return self
 
     def result_types(self) -> Results:
-        by_row = jax.ShapeDtypeStruct(self.q.shape[:2], jnp.float32)
+        by_row = jax.ShapeDtypeStruct(self.q.shape[:-1], jnp.float32)
         out = jax.ShapeDtypeStruct((*by_row.shape, self.value_dim), self.out_dtype)
         return Results(out, by_row if self.return_lse else None, by_row if self.return_remainder else None)
 

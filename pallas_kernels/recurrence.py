@@ -11,7 +11,7 @@ from pallas_kernels.aliases import Ref
 from pallas_kernels.score import Scalar
 from pallas_kernels.segments import Segments
 
-_FORGETS_ALL = 1e4  # exp(-decay) is 0 long before this, and an infinite decay times a distance of 0 is NaN
+FORGETS_ALL = 1e4  # exp(-decay) is 0 long before this, and an infinite decay times a distance of 0 is NaN
 
 
 class Sequence(NamedTuple):
@@ -60,7 +60,7 @@ class Recurrence:
         return (self.k if self.reverse else self.q).shape[-2] // self.heads
 
     def out_type(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((*self.q.shape[:2], self.v.shape[-1]), self.q.dtype)
+        return jax.ShapeDtypeStruct((*self.q.shape[:-1], self.v.shape[-1]), self.q.dtype)
 
     def final_type(self) -> Any:
         """Of the states that a call without a pool returns."""
@@ -72,7 +72,7 @@ class Recurrence:
         return (value, key) if self.transposed else (key, value)
 
     def decay_of(self, head: Array) -> Array:
-        return jnp.minimum(self.decay[head if self.decay.shape[0] > 1 else head * 0], _FORGETS_ALL)
+        return jnp.minimum(self.decay[head if self.decay.shape[0] > 1 else head * 0], FORGETS_ALL)
 
     def earlier_states(self, states: Ref) -> Ref | None:
         """What `Sequence.source` indexes, given the states that the call returns."""

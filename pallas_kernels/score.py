@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -46,6 +46,25 @@ class Pairs(NamedTuple):
         return self.take(ref, self.place(ref.shape))
 
 
+class Origin(NamedTuple):
+    """Where a call's indices start within a larger one's. Each is None for 0, or has one entry, or one per request."""
+
+    request: Ref = None
+    head: Ref = None
+    token: Ref = None
+    key: Ref = None
+
+    def moved(self, **steps: Array) -> "Origin":
+        known = self._asdict()
+        return self._replace(**{name: x if known[name] is None else known[name] + x for name, x in steps.items()})
+
+    def indices(self, pairs: Pairs) -> list[Array]:
+        return [
+            index if start is None else index + start[pairs.request if start.shape[0] > 1 else 0]
+            for index, start in zip(pairs[:4], self, strict=True)
+        ]
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Dropout:
@@ -53,6 +72,8 @@ class Dropout:
 
     rate: Scalar
     key: Ref  # uint32 words
+    origin: Origin = field(default_factory=Origin)
+    broadcast: bool = field(default=False, metadata={"static": True})  # one pattern for all requests and heads
 
     @property
     def factor(self) -> Array:
@@ -61,8 +82,9 @@ class Dropout:
     def keeps(self, pairs: Pairs) -> Array:
         """Multiplies an odd hash of the query by one of the key, so that a pair costs one product and a comparison."""
         seed = functools.reduce(_absorb, (self.key[i] for i in range(self.key.shape[0])), jnp.uint32(0))
-        query_seed, key_seed = (_absorb(_absorb(x, pairs.request), pairs.head) for x in (seed, ~seed))
-        product = (_absorb(query_seed, pairs.token) | 1) * (_absorb(key_seed, pairs.key) | 1)
+        *matrix, token, key = self.origin.indices(pairs)
+        query_seed, key_seed = (functools.reduce(_absorb, () if self.broadcast else matrix, x) for x in (seed, ~seed))
+        product = (_absorb(query_seed, token) | 1) * (_absorb(key_seed, key) | 1)
         steps = jnp.clip(jnp.asarray(self.rate[0] * 2**24, jnp.float32), 0, 2**24 - 1).astype(jnp.int32)
         return product.astype(jnp.int32) >= (steps - 2**23) * 2**8
 

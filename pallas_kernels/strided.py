@@ -192,6 +192,13 @@ def dense[Tree](tree: Tree) -> Tree:
     return jax.tree.map(lambda x: x.view.read(x.base).reshape(x.shape) if isinstance(x, Strided) else x, tree)
 
 
+def reshape(array: Any, shape: tuple[int, ...]) -> Any:
+    """A view stays one if it can."""
+    if isinstance(array, Strided) and (view := array if shape == array.shape else array.reshaped(shape)) is not None:
+        return view
+    return dense(array).reshape(shape)
+
+
 def bases[Tree](tree: Tree) -> Tree:
     return jax.tree.map(lambda x: x.base if isinstance(x, Strided) else x, tree)
 

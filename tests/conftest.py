@@ -7,7 +7,7 @@ import shutil
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # keeps a CUDA plugin available for compiling offline
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # there is a worker for each core
 # Each interpreted warpgroup blocks one of XLA's CPU threads at a barrier, so a thread per core can deadlock.
 os.environ.setdefault("PJRT_NPROC", "8")
@@ -21,7 +21,7 @@ from jax.experimental.mosaic.gpu import FragmentedArray
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 pytest.register_assert_rewrite(
-    "oracle", "batches", "gradients", "recurrences", "tensors", "places", "caches", "torch_oracle"
+    "oracle", "batches", "gradients", "recurrences", "tensors", "places", "caches", "torch_oracle", "sharded_calls"
 )
 hypothesis.settings.register_profile(
     "seeded",
@@ -67,6 +67,8 @@ def pytest_collection_modifyitems(config, items):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         if item.get_closest_marker("thorough") and params.get("backend", "interpreter") == "interpreter":
             return not config.getoption("thorough")
+        if item.get_closest_marker("slow") and not (HOPPER or config.getoption("thorough")):
+            return True
         if item.get_closest_marker("direct"):
             return params["place"] != "direct"
         if item.get_closest_marker("kernels"):

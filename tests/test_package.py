@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -67,7 +68,28 @@ SIGNATURES = {
         f"alibi_slopes=None, sinks=None, kv_starts=None, deterministic=False, return_lse=False, {OUTPUT})"
     ),
     "checking": "()",
+    "dot_product_attention": (
+        "(query, key, value, bias=None, mask=None, *, scale=None, is_causal=False, query_seq_lengths=None, "
+        "key_value_seq_lengths=None, local_window_size=None, implementation=None, return_residual=False)"
+    ),
+    "flax_attention": (
+        "(query, key, value, bias=None, mask=None, broadcast_dropout=True, dropout_rng=None, dropout_rate=0.0, "
+        "deterministic=False, dtype=None, precision=None, module=None, *, is_causal=False, "
+        "force_fp32_for_softmax=False, qk_attn_weights_einsum=None, attn_weights_value_einsum=None, backend=None)"
+    ),
+    "ring_attention": (
+        f"(q, k, v, *, axis_name, causal=False, {LINEAR}, scale=None, window=None, softcap=None, alibi_slopes=None, "
+        "sinks=None, dropout_rate=0.0, dropout_key=None, deterministic=False, return_lse=False, out_dtype=None, "
+        "backend=None)"
+    ),
+    "ring_linear_attention": f"(q, k, v, decay, *, axis_name, {LINEAR}, initial_state=None, scale=None, backend=None)",
+    "spread_paged_attention": (
+        "(q, cache, page_table, kv_lens, *, axis_name, causal=True, q_lens=None, split_size=None, scale=None, "
+        f"window=None, softcap=None, sinks=None, kv_starts=None, deterministic=False, return_lse=False, {OUTPUT})"
+    ),
+    "local_page_table": "(cache, page_table, *, axis_name)",
 }
+JAX_ONLY = list(SIGNATURES)[list(SIGNATURES).index("checking") :]
 
 
 def signature(function):
@@ -115,7 +137,14 @@ def test_private_jax_names_have_not_moved():
     with plgpu.force_gpu_interpret_mode():
         assert jax_private.interpreting()
     with jax_private.unchecked_varying_axes():
-        assert not jax.config.values["check_vma"]
+        assert not jax.config.values["check_vma"] and not jax_private.checks_varying_axes()
+    assert jax_private.explicit_axes_of_vmap() == frozenset()
+    devices, tile = jax.devices("cpu")[:4], np.array([1, 0, 0, 1])
+    assert jax_private.spread_over(devices).num_devices == 4
+    sharding = jax_private.tiled_like(jax.NamedSharding(jax.sharding.Mesh(devices, "x"), jax.P()), [1, 2], tile)
+    np.testing.assert_equal(
+        jax_private.tiles_of(jax.ShapeDtypeStruct((3, 2), int, sharding=sharding)), [(1, 0), (2, tile)]
+    )
 
 
 @pytest.mark.optimised

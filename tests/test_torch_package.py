@@ -15,7 +15,7 @@ import torch_bridge
 from torch_bridge import _plan, _plan_store, _private, _settings
 
 from offline import array
-from test_package import ROOT, SIGNATURES, signature
+from test_package import JAX_ONLY, ROOT, SIGNATURES, signature
 
 MORE_SIGNATURES = {
     "configure": "(*, strict=None, bucketing=None, direct_launch=None)",
@@ -27,7 +27,7 @@ MORE_SIGNATURES = {
 
 
 def test_the_public_signatures():
-    expected = {name: text for name, text in SIGNATURES.items() if name != "checking"} | MORE_SIGNATURES
+    expected = {name: text for name, text in SIGNATURES.items() if name not in JAX_ONLY} | MORE_SIGNATURES
     assert {name: signature(getattr(torch_bridge, name)) for name in torch_bridge.__all__} == expected
     for cache in ("PagedKVCache", "LatentCache"):
         ours, theirs = (signature(getattr(package, cache).empty) for package in (torch_bridge, jattn))

@@ -5,7 +5,6 @@ That spares tracing and lowering. Mosaic's entry point has no cache, so it compi
 
 import base64
 import contextlib
-import functools
 import hashlib
 import json
 import os
@@ -15,11 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jaxlib
 
+from jattn import _sources
 from torch_bridge._plan import Buffer, Plan, Step
-
-_PACKAGES = "jattn", "pallas_kernels", "torch_bridge"
 
 
 def path_for(description: str) -> Path | None:
@@ -27,7 +24,7 @@ def path_for(description: str) -> Path | None:
     folder = jax.config.values["jax_compilation_cache_dir"]
     if not folder or "://" in str(folder) or not jax.config.values["jax_enable_compilation_cache"]:
         return None
-    return Path(folder, "jattn", hashlib.sha256(f"{_code()} {description}".encode()).hexdigest())
+    return Path(folder, "jattn", hashlib.sha256(f"{_sources.digest()} {description}".encode()).hexdigest())
 
 
 def load(path: Path | None) -> Plan | None:
@@ -63,10 +60,3 @@ def _buffers(stored: Any) -> tuple[Buffer, ...]:
 
 def _digest(data: bytes) -> bytes:
     return hashlib.sha256(data).hexdigest().encode()
-
-
-@functools.cache
-def _code() -> str:
-    root = Path(__file__).parents[1]
-    sources = b"".join(path.read_bytes() for name in _PACKAGES for path in sorted((root / name).rglob("*.py")))
-    return f"{jax.__version__} {jaxlib.__version__} {_digest(sources)!r}"

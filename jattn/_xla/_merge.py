@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.aliases import shaped_like
 from pallas_kernels.merge import Merged, Parts
 from pallas_kernels.merge_gradients import MergeBackward, Totals
 from pallas_kernels.primitive import Target
@@ -16,7 +17,8 @@ _UNROLLED_PARTS = 8
 
 
 def merge(_: Target, parts: Parts) -> tuple[Array, Array]:
-    parts, (rows, dim) = dense(parts), parts.result_types()[0].shape
+    types, parts = parts.result_types(), dense(parts).flattened()
+    rows, dim = parts.result_types()[0].shape
     merged = Merged(jnp.zeros((rows, dim)), jnp.full(rows, -jnp.inf), jnp.zeros(rows))
     if parts.is_stacked and len(parts.outs) > _UNROLLED_PARTS:
         merged, _rest = lax.scan(
@@ -26,11 +28,11 @@ def merge(_: Target, parts: Parts) -> tuple[Array, Array]:
         merged = merged.absorb(list(zip(parts.outs, parts.lses, strict=True)), _per_row)
     out, lse = merged.finish(_per_row)
     heads = max((len(x) for x in jax.tree.leaves(parts.epilogue)), default=1)
-    return finished(out.reshape(-1, heads, dim), parts.out_dtype, parts.epilogue).reshape(rows, dim), lse
+    return shaped_like((finished(out.reshape(-1, heads, dim), parts.out_dtype, parts.epilogue), lse), types)
 
 
 def merge_gradients(_: Target, backward: MergeBackward) -> Parts:
-    backward = dense(backward)
+    types, backward = backward.gradient_types(), dense(backward).flattened()
     parts, d_out = backward.parts, backward.d_out.astype(jnp.float32)
     lses = jnp.asarray(parts.lses)
     dots = jnp.asarray(jax.tree.map(lambda out: (out.astype(jnp.float32) * d_out).sum(axis=-1), parts.outs))
@@ -43,8 +45,8 @@ def merge_gradients(_: Target, backward: MergeBackward) -> Parts:
     made = replace(parts, outs=d_outs, lses=d_lses)
     made = made if parts.is_stacked else replace(parts, outs=tuple(d_outs), lses=tuple(d_lses))
     return jax.tree.map(
-        lambda want, x: None if want is None else x.astype(want.dtype),
-        backward.gradient_types(),
+        lambda want, x: None if want is None else x.astype(want.dtype).reshape(want.shape),
+        types,
         made,
         is_leaf=lambda x: x is None,
     )

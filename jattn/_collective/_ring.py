@@ -1,0 +1,74 @@
+"""Which chunks of a sequence each device holds while keys go around a ring, and which of them meet."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jattn._collective._sequence import shifted
+
+
+@dataclass(frozen=True)
+class Ring:
+    """A causal mask gives late tokens more work. So a `balanced` ring has two chunks on each device, one as far from
+    the sequence's start as the other is from its end. At every step each device then has two pairs of chunks to do.
+    """
+
+    axis_name: Hashable
+    size: int
+    length: int  # on each device
+    balanced: bool
+
+    @property
+    def chunk(self) -> int:
+        return self.length // 2 if self.balanced else self.length
+
+    def starts(self, step: Any) -> list[Array]:
+        """Of the chunks that are here after so many steps, in ascending order."""
+        source = (lax.axis_index(self.axis_name) - step) % self.size
+        if not self.balanced:
+            return [source * self.chunk]
+        numbers = 2 * source, 2 * (self.size - source) - 1
+        return [jnp.minimum(*numbers) * self.chunk, jnp.maximum(*numbers) * self.chunk]
+
+    @property
+    def pairs(self) -> list[tuple[int, int]]:
+        """Of a chunk of queries and one of keys. No early chunk sees a late one."""
+        return [(0, 0), (1, 1), (1, 0)] if self.balanced else [(0, 0)]
+
+    def deal(self, array: Array, axis: int) -> list[Array]:
+        """Each device trades its second half for that of the device opposite."""
+        if not self.balanced:
+            return [array]
+        kept, given = jnp.split(array, 2, axis)
+        return self._in_order(kept, self._traded(given))
+
+    def collect(self, chunks: Sequence[Array], axis: int) -> Array:
+        """The inverse of `deal`."""
+        if not self.balanced:
+            return chunks[0]
+        kept, taken = self._in_order(*chunks)
+        return jnp.concatenate([kept, self._traded(taken)], axis)
+
+    def pass_on[Tree](self, tree: Tree) -> Tree:
+        return shifted(tree, self.axis_name)
+
+    def circle[Keys, Carry](self, visit: Callable[[Any, Keys, Carry], Carry], keys: Keys, carry: Carry) -> Carry:
+        """Visits the other devices' keys. No visit needs the transfer beside it, so the two can overlap."""
+
+        def advance(step: Array, state: tuple[Keys, Carry]) -> tuple[Keys, Carry]:
+            return self.pass_on(state[0]), visit(step, *state)
+
+        state = self.pass_on(keys), carry
+        if self.size > 2:
+            state = lax.fori_loop(jnp.int32(1), jnp.int32(self.size - 1), advance, state)
+        return visit(self.size - 1, *state)
+
+    def _traded(self, array: Array) -> Array:
+        return lax.ppermute(array, self.axis_name, [(i, self.size - 1 - i) for i in range(self.size)])
+
+    def _in_order(self, first: Array, second: Array) -> list[Array]:
+        early = 2 * lax.axis_index(self.axis_name) < self.size
+        return [jnp.where(early, first, second), jnp.where(early, second, first)]
