@@ -25,7 +25,7 @@ EACH_KERNEL += or M2 or latent or tables
 # Without bytecode, every test process compiles JAX and torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint contract offline generate bench bench-torch
+.PHONY: demo test lint contract offline generate train bench bench-torch bench-training
 .NOTPARALLEL:
 
 demo: .venv/base
@@ -50,11 +50,17 @@ offline: .venv-oldest/plugin .venv-newest/plugin
 generate: .venv/examples
 	.venv/bin/python -m examples.generate
 
+train: .venv/examples
+	.venv/bin/python -m examples.train_hybrid
+
 bench: .venv/base
 	.venv/bin/python -m benchmarks
 
 bench-torch: .venv/dev
 	.venv/bin/python -m benchmarks.bridge
+
+bench-training: .venv/examples
+	.venv/bin/python -m benchmarks.training
 
 activations.npz: | .venv/dev
 	.venv/bin/python tests/record_activations.py $@

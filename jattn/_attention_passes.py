@@ -50,10 +50,14 @@ def gradients_from(problem: Attention, out: Array, lse: Array, d_out: Array, det
     return {name: made[name].reshape(x.shape) for name, x in like.items()}
 
 
+@functools.partial(jax.jit, static_argnames=("wanted", "deterministic", "backend"))
 def pull_back_part(
     problem: Attention, results: Any, cotangents: Any, wanted: Any, deterministic: bool, backend: BackendName | None
 ) -> Attention:
-    """The share of the gradients that goes through these contiguous keys, given the output and LSE of more keys."""
+    """The share of the gradients that goes through these contiguous keys, given the output and LSE of more keys.
+
+    `wanted` is the problem's pytree with booleans for leaves.
+    """
     flat, run = _flattened(problem), functools.partial(_backend.run, backend=backend, traits=traits_of(problem))
     out, lse, d_out, d_lse = (
         None if x is None else x.reshape(len(flat.q), *x.shape[problem.q.ndim - 2 :]) for x in (*results, *cotangents)

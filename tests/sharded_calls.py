@@ -201,8 +201,8 @@ QKV, BY_HEAD, STATES = ("q", "k", "v"), ("--h", "--h"), "-h"
 LENGTHS, OFFSETS, SLOTS = integers([24, 7, 1, 20], "b"), integers([0, 9, 9, 40, 47]), integers([4, -1, 0, 2])
 NEW = qkv(rows=(4, 3), letters=BY_HEAD)
 NARROW = jattn.PagedKVCache(
-    *_rng.integers(-99, 99, (2, 12, 4, 16, 32), np.int8), layout="HND", k_scale=floats(4, 32)[0] / 9,
-    v_scale=floats(12, 4, 16)[0] / 9,
+    *_rng.integers(-99, 99, (2, 13, 4, 16, 32), np.int8), layout="HND", k_scale=floats(4, 32)[0] / 9,
+    v_scale=floats(13, 4, 16)[0] / 9,
 )  # fmt: skip
 NARROW_LETTERS = jattn.PagedKVCache("-h", "-h", layout="HND", k_scale="h", v_scale="-h")
 PERMUTES = frozenset({"collective-permute"})

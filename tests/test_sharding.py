@@ -11,6 +11,7 @@ from jax import lax
 
 import jattn
 
+from batches import BF16, FP32, SLOW
 from meshes import collectives, mesh_of, placed, spec_of
 from sharded_calls import ALONG_AN_AXIS, CALLS, EVERY, TOKENS, UNDER_JIT, assert_shards_close, qkv, tokens
 
@@ -22,25 +23,44 @@ def expected(name, backend):
     return EVERY[name].expected(backend)
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-@pytest.mark.parametrize("name", CALLS | UNDER_JIT)
+def in_turn(names):
+    """Both kinds of axes follow the same layouts, so by default each call takes one."""
+    kinds = "Auto", "Explicit"
+    return [(SLOW if j else pytest.param)(name, kinds[(i + j) % 2]) for i, name in enumerate(names) for j in range(2)]
+
+
+@pytest.mark.parametrize(("name", "kind"), in_turn(CALLS | UNDER_JIT))
 def test_under_jit(backend, name, kind):
     call, mesh = EVERY[name], mesh_of(kind, b=2, h=4)
     call.check(mesh, call.program(backend), expected(name, backend))
 
 
-@pytest.mark.parametrize("name", CALLS | ALONG_AN_AXIS)
+@pytest.mark.parametrize(
+    "name", [x if x in ("latent", "serving one KV head") else SLOW(x) for x in CALLS | ALONG_AN_AXIS]
+)
 def test_under_shard_map(backend, name):
     call, mesh = EVERY[name], mesh_of("Explicit", b=2, h=4)
     call.check(mesh, call.program(backend, mesh), expected(name, backend))
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-@pytest.mark.parametrize("name", ["dense", "one KV head", "linear", *ALONG_AN_AXIS])
-def test_under_shard_map_over_some_axes(backend, name, kind):
-    call, mesh = EVERY[name], mesh_of(kind, b=2, h=4)
+@pytest.mark.parametrize("name", ["one KV head", *map(SLOW, ["dense", "linear", *ALONG_AN_AXIS])])
+def test_under_shard_map_over_some_axes(name, kind):
+    """In float32: in such a map, XLA's CPU backend aborts on any psum of bfloat16."""
+    call, mesh = EVERY[name], on_cpus(kind)
+    wide = jax.tree.map(lambda x: x.astype(FP32) if x.dtype == BF16 else x, call.values)
+    call = replace(call, inputs={name: (wide[name], letters) for name, letters in call.letters.items()})
+    want = call.expected("xla")
     with jax.set_mesh(mesh):
-        call.check(mesh, call.program(backend, mesh, {"b"}), expected(name, backend))
+        call.check(mesh, call.program("xla", mesh, {"b"}), want)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["one KV head", "latent", "spread", "ring linear"])
+def test_under_shard_map_without_its_check(name):
+    call, mesh = EVERY[name], on_cpus("Explicit")
+    call = replace(call, back=call.back | {"reduce-scatter"}) if name == "spread" else call
+    call.check(mesh, call.program("xla", mesh, check_vma=False), expected(name, "xla"))
 
 
 def test_vmap_along_the_only_explicit_axis(backend):

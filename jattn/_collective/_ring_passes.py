@@ -14,7 +14,6 @@ from jattn._collective._ring import Ring
 from jattn._merge import merge_states
 from pallas_kernels.keys import ContiguousKeys
 from pallas_kernels.problem import Attention
-from pallas_kernels.score import Scores
 
 type KV = list[tuple[Array, Array]]
 """For each chunk."""
@@ -24,14 +23,6 @@ class Dealt(NamedTuple):
     whole: Attention  # of all devices' tokens, without its q, k and v
     q: list[Array]
     kv: KV
-
-
-class Sums(NamedTuple):
-    """Gradients in float32. Those of k and v travel with their keys."""
-
-    q: list[Array]
-    kv: KV
-    scores: Scores
 
 
 @dataclass(frozen=True)
@@ -55,15 +46,15 @@ class Passes:
         def absorb(pair: Attention, part: Any) -> Any:
             return merge_states(*zip(part, attend(pair), strict=True), backend=self.backend)
 
-        def visit(step: Any, kv: KV, parts: list[Any], pairs: Any = self.ring.pairs) -> list[Any]:
+        def visit(step: Any, kv: KV, parts: list[Any], pairs: Any = self.ring.pairs) -> Any:
             parts = list(parts)
             for a, b in pairs:
                 pair = self._pair(dealt, kv, step, a, b)
                 parts[a] = lax.cond(_sees_keys(pair), absorb, lambda _, part: part, pair, parts[a])
-            return parts
+            return parts, None
 
         parts = [attend(self._pair(dealt, dealt.kv, 0, a, a, first=True)) for a in range(len(dealt.q))]
-        parts = self.ring.circle(visit, dealt.kv, visit(0, dealt.kv, parts, self.ring.pairs[len(parts) :]))
+        parts, _ = self.ring.circle(visit, dealt.kv, *visit(0, dealt.kv, parts, self.ring.pairs[len(parts) :]))
         return [out.astype(dealt.whole.out_dtype) for out, _ in parts], [lse for _, lse in parts]
 
     def _save(self, dealt: Dealt) -> tuple[Any, Any]:
@@ -85,8 +76,8 @@ class Passes:
             scores = {x: getattr(sums[2], x) + y for x, y in vars(made.scores).items() if isinstance(y, Array)}
             return *_added(sums[:2], (made.q, (made.keys.k, made.keys.v))), replace(sums[2], **scores)
 
-        def visit(step: Any, kv: KV, sums: Sums, first: bool = False) -> Sums:
-            d_q, d_kv, d_scores = list(sums.q), _zeros(kv, dealt), sums.scores
+        def visit(step: Any, kv: KV, sums: Any, first: bool = False) -> Any:
+            d_q, d_kv, d_scores = list(sums[0]), _zeros(kv, dealt), sums[1]
             for a, b in self.ring.pairs:
                 pair, own = self._pair(dealt, kv, step, a, b, first=first and a == b), (d_q[a], d_kv[b], d_scores)
                 if first and a == b:
@@ -94,13 +85,13 @@ class Passes:
                 else:
                     branches = jax.tree_util.Partial(absorb, a), lambda _, sums: sums
                     d_q[a], d_kv[b], d_scores = lax.cond(_sees_keys(pair), *branches, pair, own)
-            return Sums(d_q, d_kv if first else _added(self.ring.pass_on(sums.kv), d_kv), d_scores)
+            return (d_q, d_scores), d_kv
 
         learned = jax.tree.map(lambda x, flag: x if flag else None, dealt.whole.scores, wanted.whole.scores)
-        sums = visit(0, dealt.kv, Sums(_zeros(dealt.q, dealt), [], _zeros(learned, dealt)), first=True)
-        sums = self.ring.circle(visit, dealt.kv, sums)
-        d_q, d_kv = jax.tree.map(lambda x: x.astype(dealt.q[0].dtype), (sums.q, sums.kv))
-        return Dealt(replace(_autodiff.no_gradients(wanted.whole), scores=sums.scores), d_q, self.ring.pass_on(d_kv))
+        own = visit(0, dealt.kv, _zeros((dealt.q, learned), dealt), first=True)
+        (d_q, d_scores), d_kv = self.ring.circle(visit, dealt.kv, *own)
+        d_q, d_kv = jax.tree.map(lambda x: x.astype(dealt.q[0].dtype), (d_q, d_kv))
+        return Dealt(replace(_autodiff.no_gradients(wanted.whole), scores=d_scores), d_q, self.ring.pass_on(d_kv))
 
     def _pair(self, dealt: Dealt, kv: KV, step: Any, a: int, b: int, *, first: bool = False) -> Attention:
         """Chunk a of the queries against chunk b of the keys that are here. A row's `first` pair has the sinks."""

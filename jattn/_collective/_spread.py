@@ -18,6 +18,7 @@ from jattn._cache import PagedKVCache
 from jattn._collective._sequence import axis_size
 from jattn._indexing import put, take
 from jattn._options import Options, Window
+from pallas_kernels import jax_private
 from pallas_kernels.merge import Parts
 from pallas_kernels.problem import Attention, Visibility
 
@@ -72,7 +73,7 @@ def _attend(problem: Attention, axis_name: Hashable, deterministic: bool, backen
     def on_device(problem: Attention) -> tuple[Array, Array]:
         made = [_attention_passes.attend(part, deterministic, backend) for part in _parts(problem, axis_name)]
         own = made[0] if len(made) == 1 else _merge.merge_states(*zip(*made, strict=True), backend=backend)
-        outs, lses = (lax.all_gather(x, axis_name, to="invarying") for x in own)
+        outs, lses = lax.all_gather(own, axis_name, to="invarying" if jax_private.checks_varying_axes() else "varying")
         return _merge.merge(Parts(outs, lses, problem.out_dtype, problem.epilogue), backend)
 
     problem = replace(problem, return_lse=True)

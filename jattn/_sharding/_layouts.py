@@ -302,6 +302,10 @@ def _move_states(problem: Recurrence, move: Any, source: Any, pool: Any, result:
     return operands, call.pool(result), _POOL if restores else None
 
 
+def _live_lengths(problem: Recurrence, move: Any, lengths: Any) -> Described:
+    return (_Call(heads=problem.heads).recurrence(problem), move), lengths, None
+
+
 def _rows_of_parts(parts: Any) -> Callable[..., Any]:
     """Every dimension of an LSE is an axis of its own."""
     rows = [(Axis(f"rows{i}", size),) for i, size in enumerate(parts.result_types()[1].shape)]
@@ -350,6 +354,7 @@ _OPS: dict[str, Callable[..., Described]] = {
     "verify": _verify,
     "replay": _replay,
     "move_states": _move_states,
+    "live_lengths": _live_lengths,
     "merge": _merge,
     "merge_gradients": _merge_gradients,
 }

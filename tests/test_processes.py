@@ -1,0 +1,52 @@
+"""Two processes, joined by `jax.distributed`, each with four of a mesh's devices. This file is also their program."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+from batches import SLOW
+
+# The mesh axis "b" runs across the processes.
+CHOICES = {"some": ["dropout", "spread"], "rings": ["ring", "ring linear"]}
+
+
+@pytest.mark.parametrize("choice", ["some", SLOW("rings"), SLOW("the others")])
+def test_across_two_processes(choice):
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        address = f"127.0.0.1:{spare.getsockname()[1]}"
+    path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+    environment = {name: x for name, x in os.environ.items() if not name.lower().endswith("_proxy")}
+    environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4", "PYTHONPATH": path}
+    options = {"env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    processes = [subprocess.Popen([sys.executable, __file__, address, str(i), choice], **options) for i in range(2)]
+    try:
+        outputs = [process.communicate(timeout=280)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0, 0], "\n".join(outputs)
+    assert all("passed on 8 devices" in output for output in outputs)
+
+
+def main(address, number, choice):
+    jax.config.update("jax_disable_most_optimizations", True)
+    jax.distributed.initialize(address, 2, int(number), coordinator_bind_address=address)
+    from meshes import mesh_of
+    from sharded_calls import ALONG_AN_AXIS, CALLS, EVERY, UNDER_JIT
+
+    for name in CHOICES.get(choice) or [x for x in EVERY if not any(x in names for names in CHOICES.values())]:
+        call, want = EVERY[name], EVERY[name].expected("xla")
+        for kind in ["Auto", "Explicit"] * (name in CALLS | UNDER_JIT):
+            call.check(mesh_of(kind, b=2, h=4), call.program("xla"), want)
+        if name in CALLS | ALONG_AN_AXIS:
+            call.check(mesh := mesh_of("Explicit", b=2, h=4), call.program("xla", mesh), want)
+    print(f"passed on {jax.device_count()} devices")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
