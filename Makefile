@@ -44,8 +44,8 @@ contract: .venv/dev
 	.venv/bin/python $(PYTEST) -m 'not offline'
 
 offline: .venv-oldest/plugin .venv-newest/plugin
-	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) tests/test_offline.py tests/test_package.py -k "not demo"
-	JAX_PLATFORMS=cpu .venv-newest/bin/python $(PYTEST) tests/test_offline.py $(if $(THOROUGH),,-k "$(EACH_KERNEL)")
+	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) tests/test_offline*.py tests/test_package.py -k "not demo and not models and not meshes"
+	JAX_PLATFORMS=cpu .venv-newest/bin/python $(PYTEST) $(if $(THOROUGH),tests/test_offline*.py,tests/test_offline.py -k "$(EACH_KERNEL)")
 
 generate: .venv/examples
 	.venv/bin/python -m examples.generate

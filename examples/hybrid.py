@@ -57,7 +57,9 @@ class Block(nnx.Module):
         norm = functools.partial(nnx.RMSNorm, dtype=config.dtype, rngs=rngs)
         width, kv_width = config.width, config.kv_heads(layer) * config.head_dim
         self.config, self.layer = config, layer
-        self.before_mixing, self.after_mixing, self.before_mlp = norm(width), norm(config.head_dim), norm(width)
+        self.before_mixing, self.before_mlp = norm(width), norm(width)
+        # A document's first output is q.k times v. With a small epsilon, its gradient explodes where q.k is near 0.
+        self.after_mixing = norm(config.head_dim, epsilon=1e-2)
         self.q, self.k, self.v = linear(width, width), linear(width, kv_width), linear(width, kv_width)
         self.out, self.up, self.down = linear(width, width), linear(width, 4 * width), linear(4 * width, width)
 

@@ -78,7 +78,7 @@ class Trainer:
         mixer: Callable[..., hybrid.Mixer] = hybrid.Documents,
     ) -> None:
         self.config, self.mesh, self.backend, self.mixer = config, mesh, backend, mixer
-        rates = optax.warmup_cosine_decay_schedule(0.0, 0.75 / config.width, steps // 10 + 1, steps + 2)
+        rates = optax.warmup_cosine_decay_schedule(0.0, 0.25 / config.width, steps // 10 + 1, steps + 2)
         self.optimiser = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rates, b2=0.95))
         self.graph = nnx.graphdef(nnx.eval_shape(self._new_model))
         self.step = jax.jit(self._step, donate_argnums=0)

@@ -225,9 +225,13 @@ def _differentiable_append(keys: LatentKeys, new: NewLatents, backend: BackendNa
 def _table_gradients(keys: LatentKeys, new: NewLatents, cotangents: NewLatents) -> Rotation:
     """The key counts as one more head. `keys` holds the cotangent of the pages."""
     (position, place), table = locate(keys, new), new.rotation.cos
-    x, d_x = (jnp.concatenate([y.q_rope, y.k_rope[:, None]], axis=1, dtype=jnp.float32) for y in (new, cotangents))
-    d_x = d_x.at[:, -1].add(take(keys.k, place)[:, keys.latent_dim :].astype(jnp.float32))
-    cos, sin = _rotary.table_gradients((x[..., ::2], x[..., 1::2]), jnp.split(d_x, 2, axis=-1), position, len(table))
+    d_k = cotangents.k_rope.astype(jnp.float32) + take(keys.k, place)[:, keys.latent_dim :].astype(jnp.float32)
+
+    def shares(x: Array, d_x: Array) -> list[Array]:
+        x, d_x = x.astype(jnp.float32), d_x.astype(jnp.float32)
+        return _rotary.table_gradients((x[..., ::2], x[..., 1::2]), jnp.split(d_x, 2, axis=-1), position, len(table))
+
+    cos, sin = map(jnp.add, shares(new.q_rope, cotangents.q_rope), shares(new.k_rope[:, None], d_k[:, None]))
     empty = _autodiff.no_gradients(new.rotation)
     if new.rotation.sin is not None:
         return replace(empty, cos=cos.astype(table.dtype), sin=sin.astype(new.rotation.sin.dtype))

@@ -17,9 +17,11 @@ from jattn._backend import BackendName
 from jattn._indexing import put
 from jattn._traits import Traits
 from jattn._xla import _rows
+from pallas_kernels import primitive
 from pallas_kernels.aliases import like
 from pallas_kernels.rotary import Rotation
 from pallas_kernels.segments import Segments
+from pallas_kernels.strided import dense
 
 
 def rotary_tables(
@@ -139,12 +141,21 @@ def pull_back(
     gradients = [run("rotate", (replace(turns, inverse=True), d_out, tokens), like(x)) for x, d_out in pairs]
     d_turns = _autodiff.no_gradients(wanted)
     if wanted.cos or wanted.sin:
-        x, d_out = (
-            _rows.pairs_of(turns, jnp.concatenate(xs, axis=1, dtype=jnp.float32)) for xs in zip(*pairs, strict=True)
-        )
-        cos, sin = table_gradients(x, d_out, _rows.positions(turns, tokens), len(turns.cos))
+        cos, sin = map(sum, zip(*(_table_shares(turns, x, tokens, d_out) for x, d_out in pairs), strict=True))
         d_turns = replace(d_turns, cos=cos.astype(turns.cos.dtype), sin=sin.astype(turns.sin.dtype))
     return gradients, d_turns
+
+
+def _table_shares(turns: Rotation, x: Array, tokens: Segments, d_out: Array) -> list[Any]:
+    """Plain JAX, behind the primitive so that each device sorts only its own tokens."""
+
+    def shares(_: Any, operands: Any) -> list[Array]:
+        turns, x, tokens, d_out = dense(operands)
+        x, d_out = (_rows.pairs_of(turns, y.astype(jnp.float32)) for y in (x, d_out))
+        return table_gradients(x, d_out, _rows.positions(turns, tokens), len(turns.cos))
+
+    operands, types = (turns, x, tokens, d_out), [jax.ShapeDtypeStruct(turns.cos.shape, jnp.float32)] * 2
+    return primitive.call("table_shares", shares, operands, types, _sharding.layout_of("table_shares", operands, types))
 
 
 def table_gradients(x: Sequence[Array], d_out: Sequence[Array], position: Array, rows: int) -> list[Array]:

@@ -218,6 +218,13 @@ CALLS = {
         back=SUMS,
     ),
     "one KV head": Call(dense, qkv((8, 1), letters=(TOKENS, "b")), (TOKENS, TOKENS), QKV, back=SUMS),
+    "shared key, rounded": Call(
+        functools.partial(dense, round_to_fp8=True),
+        qkv() | {"q": tokens(4, 24, 8, 48), "k_rope": tokens(4, 24, 16, letters="b")},
+        (TOKENS, TOKENS),
+        ("q", "k_rope"),
+        back=SUMS,
+    ),
     "fp8": Call(
         in_fp8,
         qkv() | {"q_descale": floats(4, 8, letters="bh"), "k_descale": floats(4, letters="h")},
@@ -234,7 +241,7 @@ CALLS = {
         serving,
         qkv((8, 1), (4, 3), ("--h", "")) | {"cache": cache(1, "")} | angles(8) | requests(),
         ("--h", ""),
-        (*QKV, "cache"),
+        (*QKV, "cache", "cos"),
         ("cache",),
         back=SUMS,
     ),
@@ -255,7 +262,7 @@ CALLS = {
         | angles(32)
         | requests(),
         ("--h", "", ""),
-        ("q_latent", "q_rope", "latent", "k_rope", "cache"),
+        ("q_latent", "q_rope", "latent", "k_rope", "cache", "sin"),
         ("cache",),
         back=SUMS,
     ),
@@ -263,7 +270,8 @@ CALLS = {
         rotary,
         {"x": tokens(4, 24, 4, 32), "positions": integers(_rng.integers(0, 48, (4, 24)), "b")} | angles(8),
         (TOKENS,),
-        ("x",),
+        ("x", "cos"),
+        back=SUMS,
     ),
     "merge": Call(
         jattn.merge_states,
@@ -308,6 +316,7 @@ CALLS = {
 UNDER_JIT = {
     "dropout": Call(dropping, qkv(), (TOKENS,), QKV),
     "fewer KV heads than devices": Call(dense, qkv((8, 2), letters=(TOKENS, "b")), (TOKENS, TOKENS), ("q",)),
+    "two axes on the heads": Call(dropping, qkv(letters=("--(hb)", "--h")), ("--(hb)",), QKV, back=SUMS),
     "fused": Call(
         fused,
         {"qkv": tokens(4, 3, 16, 32, letters=""), "cache": cache()} | angles(8) | requests(),

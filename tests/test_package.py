@@ -1,5 +1,6 @@
 """What programs written against a release rely on."""
 
+import functools
 import inspect
 import re
 import subprocess
@@ -157,9 +158,19 @@ def test_the_demo(capsys):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/api.md", "docs/training.md", "docs/serving.md", "docs/quantisation.md", "docs/latent.md"],
+    ["README.md", *(f"docs/{name}.md" for name in ("api", "training", "serving", "quantisation", "latent", "models"))],
 )
 def test_the_code_in_the_docs_runs(page):
+    run_samples(page)
+
+
+def test_the_code_on_meshes_runs(monkeypatch):
+    monkeypatch.setattr(jax, "make_mesh", functools.partial(jax.make_mesh, devices=jax.devices("cpu")))
+    with jax.default_device(jax.devices("cpu")[0]):
+        run_samples("docs/sharding.md")
+
+
+def run_samples(page):
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert samples
     exec("\n".join(samples), {})

@@ -261,6 +261,11 @@ def _rotate(rotation: Any, x: Any, tokens: Segments, result: Any) -> Described:
     return operands, call.of(result, "b...k-"), None if rotation.inverse else _ROTARY
 
 
+def _table_shares(rotation: Any, x: Any, tokens: Segments, d_out: Any, tables: Any) -> Described:
+    operands, d_out, _ = _rotate(rotation, x, tokens, d_out)
+    return (operands, d_out), [_Call().of(table, "--", summed=True) for table in tables], None
+
+
 def _convert(conversion: Any, result: Any) -> Described:
     (rows, heads, _), tokens = conversion.x.shape, conversion.tokens
     scaled = 1 if conversion.descale is None else conversion.descale.shape[1]
@@ -347,6 +352,7 @@ _OPS: dict[str, Callable[..., Described]] = {
     "latent_append": _latent_append,
     "latent_extract": _latent_extract,
     "rotate": _rotate,
+    "table_shares": _table_shares,
     "convert": _convert,
     "linear": _linear,
     "scan": _scan,
