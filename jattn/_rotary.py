@@ -141,7 +141,8 @@ def pull_back(
     gradients = [run("rotate", (replace(turns, inverse=True), d_out, tokens), like(x)) for x, d_out in pairs]
     d_turns = _autodiff.no_gradients(wanted)
     if wanted.cos or wanted.sin:
-        cos, sin = map(sum, zip(*(_table_shares(turns, x, tokens, d_out) for x, d_out in pairs), strict=True))
+        shares = [_table_shares(turns, x, tokens, d_out) for x, d_out in pairs]
+        cos, sin = (functools.reduce(jnp.add, own) for own in zip(*shares, strict=True))
         d_turns = replace(d_turns, cos=cos.astype(turns.cos.dtype), sin=sin.astype(turns.sin.dtype))
     return gradients, d_turns
 
