@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from examples import hybrid, train_hybrid
 
-SIZES = {"default": (hybrid.Config(), 2048), "large": (hybrid.Config(layers=8, heads=8, head_dim=128), 16384)}
+SIZES = {"default": (hybrid.Config(), 2048), "large": (hybrid.Config(layers=8, heads=8, head_dim=128), 8192)}
 _CHUNK = 128
 
 

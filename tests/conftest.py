@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+from pathlib import Path
 
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # keeps a CUDA plugin available for compiling offline
@@ -84,6 +85,15 @@ def pytest_runtest_setup(item):
     # On a CPU, most programs are small and run once, so optimising them would take longer than it saves.
     optimised = item.get_closest_marker("offline") or item.get_closest_marker("optimised")
     jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu" and not optimised)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def room_for_programs():
+    """Each program that JAX keeps for a CPU takes several memory maps, and Linux gives a process 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

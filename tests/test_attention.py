@@ -75,6 +75,7 @@ def test_each_option_matters(backend, form, name):
     ("form", "causal"),
     [COMPILED("dense", False), THOROUGH("packed", True), COMPILED("paged", True), ("paged-packed", False)],
 )
+@pytest.mark.thorough
 def test_all_options_together(backend, form, causal):
     batch, rng = Batch.random([40, 2, 9], [420, 700, 3], heads=(4, 2)), np.random.default_rng(0)
     batch.hide(0, slice(133))

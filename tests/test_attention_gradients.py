@@ -94,6 +94,7 @@ def test_each_option(backend, form, dim, name):
         KERNELS("dense", "q k v alibi_slopes sinks scale softcap"),
     ],
 )
+@pytest.mark.thorough
 def test_all_options_together(backend, form, wanted):
     batch, rng = Batch.random([40, 2, 9], [150, 200, 3], heads=(4, 2), dims=(32, 32)), np.random.default_rng(0)
     batch.hide(0, slice(33))
@@ -160,6 +161,7 @@ def test_one_page_for_each_request(backend, page_size, layout):
 
 
 @pytest.mark.parametrize("deterministic", [COMPILED(False), True])
+@pytest.mark.thorough
 def test_a_shared_page_gets_the_sum(backend, deterministic):
     batch = Batch.random([5, 1, 2], [40, 33, 37], heads=(1, 1), dims=(16, 16))
     for x in (*batch.k[1:], *batch.v[1:]):

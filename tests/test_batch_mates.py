@@ -79,6 +79,7 @@ def sharing(q_lens, kv_lens, shared, **options):
     ],
     ids=["plain", "window", "tree", "alibi", "large group"],
 )
+@pytest.mark.thorough
 def test_a_shared_prefix(backend, lay_out, heads, options):
     """One request has no key of its own, one is a prompt, and the last ends within the prefix."""
     q_lens, options = [1, 3, 0, 8, 20, 2], {"causal": True} | options

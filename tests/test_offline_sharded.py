@@ -19,7 +19,7 @@ pytestmark = pytest.mark.offline
 CASES = [(name, kind) for name in CALLS | UNDER_JIT for kind in ("Auto", "Explicit")]
 CASES += [(name, "shard_map") for name in CALLS | ALONG_AN_AXIS]
 CASES += [(name, "some axes") for name in ALONG_AN_AXIS]
-CORE = {("serving", "Auto"), ("pool", "Explicit")}
+CORE = {("serving", "Auto")}
 
 
 def h100s(kind, **sizes):

@@ -12,10 +12,10 @@ import pytest
 from batches import SLOW
 
 # The mesh axis "b" runs across the processes.
-CHOICES = {"some": ["dropout", "spread"], "rings": ["ring", "ring linear"]}
+CHOICES = {"spread": ["spread"], "rings": ["ring", "ring linear"]}
 
 
-@pytest.mark.parametrize("choice", ["some", SLOW("rings"), SLOW("the others")])
+@pytest.mark.parametrize("choice", ["spread", SLOW("rings"), SLOW("the others")])
 def test_across_two_processes(choice):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         address = f"127.0.0.1:{spare.getsockname()[1]}"

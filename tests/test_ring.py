@@ -12,7 +12,7 @@ import jattn
 from jattn._collective import _ring
 
 import oracle
-from batches import BF16, FP32, KERNELS, Batch, normal
+from batches import BF16, FP32, KERNELS, SLOW, Batch, normal
 from gradients import check_gradients
 from meshes import along_axis, exchanges, mesh_of
 
@@ -62,7 +62,7 @@ LEARNED = ("q", "k", "v", "alibi_slopes", "sinks", "scale", "softcap")
     ("form", "lengths", "rows", "devices", "options", "wanted"),
     [
         ("packed", [5, 0, 61, 1, 24], 96, 8, {"causal": True} | EVERYTHING, LEARNED),
-        ("dense", [45, 0, 13], None, 3, {"window": (9, 17)} | DROPOUT, "qkv"),
+        SLOW("dense", [45, 0, 13], None, 3, {"window": (9, 17)} | DROPOUT, "qkv"),
         KERNELS("dense", [240, 7, 130], None, 3, {"causal": True} | EVERYTHING, LEARNED),
         KERNELS("packed", [700, 3, 300], 1024, 4, {"causal": True}, "qkv"),
         KERNELS("packed", [100, 31, 200], 335, 5, {"alibi_slopes": PER_HEAD, "deterministic": True}, "qkv"),
@@ -107,7 +107,7 @@ def test_a_linear_ring_exchanges_only_states():
     ("form", "lengths", "devices", "with_state"),
     [
         ("packed", [0, 70, 2, 0, 12, 9], 8, True),
-        ("dense", [30, 0, 7, 10], 3, True),
+        SLOW("dense", [30, 0, 7, 10], 3, True),
         KERNELS("packed", [500, 12, 509], 8, False),
         KERNELS("dense", [1000, 333], 5, False),
         KERNELS("dense", [4, 2], 4, True),

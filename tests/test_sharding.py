@@ -1,6 +1,7 @@
 """Every op on a mesh gives the result and gradient of one device, and exchanges nothing that it need not."""
 
 import functools
+import itertools
 import re
 from dataclasses import replace
 
@@ -23,28 +24,29 @@ def expected(name, backend):
     return EVERY[name].expected(backend)
 
 
-def in_turn(names):
-    """Both kinds of axes follow the same layouts, so by default each call takes one."""
-    kinds = "Auto", "Explicit"
-    return [(SLOW if j else pytest.param)(name, kinds[(i + j) % 2]) for i, name in enumerate(names) for j in range(2)]
+# Both kinds of axes follow the same layouts, so by default a family of ops takes one.
+QUICK = {("dense", "Auto"), ("serving", "Auto"), ("pool", "Auto"), ("merge", "Auto"), ("dropout", "Auto")}
+QUICK |= {("linear", "Explicit"), ("latent", "Explicit"), ("drafts", "Explicit"), ("rotary", "Explicit")}
 
 
-@pytest.mark.parametrize(("name", "kind"), in_turn(CALLS | UNDER_JIT))
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [x if x in QUICK else SLOW(*x) for x in itertools.product(CALLS | UNDER_JIT, ["Auto", "Explicit"])],
+)
 def test_under_jit(backend, name, kind):
     call, mesh = EVERY[name], mesh_of(kind, b=2, h=4)
     call.check(mesh, call.program(backend), expected(name, backend))
 
 
-@pytest.mark.parametrize(
-    "name", [x if x in ("latent", "serving one KV head") else SLOW(x) for x in CALLS | ALONG_AN_AXIS]
-)
+@pytest.mark.parametrize("name", [x if x == "serving one KV head" else SLOW(x) for x in CALLS | ALONG_AN_AXIS])
 def test_under_shard_map(backend, name):
     call, mesh = EVERY[name], mesh_of("Explicit", b=2, h=4)
     call.check(mesh, call.program(backend, mesh), expected(name, backend))
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-@pytest.mark.parametrize("name", ["one KV head", *map(SLOW, ["dense", "linear", *ALONG_AN_AXIS])])
+@pytest.mark.parametrize("name", ["one KV head", "dense", "linear", *ALONG_AN_AXIS])
+@pytest.mark.slow
 def test_under_shard_map_over_some_axes(name, kind):
     """In float32: in such a map, XLA's CPU backend aborts on any psum of bfloat16."""
     call, mesh = EVERY[name], on_cpus(kind)
@@ -63,6 +65,7 @@ def test_under_shard_map_without_its_check(name):
     call.check(mesh, call.program("xla", mesh, check_vma=False), expected(name, "xla"))
 
 
+@pytest.mark.slow
 def test_vmap_along_the_only_explicit_axis(backend):
     call, mesh = replace(CALLS["vmap"], inputs=qkv(letters=("b", "b"))), mesh_of("Explicit", b=4)
     out, _ = call.check(mesh, call.program(backend), call.expected(backend))
@@ -70,7 +73,7 @@ def test_vmap_along_the_only_explicit_axis(backend):
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-@pytest.mark.parametrize("name", ["serving", "pool"])
+@pytest.mark.parametrize("name", [SLOW("serving"), "pool"])
 def test_a_cache_or_pool_stays_where_it_is_through_a_loop(backend, name, kind):
     call, mesh = CALLS[name], mesh_of(kind, b=2, h=4)
     (held,), inputs = call.held, placed(mesh, call.values, call.letters)
@@ -109,6 +112,7 @@ def test_shardings_that_only_the_compiler_sees():
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.slow
 def test_without_jit_in_64_bits_and_with_checks(kind):
     call = CALLS["reading"]
     inputs = placed(on_cpus(kind), call.values, call.letters)
