@@ -36,7 +36,7 @@ class Backward:
     deterministic: bool = field(metadata={"static": True})
 
     def gradient_types(self, names: frozenset[str] | set[str]) -> dict[str, jax.ShapeDtypeStruct]:
-        """Of those among `names` that are wanted."""
+        """Of those among `names` that are wanted. Loop over this: the order of a set differs between processes."""
         problem = self.problem
         arrays = {"q": problem.q, "k": problem.keys.k, "v": problem.keys.v, "bias": problem.scores.bias}
         arrays |= dict.fromkeys(ROW_SUMS, self.results.lse)

@@ -1,15 +1,13 @@
 """Two processes, joined by `jax.distributed`, each with four of a mesh's devices. This file is also their program."""
 
-import os
 import socket
-import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import pytest
 
 from batches import SLOW
+from processes import outputs_of_processes
 
 # The mesh axis "b" runs across the processes.
 CHOICES = {"spread": ["spread"], "rings": ["ring", "ring linear"]}
@@ -19,17 +17,7 @@ CHOICES = {"spread": ["spread"], "rings": ["ring", "ring linear"]}
 def test_across_two_processes(choice):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         address = f"127.0.0.1:{spare.getsockname()[1]}"
-    path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
-    environment = {name: x for name, x in os.environ.items() if not name.lower().endswith("_proxy")}
-    environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4", "PYTHONPATH": path}
-    options = {"env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    processes = [subprocess.Popen([sys.executable, __file__, address, str(i), choice], **options) for i in range(2)]
-    try:
-        outputs = [process.communicate(timeout=280)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert [process.returncode for process in processes] == [0, 0], "\n".join(outputs)
+    outputs = outputs_of_processes(__file__, [[address, str(i), choice] for i in range(2)], devices=4)
     assert all("passed on 8 devices" in output for output in outputs)
 
 

@@ -34,7 +34,7 @@ def attention_gradients(target: Target, backward: Backward) -> Gradients:
             return gradients | {name: add(gradients[name], *share) for name, share in shares.items()}
 
         def of_terms(tile: QueryTile) -> Shares:
-            terms, names = _terms(backward, tile), backward.wanted & OF_TERMS
+            terms, names = _terms(backward, tile), backward.gradient_types(OF_TERMS)
             return {x: (tile.rows, tile.flatten(terms.share(x, problem.scores.sinks, tile.head))) for x in names}
 
         gradients = gradients | {name: put(gradients[name], *share) for name, share in for_tiles(of_terms).items()}
@@ -78,7 +78,7 @@ def _shares(backward: Backward, tile: QueryTile, step: Array) -> Shares:
             return by_key, scores.restore(product("thgk,thgd->khd", softmax.dropped().astype(dtype), d_out))
         return _bias_share(scores.bias, keys, jnp.where(softmax.weights == 0, 0.0, d_logits))
 
-    return {name: share(name) for name in backward.wanted - OF_TERMS}
+    return {name: share(name) for name in backward.gradient_types(backward.wanted - OF_TERMS)}
 
 
 def _bias_share(bias: Any, keys: KeyTile, d_logits: Array) -> tuple[Any, Array]:
