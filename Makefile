@@ -19,8 +19,10 @@ VENV = $(or $(PYTHON),$(error jattn needs Python 3.12 or newer: pass PYTHON=/pat
 INSTALL = $(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --constraint constraints.txt
 PYTEST := -m pytest --quiet --numprocesses auto --maxprocesses 12 --dist worksteal $(if $(THOROUGH),--thorough)
 # Offline tests that compile every kernel between them.
-EACH_KERNEL := F5b or L2 or other_gradients or training_with or views or donated_is_not or a100 or speculation or F2/fp8
-EACH_KERNEL += or M2 or latent or tables
+LARGEST := other_gradients or training_with or speculation
+EACH_KERNEL := $(LARGEST) or F5b or L2 or views or donated_is_not or a100 or F2/fp8 or M2 or latent or tables
+# Left to the newest JAX: what needs Flax or runs long, and by default the largest programs and most of the docs' code.
+NEWEST_ONLY := demo or models or meshes$(if $(THOROUGH),, or $(LARGEST) or (docs_runs and not README))
 
 # Without bytecode, every test process compiles JAX and torch anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -44,7 +46,7 @@ contract: .venv/dev
 	.venv/bin/python $(PYTEST) -m 'not offline'
 
 offline: .venv-oldest/plugin .venv-newest/plugin
-	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) tests/test_offline*.py tests/test_package.py -k "not demo and not models and not meshes"
+	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) tests/test_offline*.py tests/test_package.py -k "not ($(NEWEST_ONLY))"
 	JAX_PLATFORMS=cpu .venv-newest/bin/python $(PYTEST) $(if $(THOROUGH),tests/test_offline*.py,tests/test_offline.py -k "$(EACH_KERNEL)")
 
 generate: .venv/examples

@@ -13,6 +13,7 @@ from batches import (
     FP16,
     FP32,
     KERNELS,
+    SLOW,
     THOROUGH,
     Batch,
     assert_same_bits,
@@ -243,7 +244,7 @@ def test_empty_axes(backend, q_shape, k_shape):
 @pytest.mark.parametrize(
     ("form", "dims"),
     [
-        ("packed", (64, 64)),
+        SLOW("packed", (64, 64)),
         KERNELS("paged-packed", (128, 128)),
         KERNELS("packed", (192, 128)),
         KERNELS("paged", (256, 256)),

@@ -10,7 +10,7 @@ from jax import lax
 
 import jattn
 
-from batches import BF16, FP32, normal
+from batches import BF16, FP32, SLOW, normal
 
 pytestmark = pytest.mark.compiled
 
@@ -77,7 +77,7 @@ TRANSFORMATIONS = {
 }
 
 
-@pytest.mark.parametrize("op", losses(None))
+@pytest.mark.parametrize("op", ["paged", SLOW("dense"), "pool"])
 def test_the_plain_gradient(backend, op):
     loss, xs, shared = (
         losses(backend)[op],

@@ -29,7 +29,7 @@ def test_bad_lengths_and_pages_harm_only_their_request(backend):
         assert (out[1, 0] >= 0).all() and (out[1, 0] <= 1).all()  # its own values, or zeros
 
 
-@pytest.mark.parametrize("bad", [*map(THOROUGH, BAD[:-1]), BAD[-1], 7])
+@pytest.mark.parametrize("bad", [*map(THOROUGH, BAD[:-1]), BAD[-1], THOROUGH(7)])
 def test_sequences_from_a_bad_offset_on_are_padding(backend, bad):
     batch = Batch.random([20, 30, 40], [20, 30, 40], dims=(16, 16))
     inputs, first = [packed(x)[0] for x in (batch.q, batch.k, batch.v)], Batch(batch.q[:1], batch.k[:1], batch.v[:1])

@@ -75,6 +75,7 @@ def test_the_benchmark_is_lean_and_has_no_copies_or_large_temporaries(build, nam
     assert memory.alias_size_in_bytes == sum(inputs[i].size * inputs[i].dtype.itemsize for i in workload.donated)
 
 
+@pytest.mark.thorough
 def test_the_parts_of_few_keys_keep_memory_linear_in_length():
     def d_v(q, k):
         return jax.vjp(lambda v: jattn.attention(q, k, v, backend="mosaic"), k)[1](q)

@@ -10,6 +10,7 @@ from torch_bridge import configure
 from torch_bridge.compat import flash_attn
 
 import torch_oracle as reference
+from batches import SLOW
 from sweeps import Draw, on_xla, rows_of, seeds
 from tensors import BF16, FP32, assert_close, assert_equal, ints, normal
 from torch_oracle import F64, exact
@@ -255,7 +256,7 @@ def test_an_output_buffer_may_be_an_input(place):
     assert_equal(v, want)
 
 
-@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("packed", [SLOW(False), True])
 def test_compiling_and_padding_change_nothing(place, deterministic_algorithms, packed):
     call = Call(Draw(0, place.device), packed, dims=(32,))
     function = flash_attn.flash_attn_varlen_func if packed else flash_attn.flash_attn_func

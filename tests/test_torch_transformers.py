@@ -154,7 +154,7 @@ def test_smollm2_generates_and_trains_as_with_sdpa():
 
     def run():
         text = tokenizer.batch_decode(
-            model.generate(**batch, max_new_tokens=12, do_sample=False), skip_special_tokens=True
+            model.generate(**batch, max_new_tokens=4, do_sample=False), skip_special_tokens=True
         )
         loss = model(**batch, labels=batch.input_ids.where(predicted, -100)).loss
         return text, torch.autograd.grad(loss, list(model.parameters()))
