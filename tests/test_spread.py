@@ -71,16 +71,16 @@ def test_appending_to_a_quantised_cache_and_reading_it(backend, dtype, tokens):
     (k, v), q = normal(rng, 2, 2, 100, 2, 32), normal(rng, 2, tokens, 4, 32)
     table, lengths, on = rng.permutation(16).reshape(2, 8), [100, 49], {"backend": backend}
 
-    def step(cache, attend, own_table):
+    def step(cache, k, v, attend, own_table):
         cache = jattn.append_kv(cache, k, v, own_table, lengths, q_lens=lengths, **on)
         return attend(q, cache, table, lengths, out_dtype=FP32, **on), *jax.tree.leaves(cache)
 
-    def spread(cache):
+    def spread(cache, k, v):
         attend = functools.partial(jattn.spread_paged_attention, axis_name="s")
-        return step(cache, attend, jattn.local_page_table(cache, table, axis_name="s"))
+        return step(cache, k, v, attend, jattn.local_page_table(cache, table, axis_name="s"))
 
-    want = step(cache, jattn.paged_attention, table)
-    got = along_axis(spread, DEVICES, {"cache": 0}, [None, 0, 0, 0, 0])(cache=cache)
+    want = step(cache, k, v, jattn.paged_attention, table)
+    got = along_axis(spread, DEVICES, {"cache": 0}, [None, 0, 0, 0, 0])(cache=cache, k=k, v=v)
     np.testing.assert_allclose(got[0], want[0], rtol=0, atol=float(jnp.finfo(BF16).eps * abs(want[0]).max()))
     jax.tree.map(assert_same_bits, got[1:], want[1:])
 
