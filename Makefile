@@ -20,7 +20,7 @@ INSTALL = $(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --constrain
 PYTEST := -m pytest --quiet --numprocesses auto --maxprocesses 12 --dist worksteal $(if $(THOROUGH),--thorough)
 # Offline tests that compile every kernel between them.
 LARGEST := other_gradients or training_with or speculation
-EACH_KERNEL := $(LARGEST) or F5b or L2 or views or donated_is_not or a100 or F2/fp8 or M2 or latent or tables
+EACH_KERNEL := $(LARGEST) or F5b or L2 or a100 or F2/fp8 or M2 or latent or tables
 # Left to the newest JAX: what needs Flax or runs long, and by default the largest programs and most of the docs' code.
 NEWEST_ONLY := demo or models or meshes$(if $(THOROUGH),, or $(LARGEST) or (docs_runs and not README))
 
@@ -33,9 +33,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/base
 	.venv/bin/python -m jattn
 
-# The contract suite uses the cores that installing and linting leave idle.
-test: .venv/dev
-	$(MAKE) contract & $(MAKE) lint $(if $(filter Linux,$(shell uname)),offline); status=$$?; wait $$! && exit $$status
+test: lint contract $(if $(filter Linux,$(shell uname)),offline)
 
 lint: .venv/dev
 	.venv/bin/ruff check .

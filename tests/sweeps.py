@@ -11,6 +11,7 @@ import torch
 import jattn
 import torch_bridge
 
+from batches import SLOW
 from tensors import ints
 
 
@@ -65,9 +66,10 @@ def rows_of(table, size):
     return (table.long().cpu()[:, None] * size + torch.arange(size)).flatten()
 
 
-def seeds(anywhere, on_a_gpu):
-    """The further ones take only the direct route."""
-    return [*range(anywhere), *(pytest.param(seed, marks=pytest.mark.direct) for seed in range(anywhere, on_a_gpu))]
+def seeds(quick, anywhere, on_a_gpu):
+    """How many run by default on a CPU, by every route, and by direct launch."""
+    direct = (pytest.param(seed, marks=pytest.mark.direct) for seed in range(anywhere, on_a_gpu))
+    return [*range(quick), *map(SLOW, range(quick, anywhere)), *direct]
 
 
 @contextlib.contextmanager

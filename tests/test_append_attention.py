@@ -13,8 +13,9 @@ import caches
 import oracle
 from batches import (
     BF16,
-    COMPILED,
+    FURTHER,
     KERNELS,
+    SLOW,
     Batch,
     bits,
     lengths_of,
@@ -49,7 +50,7 @@ def filled_cache(kind, dims=(64, 64), **options):
     ("kind", "lay_out", "flat", "rotary_dim", "out_dtype"),
     [
         ("int8", packed, True, 32, "int8"),
-        COMPILED("bfloat16", padded, False, 0, None),
+        FURTHER("bfloat16", padded, False, 0, None),
         KERNELS("int4", packed, False, 64, "float8_e4m3fn"),
         KERNELS("float8_e4m3fn", padded, True, 0, None),
         KERNELS("bfloat16", packed, False, 64, None),
@@ -113,7 +114,7 @@ def assert_same(got, want):
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("dims", [(64, 64), (64, 32)])
+@pytest.mark.parametrize("dims", [SLOW((64, 64)), (64, 32)])
 def test_trees_and_values_of_another_width(backend, dims):
     _, qkv, tokens = fused(padded, flat=True, dims=dims)
     operands = qkv, filled_cache("bfloat16", dims, layout="HND"), *jattn.rotary_tables(40, 32)
@@ -122,6 +123,7 @@ def test_trees_and_values_of_another_width(backend, dims):
 
 
 @pytest.mark.compiled
+@pytest.mark.slow
 def test_transformations_give_what_they_give_for_its_steps(backend):
     _, qkv, tokens = fused(padded, flat=True)
     rest, options = (filled_cache("bfloat16"), *jattn.rotary_tables(40, 32)), tokens | {"backend": backend}

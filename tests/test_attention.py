@@ -9,9 +9,9 @@ import jattn
 import oracle
 from batches import (
     BF16,
-    COMPILED,
     FP16,
     FP32,
+    FURTHER,
     KERNELS,
     SLOW,
     THOROUGH,
@@ -27,7 +27,12 @@ from batches import (
 
 @pytest.mark.parametrize(
     ("form", "causal", "dtype"),
-    [("dense", True, BF16), COMPILED("dense", False, FP16), COMPILED("packed", True, FP16), ("packed", False, BF16)],
+    [
+        ("dense", True, BF16),
+        FURTHER("dense", False, FP16),
+        FURTHER("packed", True, FP16),
+        THOROUGH("packed", False, BF16),
+    ],
 )
 def test_uneven_lengths(backend, form, causal, dtype):
     Batch.random([130, 0, 70, 5, 3], [300, 9, 33, 128, 0], dtype=dtype).check(form, backend, causal=causal)
@@ -41,7 +46,7 @@ def test_no_lengths_and_no_lse(backend):
         oracle.check(out[b], *(batch.expected(b, dtype, causal=True)[0] for dtype in (None, BF16)))
 
 
-@pytest.mark.parametrize("form", ["dense", "packed", "paged", "paged-packed"])
+@pytest.mark.parametrize("form", ["dense", SLOW("packed"), SLOW("paged"), "paged-packed"])
 def test_float32(form):
     Batch.random([150, 1, 0], [700, 90, 4], dtype=FP32, heads=(4, 2)).check(form, "xla", causal=True)
 
@@ -74,7 +79,7 @@ def test_each_option_matters(backend, form, name):
 
 @pytest.mark.parametrize(
     ("form", "causal"),
-    [COMPILED("dense", False), THOROUGH("packed", True), COMPILED("paged", True), ("paged-packed", False)],
+    [FURTHER("dense", False), THOROUGH("packed", True), FURTHER("paged", True), ("paged-packed", False)],
 )
 @pytest.mark.thorough
 def test_all_options_together(backend, form, causal):
@@ -90,11 +95,13 @@ def test_all_options_together(backend, form, causal):
     batch.check(form, backend, causal=causal, scale=0.2, window=(290, 7), softcap=4.0, out_dtype=FP32, **options)
 
 
+@pytest.mark.thorough
 def test_scale_and_softcap_as_arrays(backend):
     batch = Batch.random([20], [150])
     batch.compare(*batch.run("dense", backend, scale=jnp.float32(0.3), softcap=jnp.float32(2)), scale=0.3, softcap=2)
 
 
+@pytest.mark.thorough
 def test_other_16_bit_output(backend):
     Batch.random([70], [70]).check("dense", backend, out_dtype=FP16)
 
@@ -103,8 +110,8 @@ def test_other_16_bit_output(backend):
     "dims",
     [
         (59, 59),
-        (136, 72),
-        COMPILED((192, 128)),
+        THOROUGH((136, 72)),
+        FURTHER((192, 128)),
         THOROUGH((256, 256)),
         *(
             KERNELS(dims)
@@ -131,8 +138,8 @@ def test_head_dims_with_signal_in_the_last_columns(backend, dims):
     batch.check("packed", backend, causal=True, scale=0.5)
 
 
-@pytest.mark.parametrize("ratio", [3, *map(COMPILED, (7, 16)), *map(KERNELS, (5, 8, 12, 71))])
-@pytest.mark.parametrize("form", ["dense", "paged"])
+@pytest.mark.parametrize("ratio", [3, *map(FURTHER, (7, 16)), *map(KERNELS, (5, 8, 12, 71))])
+@pytest.mark.parametrize("form", [THOROUGH("dense"), "paged"])
 def test_head_ratios(backend, ratio, form):
     batch = Batch.random([2], [20], heads=(2 * ratio, 2), dims=(16, 16))
     batch.v[0][:] = np.arange(2)[:, None]
@@ -193,15 +200,18 @@ def test_a_masked_key_has_no_weight_beside_a_very_low_logit(backend):
     assert small(backend, [250], [-240, 0], [1, 7], FP16, causal=True, q_offset=0)[0] == [1]
 
 
+@pytest.mark.thorough
 def test_huge_logits_do_not_overflow(backend):
     q = [3e5, -7e5, 1.1e6, 1.3e9, -1.7e12, 1.9e17]
     assert small(backend, q, [3.3e6, 1.7e6], [2, 3])[0] == [2, 3, 2, 2, 3, 2]
 
 
+@pytest.mark.thorough
 def test_softcap_of_one(backend):
     assert small(backend, [1], [2, 4], [0, 1], softcap=1, out_dtype=FP32)[0] == pytest.approx([0.5088], abs=1e-3)
 
 
+@pytest.mark.thorough
 def test_a_window_of_one_key(backend):
     assert small(backend, [0, 0, 0], [0, 0, 0], [1, 2, 6], window=(0, 0))[0] == [1, 2, 6]
 

@@ -15,7 +15,9 @@ from batches import (
     COMPILED,
     FP16,
     FP32,
+    FURTHER,
     KERNELS,
+    SLOW,
     THOROUGH,
     Batch,
     assert_same_bits,
@@ -46,9 +48,9 @@ def test_the_oracle_agrees_with_finite_differences():
     [
         ("packed", True, BF16, 128, False),
         THOROUGH("dense", False, FP16, 64, False),
-        COMPILED("packed", False, FP16, 64, True),
+        FURTHER("packed", False, FP16, 64, True),
         COMPILED("paged-packed", True, BF16, 64, False),
-        COMPILED("paged", False, FP16, 128, True),
+        FURTHER("paged", False, FP16, 128, True),
         KERNELS("dense", True, BF16, 128, True),
         KERNELS("dense", False, FP16, 128, False),
         KERNELS("packed", True, BF16, 64, False),
@@ -59,7 +61,7 @@ def test_uneven_lengths(backend, form, causal, dtype, dim, deterministic):
     check_gradients(batch, form, backend, causal=causal, deterministic=deterministic)
 
 
-@pytest.mark.parametrize("form", ["packed", "paged"])
+@pytest.mark.parametrize("form", ["packed", SLOW("paged")])
 def test_float32(form):
     check_gradients(Batch.random([150, 1, 0], [700, 90, 4], dtype=FP32, heads=(4, 2)), form, "xla", causal=True)
 
@@ -90,7 +92,7 @@ def test_each_option(backend, form, dim, name):
     [
         ("packed", "q k v alibi_slopes sinks scale softcap"),
         KERNELS("packed", "q k v sinks"),
-        COMPILED("paged-packed", "q k v alibi_slopes sinks scale softcap"),
+        FURTHER("paged-packed", "q k v alibi_slopes sinks scale softcap"),
         KERNELS("dense", "q k v alibi_slopes sinks scale softcap"),
     ],
 )
@@ -105,7 +107,7 @@ def test_all_options_together(backend, form, wanted):
     check_gradients(batch, form, backend, wanted.split(), scale=0.2, window=(90, 7), softcap=2.0, **options)
 
 
-@pytest.mark.parametrize("wanted", ["v", COMPILED("q"), *map(KERNELS, ["k", "kv", "qk", "qv"])])
+@pytest.mark.parametrize("wanted", ["v", FURTHER("q"), *map(KERNELS, ["k", "kv", "qk", "qv"])])
 def test_some_gradients(backend, wanted):
     check_gradients(Batch.random([70], [150], heads=(1, 1), dims=(80, 80)), "dense", backend, wanted, causal=True)
 
@@ -121,7 +123,7 @@ def test_only_the_gradient_of_an_option(backend, name):
     "dims",
     [
         THOROUGH((200, 136)),
-        COMPILED((59, 59)),
+        FURTHER((59, 59)),
         *map(KERNELS, [(1, 3), (72, 72), (80, 80), (96, 96), (136, 136), (128, 40), (40, 128), (192, 128), (192, 64)]),
         *map(KERNELS, [(64, 256), (256, 64), (192, 192), (256, 256)]),
     ],
@@ -136,9 +138,7 @@ def test_head_dims_with_signal_in_the_last_columns(backend, dims):
         check_gradients(batch, "packed", backend, causal=True, scale=0.5, deterministic=True)
 
 
-@pytest.mark.parametrize(
-    ("ratio", "deterministic"), [COMPILED(3, False), *(KERNELS(n, n != 5) for n in (5, 7, 16, 71))]
-)
+@pytest.mark.parametrize(("ratio", "deterministic"), [FURTHER(3, False), *(KERNELS(n, n != 5) for n in (5, 7, 16, 71))])
 def test_head_ratios(backend, ratio, deterministic):
     batch = Batch.random([70], [90], heads=(2 * ratio, 2), dims=(16, 16))
     check_gradients(batch, "dense", backend, causal=True, deterministic=deterministic)
@@ -160,7 +160,7 @@ def test_one_page_for_each_request(backend, page_size, layout):
     check_gradients(batch, "paged-packed", backend, causal=True, pages=pages)
 
 
-@pytest.mark.parametrize("deterministic", [COMPILED(False), True])
+@pytest.mark.parametrize("deterministic", [FURTHER(False), True])
 @pytest.mark.thorough
 def test_a_shared_page_gets_the_sum(backend, deterministic):
     batch = Batch.random([5, 1, 2], [40, 33, 37], heads=(1, 1), dims=(16, 16))

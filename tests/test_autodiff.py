@@ -77,7 +77,7 @@ TRANSFORMATIONS = {
 }
 
 
-@pytest.mark.parametrize("op", ["paged", SLOW("dense"), "pool"])
+@pytest.mark.parametrize("op", [SLOW("paged"), SLOW("dense"), "pool"])
 def test_the_plain_gradient(backend, op):
     loss, xs, shared = (
         losses(backend)[op],

@@ -7,7 +7,7 @@ import pytest
 import jattn
 
 from batches import (
-    COMPILED,
+    FURTHER,
     KERNELS,
     THOROUGH,
     Batch,
@@ -40,7 +40,7 @@ def test_blocks_take_several_parts_in_turn(backend, kind):
 
 @pytest.mark.optimised
 @pytest.mark.parametrize(
-    ("kind", "tokens"), [COMPILED(None, 1), KERNELS(None, 40), KERNELS("int8", 1), KERNELS("int4", 3)]
+    ("kind", "tokens"), [FURTHER(None, 1), KERNELS(None, 40), KERNELS("int8", 1), KERNELS("int4", 3)]
 )
 def test_with_split_size_the_bits_do_not_depend_on_the_batch(backend, kind, tokens):
     lengths = [1, 9, tokens, *[1] * 29], [50, 300, 8192, *range(10, 2910, 100)]
@@ -72,7 +72,7 @@ def sharing(q_lens, kv_lens, shared, **options):
     ("lay_out", "heads", "options"),
     [
         (packed, (4, 2), {"sinks": [1.0, 2, 3, 4]}),
-        COMPILED(padded, (3, 1), {"window": (650, None), "kv_starts": [0, 0, 0, 5, 0, 0], "softcap": 2.0}),
+        FURTHER(padded, (3, 1), {"window": (650, None), "kv_starts": [0, 0, 0, 5, 0, 0], "softcap": 2.0}),
         KERNELS(padded, (2, 1), {"tree_mask": random_trees([1, 3, 0, 8, 20, 2])}),
         KERNELS(packed, (2, 1), {"alibi_slopes": [0.01, 0.1]}),
         KERNELS(packed, (72, 1), {"causal": False}),
@@ -112,6 +112,7 @@ def test_a_shared_prefix_in_a_quantised_cache(backend, kind, specs):
 
 
 @pytest.mark.compiled
+@pytest.mark.slow
 def test_gradients_reach_the_shared_pages(backend):
     batch, cache, table = sharing([1, 1, 1], [100, 90, 120], 80)
 

@@ -8,7 +8,19 @@ import pytest
 import jattn
 
 import oracle
-from batches import BF16, COMPILED, FP16, FP32, KERNELS, THOROUGH, Batch, assert_same_bits, dropout_pattern, normal
+from batches import (
+    BF16,
+    COMPILED,
+    FP16,
+    FP32,
+    FURTHER,
+    KERNELS,
+    THOROUGH,
+    Batch,
+    assert_same_bits,
+    dropout_pattern,
+    normal,
+)
 from gradients import check_gradients
 
 KEY = jax.random.key(7)
@@ -18,7 +30,7 @@ KEY = jax.random.key(7)
     ("shape", "dtype"),
     [
         ((1, 4, 70, 131), FP32),
-        COMPILED((2, 1, 1, 131), BF16),
+        FURTHER((2, 1, 1, 131), BF16),
         COMPILED((4, 70, 1), FP32),
         *(KERNELS(shape, BF16) for shape in [(2, 4, 70, 131), (70, 130), (130,), (2, 1, 70, 130), (2, 4, 1, 1)]),
         KERNELS((2, 4, 70, 130), FP32),
@@ -36,7 +48,7 @@ def test_a_bias_of_any_shape(backend, shape, dtype):
     ("shape", "dtype"),
     [
         THOROUGH((2, 1, 70, 130), bool),
-        COMPILED((70, 131), jnp.float32),
+        FURTHER((70, 131), jnp.float32),
         KERNELS((2, 2, 70, 131), bool),
         KERNELS((2, 1, 1, 130), jnp.int32),
         KERNELS((2, 70, 130), jnp.uint8),
@@ -55,7 +67,7 @@ def test_a_mask_of_any_shape_and_type(backend, shape, dtype):
     check_gradients(batch, "dense", backend, mask=jnp.asarray(mask < 0.6, dtype))
 
 
-@pytest.mark.parametrize(("q_len", "dim"), [COMPILED(2, 64), KERNELS(200, 128), KERNELS(70, 256)])
+@pytest.mark.parametrize(("q_len", "dim"), [FURTHER(2, 64), KERNELS(200, 128), KERNELS(70, 256)])
 def test_every_option_with_nan_in_the_padding_and_under_the_mask(backend, q_len, dim):
     batch, rng = Batch.random([q_len, 1], [400, 300], heads=(4, 2), dims=(dim, dim)), np.random.default_rng(5)
     bias, mask = normal(rng, 2, 4, q_len, 400, dtype=FP32), rng.random((q_len, 400)) < 0.8
@@ -105,7 +117,7 @@ def test_weights_are_dropped_independently_at_the_rate(rate):
 @pytest.mark.parametrize(
     ("form", "dim", "deterministic"),
     [
-        COMPILED("dense", 64, False),
+        FURTHER("dense", 64, False),
         KERNELS("packed", 128, False),
         KERNELS("packed", 128, True),
         KERNELS("paged", 64, False),

@@ -12,7 +12,7 @@ from flax import linen, nnx
 import jattn
 
 import oracle
-from batches import BF16, FP32, KERNELS, normal
+from batches import BF16, FP32, KERNELS, SLOW, normal
 
 pytestmark = pytest.mark.compiled
 
@@ -48,7 +48,7 @@ def test_the_signature_is_that_of_jax():
     ("batch", "options"),
     [
         ((2,), {"is_causal": True, "query_seq_lengths": np.int32([9, 4]), "key_value_seq_lengths": np.int32([6, 20])}),
-        ((), {"local_window_size": 3, "scale": 0.4, "return_residual": True}),
+        SLOW((), {"local_window_size": 3, "scale": 0.4, "return_residual": True}),
         KERNELS(
             (2,), {"local_window_size": (4, 1), "mask": (RNG.random((4, 9, 20)) < 0.7) | np.eye(9, 20, dtype=bool)}
         ),

@@ -11,7 +11,7 @@ import jattn
 from examples import deepseek
 
 import oracle
-from batches import BF16, FP32, offsets_of, packed
+from batches import BF16, FP32, SLOW, offsets_of, packed
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -83,7 +83,9 @@ def both(rope, dtype, backend):
     return got, exact, lambda dtype: reference(config, weights, xs, dtype)[1]
 
 
-ROPES = pytest.mark.parametrize("rope", [PLAIN, YARN | {"mscale": 1.3, "mscale_all_dim": 0.8}], ids=["plain", "yarn"])
+ROPES = pytest.mark.parametrize(
+    "rope", [SLOW(PLAIN), YARN | {"mscale": 1.3, "mscale_all_dim": 0.8}], ids=["plain", "yarn"]
+)
 
 
 @ROPES

@@ -10,9 +10,9 @@ import caches
 import oracle
 from batches import (
     BF16,
-    COMPILED,
     FP16,
     FP32,
+    FURTHER,
     KERNELS,
     THOROUGH,
     Batch,
@@ -32,7 +32,7 @@ from recurrences import Sequences
     [
         ("paged", [20, 3], {}),
         THOROUGH("paged-packed", [70, 8, 0, 1], {"window": (2, None), "alibi_slopes": [0.5, 0.1]}),
-        COMPILED("paged-packed", [128, 5], {"softcap": 3.0, "sinks": [1.0, 2.0]}),
+        FURTHER("paged-packed", [128, 5], {"softcap": 3.0, "sinks": [1.0, 2.0]}),
         KERNELS("paged", [128, 100], {"window": (140, 0), "kv_starts": [3, 70]}),
         KERNELS("paged", [64, 9], {"split_size": 128, "alibi_slopes": [0.5, 0.1]}),
     ],
@@ -51,6 +51,7 @@ def test_a_tree_may_end_anywhere_in_a_tile(backend, form):
 
 
 @pytest.mark.compiled
+@pytest.mark.slow
 def test_the_queries_may_be_the_last_nodes_or_end_in_a_tree(backend):
     trees = random_trees([12])
     for count, tokens in ((5, {}), (30, {"cu_seqlens_q": [0, 30]})):
@@ -193,7 +194,7 @@ def test_a_chain_is_verified_and_replayed(backend, sizes, lay_out, options):
     ("lay_out", "rows", "options"),
     [
         (packed, [2, 4, 0, -1, 1], {"heads": (2, 1)}),
-        COMPILED(padded, None, {"dims": (128, 128)}),
+        FURTHER(padded, None, {"dims": (128, 128)}),
         KERNELS(padded, None, {"dims": (59, 7)}),
     ],
 )
@@ -219,7 +220,7 @@ def test_snapshots_hold_each_state_and_commit_one(backend, lay_out, rows, option
     ("sizes", "lay_out", "options"),
     [
         ([20, 5, 0, 3], packed, {"heads": (2, 1), "dims": (64, 72)}),
-        COMPILED([128, 65, 2], padded, {"heads": (1, 1), "dims": (32, 32), "dtype": FP16}),
+        FURTHER([128, 65, 2], padded, {"heads": (1, 1), "dims": (32, 32), "dtype": FP16}),
         KERNELS([70, 9, 2], packed, {"heads": (1, 1), "dims": (256, 59)}),
     ],
     ids=lambda x: getattr(x, "__name__", str(x)),

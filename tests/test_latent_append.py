@@ -11,7 +11,21 @@ from latents import latent_cache, tokens_of
 import jattn
 
 import oracle
-from batches import BF16, COMPILED, FP8, FP16, FP32, KERNELS, THOROUGH, assert_same_bits, normal, packed, padded, unpack
+from batches import (
+    BF16,
+    COMPILED,
+    FP8,
+    FP16,
+    FP32,
+    FURTHER,
+    KERNELS,
+    THOROUGH,
+    assert_same_bits,
+    normal,
+    packed,
+    padded,
+    unpack,
+)
 from gradients import pull_back
 
 NAMES = "q_rope", "latent", "k_rope"
@@ -100,7 +114,7 @@ MIXED = (21, 0, 1, 4, 9), (21, 7, 40, 18, 33)  # a prompt, nothing, a decode, dr
     [
         (packed, 9, (64, 64), {}),
         THOROUGH(padded, 1, (128, 128), {"dtype": FP16, "page_size": 3}),
-        COMPILED(packed, 2, (64, 64), {"scale": 0.005}),
+        FURTHER(packed, 2, (64, 64), {"scale": 0.005}),
         KERNELS(packed, 128, (512, 64), {"page_size": 64}),
         KERNELS(padded, 16, (512, 64), {"scale": 0.005, "page_size": 1}),
     ],

@@ -13,10 +13,10 @@ import jattn
 import oracle
 from batches import (
     BF16,
-    COMPILED,
     FP8,
     FP16,
     FP32,
+    FURTHER,
     KERNELS,
     THOROUGH,
     Batch,
@@ -32,6 +32,7 @@ from gradients import cotangents_for, pull_back
 MIXED = (1, 0, 3, 1, 30), (700, 9, 2, 0, 130)  # the third request has more queries than keys
 
 
+@pytest.mark.thorough
 def test_a_mixed_batch(backend):
     Latents.random(*MIXED).check(packed, backend)
 
@@ -96,8 +97,9 @@ def test_fp8_queries(backend, scale, dims):
 
 @pytest.mark.parametrize(
     ("kind", "dims"),
-    [COMPILED("float8_e4m3fn", (64, 64)), KERNELS("float8_e4m3fn", (512, 64)), KERNELS("int8", (512, 64))],
+    [FURTHER("float8_e4m3fn", (64, 64)), KERNELS("float8_e4m3fn", (512, 64)), KERNELS("int8", (512, 64))],
 )
+@pytest.mark.slow
 def test_a_quantised_output_saturates(backend, kind, dims):
     case = Latents.random((1, 2), (900, 3), 3, dims, scale=0.02)
     wide = case.check(padded, backend, out_dtype=FP32)
@@ -246,7 +248,7 @@ def parted(call, dim):
     ("form", "q_lens", "dims"),
     [
         ("packed", (70, 0, 9), (128, 64, 128)),
-        COMPILED("dense", (20, 0, 9), (24, 6, 16)),
+        FURTHER("dense", (20, 0, 9), (24, 6, 16)),
         KERNELS("dense", (1, 0, 2), (128, 64, 128)),
         KERNELS("dense", (300, 0, 9), (64, 40, 64)),
     ],

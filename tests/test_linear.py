@@ -10,17 +10,17 @@ import pytest
 import jattn
 
 import oracle
-from batches import BF16, COMPILED, FP16, FP32, assert_same_bits, packed, padded
+from batches import BF16, FP16, FP32, FURTHER, THOROUGH, assert_same_bits, packed, padded
 from recurrences import Sequences
 
 
 @pytest.mark.parametrize(("lay_out", "dtype"), [(padded, BF16), (packed, FP16)])
-@pytest.mark.parametrize("initial", [False, True])
+@pytest.mark.parametrize("initial", [THOROUGH(False), True])
 def test_prompts_steps_and_empty_requests(backend, lay_out, dtype, initial):
     Sequences.random([200, 1, 0, 64, 2], dtype=dtype).check(lay_out, backend, initial=initial)
 
 
-@pytest.mark.parametrize("lay_out", [padded, packed])
+@pytest.mark.parametrize("lay_out", [THOROUGH(padded), packed])
 def test_a_pool(backend, lay_out):
     sequences = Sequences.random([70, 1, 0, 5, 1, 9, 1, 0], heads=(2, 1))
     sequences.check_pool(lay_out, backend, slots=[3, 0, 7, 5, 6, -1, -1, 2], has_state=[1, 1, 1, 0, 0, 1, 1, 0])
@@ -34,10 +34,10 @@ def test_float32():
     ("heads", "dims"),
     [
         ((6, 2), (16, 16)),
-        ((1, 1), (128, 136)),
+        THOROUGH((1, 1), (128, 136)),
         ((2, 1), (20, 59)),
         *(
-            COMPILED((4, 2), dims)
+            FURTHER((4, 2), dims)
             for dims in [(256, 256), (192, 32), (24, 256), (128, 128), (72, 80), (3, 2), (200, 1), (1, 12)]
         ),
     ],
@@ -47,7 +47,7 @@ def test_heads_and_dims(backend, heads, dims):
     Sequences.random([131, 1], heads=heads, dims=dims).check(packed, backend, initial=True, scale=0.3)
 
 
-@pytest.mark.parametrize("lengths", [(2, 0), (3, 1, 0, 0)], ids=str)
+@pytest.mark.parametrize("lengths", [THOROUGH((2, 0)), (3, 1, 0, 0)], ids=str)
 def test_lengths_are_not_inferred_from_their_mean(backend, lengths):
     Sequences.random(lengths, heads=(1, 1)).check_pool(packed, backend, slots=range(len(lengths)), rows=sum(lengths))
 
@@ -103,6 +103,7 @@ def test_no_tokens_and_no_requests(backend):
 
 
 @pytest.mark.compiled
+@pytest.mark.slow
 def test_many_steps_beside_long_prompts(backend):
     lengths = np.ones(150, int)
     lengths[[0, 40, 41, 149]] = 1500, 3, 300, 65

@@ -8,7 +8,7 @@ import pytest
 import jattn
 
 import oracle
-from batches import BF16, COMPILED, FP16, FP32, KERNELS, normal, packed, padded
+from batches import BF16, FP16, FP32, FURTHER, KERNELS, normal, packed, padded
 from recurrences import Sequences
 
 
@@ -25,7 +25,7 @@ def test_the_oracle_agrees_with_finite_differences():
         assert 2 * np.vdot(got[name], step) == pytest.approx(change, rel=1e-6)
 
 
-@pytest.mark.parametrize(("lay_out", "dtype"), [(padded, BF16), COMPILED(packed, FP16), KERNELS(packed, BF16)])
+@pytest.mark.parametrize(("lay_out", "dtype"), [(padded, BF16), FURTHER(packed, FP16), KERNELS(packed, BF16)])
 def test_prompts_steps_and_empty_requests(backend, lay_out, dtype):
     Sequences.random([140, 1, 0], dtype=dtype, heads=(2, 1), dims=(32, 48)).check_gradients(lay_out, backend)
 
@@ -37,6 +37,7 @@ def test_a_pool(backend, lay_out):
     sequences.check_gradients(lay_out, backend, slots=[3, 0, 7, 5, 6, -1, -1, 2], has_state=[1, 1, 1, 0, 0, 1, 1, 0])
 
 
+@pytest.mark.slow
 def test_float32():
     Sequences.random([150, 1, 0], dtype=FP32, heads=(4, 2)).check_gradients(packed, "xla")
 

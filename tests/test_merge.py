@@ -8,20 +8,20 @@ import pytest
 import jattn
 
 import oracle
-from batches import BF16, FP16, FP32, Batch, assert_same_bits, channel0, filled, normal
+from batches import BF16, FP16, FP32, THOROUGH, Batch, assert_same_bits, channel0, filled, normal
 from gradients import cotangents_for, pull_back
 
 
 @pytest.mark.parametrize(
     ("parts", "shape", "dtype"),
     [
-        (1, (8,), BF16),
+        THOROUGH(1, (8,), BF16),
         (3, (5, 3, 128), BF16),
-        (8, (37, 72), FP16),
+        THOROUGH(8, (37, 72), FP16),
         (19, (9, 59), FP32),
         (2, (3, 520), FP32),
         (2, (150, 1), BF16),
-        (2, (70, 2), FP32),
+        THOROUGH(2, (70, 2), FP32),
         (2, (70, 12), FP16),
     ],
     ids=str,

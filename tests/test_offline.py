@@ -27,9 +27,9 @@ INTS, FLOATS = functools.partial(array, dtype=jnp.int32), functools.partial(arra
 TEMPORARIES = {"F1b": 1, "F2b": 1, "F3b": 1, "F4b": 1, "F5b": 2, "F1/fp8": 1 / 8, "F2/fp8": 1 / 2, "P7": 8}
 LATENT_PARTS = 70e6  # bytes, which latent attention sets aside at most
 SPILLS = {"P5/fp8": 4, "P5/int8": 4, "P5/int4": 4}  # bytes: the warpgroup that widens takes registers from the others
-# Between them they launch every kernel of the benchmark, in most of its tilings.
 SPILLS |= {"M1/fp8": 8, "M2/fp8": 8}  # outside its loop
-CORE = {"F2", "F4", "F1b", "F3b", "F4b/det", "F5b", "P1/16", "P2", "P5/8", "P6", "G1", "L1b", "L2", "L3"}
+# Between them they launch every kernel of the benchmark.
+CORE = {"F2", "F1b", "F4b/det", "F5b", "P1/16", "P2", "P5/8", "G1", "L1b", "L2", "L3"}
 CORE |= {"F2/fp8", "P1/int4/token", "P7", "L4/replay", "M2"}
 
 
@@ -188,6 +188,7 @@ def latent_inputs(pages, dtype):
     return cache, q, q, INTS(5, pages // 8), INTS(5), INTS(6), (FLOATS(99, 32),) * 2
 
 
+@pytest.mark.thorough
 def test_a_latent_cache_is_not_copied_and_no_temporary_grows_with_it(build):
     small, large = (
         build(serve_latents, *latent_inputs(pages, jnp.float8_e4m3fn), donate_argnums=0)[0].memory_analysis()
@@ -215,7 +216,7 @@ def test_every_option_at_the_largest_dims(build):
 
 
 @pytest.mark.parametrize(
-    ("function", "inputs"), [(serve, serving_inputs), (recur, linear_inputs)], ids=["cache", "pool"]
+    ("function", "inputs"), [THOROUGH(serve, serving_inputs), (recur, linear_inputs)], ids=["cache", "pool"]
 )
 def test_in_a_loop_no_slice_is_fused_into_a_kernel_that_works_in_place(build, function, inputs):
     """XLA would send the result to the slice, while the kernel writes to its operand."""
@@ -281,6 +282,7 @@ def test_views_cost_no_copy_and_no_register(build):
     assert_only_kernels(compiled)
 
 
+@pytest.mark.thorough
 def test_training_through_a_donated_pool_does_not_copy_it(build):
     def train(pool, x, slots, offsets):
         (out, pool), back = jax.vjp(lambda x: recur(pool, x, slots, offsets), x)

@@ -148,6 +148,18 @@ def test_private_jax_names_have_not_moved():
     )
 
 
+def test_the_demo_reports_a_wrong_result(capsys, monkeypatch):
+    def doubled(*sizes, cases=demo._cases):
+        yield (case := next(cases(*sizes)))._replace(expected=2 * case.expected)
+
+    monkeypatch.setattr(demo, "_cases", doubled)
+    monkeypatch.setattr(demo, "_gradient_cases", lambda *sizes: ())
+    assert demo.main() == 1
+    printed = capsys.readouterr()
+    assert "5.0e-01" in printed.out and "FAILED" in printed.err
+
+
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_the_demo(capsys):
     assert demo.main() == 0
@@ -164,6 +176,7 @@ def test_the_code_in_the_docs_runs(page):
     run_samples(page)
 
 
+@pytest.mark.slow
 def test_the_code_on_meshes_runs(monkeypatch):
     monkeypatch.setattr(jax, "make_mesh", functools.partial(jax.make_mesh, devices=jax.devices("cpu")))
     with jax.default_device(jax.devices("cpu")[0]):

@@ -11,8 +11,8 @@ import jattn
 
 from batches import (
     BF16,
-    COMPILED,
     FP16,
+    FURTHER,
     THOROUGH,
     Batch,
     assert_same_bits,
@@ -29,11 +29,11 @@ from batches import (
 @pytest.mark.parametrize(
     ("form", "page_size", "layout"),
     [
-        COMPILED("paged", 16, "NHD"),
+        FURTHER("paged", 16, "NHD"),
         THOROUGH("paged-packed", 64, "HND"),
         THOROUGH("paged-packed", 12, "NHD"),
         *(
-            COMPILED("paged-packed", size, layout)
+            FURTHER("paged-packed", size, layout)
             for size, layout in [
                 (1, "NHD"),
                 (1, "HND"),
@@ -52,7 +52,7 @@ def test_prompts_continued_prompts_and_decodes_in_one_call(backend, form, page_s
 
 
 @pytest.mark.parametrize(
-    "dims", [THOROUGH((128, 128)), (72, 40), *map(COMPILED, [(8, 8), (192, 128), (256, 256), (64, 256)])], ids=str
+    "dims", [THOROUGH((128, 128)), (72, 40), *map(FURTHER, [(8, 8), (192, 128), (256, 256), (64, 256)])], ids=str
 )
 def test_a_long_decode_is_split_and_merged(backend, dims):
     batch = Batch.random([1, 1], [1100, 40], heads=(4, 1), dims=dims, dtype=FP16)
@@ -60,6 +60,7 @@ def test_a_long_decode_is_split_and_merged(backend, dims):
 
 
 @pytest.mark.compiled
+@pytest.mark.slow
 def test_many_uneven_requests(backend):
     rng = np.random.default_rng(0)
     kv_lens = np.where(rng.random(300) < 0.03, 3000, rng.integers(0, 200, 300))
@@ -83,7 +84,7 @@ def test_empty_requests_between_decodes(backend):
     Batch.random([0, 1, 0, 1], [0, 3, 0, 5], heads=(9, 3)).check("paged-packed", backend, causal=True)
 
 
-@pytest.mark.parametrize("tokens", [1, 13])
+@pytest.mark.parametrize("tokens", [1, THOROUGH(13)])
 def test_bytes_past_the_length_do_not_count(backend, tokens):
     batch = Batch([channel0([1] * tokens)], [channel0([0] * 13)], [filled([1] * 13)])
     outs = [batch.run("paged", backend, pages={"fill": fill})[0][0] for fill in (0, np.nan, np.inf)]

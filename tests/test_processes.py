@@ -9,11 +9,10 @@ import pytest
 from batches import SLOW
 from processes import outputs_of_processes
 
-# The mesh axis "b" runs across the processes.
-CHOICES = {"spread": ["spread"], "rings": ["ring", "ring linear"]}
+GROUPS = 6  # each well inside the time-out
 
 
-@pytest.mark.parametrize("choice", ["spread", SLOW("rings"), SLOW("the others")])
+@pytest.mark.parametrize("choice", ["spread", *(SLOW(f"group {i}") for i in range(GROUPS))])
 def test_across_two_processes(choice):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         address = f"127.0.0.1:{spare.getsockname()[1]}"
@@ -27,7 +26,8 @@ def main(address, number, choice):
     from meshes import mesh_of
     from sharded_calls import ALONG_AN_AXIS, CALLS, EVERY, UNDER_JIT
 
-    for name in CHOICES.get(choice) or [x for x in EVERY if not any(x in names for names in CHOICES.values())]:
+    # The mesh axis "b" runs across the processes.
+    for name in [choice] if choice in EVERY else list(EVERY)[int(choice.removeprefix("group ")) :: GROUPS]:
         call, want = EVERY[name], EVERY[name].expected("xla")
         for kind in ["Auto", "Explicit"] * (name in CALLS | UNDER_JIT):
             call.check(mesh_of(kind, b=2, h=4), call.program("xla"), want)

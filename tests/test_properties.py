@@ -51,6 +51,7 @@ def test_paged_attention(backend, request):
     check()
 
 
+@pytest.mark.thorough
 def test_linear_attention(backend, request):
     @examples(request)
     @given(three(130), st.permutations(range(-1, 5)), three(1), SEEDS)
@@ -70,6 +71,7 @@ def test_linear_attention(backend, request):
         pytest.param("paged-packed", 64, False, marks=pytest.mark.kernels),
     ],
 )
+@pytest.mark.slow
 def test_attention_gradients(backend, form, dim, deterministic):
     @settings(max_examples=40)
     @given(three(260), three(260), st.integers(0, 300), st.integers(0, 300), three(140), SEEDS)
@@ -84,6 +86,7 @@ def test_attention_gradients(backend, form, dim, deterministic):
 
 
 @pytest.mark.compiled
+@pytest.mark.slow
 def test_linear_gradients(backend):
     @settings(max_examples=30)
     @given(three(400), st.permutations(range(-1, 5)), three(1), SEEDS)

@@ -11,10 +11,10 @@ import caches
 import oracle
 from batches import (
     BF16,
-    COMPILED,
     FP8,
     FP16,
     FP32,
+    FURTHER,
     KERNELS,
     THOROUGH,
     Batch,
@@ -54,7 +54,7 @@ def test_prompts_and_decodes_match_the_dequantised_values(backend, kind, specs, 
     Quantised.random(kind, specs, *lengths, heads=(6, 2), dims=dims, dtype=dtype, pages=pages).check(packed, backend)
 
 
-@pytest.mark.parametrize("heads", [KERNELS((1, 1)), KERNELS((16, 2)), KERNELS((40, 2)), COMPILED((71, 1))], ids=str)
+@pytest.mark.parametrize("heads", [KERNELS((1, 1)), KERNELS((16, 2)), KERNELS((40, 2)), FURTHER((71, 1))], ids=str)
 def test_any_group_of_heads(backend, heads):
     Quantised.random("int8", "head token", [1, 3, 2], [3000, 130, 1], heads=heads).check(padded, backend)
 
@@ -112,7 +112,7 @@ def appended(kind, specs, dims, layout, backend, lay_out=packed):
     ("kind", "specs", "dims", "layout"),
     [
         (E4M3, "channel token", (64, 48), "NHD"),
-        COMPILED("int8", "token+zero tensor+zero", (128, 256), "HND"),
+        FURTHER("int8", "token+zero tensor+zero", (128, 256), "HND"),
         ("int4", "head+zero token+zero", (96, 32), "HND"),
         KERNELS("int4", "token channel+zero", (128, 128), "NHD"),
         KERNELS("int8", "none head", (16, 16), "NHD"),

@@ -15,6 +15,7 @@ from batches import (
     COMPILED,
     FP8,
     FP32,
+    FURTHER,
     KERNELS,
     THOROUGH,
     Batch,
@@ -46,7 +47,7 @@ def check_output(got, wide, out_scale, out_shift, out_smooth):
 
 @pytest.mark.parametrize(
     ("form", "dtype", "dim"),
-    [THOROUGH("paged-packed", jnp.int8, 64), COMPILED("dense", FP8, 59), KERNELS("paged", FP8, 128)],
+    [THOROUGH("paged-packed", jnp.int8, 64), FURTHER("dense", FP8, 59), KERNELS("paged", FP8, 128)],
 )
 def test_attention_quantises_its_output(backend, form, dtype, dim):
     call, inputs, *_ = Batch.random([40, 1, 0], [40, 600, 3], heads=(4, 2), dims=(64, dim)).lay_out(form)
@@ -57,7 +58,7 @@ def test_attention_quantises_its_output(backend, form, dtype, dim):
     np.testing.assert_allclose(lse, same_lse, rtol=1e-6)
 
 
-@pytest.mark.parametrize(("dtype", "dim"), [(jnp.int8, 24), COMPILED(FP8, 7)])
+@pytest.mark.parametrize(("dtype", "dim"), [(jnp.int8, 24), FURTHER(FP8, 7)])
 def test_the_merge_quantises_its_output(backend, dtype, dim):
     rng, options = np.random.default_rng(0), smoothing(3, dim)
     parts = normal(rng, 2, 2, 9, 3, dim), normal(rng, 2, 2, 9, 3, dtype=FP32)
@@ -93,7 +94,7 @@ def in_fp8(batch, q_heads):
     ("form", "dims", "q_heads", "options"),
     [
         ("packed", (128, 128), 4, {"causal": True}),
-        COMPILED("dense", (72, 40), 2, {"softcap": 3.0, "window": (50, 9)}),
+        FURTHER("dense", (72, 40), 2, {"softcap": 3.0, "window": (50, 9)}),
         KERNELS("dense", (64, 64), 2, {"sinks": [1.0, 2, 3, 4]}),
         KERNELS("packed", (192, 128), 4, {"causal": True, "alibi_slopes": [0.1] * 4}),
         KERNELS("packed", (256, 256), 4, {}),

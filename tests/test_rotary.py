@@ -11,9 +11,9 @@ import caches
 import oracle
 from batches import (
     BF16,
-    COMPILED,
     FP16,
     FP32,
+    FURTHER,
     KERNELS,
     Batch,
     assert_same_bits,
@@ -39,7 +39,7 @@ def check(got, exact):
     [
         (64, 64, False, BF16),
         (80, 32, True, FP16),
-        COMPILED(59, 10, True, FP32),
+        FURTHER(59, 10, True, FP32),
         KERNELS(24, 20, False, BF16),
         KERNELS(24, 20, True, BF16),
         KERNELS(6, 6, True, BF16),
@@ -114,7 +114,7 @@ def test_the_tables_have_gradients():
     [
         ("int4", packed, 32, True, "lengths"),
         ("bfloat16", padded, 64, False, "tree"),
-        COMPILED("float8_e4m3fn", padded, 20, False, "positions"),
+        FURTHER("float8_e4m3fn", padded, 20, False, "positions"),
         KERNELS("int8", packed, 10, True, "tree"),
     ],
 )

@@ -25,7 +25,7 @@ def expected(name, backend):
 
 
 # Both kinds of axes follow the same layouts, so by default a family of ops takes one.
-QUICK = {("dense", "Auto"), ("serving", "Auto"), ("pool", "Auto"), ("merge", "Auto"), ("dropout", "Auto")}
+QUICK = {("dense", "Auto"), ("pool", "Auto"), ("merge", "Auto"), ("dropout", "Auto")}
 QUICK |= {("linear", "Explicit"), ("latent", "Explicit"), ("drafts", "Explicit"), ("rotary", "Explicit")}
 
 

@@ -10,6 +10,7 @@ from torch_bridge._functions import CALLERS
 from torch_bridge._runner import Runner
 from torch_bridge._shortcut import Shortcuts
 
+from batches import SLOW
 from tensors import OPS, arguments_of, assert_close, assert_equal, clone, ints, normal, with_gradients
 
 
@@ -70,7 +71,13 @@ def test_a_slice_that_slides_stops_compiling(compilations):
     assert len(compilations) <= 5
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        x if x in ("append_kv", "varlen_attention", "merge_states", "segmented_linear_attention") else SLOW(x)
+        for x in OPS
+    ],
+)
 def test_padding_changes_no_value_and_no_gradient(place, deterministic_algorithms, name):
     """In torch's deterministic mode every size is padded, and fresh memory holds NaN."""
     function, arguments = getattr(torch_bridge, name), arguments_of(name, place.device)

@@ -216,6 +216,7 @@ def test_new_windows_and_lengths_compile_nothing(place, monkeypatch):
         run(*arguments)
 
 
+@pytest.mark.slow
 def test_padded_lses_of_any_length_share_a_few_compilations(monkeypatch):
     q, lengths, asked, compile_route = normal(9, 1, 24), ints([4, 5]), [], _program.compile_route
     monkeypatch.setattr(_program, "compile_route", lambda *x, **y: asked.append(x) or compile_route(*x, **y))

@@ -10,7 +10,6 @@ from torch_bridge import configure
 from torch_bridge.compat import flash_attn
 
 import torch_oracle as reference
-from batches import SLOW
 from sweeps import Draw, on_xla, rows_of, seeds
 from tensors import BF16, FP32, assert_close, assert_equal, ints, normal
 from torch_oracle import F64, exact
@@ -93,7 +92,7 @@ class Call:
         return *between, self.rate, scale, *middle[: self.packed], self.causal, *self.window, self.softcap
 
 
-@pytest.mark.parametrize("seed", seeds(7, 42))
+@pytest.mark.parametrize("seed", seeds(7, 7, 42))
 def test_the_public_functions(place, seed):
     draw = Draw(seed, place.device)
     form = draw("form", "", "kvpacked_", "qkvpacked_", "varlen_", "varlen_kvpacked_", "varlen_qkvpacked_", "paged")
@@ -127,7 +126,7 @@ def test_the_public_functions(place, seed):
     call.check(out, lse, weights, gradients, d_lse)
 
 
-@pytest.mark.parametrize("seed", seeds(3, 18))
+@pytest.mark.parametrize("seed", seeds(1, 3, 18))
 def test_the_backend_functions(place, seed):
     draw = Draw(seed, place.device)
     call, kind = Call(draw, draw("packed", False, True)), draw("buffers", None, "plain", "strided")
@@ -153,7 +152,7 @@ def test_the_backend_functions(place, seed):
     torch.testing.assert_close(exact(torch.cat(call.by_token(delta))), want, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("seed", seeds(2, 8))
+@pytest.mark.parametrize("seed", seeds(1, 2, 8))
 def test_used_lengths_left_padding_and_splits(place, seed):
     call = Call(draw := Draw(seed, place.device), True, dims=(32, 128))
     ends = [draw.random.randint(length // 2, length) for length in call.lengths[1]]
@@ -170,7 +169,7 @@ def test_used_lengths_left_padding_and_splits(place, seed):
         call.check(*flash_attn.varlen_fwd(call.q, k, v, None, *call.offsets, ends, starts, table, *options, *last)[:3])
 
 
-@pytest.mark.parametrize("seed", seeds(3, 12))
+@pytest.mark.parametrize("seed", seeds(3, 3, 12))
 def test_fp8_with_descales(place, seed):
     draw = Draw(seed, place.device)
     form = draw("form", "dense", "packed", "paged")
@@ -256,7 +255,8 @@ def test_an_output_buffer_may_be_an_input(place):
     assert_equal(v, want)
 
 
-@pytest.mark.parametrize("packed", [SLOW(False), True])
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.slow
 def test_compiling_and_padding_change_nothing(place, deterministic_algorithms, packed):
     call = Call(Draw(0, place.device), packed, dims=(32,))
     function = flash_attn.flash_attn_varlen_func if packed else flash_attn.flash_attn_func

@@ -12,7 +12,7 @@ from sweeps import Draw, captured, on_xla, rows_of, seeds
 from tensors import BF16, assert_close, assert_equal, clone, ints, normal
 
 
-@pytest.mark.parametrize("seed", seeds(10, 50))
+@pytest.mark.parametrize("seed", seeds(5, 10, 50))
 def test_the_output_and_the_cache(place, seed):
     draw, device = Draw(seed, place.device), place.device
     dtype, dim = draw("dtype", torch.float16, BF16), draw("dim", 32, 59, 64, 80, 128)

@@ -89,7 +89,7 @@ class Call:
         assert not rest.any() and (lse is None or lse.isneginf().all())
 
 
-@pytest.mark.parametrize("seed", seeds(8, 40))
+@pytest.mark.parametrize("seed", seeds(4, 8, 40))
 def test_prefill(place, seed):
     draw, device = Draw(seed, place.device), place.device
     q_lens, units = draw.lengths(4, longest := draw("queries", 5, 150)), draw("units", "elements", "elements", "tokens")
@@ -127,7 +127,7 @@ def test_prefill(place, seed):
     call.check(out, rows, starts, causal=keywords["causal"], base=2 if base == "log2" else math.e, factors=factors)
 
 
-@pytest.mark.parametrize("seed", seeds(4, 16))
+@pytest.mark.parametrize("seed", seeds(3, 4, 16))
 def test_decode(place, seed):
     draw = Draw(seed, place.device)
     steps, form = draw("q_len_per_req", 1, 3), draw("form", "paged", "paged", "paged with offsets", "ragged")

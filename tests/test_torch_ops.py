@@ -12,6 +12,7 @@ import torch_bridge
 from torch_bridge import PagedKVCache, configure
 
 import oracle
+from batches import SLOW
 from tensors import (
     BF16,
     FP32,
@@ -64,7 +65,7 @@ def cut_from_nan(device, batch, length):
 
 @pytest.mark.parametrize(
     ("make", "batch", "length"),
-    [(fused, 2, 70), (cut_from_nan, 2, 70)]
+    [(fused, 2, 70), SLOW(cut_from_nan, 2, 70)]
     + [
         pytest.param(*case, marks=gpu_only)
         for case in ((heads_first, 3, 300), (grouped, 2, 131), (fused, 5, 1), (grouped, 1, 1), (cut_from_nan, 1, 200))

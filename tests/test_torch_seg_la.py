@@ -73,7 +73,7 @@ class Call:
             oracle.check_state(*reference.arrays(caches, want_caches))
 
 
-@pytest.mark.parametrize("seed", seeds(8, 24))
+@pytest.mark.parametrize("seed", seeds(4, 8, 24))
 def test_the_four_modes(place, seed):
     draw, mode = Draw(seed, place.device), MODES[seed % 4]
     lengths = [1] * 5 if mode == "decode" else draw.lengths(5, draw("longest", 70, 300) if mode == "prefill" else 7)

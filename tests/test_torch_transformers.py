@@ -135,6 +135,7 @@ def test_a_compiled_model_and_generation_from_a_static_cache(place):
     torch.testing.assert_close(static.logits, dynamic.logits, atol=0.05, rtol=0)
 
 
+@pytest.mark.slow
 def test_smollm2_generates_and_trains_as_with_sdpa():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:

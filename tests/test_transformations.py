@@ -10,7 +10,7 @@ from jax import lax
 
 import jattn
 
-from batches import BF16, FP32, KERNELS, assert_same_bits, normal, random_trees
+from batches import BF16, FP32, KERNELS, SLOW, assert_same_bits, normal, random_trees
 
 pytestmark = pytest.mark.compiled
 
@@ -71,7 +71,7 @@ TRANSFORMATIONS = {
 @pytest.mark.parametrize(
     ("name", "op"),
     [
-        (KERNELS if op == "drafts" and name != "shard_map" else pytest.param)(name, op)
+        (pytest.param if op != "drafts" else SLOW if name == "shard_map" else KERNELS)(name, op)
         for name in TRANSFORMATIONS
         for op in ops(None)
     ],
@@ -88,6 +88,7 @@ def test_the_plain_result(backend, op, name):
     jax.tree.map(same, TRANSFORMATIONS[name](function)(xs), want)
 
 
+@pytest.mark.slow
 def test_a_scan_over_layers_with_more_tiles_than_the_chip_takes_at_once(backend):
     xs = jnp.asarray(normal(np.random.default_rng(0), 3, 2, 1024, 16, 64))
     layer = jax.jit(lambda x: jattn.attention(x, x, x, causal=True, backend=backend))
