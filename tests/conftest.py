@@ -66,9 +66,8 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     def left_out(item):
         params = item.callspec.params if hasattr(item, "callspec") else {}
-        if item.get_closest_marker("thorough") and params.get("backend", "interpreter") == "interpreter":
-            return not config.getoption("thorough")
-        if item.get_closest_marker("slow") and not (HOPPER or config.getoption("thorough")):
+        costly = item.get_closest_marker("thorough") and params.get("backend", "interpreter") == "interpreter"
+        if (costly or (item.get_closest_marker("slow") and not HOPPER)) and not config.getoption("thorough"):
             return True
         if item.get_closest_marker("direct"):
             return params["place"] != "direct"
