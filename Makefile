@@ -20,7 +20,7 @@ INSTALL = $(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --constrain
 PYTEST := -m pytest --quiet --numprocesses auto --maxprocesses 12 --dist worksteal $(if $(THOROUGH),--thorough)
 # Offline tests that compile every kernel between them.
 LARGEST := other_gradients or training_with or speculation
-EACH_KERNEL := $(LARGEST) or F5b or L2 or a100 or F2/fp8 or M2 or latent or tables
+EACH_KERNEL := $(LARGEST) or F5b or L2 or replay or a100 or F2/fp8 or M2 or latent or tables
 # Left to the newest JAX: what needs Flax or runs long, and by default the largest programs and most of the docs' code.
 NEWEST_ONLY := demo or models or meshes$(if $(THOROUGH),, or $(LARGEST) or (docs_runs and not README))
 

@@ -30,7 +30,7 @@ SPILLS = {"P5/fp8": 4, "P5/int8": 4, "P5/int4": 4}  # bytes: the warpgroup that 
 SPILLS |= {"M1/fp8": 8, "M2/fp8": 8}  # outside its loop
 # Between them they launch every kernel of the benchmark.
 CORE = {"F2", "F1b", "F4b/det", "F5b", "P1/16", "P2", "P5/8", "G1", "L1b", "L2", "L3"}
-CORE |= {"F2/fp8", "P1/int4/token", "P7", "L4/replay", "M2"}
+CORE |= {"F2/fp8", "P1/int4/token", "P7", "L4/replay", "L4/tree", "M2", "M3"}
 
 
 @pytest.fixture
