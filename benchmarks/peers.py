@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.latent import LATENT, ROPE, SCALE, Absorbed
-from benchmarks.serving import Drafts
+from benchmarks.serving import Drafts, Paged
 from benchmarks.suite import Workload
 from benchmarks.workloads import Inputs, Linear, Merge, Softmax, Training, with_gradients
 
@@ -47,12 +47,16 @@ def _tensors(*arrays: Any) -> list[Any]:
     return [torch.from_dlpack(jax.block_until_ready(array)).clone() for array in arrays]
 
 
+def _jax_mask(workload: Softmax) -> dict[str, Any]:
+    return {"is_causal": workload.causal, "local_window_size": workload.window and (workload.window - 1, 0)}
+
+
 @_also_training
 def cudnn(workload: Workload, inputs: Inputs) -> Call | None:
     if not isinstance(workload, Softmax) or (workload.page_size and max(workload.q_lens) > 1):
         return None
-    if workload.page_size and len(set(workload.kv_lens)) > 1:
-        return None  # it needs a page for every entry of the table
+    if workload.page_size and (len(set(workload.kv_lens)) > 1 or workload.window):
+        return None  # it needs a page for every entry of the table, and its window starts at key 0
     from jax._src.cudnn import fused_attention_stablehlo as fused  # the packed and paged forms are not public
 
     q, k, v, offsets, *pages = inputs
@@ -62,7 +66,7 @@ def cudnn(workload: Workload, inputs: Inputs) -> Call | None:
         arrays = q, k, v, jnp.ones_like(lengths), lengths, table, table
         return _jitted(fused.paged_attention, *arrays, mask_type=fused.MaskType.PADDING, **options)
     if not workload.packed:
-        return _jitted(jax.nn.dot_product_attention, q, k, v, is_causal=workload.causal, implementation="cudnn")
+        return _jitted(jax.nn.dot_product_attention, q, k, v, implementation="cudnn", **_jax_mask(workload))
 
     def packed(q: Any, k: Any, v: Any, lengths: Any, offsets: Any) -> Any:
         mask = fused.MaskType.PADDING_CAUSAL if workload.causal else fused.MaskType.PADDING
@@ -79,25 +83,36 @@ def fa3(workload: Workload, inputs: Inputs) -> Call | None:
     import flash_attn3_jax as flash
 
     q, k, v, offsets, *pages = inputs
+    mask = {"is_causal": workload.causal, "window_size": (workload.window - 1, 0) if workload.window else (-1, -1)}
     if pages:
+        # Splitting is what fills the chip for a few long contexts.
+        tiles = len(q) * workload.kv_heads * -(-q.shape[1] * workload.heads // workload.kv_heads // 128)
+        splits = max(1, min(132 // tiles, max(workload.kv_lens) // 256))
+        splits = 16 if len(set(workload.kv_lens)) > 1 and max(workload.kv_lens) > 16384 else splits
 
         def paged(q: Any, k: Any, v: Any, table: Any, lengths: Any) -> Any:
-            # Splitting is what fills the chip for a few long contexts.
-            splits = 16 if max(workload.q_lens) == 1 and max(workload.kv_lens) > 16384 else 1
-            options = {"cache_seqlens": lengths, "page_table": table, "is_causal": workload.causal}
-            return flash.flash_mha_with_kvcache(q, k, v, num_splits=splits, **options)
+            options = {"cache_seqlens": lengths, "page_table": table, "num_splits": splits}
+            return flash.flash_mha_with_kvcache(q, k, v, **options, **mask)
 
         return _jitted(paged, q, k, v, *pages)
     if workload.packed:
         longest = dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), max(workload.q_lens))
-        return _jitted(flash.flash_mha_varlen, q, k, v, offsets, offsets, is_causal=workload.causal, **longest)
-    return _jitted(flash.flash_mha, q, k, v, is_causal=workload.causal)
+        return _jitted(flash.flash_mha_varlen, q, k, v, offsets, offsets, **mask, **longest)
+    return _jitted(flash.flash_mha, q, k, v, **mask)
 
 
 def flashinfer(workload: Workload, inputs: Inputs) -> Call | None:
     if isinstance(workload, Absorbed):
         return _flashinfer_latent(workload, inputs) if workload.dtype == "bfloat16" else None
-    if not isinstance(workload, Softmax | Merge):
+    scales = {}
+    if isinstance(workload, Paged) and workload.dtype == "float8_e4m3fn" and max(workload.base.q_lens) == 1:
+        q, cache, *pages = inputs
+        scales = {
+            "k_scale": float(cache.k_scale[-1]),
+            "v_scale": float(cache.v_scale[-1]),
+        }  # of the head that is checked
+        workload, inputs = workload.base, (q, cache.k, cache.v, jnp.arange(len(q) + 1), *pages)
+    if not isinstance(workload, Softmax | Merge) or getattr(workload, "dim", 128) not in (64, 128, 256):
         return None
     import flashinfer as library
     import torch
@@ -108,20 +123,22 @@ def flashinfer(workload: Workload, inputs: Inputs) -> Call | None:
     sizes = workload.heads, workload.kv_heads, workload.dim
     q, k, v, offsets = _tensors(inputs[0].reshape(-1, workload.heads, workload.dim), *inputs[1:4])
     workspace = torch.zeros(512 << 20, dtype=torch.uint8, device="cuda")
+    options = {"q_data_type": q.dtype, "window_left": (workload.window or 0) - 1}
     if not workload.page_size:
         ragged = library.BatchPrefillWithRaggedKVCacheWrapper(workspace, "NHD", backend="fa3")
-        ragged.plan(offsets, offsets, *sizes, causal=workload.causal, q_data_type=q.dtype)
+        ragged.plan(offsets, offsets, *sizes, causal=workload.causal, **options)
         return functools.partial(ragged.run, q, k.view(-1, *sizes[1:]), v.view(-1, *sizes[1:]))
     whole, last = np.divmod(np.array(workload.kv_lens) - 1, workload.page_size)
     used = np.asarray(inputs[4])[np.arange(inputs[4].shape[1]) <= whole[:, None]]
     pages = _tensors(*(jnp.asarray(x, jnp.int32) for x in (np.cumsum([0, *(whole + 1)]), used, last + 1)))
     if max(workload.q_lens) == 1:
         wrapper = library.BatchDecodeWithPagedKVCacheWrapper(workspace, "NHD", use_tensor_cores=True, backend="fa2")
-        wrapper.plan(*pages, *sizes, workload.page_size, q_data_type=q.dtype, kv_data_type=k.dtype)
+        wrapper.plan(*pages, *sizes, workload.page_size, kv_data_type=k.dtype, **options)
     else:
-        wrapper = library.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend="fa3")
-        wrapper.plan(offsets, *pages, *sizes, workload.page_size, causal=workload.causal, q_data_type=q.dtype)
-    return functools.partial(wrapper.run, q, (k, v))
+        few = sum(workload.q_lens) * workload.heads < 128 * 132 or max(workload.q_lens) <= 16  # only fa2 splits keys
+        wrapper = library.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend="fa2" if few else "fa3")
+        wrapper.plan(offsets, *pages, *sizes, workload.page_size, causal=workload.causal, **options)
+    return functools.partial(wrapper.run, q, (k, v), **scales)
 
 
 def _flashinfer_latent(workload: Absorbed, inputs: Inputs) -> Call:
@@ -149,11 +166,18 @@ def _flashinfer_latent(workload: Absorbed, inputs: Inputs) -> Call:
 
 @_also_training
 def tokamax(workload: Workload, inputs: Inputs) -> Call | None:
-    if not isinstance(workload, Softmax) or workload.page_size or workload.packed:
+    if not isinstance(workload, Softmax) or workload.page_size:
         return None
     import tokamax as library
+    from tokamax._src.ops.attention import api, base  # its public function takes no range of keys for each query
 
-    return _jitted(library.dot_product_attention, *inputs[:3], is_causal=workload.causal, implementation="mosaic")
+    if not workload.packed:
+        return _jitted(library.dot_product_attention, *inputs[:3], implementation="mosaic", **_jax_mask(workload))
+
+    def packed(q: Any, k: Any, v: Any, starts: Any) -> Any:
+        return api.IMPLEMENTATIONS["mosaic_gpu"](q, k, v, mask=base.Mask(k_start=starts, is_causal=True))
+
+    return _jitted(packed, *(x[None] for x in inputs[:3]), jnp.repeat(inputs[3][:-1], np.array(workload.q_lens)))
 
 
 def fla(workload: Workload, inputs: Inputs) -> Call | None:

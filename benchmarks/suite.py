@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from benchmarks.latent import Absorbed, LatentAppend, Unabsorbed
 from benchmarks.serving import Drafts, Fp8, Paged
+from benchmarks.shapes import SHAPES
 from benchmarks.workloads import Linear, Merge, Softmax, Training
 
 type Workload = Softmax | Merge | Linear | Training | Paged | Fp8 | Drafts | Absorbed | LatentAppend | Unabsorbed
@@ -64,9 +65,11 @@ WORKLOADS: dict[str, Workload] = {
     "L4/tree": Drafts(Linear(64, 63, 32), tree=True),
 }
 
-BASELINES = {
-    name: {"P1": "P1/64", "P7": "P7/plain"}.get(family := name.split("/")[0], family)
-    for name, workload in WORKLOADS.items()
-    if isinstance(workload, Paged | Fp8) and name != "P7/plain"
-} | {"M1/fp8": "M1", "M2/fp8": "M2"}
-"""What each variant is compared with."""
+_MAIN = "F1 F2 F3 F4 F1b F2b F3b F4b P1/16 P1/64 P2 P3 P1/fp8 P5 G1 M1 M2 L1 L1b L2 L3 L4"
+
+EVERY_WORKLOAD: dict[str, Workload] = WORKLOADS | SHAPES
+GROUPS = {
+    "main": _MAIN.split(),
+    "variants": [name for name in WORKLOADS if name not in _MAIN.split()],
+    "shapes": list(SHAPES),
+}

@@ -1,9 +1,10 @@
 """Device time, and the card's ceilings."""
 
+import collections
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,25 +30,35 @@ class _AsIfJitted:
         jax.block_until_ready(result)
 
 
-def microseconds(function: Callable[[], Any]) -> float:
-    """The median over calls of the summed CUPTI times of every kernel that a call launches."""
+def by_kernel(function: Callable[[], Any]) -> tuple[float, dict[str, float]]:
+    """The median over calls of the summed CUPTI times of every kernel that a call launches, and each one's, in µs."""
     time.sleep(0.2)  # so that one contender's heat does not slow the next
-    _, milliseconds = profiler.Cupti(finalize=False).measure(_AsIfJitted(function), iterations=REPEATS)()
-    return statistics.median(milliseconds) * 1e3
+    _, calls = profiler.Cupti(finalize=False).measure(_AsIfJitted(function), aggregate=False, iterations=REPEATS)()
+    kernels: dict[str, float] = collections.defaultdict(float)
+    for launches in zip(*calls, strict=True):
+        kernels[launches[0][0].split("_mosaic")[0]] += 1e3 * statistics.median(ms for _, ms in launches)
+    return 1e3 * statistics.median(sum(ms for _, ms in launches) for launches in calls), dict(kernels)
 
 
-class Ceilings(NamedTuple):
-    copy_gb_per_s: float
-    read_gb_per_s: float
-    matmul_tflop_per_s: float
+def microseconds(function: Callable[[], Any]) -> float:
+    return by_kernel(function)[0]
 
 
-def ceilings() -> Ceilings:
+class NoHopperError(RuntimeError):
+    pass
+
+
+def card() -> dict[str, Any]:
+    """Its name and its ceilings: copy and read in GB/s, and matmul in TFLOP/s."""
+    device = jax.devices()[0]
+    if getattr(device, "compute_capability", None) != "9.0":
+        raise NoHopperError(f"the benchmark needs a Hopper GPU, and JAX found {device.device_kind}")
     data = jax.random.normal(jax.random.key(0), (2**16, 2**12))
     square = jax.random.normal(jax.random.key(1), (8192, 8192), jnp.bfloat16)
     copy, read, multiply = jax.jit(jnp.negative), jax.jit(lambda x: x.sum(axis=1)), jax.jit(lambda x: x @ x.T)
-    return Ceilings(
-        2 * data.nbytes / microseconds(lambda: copy(data)) / 1e3,
-        data.nbytes / microseconds(lambda: read(data)) / 1e3,
-        2 * 8192**3 / microseconds(lambda: multiply(square)) / 1e6,
-    )
+    ceilings = {
+        "copy": 2 * data.nbytes / microseconds(lambda: copy(data)) / 1e3,
+        "read": data.nbytes / microseconds(lambda: read(data)) / 1e3,
+        "matmul": 2 * 8192**3 / microseconds(lambda: multiply(square)) / 1e6,
+    }
+    return {"device": device.device_kind, "jax": jax.__version__, "ceilings": ceilings}

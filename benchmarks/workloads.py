@@ -40,6 +40,7 @@ class Softmax:
     dim: int = 128
     causal: bool = True
     deterministic: bool = False
+    window: int | None = None  # the most keys that a causal query sees
 
     donated = ()
 
@@ -53,12 +54,19 @@ class Softmax:
 
     @property
     def flops(self) -> float:
-        pairs = sum(q * k - self.causal * q * q / 2 for q, k in zip(self.q_lens, self.kv_lens, strict=True))
+        pairs = 0.0
+        for q, k in zip(self.q_lens, self.kv_lens, strict=True):
+            pairs += np.minimum(np.arange(k - q, k) + 0.5, self.window or k).sum() if self.causal else q * k
         return 4 * pairs * self.heads * self.dim
 
     @property
     def bytes(self) -> int:
-        return 4 * self.dim * (sum(self.q_lens) * self.heads + sum(self.kv_lens) * self.kv_heads)
+        keys = sum(min(k, q - 1 + (self.window or k)) for q, k in zip(self.q_lens, self.kv_lens, strict=True))
+        return 4 * self.dim * (sum(self.q_lens) * self.heads + keys * self.kv_heads)
+
+    @property
+    def mask(self) -> dict[str, Any]:
+        return {"causal": self.causal, "window": self.window and (self.window - 1, None)}
 
     def inputs(self) -> Inputs:
         """q, k, v, offsets, and with pages the table and the key lengths."""
@@ -73,7 +81,7 @@ class Softmax:
         return *normals(*shapes), *(jnp.asarray(x, jnp.int32) for x in indices)
 
     def call(self, q: Array, k: Array, v: Array, offsets: Array, *pages: Array) -> Any:
-        options: dict[str, Any] = {"causal": self.causal, "deterministic": self.deterministic, "backend": "mosaic"}
+        options: dict[str, Any] = self.mask | {"deterministic": self.deterministic, "backend": "mosaic"}
         if pages:
             cache = jattn.PagedKVCache(k, v)
             return jattn.paged_attention(q, cache, *pages, cu_seqlens_q=offsets if self.packed else None, **options)
@@ -89,7 +97,7 @@ class Softmax:
             keys = inputs[4][b] if self.page_size else slice(offsets[b], offsets[b + 1]) if self.packed else b
             k, v = (np.asarray(x[keys, ..., -1, :]).reshape(-1, 1, self.dim)[: self.kv_lens[b]] for x in inputs[1:3])
             rows = slice(max(offsets[b], offsets[b + 1] - 40), offsets[b + 1]), slice(-group, None)
-            samples.append((out[rows], oracle.attention(np.asarray(q[rows]), k, v, causal=self.causal)[0]))
+            samples.append((out[rows], oracle.attention(np.asarray(q[rows]), k, v, **self.mask)[0]))
         return samples
 
     def gradient_samples(self, inputs: Inputs, gradients: Inputs) -> Samples:
@@ -99,7 +107,7 @@ class Softmax:
             np.asarray(x.reshape(-1, *x.shape[-2:])[:end, -(group if x.shape[-2] == self.heads else 1) :])
             for x in (*inputs[:3], inputs[-1], *gradients)
         )
-        want = oracle.attention_gradients(q[-200:], k, v, d_out[-200:], np.zeros((1, 1)), causal=self.causal)
+        want = oracle.attention_gradients(q[-200:], k, v, d_out[-200:], np.zeros((1, 1)), **self.mask)
         return [(x[-200:], want[name][-200:]) for name, x in zip("qkv" if self.causal else "q", got, strict=False)]
 
 
@@ -132,8 +140,9 @@ class Linear:
     length: int
     heads: int
     packed: bool = False
+    dim: int = 128
 
-    dim, ceiling, flops = 128, "copy", 0
+    ceiling, flops = "copy", 0
 
     @property
     def donated(self) -> tuple[int, ...]:

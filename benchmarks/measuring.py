@@ -1,0 +1,106 @@
+"""Checks and times workloads, each in a process of its own.
+
+Compiling takes far longer than timing. So several processes prepare at once, and then have the GPU in turn.
+"""
+
+import contextlib
+import itertools
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import timing
+from benchmarks.peers import PEERS, Call
+from benchmarks.suite import EVERY_WORKLOAD, Workload
+from benchmarks.workloads import Inputs
+
+type Result = dict[str, Any]
+
+_MOST_ERROR = 1e-2  # relative, in the 2-norm; right bfloat16 results have a third of that or less
+
+_prepared: list[tuple[Call, Result]] = []  # in a worker: jattn's first, and then those of the peers that work
+
+
+def in_a_process[Value](function: Callable[[], Value]) -> Value:
+    """The calling process stays off the GPU."""
+    with _worker() as worker:
+        return worker.submit(function).result()
+
+
+def measure(names: Sequence[str], peers: Sequence[str], *, jobs: int, rounds: int) -> Iterator[tuple[str, Result]]:
+    for batch in itertools.batched(names, jobs):
+        with contextlib.ExitStack() as stack:
+            workers = [stack.enter_context(_worker()) for _ in batch]
+            futures = [worker.submit(prepare, name, peers) for worker, name in zip(workers, batch, strict=True)]
+            errors = [future.exception() for future in futures]
+            for name, worker, error in zip(batch, workers, errors, strict=True):
+                yield name, _failure(error) if error else worker.submit(time_prepared, rounds).result()
+
+
+def prepare(name: str, peers: Sequence[str]) -> None:
+    workload = EVERY_WORKLOAD[name]
+    inputs = workload.inputs()
+    call, ours = _compiled(workload, inputs)
+    ours |= {"status": "ok", "error": _error(workload, inputs, call), "peers": {}}
+    _prepared.append((call, ours))
+    for peer in peers:
+        try:
+            if (theirs := PEERS[peer](workload, inputs)) is not None:
+                ours["peers"][peer] = {"status": "ok", "error": _error(workload, inputs, theirs)}
+                _prepared.append((theirs, ours["peers"][peer]))
+        except ImportError as error:
+            ours["peers"][peer] = {"status": "missing", "reason": str(error)}
+        except Exception as error:  # one library's failure is a result, and should not cost the others theirs
+            ours["peers"][peer] = _failure(error)
+
+
+def time_prepared(rounds: int) -> Result:
+    """The contenders alternate, so that a drift in the card's clock reaches all alike."""
+    taken = [[timing.by_kernel(call) for call, _ in _prepared] for _ in range(rounds)]
+    for (_, result), own in zip(_prepared, zip(*taken, strict=True), strict=True):
+        result["microseconds"] = statistics.median(total for total, _ in own)
+    return _prepared[0][1] | {"kernels": taken[-1][0][1]}
+
+
+def _worker() -> ProcessPoolExecutor:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "torch"])
+    return ProcessPoolExecutor(1, context)
+
+
+def _compiled(workload: Workload, inputs: Inputs) -> tuple[Call, Result]:
+    started = time.perf_counter()
+    compiled = jax.jit(workload.call, donate_argnums=workload.donated).lower(*inputs).compile()
+    seconds, memory = time.perf_counter() - started, compiled.memory_analysis()
+    assert memory is not None
+    arguments = [x.copy() if i in workload.donated else x for i, x in enumerate(inputs)]
+
+    def call() -> Any:
+        result = compiled(*arguments)
+        for i in workload.donated:
+            arguments[i] = result[1]
+        return result
+
+    return call, {"compile_seconds": seconds, "temporary_share": memory.temp_size_in_bytes / workload.bytes}
+
+
+def _error(workload: Workload, inputs: Inputs, call: Call) -> float:
+    results = map(jnp.from_dlpack, jax.tree.leaves(call()))
+    errors = [
+        np.linalg.norm(np.asarray(got, float) - want) / np.linalg.norm(want)
+        for got, want in workload.samples(inputs, *results)
+    ]
+    if not (error := float(np.max(errors))) < _MOST_ERROR:
+        raise ArithmeticError(f"the result is off by {error:.2g} of its norm")
+    return error
+
+
+def _failure(error: BaseException) -> Result:
+    return {"status": "failed", "reason": f"{type(error).__name__}: {error}"[:300]}
