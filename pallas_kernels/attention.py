@@ -7,9 +7,9 @@ import jax.numpy as jnp
 
 from pallas_kernels.convert import Conversion, convert
 from pallas_kernels.decode import choose_splitting, decode, decode_prefix
+from pallas_kernels.decode_merge import merge_splits
 from pallas_kernels.keys import PagedKeys
-from pallas_kernels.merge import merge_splits
-from pallas_kernels.plan import MIN_TILES, make_plan
+from pallas_kernels.plan import MIN_TILES
 from pallas_kernels.prefill import prefill
 from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention, Results
@@ -29,11 +29,12 @@ def attention(target: Target, problem: Attention) -> Results:
     if not decodes or problem.return_remainder:
         return prefill(target, problem)
     results: Any = problem.result_types() if all_short else prefill(target, problem, skip=splitting.tokens)
-    plan = make_plan(problem, splitting)
-    partials = decode(problem, splitting, plan)
+    results, partials, plan = decode(problem, splitting, results)
+    if partials is None or plan is None:
+        return results
     if splitting.shared:
         partials = decode_prefix(problem, splitting, plan, partials)
-    return merge_splits(partials, plan, problem, splitting.tokens, results)
+    return merge_splits(partials, plan, problem, splitting, results)
 
 
 def _prepared(problem: Attention) -> Attention:

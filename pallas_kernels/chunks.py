@@ -52,7 +52,10 @@ class RoundedState(NamedTuple):
         plgpu.commit_smem()
 
     def read(self, queries: Tiles, slot: Int) -> Array:
-        out = tiles.row_products(queries, slot, self.tiles, 0)
+        return self.restored(tiles.row_products(queries, slot, self.tiles, 0))
+
+    def restored(self, out: Array) -> Array:
+        """Of the queries' product with the tile."""
         if self.scales is None:
             return out
         return out * SQUARE.per_column(plgpu.load(self.scales, layout=SQUARE.column_layout, optimized=False))
@@ -118,7 +121,7 @@ class Stream(NamedTuple):
         return slot
 
     def transposed(self, slot: Array) -> Array:
-        return plgpu.load(self.ring.tiles.panel(slot, 0).T, layout=SQUARE.layout).astype(F32)
+        return plgpu.load(self.ring.tiles.panel(slot, 0).T, layout=SQUARE.layout)
 
 
 def prime(streams: Iterable[Stream]) -> None:
@@ -133,23 +136,13 @@ def refill(step: Int, *streams: Stream) -> None:
         stream.fetch(step + STAGES)
 
 
-def add_outer_products(state: Array, values: Array, keys: Tiles, slot: Array, *, exact: bool = True) -> Array:
-    """Returns state + values @ keys. If `exact`, the values go in as a rounded part and its remainder."""
+def issue_outer_products(state: Ref, values: Array, keys: Tiles, slot: Array, *, exact: bool) -> None:
+    """Starts state += values @ keys. If `exact`, the values go in as a rounded part and its remainder."""
     rounded = lax.optimization_barrier(values.astype(keys.dtype))  # or it is converted twice, once slowly
-    parts = (rounded, (values - rounded.astype(F32)).astype(keys.dtype)) if exact else (rounded,)
-
-    def add(accumulator: Ref) -> None:
-        for part in parts:
-            tiles.issue_weighted_rows(accumulator, part, keys, slot)
-
-    return pl.run_state(add)(plgpu.ACC.init(state))
+    tiles.issue_weighted_rows(state, rounded, keys, slot)
+    if exact:
+        tiles.issue_weighted_rows(state, (values - rounded.astype(F32)).astype(keys.dtype), keys, slot)
 
 
-def absorb(state: Array, turn: Array, member: Int, keys: Stream, values: Stream, *, exact: bool) -> Array:
-    """Adds a step that has been `cleaned` to the state, and fetches a later one. The first member fades the state."""
-    chunks, step = keys.chunks, turn * keys.members + member
-    slot, fade = keys.ring.slot(step), chunks.faded(jnp.where(member == 0, chunks.count(turn), 0))
-    weighted = values.transposed(slot) * chunks.joining(turn)
-    state = add_outer_products(state * fade, weighted, keys.ring.tiles, slot, exact=exact)
-    refill(step, keys, values)
-    return state
+def add_outer_products(state: Array, values: Array, keys: Tiles, slot: Array, *, exact: bool = True) -> Array:
+    return pl.run_state(lambda sums: issue_outer_products(sums, values, keys, slot, exact=exact))(plgpu.ACC.init(state))

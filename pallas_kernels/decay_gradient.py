@@ -68,7 +68,7 @@ def _scan(chunks: Chunks, state: Array, q: Stream, d_out: Stream, k: Stream, v: 
             scores = tiles.row_products(q.ring.tiles, slot, k.ring.tiles, key_slot) * within
             total = add_strips(total, scores * tiles.row_products(d_out.ring.tiles, slot, v.ring.tiles, key_slot))
             age = -SQUARE.minus_columns(jnp.int32(-1))
-            weighted = d_out.transposed(slot) * chunks.faded(age)
+            weighted = d_out.transposed(slot).astype(F32) * chunks.faded(age)
             for values, earlier in ((weighted, moment), (weighted * (age * (1 / CHUNK)), state)):
                 products = add_outer_products(SQUARE.full(0.0), values, q.ring.tiles, slot)
                 total = add_strips(total, products * earlier)
@@ -76,7 +76,7 @@ def _scan(chunks: Chunks, state: Array, q: Stream, d_out: Stream, k: Stream, v: 
             return total
 
         total = lax.fori_loop(0, q.members, answer, total)
-        weighted, fade = v.transposed(key_slot) * chunks.joining(turn), chunks.faded(count)
+        weighted, fade = v.transposed(key_slot).astype(F32) * chunks.joining(turn), chunks.faded(count)
         aged = weighted * (SQUARE.minus_columns(count - 1) * (1 / CHUNK))
         moment = (moment + state * (count.astype(F32) / CHUNK)) * fade
         moment = add_outer_products(moment, aged, k.ring.tiles, key_slot)

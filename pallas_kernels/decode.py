@@ -15,21 +15,24 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import indexed
 from pallas_kernels.aliases import Int, Ref
-from pallas_kernels.decode_part import Part, WideKeys
-from pallas_kernels.integers import divide_up, search, split, unravel
+from pallas_kernels.decode_part import BLOCKS_PER_MULTIPROCESSOR, Part, WideKeys
+from pallas_kernels.decode_plan import Splitting
+from pallas_kernels.integers import divide_up, split, unravel
 from pallas_kernels.key_stream import KeyStream
 from pallas_kernels.launch import block_index, launch
+from pallas_kernels.merge import Outlet
 from pallas_kernels.narrow_decode import NarrowKeys
-from pallas_kernels.plan import MIN_TILES, Plan, Splitting
+from pallas_kernels.plan import MIN_TILES, Plan
 from pallas_kernels.primitive import Target
-from pallas_kernels.problem import Attention, Request
+from pallas_kernels.problem import Attention, Request, Results
 from pallas_kernels.registers import F32
 from pallas_kernels.softmax import QueryRows
 from pallas_kernels.tiles import ROWS
 
 _MAX_TOKENS = 8
 _MAX_TREE_TILES = 8  # of rows. Each reads the keys again, from the L2 cache
-_WAVES = 2
+_WAVES = 1.8  # under 2, so that equal requests which fill the chip about twice stay whole
+_FEW_PARTS, _FEW_PARTS_IF_FULL = 2, 8  # cutting a request into no more would save less than the merge costs
 _MOST_BLOCKS = 2**13  # a wide page table allows far more fixed parts than there are, so blocks take several in turn
 
 type Partials = tuple[Array, Array]
@@ -66,67 +69,66 @@ class _Rows:
 
 def choose_splitting(problem: Attention, target: Target) -> Splitting:
     """One request's parts are equal, and fill the chip once. Uneven ones are cut finer, so that none ends late."""
-    queries, method = problem.queries, _method(problem)
+    queries, keys, capacity = problem.queries, _method(problem).keys(problem), problem.keys.capacity
     tokens = max(1, min(queries.longest, _MAX_TOKENS, ROWS // problem.group))
     if problem.split_size is not None:
-        every = pl.cdiv(problem.split_size, method.keys)
-        return Splitting(
-            tokens, method.keys, queries.count * (pl.cdiv(problem.keys.capacity, every * method.keys) - 1), every
-        )
+        every = pl.cdiv(problem.split_size, keys)
+        return Splitting(tokens, keys, queries.count * (pl.cdiv(capacity, every * keys) - 1), every)
     if problem.visibility.tree is not None and not queries.is_packed:
         idle = queries.rows * problem.heads < ROWS * target.multiprocessors  # `prefill` would fill under half the chip
         tokens = queries.longest if idle and _Rows(problem, queries.longest).grid[2] <= _MAX_TREE_TILES else tokens
-    slots, usual = method.blocks_per_multiprocessor * target.multiprocessors, 1 if queries.is_packed else tokens
-    filling = (1 if queries.count == 1 else _WAVES) * slots // math.prod(_Rows(problem, usual).grid)
-    possible, shared = pl.cdiv(problem.keys.capacity, MIN_TILES * method.keys), 0
+    slots, usual = BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors, 1 if queries.is_packed else tokens
+    filling = int((1 if queries.count == 1 else _WAVES) * slots) // math.prod(_Rows(problem, usual).grid)
+    possible, shared = pl.cdiv(capacity, MIN_TILES * keys), 0
     if problem.keys.shared is not None and problem.scores.slopes is None and problem.scores.dropout is None:
         shared = max(1, min(slots // math.prod(_Rows(problem, queries.count * usual).grid), possible))
-    return Splitting(tokens, method.keys, max(1, min(filling, queries.count * possible)), None, shared)
+    elif queries.is_regular and possible <= (_FEW_PARTS_IF_FULL if queries.count > filling else _FEW_PARTS):
+        return Splitting(tokens, keys, 0)
+    return Splitting(tokens, keys, max(1, min(filling, queries.count * possible)), None, shared)
 
 
-def decode(problem: Attention, splitting: Splitting, plan: Plan) -> Partials:
-    """Returns each part's float32 output and LSE, at the rows that the plan gives."""
+def decode(problem: Attention, splitting: Splitting, results: Any) -> tuple[Results, Partials | None, Plan | None]:
+    """Writes the results of requests in one part. For the others, returns each part's float32 output and LSE."""
     count, grid = problem.queries.count, (splitting.most_parts(problem), *_Rows(problem, splitting.tokens).grid)
     shape = splitting.most_rows(problem), problem.heads
     if max(math.prod(grid), shape[0]) >= 2**31:
         raise ValueError(f"split_size={problem.split_size} makes 2**31 parts or more of this page_table: raise it")
     blocks = min(math.prod(grid), _MOST_BLOCKS) if splitting.every else math.prod(grid)
+    planner = None if splitting.is_trivial else splitting.planner(problem)
 
-    def body(inputs: tuple[Attention, Plan], partials: tuple[Ref, Ref], shared: Any) -> None:
-        problem, plan = inputs
+    def body(inputs: tuple[Attention, Plan | None], outputs: Any, shared: Any) -> None:
+        (problem, given), (results, partials, made), (k, v, scratch) = inputs, outputs, shared[0]
+        plan = None if planner is None else planner.within(problem, given, made, shared[1])
 
         def serve(task: Array, first_step: Int) -> Array:
             number, kv_head, *place = unravel(task, grid)
-            request = splitting.own(problem, problem.request(search(lambda i: plan.first_part[i], count, number)))
-            first_part, tiles = plan.first_part[request.index], splitting.tiles(request)
-            part, parts = number - first_part, plan.first_part[request.index + 1] - first_part
-            tiles = tiles.cut(part, splitting.every) if splitting.every else tiles.part(part, parts)
+            request, tiles, is_first, is_partial, first_row = splitting.share(problem, plan, number)
+            outlet = Outlet(results, problem.epilogue, is_partial, partials)
             rows = _Rows(problem, splitting.tokens).of_block(request, kv_head, *place)
 
             def locate(row: Array, _layout: Any) -> tuple[Array, Array, Array]:
                 token, head = rows.token_and_head(row)
                 live = (token < request.length) & (head < (kv_head + 1) * problem.group)
-                result = plan.first_row[request.index] + part * request.length + token
-                return jnp.where(live, request.source + token, -1), head, jnp.where(live, result, -1)
+                return jnp.where(live, request.source + token, -1), head, jnp.where(live, first_row + token, -1)
 
-            stream = KeyStream(shared[0], shared[1], request, tiles, first_step)
-            work, exists = (
-                Part(problem, rows, kv_head, stream, locate, part == 0, partials),
-                rows.first_token < request.length,
-            )
-            pl.when(True if grid[3] == 1 else exists)(lambda: _method(problem).attend(work, shared[2]))
+            work = Part(problem, rows, kv_head, KeyStream(k, v, request, tiles, first_step), locate, is_first, outlet)
+            exists = rows.first_token < request.length
+            pl.when(True if grid[3] == 1 else exists)(lambda: _method(problem).attend(work, scratch))
             return first_step + jnp.where(exists, tiles.total, 0)
 
-        tasks = plan.first_part[count] * math.prod(grid[1:])
+        tasks = (count if plan is None else plan.parts[count - 1]) * math.prod(grid[1:])
         if blocks == math.prod(grid):
             pl.when(block_index() < tasks)(lambda: (serve(block_index(), 0), None)[1])
         else:
             turns = divide_up(jnp.maximum(tasks - block_index(), 0), blocks)
             lax.fori_loop(0, turns, lambda turn, step: serve(block_index() + turn * blocks, step), block_index() * 0)
 
-    results = jax.ShapeDtypeStruct((*shape, problem.value_dim), F32), jax.ShapeDtypeStruct(shape, F32)
-    scratch = _method(problem).allocate(problem)
-    return launch("decode", body, (problem, plan), results, blocks=blocks, scratch=scratch, manual_barriers=True)
+    given, made, room = (None, None, None) if planner is None else planner.before(problem)
+    partials = jax.ShapeDtypeStruct((*shape, problem.value_dim), F32), jax.ShapeDtypeStruct(shape, F32)
+    outputs = None if splitting.shared else results, None if planner is None else partials, made
+    options: dict[str, Any] = {"scratch": (_method(problem).allocate(problem), room), "manual_barriers": True}
+    written, partials, made = launch("decode", body, (problem, given), outputs, blocks=blocks, **options)
+    return written or results, partials, given or made
 
 
 def decode_prefix(problem: Attention, splitting: Splitting, plan: Plan, partials: Partials) -> Partials:
@@ -153,14 +155,16 @@ def decode_prefix(problem: Attention, splitting: Splitting, plan: Plan, partials
             (slot, head), (by_row, plan_by_row) = rows.token_and_head(row), indexed.with_vector_indexing(inputs, layout)
             request, token, live = find(by_row, slot)
             live &= head < (kv_head + 1) * problem.group
-            result = plan_by_row.first_row[request.index + 1] - (part + 1) * request.length + token
+            result = plan_by_row.rows[request.index] - (part + 1) * request.length + token
             return jnp.where(live, request.source + token, -1), head, jnp.where(live, result, -1)
 
         # In a packed batch, most tiles of rows may belong to prompts.
         @pl.when((part < parts) & (_holds_decodes(problem, splitting, rows) if packed else True))
         def _() -> None:
             stream = KeyStream(shared[0], shared[1], everyone, tiles.part(part, zero + splitting.shared))
-            _method(problem).attend(Part(problem, rows, kv_head, stream, locate, False, partials), shared[2])
+            _method(problem).attend(
+                Part(problem, rows, kv_head, stream, locate, False, Outlet(None, None, True, partials)), shared[2]
+            )
 
     inputs, scratch = (
         (replace(problem, scores=replace(problem.scores, sinks=None)), plan),

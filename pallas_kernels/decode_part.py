@@ -9,13 +9,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import indexed, tiles
-from pallas_kernels.aliases import Ref
 from pallas_kernels.key_stream import KeyStream, allocate_rings
+from pallas_kernels.merge import Outlet
 from pallas_kernels.problem import Attention
 from pallas_kernels.registers import Fragment
 from pallas_kernels.ring import Ring
 from pallas_kernels.softmax import ROW_LAYOUT, QueryRows, Running
 from pallas_kernels.tiles import PANEL, ROWS, Tiles, tile_bytes
+
+BLOCKS_PER_MULTIPROCESSOR = 2
+BLOCK_BYTES = tiles.SHARED_BYTES // BLOCKS_PER_MULTIPROCESSOR
 
 
 class Part(NamedTuple):
@@ -26,7 +29,7 @@ class Part(NamedTuple):
     locate: Callable[[Array, Any], tuple[Array, Array, Array]]
     """From row numbers and their layout, to rows of q, heads, and rows of the results. A row with no query has -1."""
     takes_sinks: Array | bool
-    results: tuple[Ref, Ref]
+    outlet: Outlet
 
     def start(self) -> None:
         stream = self.stream
@@ -50,14 +53,19 @@ class Part(NamedTuple):
 class WideKeys:
     """Attends to 16-bit keys, with 64 queries on the rows of a warpgroup's products."""
 
-    height, keys, blocks_per_multiprocessor = ROWS, 64, 2
+    height = ROWS
+
+    @staticmethod
+    def keys(problem: Attention) -> int:
+        """In a tile."""
+        return 2 * ROWS if max(problem.keys.dims) <= PANEL else ROWS
 
     @classmethod
     def allocate(cls, problem: Attention) -> tuple[Ring, Ring, Any]:
-        key_dim = problem.q.shape[-1]
-        room = tiles.SHARED_BYTES // cls.blocks_per_multiprocessor - tile_bytes(ROWS, key_dim)
-        stages = min(4, max(2, room // sum(tile_bytes(cls.keys, dim) for dim in problem.keys.dims)))
-        return *allocate_rings(problem.keys, cls.keys, stages), Tiles.allocate(1, ROWS, key_dim, problem.q.dtype)
+        key_dim, keys = problem.q.shape[-1], cls.keys(problem)
+        room = BLOCK_BYTES - tile_bytes(ROWS, key_dim)
+        stages = min(4, max(2, room // sum(tile_bytes(keys, dim) for dim in problem.keys.dims)))
+        return *allocate_rings(problem.keys, keys, stages), Tiles.allocate(1, ROWS, key_dim, problem.q.dtype)
 
     @staticmethod
     def attend(part: Part, queries: Tiles) -> None:
@@ -77,5 +85,4 @@ class WideKeys:
         queries.write(0, indexed.load_rows(part.problem.q, (query_row, head), Fragment(ROWS, queries.panels * PANEL)))
         plgpu.commit_smem()  # the tensor cores see the queries
         out, lse, _ = rows.finish(*part.scan(step, (Running.empty(), output.full(0.0))), takes_sinks=part.takes_sinks)
-        indexed.store_rows(part.results[0], (result_row, head), out, output)
-        indexed.scatter(part.results[1], (result_row, head), lse, ROW_LAYOUT)
+        part.outlet.store(output, (result_row, head), 0, out, lse)

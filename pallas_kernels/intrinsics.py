@@ -1,5 +1,6 @@
 """Instructions that Pallas does not offer, each with its meaning for the interpreter."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +11,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, memref, vector
+from jaxlib.mlir.dialects import arith, memref, nvvm, vector
 
 from pallas_kernels import jax_private
 from pallas_kernels.aliases import Ref
-from pallas_kernels.registers import LANES, WARP_ROWS, WARPS, Fragment
+from pallas_kernels.registers import LANES, STRIP, WARP_ROWS, WARPS, Fragment
 
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 
@@ -31,6 +32,18 @@ def join_warps() -> None:
     """A barrier among a warpgroup's warps, without the fence of `plgpu.commit_smem`."""
     if not jax_private.interpreting():
         plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
+def commit_own_rows() -> None:
+    """Like `plgpu.commit_smem`, but each warp waits for its own threads alone."""
+    if not jax_private.interpreting():
+
+        @plgpu.inline_mgpu()
+        def fence(_: Any) -> None:
+            nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
+            mgpu.utils.warp_barrier()
+
+        fence()
 
 
 def any_in_warp(flags: Array, layout: Any) -> Array:
@@ -68,6 +81,27 @@ def uniform(value: Array) -> Array:
     return from_first_lane(value)
 
 
+def running_sums(values: Array, layout: Any) -> Array:
+    """Of an int32 vector that each warp holds whole, as one run in each thread. Each sum includes its own entry."""
+    if jax_private.interpreting():
+        return jnp.cumsum(values)
+
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(values.shape, values.dtype, layout))
+    def scan(_: Any, values: Any) -> Any:
+        (run,) = _runs(values)
+        own = list(itertools.accumulate(run, arith.addi))
+        total = own[-1]
+        for distance in (1, 2, 4, 8, 16):
+            shuffle = f"shfl.sync.up.b32 x|p, $1, {distance}, 0, 0xffffffff;"
+            ptx = f"{{ .reg .b32 x; .reg .pred p; {shuffle} selp.b32 x, x, 0, p; add.s32 $0, $1, x; }}"
+            total = mgpu.utils.inline_ptx(ptx, total, result_types=total.type, has_side_effects=True)
+        earlier, registers = arith.subi(total, own[-1]), values.registers.copy()
+        registers.flat[0] = vector.from_elements(registers.flat[0].type, [arith.addi(earlier, x) for x in own])
+        return mgpu.FragmentedArray(_registers=registers, _layout=values.layout, _is_signed=True)
+
+    return scan(plgpu.layout_cast(values, layout))
+
+
 def fetch_and_increment(counter: Ref, scratch: Ref) -> Array:
     """Atomically adds 1 to counter[0], once for the warpgroup, and returns the old value through shared scratch[0]."""
     if jax_private.interpreting():  # it runs one block at a time
@@ -103,6 +137,18 @@ def along_own_rows(values: Array, layout: Any) -> Array:
         return [run for run in upper for _ in range(2)]
 
     return _rearranged(spread, tile, (values, layout), (tile.column_numbers(), tile.layout))
+
+
+def by_diagonal(function: Callable[[Array], Array], tile: Fragment) -> Array:
+    """A tensor-core tile of function(row - column). A thread's rows are one strip apart, so they share registers."""
+    if jax_private.interpreting():
+        return function(tile.minus_columns(tile.row_numbers()))
+
+    def shared(values: Any) -> list[list[Any]]:
+        return [run for earlier, own in itertools.pairwise(_runs(values)[::2]) for run in (own, earlier)]
+
+    wider = Fragment(tile.rows, tile.columns + STRIP)
+    return _rearranged(shared, tile, (function(wider.minus_columns(wider.row_numbers() + STRIP)), tile.layout))
 
 
 def deinterleave(values: Array, tile: Fragment) -> tuple[Array, Array]:

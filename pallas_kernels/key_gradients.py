@@ -88,9 +88,9 @@ def _serve(
     request = problem.request(work.request)
     first, end = request.seeing_tokens(work.first_token, work.first_token + tiling.warpgroups * ROWS)
     end_tile = divide_up(end, tiling.tokens)
-    steps = jnp.where(first < end, end_tile - divide(first, tiling.tokens), 0) * problem.group
-    steps = divide_up(steps - part, tiling.parts)
-    walk = _Walk(backward, table, tiling, shared, sums, request, work, part, end_tile - 1, steps, me)
+    count = jnp.where(first < end, end_tile - divide(first, tiling.tokens), 0)
+    steps = divide_up(count * problem.group - part, tiling.parts)
+    walk = _Walk(backward, table, tiling, shared, sums, request, work, part, end_tile - 1, count, steps, me)
 
     def run(gradients: dict[str, Ref]) -> Gradients:
         pl.when(steps > 0)(walk.start)
@@ -105,11 +105,13 @@ def _serve(
 
     panels = {"k": shared.k.tiles.panels, "v": shared.v.tiles.panels}
     gradients = pl.run_scoped(run, {name: plgpu.ACC((ROWS, panels[name] * PANEL), F32) for name in refs})
+    if sums is not None:  # the gradients leave through the tiles of K and V, which the other warpgroup may still read
+        plgpu.barrier_arrive(shared.done)
+        plgpu.barrier_wait(shared.done)
     for name, gradient in gradients.items():
         gradient = gradient * problem.scores.scale[0] if name == "k" else problem.scores.restore(gradient)
-        walk.write(refs[name], gradient)
-    if sums is not None:
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        walk.write(refs[name], gradient, getattr(shared, name).tiles)
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,7 @@ class _Walk:
     work: Work
     part: Array
     last_tile: Array
+    tiles: Array
     steps: Array
     me: Array
 
@@ -176,22 +179,41 @@ class _Walk:
         plgpu.barrier_wait(self.shared.done)
         self._add_query_gradient(pl.run_scoped(multiply, plgpu.ACC(_SQUARE.shape, F32)), self.steps - 1)
 
-    def write(self, ref: Ref, gradient: Array) -> None:
+    def write(self, ref: Ref, gradient: Array, staging: Tiles) -> None:
         tile, keys, work = Fragment(*gradient.shape), self.backward.problem.keys, self.work
         key, (first, end) = tile.row_numbers() + self.first_key, self.request.live_keys()
         live = jnp.where((key >= first) & (key < end), key, -1)
         if isinstance(keys, PagedKeys):  # requests may share a page
             place = indexed.with_vector_indexing(keys, tile.row_layout).find(self.request.index, live)
             indexed.store_rows(ref, keys.index(*place, work.head), gradient, tile, add=True)
-        else:
-            row = jnp.where(key < keys.segments.span(work.request), keys.segments.start(work.request) + key, -1)
+            return
+        start, span = keys.segments.start(work.request), keys.segments.span(work.request)
+
+        def by_threads() -> None:
+            row = jnp.where(key < span, start + key, -1)
             index = (row, work.head) if self.tiling.parts == 1 else (self.part, row, work.head)
             indexed.store_rows(ref, index, jnp.where(tile.per_row(live) >= 0, gradient, 0.0), tile)
 
+        def by_tma() -> None:
+            staging.write(self.me, gradient)
+            plgpu.commit_smem()
+            staging.store(self.me, 0, ref.at[pl.ds(start + self.first_key, ROWS), work.head])
+            plgpu.commit_smem_to_gmem_group()
+
+        if self.tiling.parts == 1:
+            lax.cond((self.first_key >= first) & (self.first_key + ROWS <= end), by_tma, by_threads)
+        else:
+            by_threads()
+
     def _locate(self, step: Int) -> tuple[Array, Array]:
-        """Returns the step's first token and its head."""
-        tile, member = split(step * self.tiling.parts + self.part, self.backward.problem.group)
-        return (self.last_tile - tile) * self.tiling.tokens, self.work.head * self.backward.problem.group + member
+        """Returns the step's first token and its head.
+
+        Blocks that start from the same tile share it in the L2 cache. Under a window each starts from another, so they
+        take one head after the other, and reach a neighbour's tiles while those are still there.
+        """
+        number, group = step * self.tiling.parts + self.part, self.backward.problem.group
+        tile, member = split(number, group) if self.request.left is None else split(number, self.tiles)[::-1]
+        return (self.last_tile - tile) * self.tiling.tokens, self.work.head * group + member
 
     def _fetch(self, step: Array) -> None:
         shared, problem, (token, head) = self.shared, self.backward.problem, self._locate(step)
@@ -276,12 +298,7 @@ class _Walk:
         (band, panel), (token, head), request = self._own_square(), self._locate(step), self.request
         token += band * ROWS
         first, end = request.seeing_tokens(0, request.key_end)
-
-        def trimmed() -> Array:
-            """A NaN among the keys must not reach the next request's rows."""
-            row = _SQUARE.per_row(_SQUARE.row_numbers() + token)
-            return jnp.where((row >= first) & (row < end), square, 0.0)
-
-        square = lax.cond((token < first) | (token + ROWS > end), trimmed, lambda: square)
         assert self.sums is not None
-        self.sums.add(head, request.start + token, panel * PANEL, square, self.shared.staging, self.me)
+        place = head, request.start + token, panel * PANEL
+        # A NaN among the keys must not reach the next request's rows.
+        self.sums.add(place, square, (first - token, end - token), self.shared.staging, self.me)

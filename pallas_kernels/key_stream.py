@@ -1,20 +1,23 @@
 """Brings one request's keys and values into shared memory, a tile at a time."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.aliases import Int, Ref
-from pallas_kernels.integers import divide, divide_up
+from pallas_kernels.integers import clamp, divide, divide_up, split
 from pallas_kernels.intrinsics import each_warp
 from pallas_kernels.keys import Keys, Place
 from pallas_kernels.narrow_tiles import NarrowTiles, narrow_bytes
 from pallas_kernels.problem import Request
 from pallas_kernels.registers import WARPS
-from pallas_kernels.ring import Load, Ring
+from pallas_kernels.ring import Load, Ring, arrivals, share_out
 from pallas_kernels.tiles import Tiles
 
 _LOOKUPS_AT_ONCE = 4
@@ -35,7 +38,13 @@ class KeyTiles(NamedTuple):
         end = jnp.where(first_token < request.length, divide_up(request.end_key(last_token), size), 0)
         return cls(jnp.maximum(end - 1, 0), jnp.maximum(end - first, 1), size)
 
-    def part(self, index: Array, parts: Array) -> "KeyTiles":
+    def within(self, other: "KeyTiles") -> "KeyTiles":
+        """Those that the other range has too, or else the nearest one."""
+        first = self.last - self.total + 1
+        last = clamp(other.last, first, self.last)
+        return KeyTiles(last, last - clamp(other.last - other.total + 1, first, last) + 1, self.size)
+
+    def part(self, index: Array, parts: Int) -> "KeyTiles":
         share = divide_up(self.total, parts)
         return KeyTiles(self.last - index * share, jnp.minimum(share, self.total - index * share), self.size)
 
@@ -59,7 +68,7 @@ def allocate_rings(
 
     def ring(source: Ref, width: int, banded: bool) -> Ring:
         tiles = Tiles.allocate(stages, rows, width, source.dtype, banded=banded)
-        return Ring.allocate(tiles, stages, copies=rows // keys.run * tiles.panels, readers=readers)
+        return Ring.allocate(tiles, stages, copies=tile_arrivals(keys, tiles), readers=readers)
 
     return ring(keys.k, keys.dims[0], False), ring(keys.v, keys.dims[1], banded_values)
 
@@ -70,7 +79,7 @@ def allocate_narrow_rings(keys: Keys, rows: int, stages: int, spare: tuple[int, 
         NarrowTiles.for_pages(stages, rows, keys.k, keys.run),
         NarrowTiles.for_pages(stages, rows, keys.v, keys.run, spare),
     )
-    k_ring, v_ring = (Ring.allocate(tiles, stages, copies=rows // keys.run * tiles.panels) for tiles in (k, v))
+    k_ring, v_ring = (Ring.allocate(tiles, stages, copies=tile_arrivals(keys, tiles)) for tiles in (k, v))
     return k_ring, v_ring
 
 
@@ -78,31 +87,49 @@ def narrow_stage_bytes(keys: Keys, rows: int) -> int:
     return sum(narrow_bytes(rows, pages.shape[-1], keys.run) for pages in (keys.k, keys.v))
 
 
+def tile_arrivals(keys: Keys, tiles: Tiles) -> int:
+    return arrivals(tiles.rows // keys.run * tiles.panels)
+
+
 def tile_loads(keys: Keys, request: Array, head: Array, first_key: Array, size: int) -> tuple[Load, Load]:
-    """For a tile of K and one of V."""
+    """For a tile of K and one of V. A warp copies panels of a few long runs, or else whole runs."""
     runs = size // keys.run
 
-    def find(run: Int) -> tuple[Int, Place]:
-        return run * keys.run, keys.find(request, first_key + run * keys.run)
+    def find(run: Int) -> Place:
+        return keys.find(request, first_key + run * keys.run)
 
     # A few long runs are looked up now, so that the wait for a free slot hides it.
-    early = [find(run) for run in range(runs)] if runs < WARPS else None
+    early = [find(run) for run in range(runs if runs < WARPS else 0)]
 
     def load(source: Ref, rest: Ref | None, shift: Array | None, tiles: Tiles, slot: Array, barrier: Ref) -> None:
-        def copy(found: list[tuple[Int, Place]]) -> None:
-            for row, (page, first) in found:
-                rows = pl.ds(first if shift is None else first + shift, keys.run)
-                tiles.load(slot, row, source.at[keys.index(page, rows, head)], barrier)
-                if rest is not None:
-                    panel = source.shape[-1] // tiles.columns
-                    tiles.load(slot, row, rest.at[rows, 0], barrier, first_panel=panel)
+        def rows_of(array: Ref, place: Place, head: Int) -> Ref:
+            return array.at[
+                keys.index(place[0], pl.ds(place[1] if shift is None else place[1] + shift, keys.run), head)
+            ]
 
-        def share(warp: Array) -> None:
-            """One warp could not issue so many short copies in time."""
+        def copy(piece: Array) -> None:
+            (run, panel), place, own = split(piece, tiles.panels), early[0], source.shape[-1]
+            for other in range(1, runs):
+                place = jax.tree.map(functools.partial(jnp.where, run == other), early[other], place)
+            load_panel = functools.partial(tiles.load_panel, slot, run * keys.run, panel)
+            if rest is None:
+                return load_panel(rows_of(source, place, head), barrier)
+            lax.cond(
+                panel * tiles.columns < own,
+                lambda: load_panel(rows_of(source, place, head), barrier),
+                lambda: load_panel(rows_of(rest, place, 0), barrier, -own),
+            )
+
+        def by_run(warp: Array) -> None:
             batch = min(runs // WARPS, _LOOKUPS_AT_ONCE)
-            pl.loop(0, runs // WARPS, step=batch)(lambda j: copy([find((j + n) * WARPS + warp) for n in range(batch)]))
 
-        each_warp(share) if early is None else copy(early)
+            @pl.loop(0, runs // WARPS, step=batch)
+            def _(first: Array) -> None:
+                own = [(first + n) * WARPS + warp for n in range(batch)]
+                for run, place in zip(own, list(map(find, own)), strict=True):
+                    tiles.load(slot, run * keys.run, rows_of(source, place, head), barrier)
+
+        share_out(runs * tiles.panels, copy, barrier) if early else each_warp(by_run)
 
     shift = keys.value_shift(request)
     return functools.partial(load, keys.k, keys.k_rope, None), functools.partial(load, keys.v, None, shift)
@@ -123,6 +150,21 @@ class KeyStream(NamedTuple):
     def fill(self, i: Int, loads: tuple[Load, Load]) -> None:
         self.k.fill(self.first_step + i, loads[0])
         self.v.fill(self.first_step + i, loads[1])
+
+    @contextlib.contextmanager
+    def seen_by(self, first_token: Int, tokens: int) -> Iterator["KeyStream"]:
+        """Yields the steps that a reader of those tokens needs, and releases the others before and after."""
+
+        def release(i: Array) -> None:
+            for ring in (self.k, self.v):
+                ring.wait(self.first_step + i)
+                ring.release(self.first_step + i)
+
+        own = self.tiles.within(KeyTiles.visible(self.request, first_token, tokens, self.tiles.size))
+        first = self.tiles.last - own.last
+        pl.loop(0, first)(release)
+        yield self._replace(tiles=own, first_step=self.first_step + first)
+        pl.loop(first + own.total, self.tiles.total)(release)
 
     def keys(self, i: Int) -> Array:
         """Waits for a tile of K, and returns its slot. Rows outside the request's keys may hold anything."""

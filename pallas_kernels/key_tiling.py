@@ -66,5 +66,5 @@ class KeyTiling:
         keys, count = problem.keys, problem.queries.count
         segments = Segments(None, None, count, count * keys.capacity) if isinstance(keys, PagedKeys) else keys.segments
         # Blocks of one head walk its queries in step, so the cache need not hold them all.
-        section = section_size(keys.heads, problem.queries.longest * (problem.q.shape[-1] + problem.value_dim))
+        section = section_size(problem, keys.heads, problem.queries.longest * (problem.q.shape[-1] + problem.value_dim))
         return TileSchedule(segments, self.warpgroups * ROWS, keys.heads, section, ascending=True)

@@ -32,11 +32,10 @@ from pallas_kernels.quantised import Descales
 from pallas_kernels.registers import F32, Fragment
 from pallas_kernels.ring import Ring
 from pallas_kernels.softmax import ROW_LAYOUT, QueryRows, Running, normalised
-from pallas_kernels.tiles import PANEL, ROWS, Tiles, tile_bytes
+from pallas_kernels.tiles import MOST_BYTES, PANEL, ROWS, Tiles, tile_bytes
 
 MAX_LATENT_DIM, MAX_ROPE_DIM = 512, 128
 
-_ROOM = 224 * 1024  # for tiles
 _MOST_SUMS = 448  # columns in one warpgroup
 _MOST_BLOCKS = 2**11  # a wide page table allows far more fixed parts than there are, so blocks take several in turn
 _SQUARE = Fragment(ROWS, PANEL)
@@ -60,20 +59,21 @@ def latent_attention(target: Target, problem: Attention) -> Results:
         raise ValueError(f"split_size={problem.split_size} makes 2**31 parts or more of this page_table: raise it")
     blocks = min(tasks, _MOST_BLOCKS) if splitting.every else tasks
 
-    def body(inputs: tuple[Attention, Plan], outputs: tuple[Results, Any], shared: Shared) -> None:
-        (problem, plan), me = inputs, warpgroup_index()
+    def body(inputs: tuple[Attention, Plan | None], outputs: Any, scratch: tuple[Shared, Any]) -> None:
+        (problem, given), shared, me = inputs, scratch[0], warpgroup_index()
+        plan = planner.within(problem, given, outputs[2], scratch[1])
 
         def each_task(serve: Callable[[_Job], None]) -> None:
             def one(number: Array, step: Int) -> Array:
                 task = splitting.task(problem, plan, number)
                 stream = KeyStream(shared.keys, shared.keys, task.request, task.tiles, step)
-                serve(_Job(problem, task, stream, shared, *outputs))
+                serve(_Job(problem, task, stream, shared, *outputs[:2]))
                 if blocks < tasks:
                     plgpu.barrier_arrive(shared.left)
                     plgpu.barrier_wait(shared.left)
                 return step + task.tiles.total
 
-            remaining = plan.first_part[problem.queries.count] - block_index()
+            remaining = plan.parts[problem.queries.count - 1] - block_index()
             if blocks == tasks:
                 pl.when(remaining > 0)(lambda: (one(block_index(), 0), None)[1])
             else:
@@ -83,19 +83,20 @@ def latent_attention(target: Target, problem: Attention) -> Results:
         pl.when(me == 0)(lambda: each_task(_Job.weigh))
         pl.when(me == 1)(lambda: each_task(_Job.add_up))
 
-    plan = splitting.plan(problem)
+    planner = splitting.planner(problem)
+    given, made, room = planner.before(problem)
     partials = jax.ShapeDtypeStruct((*shape, problem.value_dim), F32), jax.ShapeDtypeStruct(shape, F32)
-    options: dict[str, Any] = {"scratch": _allocate(problem), "warpgroups": 2, "manual_barriers": True}
-    results, partials = launch(
-        "latent_attention", body, (problem, plan), (problem.result_types(), partials), blocks=blocks, **options
+    options: dict[str, Any] = {"scratch": (_allocate(problem), room), "warpgroups": 2, "manual_barriers": True}
+    results, partials, made = launch(
+        "latent_attention", body, (problem, given), (problem.result_types(), partials, made), blocks=blocks, **options
     )
-    return latent_merge(target, problem, plan, partials, results)
+    return latent_merge(target, problem, given or made, partials, results)
 
 
 def _allocate(problem: Attention) -> Shared:
     dtype = jnp.float16 if problem.keys.is_quantised else problem.keys.k.dtype
     rope_dim = problem.keys.dims[0] - problem.value_dim
-    keys, narrow = allocate_rings(problem.keys, dtype, _ROOM - tile_bytes(ROWS, rope_dim))
+    keys, narrow = allocate_rings(problem.keys, dtype, MOST_BYTES - tile_bytes(ROWS, rope_dim))
     return Shared(
         keys,
         narrow,

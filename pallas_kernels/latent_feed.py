@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.aliases import Int, Ref
-from pallas_kernels.key_stream import KeyStream
+from pallas_kernels.key_stream import KeyStream, tile_arrivals
 from pallas_kernels.keys import Keys
 from pallas_kernels.narrow_tiles import NarrowTiles
 from pallas_kernels.ring import Load, Ring
@@ -21,15 +21,17 @@ _MOST_STAGES = 6
 
 def allocate_rings(keys: Keys, dtype: DTypeLike, room: int) -> tuple[Ring, Ring | None]:
     """The ring that the tensor cores read, and for fp8 the one that TMA fills."""
-    width, runs = keys.dims[0], ROWS // keys.run
+    width = keys.dims[0]
     if not keys.is_quantised:
         stages = min(_MOST_STAGES, room // tile_bytes(ROWS, width))
         tiles = Tiles.allocate(stages, ROWS, width, dtype)
-        return Ring.allocate(tiles, stages, copies=runs * tiles.panels, readers=2), None
+        return Ring.allocate(tiles, stages, copies=tile_arrivals(keys, tiles), readers=2), None
     columns = 2 * PANEL if keys.run % 2 or width % (2 * PANEL) == 0 else PANEL  # TMA writes at multiples of 128 bytes
     stages = min(_MOST_STAGES, (room - 2 * tile_bytes(ROWS, width)) // (ROWS * columns * pl.cdiv(width, columns)))
     narrow, wide = NarrowTiles.in_panels(stages, ROWS, keys.k, columns), Tiles.allocate(2, ROWS, width, dtype)
-    return Ring.allocate(wide, 2, copies=1, readers=2), Ring.allocate(narrow, stages, copies=runs * narrow.panels)
+    return Ring.allocate(wide, 2, copies=1, readers=2), Ring.allocate(
+        narrow, stages, copies=tile_arrivals(keys, narrow)
+    )
 
 
 class Feed(NamedTuple):

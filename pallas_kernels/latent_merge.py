@@ -13,13 +13,15 @@ from pallas_kernels.plan import Plan
 from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention, Results
 from pallas_kernels.registers import Fragment
+from pallas_kernels.tiles import ROWS
 
 _BLOCKS = 8  # for each multiprocessor. With few tokens, several blocks share each one
 
 
 def latent_merge(target: Target, problem: Attention, plan: Plan, partials: merge.Part, results: Results) -> Results:
     """Writes the rows that no task has: those of requests in several parts, and padding."""
-    tile = Fragment.streaming(problem.value_dim, run=4)
+    tasks = problem.queries.count * pl.cdiv(problem.heads, ROWS)
+    tile, at_once = Fragment.streaming(problem.value_dim, run=4), min(16, max(4, target.multiprocessors // tasks))
     pieces = pl.cdiv(problem.heads, tile.rows), pl.cdiv(problem.value_dim, tile.columns)
     per_token = pieces[0] * pieces[1]
     sharers = max(1, min(per_token, _BLOCKS * target.multiprocessors // problem.queries.rows))
@@ -28,9 +30,9 @@ def latent_merge(target: Target, problem: Attention, plan: Plan, partials: merge
         (outs, lses), plan, queries, epilogue = inputs
         row, sharer = split(block_index(), sharers)
         request = queries.owner(row)
-        token, length, first = row - queries.start(request), queries.length(request), plan.first_row[request]
+        token, length, first = row - queries.start(request), queries.length(request), plan.first_row(request)
         live = (token >= 0) & (token < length)
-        parts = choose(~live, 0, divide(plan.first_row[request + 1] - first, jnp.maximum(length, 1)))
+        parts = choose(~live, 0, divide(plan.rows[request] - first, jnp.maximum(length, 1)))
 
         @pl.loop(sharer, choose(live & (parts == 0), 0, per_token), step=sharers)
         def _(piece: Array) -> None:
@@ -40,8 +42,9 @@ def latent_merge(target: Target, problem: Attention, plan: Plan, partials: merge
                 tile,
                 parts,
                 lambda part: merge.load_part(tile, outs, lses, (first + part * length + token, head), column),
+                at_once,
             )
-            merge.store_merged(tile, results, (row, head), column, merged, epilogue)
+            merge.Outlet(results, epilogue).store(tile, (row, head), column, *merged.finish(tile.per_row))
 
     inputs = partials, plan, problem.queries, problem.epilogue
     return launch("latent_merge", body, inputs, results, blocks=problem.queries.rows * sharers)

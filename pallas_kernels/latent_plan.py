@@ -9,22 +9,21 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_kernels import indexed, intrinsics
-from pallas_kernels.aliases import Ref
-from pallas_kernels.integers import choose, divide, divide_up, search, split
+from pallas_kernels import intrinsics
+from pallas_kernels.integers import choose, divide, divide_up, split
 from pallas_kernels.key_stream import KeyTiles
-from pallas_kernels.plan import CHUNK, MIN_TILES, Plan, launch_plan, write_sums
+from pallas_kernels.plan import MIN_TILES, Amounts, Plan, Planner, Requests
 from pallas_kernels.problem import MAX_ROWS, Attention, Request
-from pallas_kernels.registers import F32, Fragment
+from pallas_kernels.registers import F32
 from pallas_kernels.tiles import ROWS
 
 _STRETCHES = 1.001, 1.12, 1.3  # of an even share. The first with which all tasks run at once is taken
 _WAVES = 2  # otherwise, with the second stretch
 _MOST_CUT_TOKENS = 8  # with a `split_size`
-_LANES = Fragment.streaming(128, run=4, max_columns=128)
+_MOST_INLINE = 128  # requests whose plan fits in shared memory beside the tiles
 
 
 class Task(NamedTuple):
@@ -37,7 +36,7 @@ class Task(NamedTuple):
 
 @dataclass(frozen=True)
 class LatentSplitting:
-    """In its `Plan`, `first_part` counts tasks, and only requests of several parts have rows."""
+    """In its `Plan`, a part is a task."""
 
     multiprocessors: int
     every: int | None  # tiles between cuts, if those are fixed
@@ -65,56 +64,50 @@ class LatentSplitting:
 
     def task(self, problem: Attention, plan: Plan, number: Array) -> Task:
         """Neighbours read the same keys, and the last rows of a prompt, which see the most, come first."""
-        request = problem.request(search(lambda i: plan.first_part[i], problem.queries.count, number))
-        row_tiles, first = _row_tiles(problem, request), plan.first_part[request.index]
+        request = problem.request(plan.owner(number, problem.queries.count))
+        row_tiles, first = _row_tiles(problem, request), plan.first_part(request.index)
         part, back = split(number - first, row_tiles)
-        parts = divide(plan.first_part[request.index + 1] - first, row_tiles)
+        parts = divide(plan.parts[request.index] - first, row_tiles)
         first_row, is_whole = (row_tiles - 1 - back) * ROWS, parts == 1
         tokens = jnp.where(is_whole, divide_up(first_row + ROWS, problem.heads), request.length)
         tiles = KeyTiles.visible(request, 0, tokens, ROWS)
         own = tiles.cut(part, self.every) if self.every else tiles.part(part, parts)
         tiles = KeyTiles(jnp.where(is_whole, tiles.last, own.last), jnp.where(is_whole, tiles.total, own.total), ROWS)
-        return Task(request, first_row, tiles, is_whole, plan.first_row[request.index] + part * request.length)
+        return Task(request, first_row, tiles, is_whole, plan.first_row(request.index) + part * request.length)
 
-    def plan(self, problem: Attention) -> Plan:
-        def body(problem: Attention, plan: Plan, scratch: Ref) -> None:
-            share = None if self.every else self._share(problem)
+    def planner(self, problem: Attention) -> Planner:
+        return Planner(self._rule, inline=problem.queries.count <= _MOST_INLINE)
 
-            def amounts(chunk: Array) -> tuple[Array, Array]:
-                numbers = CHUNK.row_numbers() + chunk * CHUNK.rows
-                request = indexed.with_vector_indexing(problem, CHUNK.row_layout).request(numbers)
-                if self.every:
-                    parts = choose(request.length > _MOST_CUT_TOKENS, 1, _key_tiles(request).cuts(self.every))
-                else:
-                    assert share is not None
-                    parts = divide_up(_key_tiles(request).total, share)
-                return parts * _row_tiles(problem, request), choose(parts == 1, 0, parts * request.length)
+    def _rule(self, requests: Requests) -> Amounts:
+        def amounts(request: Request) -> tuple[Array, Array]:
+            if self.every:
+                parts = choose(request.length > _MOST_CUT_TOKENS, 1, _key_tiles(request).cuts(self.every))
+            else:
+                parts = divide_up(_key_tiles(request).total, share)
+            return parts * _row_tiles(requests.problem, request), choose(parts == 1, 0, parts * request.length)
 
-            write_sums(plan, amounts, scratch)
+        if not self.every:
+            share = self._share(requests)
+        return amounts
 
-        return launch_plan("latent_plan", body, problem)
-
-    def _share(self, problem: Attention) -> Array:
+    def _share(self, requests: Requests) -> Array:
         """The most tiles of keys in a task."""
 
-        def sums(count: int, amounts: Callable[[Array], list[Array]]) -> list[Array]:
-            """Over all tiles of rows. Each warp reads every request."""
+        def sums(amounts: Callable[[Array], list[Array]]) -> list[Array]:
+            """Over all tiles of rows."""
 
-            def add(chunk: Array, totals: list[Array]) -> list[Array]:
-                numbers = _LANES.column_vector_numbers() + chunk * _LANES.columns
-                request = indexed.with_vector_indexing(problem, _LANES.column_layout).request(numbers)
-                rows, own = _row_tiles(problem, request).astype(F32), amounts(_key_tiles(request).total)
-                return [total + x.astype(F32) * rows for total, x in zip(totals, own, strict=True)]
+            def weighted(request: Request) -> list[Array]:
+                rows = _row_tiles(requests.problem, request).astype(F32)
+                return [x.astype(F32) * rows for x in amounts(_key_tiles(request).total)]
 
-            zeros = [(_LANES.column_vector_numbers() * 0).astype(F32)] * count
-            return [x.sum() for x in lax.fori_loop(0, pl.cdiv(problem.queries.count, _LANES.columns), add, zeros)]
+            return requests.sums(weighted)
 
         def whole_tiles(share: Array) -> Array:
             return intrinsics.uniform(jnp.maximum(jnp.minimum(share, MAX_ROWS).astype(jnp.int32) + 1, MIN_TILES))
 
-        even = sums(1, lambda tiles: [tiles])[0] / self.multiprocessors
+        even = sums(lambda tiles: [tiles])[0] / self.multiprocessors
         shares, chosen = [whole_tiles(even * x) for x in _STRETCHES], whole_tiles(even * _STRETCHES[1] / _WAVES)
-        tasks = sums(len(shares), lambda tiles: [divide_up(tiles, share) for share in shares])
+        tasks = sums(lambda tiles: [divide_up(tiles, share) for share in shares])
         for share, count in zip(reversed(shares), reversed(tasks), strict=True):
             chosen = jnp.where(count <= self.multiprocessors, share, chosen)
         return chosen

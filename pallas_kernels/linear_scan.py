@@ -11,13 +11,25 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import indexed, tiles
+from pallas_kernels import indexed, intrinsics, tiles
 from pallas_kernels.aliases import Int, Ref
-from pallas_kernels.chunks import CHUNK, SQUARE, STAGES, Chunks, RoundedState, Stream, absorb, allocate_ring, prime
+from pallas_kernels.chunks import (
+    CHUNK,
+    SQUARE,
+    STAGES,
+    Chunks,
+    RoundedState,
+    Stream,
+    allocate_ring,
+    issue_outer_products,
+    prime,
+    refill,
+)
 from pallas_kernels.integers import divide_up, unravel
 from pallas_kernels.launch import block_index, launch
 from pallas_kernels.primitive import Target
 from pallas_kernels.recurrence import Recurrence
+from pallas_kernels.registers import F32
 from pallas_kernels.ring import Ring
 from pallas_kernels.schedule import TileSchedule
 from pallas_kernels.spans import Span, Spans, load_state, span_size, state_elements, sum_spans
@@ -110,54 +122,71 @@ class _Scan:
         prime(self._streams())
 
     def run(self, state: Array) -> Array:
-        chunks, problem, shared, (queries, keys, values) = (
-            self.chunks,
-            self.chunks.problem,
-            self.shared,
-            self._streams(),
-        )
-        gap = SQUARE.minus_columns(SQUARE.row_numbers())
-        gap = -gap if problem.reverse else gap
-        within = jnp.where(gap >= 0, chunks.faded(gap) * problem.scale[0], 0.0)
-        carried = chunks.faded(SQUARE.row_numbers() + 1) * problem.scale[0]
+        """A fence costs about as much as a product, so a chunk's output and the new state leave behind one."""
+        chunks, shared, scale = self.chunks, self.shared, self.chunks.problem.scale[0]
+        (queries, keys, values), reverse = self._streams(), chunks.problem.reverse
 
-        def read(slot: Array, weights: Array) -> Array:
-            return shared.state.read(shared.q.tiles, slot) * SQUARE.per_row(weights)
+        def weight(gap: Array) -> Array:
+            gap = -gap if reverse else gap
+            return jnp.where(gap >= 0, chunks.faded(gap) * scale, 0.0)
 
-        def score(slot: Array, key_slot: Array) -> Array:
-            return (tiles.row_products(shared.q.tiles, slot, shared.k.tiles, key_slot) * within).astype(problem.q.dtype)
+        within = intrinsics.by_diagonal(weight, SQUARE)
+        carried = chunks.faded(SQUARE.row_numbers() + 1) * scale
 
-        def forward(turn: Array, state: Array) -> Array:
-            shared.state.publish(state)
-            key_slot, _ = (stream.cleaned(turn, chunks.count(turn)) for stream in (keys, values))
+        def advance(turn: Array, state: Array) -> Array:
+            count, first_key, last = chunks.count(turn), turn * keys.members, queries.members - 1
+            key_slot, _ = (stream.cleaned(first_key, count) for stream in (keys, values))
+            factor = chunks.faded(count - 1 - SQUARE.row_numbers()) if reverse else carried
 
-            def answer(member: Int) -> None:
-                slot = queries.ring.wait(turn * problem.group + member)
-                scores = score(slot, key_slot)
-                self._write(
-                    tiles.add_weighted_rows(read(slot, carried), scores, shared.v.tiles, key_slot), turn, member
-                )
-                queries.fetch(turn * problem.group + member + STAGES)
+            def answer(member: Array) -> None:
+                """Forwards, several heads of queries may read one state."""
+                step = turn * queries.members + member
+                weights, out = self._read(queries.ring.wait(step), key_slot, within, factor)
+                out = tiles.add_weighted_rows(out, weights, shared.v.tiles, key_slot)
+                self._write(out, turn, member, [(queries, step)], None)
 
-            answer(0) if problem.group == 1 else pl.loop(0, problem.group)(answer)
-            return absorb(state, turn, 0, keys, values, exact=problem.returns_states)
+            def add(member: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+                """In reverse, several heads of keys and values may add to it."""
+                refill(first_key + member - 1, keys, values)
+                own, _ = (stream.cleaned(first_key + member, count) for stream in (keys, values))
+                weights = tiles.row_products(shared.q.tiles, slot, shared.k.tiles, own) * within
+                return self._add(sums, weights.astype(shared.q.tiles.dtype), values.transposed(own), own, turn)
 
-        def backward(turn: Array, state: Array) -> Array:
-            shared.state.publish(state)
-            slot, count = queries.ring.wait(turn), chunks.count(turn)
-
-            def add(member: Int, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-                key_slot, _ = (stream.cleaned(turn * problem.group + member, count) for stream in (keys, values))
-                out = tiles.add_weighted_rows(sums[0], score(slot, key_slot), shared.v.tiles, key_slot)
-                return out, absorb(sums[1], turn, member, keys, values, exact=problem.returns_states)
-
-            sums = read(slot, chunks.faded(count - 1 - SQUARE.row_numbers())), state
-            out, state = add(0, sums) if problem.group == 1 else lax.fori_loop(0, problem.group, add, sums)
-            self._write(out, turn, 0)
-            queries.fetch(turn + STAGES)
+            if queries.members > 1:
+                pl.loop(0, last)(answer)
+            slot = queries.ring.wait(turn * queries.members + last)
+            transposed = values.transposed(key_slot)  # loaded now, so that the first products hide the wait
+            weights, out = self._read(slot, key_slot, within, factor)
+            sums = self._add((out, state * chunks.faded(count)), weights, transposed, key_slot, turn)
+            out, state = lax.fori_loop(1, keys.members, add, sums) if keys.members > 1 else sums
+            self._write(out, turn, last, [(x, (turn + 1) * x.members - 1) for x in (queries, keys, values)], state)
             return state
 
-        return lax.fori_loop(0, chunks.total, backward if problem.reverse else forward, state)
+        shared.state.publish(state)
+        return lax.fori_loop(0, chunks.total, advance, state)
+
+    def _read(self, slot: Array, key_slot: Array, within: Array, factor: Array) -> tuple[Array, Array]:
+        """Returns the queries' weights for their own chunk, and what they take from the state."""
+        shared = self.shared
+
+        def multiply(scores: Ref, earlier: Ref) -> tuple[Array, Array]:
+            tiles.issue_row_products(scores, shared.q.tiles, slot, shared.k.tiles, key_slot)
+            only = intrinsics.uniform(slot * 0)  # or its descriptors wait in registers between chunks
+            tiles.issue_row_products(earlier, shared.q.tiles, slot, shared.state.tiles, only)
+            weights = plgpu.wgmma_accumulator_load(scores, wait_n=shared.state.tiles.panels) * within
+            return weights.astype(shared.q.tiles.dtype), shared.state.restored(earlier[...]) * SQUARE.per_row(factor)
+
+        return pl.run_scoped(multiply, *[plgpu.ACC(SQUARE.shape, F32)] * 2)
+
+    def _add(self, sums: tuple[Array, Array], weights: Array, transposed: Array, slot: Array, turn: Array) -> Any:
+        """Adds a chunk's values to its output and to the state."""
+
+        def multiply(sums: tuple[Ref, Ref]) -> None:
+            tiles.issue_weighted_rows(sums[0], weights, self.shared.v.tiles, slot)
+            weighted = transposed.astype(F32) * self.chunks.joining(turn)
+            issue_outer_products(sums[1], weighted, self.shared.k.tiles, slot, exact=self.chunks.problem.returns_states)
+
+        return pl.run_state(multiply)(tuple(map(plgpu.ACC.init, sums)))
 
     def zero_rows(self, end: Array) -> None:
         """Those from the end of the run."""
@@ -180,14 +209,19 @@ class _Scan:
             Stream(chunks, shared.v, problem.v, members, self.column),
         )
 
-    def _write(self, out: Array, turn: Array, member: Int) -> None:
-        """Also waits for every warp, so the slot of the queries may be refilled afterwards."""
+    def _write(
+        self, out: Array, turn: Array, member: Int, spent: list[tuple[Stream, Int]], state: Array | None
+    ) -> None:
+        """Also refills the slots of the steps that are `spent`, and publishes a new state."""
         chunks, first_token, count = self.chunks, self.chunks.first_token(turn), self.chunks.count(turn)
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # the last copy has left the staging tile
+        # The last copy has left the staging tile, and every warp has finished with the slots and the old state.
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        for stream, step in spent:
+            stream.fetch(step + STAGES)
+        self.shared.out.write(0, out)
+        plgpu.commit_smem() if state is None else self.shared.state.publish(state)
 
         def by_tma() -> None:
-            self.shared.out.write(0, out)
-            plgpu.commit_smem()
             rows = self.out_ref.at[pl.ds(chunks.start + first_token, CHUNK), chunks.head * self._out_members + member]
             self.shared.out.store(0, 0, rows, self.column)
             plgpu.commit_smem_to_gmem_group()

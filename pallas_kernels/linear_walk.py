@@ -86,7 +86,7 @@ def replay(problem: Recurrence, accepted: Array, pool: Array) -> Array:
 
 def _vectors(width: int, dim: int) -> Fragment:
     """For the vectors of all steps, cut from rows of `dim`."""
-    return Fragment.streaming(width, run=min(4, dim & -dim), max_columns=width, rows=STEPS)
+    return Fragment.streaming(width, run=min(4, dim & -dim), rows=STEPS)
 
 
 def _allocate(problem: Recurrence, tile: Fragment) -> Staged:

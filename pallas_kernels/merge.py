@@ -1,7 +1,6 @@
-"""Joins partial attention results by their LSEs: the user's parts, and those of a split decode."""
+"""Joins partial attention results by their LSEs."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -14,16 +13,13 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import indexed, strided
 from pallas_kernels.aliases import Int, Ref, shaped_like
-from pallas_kernels.integers import divide, divide_up, split, unravel
+from pallas_kernels.integers import divide_up, split
 from pallas_kernels.launch import block_index, launch
-from pallas_kernels.plan import Plan
-from pallas_kernels.problem import Attention
 from pallas_kernels.quantised import Epilogue
 from pallas_kernels.registers import F32, Fragment
 from pallas_kernels.score import finite, reciprocal
 
 _BATCH = 8  # parts whose loads are in flight together
-_TOKENS = 8
 
 type Part = tuple[Array, Array]
 
@@ -90,40 +86,10 @@ def merge(parts: Parts) -> Part:
         else:
             loaded = [load_part(tile, out, lse, (row,), column) for out, lse in zip(outs, lses, strict=True)]
             merged = nothing(tile).absorb(loaded, tile.per_row)
-        store_merged(tile, results, (row,), column, merged, parts.epilogue)
+        Outlet(results, parts.epilogue).store(tile, (row,), column, *merged.finish(tile.per_row))
 
     made = launch("merge", body, parts, parts.result_types(), blocks=pl.cdiv(rows, tile.rows) * strips)
     return shaped_like(made, types)
-
-
-def merge_splits(partials: Part, plan: Plan, problem: Attention, tokens: int, results: Any) -> Any:
-    """Writes the first `tokens` rows of each request that has no more live ones than that."""
-    _, heads, dim = partials[0].shape
-    tile = Fragment.streaming(dim)
-    head_tiles, strips = pl.cdiv(heads, tile.rows), pl.cdiv(dim, tile.columns)
-
-    # A few tokens are one block's loop. The nodes of a large tree would make that long.
-    grid = problem.queries.count, pl.cdiv(tokens, _TOKENS), head_tiles, strips
-
-    def body(inputs: Any, results: tuple[Ref, Ref | None], _scratch: None) -> None:
-        (outs, lses), plan, queries, epilogue = inputs
-        request, share, head_tile, strip = unravel(block_index(), grid)
-        head, column = tile.row_numbers() + head_tile * tile.rows, strip * tile.columns
-        start, length = queries.start(request), queries.length(request)
-        first_row = plan.first_row[request]
-        parts = divide(plan.first_row[request + 1] - first_row, jnp.maximum(length, 1))
-        end = jnp.where(length <= tokens, jnp.minimum(queries.span(request), tokens), 0)
-
-        @pl.loop(share * _TOKENS, jnp.minimum(end, (share + 1) * _TOKENS))
-        def _(token: Array) -> None:
-            def load(part: Int) -> Part:
-                return load_part(tile, outs, lses, (first_row + part * length + token, head), column)
-
-            merged = merge_many(tile, jnp.where(token < length, parts, 0), load)
-            store_merged(tile, results, (start + token, head), column, merged, epilogue)
-
-    inputs = partials, plan, problem.queries, problem.epilogue
-    return launch("merge_splits", body, inputs, results, blocks=math.prod(grid))
 
 
 def nothing(tile: Fragment) -> Merged:
@@ -134,17 +100,28 @@ def load_part(tile: Fragment, outs: Ref, lses: Ref, index: tuple[Any, ...], colu
     return indexed.load_rows(outs, index, tile, column), indexed.gather(lses, index, tile.row_layout)
 
 
-def store_merged(
-    tile: Fragment, results: Any, index: tuple[Any, ...], column: Int, merged: Merged, epilogue: Epilogue | None = None
-) -> None:
-    def read(ref: Ref) -> Array:
-        return indexed.load_rows(ref, (split(index[-1], ref.shape[0])[1],), tile, column)
+class Outlet(NamedTuple):
+    """Where finished rows go: to an output and perhaps an LSE, or if `is_partial` to `partials`, unquantised."""
 
-    (out_ref, lse_ref), (out, lse) = results[:2], merged.finish(tile.per_row)
-    out = out if epilogue is None else epilogue.apply(out, out_ref.dtype, read)
-    indexed.store_rows(out_ref, index, out, tile, column)
-    if lse_ref is not None:
-        pl.when(column == 0)(lambda: indexed.scatter(lse_ref, index, lse, tile.row_layout))
+    results: Any
+    epilogue: Epilogue | None = None
+    is_partial: Array | bool = False
+    partials: Any = None
+
+    def store(self, tile: Fragment, index: tuple[Any, ...], column: Int, out: Array, lse: Array) -> None:
+        def read(ref: Ref) -> Array:
+            return indexed.load_rows(ref, (split(index[-1], ref.shape[0])[1],), tile, column)
+
+        def store(refs: Any, epilogue: Epilogue | None) -> None:
+            values = out if epilogue is None else epilogue.apply(out, refs[0].dtype, read)
+            indexed.store_rows(refs[0], index, values, tile, column)
+            if refs[1] is not None:
+                pl.when(column == 0)(lambda: indexed.scatter(refs[1], index, lse, tile.row_layout))
+
+        partial, final = lambda: store(self.partials, None), lambda: store(self.results, self.epilogue)
+        if isinstance(self.is_partial, bool):
+            return partial() if self.is_partial else final()
+        lax.cond(self.is_partial, partial, final)
 
 
 def merge_many(tile: Fragment, count: Int, load: Callable[[Int], Part], at_once: int = _BATCH) -> Merged:

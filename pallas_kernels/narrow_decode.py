@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import codings, indexed, intrinsics, merge
 from pallas_kernels.aliases import Int, Ref
-from pallas_kernels.decode_part import Part
+from pallas_kernels.decode_part import BLOCK_BYTES, Part
 from pallas_kernels.key_stream import allocate_narrow_rings, narrow_stage_bytes
 from pallas_kernels.narrow_tiles import KEYS, PAIRS, TINY, TOP, unit_for
 from pallas_kernels.problem import Attention
@@ -23,19 +23,22 @@ from pallas_kernels.quantised import Coding
 from pallas_kernels.registers import F32, STRIP, WARP_ROWS, WARPS, Fragment, add_strips
 from pallas_kernels.ring import Ring
 from pallas_kernels.softmax import ROW_LAYOUT, Running
-from pallas_kernels.tiles import ROWS, SHARED_BYTES
+from pallas_kernels.tiles import ROWS
 
 _STRIP = Fragment(ROWS, STRIP)
 _BY_THREAD = Fragment.streaming(1, run=1, max_columns=1, rows=KEYS)
 
 
 class NarrowKeys:
-    height, keys, blocks_per_multiprocessor = WARP_ROWS, KEYS, 2
+    height = WARP_ROWS
+
+    @staticmethod
+    def keys(_: Attention) -> int:
+        return KEYS
 
     @classmethod
     def allocate(cls, problem: Attention) -> tuple[Ring, Ring, Any]:
-        room = SHARED_BYTES // cls.blocks_per_multiprocessor
-        stages = min(4, max(2, room // narrow_stage_bytes(problem.keys, KEYS)))
+        stages = min(4, max(2, BLOCK_BYTES // narrow_stage_bytes(problem.keys, KEYS)))
         return *allocate_narrow_rings(problem.keys, KEYS, stages, (ROWS, problem.value_dim)), plgpu.SMEM((ROWS,), F32)
 
     @staticmethod
@@ -139,5 +142,5 @@ def _merge_warps(part: Part, scratch: tuple[Ref, Ref]) -> None:
             for rows in own
         ]
         merged = merge.nothing(tile).absorb(list(zip(outs, lses, strict=True)), tile.per_row)
-        merge.store_merged(tile, part.results, (row, head), column, merged)
+        part.outlet.store(tile, (row, head), column, *merged.finish(tile.per_row))
     plgpu.commit_smem()  # every warp has read them before TMA writes there again

@@ -1,8 +1,12 @@
-"""Cuts the keys of decoding requests into parts, on the device."""
+"""Numbers the parts of all requests, on the device, since their lengths are data.
+
+A small batch is planned by every block of the kernel that needs it, which takes less time than a launch. A larger one
+gets a kernel for it.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,129 +14,107 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import indexed
-from pallas_kernels.aliases import Ref
-from pallas_kernels.integers import choose, divide, divide_up
-from pallas_kernels.key_stream import KeyTiles
-from pallas_kernels.keys import PagedKeys
-from pallas_kernels.launch import launch
+from pallas_kernels import indexed, intrinsics
+from pallas_kernels.aliases import Int, Ref
+from pallas_kernels.integers import choose, search
+from pallas_kernels.launch import block_index, launch
 from pallas_kernels.problem import Attention, Request
-from pallas_kernels.registers import Fragment
+from pallas_kernels.registers import LANES, Fragment
 
 MIN_TILES = 4
 """The least share of a part, so that starting it and merging it stay a small part of its cost."""
 
-CHUNK = Fragment(128, 128)
+_MOST_PER_LANE = 8
 
 
 class Plan(NamedTuple):
-    """Two running sums over the requests, [requests + 1] each."""
+    """Two running sums over the requests, each of which includes the request's own."""
 
-    first_part: Ref
-    first_row: Ref  # in the buffer of partial results: a row per query token for each own part, then each shared one
+    parts: Ref
+    rows: Ref  # of partial results, one for each query and part. A request that is not cut has none
+
+    def first_part(self, request: Int) -> Array:
+        return _before(self.parts, request)
+
+    def first_row(self, request: Int) -> Array:
+        return _before(self.rows, request)
+
+    def owner(self, part: Array, requests: int) -> Array:
+        return search(self.first_part, requests, part)
+
+
+def _before(sums: Ref, request: Int) -> Array:
+    return choose(request <= 0, 0, sums[jnp.maximum(request - 1, 0)])
 
 
 @dataclass(frozen=True)
-class Splitting:
-    """Requests of 1 to `tokens` queries get one part each, and up to `extra` more between them.
+class Requests:
+    """All of a call's requests, in chunks. Every warp holds a whole chunk, so warps exchange nothing."""
 
-    They share those by their lengths, unless each is cut at the multiples of `every` tiles. The keys that all have in
-    common are cut apart from that, into up to `shared` parts.
-    """
+    problem: Attention
 
-    tokens: int
-    keys: int  # in a tile
-    extra: int
-    every: int | None = None
-    shared: int = 0
+    @property
+    def lanes(self) -> Fragment:
+        run = min(_MOST_PER_LANE, pl.next_power_of_2(pl.cdiv(self.problem.queries.count, LANES)))
+        return Fragment.streaming(LANES * run, run=run, max_columns=LANES * run)
 
-    def most_parts(self, problem: Attention) -> int:
-        return problem.queries.count + self.extra
+    @property
+    def chunks(self) -> int:
+        return pl.cdiv(self.problem.queries.count, self.lanes.columns)
 
-    def most_rows(self, problem: Attention) -> int:
-        rows = min(problem.queries.rows, problem.queries.count * self.tokens)
-        if self.every:
-            return rows * pl.cdiv(problem.keys.capacity, self.every * self.keys)
-        return rows * (1 + self.shared) + self.extra * self.tokens
+    def chunk(self, index: Int) -> tuple[Array, Request]:
+        """With their numbers. Those past the last request have no queries."""
+        numbers = self.lanes.column_vector_numbers() + index * self.lanes.columns
+        return numbers, indexed.with_vector_indexing(self.problem, self.lanes.column_layout).request(numbers)
 
-    def decodes(self, request: Request) -> Array:
-        return (request.length > 0) & (request.length <= self.tokens)
+    def sums(self, amounts: Callable[[Request], list[Array]]) -> list[Array]:
+        def add(index: Array, totals: list[Array]) -> list[Array]:
+            return [total + x for total, x in zip(totals, amounts(self.chunk(index)[1]), strict=True)]
 
-    def prefix(self, problem: Attention) -> tuple[KeyTiles, Array]:
-        """The whole tiles that the requests share, which may be none, and the number of their parts."""
-        assert isinstance(problem.keys, PagedKeys)
-        total = divide(problem.keys.shared_entries() * problem.keys.page_size, self.keys)
-        return KeyTiles(total - 1, total, self.keys), divide_up(total, jnp.maximum(divide_up(total, self.shared), 1))
-
-    def shares(self, problem: Attention, request: Request) -> Array:
-        """Whether all its queries see the whole prefix, so that no mask is needed there."""
-        end = request.end_key(0) if request.tree is None else jnp.minimum(request.end_key(0), request.root)
-        last = replace(request, tree=None).first_key(request.length - 1)
-        return self.decodes(request) & (last <= 0) & (end >= self.prefix(problem)[0].total * self.keys)
-
-    def own(self, problem: Attention, request: Request) -> Request:
-        """The request without the keys that are read once for all."""
-        if not self.shared:
-            return request
-        start, end = 0 if request.key_start is None else request.key_start, self.prefix(problem)[0].total * self.keys
-        return replace(request, key_start=choose(self.shares(problem, request), end, start))
-
-    def tiles(self, request: Request) -> KeyTiles:
-        return KeyTiles.visible(request, 0, request.length, self.keys)
+        totals = amounts(self.chunk(0)[1])
+        return [x.sum() for x in (totals if self.chunks == 1 else lax.fori_loop(1, self.chunks, add, totals))]
 
 
-def make_plan(problem: Attention, splitting: Splitting) -> Plan:
-    chunks = pl.cdiv(problem.queries.count + 1, CHUNK.rows)
-
-    def body(problem: Attention, plan: Plan, scratch: Ref) -> None:
-        problem, zeros = indexed.with_vector_indexing(problem, CHUNK.row_layout), CHUNK.row_vector(0)
-
-        def requests(chunk: Array) -> tuple[Request, Array]:
-            """With the tiles of each, or its parts if those are fixed."""
-            request = problem.request(CHUNK.row_numbers() + chunk * CHUNK.rows)
-            tiles = splitting.tiles(splitting.own(problem, request))
-            count = tiles.cuts(splitting.every) if splitting.every else tiles.total
-            return request, jnp.where(splitting.decodes(request), count, 0)
-
-        if not splitting.every:
-            _, total = _sums(lax.fori_loop(0, chunks, lambda chunk, total: total + requests(chunk)[1], zeros), scratch)
-            share = jnp.maximum(divide_up(total, splitting.extra), MIN_TILES)
-
-        def amounts(chunk: Array) -> tuple[Array, Array]:
-            request, count = requests(chunk)
-            parts = count if splitting.every else divide_up(count, share)
-            shared = (
-                choose(splitting.shares(problem, request), splitting.prefix(problem)[1], 0) if splitting.shared else 0
-            )
-            return parts, (parts + shared) * request.length
-
-        write_sums(plan, amounts, scratch)
-
-    return launch_plan("plan", body, problem)
+type Amounts = Callable[[Request], tuple[Array, Array]]
+"""The parts and the rows of each request in a chunk."""
 
 
-def launch_plan(name: str, body: Callable[[Attention, Plan, Ref], None], problem: Attention) -> Plan:
-    result = jax.ShapeDtypeStruct((problem.queries.count + 1,), jnp.int32)
-    return launch(name, body, problem, Plan(result, result), blocks=1, scratch=plgpu.SMEM((CHUNK.rows,), jnp.int32))
+@dataclass(frozen=True)
+class Planner:
+    """`rule` looks at all requests, and says how to cut each."""
 
+    rule: Callable[[Requests], Amounts]
+    inline: bool
 
-def write_sums(plan: Plan, amounts: Callable[[Array], tuple[Array, Array]], scratch: Ref) -> None:
-    """`amounts` gives the parts and the rows of each request in a chunk, as row vectors of `CHUNK`."""
+    def before(self, problem: Attention) -> tuple[Plan | None, Plan | None, Any]:
+        """Returns what the kernel that uses the plan needs for it: an input, an output and scratch."""
+        sums = jax.ShapeDtypeStruct((problem.queries.count,), jnp.int32)
+        if self.inline:
+            return None, Plan(sums, sums), plgpu.SMEM((2, Requests(problem).lanes.columns), jnp.int32)
+        plan = launch("plan", self._write, problem, Plan(sums, sums), blocks=1, manual_barriers=True)
+        return plan, None, None
 
-    def write(chunk: Array, carried: list[Array]) -> list[Array]:
-        number, totals = CHUNK.row_numbers() + chunk * CHUNK.rows, []
-        for ref, values, earlier in zip(plan, amounts(chunk), carried, strict=True):
-            before, total = _sums(values, scratch)
-            indexed.scatter(ref, (number,), earlier + before, CHUNK.row_layout)
-            totals.append(earlier + total)
-        return totals
+    def within(self, problem: Attention, given: Plan | None, result: Any, scratch: Any) -> Plan:
+        """Takes those three in that kernel. If it makes the plan, its first block leaves it in the output."""
+        if given is not None:
+            return given
+        requests, plan = Requests(problem), Plan(scratch.at[0], scratch.at[1])
+        (numbers, chunk), layout = requests.chunk(0), requests.lanes.column_layout
+        for own, shared, amounts in zip(plan, result, self.rule(requests)(chunk), strict=True):
+            own[...] = sums = intrinsics.running_sums(amounts, layout)
+            indexed.scatter(shared, (choose(block_index() > 0, -1, numbers),), sums, layout)
+        intrinsics.join_warps()  # one warp has stored them for all
+        return plan
 
-    lax.fori_loop(0, pl.cdiv(plan.first_part.shape[0], CHUNK.rows), write, [CHUNK.row_vector(0)] * 2)
+    def _write(self, problem: Attention, plan: Plan, _scratch: None) -> None:
+        requests = Requests(problem)
+        amounts, layout = self.rule(requests), requests.lanes.column_layout
 
+        def write(index: Array, earlier: list[Array]) -> list[Array]:
+            (numbers, chunk), totals = requests.chunk(index), []
+            for ref, own, start in zip(plan, amounts(chunk), earlier, strict=True):
+                indexed.scatter(ref, (numbers,), start + intrinsics.running_sums(own, layout), layout)
+                totals.append(start + own.sum())
+            return totals
 
-def _sums(values: Array, scratch: Ref) -> tuple[Array, Array]:
-    """For each entry, the sum of those before it, and of all."""
-    scratch[...] = values
-    tile = CHUNK.per_column(plgpu.load(scratch, layout=CHUNK.column_layout, optimized=False))
-    before = CHUNK.column_numbers() < CHUNK.per_row(CHUNK.row_numbers())
-    return jnp.where(before, tile, 0).sum(axis=1), tile.sum(axis=1)
+        lax.fori_loop(0, requests.chunks, write, [block_index() * 0] * 2)

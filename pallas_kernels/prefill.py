@@ -11,6 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import indexed, intrinsics, tiles
 from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.keys import PagedKeys
+from pallas_kernels.merge import Parts, merge
 from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention, Results
 from pallas_kernels.quantised import FP8, Coding, Descales, Epilogue
@@ -18,6 +19,7 @@ from pallas_kernels.registers import F32, Fragment
 from pallas_kernels.softmax import ROW_LAYOUT, Running
 from pallas_kernels.sweep import Inputs, Job, sweep
 from pallas_kernels.tiles import PANEL, ROWS
+from pallas_kernels.tiling import Tiling
 
 _FP8_SLACK = 8.0
 
@@ -43,8 +45,19 @@ def prefill(target: Target, problem: Attention, *, skip: int = 0) -> Results:
         job.write_tile(refs.out, out)
 
     problem, slack = _with_exact_keys(problem), _FP8_SLACK if problem.q.dtype == FP8 else 0.0
-    inputs = Inputs(replace(problem, descales=None, epilogue=None), extra=(problem.descales, problem.epilogue))
-    return sweep("prefill", target, serve, inputs, problem.result_types(), skip=skip)
+    tiling, types = Tiling.choose(target, problem, forward=True), problem.result_types()
+
+    def run(results: Results, epilogue: Epilogue | None) -> Results:
+        inputs = Inputs(replace(problem, descales=None, epilogue=None), extra=(problem.descales, epilogue))
+        return sweep("prefill", target, tiling, serve, inputs, results, skip=skip)
+
+    if tiling.parts == 1:
+        return run(types, problem.epilogue)
+    rows, heads, dim = types.out.shape
+    outs, lses = (jax.ShapeDtypeStruct((tiling.parts * rows, heads, *last), F32) for last in ((dim,), ()))
+    outs, lses = (x.reshape(tiling.parts, rows, *x.shape[1:]) for x in run(Results(outs, lses, None), None)[:2])
+    out, lse = merge(Parts(outs, lses, problem.out_dtype, problem.epilogue))
+    return Results(out, lse if problem.return_lse else None, None)
 
 
 def _with_exact_keys(problem: Attention) -> Attention:
@@ -68,7 +81,7 @@ def _with_exact_keys(problem: Attention) -> Attention:
 
 def _attend(job: Job) -> Results:
     """Issues each key tile's QK together with the PV of the tile before."""
-    rows, stream, queries, tile, started, _ = job
+    rows, stream, queries, tile, started, _, is_first = job
     logits, output = Fragment(ROWS, stream.tiles.size), Fragment(ROWS, stream.v.tiles.panels * PANEL)
     slopes, dtype, last = rows.slopes(), stream.v.tiles.dtype, stream.tiles.total - 1
 
@@ -78,10 +91,11 @@ def _attend(job: Job) -> Results:
 
     def advance(i: Array, carry: Any) -> Any:
         out, running, weights, rescale = carry
-        values, keys = stream.values(i - 1), stream.keys(i)
+        keys = stream.keys(i)
 
         def multiply(products: Ref) -> Any:
             tiles.issue_row_products(products, queries, tile, stream.k.tiles, keys)
+            values = stream.values(i - 1)
 
             def meanwhile(refs: tuple[Ref, Any]) -> None:
                 tiles.issue_weighted_rows(refs[0], weights, stream.v.tiles, values)
@@ -105,4 +119,4 @@ def _attend(job: Job) -> Results:
     out, running, weights, rescale = lax.fori_loop(1, last + 1, advance, carry)
     out = tiles.add_weighted_rows(out * output.per_row(rescale), weights, stream.v.tiles, stream.values(last))
     stream.v.release(stream.first_step + last)
-    return rows.finish(running, out)
+    return rows.finish(running, out, takes_sinks=is_first)

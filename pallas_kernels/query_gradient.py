@@ -18,11 +18,13 @@ from pallas_kernels.segments import Segments
 from pallas_kernels.softmax import QueryRows
 from pallas_kernels.sweep import Inputs, Job, sweep
 from pallas_kernels.tiles import PANEL, ROWS
+from pallas_kernels.tiling import Tiling
 
 
 def query_gradient(target: Target, backward: Backward, table: TermTable) -> Gradients:
     inputs = Inputs(backward.problem, backward.d_out, (table, backward.problem.queries))
-    return sweep("query_gradient", target, _serve, inputs, backward.gradient_types(PAIR_SUMS | {"q"}))
+    tiling = Tiling.choose(target, backward.problem, forward=False)
+    return sweep("query_gradient", target, tiling, _serve, inputs, backward.gradient_types(PAIR_SUMS | {"q"}))
 
 
 def recompute(rows: QueryRows, products: Array, first_key: Array, slopes: Array | None, terms: RowTerms) -> Softmax:

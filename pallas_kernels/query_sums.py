@@ -9,12 +9,12 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import indexed, jax_private
+from pallas_kernels import indexed, intrinsics, jax_private
 from pallas_kernels.aliases import Int, Ref, like
 from pallas_kernels.integers import split
 from pallas_kernels.launch import block_index, launch
 from pallas_kernels.problem import Attention
-from pallas_kernels.registers import F32, Fragment
+from pallas_kernels.registers import F32, WARP_ROWS, Fragment
 from pallas_kernels.score import Scalar
 from pallas_kernels.tiles import PANEL, ROWS, panels_for
 
@@ -46,21 +46,44 @@ class QuerySums:
         row = jnp.where(tile.row_numbers() < count, first_row + tile.row_numbers(), -1)
         indexed.store_rows(self.values, (head, row), tile.full(0.0), tile)
 
-    def add(self, head: Array, first_row: Array, first_column: Int, square: Array, staging: Any, slot: Int) -> None:
-        """Starts adding a square of 64. Before a block ends, it must wait for its copies to have read the staging."""
-        rows = pl.ds(first_row, ROWS)
-        if jax_private.interpreting():  # it runs one block at a time, and has no copies that add
-            self.values[head, rows, pl.ds(first_column, PANEL)] += square
-            return
+    def add(
+        self, place: tuple[Array, Array, Int], square: Array, kept: tuple[Array, Array], staging: Any, slot: Int
+    ) -> None:
+        """Starts adding a range of a square's rows at a head, row and column. The others may hold NaN.
+
+        Each warp sends its own rows. Before a block ends, it must wait for those copies to have read the staging.
+        """
+        (head, first_row, first_column), (first, end), tile = place, kept, Fragment(*square.shape)
         halves = range(PANEL // _COLUMNS)
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # the last square has left the staging
-        for half in halves:
-            staging[1][slot, half] = square[:, half * _COLUMNS : (half + 1) * _COLUMNS]
-        plgpu.commit_smem()
-        for half in halves:
-            destination = self.values.at[head, rows, pl.ds(first_column + half * _COLUMNS, _COLUMNS)]
-            plgpu.copy_smem_to_gmem(staging[0].at[slot, half], destination, reduction_op="add", commit_group=False)
-        plgpu.commit_smem_to_gmem_group()
+
+        def trimmed() -> Array:
+            row = tile.per_row(tile.row_numbers())
+            return jnp.where((row >= first) & (row < end), square, 0.0)
+
+        def stage(values: Array) -> None:
+            for half in halves:
+                staging[1][slot, half] = values[:, half * _COLUMNS : (half + 1) * _COLUMNS]
+
+        def send(warp: Array) -> None:
+            for half in halves:
+                source = staging[0].at[slot, half, pl.ds(warp * WARP_ROWS, WARP_ROWS)]
+                rows, columns = (
+                    pl.ds(first_row + warp * WARP_ROWS, WARP_ROWS),
+                    pl.ds(first_column + half * _COLUMNS, _COLUMNS),
+                )
+                plgpu.copy_smem_to_gmem(
+                    source, self.values.at[head, rows, columns], reduction_op="add", commit_group=False
+                )
+            plgpu.commit_smem_to_gmem_group()
+
+        if jax_private.interpreting():  # it runs one block at a time, and has no copies that add
+            self.values[head, pl.ds(first_row, ROWS), pl.ds(first_column, PANEL)] += trimmed()
+            return
+        intrinsics.each_warp(lambda _: plgpu.wait_smem_to_gmem(0, wait_read_only=True))  # the last square has left
+        stage(square)
+        pl.when((first > 0) | (end < ROWS))(lambda: stage(trimmed()))
+        intrinsics.commit_own_rows()
+        intrinsics.each_warp(send)
 
     def finish(self, problem: Attention) -> Array:
         """Returns the gradient of q."""

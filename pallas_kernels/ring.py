@@ -10,10 +10,35 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.integers import split
+from pallas_kernels.intrinsics import each_warp
+from pallas_kernels.registers import WARPS
 from pallas_kernels.tiles import Tiles
 
 type Load = Callable[[Tiles, Array, Ref], None]
 """Starts the copies that fill one slot of the tiles and arrive on the barrier."""
+
+
+def arrivals(copies: int) -> int:
+    """For a barrier of `share_out`."""
+    return max(WARPS, copies)
+
+
+def share_out(copies: int, copy: Callable[[Array], None], barrier: Ref) -> None:
+    """Lets the warps take the copies in turn. If all ran the code for each, they would slow the warps that compute.
+
+    A warp without one arrives all the same, so that it cannot fall a turn of the ring behind.
+    """
+
+    def serve(warp: Array) -> None:
+        whole = copies - copies % WARPS
+        if whole:
+            pl.loop(0, whole, step=WARPS, unroll=whole <= 2 * WARPS)(lambda first: copy(first + warp))
+        if whole < copies:
+            pl.when(whole + warp < copies)(lambda: copy(whole + warp))
+        if copies < WARPS:
+            pl.when(warp >= copies)(lambda: plgpu.barrier_arrive(barrier))
+
+    each_warp(serve)
 
 
 @jax.tree_util.register_dataclass

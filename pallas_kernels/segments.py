@@ -38,6 +38,11 @@ class Segments:
         return self.offsets is not None
 
     @property
+    def is_regular(self) -> bool:
+        """Whether every request has the same number of rows, all of them live."""
+        return self.offsets is None and self.lengths is None and self.sources is None
+
+    @property
     def longest(self) -> int:
         """The most rows that a request can own."""
         return self.rows if self.is_packed else self.rows // max(self.count, 1)

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import indexed
 from pallas_kernels.aliases import Int, Ref
-from pallas_kernels.chunks import CHUNK, Chunks, Stream, absorb, allocate_ring, prime
+from pallas_kernels.chunks import CHUNK, Chunks, Stream, add_outer_products, allocate_ring, prime, refill
 from pallas_kernels.integers import clamp, divide, divide_up, unravel
 from pallas_kernels.launch import block_index, launch
 from pallas_kernels.primitive import Target
@@ -129,7 +129,11 @@ def sum_spans(problem: Recurrence, states: Any, size: int) -> Spans:
             turn, member = unravel(step, (0, members))
             for stream in (keys, values):
                 stream.cleaned(step, chunks.count(turn))
-            return absorb(state, turn, member, keys, values, exact=problem.returns_states)
+            slot, fade = keys.ring.slot(step), chunks.faded(jnp.where(member == 0, chunks.count(turn), 0))
+            weighted = values.transposed(slot).astype(F32) * chunks.joining(turn)
+            state = add_outer_products(state * fade, weighted, keys.ring.tiles, slot, exact=problem.returns_states)
+            refill(step, keys, values)
+            return state
 
         @pl.when(work.exists & (span.total > 1) & (chunks.length > 0))
         def _() -> None:

@@ -5,7 +5,9 @@ fetches their keys, last to first, running ahead into the next tile. The others 
 while one of them is in its softmax, the other has the tensor cores.
 """
 
+import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,14 +18,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import indexed, intrinsics
 from pallas_kernels.aliases import Int, Ref
-from pallas_kernels.integers import divide, split
+from pallas_kernels.integers import divide, split, unravel
 from pallas_kernels.key_stream import KeyStream, KeyTiles, allocate_narrow_rings, allocate_rings
 from pallas_kernels.launch import block_index, launch, warpgroup_index
 from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention, Request
 from pallas_kernels.quantised import FP8
 from pallas_kernels.registers import Fragment
-from pallas_kernels.ring import Ring
+from pallas_kernels.ring import Ring, arrivals, share_out
 from pallas_kernels.schedule import Work
 from pallas_kernels.softmax import ROW_LAYOUT, QueryRows
 from pallas_kernels.tiles import ROWS, Tiles, panels_for
@@ -46,6 +48,7 @@ class Job(NamedTuple):
     slot: Array  # of its queries. The cotangents of its output are in the next
     started: Callable[[], None]  # to be called once, early
     staging: tuple[Tiles, Array]  # where its result waits for TMA: in place of the queries, if that fits
+    is_first: Array | bool  # among the parts
 
     def write_vector(self, ref: Ref, values: Array) -> None:
         indexed.scatter(ref, self._index(), values, ROW_LAYOUT)
@@ -84,11 +87,21 @@ class Shared(NamedTuple):
 
 
 def sweep(
-    name: str, target: Target, serve: Callable[[Job, Any, Any], None], inputs: Inputs, outputs: Any, *, skip: int = 0
+    name: str,
+    target: Target,
+    tiling: Tiling,
+    serve: Callable[[Job, Any, Any], None],
+    inputs: Inputs,
+    outputs: Any,
+    *,
+    skip: int = 0,
 ) -> Any:
-    """Runs `serve(job, extra, outputs)` for every job. Requests of up to `skip` queries count as empty."""
+    """Runs `serve(job, extra, outputs)` for every job. Requests of up to `skip` queries count as empty.
+
+    With several parts, the outputs have the rows of each in turn.
+    """
     problem, forward = inputs.problem, inputs.d_out is None
-    tiling, widths = Tiling.choose(problem, forward=forward), [source.shape[-1] for source in _sources(inputs)]
+    widths = [source.shape[-1] for source in _sources(inputs)]
     readers, stages, tasks = tiling.readers, tiling.query_stages, tiling.schedule(problem, skip).tasks
     blocks = min(tasks, target.multiprocessors)
 
@@ -109,7 +122,7 @@ def sweep(
     queries = Tiles.allocate(
         stages * readers * len(widths), ROWS, max(*widths, 0 if dtype == FP8 else problem.value_dim), dtype
     )
-    copies = readers * tiling.pack * sum(panels_for(width, dtype.itemsize) for width in widths)
+    copies = sum(arrivals(readers * tiling.pack * panels_for(width, dtype.itemsize)) for width in widths)
     if keys.is_quantised:
         k, v = allocate_wide_rings(keys, dtype, tiling.keys, tiling.key_stages, readers)
     else:
@@ -148,7 +161,7 @@ class _Block:
 
         def serve(work: Work, job: Array, step: Array) -> tuple[Array, Array]:
             request, key_tiles = self._resolve(work)
-            kv_head = divide(work.head * self.tiling.pack, self.problem.group)
+            kv_head = divide(self._first_head(work), self.problem.group)
             self._post(job, work, request)
             stream = KeyStream(shared.k, shared.v, request, key_tiles, step)
             if shared.narrow is None:
@@ -185,9 +198,15 @@ class _Block:
                 if queries.stages > 1:
                     pl.when(job > 0)(lambda: self._release(job - 1))
 
-            stream = KeyStream(self.shared.k, self.shared.v, request, key_tiles, step)
             staging = (queries.tiles, tile) if self.shared.outputs is None else (self.shared.outputs, me)
-            serve(Job(rows, stream, queries.tiles, tile, release_earlier, staging))
+            is_first = self.tiling.parts == 1 or split(work.head, self.tiling.parts)[1] == 0
+            stream = KeyStream(self.shared.k, self.shared.v, request, key_tiles, step)
+            with (
+                stream.seen_by(rows.first_token, rows.tokens)
+                if self.tiling.readers_differ
+                else nullcontext(stream) as own
+            ):
+                serve(Job(rows, own, queries.tiles, tile, release_earlier, staging, is_first))
             if queries.stages == 1:
                 self._release(job)
             return receive(job + 1), job + 1, step + key_tiles.total
@@ -199,12 +218,21 @@ class _Block:
         request, tiling = self.problem.request(work.request), self.tiling
         if self.skip:
             request = replace(request, length=jnp.where(request.length > self.skip, request.length, 0))
-        return request, KeyTiles.visible(request, work.first_token, tiling.readers * tiling.tokens, tiling.keys)
+        tiles = KeyTiles.visible(request, work.first_token, tiling.readers * tiling.tokens, tiling.keys)
+        if tiling.parts == 1:
+            return request, tiles
+        part = split(work.head, tiling.parts)[1]
+        own, start = tiles.part(part, tiling.parts), request.start + part * self.problem.queries.rows
+        request = replace(request, start=start, length=jnp.where(own.total > 0, request.length, 0))
+        return request, tiles.within(own)
+
+    def _first_head(self, work: Work) -> Array:
+        return divide(work.head, self.tiling.parts) * self.tiling.pack
 
     def _rows(self, work: Work, request: Request, reader: Int) -> QueryRows:
         tokens = self.tiling.tokens
         return QueryRows(
-            self.problem.scores, request, work.first_token + reader * tokens, work.head * self.tiling.pack, tokens
+            self.problem.scores, request, work.first_token + reader * tokens, self._first_head(work), tokens
         )
 
     def _first_tile(self, slot: Array, reader: Array) -> Array:
@@ -217,13 +245,15 @@ class _Block:
             for i, value in enumerate(work):
                 self.shared.work[slot, i] = value.astype(jnp.int32)
 
-            @pl.loop(0, self.tiling.readers * self.tiling.pack)
-            def _(piece: Array) -> None:
-                reader, member = split(piece, self.tiling.pack)
+            def copy(i: int, panels: int, piece: Array) -> None:
+                reader, member, panel = unravel(piece, (self.tiling.readers, self.tiling.pack, panels))
                 rows = self._rows(work, request, reader)
-                for i, source in enumerate(self.sources):
-                    tile = self._first_tile(slot, reader) + i
-                    queries.load(tile, member * rows.tokens, _of_head(source, request.source, rows, member), barrier)
+                source = _of_head(self.sources[i], request.source, rows, member)
+                queries.load_panel(self._first_tile(slot, reader) + i, member * rows.tokens, panel, source, barrier)
+
+            for i, source in enumerate(self.sources):
+                panels = panels_for(source.shape[-1], source.dtype.itemsize)
+                share_out(self.tiling.readers * self.tiling.pack * panels, functools.partial(copy, i, panels), barrier)
 
         self.shared.queries.fill(job, load)
 

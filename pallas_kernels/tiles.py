@@ -29,6 +29,9 @@ ROWS = 64
 SHARED_BYTES = 220 * 1024
 """What a multiprocessor has for tiles, less room for barriers, scratch and alignment."""
 
+MOST_BYTES = 224 * 1024
+"""The same for one block that has under 3 KB of those."""
+
 _WIDEST = 256  # columns of one product
 
 
@@ -91,12 +94,15 @@ class Tiles:
         assert self.band_rows == ROWS or self.panels == 1
         return (self.views if jax_private.interpreting() else self.views[2]).at[slot, pl.ds(band * ROWS, ROWS)]
 
-    def load(self, slot: Int, row: Int, source: Ref, barrier: Ref, first_column: Int = 0, first_panel: int = 0) -> None:
+    def load(self, slot: Int, row: Int, source: Ref, barrier: Ref, first_column: Int = 0) -> None:
         """Copies the rows of `source` to the tile, from `row` on, with one arrival per panel of the source."""
         for panel in range(min(self.panels, pl.cdiv(source.shape[1], self.columns))):
-            columns = self._overhanging(first_column, panel)
-            destination = self._copied(slot, row, source.shape[0], first_panel + panel)
-            plgpu.copy_gmem_to_smem(source.at[:, columns], destination, barrier)
+            self.load_panel(slot, row, panel, source, barrier, first_column)
+
+    def load_panel(self, slot: Int, row: Int, panel: Int, source: Ref, barrier: Ref, first_column: Int = 0) -> None:
+        """`first_column` is that of the source with which panel 0 would start."""
+        destination = self._copied(slot, row, source.shape[0], panel)
+        plgpu.copy_gmem_to_smem(source.at[:, self._overhanging(first_column, panel)], destination, barrier)
 
     def store(self, slot: Int, row: Int, destination: Ref, first_column: Int = 0) -> None:
         """Starts the opposite copy. It goes between `plgpu.commit_smem` and `plgpu.commit_smem_to_gmem_group`."""
@@ -137,7 +143,7 @@ class Tiles:
         band, row = divmod(row, self.band_rows) if isinstance(row, int) else split(row, self.band_rows)
         return self.views[0].at[slot, band, panel, pl.ds(row, size)]
 
-    def _overhanging(self, first_column: Int, panel: int) -> Any:
+    def _overhanging(self, first_column: Int, panel: Int) -> Any:
         """A panel of a global array. Only a traced offset may cross the edge, where TMA reads zeros and writes none."""
         return pl.ds(block_index() * 0 + first_column + panel * self.columns, self.columns)
 

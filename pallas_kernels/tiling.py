@@ -1,60 +1,107 @@
 """The block sizes of a sweep, by rules over shapes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from jax.experimental import pallas as pl
 
 from pallas_kernels.key_stream import narrow_stage_bytes
+from pallas_kernels.keys import PagedKeys
+from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention
 from pallas_kernels.schedule import TileSchedule
-from pallas_kernels.tiles import ROWS, SHARED_BYTES, tile_bytes
+from pallas_kernels.tiles import MOST_BYTES, PANEL, ROWS, SHARED_BYTES, tile_bytes
 
 _L2_BYTES = 32 << 20
+_FEWEST_KEYS = 1024  # in a part, which pays for float32 results and their merge
 
 
-def section_size(heads: int, head_bytes: int, sharers: int = 1) -> int:
-    """The most heads whose data fits in the L2 cache together, if `sharers` of them have the same."""
-    cached = max(1, _L2_BYTES // max(head_bytes, 1)) * sharers
+def section_size(problem: Attention, heads: int, head_bytes: int, sharers: int = 1) -> int:
+    """The most heads whose data fits in the L2 cache together, if `sharers` of them have the same.
+
+    Mixing heads only serves to put long tasks first. Where all are equal, one at a time reads least from memory.
+    """
+    cached = (max(1, _L2_BYTES // max(head_bytes, 1)) if problem.uses_positions else 1) * sharers
     return max(n for n in range(1, min(heads, cached) + 1) if heads % n == 0)
 
 
 @dataclass(frozen=True)
 class Tiling:
+    readers: int  # warpgroups that compute
+    registers: tuple[int, int]  # per thread of the warpgroup that fetches, and of a reader
     keys: int  # in a tile
     key_stages: int
     query_stages: int
     pack: int  # query heads that share a warpgroup's rows
     section: int
-    registers: tuple[int, int]  # per thread of the warpgroup that fetches, and of a reader
-
-    readers = 2  # warpgroups that compute
+    parts: int = 1  # jobs that share the keys of one tile of queries
 
     @classmethod
-    def choose(cls, problem: Attention, *, forward: bool) -> "Tiling":
+    def choose(cls, target: Target, problem: Attention, *, forward: bool) -> "Tiling":
         dims, pack, scores = (problem.q.shape[-1], problem.value_dim), math.gcd(problem.group, 8), problem.scores
-        itemsize, widens = problem.q.dtype.itemsize, problem.keys.is_quantised
-
-        def fits(keys: int, query_stages: int) -> bool:
-            queries = query_stages * tile_bytes(cls.readers * ROWS, max(dims)) * (1 if forward else 2)
-            if itemsize == 1:  # the output has tiles of its own
-                queries = query_stages * tile_bytes(cls.readers * ROWS, dims[0], 1) + tile_bytes(
-                    cls.readers * ROWS, dims[1]
-                )
-            narrow = narrow_stage_bytes(problem.keys, keys) if widens else 0
-            return (
-                queries + narrow + 2 * (tile_bytes(keys, dims[0], itemsize) + tile_bytes(keys, dims[1])) <= SHARED_BYTES
-            )
+        head_bytes = problem.keys.capacity * sum(dims) * 2
+        section = section_size(problem, problem.heads // pack, head_bytes, problem.group // pack)
+        if forward and _suits_four_readers(target, problem, pack):
+            return cls(4, (32, 112), ROWS, 4, 2, pack, section)
+        registers = (88, 208) if problem.keys.is_quantised else (40, 232)
 
         # A wide result, or more work for each pair, leaves too few registers for 128 keys.
         light = not scores.reads_pairs if forward else scores.plain_factor and scores.dropout is None
-        keys = 128 if light and dims[forward] <= 128 and fits(128, 1) else 64
-        section = section_size(problem.heads // pack, problem.keys.capacity * sum(dims) * 2, problem.group // pack)
-        registers = (88, 208) if widens else (40, 232)
-        return cls(keys, 2 if fits(keys, 1) else 1, 2 if fits(keys, 2) else 1, pack, section, registers)
+        sizes = [2 * ROWS, ROWS] if light and dims[forward] <= 128 else [ROWS]
+        # Short jobs are bound by memory, and need the queries of several in flight.
+        stages = [(4, 4), (2, 3), (2, 2), (2, 1)] if forward else [(2, 2), (2, 1)]
+        choices = [(keys, *counts) for keys in sizes for counts in stages]
+        keys, key_stages, query_stages = next((x for x in choices if _fits(problem, forward, *x)), (ROWS, 1, 1))
+        tiling = cls(2, registers, keys, key_stages, query_stages, pack, section)
+        return tiling._spread(target, problem) if forward else tiling
 
     @property
     def tokens(self) -> int:
         """Of one warpgroup."""
         return ROWS // self.pack
 
+    @property
+    def readers_differ(self) -> bool:
+        """Whether a reader often sees none of a tile of keys. Finding that out takes time."""
+        return self.readers > 2 or self.parts > 1
+
     def schedule(self, problem: Attention, skip: int) -> TileSchedule:
-        return TileSchedule(problem.queries, self.readers * self.tokens, problem.heads // self.pack, self.section, skip)
+        """Its heads count packs and, within each, parts."""
+        heads, section = problem.heads // self.pack * self.parts, self.section * self.parts
+        return TileSchedule(problem.queries, self.readers * self.tokens, heads, section, skip)
+
+    def _spread(self, target: Target, problem: Attention) -> "Tiling":
+        """With enough parts to fill the chip, if there are few queries on many keys.
+
+        In a packed batch on pages, all requests but one may be decodes, which are not the sweep's.
+        """
+        queries, height = problem.queries, self.readers * self.tokens
+        rows = queries.rows - (queries.count - 1) * isinstance(problem.keys, PagedKeys)
+        if problem.split_size or problem.return_remainder or rows <= 1:
+            return self
+        tiles = pl.cdiv(rows, height) if queries.is_packed else queries.count * pl.cdiv(queries.longest, height)
+        wanted = target.multiprocessors // (tiles * problem.heads // self.pack)
+        return replace(self, parts=max(1, min(wanted, problem.keys.capacity // _FEWEST_KEYS)))
+
+
+def _suits_four_readers(target: Target, problem: Attention, pack: int) -> bool:
+    """At head dim 64 the softmax is the limit, and more warps hide its waits. They have no registers for options."""
+    queries, scores = problem.queries, problem.scores
+    narrow = max(problem.keys.dims) <= PANEL and problem.q.dtype.itemsize == 2 and not problem.keys.is_quantised
+    plain = bool(scores.plain_factor) and scores.dropout is None and problem.visibility.tree is None
+    tall = queries.rows // queries.count * pack >= 8 * ROWS
+    many = queries.rows * problem.heads >= 8 * ROWS * target.multiprocessors
+    return narrow and plain and tall and many and problem.split_size is None
+
+
+def _fits(problem: Attention, forward: bool, keys: int, key_stages: int, query_stages: int) -> bool:
+    """With two readers."""
+    dims, itemsize = (problem.q.shape[-1], problem.value_dim), problem.q.dtype.itemsize
+    total = key_stages * (tile_bytes(keys, dims[0], itemsize) + tile_bytes(keys, dims[1]))
+    if itemsize == 1:  # the output has tiles of its own
+        total += query_stages * tile_bytes(2 * ROWS, dims[0], 1) + tile_bytes(2 * ROWS, dims[1])
+    else:
+        total += query_stages * tile_bytes(2 * ROWS, max(dims)) * (1 if forward else 2)
+    if problem.keys.is_quantised:
+        return total + narrow_stage_bytes(problem.keys, keys) <= SHARED_BYTES
+    return total <= MOST_BYTES

@@ -1,4 +1,4 @@
-"""Builds and reads quantised caches by the documented byte layouts, with none of the library's code."""
+"""Builds and reads quantised caches and outputs as the docs define them, with none of the library's code."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ import numpy as np
 import jattn
 
 import oracle
-from batches import FP32, Batch, lengths_of, offsets_of, padded, paged, unpack
+from batches import FP32, Batch, lengths_of, normal, offsets_of, padded, paged, unpack
 
 
 def to_bytes(stored, kind):
@@ -105,3 +105,20 @@ class Quantised:
             exact, naive = (batch.expected(b, dtype, causal=True, **options) for dtype in (None, q.dtype))
             oracle.check(got[0], exact[0], naive[0])
             oracle.check_lse(got[1], exact[1], naive[1])
+
+
+def smoothing(heads, dim):
+    rng = np.random.default_rng(0)
+    return {
+        "out_scale": 0.004,
+        "out_shift": normal(rng, heads, dim, dtype=FP32) / 4,
+        "out_smooth": rng.uniform(0.5, 2, (heads, dim)),
+    }
+
+
+def check_output(got, wide, out_scale, out_shift, out_smooth):
+    """`wide` is the same call's result in float32."""
+    exact = (oracle.wide(wide) + out_shift) * out_smooth / out_scale
+    high = oracle.LIMITS[got.dtype.name][1]
+    assert abs(exact).max() > high
+    oracle.check_quantised(got, exact.clip(-high, high), got.dtype.name, slack=1e-3)

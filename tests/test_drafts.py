@@ -178,6 +178,7 @@ class Drafts:
         KERNELS([3, 1, 20, 2], padded, {"dims": (256, 256), "dtype": FP16}),
         KERNELS([3, 1, 4, 2], padded, {"dims": (128, 128)}),
         KERNELS([3, 1, 4, 2], packed, {"dims": (59, 7)}),
+        THOROUGH([3, 1, 4, 2], packed, {"dims": (96, 80)}),
     ],
     ids=lambda x: getattr(x, "__name__", str(x)),
 )

@@ -26,23 +26,7 @@ from batches import (
     padded,
     unpack,
 )
-
-
-def smoothing(heads, dim):
-    rng = np.random.default_rng(0)
-    return {
-        "out_scale": 0.004,
-        "out_shift": normal(rng, heads, dim, dtype=FP32) / 4,
-        "out_smooth": rng.uniform(0.5, 2, (heads, dim)),
-    }
-
-
-def check_output(got, wide, out_scale, out_shift, out_smooth):
-    """`wide` is the same call's result in float32."""
-    exact = (oracle.wide(wide) + out_shift) * out_smooth / out_scale
-    high = oracle.LIMITS[got.dtype.name][1]
-    assert abs(exact).max() > high
-    oracle.check_quantised(got, exact.clip(-high, high), got.dtype.name, slack=1e-3)
+from caches import check_output, smoothing
 
 
 @pytest.mark.parametrize(
