@@ -4,6 +4,7 @@ Compiling takes far longer than timing. So several processes prepare at once, an
 """
 
 import contextlib
+import faulthandler
 import itertools
 import multiprocessing
 import statistics
@@ -44,6 +45,17 @@ def measure(names: Sequence[str], peers: Sequence[str], *, jobs: int, rounds: in
                 yield name, _failure(error) if error else worker.submit(time_prepared, rounds).result()
 
 
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Only the end of its process stops a kernel that hangs."""
+    faulthandler.dump_traceback_later(seconds, exit=True)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+@time_limit(3600)  # peers compile and tune at first use
 def prepare(name: str, peers: Sequence[str]) -> None:
     workload = EVERY_WORKLOAD[name]
     inputs = workload.inputs()
@@ -61,6 +73,7 @@ def prepare(name: str, peers: Sequence[str]) -> None:
             ours["peers"][peer] = _failure(error)
 
 
+@time_limit(600)
 def time_prepared(rounds: int) -> Result:
     """The contenders alternate, so that a drift in the card's clock reaches all alike."""
     taken = [[timing.by_kernel(call) for call, _ in _prepared] for _ in range(rounds)]

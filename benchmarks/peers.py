@@ -138,7 +138,7 @@ def flashinfer(workload: Workload, inputs: Inputs) -> Call | None:
         few = sum(workload.q_lens) * workload.heads < 128 * 132 or max(workload.q_lens) <= 16  # only fa2 splits keys
         wrapper = library.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend="fa2" if few else "fa3")
         wrapper.plan(offsets, *pages, *sizes, workload.page_size, causal=workload.causal, **options)
-    return functools.partial(wrapper.run, q, (k, v), **scales)
+    return lambda: wrapper.run(q, (k, v), **scales).view(inputs[0].shape)
 
 
 def _flashinfer_latent(workload: Absorbed, inputs: Inputs) -> Call:

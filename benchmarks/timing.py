@@ -32,12 +32,13 @@ class _AsIfJitted:
 
 def by_kernel(function: Callable[[], Any]) -> tuple[float, dict[str, float]]:
     """The median over calls of the summed CUPTI times of every kernel that a call launches, and each one's, in µs."""
-    time.sleep(0.2)  # so that one contender's heat does not slow the next
     _, calls = profiler.Cupti(finalize=False).measure(_AsIfJitted(function), aggregate=False, iterations=REPEATS)()
+    total = 1e3 * statistics.median(sum(ms for _, ms in launches) for launches in calls)
+    time.sleep(min(0.3, 10 * REPEATS * total / 1e6))  # so that this contender's heat does not slow the next
     kernels: dict[str, float] = collections.defaultdict(float)
     for launches in zip(*calls, strict=True):
         kernels[launches[0][0].split("_mosaic")[0]] += 1e3 * statistics.median(ms for _, ms in launches)
-    return 1e3 * statistics.median(sum(ms for _, ms in launches) for launches in calls), dict(kernels)
+    return total, dict(kernels)
 
 
 def microseconds(function: Callable[[], Any]) -> float:

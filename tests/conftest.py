@@ -54,6 +54,7 @@ FragmentedArray.select = keeping_signs(FragmentedArray.select)
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the tests that are marked so")
+    parser.addoption("--trust", action="store_true", help="likewise; they need a Hopper")
 
 
 def pytest_generate_tests(metafunc):
@@ -69,6 +70,8 @@ def pytest_collection_modifyitems(config, items):
         costly = item.get_closest_marker("thorough") and params.get("backend", "interpreter") == "interpreter"
         if (costly or (item.get_closest_marker("slow") and not HOPPER)) and not config.getoption("thorough"):
             return True
+        if item.get_closest_marker("trust"):
+            return not config.getoption("trust")
         if item.get_closest_marker("direct"):
             return params["place"] != "direct"
         if item.get_closest_marker("kernels"):

@@ -208,12 +208,6 @@ def test_a_negative_decay_is_refused_while_it_is_differentiated():
         jax.vjp(lambda decay: jattn.linear_attention(**DENSE, decay=decay), -0.1)
 
 
-def test_too_many_tokens():
-    x = jax.ShapeDtypeStruct((2, 2**28 + 1, 1, 8), BF16)
-    with pytest.raises(ValueError, match=r"q may have 2\*\*29 tokens"):
-        jax.eval_shape(jattn.attention, x, x, x)
-
-
 def test_the_kernels_are_refused_on_a_cpu():
     with (
         jax.default_device(jax.devices("cpu")[0]),

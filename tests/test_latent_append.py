@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 import pytest
-from latents import latent_cache, tokens_of
 
 import jattn
 
@@ -27,6 +26,7 @@ from batches import (
     unpack,
 )
 from gradients import pull_back
+from latents import latent_cache, tokens_of
 
 NAMES = "q_rope", "latent", "k_rope"
 

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from latents import SCALE, Latents
 
 import jattn
 
@@ -28,6 +27,7 @@ from batches import (
     unpack,
 )
 from gradients import cotangents_for, pull_back
+from latents import SCALE, Latents
 
 MIXED = (1, 0, 3, 1, 30), (700, 9, 2, 0, 130)  # the third request has more queries than keys
 

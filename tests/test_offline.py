@@ -3,12 +3,14 @@
 import functools
 import re
 import warnings
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 import jattn
+import pallas_kernels
 from benchmarks.latent import Absorbed
 from benchmarks.suite import WORKLOADS
 from benchmarks.workloads import with_gradients
@@ -17,6 +19,7 @@ from pallas_kernels.segments import Segments
 from pallas_kernels.strided import View
 from pallas_kernels.tabulate import Table
 
+import families
 from batches import THOROUGH
 from offline import array, lower, mesh
 
@@ -114,13 +117,17 @@ def test_what_is_donated_is_not_copied(build, function, inputs):
     assert memory.alias_size_in_bytes == size and memory.temp_size_in_bytes < size / 10
 
 
+def kernels_of(lowered):
+    return set(re.findall(r"\\00(?!stable)(\w+)_mosaic_gpu\\00", lowered.as_text()))
+
+
 def kernels_for_gradients(function, inputs, wanted):
     def gradients(inputs):
         out, back = jax.vjp(lambda chosen: function(**inputs | chosen), {name: inputs[name] for name in wanted})
         return back(out)
 
     lowered = lower(gradients, inputs)
-    return lowered, set(re.findall(r"\\00(?!stable)(\w+)_mosaic_gpu\\00", lowered.as_text()))
+    return lowered, kernels_of(lowered)
 
 
 @pytest.mark.parametrize(
@@ -301,6 +308,15 @@ def test_a_serving_step_copies_neither_the_cache_nor_the_fused_projection(build)
     assert_lean(report)
     assert_only_kernels(compiled)
     assert compiled.memory_analysis().alias_size_in_bytes == 2 * cache.k.size * 2
+
+
+@pytest.mark.thorough
+@pytest.mark.timeout(900)
+def test_the_families_launch_every_kernel():
+    source = "".join(path.read_text() for path in Path(pallas_kernels.__file__).parent.glob("*.py"))
+    programs = (families.program(family, seed) for family in families.FAMILIES for seed in families.SEEDS)
+    launched = (kernels_of(lower(x.jitted("mosaic"), x.values, x.indices)) for x in programs)
+    assert set().union(*launched) == set(re.findall(r'(?:launch|sweep)\(\s*"(\w+)"', source))
 
 
 def test_tables_and_descales_are_kernels(build):
