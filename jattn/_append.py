@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jattn import _arguments as arguments
-from jattn import _autodiff, _backend, _cache, _checking, _rotary, _sharding
+from jattn import _autodiff, _backend, _cache, _checking, _requests, _rotary, _sharding
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._cache import PagedKVCache
@@ -67,11 +67,11 @@ def rotary_append_kv(
     new = _new_tokens(cache, k, v, q_lens, cu_seqlens)
     q = arguments.activations("q", q, (*new.k.shape[:-2], "heads", new.k.shape[-1]), ("k", new.k))
     arguments.require_heads(q, "the cache", cache.num_kv_heads, ())
-    arguments.new_tokens(("q", q), ("cu_seqlens", cu_seqlens), q_lens)
+    _requests.new_tokens(("q", q), ("cu_seqlens", cu_seqlens), q_lens)
     if positions is not None and tree_mask is not None:
         raise ValueError("pass positions or tree_mask, got both")
     keys = _cache.paged_keys(cache, page_table, kv_lens, new.tokens.count)
-    tree = arguments.tree(tree_mask, new.tokens, continues=True)
+    tree = _requests.tree(tree_mask, new.tokens, continues=True)
     return _run(cache, keys, rotating(new, q, keys, (cos, sin), positions, tree, interleaved), backend)
 
 
@@ -107,7 +107,7 @@ def commit_kv(
     cache = _cache.checked(cache)
     keys = _cache.paged_keys(cache, page_table, kv_lens, "batch")
     count = len(keys.table)
-    paths = Paths(arguments.paths(accepted, count), arguments.integers("tree_sizes", tree_sizes, (), (count,)))
+    paths = Paths(_requests.paths(accepted, count), arguments.integers("tree_sizes", tree_sizes, (), (count,)))
     if _checking.enabled() and count:
         _checking.check_commit(keys, paths)
     if 0 in (paths.accepted.size, keys.capacity, cache.num_pages):
@@ -116,10 +116,10 @@ def commit_kv(
 
 
 def _new_tokens(cache: PagedKVCache, k: Values, v: Values, q_lens: Values | None, offsets: Values | None) -> NewTokens:
-    axes, dims = arguments.token_axes(offsets is not None), _cache.dims(cache)
+    axes, dims = _requests.token_axes(offsets is not None), _cache.dims(cache)
     k = arguments.activations("k", k, (*axes, cache.num_kv_heads, dims[0]), _cache.like(cache))
     v = arguments.activations("v", v, (*k.shape[:-1], dims[1]), _cache.like(cache) or ("k", k))
-    return NewTokens(k, v, arguments.new_tokens(("k", k), ("cu_seqlens", offsets), q_lens))
+    return NewTokens(k, v, _requests.new_tokens(("k", k), ("cu_seqlens", offsets), q_lens))
 
 
 def _run(cache: PagedKVCache, keys: PagedKeys, new: NewTokens, backend: BackendName | None) -> tuple[Any, PagedKVCache]:
@@ -172,7 +172,7 @@ def _write(keys: PagedKeys, new: NewTokens, backend: BackendName | None) -> tupl
             gradients = replace(gradients, k=k, q=q, rotation=rotation)
         return replace(_autodiff.no_gradients(keys), k=d_k, v=d_v), gradients
 
-    k, v, q = jax.tree.map(arguments.flatten_tokens, (new.k, new.v, new.q))
+    k, v, q = jax.tree.map(_requests.flatten_tokens, (new.k, new.v, new.q))
     contents, q = _autodiff.differentiable((keys, replace(new, k=k, v=v, q=q)), write, pull_back, save)
     return contents, None if q is None else q.reshape(new.q.shape)
 

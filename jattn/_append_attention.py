@@ -10,7 +10,7 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jattn import _append, _attention_passes, _autodiff, _backend, _cache, _checking, _sharding
+from jattn import _append, _attention_passes, _autodiff, _backend, _cache, _checking, _requests, _sharding
 from jattn import _arguments as arguments
 from jattn._arguments import Values
 from jattn._backend import BackendName
@@ -90,7 +90,7 @@ def split(flat: Any, heads: int, dims: tuple[int, int]) -> list[Any]:
 
 def _fused(qkv: Values, cache: PagedKVCache, *, packed: bool) -> Array:
     """With the heads and their channels on one axis."""
-    axes, heads, (dim, value_dim) = arguments.token_axes(packed), cache.num_kv_heads, _cache.dims(cache)
+    axes, heads, (dim, value_dim) = _requests.token_axes(packed), cache.num_kv_heads, _cache.dims(cache)
     qkv = arguments.activations("qkv", qkv, ("...",), _cache.like(cache))
     arguments.require_shape("qkv", qkv, *[(*axes, "heads", dim)] * (dim == value_dim), (*axes, "channels"))
     width = math.prod(qkv.shape[len(axes) :])

@@ -6,7 +6,7 @@ Host values stay on the host here, so that they cost no device work and can be c
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_kernels.problem import MAX_ROWS
 from pallas_kernels.quantised import FP8, INT8, Epilogue
 from pallas_kernels.score import Constant, Dropout, Scalar
-from pallas_kernels.segments import Segments
-from pallas_kernels.trees import MAX_NODES, Tree
 
 type Values = ArrayLike | Sequence[Any]
 """A JAX or NumPy array, a number, or nested lists of numbers."""
@@ -29,15 +26,6 @@ type Shape = tuple[int | str, ...]
 FLOATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
 _MASKS = (*FLOATS, *map(np.dtype, ("bool", "int8", "uint8", "int32")))
 _INT32 = np.iinfo(np.int32)
-
-
-class Spans(NamedTuple):
-    """In place of `cu_seqlens`, for callers within the library: the other parts of `Segments` beside the offsets."""
-
-    offsets: Any
-    lengths: Any = None
-    sources: Any = None
-    strides: tuple[int, int] = (1, 1)
 
 
 def one_of(name: str, dtype: DTypeLike, types: Sequence[np.dtype[Any]]) -> np.dtype[Any]:
@@ -51,7 +39,7 @@ def one_of(name: str, dtype: DTypeLike, types: Sequence[np.dtype[Any]]) -> np.dt
 
 
 def typed(name: str, value: Values, shape: Shape) -> Array:
-    array = jnp.asarray(_array(name, value))
+    array = jnp.asarray(as_array(name, value))
     require_shape(name, array, shape)
     return array
 
@@ -78,7 +66,7 @@ def size(name: str, value: Any, least: int = 1) -> int:
 
 def integers(name: str, value: Values, *shapes: Shape) -> Any:
     """An int32 array with at least one axis. Wider values saturate: wrapped, a bad index could become a valid one."""
-    array = _array(name, value)
+    array = as_array(name, value)
     if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, got {array.dtype}")
     require_shape(name, array, *shapes)
@@ -93,7 +81,7 @@ def optional_integers(name: str, value: Values | None, *shapes: Shape) -> Any:
 
 def floats(name: str, value: Values, *shapes: Shape, keep_shape: bool = False) -> Any:
     """A float32 array, by default with at least one axis."""
-    array = _array(name, value)
+    array = as_array(name, value)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer)):
         raise TypeError(f"{name} must hold real numbers, got {array.dtype}")
     require_shape(name, array, *shapes)
@@ -102,7 +90,7 @@ def floats(name: str, value: Values, *shapes: Shape, keep_shape: bool = False) -
 
 def flags(name: str, value: Values, shape: Shape) -> Any:
     """Booleans or 0/1 values, as an int32 array."""
-    array = _array(name, value)
+    array = as_array(name, value)
     require_shape(name, array, shape)
     return (array if array.dtype in (np.int32, np.bool_) else array != 0).astype(np.int32)
 
@@ -142,30 +130,6 @@ def mask(value: Values | None, shape: tuple[int, ...]) -> Any:
         if value is None
         else zeros_and_ones("mask", _broadcastable("mask", value, shape), ": pass an additive mask as bias")
     )
-
-
-def tree(value: Values | None, tokens: Segments, *, continues: bool) -> Tree | None:
-    """If it `continues`, a padded call may have fewer tokens than the tree has nodes: they are the last ones."""
-    if value is None:
-        return None
-    array = _array("tree_mask", value)
-    nodes = array.shape[-1] if array.ndim else 0
-    require_shape(
-        "tree_mask", array, (tokens.count, "nodes", "nodes") if array.ndim != 3 else (tokens.count, nodes, nodes)
-    )
-    if not 0 < nodes <= MAX_NODES:
-        raise ValueError(f"tree_mask may have 1 to {MAX_NODES} nodes, got {nodes}")
-    earlier = 0 if tokens.is_packed or not tokens.count else nodes - tokens.longest
-    if earlier < 0 or (earlier and not continues):
-        raise ValueError(f"tree_mask must have a node for each of a request's {tokens.longest} tokens, got {nodes}")
-    return Tree(zeros_and_ones("tree_mask", array), earlier)
-
-
-def paths(value: Values, count: int, *, counts: bool = False) -> Any:
-    accepted = integers("accepted", value, *[(count,)] * counts, (count, "steps"))
-    if accepted.ndim == 2 and accepted.shape[1] > MAX_NODES:
-        raise ValueError(f"accepted may have {MAX_NODES} steps, got {accepted.shape[1]}")
-    return accepted
 
 
 def output(
@@ -209,7 +173,7 @@ def dropout(rate: ArrayLike, key: Any, broadcast: bool) -> Dropout | None:
         raise ValueError(f"dropout_rate must be at least 0 and below 1, got {rate}")
     if key is not None:
         typed = isinstance(key, Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
-        words = jax.random.key_data(key) if typed else _array("dropout_key", key)
+        words = jax.random.key_data(key) if typed else as_array("dropout_key", key)
         if words.dtype != np.uint32 or words.ndim != 1 or not words.size:
             given = key if typed else words
             raise TypeError(f"dropout_key must be one key from jax.random, got {given.dtype}{list(given.shape)}")
@@ -221,7 +185,7 @@ def dropout(rate: ArrayLike, key: Any, broadcast: bool) -> Dropout | None:
 
 
 def require_not_negative(name: str, value: Values, advice: str, *, read_back: bool) -> None:
-    values = _known(_array(name, value), read_back=read_back)
+    values = _known(as_array(name, value), read_back=read_back)
     if values is not None and not (values >= 0).all():
         raise ValueError(f"{name} must be >= 0{advice}, got {values[~(values >= 0)][0]}")
 
@@ -251,45 +215,7 @@ def require_heads(q: Array, name: str, heads: int, dims: Sequence[int], own: str
         raise ValueError(f"the head dims of q, k and v must be positive, got {list(dims)}")
 
 
-def token_axes(packed: bool) -> Shape:
-    return ("tokens",) if packed else ("batch", "length")
-
-
-def segments(
-    array: tuple[str, Array],
-    offsets: tuple[str, Values | None],
-    lengths: tuple[str, Values | None],
-    count: int | None = None,
-) -> Segments:
-    """The requests in a named [batch, length, heads, dim] array, or in a packed one if there are offsets."""
-    rows = math.prod(array[1].shape[:-2])
-    if max(rows, array[1].shape[-3]) > MAX_ROWS or rows * array[1].shape[-2] > _INT32.max:
-        raise ValueError(
-            f"{array[0]} may have 2**29 tokens and 2**31 - 1 tokens times heads, got {list(array[1].shape)}"
-        )
-    more: dict[str, Any] = {}
-    if isinstance(spans := offsets[1], Spans):
-        offsets, lengths = (offsets[0], spans.offsets), (lengths[0] or "q_lens", spans.lengths)
-        more = {"sources": spans.sources, "strides": spans.strides}
-    edges = optional_integers(*offsets, ("batch + 1" if count is None else count + 1,))
-    if edges is not None and edges.size == 0:
-        raise ValueError(f"{offsets[0]} must have shape [batch + 1], got [0]")
-    count = array[1].shape[0] if edges is None else edges.size - 1
-    return Segments(edges, optional_integers(*lengths, (count,)), count, rows, **more)
-
-
-def new_tokens(array: tuple[str, Array], offsets: tuple[str, Values | None], q_lens: Values | None) -> Segments:
-    """Like `segments`, for the ops that take either form."""
-    if offsets[1] is not None and q_lens is not None:
-        raise ValueError(f"pass q_lens for a padded batch or {offsets[0]} for a packed one, got both")
-    return segments(array, offsets, ("q_lens", q_lens))
-
-
-def flatten_tokens(array: Array) -> Array:
-    return array.reshape(math.prod(array.shape[:-2]), *array.shape[-2:])
-
-
-def _array(name: str, value: Any) -> Any:
+def as_array(name: str, value: Any) -> Any:
     if isinstance(value, Array):
         return value
     try:
@@ -317,7 +243,7 @@ def _known(array: Any, *, read_back: bool) -> Any:
 
 def _broadcastable(name: str, value: Values, shape: tuple[int, ...]) -> Any:
     """Gives an array as many axes as `shape`, without expanding it."""
-    array = _array(name, value)
+    array = as_array(name, value)
     sizes = (1,) * (len(shape) - array.ndim) + array.shape
     if len(sizes) > len(shape) or any(size not in (1, full) for size, full in zip(sizes, shape, strict=True)):
         raise ValueError(

@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jattn import _arguments as arguments
-from jattn import _autodiff, _backend, _cache, _fp8, _sharding
+from jattn import _autodiff, _backend, _cache, _fp8, _requests, _sharding
 from jattn._backend import BackendName
 from jattn._indexing import sum_by_request
 from jattn._traits import Traits
@@ -42,7 +41,7 @@ def gradients_from(problem: Attention, out: Array, lse: Array, d_out: Array, det
     like = {"q": problem.q, "k": problem.keys.k, "v": problem.keys.v, "delta": lse}
     if 0 in (problem.queries.count, problem.q.size, problem.keys.k.size):
         return {name: jnp.zeros_like(x) for name, x in like.items()}
-    problem, (out, d_out) = _flattened(_keeping(problem)), map(arguments.flatten_tokens, (out, d_out))
+    problem, (out, d_out) = _flattened(_keeping(problem)), map(_requests.flatten_tokens, (out, d_out))
     results = Results(out, lse.reshape(out.shape[:-1]), None)
     backward = Backward(problem, results, d_out, None, frozenset(like), deterministic)
     types = backward.gradient_types(backward.wanted)
@@ -86,12 +85,12 @@ def _flattened(problem: Attention) -> Attention:
     keys = problem.keys
     if isinstance(keys, ContiguousKeys):
         k_rope = None if keys.k_rope is None else keys.k_rope.reshape(keys.segments.rows, 1, keys.k_rope.shape[-1])
-        keys = ContiguousKeys(arguments.flatten_tokens(keys.k), arguments.flatten_tokens(keys.v), keys.segments, k_rope)
+        keys = ContiguousKeys(_requests.flatten_tokens(keys.k), _requests.flatten_tokens(keys.v), keys.segments, k_rope)
     if 0 in (keys.capacity, len(keys.k)):  # the backends need an array to address, even with no key in it
         k, v = (jnp.zeros((1, keys.heads, dim), problem.q.dtype) for dim in keys.dims)
         keys = ContiguousKeys(k, v, Segments(None, None, problem.queries.count, 0))
         problem = replace(problem, scores=replace(problem.scores, bias=None, mask=None), split_size=None)
-    q, q_rope = jax.tree.map(arguments.flatten_tokens, (problem.q, problem.q_rope))
+    q, q_rope = jax.tree.map(_requests.flatten_tokens, (problem.q, problem.q_rope))
     return replace(problem, q=q, q_rope=q_rope, keys=keys)
 
 

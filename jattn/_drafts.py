@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jattn import _arguments as arguments
-from jattn import _autodiff, _backend, _checking, _linear, _sharding
+from jattn import _autodiff, _backend, _checking, _linear, _requests, _sharding
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._traits import Traits
@@ -46,7 +46,7 @@ def verify_linear_attention(
     _backend.require_known(backend)
     problem = _linear.with_slots(_linear.recurrence(q, k, v, decay, q_lens, cu_seqlens, scale), slots, has_state)
     pool, tokens = _linear.states("pool", pool, ("slots",), problem), problem.tokens
-    tree = arguments.tree(tree_mask, tokens, continues=False)
+    tree = _requests.tree(tree_mask, tokens, continues=False)
     if snapshots is None and snapshot_rows is not None:
         raise ValueError("snapshot_rows needs snapshots, got None")
     if snapshots is not None:
@@ -83,11 +83,11 @@ def commit_linear_attention(
     at the first negative entry.
     """
     _backend.require_known(backend)
-    k = arguments.activations("k", k, (*arguments.token_axes(cu_seqlens is not None), "heads", "dim"))
+    k = arguments.activations("k", k, (*_requests.token_axes(cu_seqlens is not None), "heads", "dim"))
     problem = _linear.with_slots(_linear.recurrence(k, k, v, decay, q_lens, cu_seqlens, 1.0, "k"), slots, has_state)
     pool, accepted = (
         _linear.states("pool", pool, ("slots",), problem),
-        arguments.paths(accepted, problem.tokens.count, counts=True),
+        _requests.paths(accepted, problem.tokens.count, counts=True),
     )
     if _checking.enabled() and problem.tokens.count:
         _checking.check_replay(problem, pool, accepted)

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jattn import _backend
-from jattn._arguments import flatten_tokens
 from jattn._indexing import sum_by_request
+from jattn._requests import flatten_tokens
 from jattn._traits import Traits
 from pallas_kernels.convert import Conversion
 from pallas_kernels.problem import Attention

@@ -10,7 +10,17 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn import _arguments as arguments
-from jattn import _attention_passes, _autodiff, _backend, _cache, _checking, _latent_cache, _rotary, _sharding
+from jattn import (
+    _attention_passes,
+    _autodiff,
+    _backend,
+    _cache,
+    _checking,
+    _latent_cache,
+    _requests,
+    _rotary,
+    _sharding,
+)
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._indexing import take
@@ -50,7 +60,7 @@ def mla_append(
     With `q_descale`, q comes back in fp8. So does `q_latent`, if it is given, as one more result before the others.
     """
     _backend.require_known(backend)
-    cache, axes = _latent_cache.checked(cache), arguments.token_axes(cu_seqlens is not None)
+    cache, axes = _latent_cache.checked(cache), _requests.token_axes(cu_seqlens is not None)
     q_rope = arguments.activations("q_rope", q_rope, (*axes, "heads", cache.rope_dim), _like(cache))
     arguments.require_heads(q_rope, "the cache", 1, (), "q_rope")
     rows, dtype = q_rope.shape[:-2], _like(cache) or ("q_rope", q_rope)
@@ -60,7 +70,7 @@ def mla_append(
         if q_descale is None:
             raise ValueError("q_latent is only quantised here, and needs q_descale")
         q_latent = arguments.activations("q_latent", q_latent, (*q_rope.shape[:-1], cache.latent_dim), dtype)
-    tokens = arguments.new_tokens(("q_rope", q_rope), ("cu_seqlens", cu_seqlens), q_lens)
+    tokens = _requests.new_tokens(("q_rope", q_rope), ("cu_seqlens", cu_seqlens), q_lens)
     keys = _latent_cache.latent_keys(cache, page_table, kv_lens, tokens.count)
     rotation = Rotation(*_tables(cos, sin, cache.rope_dim), True, _rotary.places(q_rope, positions), ends=keys.lengths)
     descale = arguments.descale("q_descale", q_descale, tokens.count, q_rope.shape[-2], 1, positive=True)
@@ -98,7 +108,7 @@ def mla_attention(
     _backend.require_known(backend)
     if scale is None:
         raise TypeError("scale must be the model's own, such as 192 ** -0.5 times YaRN's factor, got None")
-    cache, axes = _latent_cache.checked(cache), arguments.token_axes(cu_seqlens_q is not None)
+    cache, axes = _latent_cache.checked(cache), _requests.token_axes(cu_seqlens_q is not None)
     q = arguments.activations("q_latent", q_latent, (*axes, "heads", cache.latent_dim), None, _latent_cache.TYPES)
     if q.dtype != FP8:
         arguments.activations("q_latent", q, q.shape, _like(cache))
@@ -108,7 +118,7 @@ def mla_attention(
         "q_rope", q_rope, (*q.shape[:-1], cache.rope_dim), ("q_latent", q), _latent_cache.TYPES
     )
     arguments.require_heads(q, "the cache", 1, (), "q_latent")
-    queries, heads = arguments.new_tokens(("q_latent", q), ("cu_seqlens_q", cu_seqlens_q), q_lens), q.shape[-2]
+    queries, heads = _requests.new_tokens(("q_latent", q), ("cu_seqlens_q", cu_seqlens_q), q_lens), q.shape[-2]
     keys = _latent_cache.latent_keys(cache, page_table, kv_lens, queries.count)
     dtype = (jnp.bfloat16 if q.dtype == FP8 else q.dtype) if out_dtype is None else out_dtype
     dtype, epilogue = arguments.output(dtype, out_scale, None, None, ())
@@ -185,7 +195,7 @@ def _append(keys: LatentKeys, new: NewLatents, backend: BackendName | None) -> t
 
 def _write(keys: LatentKeys, new: NewLatents, backend: BackendName | None) -> tuple[Array, Rotated]:
     types, tokens, table = new.result_types(), new.tokens, new.rotation.cos
-    q_rope, q_latent = jax.tree.map(arguments.flatten_tokens, (new.q_rope, new.q_latent))
+    q_rope, q_latent = jax.tree.map(_requests.flatten_tokens, (new.q_rope, new.q_latent))
     latent, k_rope = (x.reshape(tokens.rows, -1) for x in (new.latent, new.k_rope))
     rotation = replace(new.rotation, cos=table.reshape(len(table), -1))
     new, used = NewLatents(q_rope, latent, k_rope, tokens, rotation, q_latent, new.q_descale), _addressable(keys)

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jattn import _arguments as arguments
-from jattn import _backend, _checking, _linear_passes, _sharding
+from jattn import _backend, _checking, _linear_passes, _requests, _sharding
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from pallas_kernels.recurrence import Recurrence
@@ -83,13 +83,13 @@ def recurrence(
     scale: ArrayLike | None,
     first: str = "q",
 ) -> Recurrence:
-    q = arguments.activations("q", q, (*arguments.token_axes(cu_seqlens is not None), "heads", "dim"))
+    q = arguments.activations("q", q, (*_requests.token_axes(cu_seqlens is not None), "heads", "dim"))
     k = arguments.activations("k", k, (*q.shape[:-2], "heads", q.shape[-1]), (first, q))
     v = arguments.activations("v", v, (*k.shape[:-1], "dim"), (first, q))
     arguments.require_heads(q, "k", k.shape[-2], (k.shape[-1], v.shape[-1]))
     rates = arguments.floats("decay", decay, (), (k.shape[-2],))
     arguments.require_not_negative("decay", decay, ", since the state is multiplied by exp(-decay)", read_back=True)
-    tokens = arguments.new_tokens((first, q), ("cu_seqlens", cu_seqlens), q_lens)
+    tokens = _requests.new_tokens((first, q), ("cu_seqlens", cu_seqlens), q_lens)
     return Recurrence(q, k, v, rates, arguments.scale_for(scale, q.shape[-1]), tokens)
 
 
@@ -126,5 +126,5 @@ def advance(problem: Recurrence, pool: Array | None, backend: BackendName | None
 
 
 def flattened(problem: Recurrence) -> Recurrence:
-    q, k, v = jax.tree.map(arguments.flatten_tokens, (problem.q, problem.k, problem.v))
+    q, k, v = jax.tree.map(_requests.flatten_tokens, (problem.q, problem.k, problem.v))
     return replace(problem, q=q, k=k, v=v)

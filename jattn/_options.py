@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn import _arguments as arguments
-from jattn import _attention_passes, _backend, _cache, _checking
+from jattn import _attention_passes, _backend, _cache, _checking, _requests
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._cache import PagedKVCache
@@ -62,8 +62,8 @@ class Options:
 
     def dense(self, q: Values, k: Values, v: Values) -> Attention:
         q, k, v, k_rope = _contiguous_inputs(q, k, v, self.k_rope, packed=False)
-        queries = arguments.segments(("q", q), ("", None), ("q_lens", self.q_lens))
-        keys = ContiguousKeys(k, v, arguments.segments(("k", k), ("", None), ("kv_lens", self.kv_lens)), k_rope)
+        queries = _requests.segments(("q", q), ("", None), ("q_lens", self.q_lens))
+        keys = ContiguousKeys(k, v, _requests.segments(("k", k), ("", None), ("kv_lens", self.kv_lens)), k_rope)
         return self._with_descales(self.apply(q, queries, keys))
 
     @staticmethod
@@ -79,21 +79,21 @@ class Options:
         for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
             if offsets is None:
                 raise TypeError(f"{name} must be an array of shape [batch + 1], got None")
-        queries = arguments.segments(("q", q), ("cu_seqlens_q", cu_seqlens_q), ("", None))
-        keys = arguments.segments(("k", k), ("cu_seqlens_k", cu_seqlens_k), ("kv_lens", self.kv_lens), queries.count)
+        queries = _requests.segments(("q", q), ("cu_seqlens_q", cu_seqlens_q), ("", None))
+        keys = _requests.segments(("k", k), ("cu_seqlens_k", cu_seqlens_k), ("kv_lens", self.kv_lens), queries.count)
         return self._with_descales(self.apply(q, queries, ContiguousKeys(k, v, keys, k_rope)))
 
     def paged(
         self, q: Values, cache: PagedKVCache, table: Values, kv_lens: Values, offsets: tuple[str, Values | None]
     ) -> Attention:
         cache = _cache.checked(cache)
-        shape = *arguments.token_axes(offsets[1] is not None), "heads", _cache.dims(cache)[0]
+        shape = *_requests.token_axes(offsets[1] is not None), "heads", _cache.dims(cache)[0]
         q = arguments.activations("q", q, shape, _cache.like(cache))
         arguments.require_heads(q, "the cache", cache.num_kv_heads, ())
-        queries = arguments.new_tokens(("q", q), offsets, self.q_lens)
+        queries = _requests.new_tokens(("q", q), offsets, self.q_lens)
         keys = _cache.paged_keys(cache, table, kv_lens, queries.count)
         keys = replace(keys, shared=arguments.optional_integers("shared_prefix_len", self.shared_prefix_len, ()))
-        tree, problem = arguments.tree(self.tree_mask, queries, continues=True), self.apply(q, queries, keys)
+        tree, problem = _requests.tree(self.tree_mask, queries, continues=True), self.apply(q, queries, keys)
         if tree is not None and (self.q_offset is not None or not problem.visibility.causal):
             raise ValueError(
                 "tree_mask sets the queries' positions and replaces causality: leave out q_offset and causal"
@@ -163,7 +163,7 @@ class Options:
 def _contiguous_inputs(
     q: Values, k: Values, v: Values, k_rope: Values | None, *, packed: bool
 ) -> tuple[Array, Array, Array, Array | None]:
-    q = arguments.activations("q", q, (*arguments.token_axes(packed), "heads", "dim"), None, _INPUTS)
+    q = arguments.activations("q", q, (*_requests.token_axes(packed), "heads", "dim"), None, _INPUTS)
     axes = ("tokens",) if packed else (q.shape[0], "length")
     k = arguments.activations("k", k, (*axes, "heads", q.shape[-1] if k_rope is None else "dim"), ("q", q), _INPUTS)
     v = arguments.activations("v", v, (*k.shape[:-1], "dim"), ("q", q), _INPUTS)

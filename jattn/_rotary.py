@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jattn import _arguments as arguments
-from jattn import _autodiff, _backend, _checking, _sharding, _yarn
+from jattn import _autodiff, _backend, _checking, _requests, _sharding, _yarn
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._indexing import put
@@ -86,8 +86,8 @@ def apply_rotary(
     _backend.require_known(backend)
     x = arguments.activations("x", x, ("...", "heads", "dim"))
     one_run = x.ndim == 3 and positions is not None and cu_seqlens is None and q_lens is None
-    arguments.require_shape("x", x, (*arguments.token_axes(one_run or cu_seqlens is not None), "heads", "dim"))
-    tokens = arguments.new_tokens(("x", x), ("cu_seqlens", cu_seqlens), q_lens)
+    arguments.require_shape("x", x, (*_requests.token_axes(one_run or cu_seqlens is not None), "heads", "dim"))
+    tokens = _requests.new_tokens(("x", x), ("cu_seqlens", cu_seqlens), q_lens)
     tokens, turns = replace(tokens, count=1) if one_run else tokens, rotation(x, cos, sin, positions, interleaved)
     if positions is not None and q_offset is not None:
         raise ValueError("pass positions or q_offset, got both")
@@ -127,7 +127,7 @@ def rotate(turns: Rotation, x: Array, tokens: Segments, backend: BackendName | N
         return d_turns, d_x, None
 
     def on_device(turns: Rotation, x: Array, tokens: Segments) -> Array:
-        operands = turns, arguments.flatten_tokens(x), tokens
+        operands = turns, _requests.flatten_tokens(x), tokens
         turned = _autodiff.differentiable(operands, lambda given: run("rotate", given, like(given[1])), back)
         return turned.reshape(x.shape)
 

@@ -10,19 +10,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels import indexed
 from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.decode_part import BLOCKS_PER_MULTIPROCESSOR, Part, WideKeys
 from pallas_kernels.decode_plan import Splitting
-from pallas_kernels.integers import divide_up, split, unravel
+from pallas_kernels.integers import split, unravel
 from pallas_kernels.key_stream import KeyStream
 from pallas_kernels.launch import block_index, launch
 from pallas_kernels.merge import Outlet
 from pallas_kernels.narrow_decode import NarrowKeys
-from pallas_kernels.plan import MIN_TILES, Plan
+from pallas_kernels.plan import MIN_TILES, Plan, each_task
 from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention, Request, Results
 from pallas_kernels.registers import F32
@@ -117,11 +117,7 @@ def decode(problem: Attention, splitting: Splitting, results: Any) -> tuple[Resu
             return first_step + jnp.where(exists, tiles.total, 0)
 
         tasks = (count if plan is None else plan.parts[count - 1]) * math.prod(grid[1:])
-        if blocks == math.prod(grid):
-            pl.when(block_index() < tasks)(lambda: (serve(block_index(), 0), None)[1])
-        else:
-            turns = divide_up(jnp.maximum(tasks - block_index(), 0), blocks)
-            lax.fori_loop(0, turns, lambda turn, step: serve(block_index() + turn * blocks, step), block_index() * 0)
+        each_task(tasks, blocks, math.prod(grid), serve)
 
     given, made, room = (None, None, None) if planner is None else planner.before(problem)
     partials = jax.ShapeDtypeStruct((*shape, problem.value_dim), F32), jax.ShapeDtypeStruct(shape, F32)

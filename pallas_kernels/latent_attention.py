@@ -18,14 +18,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import indexed, intrinsics, tiles
 from pallas_kernels.aliases import Int, Ref
-from pallas_kernels.integers import divide_up, split
+from pallas_kernels.integers import split
 from pallas_kernels.key_stream import KeyStream
 from pallas_kernels.latent_feed import Feed, allocate_rings
 from pallas_kernels.latent_merge import latent_merge
 from pallas_kernels.latent_plan import LatentSplitting, Task
-from pallas_kernels.launch import block_index, launch, warpgroup_index
+from pallas_kernels.launch import launch, warpgroup_index
 from pallas_kernels.narrow_tiles import TOP, unit_for
-from pallas_kernels.plan import Plan
+from pallas_kernels.plan import Plan, each_task
 from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention, Results
 from pallas_kernels.quantised import Descales
@@ -63,7 +63,7 @@ def latent_attention(target: Target, problem: Attention) -> Results:
         (problem, given), shared, me = inputs, scratch[0], warpgroup_index()
         plan = planner.within(problem, given, outputs[2], scratch[1])
 
-        def each_task(serve: Callable[[_Job], None]) -> None:
+        def each_job(serve: Callable[[_Job], None]) -> None:
             def one(number: Array, step: Int) -> Array:
                 task = splitting.task(problem, plan, number)
                 stream = KeyStream(shared.keys, shared.keys, task.request, task.tiles, step)
@@ -73,15 +73,10 @@ def latent_attention(target: Target, problem: Attention) -> Results:
                     plgpu.barrier_wait(shared.left)
                 return step + task.tiles.total
 
-            remaining = plan.parts[problem.queries.count - 1] - block_index()
-            if blocks == tasks:
-                pl.when(remaining > 0)(lambda: (one(block_index(), 0), None)[1])
-            else:
-                turns = divide_up(jnp.maximum(remaining, 0), blocks)
-                lax.fori_loop(0, turns, lambda turn, step: one(block_index() + turn * blocks, step), me * 0)
+            each_task(plan.parts[problem.queries.count - 1], blocks, tasks, one)
 
-        pl.when(me == 0)(lambda: each_task(_Job.weigh))
-        pl.when(me == 1)(lambda: each_task(_Job.add_up))
+        pl.when(me == 0)(lambda: each_job(_Job.weigh))
+        pl.when(me == 1)(lambda: each_job(_Job.add_up))
 
     planner = splitting.planner(problem)
     given, made, room = planner.before(problem)

@@ -5,7 +5,7 @@ output use layouts with runs that long. Loaded transposed as 16-bit words, a wor
 tokens, which is the pair that a product needs: V is stored like K, and costs no more to read.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,9 +22,10 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 from pallas_kernels import jax_private
 from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.intrinsics import as_fragment
-from pallas_kernels.quantised import FP8, INT4_PAIRS, INT8, per_element, stored_values
+from pallas_kernels.quantised import FP8, INT4_PAIRS, per_element, stored_values
 from pallas_kernels.registers import F32, LANES, WARP_ROWS, WARPS, Fragment
 from pallas_kernels.tiles import PANEL, ROWS, Tiles
+from pallas_kernels.words import floats_of, mma, pairs_of, run_ptx, split_by, times, word_of
 
 KEYS = WARPS * LANES
 """In a tile that `products` takes. Warp w has the keys from w * LANES."""
@@ -40,12 +41,6 @@ TINY = 2.0**-100
 _CHUNK = 16  # bytes, which a swizzle moves together
 _LOADS_AHEAD = 3
 _SCALAR = plgpu.Layout.WG_SPLAT(())
-
-# For each value in 16 bits of a word: a shift, its mask, and the float16 that stands for a value of 0.
-_FIELDS = {
-    INT8: [(0, 0x00FF, 0x6480), (8, 0x00FF, 0x6480)],
-    INT4_PAIRS: [(0, 0x000F, 0x6408), (0, 0x00F0, 0x5480), (8, 0x000F, 0x6408), (8, 0x00F0, 0x5480)],
-}
 
 
 def unit_for(largest: Array) -> Array:
@@ -112,11 +107,11 @@ class NarrowTiles(Tiles):
             return stored_values(self.views[0][slot, pl.ds(band * ROWS, ROWS)])[:, panel * PANEL : (panel + 1) * PANEL]
 
         def widen(place: "_Place", band: ir.Value) -> list[list[Any]]:
-            warp, lane = _divmod(place.thread, LANES)
-            second, row = _divmod(lane, WARP_ROWS)
-            row = arith.addi(arith.addi(_times(band, ROWS), _times(warp, WARP_ROWS)), row)
+            warp, lane = split_by(place.thread, LANES)
+            second, row = split_by(lane, WARP_ROWS)
+            row = arith.addi(arith.addi(times(band, ROWS), times(warp, WARP_ROWS)), row)
             firsts = range(panel * chunks, (panel + 1) * chunks, 2)
-            return [_floats(word, self.dtype) for first in firsts for word in place.words(row, first, second)]
+            return [floats_of(word, self.dtype) for first in firsts for word in place.words(row, first, second)]
 
         return self._inline(widen, slot, tile, (jnp.asarray(band, jnp.int32), _SCALAR))
 
@@ -144,10 +139,10 @@ class NarrowTiles(Tiles):
             sums = [[mgpu.c(0.0, ir.F32Type.get())] * 4 for _ in range(LANES // 8)]
             for chunk, halves in enumerate(queries.registers.reshape(-1, 2)):
                 for strip, word in enumerate(place.words(place.thread, chunk)):
-                    positions, pairs = _pairs(word, self.dtype, crossed=False)
+                    positions, pairs = pairs_of(word, self.dtype, crossed=False)
                     for i in range(0, len(pairs), 2):
-                        left = [_word(half, positions[i + j]) for j in range(2) for half in halves]
-                        sums[strip] = _mma(sums[strip], left, pairs[i : i + 2])
+                        left = [word_of(half, positions[i + j]) for j in range(2) for half in halves]
+                        sums[strip] = mma(sums[strip], left, pairs[i : i + 2])
             return [half for strip in sums for half in (strip[:2], strip[2:])]
 
         return self._inline(multiply, slot, PAIRS, (queries, self.fragment(0).layout))
@@ -160,17 +155,17 @@ class NarrowTiles(Tiles):
             return total + (weights.astype(F32).reshape(WARPS, WARP_ROWS, -1) @ values).reshape(tile.shape)
 
         def multiply(place: "_Place", total: Any, weights: Any) -> list[list[Any]]:
-            left, runs = [_word(x, (0, 1)) for x in weights.registers.flat], []
+            left, runs = [word_of(x, (0, 1)) for x in weights.registers.flat], []
             for chunk, halves in enumerate(total.registers.reshape(-1, 2)):
                 sums = [[vector.extract(x, [], [i]) for i in range(total.layout.vector_length)] for x in halves]
                 unpacked = [
-                    _pairs(word, self.dtype, crossed=True) for word in place.words(place.thread, chunk, None, True)
+                    pairs_of(word, self.dtype, crossed=True) for word in place.words(place.thread, chunk, None, True)
                 ]
                 for step in range(LANES // 16):
                     (positions, early), (_, late) = unpacked[2 * step : 2 * step + 2]
                     for (i, j), *right in zip(positions, early, late, strict=True):
                         old = [sums[0][i], sums[0][j], sums[1][i], sums[1][j]]
-                        sums[0][i], sums[0][j], sums[1][i], sums[1][j] = _mma(old, left[4 * step : 4 * step + 4], right)
+                        sums[0][i], sums[0][j], sums[1][i], sums[1][j] = mma(old, left[4 * step : 4 * step + 4], right)
                 runs += sums
             return runs
 
@@ -226,39 +221,39 @@ class _Place:
     """Addresses in one slot."""
 
     def __init__(self, tiles: NarrowTiles, memory: ir.Value, slot: ir.Value) -> None:
-        self.tiles, self.thread = tiles, _divmod(mgpu.utils.thread_idx(), WARPS * LANES)[1]
+        self.tiles, self.thread = tiles, split_by(mgpu.utils.thread_idx(), WARPS * LANES)[1]
         start = llvm.ptrtoint(slot.type, mgpu.utils.memref_ptr(memory))
-        self.start = arith.addi(start, _times(slot, tiles.panels * tiles.rows * tiles.columns))
+        self.start = arith.addi(start, times(slot, tiles.panels * tiles.rows * tiles.columns))
 
     def words(self, row: ir.Value, chunk: int, second: ir.Value | None = None, transposed: bool = False) -> list[Any]:
         """Loads four squares of 8 rows by 16 bytes. Each lane names one row, in `chunk` or the `second` of a pair."""
         columns, (panel, chunk) = self.tiles.columns, divmod(chunk, self.tiles.columns // _CHUNK)
-        turn = _divmod(_divmod(row, 128 // columns)[0], columns // _CHUNK)[1]
+        turn = split_by(split_by(row, 128 // columns)[0], columns // _CHUNK)[1]
         turn = arith.xori(turn if second is None else arith.xori(turn, second), mgpu.c(chunk, row.type))
-        address = arith.addi(self.start, arith.addi(_times(row, columns), _times(turn, _CHUNK)))
+        address = arith.addi(self.start, arith.addi(times(row, columns), times(turn, _CHUNK)))
         form, offset = ".trans" * transposed, panel * self.tiles.rows * columns
         ptx = f"ldmatrix.sync.aligned.m8n8.x4{form}.shared.b16 {{$0, $1, $2, $3}}, [$4 + {offset}];"
-        return _ptx(ptx, [row.type] * 4, [address], "=r,=r,=r,=r,r,~{memory}")
+        return run_ptx(ptx, [row.type] * 4, [address], "=r,=r,=r,=r,r,~{memory}")
 
     def widen_into(self, destination: ir.Value, panels: int) -> None:
         """A thread takes the same 8 channels of every panel, in rows 16 apart. Those have the same swizzle."""
-        tiles, (row, eighth) = self.tiles, _divmod(self.thread, 8)
-        chunk, late = _divmod(eighth, 2)
-        turn = _divmod(_divmod(row, 128 // tiles.columns)[0], tiles.columns // _CHUNK)[1]
-        source = arith.addi(self.start, arith.addi(_times(row, tiles.columns), _times(late, 8)))
-        target = arith.addi(_times(row, 2 * PANEL), _times(arith.xori(eighth, _divmod(row, 8)[1]), _CHUNK))
+        tiles, (row, eighth) = self.tiles, split_by(self.thread, 8)
+        chunk, late = split_by(eighth, 2)
+        turn = split_by(split_by(row, 128 // tiles.columns)[0], tiles.columns // _CHUNK)[1]
+        source = arith.addi(self.start, arith.addi(times(row, tiles.columns), times(late, 8)))
+        target = arith.addi(times(row, 2 * PANEL), times(arith.xori(eighth, split_by(row, 8)[1]), _CHUNK))
         target = arith.addi(llvm.ptrtoint(row.type, destination), target)
 
         def load(panel: int, down: int) -> list[Any]:
             own, column = divmod(panel * PANEL, tiles.columns)
             turned = arith.xori(arith.xori(chunk, turn), mgpu.c(column // _CHUNK, row.type))
             ptx = f"ld.shared.v2.b32 {{$0, $1}}, [$2 + {(own * tiles.rows + down) * tiles.columns}];"
-            return _ptx(ptx, [row.type] * 2, [arith.addi(source, _times(turned, _CHUNK))], "=r,=r,r,~{memory}")
+            return run_ptx(ptx, [row.type] * 2, [arith.addi(source, times(turned, _CHUNK))], "=r,=r,r,~{memory}")
 
         places = [(panel, down) for panel in range(panels) for down in range(0, ROWS, WARP_ROWS)]
         loaded = [load(*place) for place in places[:_LOADS_AHEAD]]
         for i, (panel, down) in enumerate(places):
-            words = [pair for word in loaded[i] for pair in _pairs(word, FP8, crossed=False)[1]]
+            words = [pair for word in loaded[i] for pair in pairs_of(word, FP8, crossed=False)[1]]
             loaded += [load(*place) for place in places[i + _LOADS_AHEAD :][:1]]
             ptx = f"st.shared.v4.b32 [$0 + {(panel * ROWS + down) * 2 * PANEL}], {{$1, $2, $3, $4}};"
             llvm.inline_asm(
@@ -267,54 +262,7 @@ class _Place:
 
     def zero_row(self) -> None:
         tiles = self.tiles
-        address = arith.addi(self.start, _times(self.thread, tiles.columns))
+        address = arith.addi(self.start, times(self.thread, tiles.columns))
         for panel, column in np.ndindex(tiles.panels, tiles.columns // _CHUNK):
             ptx = f"st.shared.v4.b32 [$0 + {panel * tiles.rows * tiles.columns + column * _CHUNK}], {{0, 0, 0, 0}};"
             llvm.inline_asm(ir.Type.parse("!llvm.void"), [address], ptx, "r,~{memory}", has_side_effects=True)
-
-
-def _pairs(word: ir.Value, dtype: Any, *, crossed: bool) -> tuple[list[tuple[int, int]], list[Any]]:
-    """Returns a word's values as pairs of float16, after their positions. A `crossed` pair has one from each half."""
-    if dtype == FP8:
-        order = "prmt.b32 word, $2, 0, 0x3120;" if crossed else "mov.b32 word, $2;"
-        convert = "mov.b32 {low, high}, word; cvt.rn.f16x2.e4m3x2 $0, low; cvt.rn.f16x2.e4m3x2 $1, high;"
-        ptx = f"{{ .reg .b32 word; .reg .b16 low, high; {order} {convert} }}"
-        return [(0, 2), (1, 3)] if crossed else [(0, 1), (2, 3)], _ptx(ptx, [word.type] * 2, [word], "=r,=r,r")
-    fields, pairs = _FIELDS[dtype], []
-    for shift, mask, base in fields:
-        embed = f"mov.b32 base, {base * 0x10001}; lop3.b32 sum, $1, {mask * 0x10001}, base, (0xf0 & 0xcc) ^ 0xaa;"
-        ptx, shifted = f"{{ .reg .b32 base, sum; {embed} sub.f16x2 $0, sum, base; }}", _divmod(word, 1 << shift)[0]
-        pairs += _ptx(ptx, [word.type], [shifted], "=r,r")
-    return [(i, i + len(fields)) for i in range(len(fields))], pairs
-
-
-def _floats(word: ir.Value, dtype: Any) -> list[Any]:
-    values: dict[int, Any] = {}
-    for positions, pair in zip(*_pairs(word, dtype, crossed=False), strict=True):
-        halves = llvm.bitcast(ir.VectorType.get((2,), ir.F16Type.get()), pair)
-        values |= {at: arith.extf(ir.F32Type.get(), vector.extract(halves, [], [i])) for i, at in enumerate(positions)}
-    return [values[position] for position in sorted(values)]
-
-
-def _word(run: ir.Value, positions: Sequence[int]) -> ir.Value:
-    return llvm.bitcast(ir.IntegerType.get_signless(32), vector.shuffle(run, run, list(positions)))
-
-
-def _mma(sums: list[Any], left: list[Any], right: list[Any]) -> list[Any]:
-    operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
-    ptx = f"mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {operands};"
-    return _ptx(ptx, [sums[0].type] * 4, [*left, *right, *sums], "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", ordered=True)
-
-
-def _ptx(ptx: str, types: list[Any], operands: list[Any], constraints: str, ordered: bool = False) -> list[Any]:
-    result = llvm.StructType.get_literal(types) if len(types) > 1 else types[0]
-    made: Any = llvm.inline_asm(result, operands, ptx, constraints, has_side_effects=ordered or "memory" in constraints)
-    return [llvm.extractvalue(kind, made, [i]) for i, kind in enumerate(types)] if len(types) > 1 else [made]
-
-
-def _times(x: ir.Value, factor: int) -> ir.Value:
-    return arith.muli(x, mgpu.c(factor, x.type))
-
-
-def _divmod(x: ir.Value, divisor: int) -> tuple[ir.Value, ir.Value]:
-    return arith.divui(x, mgpu.c(divisor, x.type)), arith.remui(x, mgpu.c(divisor, x.type))

@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import indexed, intrinsics
 from pallas_kernels.aliases import Int, Ref
-from pallas_kernels.integers import choose, search
+from pallas_kernels.integers import choose, divide_up, search
 from pallas_kernels.launch import block_index, launch
 from pallas_kernels.problem import Attention, Request
 from pallas_kernels.registers import LANES, Fragment
@@ -73,6 +73,16 @@ class Requests:
 
         totals = amounts(self.chunk(0)[1])
         return [x.sum() for x in (totals if self.chunks == 1 else lax.fori_loop(1, self.chunks, add, totals))]
+
+
+def each_task(tasks: Int, blocks: int, most: int, serve: Callable[[Array, Int], Array]) -> None:
+    """Runs this block's share of the tasks. `serve` takes a task and the rings' next step, and returns that step."""
+    first = block_index()
+    if blocks == most:
+        pl.when(first < tasks)(lambda: (serve(first, 0), None)[1])
+    else:
+        turns = divide_up(jnp.maximum(tasks - first, 0), blocks)
+        lax.fori_loop(0, turns, lambda turn, step: serve(first + turn * blocks, step), first * 0)
 
 
 type Amounts = Callable[[Request], tuple[Array, Array]]

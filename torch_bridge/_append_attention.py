@@ -9,8 +9,8 @@ from torch import Tensor
 from jattn._append_attention import split
 from torch_bridge._ops import OPS
 from torch_bridge._passes import Forward
-from torch_bridge._roles import Slots
 from torch_bridge._runner import MOST_SIGNATURES
+from torch_bridge._slots import Slots
 
 _OF_ROTATION = "cos", "sin", "positions", "interleaved"
 _valid: set[Any] = set()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_bridge import _roles
 from torch_bridge._passes import Pass
-from torch_bridge._roles import Slots
+from torch_bridge._slots import Slots
 
 _EXACT_SIZES = 2  # of each axis, besides 1
 _LAYOUTS = 4  # of views, for one set of sizes

@@ -8,9 +8,10 @@ import torch
 
 from torch_bridge import _append_attention, _private, _roles, _shortcut
 from torch_bridge._library import Registered
+from torch_bridge._operands import FLOATS
 from torch_bridge._ops import OPS, Op
-from torch_bridge._roles import REQUIRED, Slots
 from torch_bridge._runner import Tensors
+from torch_bridge._slots import REQUIRED, Slots
 
 
 class Caller:
@@ -98,9 +99,9 @@ def _autocast(op: Op, slots: Slots) -> None:
     tensors, kind = slots.tensors, slots.first.device.type
     if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
         pages = tensors.get("cache_k", tensors.get("cache_kv"))
-        dtype = pages.dtype if pages is not None and pages.dtype in _roles.FLOATS else torch.get_autocast_dtype(kind)
+        dtype = pages.dtype if pages is not None and pages.dtype in FLOATS else torch.get_autocast_dtype(kind)
         for slot, tensor in list(tensors.items()):
-            if isinstance(op.role(slot), _roles.Heads) and tensor.dtype in _roles.FLOATS:
+            if isinstance(op.role(slot), _roles.Heads) and tensor.dtype in FLOATS:
                 tensors[slot] = tensor.to(dtype)
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_bridge import _autograd, _destinations, _private, _roles
+from torch_bridge import _autograd, _destinations, _private
 from torch_bridge._ops import Op
 from torch_bridge._passes import Backward, Forward
-from torch_bridge._roles import REQUIRED, Slots, Values
 from torch_bridge._runner import PLAIN_TENSORS, Runner, Tensors
+from torch_bridge._slots import REQUIRED, Slots, Values, listed
 
 
 class Schema:
@@ -36,7 +36,7 @@ class Schema:
 
     def pack(self, values: Values) -> list[Any]:
         return [
-            _roles.listed(slot, values) if self.types[slot] == "Tensor[]" else values.get(slot, self.defaults[slot])
+            listed(slot, values) if self.types[slot] == "Tensor[]" else values.get(slot, self.defaults[slot])
             for slot in self.names
         ]
 

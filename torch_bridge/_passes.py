@@ -12,7 +12,8 @@ from jax import Array
 from jattn import _rewrite
 from torch_bridge import _operands, _roles
 from torch_bridge._ops import CHECKPOINT_NAMES, Axes, Op
-from torch_bridge._roles import Role, Slots, Values
+from torch_bridge._roles import Role
+from torch_bridge._slots import Slots, Values, listed
 
 type Types = dict[str, tuple[tuple[Any, ...], torch.dtype]]
 type Arrays = dict[str, Array]
@@ -46,7 +47,7 @@ class Forward:
         outputs = axes.results | (axes.extras if slots.statics.get("saves") else {})
         if not all(name in sizes for names in outputs.values() for name in names.split()):
             self.validate(slots)
-        parts = [x.dtype for x in _roles.listed("outs", slots.tensors) or [slots.tensors.get("q", slots.first)]]
+        parts = [x.dtype for x in listed("outs", slots.tensors) or [slots.tensors.get("q", slots.first)]]
         dtype = functools.reduce(torch.promote_types, parts)
         dtype = slots.statics.get("out_dtype") or (torch.bfloat16 if dtype == torch.float8_e4m3fn else dtype)
         dtypes = axes.dtypes or {"out": dtype}

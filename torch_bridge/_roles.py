@@ -1,12 +1,11 @@
 """What each kind of parameter is in a torch schema, to a compiled program, and to the JAX op.
 
-A call is flattened into slots, each a tensor or a static value. A role splits its parameter into slots, and joins it
-again from JAX arrays. torch.compile traces `split`, which must keep to what that understands.
+A role splits its parameter into slots, and joins it again from JAX arrays. torch.compile traces `split`, which must
+keep to what that understands.
 """
 
-import inspect
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,29 +20,7 @@ from jattn._cache import CODINGS
 from pallas_kernels.strided import View
 from torch_bridge import _operands
 from torch_bridge._operands import FLOATS, NARROW
-
-REQUIRED = inspect.Parameter.empty
-
-_INT32 = torch.iinfo(torch.int32)
-
-type Values = dict[str, Any]
-type Declarations = dict[str, tuple[str, Any]]
-"""Each slot's type in a schema, and its default."""
-
-
-class Slots(NamedTuple):
-    """Those that a call leaves out are absent. The first tensor decides the device."""
-
-    tensors: dict[str, Tensor]
-    statics: Values
-
-    @property
-    def first(self) -> Tensor:
-        return next(iter(self.tensors.values()))
-
-    @property
-    def need_gradient(self) -> bool:
-        return torch.is_grad_enabled() and any([x.requires_grad for x in self.tensors.values()])  # noqa: C419
+from torch_bridge._slots import REQUIRED, Declarations, Slots, Values, from_host, listed
 
 
 class Role:
@@ -56,7 +33,7 @@ class Role:
         return {name: ("Tensor", default)}
 
     def split(self, name: str, value: Any, slots: Slots) -> None:
-        slots.tensors[name] = value if isinstance(value, Tensor) else _from_host(name, value, slots)
+        slots.tensors[name] = value if isinstance(value, Tensor) else from_host(name, value, slots)
 
     def join(self, name: str, values: Values) -> Any:
         return values.get(name)
@@ -328,7 +305,7 @@ class Mask(Bias):
 
 class TreeMask(Role):
     def dtype(self, name: str, tensor: Tensor) -> torch.dtype:
-        return ROLES["mask"].dtype(name, tensor)
+        return Mask().dtype(name, tensor)
 
     def check(self, name: str, tensor: Tensor) -> None:
         if tensor.dtype != torch.bool:
@@ -387,63 +364,6 @@ class Backend(Role):
 
 
 _SCALES, _TOKEN_SCALES = Floats(), TokenScales()
-
-ROLES: dict[str, Role] = {
-    **dict.fromkeys(("q", "k", "v", "q_latent", "q_rope", "latent", "k_rope"), Heads()),
-    **dict.fromkeys(("x", "initial_state"), Activation()),
-    "qkv": Fused(),
-    "outs": Parts(),
-    "lses": Parts(rows=False),
-    "cache": Cache(),
-    **dict.fromkeys(("pool", "snapshots"), Pool()),
-    **dict.fromkeys(("q_lens", "kv_lens", "kv_starts", "q_offset", "shared_prefix_len", "tree_sizes"), Indices()),
-    **dict.fromkeys(("page_table", "slots", "snapshot_rows", "accepted"), Indices(padding=-1)),
-    "positions": Positions(padding=-1),
-    "tree_mask": TreeMask(),
-    # An offset that decreases makes its request, and all later ones, empty.
-    **dict.fromkeys(("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k"), Indices(padding=-1, extra=1)),
-    "has_state": Flags(),
-    "window": Window(),
-    **dict.fromkeys(("alibi_slopes", "sinks", "cos", "sin", "out_shift", "out_smooth"), Floats()),
-    **dict.fromkeys(("q_descale", "k_descale", "v_descale"), Floats()),
-    "decay": Decay(),
-    **dict.fromkeys(("scale", "softcap", "dropout_rate", "out_scale"), Scalar()),
-    "bias": Bias(),
-    "mask": Mask(),
-    "dropout_key": Key(),
-    **dict.fromkeys(("causal", "deterministic", "return_lse", "interleaved", "round_to_fp8"), Switch()),
-    "split_size": Size(),
-    "out_dtype": OutputType(),
-    "backend": Backend(),
-}
-"""A parameter's name means the same in every op, but for these in latent attention:"""
-
-LATENT_ROLES: dict[str, Role] = ROLES | {"cache": Latents(), "sin": OptionalFloats()}
-
-
-def listed(name: str, values: Values) -> list[Any]:
-    count = sum(key.startswith(f"{name}[") for key in values)
-    return [values[f"{name}[{i}]"] for i in range(count)]
-
-
-def filled(number: Any, device: torch.device) -> Tensor:
-    """A number is filled in on the device, which a CUDA graph can capture."""
-    if isinstance(number, float):
-        return torch.full((), number, dtype=torch.float32, device=device)
-    return torch.full((), max(_INT32.min, min(number, _INT32.max)), dtype=torch.int32, device=device)
-
-
-def _from_host(name: str, value: Any, slots: Slots) -> Tensor:
-    if isinstance(value, (float, int, np.integer)) and not isinstance(value, bool):
-        return filled(value, slots.first.device)
-    if isinstance(value, (np.ndarray, np.generic)):
-        return torch.from_numpy(np.array(value))
-    if not isinstance(value, (list, tuple, range, bool)):
-        raise TypeError(f"{name} must be a tensor, a NumPy array, a list or a number, got {type(value).__name__}")
-    try:
-        return torch.tensor(value, device="cpu")
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"{name} must be a tensor or a list of equally long lists of numbers: {error}") from error
 
 
 def _to_numpy(tensor: Tensor) -> Any:

@@ -11,7 +11,7 @@ from jattn import _checking
 from torch_bridge import _buckets, _destinations, _operands, _program, _roles, _settings
 from torch_bridge._operands import Entry, signature
 from torch_bridge._passes import Backward, Pass
-from torch_bridge._roles import Slots
+from torch_bridge._slots import Slots
 
 MOST_SIGNATURES = 2**13  # forgetting one compiles nothing again
 PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})

@@ -12,8 +12,9 @@ from torch_bridge import _private, _runner
 from torch_bridge._cache import PagedKVCache
 from torch_bridge._latent_cache import LatentCache
 from torch_bridge._operands import GPU_ALIGNMENT, place
-from torch_bridge._roles import Slots, Window, cache_slots, filled
+from torch_bridge._roles import Window, cache_slots
 from torch_bridge._runner import PLAIN_TENSORS, Runner, Tensors
+from torch_bridge._slots import Slots, filled
 
 _STATIC = frozenset({bool, int, float, np.float64, str, type(None), torch.dtype})
 _SIDES = frozenset({int, type(None)})

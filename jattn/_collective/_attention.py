@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn import _arguments as arguments
-from jattn import _attention_passes, _backend, _checking, _sharding
+from jattn import _attention_passes, _backend, _checking, _requests, _sharding
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._collective import _sequence
@@ -49,9 +49,9 @@ def ring_attention(
     """
     options = Options.among(locals())
     _backend.require_known(backend)
-    q = arguments.activations("q", q, (*arguments.token_axes(cu_seqlens is not None), "heads", "dim"))
+    q = arguments.activations("q", q, (*_requests.token_axes(cu_seqlens is not None), "heads", "dim"))
     k = arguments.activations("k", k, (*q.shape[:-2], "heads", q.shape[-1]), ("q", q))
-    tokens = arguments.new_tokens(("q", q), ("cu_seqlens", cu_seqlens), q_lens)
+    tokens = _requests.new_tokens(("q", q), ("cu_seqlens", cu_seqlens), q_lens)
     if out_dtype is not None:
         arguments.one_of("out_dtype", out_dtype, arguments.FLOATS)
     problem = options.dense(q, k, v) if cu_seqlens is None else options.packed(q, k, v, cu_seqlens, cu_seqlens)

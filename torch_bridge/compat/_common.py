@@ -12,7 +12,9 @@ from pallas_kernels.tabulate import Table
 from torch_bridge import _operands, _roles
 from torch_bridge._functions import Caller
 from torch_bridge._ops import Axes, Op
-from torch_bridge._roles import ROLES, Role, Slots
+from torch_bridge._parameters import ROLES
+from torch_bridge._roles import Role
+from torch_bridge._slots import Slots
 
 RESULT_TYPES = _roles.Heads.types
 

@@ -13,7 +13,8 @@ from jattn._options import Options
 from pallas_kernels.quantised import FP8
 from torch_bridge import _ops, _roles
 from torch_bridge._ops import Axes
-from torch_bridge._roles import Role, Slots
+from torch_bridge._roles import Role
+from torch_bridge._slots import Slots
 from torch_bridge.compat._common import program
 from torch_bridge.compat.flash_attn import _lse
 from torch_bridge.compat.flash_attn._forward import contiguous, lse_axes

@@ -12,7 +12,8 @@ from pallas_kernels.problem import MAX_ROWS
 from pallas_kernels.tabulate import Table
 from torch_bridge import _ops, _roles
 from torch_bridge._ops import Axes
-from torch_bridge._roles import Role, Slots
+from torch_bridge._roles import Role
+from torch_bridge._slots import Slots
 from torch_bridge.compat._common import program
 from torch_bridge.compat.flash_attn import _lse
 from torch_bridge.compat.flash_attn._forward import lse_axes, split_size

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jattn import _arguments as arguments
-from jattn._arguments import Spans
+from jattn._requests import Spans
 from pallas_kernels.integers import choose, clamp, search
 from pallas_kernels.problem import MAX_ROWS
 from pallas_kernels.segments import Segments, row_at

@@ -17,7 +17,8 @@ from pallas_kernels.quantised import FP8
 from pallas_kernels.tabulate import Table
 from torch_bridge import _ops, _roles
 from torch_bridge._ops import Axes
-from torch_bridge._roles import Role, Slots
+from torch_bridge._roles import Role
+from torch_bridge._slots import Slots
 from torch_bridge.compat._common import Lengths, Reshaped, program, vector
 from torch_bridge.compat.flashinfer import _layouts
 from torch_bridge.compat.flashinfer._conventions import OFFSETS
