@@ -27,7 +27,7 @@ NEWEST_ONLY := demo or models or meshes$(if $(THOROUGH),, or $(LARGEST) or (docs
 # Without bytecode, every test process compiles JAX and torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint contract offline generate train bench bench-torch bench-training
+.PHONY: demo test lint contract offline package trust generate train bench bench-torch bench-training figures
 .NOTPARALLEL:
 
 demo: .venv/base
@@ -47,6 +47,13 @@ offline: .venv-oldest/plugin .venv-newest/plugin
 	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) tests/test_offline*.py tests/test_package.py -k "not ($(NEWEST_ONLY))"
 	JAX_PLATFORMS=cpu .venv-newest/bin/python $(PYTEST) $(if $(THOROUGH),tests/test_offline*.py,tests/test_offline.py -k "$(EACH_KERNEL)")
 
+package: .venv/dev
+	.venv/bin/python $(PYTEST) --thorough tests/test_installing.py
+
+trust: .venv/dev
+	.venv/bin/python $(PYTEST) --trust tests/test_trust.py
+	.venv/bin/python -m pytest --quiet --trust -m trust tests/test_limits.py
+
 generate: .venv/examples
 	.venv/bin/python -m examples.generate
 
@@ -61,6 +68,9 @@ bench-torch: .venv/dev
 
 bench-training: .venv/examples
 	.venv/bin/python -m benchmarks.training
+
+figures: .venv/dev
+	.venv/bin/python -m benchmarks.publish benchmarks/results/h200.json docs
 
 activations.npz: | .venv/dev
 	.venv/bin/python tests/record_activations.py $@

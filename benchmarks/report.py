@@ -1,9 +1,12 @@
 """One run's results, as they are saved, and what follows from them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from benchmarks.suite import EVERY_WORKLOAD
+
+_NAME_WIDTH = max(map(len, EVERY_WORKLOAD))
 
 
 @dataclass(frozen=True)
@@ -28,22 +31,27 @@ class Report:
         ran = {peer: result for peer, result in ours["peers"].items() if result["status"] == "ok"}
         return {peer: result["microseconds"] / ours["microseconds"] for peer, result in ran.items()}
 
+    @property
+    def card(self) -> str:
+        ceilings = "copy {copy:.0f} GB/s, read {read:.0f} GB/s and matrix product {matmul:.0f} TFLOP/s"
+        return f"{self.device} with JAX {self.jax}, whose ceilings were\n{ceilings.format(**self.ceilings)}"
+
+    def measured(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if self.workloads.get(name, {}).get("status") == "ok"]
+
     def heading(self) -> str:
-        ceilings = "copy {copy:.0f} GB/s, read {read:.0f} GB/s, matrix product {matmul:.0f} TFLOP/s"
-        return (
-            f"{self.device}, JAX {self.jax}: {ceilings.format(**self.ceilings)}\n"
-            f"{'workload':<24}      µs   rate         ceiling scratch   compile  peer µs (peer's time / ours)"
-        )
+        columns = "      µs   rate         ceiling scratch   compile  peer µs (peer's time / ours)"
+        return f"{self.card}\n{'workload':<{_NAME_WIDTH}}{columns}"
 
     def line(self, name: str) -> str:
         if (result := self.workloads[name])["status"] != "ok":
-            return f"{name:<24}{result['reason']}"
+            return f"{name:<{_NAME_WIDTH}}{result['reason']}"
         (rate, unit, share), speeds = self.rate(name), self.speeds(name)
         peers = [
             f"{peer} {one['microseconds']:.0f} ({speeds[peer]:.2f})" if peer in speeds else f"{peer} {one['status']}"
             for peer, one in result["peers"].items()
         ]
         return (
-            f"{name:<24}{result['microseconds']:>8.1f}{rate:>7.0f} {unit:<8}{share:>8.0%}"
+            f"{name:<{_NAME_WIDTH}}{result['microseconds']:>8.1f}{rate:>7.0f} {unit:<8}{share:>8.0%}"
             f"{result['temporary_share']:>8.1%}{result['compile_seconds']:>8.1f} s  {', '.join(peers)}"
         )

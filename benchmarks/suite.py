@@ -65,11 +65,27 @@ WORKLOADS: dict[str, Workload] = {
     "L4/tree": Drafts(Linear(64, 63, 32), tree=True),
 }
 
-_MAIN = "F1 F2 F3 F4 F1b F2b F3b F4b P1/16 P1/64 P2 P3 P1/fp8 P5 G1 M1 M2 L1 L1b L2 L3 L4"
+MAIN = {
+    "F1": "causal, 4 x 4096",
+    "F2": "full, 2 x 8192, 16 heads on 16",
+    "F3": "causal, 16 x 1024, 32 heads on 32, dim 64",
+    "F4": "causal, packed, 18 to 8192 tokens",
+    **{f"{name}b": f"{name}, forward and backward" for name in _FLASH},
+    "P1/16": "decode, 64 x 4096 keys, page 16",
+    "P1/64": "decode, 64 x 4096 keys, page 64",
+    "P2": "decode, 1 x 131072 keys, page 64",
+    "P3": "decode, 256 x 1024 keys, page 16",
+    "P1/fp8": "P1/64 on an fp8 cache",
+    "P5": "4 x 1024 queries on 8192 keys, page 64",
+    "G1": "merge of 8 parts, 4096 tokens",
+    "M1": "latent decode, 64 x 4096 keys, 128 heads",
+    "M2": "latent decode, 64 x 4096 keys, 16 heads",
+    "L1": "linear scan, 8 x 4096",
+    "L1b": "L1, forward and backward",
+    "L2": "linear scan, 1 x 32768, 16 heads",
+    "L3": "linear step, 256 requests",
+    "L4": "linear drafts, 64 chains of 4",
+}
 
 EVERY_WORKLOAD: dict[str, Workload] = WORKLOADS | SHAPES
-GROUPS = {
-    "main": _MAIN.split(),
-    "variants": [name for name in WORKLOADS if name not in _MAIN.split()],
-    "shapes": list(SHAPES),
-}
+GROUPS = {"main": list(MAIN), "variants": [name for name in WORKLOADS if name not in MAIN], "shapes": list(SHAPES)}

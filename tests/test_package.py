@@ -176,7 +176,6 @@ def test_the_code_in_the_docs_runs(page):
     run_samples(page)
 
 
-@pytest.mark.slow
 def test_the_code_on_meshes_runs(monkeypatch):
     monkeypatch.setattr(jax, "make_mesh", functools.partial(jax.make_mesh, devices=jax.devices("cpu")))
     with jax.default_device(jax.devices("cpu")[0]):
@@ -184,6 +183,7 @@ def test_the_code_on_meshes_runs(monkeypatch):
 
 
 def run_samples(page):
+    """Those that need torch run in test_torch_package.py."""
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert samples
-    exec("\n".join(samples), {})
+    exec("\n".join(sample for sample in samples if "import torch" not in sample), {})

@@ -103,7 +103,7 @@ def test_a_stored_plan_comes_back_whole_or_not_at_all(tmp_path, monkeypatch):
     assert _plan_store.load(path) is None
 
 
-@pytest.mark.parametrize("page", ["docs/torch.md", "docs/migration.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/torch.md", "docs/migration.md"])
 def test_the_code_in_the_docs_runs(page):
     pytest.importorskip("transformers")
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

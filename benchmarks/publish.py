@@ -1,0 +1,105 @@
+"""Turns saved results into a page of tables and a chart."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.peers import PEERS
+from benchmarks.report import Report
+from benchmarks.suite import GROUPS, MAIN
+
+_TITLES = {"main": "Main workloads", "variants": "Variants", "shapes": "Shapes from real models"}
+_WIN, _LOSS = "#2166ac", "#d6604d"
+_TICKS = 0.8, 1, 1.25, 1.5, 2, 3
+
+
+def tables(report: Report) -> str:
+    lines = [
+        "# Results",
+        "",
+        f"From one run on an {report.card}.",
+        "`make figures` writes this page, and [Benchmarks](benchmarks.md) has the workloads and the method.",
+        "",
+        "A peer's cell gives its time in µs and, in brackets, its time over ours: above 1, jattn is faster. The",
+        "fastest peer is in bold where it beats jattn. An empty cell was not run.",
+    ]
+    for group, title in _TITLES.items():
+        if names := report.measured(GROUPS[group]):
+            peers = [peer for peer in PEERS if any(peer in report.workloads[name]["peers"] for name in names)]
+            rows = [["Name", "µs", "Rate", "Of ceiling", *peers], ["---"] * (4 + len(peers))]
+            lines += ["", f"## {title}", ""]
+            lines += [f"| {' | '.join(row)} |" for row in rows + [_row(report, name, peers) for name in names]]
+    return "\n".join(lines) + "\n"
+
+
+def _row(report: Report, name: str, peers: Sequence[str]) -> list[str]:
+    result, (rate, unit, share), speeds = report.workloads[name], report.rate(name), report.speeds(name)
+
+    def cell(peer: str) -> str:
+        if peer not in speeds:
+            return str(result["peers"].get(peer, {}).get("status", ""))
+        text = f"{_time(result['peers'][peer])} ({speeds[peer]:.2f})"
+        return f"**{text}**" if speeds[peer] == min(speeds.values()) < 1 else text
+
+    label = f"{name}: {MAIN[name]}" if name in MAIN else name
+    return [label, _time(result), f"{rate:.0f} {unit}", f"{share:.0%}", *map(cell, peers)]
+
+
+def _time(result: dict[str, Any]) -> str:
+    return f"{result['microseconds']:.{int(result['microseconds'] < 100)}f}"
+
+
+def draw(report: Report, path: Path) -> None:
+    """Every main workload and every shape that has a peer, against its fastest one."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    main, shapes = (
+        {
+            name: min(report.speeds(name).items(), key=lambda x: x[1])
+            for name in report.measured(names)
+            if report.speeds(name)
+        }
+        for names in (GROUPS["main"], GROUPS["shapes"])
+    )
+    figure = Figure(figsize=(9, 8), layout="constrained")
+    bars, dots = figure.subplots(2, sharex=True, height_ratios=(3, 1))
+    bars.set_title(f"Speed over that of the fastest peer, on an {report.device}", loc="left")
+    for name, (peer, speed) in main.items():
+        label = f"{name}: {MAIN[name]}"
+        bars.barh(label, speed - 1, left=1, color=_WIN if speed >= 1 else _LOSS)
+        bars.annotate(f"{speed:.2f} of {peer}", (max(speed, 1), label), (4, -3), textcoords="offset points", fontsize=8)
+    dots.set_title(f"{len(shapes)} shapes from real models", loc="left")
+    for name, (_, speed) in shapes.items():
+        dots.scatter(speed, name.split("/")[0], s=22, alpha=0.7, color=_WIN if speed >= 1 else _LOSS)
+    speeds = [speed for _, speed in (main | shapes).values()]
+    for axes in (bars, dots):
+        axes.set_xscale("log")
+        axes.set_xticks(_TICKS, map(str, _TICKS))
+        axes.set_xlim(min([0.8, *speeds]) / 1.05, max([1, *speeds]) * 1.25)
+        axes.minorticks_off()
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jattn"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.publish", description=__doc__)
+    parser.add_argument("results", type=Path, help="as `python -m benchmarks` saves them")
+    parser.add_argument("folder", type=Path, help="for results.md and speed.svg")
+    options = parser.parse_args()
+    try:
+        report = Report(**json.loads(options.results.read_text()))
+    except (OSError, TypeError, ValueError) as error:
+        parser.error(f"{options.results} holds no results of the benchmark: {error}")
+    options.folder.mkdir(parents=True, exist_ok=True)
+    (options.folder / "results.md").write_text(tables(report))
+    draw(report, options.folder / "speed.svg")
+
+
+if __name__ == "__main__":
+    main()
