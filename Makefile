@@ -88,10 +88,13 @@ activations.npz: | .venv/dev
 	$(INSTALL) --editable '.[$(TEST_EXTRAS)]'
 	touch $@
 
-# Compiling offline needs a CUDA plugin and ptxas, but none of CUDA's large libraries.
+# Compiling offline needs a CUDA plugin and ptxas, but none of CUDA's large libraries. Only the disassembler's file
+# joins ptxas, since beside CUDA 12 JAX would take its folder for a toolkit.
 .venv-oldest/plugin: PACKAGES := jax==$(OLDEST_JAX) jax-cuda12-plugin==$(OLDEST_JAX) nvidia-cuda-nvcc-cu12==12.9.*
 .venv-newest/plugin: PACKAGES := jax==$(NEWEST_JAX) jax-cuda13-plugin==$(NEWEST_JAX) nvidia-cuda-nvcc==13.0.* nvidia-nvvm==13.0.*
 .venv-oldest/plugin .venv-newest/plugin: pyproject.toml constraints.txt
 	$(VENV)
 	$(INSTALL) $(foreach package,$(PACKAGES),'$(package)') --editable '.[test]'
+	$(INSTALL) --target $(@D)/disassembler nvidia-cuda-nvdisasm
+	cp $(@D)/disassembler/nvidia/cu13/bin/nvdisasm $$(dirname $(@D)/lib/*/site-packages/nvidia/*/bin/ptxas)
 	touch $@

@@ -81,6 +81,16 @@ def uniform(value: Array) -> Array:
     return from_first_lane(value)
 
 
+def store_runs(ref: Ref, values: Array, layout: Any) -> None:
+    """Does ref[...] = values in shared memory. Pallas would refuse runs of 32 bytes."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout))
+    def store(_: Any, memory: ir.Value, values: Any) -> None:
+        values.store_untiled(memory, optimized=False)
+
+    ref.set(values) if jax_private.interpreting() else store(ref, values)
+
+
 def running_sums(values: Array, layout: Any) -> Array:
     """Of an int32 vector that each warp holds whole, as one run in each thread. Each sum includes its own entry."""
     if jax_private.interpreting():

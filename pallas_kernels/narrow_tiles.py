@@ -21,7 +21,7 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels import jax_private
 from pallas_kernels.aliases import Int, Ref
-from pallas_kernels.intrinsics import as_fragment
+from pallas_kernels.intrinsics import as_fragment, store_runs
 from pallas_kernels.quantised import FP8, INT4_PAIRS, per_element, stored_values
 from pallas_kernels.registers import F32, LANES, WARP_ROWS, WARPS, Fragment
 from pallas_kernels.tiles import PANEL, ROWS, Tiles
@@ -86,13 +86,8 @@ class NarrowTiles(Tiles):
         return self.views[0].dtype
 
     def overwrite(self, values: Array) -> Ref:
-        """Puts a float32 `fragment` in the place of the tiles. Pallas would refuse runs of 32 bytes."""
-
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), self.fragment(0).layout))
-        def store(_: Any, memory: ir.Value, values: Any) -> None:
-            values.store_untiled(memory, optimized=False)
-
-        self.views[2].set(values) if jax_private.interpreting() else store(self.views[2], values)
+        """Puts a float32 `fragment` in the place of the tiles."""
+        store_runs(self.views[2], values, self.fragment(0).layout)
         return self.views[2]
 
     def fragment(self, columns: int) -> Fragment:

@@ -111,7 +111,8 @@ class Planner:
         requests, plan = Requests(problem), Plan(scratch.at[0], scratch.at[1])
         (numbers, chunk), layout = requests.chunk(0), requests.lanes.column_layout
         for own, shared, amounts in zip(plan, result, self.rule(requests)(chunk), strict=True):
-            own[...] = sums = intrinsics.running_sums(amounts, layout)
+            sums = intrinsics.running_sums(amounts, layout)
+            intrinsics.store_runs(own, sums, layout)
             indexed.scatter(shared, (choose(block_index() > 0, -1, numbers),), sums, layout)
         intrinsics.join_warps()  # one warp has stored them for all
         return plan

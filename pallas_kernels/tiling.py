@@ -73,7 +73,8 @@ class Tiling:
     def _spread(self, target: Target, problem: Attention) -> "Tiling":
         """With enough parts to fill the chip, if there are few queries on many keys.
 
-        In a packed batch on pages, all requests but one may be decodes, which are not the sweep's.
+        In a packed batch on pages, all requests but one may be decodes, which are not the sweep's. Their rows are in
+        every part all the same, which bounds the parts.
         """
         queries, height = problem.queries, self.readers * self.tokens
         rows = queries.rows - (queries.count - 1) * isinstance(problem.keys, PagedKeys)
@@ -81,7 +82,8 @@ class Tiling:
             return self
         tiles = pl.cdiv(rows, height) if queries.is_packed else queries.count * pl.cdiv(queries.longest, height)
         wanted = target.multiprocessors // (tiles * problem.heads // self.pack)
-        return replace(self, parts=max(1, min(wanted, problem.keys.capacity // _FEWEST_KEYS)))
+        allowed = 2 * target.multiprocessors * self.readers * ROWS // (queries.rows * problem.heads)
+        return replace(self, parts=max(1, min(wanted, allowed, problem.keys.capacity // _FEWEST_KEYS)))
 
 
 def _suits_four_readers(target: Target, problem: Attention, pack: int) -> bool:

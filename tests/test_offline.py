@@ -204,6 +204,28 @@ def test_a_latent_cache_is_not_copied_and_no_temporary_grows_with_it(build):
     assert large.alias_size_in_bytes == 2**18 * 16 * 128 and large.temp_size_in_bytes == small.temp_size_in_bytes
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", THOROUGH("float8_e4m3fn")])
+def test_latent_weights_do_not_overwrite_the_queries(build, monkeypatch, dtype):
+    """ptxas has given one set of registers to two left operands, of which one had to last for the whole loop."""
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_SASS", "1")
+    workload = Absorbed((640,) * 3, 16, dtype=dtype)
+    products = re.findall(
+        r"HGMMA\S+ R\d+, (R\d+), gdesc\S+?\](\.tnspB)?", build(workload.call, *jax.eval_shape(workload.inputs))[1]
+    )
+    queries, weights = ({left for left, on_values in products if bool(on_values) == wanted} for wanted in (False, True))
+    assert (len(queries), len(weights)) == (32, 4) and not queries & weights
+
+
+@pytest.mark.thorough
+def test_a_short_prompt_among_many_decodes_has_few_parts(build):
+    def step(cache, q, table, lengths, offsets):
+        return jattn.paged_attention(q, cache, table, lengths, cu_seqlens_q=offsets)
+
+    cache = jattn.PagedKVCache(*[array(64, 64, 8, 128)] * 2)
+    compiled, _ = build(step, cache, array(270, 32, 128), INTS(256, 1024), INTS(256), INTS(257))
+    assert compiled.memory_analysis().temp_size_in_bytes < 32e6
+
+
 def test_the_gradient_of_a_latent_append_is_a_kernel():
     cache, x, _, table, lengths, offsets, (cos, sin) = latent_inputs(64, jnp.bfloat16)
     inputs = {"cache": cache, "q_rope": x, "latent": array(100, 64), "k_rope": array(100, 64), "cos": cos, "sin": sin}
