@@ -236,8 +236,11 @@ class _Job:
         return jnp.where(token < self.task.request.length, first + token, -1), head
 
     def _write(self, sums: Array | None, factor: Array, first_column: int, lse: Array | None = None) -> None:
+        # Otherwise the indices of the queries are kept for this, in registers that the loop needs.
+        anew = replace(self, task=self.task._replace(first_row=intrinsics.uniform(self.task.first_row)))
+
         def store(refs: Any, first_row: Array, epilogue: Any) -> None:
-            index = self._index(first_row)
+            index = anew._index(first_row)
             if lse is not None and refs[1] is not None:
                 indexed.scatter(refs[1], index, lse, ROW_LAYOUT)
             for column in range(0, 0 if sums is None else sums.shape[1], PANEL):

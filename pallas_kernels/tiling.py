@@ -43,7 +43,6 @@ class Tiling:
         section = section_size(problem, problem.heads // pack, head_bytes, problem.group // pack)
         if forward and _suits_four_readers(target, problem, pack):
             return cls(4, (32, 112), ROWS, 4, 2, pack, section)
-        registers = (88, 208) if problem.keys.is_quantised else (40, 232)
 
         # A wide result, or more work for each pair, leaves too few registers for 128 keys.
         light = not scores.reads_pairs if forward else scores.plain_factor and scores.dropout is None
@@ -52,7 +51,7 @@ class Tiling:
         stages = [(4, 4), (2, 3), (2, 2), (2, 1)] if forward else [(2, 2), (2, 1)]
         choices = [(keys, *counts) for keys in sizes for counts in stages]
         keys, key_stages, query_stages = next((x for x in choices if _fits(problem, forward, *x)), (ROWS, 1, 1))
-        tiling = cls(2, registers, keys, key_stages, query_stages, pack, section)
+        tiling = cls(2, _registers(problem), keys, key_stages, query_stages, pack, section)
         return tiling._spread(target, problem) if forward else tiling
 
     @property
@@ -94,6 +93,13 @@ def _suits_four_readers(target: Target, problem: Attention, pack: int) -> bool:
     tall = queries.rows // queries.count * pack >= 8 * ROWS
     many = queries.rows * problem.heads >= 8 * ROWS * target.multiprocessors
     return narrow and plain and tall and many and problem.split_size is None
+
+
+def _registers(problem: Attention) -> tuple[int, int]:
+    """With two readers. Three warpgroups have 504 between them."""
+    if problem.keys.is_quantised:  # the one that fetches also widens
+        return 72, 216
+    return (40, 232) if problem.keys.k_rope is None else (24, 240)
 
 
 def _fits(problem: Attention, forward: bool, keys: int, key_stages: int, query_stages: int) -> bool:

@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels import codings
+from pallas_kernels import codings, intrinsics
 from pallas_kernels.aliases import Ref
 from pallas_kernels.key_stream import KeyStream
 from pallas_kernels.keys import Keys
@@ -51,6 +51,7 @@ def fill_widened(stream: KeyStream, narrow: tuple[Ring, Ring], keys: Any, head: 
 
     @pl.loop(0, stream.tiles.total)
     def _(i: Array) -> None:
+        i = intrinsics.uniform(i)
         ahead = stream.loads(keys, head, jnp.minimum(i + 1, stream.tiles.total - 1))
         for arguments in zip(narrow, (keys.k_coding, keys.v_coding), (stream.k, stream.v), ahead, strict=True):
             widen(i, *arguments)

@@ -29,8 +29,6 @@ INTS, FLOATS = functools.partial(array, dtype=jnp.int32), functools.partial(arra
 # In float32 arrays of q's size: its gradient, with one KV head the parts of k's and v's, a wide V, a prefix's parts.
 TEMPORARIES = {"F1b": 1, "F2b": 1, "F3b": 1, "F4b": 1, "F5b": 2, "F1/fp8": 1 / 8, "F2/fp8": 1 / 2, "P7": 8}
 LATENT_PARTS = 70e6  # bytes, which latent attention sets aside at most
-SPILLS = {"P5/fp8": 4, "P5/int8": 4, "P5/int4": 4}  # bytes: the warpgroup that widens takes registers from the others
-SPILLS |= {"M1/fp8": 8, "M2/fp8": 8}  # outside its loop
 # Between them they launch every kernel of the benchmark.
 CORE = {"F2", "F1b", "F4b/det", "F5b", "P1/16", "P2", "P5/8", "G1", "L1b", "L2", "L3"}
 CORE |= {"F2/fp8", "P1/int4/token", "P7", "L4/replay", "L4/tree", "M2", "M3"}
@@ -48,12 +46,12 @@ def build(capfd, monkeypatch):
     return run
 
 
-def assert_lean(report, allowed=0):
+def assert_lean(report):
     """Two backward kernels use every register, and keep a few addresses on the stack. A spilled tile would be more."""
     kernels = re.findall(r"properties for (\w+)_mosaic.*?(\d+) bytes spill stores", report, re.DOTALL)
     assert kernels, report
     for name, spilled in kernels:
-        assert int(spilled) <= (96 if name in ("key_gradients", "query_gradient") else allowed), report
+        assert int(spilled) <= (96 if name in ("key_gradients", "query_gradient") else 0), report
     assert "serialized" not in report, report
 
 
@@ -70,7 +68,7 @@ def test_the_benchmark_is_lean_and_has_no_copies_or_large_temporaries(build, nam
     workload = WORKLOADS[name]
     inputs = jax.eval_shape(workload.inputs)
     compiled, report = build(workload.call, *inputs, donate_argnums=workload.donated)
-    assert_lean(report, SPILLS.get(name, 0))
+    assert_lean(report)
     assert_only_kernels(compiled)
     memory = compiled.memory_analysis()
     allowed = TEMPORARIES.get(name, 0) * inputs[0].size * 4 + 0.1 * workload.bytes
