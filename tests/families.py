@@ -152,8 +152,8 @@ def serving(draw):
     values["cache"] = _pages(draw, pages, page_size, kv_heads, dim, kind)
     indices = {"table": table, "lengths": q_lens + draw.lengths(count, keys), "offsets": offsets(q_lens)}
     indices |= {"accepted": np.tile([0, 2, 3], (count, 1))} | draw.rotating({"shared_prefix_len": np.array(200)}, {})
-    options, trees = draw.some(split_size=128, window=(300, None)), random_trees([5] * count, draw.turn)
-    tables = jattn.rotary_tables(keys + 200, dim // 2)
+    options = draw.rotating({}, {"split_size": 128}, {}, {"window": (300, None)})
+    trees, tables = random_trees([5] * count, draw.turn), jattn.rotary_tables(keys + 200, dim // 2)
 
     def run(backend, x, indices):
         places, common = (indices["table"], indices["lengths"]), {"tree_mask": trees, "backend": backend}
