@@ -25,6 +25,7 @@ from benchmarks.workloads import Inputs
 type Result = dict[str, Any]
 
 _MOST_ERROR = 1e-2  # relative, in the 2-norm; right bfloat16 results have a third of that or less
+_MOST_ERRORS = {"XQA": 1e-1}  # of peers that multiply in fp8
 
 _prepared: list[tuple[Call, Result]] = []  # in a worker: jattn's first, and then those of the peers that work
 
@@ -60,12 +61,13 @@ def prepare(name: str, peers: Sequence[str]) -> None:
     workload = EVERY_WORKLOAD[name]
     inputs = workload.inputs()
     call, ours = _compiled(workload, inputs)
-    ours |= {"status": "ok", "error": _error(workload, inputs, call), "peers": {}}
+    ours |= {"status": "ok", "error": _error(workload, inputs, call, _MOST_ERROR), "peers": {}}
     _prepared.append((call, ours))
     for peer in peers:
         try:
             if (theirs := PEERS[peer](workload, inputs)) is not None:
-                ours["peers"][peer] = {"status": "ok", "error": _error(workload, inputs, theirs)}
+                most = _MOST_ERRORS.get(peer, _MOST_ERROR)
+                ours["peers"][peer] = {"status": "ok", "error": _error(workload, inputs, theirs, most)}
                 _prepared.append((theirs, ours["peers"][peer]))
         except ImportError as error:
             ours["peers"][peer] = {"status": "missing", "reason": str(error)}
@@ -104,13 +106,13 @@ def _compiled(workload: Workload, inputs: Inputs) -> tuple[Call, Result]:
     return call, {"compile_seconds": seconds, "temporary_share": memory.temp_size_in_bytes / workload.bytes}
 
 
-def _error(workload: Workload, inputs: Inputs, call: Call) -> float:
+def _error(workload: Workload, inputs: Inputs, call: Call, most: float) -> float:
     results = map(jnp.from_dlpack, jax.tree.leaves(call()))
     errors = [
         np.linalg.norm(np.asarray(got, float) - want) / np.linalg.norm(want)
         for got, want in workload.samples(inputs, *results)
     ]
-    if not (error := float(np.max(errors))) < _MOST_ERROR:
+    if not (error := float(np.max(errors))) < most:
         raise ArithmeticError(f"the result is off by {error:.2g} of its norm")
     return error
 

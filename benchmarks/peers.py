@@ -101,16 +101,19 @@ def fa3(workload: Workload, inputs: Inputs) -> Call | None:
     return _jitted(flash.flash_mha, q, k, v, **mask)
 
 
+def _fp8_decode_scales(workload: Paged, inputs: Inputs) -> dict[str, float]:
+    """Empty for any other workload. FlashInfer has one scale for all heads, and gets the checked head's."""
+    if workload.dtype != "float8_e4m3fn" or max(workload.base.q_lens) > 1:
+        return {}
+    return {"k_scale": float(inputs[1].k_scale[-1]), "v_scale": float(inputs[1].v_scale[-1])}
+
+
 def flashinfer(workload: Workload, inputs: Inputs) -> Call | None:
     if isinstance(workload, Absorbed):
         return _flashinfer_latent(workload, inputs) if workload.dtype == "bfloat16" else None
     scales = {}
-    if isinstance(workload, Paged) and workload.dtype == "float8_e4m3fn" and max(workload.base.q_lens) == 1:
+    if isinstance(workload, Paged) and (scales := _fp8_decode_scales(workload, inputs)):
         q, cache, *pages = inputs
-        scales = {
-            "k_scale": float(cache.k_scale[-1]),
-            "v_scale": float(cache.v_scale[-1]),
-        }  # of the head that is checked
         workload, inputs = workload.base, (q, cache.k, cache.v, jnp.arange(len(q) + 1), *pages)
     if not isinstance(workload, Softmax | Merge) or getattr(workload, "dim", 128) not in (64, 128, 256):
         return None
@@ -162,6 +165,19 @@ def _flashinfer_latent(workload: Absorbed, inputs: Inputs) -> Call:
         kv_data_type=kv.dtype,
     )
     return functools.partial(wrapper.run, query=q, kv_cache=kv)
+
+
+def xqa(workload: Workload, inputs: Inputs) -> Call | None:
+    """FlashInfer's other kernel for decode on an fp8 cache, which is faster and less accurate."""
+    if not isinstance(workload, Paged) or not (scales := _fp8_decode_scales(workload, inputs)):
+        return None
+    import torch
+    from flashinfer.decode import xqa_batch_decode_with_kv_cache as decode
+
+    base, (q, k, v, table, lengths) = workload.base, _tensors(inputs[0][:, 0], inputs[1].k, inputs[1].v, *inputs[2:])
+    workspace = torch.zeros(512 << 20, dtype=torch.uint8, device="cuda")
+    factors = scales["k_scale"] * base.dim**-0.5, scales["v_scale"]
+    return lambda: decode(q, (k, v), workspace, table, lengths, max(base.kv_lens), *factors)[:, None]
 
 
 @_also_training
@@ -225,6 +241,7 @@ PEERS: dict[str, Peer] = {
     "cuDNN": cudnn,
     "FA3": fa3,
     "FlashInfer": flashinfer,
+    "XQA": xqa,
     "tokamax": tokamax,
     "FLA": fla,
     "SGLang": sglang,
