@@ -41,7 +41,8 @@ def attention_gradients(target: Target, backward: Backward) -> Gradients:
 def _row_gradients(
     target: Target, backward: Backward, table: TermTable, names: frozenset[str], sums: QuerySums | None
 ) -> tuple[Gradients, QuerySums | None]:
-    tiling, types = KeyTiling.choose(backward.problem).spread(target, backward.problem), backward.gradient_types(names)
+    tiling = KeyTiling.choose(backward.problem, with_sums=sums is not None).spread(target, backward.problem)
+    types = backward.gradient_types(names)
     if tiling.parts == 1:
         return key_gradients(backward, table, tiling, types, sums)
     part_types = {name: parts_type(types[name], tiling.parts) for name in types}

@@ -183,6 +183,11 @@ def interleave(even: Array, odd: Array, tile: Fragment) -> Array:
     return _rearranged(join, tile, *((x, tile.halved().layout) for x in (even, odd)))
 
 
+def permute_runs(values: Array, tile: Fragment, order: list[int]) -> Array:
+    """Rearranges the float32 neighbours that each thread holds. The interpreter has no use for it."""
+    return _rearranged(lambda x: [[run[i] for i in order] for run in _runs(x)], tile, (values, tile.layout))
+
+
 def _runs(array: Any) -> list[list[Any]]:
     return [[vector.extract(x, [], [i]) for i in range(array.layout.vector_length)] for x in array.registers.flat]
 

@@ -3,6 +3,7 @@
 Each warpgroup keeps 64 keys and their gradients, while the queries of all heads of the group stream past.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import intrinsics
+from pallas_kernels import intrinsics, key_mover
 from pallas_kernels.aliases import Ref
 from pallas_kernels.backward import Backward, Gradients
 from pallas_kernels.integers import divide, divide_up, split
@@ -47,32 +48,54 @@ def key_gradients(
         backward, table, only = inputs
         task, part = split(block_index() + (0 if only is None else only[0] * blocks), tiling.parts)
         work = tiling.schedule(backward.problem).locate(task)
-        pl.when(work.exists)(lambda: _serve(backward, table, tiling, work, part, shared, outputs))
+
+        def act(role: Callable[[KeyWalk], None]) -> None:
+            pl.when(work.exists)(lambda: role(_walk(backward, table, tiling, work, part, shared, outputs[1])))
+
+        if not tiling.has_mover:
+            return act(lambda walk: _serve(walk, outputs[0]))
+
+        @pl.when(warpgroup_index() == warpgroups)
+        def _() -> None:
+            plgpu.set_max_registers(key_mover.REGISTERS[0], action="decrease")
+            act(lambda walk: pl.when(walk.steps > 0)(lambda: key_mover.move(walk)))
+
+        @pl.when(warpgroup_index() < warpgroups)
+        def _() -> None:
+            plgpu.set_max_registers(key_mover.REGISTERS[1], action="increase")
+            act(lambda walk: _serve(walk, outputs[0]))
 
     queries, d_out = (Tiles.allocate(stages, tokens, x.shape[-1], dtype) for x in (problem.q, backward.d_out))
+    readers = warpgroups if tiling.has_mover else None
     shared = Shared(
         *allocate_rings(problem.keys, ROWS, warpgroups),
-        Ring.allocate(queries, stages, copies=queries.panels + d_out.panels + 1),
+        Ring.allocate(queries, stages, copies=queries.panels + d_out.panels + 1, readers=readers),
         d_out,
         plgpu.SMEM((stages, table.terms, tokens), F32),
         plgpu.Barrier(num_arrivals=warpgroups),
         None if sums is None else Tiles.allocate(2 * warpgroups, ROWS, tokens, dtype),
         None if sums is None else QuerySums.allocate_staging(warpgroups),
+        plgpu.Barrier(num_arrivals=1, num_barriers=warpgroups) if tiling.has_mover else None,
+        plgpu.Barrier(num_arrivals=1) if tiling.has_mover else None,
     )
-    options: dict[str, Any] = {"scratch": shared, "warpgroups": warpgroups, "manual_barriers": True}
+    options: dict[str, Any] = {"scratch": shared, "warpgroups": warpgroups + tiling.has_mover, "manual_barriers": True}
     return launch("key_gradients", body, (backward, table, only), (gradients, sums), blocks=blocks, **options)
 
 
-def _serve(
-    backward: Backward, table: TermTable, tiling: KeyTiling, work: Work, part: Array, shared: Shared, outputs: Any
-) -> None:
-    problem, me, (refs, sums) = backward.problem, warpgroup_index(), outputs
+def _walk(
+    backward: Backward, table: TermTable, tiling: KeyTiling, work: Work, part: Array, shared: Shared, sums: Any
+) -> KeyWalk:
+    problem, me = backward.problem, warpgroup_index()
     request = problem.request(work.request)
     first, end = request.seeing_tokens(work.first_token, work.first_token + tiling.warpgroups * ROWS)
     end_tile = divide_up(end, tiling.tokens)
     count = jnp.where(first < end, end_tile - divide(first, tiling.tokens), 0)
     steps = divide_up(count * problem.group - part, tiling.parts)
-    walk = KeyWalk(backward, table, tiling, shared, sums, request, work, part, end_tile - 1, count, steps, me)
+    return KeyWalk(backward, table, tiling, shared, sums, request, work, part, end_tile - 1, count, steps, me)
+
+
+def _serve(walk: KeyWalk, refs: dict[str, Ref]) -> None:
+    problem, shared, sums, steps, me = walk.backward.problem, walk.shared, walk.sums, walk.steps, walk.me
 
     def run(gradients: dict[str, Ref]) -> Gradients:
         pl.when(steps > 0)(walk.start)

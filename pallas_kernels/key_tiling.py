@@ -40,16 +40,19 @@ class KeyTiling:
     warpgroups: int  # with 64 keys each
     tokens: int
     parts: int = 1  # blocks that hold the same keys, and take the steps over their queries in turn
+    has_mover: bool = False  # whether one more warpgroup moves the queries and their gradient
 
     stages = 2
 
     @classmethod
-    def choose(cls, problem: Attention) -> "KeyTiling":
+    def choose(cls, problem: Attention, *, with_sums: bool = False) -> "KeyTiling":
         dims, tokens = (problem.q.shape[-1], problem.value_dim), tokens_per_step(problem)
         keys, stage = (sum(tile_bytes(rows, dim) for dim in dims) for rows in (ROWS, tokens))
         # The interpreter cannot let two warpgroups add to one page, and pages need no exchange between them.
         alone = isinstance(problem.keys, PagedKeys) or 2 * keys + cls.stages * stage > SHARED_BYTES
-        return cls(1 if alone else 2, tokens)
+        # A mover takes registers that options, or longer steps, would need.
+        plain = bool(problem.scores.plain_factor) and problem.scores.dropout is None
+        return cls(1 if alone else 2, tokens, has_mover=with_sums and plain and tokens == ROWS)
 
     def spread(self, target: Target, problem: Attention) -> "KeyTiling":
         """With enough parts to fill the chip, if there are few keys or few KV heads.

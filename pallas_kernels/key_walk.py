@@ -1,7 +1,7 @@
 """The steps of `key_gradients`.
 
 Products are computed transposed, keys on the rows, so that weights feed the next product from registers.
-There is no warpgroup for fetching: the two that compute need all the registers.
+Without a mover, the first warpgroup fetches in passing.
 """
 
 import functools
@@ -21,7 +21,7 @@ from pallas_kernels.key_stream import tile_loads
 from pallas_kernels.key_tiling import KeyTiling
 from pallas_kernels.keys import PagedKeys
 from pallas_kernels.problem import Request
-from pallas_kernels.query_sums import QuerySums
+from pallas_kernels.query_sums import Place, QuerySums
 from pallas_kernels.registers import F32, Fragment, keep_columns
 from pallas_kernels.ring import Ring
 from pallas_kernels.row_terms import TermTable
@@ -40,7 +40,9 @@ class Shared(NamedTuple):
     terms: Ref
     done: Ref  # keeps a warpgroup from a step's slot and `d_products` until all have finished that step
     d_products: Any  # with sums: tiles for each warpgroup, of even and of odd steps
-    staging: Any
+    staging: Ref
+    staged: Ref  # keeps a mover from a warpgroup's square until it is staged
+    sent: Ref  # keeps both from the staging until the mover's copies have read it
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,8 @@ class KeyWalk:
         loads = tile_loads(self.backward.problem.keys, self.request.index, self.work.head, self.first_key, ROWS)
         for ring, load in zip(rings, loads, strict=True):
             ring.fill(self.me, load)
-        pl.loop(0, self.tiling.stages)(self._fetch)
+        if not self.tiling.has_mover:
+            pl.loop(0, self.tiling.stages)(self.fetch)
         for ring in rings:
             ring.tiles.keep_rows(ring.wait(self.me), first - self.first_key, end - self.first_key)
 
@@ -88,7 +91,7 @@ class KeyWalk:
         def with_query_gradient(square: Ref) -> Array:
             self._issue_query_gradient(square, step + 1)  # the slot of the step before; at step 0, of nothing
             in_flight = issue_sums()
-            shared.d_products.write(self._exchange_slot(step, self.me), factors["k"])
+            shared.d_products.write_unordered(self._exchange_slot(step, self.me), factors["k"])
             return plgpu.wgmma_accumulator_load(square, wait_n=in_flight)
 
         if self.sums is None:
@@ -99,6 +102,8 @@ class KeyWalk:
             lax.cond(step > 0, lambda: self._add_query_gradient(square, step - 1), plgpu.commit_smem)
         plgpu.wgmma_wait(0)
         plgpu.barrier_arrive(shared.done)
+        if self.tiling.has_mover:
+            shared.queries.release(step)
 
     def finish(self) -> None:
         def multiply(accumulator: Ref) -> Array:
@@ -134,17 +139,7 @@ class KeyWalk:
         else:
             by_threads()
 
-    def _locate(self, step: Int) -> tuple[Array, Array]:
-        """Returns the step's first token and its head.
-
-        Blocks that start from the same tile share it in the L2 cache. Under a window each starts from another, so they
-        take one head after the other, and reach a neighbour's tiles while those are still there.
-        """
-        number, group = step * self.tiling.parts + self.part, self.backward.problem.group
-        tile, member = split(number, group) if self.request.left is None else split(number, self.tiles)[::-1]
-        return (self.last_tile - tile) * self.tiling.tokens, self.work.head * group + member
-
-    def _fetch(self, step: Array) -> None:
+    def fetch(self, step: Array) -> None:
         shared, problem, (token, head) = self.shared, self.backward.problem, self._locate(step)
 
         def load(queries: Tiles, slot: Array, barrier: Ref) -> None:
@@ -155,7 +150,24 @@ class KeyWalk:
             plgpu.copy_gmem_to_smem(self.table.values.at[head, :, columns], shared.terms.at[slot], barrier)
 
         first_column = self.table.first_column(problem.queries, self.request.index)
-        pl.when((self.me == 0) & (step < self.steps))(lambda: shared.queries.fill(step, load))
+        fetcher = self.tiling.warpgroups if self.tiling.has_mover else 0
+        pl.when((self.me == fetcher) & (step < self.steps))(lambda: shared.queries.fill(step, load))
+
+    def square_place(self, step: Array, warpgroup: Int) -> tuple[Place, Array]:
+        """Where a warpgroup's share of a step's gradient of q belongs, and its first token."""
+        (band, panel), (token, head) = self._square_of(warpgroup), self._locate(step)
+        token += band * ROWS
+        return (head, self.request.start + token, panel * PANEL), token
+
+    def _locate(self, step: Int) -> tuple[Array, Array]:
+        """Returns the step's first token and its head.
+
+        Blocks that start from the same tile share it in the L2 cache. Under a window each starts from another, so they
+        take one head after the other, and reach a neighbour's tiles while those are still there.
+        """
+        number, group = step * self.tiling.parts + self.part, self.backward.problem.group
+        tile, member = split(number, group) if self.request.left is None else split(number, self.tiles)[::-1]
+        return (self.last_tile - tile) * self.tiling.tokens, self.work.head * group + member
 
     def _receive(self, step: Array) -> Array:
         """Waits for a step's tiles, and zeroes the rows that see no key: they may hold anything."""
@@ -168,6 +180,15 @@ class KeyWalk:
     def _differentiate(self, step: Array, slot: Array, products: Ref, d_weights: Ref | None = None) -> Gradients:
         """Returns the left factors of the gradients of v and of k: the weights, and the products' cotangents."""
         shared, tile, dtype = self.shared, Fragment(*products.shape), self.shared.d_out.dtype
+
+        def terms() -> RowTerms:
+            """Loaded where they are used, so that they hold no registers in between."""
+            rows = (shared.terms.at[slot, i] for i in range(self.table.terms))
+            return RowTerms(*(tile.per_column(plgpu.load(x, layout=tile.column_layout, optimized=False)) for x in rows))
+
+        early = (
+            terms() if self.tiling.has_mover else None
+        )  # a load waits behind the products that were issued before it
         tiles.issue_row_products(products, shared.k.tiles, self.me, shared.queries.tiles, slot)
         if d_weights is not None:
             tiles.issue_row_products(d_weights, shared.v.tiles, self.me, shared.d_out, slot)
@@ -175,15 +196,11 @@ class KeyWalk:
         @pl.when(step > 0)
         def _() -> None:
             plgpu.barrier_wait(shared.done)
-            self._fetch(step - 1 + self.tiling.stages)
-
-        def terms() -> RowTerms:
-            """Loaded where they are used, so that they hold no registers in between."""
-            rows = (shared.terms.at[slot, i] for i in range(self.table.terms))
-            return RowTerms(*(tile.per_column(plgpu.load(x, layout=tile.column_layout, optimized=False)) for x in rows))
+            if not self.tiling.has_mover:
+                self.fetch(step - 1 + self.tiling.stages)
 
         ready = plgpu.wgmma_accumulator_load(products, wait_n=0 if d_weights is None else shared.d_out.panels)
-        softmax = Softmax.recompute(self.backward.problem.scores, self._pairs(tile, step), ready, terms())
+        softmax = Softmax.recompute(self.backward.problem.scores, self._pairs(tile, step), ready, early or terms())
         softmax = softmax._replace(weights=self._hide(softmax.weights, step))
         factors = {"v": softmax.dropped().astype(dtype)}
         if d_weights is not None:
@@ -213,21 +230,23 @@ class KeyWalk:
     def _exchange_slot(self, step: Array, warpgroup: Int) -> Array:
         return (step & 1) * self.tiling.warpgroups + warpgroup
 
-    def _own_square(self) -> tuple[Int, Int]:
-        """This warpgroup's square of a step's gradient of q, counted along tokens and along columns."""
-        return (self.me, 0) if self.tiling.tokens > ROWS else (0, self.me)
+    def _square_of(self, warpgroup: Int) -> tuple[Int, Int]:
+        """Its square of a step's gradient of q, counted along tokens and along columns."""
+        return (warpgroup, 0) if self.tiling.tokens > ROWS else (0, warpgroup)
 
     def _issue_query_gradient(self, accumulator: Ref, step: Array) -> None:
-        (band, panel), d_products = self._own_square(), self.shared.d_products
+        (band, panel), d_products = self._square_of(self.me), self.shared.d_products
         for owner in range(self.tiling.warpgroups):
             left = d_products.panel(self._exchange_slot(step, owner), band).T
             plgpu.wgmma(accumulator, left, self.shared.k.tiles.panel(owner, panel))
 
     def _add_query_gradient(self, square: Array, step: Array) -> None:
-        (band, panel), (token, head), request = self._own_square(), self._locate(step), self.request
-        token += band * ROWS
-        first, end = request.seeing_tokens(0, request.key_end)
+        (place, token), shared = self.square_place(step, self.me), self.shared
+        first, end = self.request.seeing_tokens(0, self.request.key_end)
+        kept = first - token, end - token  # a NaN among the keys must not reach the next request's rows
         assert self.sums is not None
-        place = head, request.start + token, panel * PANEL
-        # A NaN among the keys must not reach the next request's rows.
-        self.sums.add(place, square, (first - token, end - token), self.shared.staging, self.me)
+        if not self.tiling.has_mover:
+            return self.sums.add(place, square, kept, shared.staging, self.me)
+        pl.when(step > 0)(lambda: plgpu.barrier_wait(shared.sent))
+        self.sums.stage(square, kept, shared.staging, self.me)
+        plgpu.barrier_arrive(shared.staged.at[self.me])

@@ -9,7 +9,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import indexed, intrinsics, jax_private
+from pallas_kernels import indexed, intrinsics, jax_private, swizzled
 from pallas_kernels.aliases import Int, Ref, like
 from pallas_kernels.integers import split
 from pallas_kernels.launch import block_index, launch
@@ -20,12 +20,16 @@ from pallas_kernels.tiles import PANEL, ROWS, panels_for
 
 _SPARE_ROWS = 2 * ROWS  # for the last tile to overhang
 _COLUMNS = 32  # that fill one 128-byte swizzle row
+_HALVES = PANEL // _COLUMNS
+
+type Place = tuple[Array, Array, Int]
+"""The head, first row and first column of a square."""
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class QuerySums:
-    values: Ref  # [heads, rows, whole panels]
+    values: Ref  # [heads, rows, whole panels], with the columns in the order of `swizzled.store`
 
     @classmethod
     def of(cls, problem: Attention) -> "QuerySums":
@@ -34,56 +38,52 @@ class QuerySums:
 
     @staticmethod
     def allocate_staging(count: int) -> Any:
-        """Squares in shared memory, each with a view for TMA and one for threads, as in `Tiles`."""
-        if jax_private.interpreting():
-            return None
-        shape = count, PANEL // _COLUMNS, ROWS, _COLUMNS
-        swizzle, tiling = plgpu.SwizzleTransform(128), plgpu.TilingTransform((8, _COLUMNS))  # type: ignore[abstract]
-        return plgpu.RefUnion(*(plgpu.SMEM(shape, F32, transforms=one) for one in ((swizzle,), (tiling, swizzle))))
+        swizzle = () if jax_private.interpreting() else (plgpu.SwizzleTransform(128),)  # type: ignore[abstract]
+        return plgpu.SMEM((count, _HALVES, ROWS, _COLUMNS), F32, transforms=swizzle)
 
     def clear(self, head: Array, first_row: Array, count: Array, most: int) -> None:
         tile = self._tile(most)
         row = jnp.where(tile.row_numbers() < count, first_row + tile.row_numbers(), -1)
         indexed.store_rows(self.values, (head, row), tile.full(0.0), tile)
 
-    def add(
-        self, place: tuple[Array, Array, Int], square: Array, kept: tuple[Array, Array], staging: Any, slot: Int
-    ) -> None:
-        """Starts adding a range of a square's rows at a head, row and column. The others may hold NaN.
+    @staticmethod
+    def stage(square: Array, kept: tuple[Array, Array], staging: Ref, slot: Int) -> None:
+        """Puts a range of a square's rows where TMA sees them, and zeros for the others, which may hold NaN."""
+        (first, end), tile = kept, Fragment(*square.shape)
 
-        Each warp sends its own rows. Before a block ends, it must wait for those copies to have read the staging.
-        """
-        (head, first_row, first_column), (first, end), tile = place, kept, Fragment(*square.shape)
-        halves = range(PANEL // _COLUMNS)
+        def store(values: Array) -> None:
+            for half in range(_HALVES):
+                swizzled.store(staging.at[slot, half], values[:, half * _COLUMNS : (half + 1) * _COLUMNS])
 
-        def trimmed() -> Array:
+        def trim() -> None:
             row = tile.per_row(tile.row_numbers())
-            return jnp.where((row >= first) & (row < end), square, 0.0)
+            store(jnp.where((row >= first) & (row < end), square, 0.0))
 
-        def stage(values: Array) -> None:
-            for half in halves:
-                staging[1][slot, half] = values[:, half * _COLUMNS : (half + 1) * _COLUMNS]
+        store(square)
+        pl.when((first > 0) | (end < ROWS))(trim)
+        intrinsics.commit_own_rows()
 
-        def send(warp: Array) -> None:
-            for half in halves:
-                source = staging[0].at[slot, half, pl.ds(warp * WARP_ROWS, WARP_ROWS)]
-                rows, columns = (
-                    pl.ds(first_row + warp * WARP_ROWS, WARP_ROWS),
-                    pl.ds(first_column + half * _COLUMNS, _COLUMNS),
-                )
-                plgpu.copy_smem_to_gmem(
-                    source, self.values.at[head, rows, columns], reduction_op="add", commit_group=False
-                )
+    def send(self, place: Place, staging: Ref, slot: Int, first: Int = 0, count: int = ROWS) -> None:
+        """Starts adding rows of a staged square. The caller commits the copies, and waits for them before it ends."""
+        head, row, column = place
+        for half in range(_HALVES):
+            source = staging.at[slot, half, pl.ds(first, count)]
+            destination = self.values.at[head, pl.ds(row + first, count), pl.ds(column + half * _COLUMNS, _COLUMNS)]
+            if jax_private.interpreting():  # it runs one block at a time, and has no copies that add
+                destination[...] += source[...]
+            else:
+                plgpu.copy_smem_to_gmem(source, destination, reduction_op="add", commit_group=False)
+
+    def add(self, place: Place, square: Array, kept: tuple[Array, Array], staging: Ref, slot: Int) -> None:
+        """Does both, with each warp sending its own rows."""
+
+        def send_own(warp: Array) -> None:
+            self.send(place, staging, slot, warp * WARP_ROWS, WARP_ROWS)
             plgpu.commit_smem_to_gmem_group()
 
-        if jax_private.interpreting():  # it runs one block at a time, and has no copies that add
-            self.values[head, pl.ds(first_row, ROWS), pl.ds(first_column, PANEL)] += trimmed()
-            return
         intrinsics.each_warp(lambda _: plgpu.wait_smem_to_gmem(0, wait_read_only=True))  # the last square has left
-        stage(square)
-        pl.when((first > 0) | (end < ROWS))(lambda: stage(trimmed()))
-        intrinsics.commit_own_rows()
-        intrinsics.each_warp(send)
+        self.stage(square, kept, staging, slot)
+        intrinsics.each_warp(send_own)
 
     def finish(self, problem: Attention) -> Array:
         """Returns the gradient of q."""
@@ -92,7 +92,8 @@ class QuerySums:
         def body(inputs: tuple[Ref, Scalar], gradient: Ref, _scratch: None) -> None:
             (sums, scale), (block, head) = inputs, split(block_index(), heads)
             row = tile.row_numbers() + block * tile.rows
-            indexed.store_rows(gradient, (row, head), indexed.load_rows(sums, (head, row), tile) * scale[0], tile)
+            values = swizzled.in_order(indexed.load_rows(sums, (head, row), tile), tile)
+            indexed.store_rows(gradient, (row, head), values * scale[0], tile)
 
         inputs = self.values, problem.scores.scale
         return launch("round_query_sums", body, inputs, like(problem.q), blocks=pl.cdiv(rows, tile.rows) * heads)

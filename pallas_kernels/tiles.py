@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import nvvm
 
-from pallas_kernels import jax_private
+from pallas_kernels import jax_private, swizzled
 from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.integers import split
 from pallas_kernels.launch import block_index
@@ -115,6 +115,11 @@ class Tiles:
         for panel in range(value.shape[1] // PANEL):
             ref = self.panel(slot, panel)
             ref[...] = value[:, panel * PANEL : (panel + 1) * PANEL].astype(ref.dtype)
+
+    def write_unordered(self, slot: Int, value: Array) -> None:
+        """A faster `write`, for a kernel with manual barriers."""
+        for panel in range(self.panels):
+            swizzled.store(self._copied(slot, 0, ROWS, panel), value[:, panel * PANEL : (panel + 1) * PANEL])
 
     def square(self, slot: Int, band: int, panel: int) -> Ref:
         """64 rows of a panel."""
