@@ -151,6 +151,19 @@ class KeyStream(NamedTuple):
         self.k.fill(self.first_step + i, loads[0])
         self.v.fill(self.first_step + i, loads[1])
 
+    def fill_keys_first(self, keys: Keys, head: Array) -> None:
+        """Fills all steps. Each tile of K goes ahead of the V of the step before, and readers must take it so."""
+        last = self.tiles.total - 1
+        self.k.fill(self.first_step, self.loads(keys, head, 0)[0])
+
+        @pl.loop(1, self.tiles.total)
+        def _(i: Array) -> None:
+            k, v = self.loads(keys, head, i)[0], self.loads(keys, head, i - 1)[1]
+            self.k.fill(self.first_step + i, k)
+            self.v.fill(self.first_step + i - 1, v)
+
+        self.v.fill(self.first_step + last, self.loads(keys, head, last)[1])
+
     @contextlib.contextmanager
     def seen_by(self, first_token: Int, tokens: int) -> Iterator["KeyStream"]:
         """Yields the steps that a reader of those tokens needs, and releases the others before and after."""

@@ -164,10 +164,12 @@ class _Block:
             kv_head = divide(self._first_head(work), self.problem.group)
             self._post(job, work, request)
             stream = KeyStream(shared.k, shared.v, request, key_tiles, step)
-            if shared.narrow is None:
-                pl.loop(0, key_tiles.total)(lambda i: stream.fill(i, stream.loads(self.problem.keys, kv_head, i)))
-            else:
+            if shared.narrow is not None:
                 fill_widened(stream, shared.narrow, self.problem.keys, kv_head)
+            elif self.tiling.keys_first:
+                stream.fill_keys_first(self.problem.keys, kv_head)
+            else:
+                pl.loop(0, key_tiles.total)(lambda i: stream.fill(i, stream.loads(self.problem.keys, kv_head, i)))
             return job + 1, step + key_tiles.total
 
         def advance(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -35,6 +35,7 @@ class Tiling:
     pack: int  # query heads that share a warpgroup's rows
     section: int
     parts: int = 1  # jobs that share the keys of one tile of queries
+    keys_first: bool = False  # whether K is fetched a tile ahead of V, which leaves it time to look up its pages
 
     @classmethod
     def choose(cls, target: Target, problem: Attention, *, forward: bool) -> "Tiling":
@@ -52,7 +53,9 @@ class Tiling:
         choices = [(keys, *counts) for keys in sizes for counts in stages]
         keys, key_stages, query_stages = next((x for x in choices if _fits(problem, forward, *x)), (ROWS, 1, 1))
         tiling = cls(2, _registers(problem), keys, key_stages, query_stages, pack, section)
-        return tiling._spread(target, problem) if forward else tiling
+        if not forward:
+            return tiling
+        return replace(tiling, keys_first=isinstance(problem.keys, PagedKeys))._spread(target, problem)
 
     @property
     def tokens(self) -> int:
