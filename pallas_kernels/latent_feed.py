@@ -17,6 +17,7 @@ from pallas_kernels.ring import Load, Ring
 from pallas_kernels.tiles import PANEL, ROWS, Tiles, tile_bytes
 
 _MOST_STAGES = 6
+_FIRST_TILES = 2  # that are asked for before any has come. With more, all blocks get their second tile late
 
 
 def allocate_rings(keys: Keys, dtype: DTypeLike, room: int) -> tuple[Ring, Ring | None]:
@@ -43,15 +44,23 @@ class Feed(NamedTuple):
 
     def start(self) -> None:
         ring, stream = self.narrow or self.stream.k, self.stream
-        pl.loop(0, jnp.minimum(ring.stages, stream.tiles.total))(
-            lambda i: ring.fill(stream.first_step + i, self._load(i))
-        )
+
+        def fill(first: int, end: int) -> None:
+            steps = pl.loop(first, jnp.minimum(end, stream.tiles.total))
+            steps(lambda i: ring.fill(stream.first_step + i, self._load(i)))
+
         if self.narrow is not None:
-            self._widen(self.narrow, stream.tiles.total * 0)
+            fill(0, ring.stages)
+            return self._widen(self.narrow, stream.tiles.total * 0)
+        fill(0, _FIRST_TILES)
+        ring.wait(stream.first_step)
+        fill(_FIRST_TILES, ring.stages)
 
     def during[Result](self, i: Array, read: Callable[[], Result]) -> Result:
         """Runs `read`, which releases tile i."""
         if (narrow := self.narrow) is None:
+            # `start` waited for a tile, and a reader that does so must wait for all.
+            pl.when(i > 0)(lambda: (self.stream.keys(i), None)[1])
             return self._refilling(self.stream.k, i, read)
         pl.when(i + 1 < self.stream.tiles.total)(lambda: self._widen(narrow, i + 1))
         return read()

@@ -3,10 +3,11 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import merge
+from pallas_kernels.aliases import Int
 from pallas_kernels.integers import choose, divide, split, unravel
 from pallas_kernels.launch import block_index, launch
 from pallas_kernels.plan import Plan
@@ -38,11 +39,15 @@ def latent_merge(target: Target, problem: Attention, plan: Plan, partials: merge
         def _(piece: Array) -> None:
             head_tile, strip = unravel(piece, pieces)
             head, column = tile.row_numbers() + head_tile * tile.rows, strip * tile.columns
-            merged = merge.merge_many(
-                tile,
-                parts,
-                lambda part: merge.load_part(tile, outs, lses, (first + part * length + token, head), column),
-                at_once,
+
+            def load(part: Int) -> merge.Part:
+                return merge.load_part(tile, outs, lses, (first + part * length + token, head), column)
+
+            # A batch that is not full repeats loads, which costs most with the fewest parts.
+            merged = lax.cond(
+                parts == 2,
+                lambda: merge.merge_many(tile, 2, load),
+                lambda: merge.merge_many(tile, parts, load, at_once),
             )
             merge.Outlet(results, epilogue).store(tile, (row, head), column, *merged.finish(tile.per_row))
 
