@@ -3,6 +3,7 @@
 Index arrays are arguments, so one compiled program takes good and hostile values alike.
 """
 
+import faulthandler
 import functools
 import random
 import sys
@@ -317,8 +318,10 @@ def program(family, seed):
 
 
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(300, exit=True)  # shows whether a stall is in compiling, a kernel or the exit
     chosen = program(sys.argv[1], int(sys.argv[2]))
     run, values = chosen.jitted("mosaic"), jax.device_put(chosen.values)
-    for indices in (chosen.indices, *map(chosen.hostile, range(8))):
+    for turn, indices in enumerate([chosen.indices, *map(chosen.hostile, range(8))]):
         jax.block_until_ready(run(values, indices))
+        print(f"turn {turn} is done", flush=True)
     print("ran to the end")
