@@ -25,7 +25,7 @@ from benchmarks.workloads import Inputs
 type Result = dict[str, Any]
 
 _MOST_ERROR = 1e-2  # relative, in the 2-norm; right bfloat16 results have a third of that or less
-_MOST_ERRORS = {"XQA": 1e-1}  # of peers that multiply in fp8
+_MOST_ERRORS = {"XQA": 1e-1}  # of peers that trade accuracy for speed
 
 _prepared: list[tuple[Call, Result]] = []  # in a worker: jattn's first, and then those of the peers that work
 

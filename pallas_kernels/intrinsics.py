@@ -184,7 +184,7 @@ def interleave(even: Array, odd: Array, tile: Fragment) -> Array:
 
 
 def permute_runs(values: Array, tile: Fragment, order: list[int]) -> Array:
-    """Rearranges the float32 neighbours that each thread holds. The interpreter has no use for it."""
+    """Rearranges the float32 neighbours that each thread holds. Not for the interpreter."""
     return _rearranged(lambda x: [[run[i] for i in order] for run in _runs(x)], tile, (values, tile.layout))
 
 

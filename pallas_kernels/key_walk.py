@@ -182,13 +182,12 @@ class KeyWalk:
         shared, tile, dtype = self.shared, Fragment(*products.shape), self.shared.d_out.dtype
 
         def terms() -> RowTerms:
-            """Loaded where they are used, so that they hold no registers in between."""
+            """Loaded for each use, so that they hold no registers in between."""
             rows = (shared.terms.at[slot, i] for i in range(self.table.terms))
             return RowTerms(*(tile.per_column(plgpu.load(x, layout=tile.column_layout, optimized=False)) for x in rows))
 
-        early = (
-            terms() if self.tiling.has_mover else None
-        )  # a load waits behind the products that were issued before it
+        # A load waits behind the products issued before it. Only with a mover does that outweigh the registers.
+        early = terms() if self.tiling.has_mover else None
         tiles.issue_row_products(products, shared.k.tiles, self.me, shared.queries.tiles, slot)
         if d_weights is not None:
             tiles.issue_row_products(d_weights, shared.v.tiles, self.me, shared.d_out, slot)
