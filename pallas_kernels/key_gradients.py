@@ -19,7 +19,7 @@ from pallas_kernels.integers import divide, divide_up, split
 from pallas_kernels.key_stream import allocate_rings
 from pallas_kernels.key_tiling import KeyTiling
 from pallas_kernels.key_walk import KeyWalk, Shared
-from pallas_kernels.launch import block_index, launch, warpgroup_index
+from pallas_kernels.launch import block_index, launch, take_roles, warpgroup_index
 from pallas_kernels.query_sums import QuerySums
 from pallas_kernels.registers import F32
 from pallas_kernels.ring import Ring
@@ -52,18 +52,16 @@ def key_gradients(
         def act(role: Callable[[KeyWalk], None]) -> None:
             pl.when(work.exists)(lambda: role(_walk(backward, table, tiling, work, part, shared, outputs[1])))
 
-        if not tiling.has_mover:
-            return act(lambda walk: _serve(walk, outputs[0]))
-
-        @pl.when(warpgroup_index() == warpgroups)
-        def _() -> None:
-            plgpu.set_max_registers(key_mover.REGISTERS[0], action="decrease")
+        def move() -> None:
             act(lambda walk: pl.when(walk.steps > 0)(lambda: key_mover.move(walk)))
 
-        @pl.when(warpgroup_index() < warpgroups)
-        def _() -> None:
-            plgpu.set_max_registers(key_mover.REGISTERS[1], action="increase")
+        def compute() -> None:
             act(lambda walk: _serve(walk, outputs[0]))
+
+        if tiling.has_mover:
+            take_roles(warpgroup_index(), warpgroups, key_mover.REGISTERS, move, compute)
+        else:
+            compute()
 
     queries, d_out = (Tiles.allocate(stages, tokens, x.shape[-1], dtype) for x in (problem.q, backward.d_out))
     readers = warpgroups if tiling.has_mover else None

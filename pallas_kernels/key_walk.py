@@ -21,7 +21,7 @@ from pallas_kernels.key_stream import tile_loads
 from pallas_kernels.key_tiling import KeyTiling
 from pallas_kernels.keys import PagedKeys
 from pallas_kernels.problem import Request
-from pallas_kernels.query_sums import Place, QuerySums
+from pallas_kernels.query_sums import Corner, QuerySums
 from pallas_kernels.registers import F32, Fragment, keep_columns
 from pallas_kernels.ring import Ring
 from pallas_kernels.row_terms import TermTable
@@ -91,7 +91,7 @@ class KeyWalk:
         def with_query_gradient(square: Ref) -> Array:
             self._issue_query_gradient(square, step + 1)  # the slot of the step before; at step 0, of nothing
             in_flight = issue_sums()
-            shared.d_products.write_unordered(self._exchange_slot(step, self.me), factors["k"])
+            shared.d_products.write_without_barriers(self._exchange_slot(step, self.me), factors["k"])
             return plgpu.wgmma_accumulator_load(square, wait_n=in_flight)
 
         if self.sums is None:
@@ -153,7 +153,7 @@ class KeyWalk:
         fetcher = self.tiling.warpgroups if self.tiling.has_mover else 0
         pl.when((self.me == fetcher) & (step < self.steps))(lambda: shared.queries.fill(step, load))
 
-    def square_place(self, step: Array, warpgroup: Int) -> tuple[Place, Array]:
+    def square_place(self, step: Array, warpgroup: Int) -> tuple[Corner, Array]:
         """Where a warpgroup's share of a step's gradient of q belongs, and its first token."""
         (band, panel), (token, head) = self._square_of(warpgroup), self._locate(step)
         token += band * ROWS

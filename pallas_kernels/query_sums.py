@@ -22,7 +22,7 @@ _SPARE_ROWS = 2 * ROWS  # for the last tile to overhang
 _COLUMNS = 32  # that fill one 128-byte swizzle row
 _HALVES = PANEL // _COLUMNS
 
-type Place = tuple[Array, Array, Int]
+type Corner = tuple[Array, Array, Int]
 """The head, first row and first column of a square."""
 
 
@@ -63,7 +63,7 @@ class QuerySums:
         pl.when((first > 0) | (end < ROWS))(trim)
         intrinsics.commit_own_rows()
 
-    def send(self, place: Place, staging: Ref, slot: Int, first: Int = 0, count: int = ROWS) -> None:
+    def send(self, place: Corner, staging: Ref, slot: Int, first: Int = 0, count: int = ROWS) -> None:
         """Starts adding rows of a staged square. The caller commits the copies, and waits for them before it ends."""
         head, row, column = place
         for half in range(_HALVES):
@@ -74,7 +74,7 @@ class QuerySums:
             else:
                 plgpu.copy_smem_to_gmem(source, destination, reduction_op="add", commit_group=False)
 
-    def add(self, place: Place, square: Array, kept: tuple[Array, Array], staging: Ref, slot: Int) -> None:
+    def add(self, place: Corner, square: Array, kept: tuple[Array, Array], staging: Ref, slot: Int) -> None:
         """Does both, with each warp sending its own rows."""
 
         def send_own(warp: Array) -> None:

@@ -20,7 +20,7 @@ from pallas_kernels import indexed, intrinsics
 from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.integers import divide, split, unravel
 from pallas_kernels.key_stream import KeyStream, KeyTiles, allocate_narrow_rings, allocate_rings
-from pallas_kernels.launch import block_index, launch, warpgroup_index
+from pallas_kernels.launch import block_index, launch, take_roles, warpgroup_index
 from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention, Request
 from pallas_kernels.quantised import FP8
@@ -107,16 +107,9 @@ def sweep(
 
     def body(inputs: Inputs, outputs: Any, shared: Shared) -> None:
         block = _Block(inputs.problem, _sources(inputs), tiling, skip, shared, warpgroup_index())
-
-        @pl.when(block.me == readers)
-        def _() -> None:
-            plgpu.set_max_registers(tiling.registers[0], action="decrease")
-            block.fetch(outputs[1], blocks)
-
-        @pl.when(block.me < readers)
-        def _() -> None:
-            plgpu.set_max_registers(tiling.registers[1], action="increase")
-            block.compute(lambda job: serve(job, inputs.extra, outputs[0]))
+        fetch = functools.partial(block.fetch, outputs[1], blocks)
+        compute = functools.partial(block.compute, lambda job: serve(job, inputs.extra, outputs[0]))
+        take_roles(block.me, readers, tiling.registers, fetch, compute)
 
     keys, dtype = problem.keys, problem.q.dtype
     queries = Tiles.allocate(

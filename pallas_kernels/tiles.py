@@ -116,7 +116,7 @@ class Tiles:
             ref = self.panel(slot, panel)
             ref[...] = value[:, panel * PANEL : (panel + 1) * PANEL].astype(ref.dtype)
 
-    def write_unordered(self, slot: Int, value: Array) -> None:
+    def write_without_barriers(self, slot: Int, value: Array) -> None:
         """A faster `write`, for a kernel with manual barriers."""
         for panel in range(self.panels):
             swizzled.store(self._copied(slot, 0, ROWS, panel), value[:, panel * PANEL : (panel + 1) * PANEL])
