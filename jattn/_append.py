@@ -13,6 +13,7 @@ from jattn import _autodiff, _backend, _cache, _checking, _requests, _rotary, _s
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._cache import PagedKVCache
+from jattn._collective._commit import with_moves_between_devices
 from jattn._traits import Traits
 from pallas_kernels.aliases import like
 from pallas_kernels.append import NewTokens, row_types
@@ -183,6 +184,6 @@ def _commit(keys: PagedKeys, paths: Paths, backend: BackendName | None) -> Conte
         return _backend.run("commit", operands, operands[0].contents, backend=backend, traits=Traits())
 
     def on_device(*operands: Any) -> Contents:
-        return _autodiff.without_gradient("commit_kv", operands, move)
+        return _autodiff.without_gradient("commit_kv", operands, lambda given: with_moves_between_devices(move, *given))
 
     return _sharding.across_devices("commit", on_device, (keys, paths), keys.contents)

@@ -88,7 +88,8 @@ def _flattened(problem: Attention) -> Attention:
         keys = ContiguousKeys(_requests.flatten_tokens(keys.k), _requests.flatten_tokens(keys.v), keys.segments, k_rope)
     if 0 in (keys.capacity, len(keys.k)):  # the backends need an array to address, even with no key in it
         k, v = (jnp.zeros((1, keys.heads, dim), problem.q.dtype) for dim in keys.dims)
-        keys = ContiguousKeys(k, v, Segments(None, None, problem.queries.count, 0))
+        lengths = keys.lengths if isinstance(keys, PagedKeys) else keys.segments.lengths  # any but 0 is bad
+        keys = ContiguousKeys(k, v, Segments(None, lengths, problem.queries.count, 0))
         problem = replace(problem, scores=replace(problem.scores, bias=None, mask=None), split_size=None)
     q, q_rope = jax.tree.map(_requests.flatten_tokens, (problem.q, problem.q_rope))
     return replace(problem, q=q, q_rope=q_rope, keys=keys)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -58,6 +57,10 @@ def verify_linear_attention(
             raise ValueError(
                 f"snapshots must have a step for each of q's {tokens.longest} tokens, got {snapshots.shape[1]}"
             )
+    if tokens.is_packed and tree is not None:
+        problem = replace(problem, most_tokens=tree.size)
+    if tokens.is_packed and snapshots is not None:
+        problem = replace(problem, most_tokens=snapshots.shape[1])
     if _checking.enabled() and tokens.count:
         _checking.check_drafts(problem, pool, tree, snapshots)
     out, made = _verify(replace(problem, initial=pool, returns_states=False), tree, snapshots, backend)
@@ -92,7 +95,7 @@ def commit_linear_attention(
     if _checking.enabled() and problem.tokens.count:
         _checking.check_replay(problem, pool, accepted)
     if 0 in (problem.tokens.rows, accepted.size, pool.size):
-        return pool
+        return _linear.without_tokens(problem, pool, backend)
     return _replay(replace(problem, q=None), accepted, pool, backend)
 
 
@@ -145,7 +148,7 @@ def _verify(problem: Recurrence, tree: Tree | None, snapshots: Any, backend: Bac
 
     pool: Any = problem.initial
     if 0 in (problem.tokens.rows, problem.tokens.count, pool.size):
-        return jnp.zeros_like(problem.out_type()), snapshots
+        return _linear.output_without_states(problem), snapshots
     written = snapshots if snapshots is not None and snapshots.size else None
     out, made = _sharding.across_devices("verify", on_device, (problem, tree, written), (problem.out_type(), written))
     return out, snapshots if written is None else made

@@ -9,8 +9,9 @@ from jax import Array, lax
 
 from pallas_kernels import strided
 from pallas_kernels.keys import PagedKeys
-from pallas_kernels.segments import Segments, with_trusted_offsets
+from pallas_kernels.segments import Segments
 from pallas_kernels.strided import Strided
+from pallas_kernels.survey import surveyed
 
 _REQUESTS_AT_ONCE = 16
 
@@ -38,7 +39,7 @@ def sum_by_request(shares: Array, queries: Segments) -> Array:
     """A scatter would be shorter, but its bits do not repeat on a GPU."""
     if not queries.is_packed:
         return shares.reshape(queries.count, -1, shares.shape[-1]).sum(axis=1)
-    owner = with_trusted_offsets(queries).owner(jnp.arange(queries.rows))[:, None]
+    owner = surveyed(queries).owner(jnp.arange(queries.rows))[:, None]
     requests = jnp.arange(queries.count)
     return lax.map(lambda b: jnp.where(owner == b, shares, 0.0).sum(axis=0), requests, batch_size=_REQUESTS_AT_ONCE)
 

@@ -175,7 +175,7 @@ def _addressable(keys: LatentKeys) -> LatentKeys:
     if keys.capacity and len(keys.k):
         return keys
     pages, table = jnp.zeros((1, *keys.k.shape[1:]), keys.k.dtype), jnp.full((len(keys.table), 1), -1, jnp.int32)
-    return replace(keys, k=pages, table=table, lengths=0 * keys.lengths)
+    return replace(keys, k=pages, table=table)
 
 
 @functools.partial(jax.jit, static_argnames="backend")

@@ -13,6 +13,7 @@ from jattn import _backend, _checking, _linear_passes, _requests, _sharding
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from pallas_kernels.recurrence import Recurrence
+from pallas_kernels.segments import Segments
 
 
 def linear_attention(
@@ -88,7 +89,7 @@ def recurrence(
     v = arguments.activations("v", v, (*k.shape[:-1], "dim"), (first, q))
     arguments.require_heads(q, "k", k.shape[-2], (k.shape[-1], v.shape[-1]))
     rates = arguments.floats("decay", decay, (), (k.shape[-2],))
-    arguments.require_not_negative("decay", decay, ", since the state is multiplied by exp(-decay)", read_back=True)
+    arguments.require_not_negative("decay", decay, ", since the state is multiplied by exp(-decay)", read_back=False)
     tokens = _requests.new_tokens((first, q), ("cu_seqlens", cu_seqlens), q_lens)
     return Recurrence(q, k, v, rates, arguments.scale_for(scale, q.shape[-1]), tokens)
 
@@ -113,16 +114,37 @@ def _run(problem: Recurrence, pool: Array | None, backend: BackendName | None) -
 
 @functools.partial(jax.jit, static_argnames="backend")
 def advance(problem: Recurrence, pool: Array | None, backend: BackendName | None) -> tuple[Array, Array]:
-    shape, earlier = (*problem.q.shape[:-1], problem.v.shape[-1]), problem.earlier_states(pool)
     state_type = problem.final_type() if pool is None else pool
     if 0 in (problem.tokens.rows, problem.tokens.count, state_type.shape[0]):
-        return jnp.zeros(shape, problem.q.dtype), jnp.zeros_like(state_type) if earlier is None else earlier
+        if pool is not None:
+            return output_without_states(problem), without_tokens(problem, pool, backend)
+        return jnp.zeros_like(problem.out_type()), jnp.zeros_like(
+            state_type
+        ) if problem.initial is None else problem.initial
 
     def on_device(problem: Recurrence, pool: Array | None) -> tuple[Array, Array]:
         out, states = _linear_passes.advance(flattened(problem), pool, backend)
         return out.reshape(problem.out_type().shape), states
 
     return _sharding.across_devices("linear", on_device, (problem, pool), (problem.out_type(), state_type))
+
+
+def without_tokens(problem: Recurrence, pool: Array, backend: BackendName | None) -> Array:
+    """Returns the pool after a call in which no request has a token: those with no state then hold zeros."""
+    count = problem.tokens.count
+    if problem.has_state is None or 0 in (count, pool.size):
+        return pool
+    k, v = (jnp.zeros((count, 1, *x.shape[-2:]), x.dtype) for x in (problem.k, problem.v))
+    tokens = Segments(None, jnp.zeros(count, jnp.int32), count, count)
+    return advance(replace(problem, q=k, k=k, v=v, tokens=tokens), pool, backend)[1]
+
+
+def output_without_states(problem: Recurrence) -> Array:
+    """Returns the output of a call with no token, no request, or a pool that no slot can be in."""
+    out = jnp.zeros_like(problem.out_type())
+    if problem.slots is None:
+        return out
+    return jnp.where((problem.slots >= 0).any(), jnp.nan, out)
 
 
 def flattened(problem: Recurrence) -> Recurrence:

@@ -102,8 +102,8 @@ class Softmax(NamedTuple):
         by_scale = self._through_cap(d_logits) * self.products
         if name == "scale":
             return by_scale
-        assert name == "softcap" and scores.softcap is not None
-        return d_logits * scores.saturation(self.products) - by_scale * (scores.scale[0] / scores.softcap[0])
+        assert name == "softcap"
+        return d_logits * scores.saturation(self.products) - by_scale * (scores.scale[0] / scores.cap)
 
     def _through_cap(self, x: Array) -> Array:
         if self.scores.softcap is None:

@@ -6,7 +6,7 @@ so no exponential can overflow.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -20,11 +20,14 @@ from pallas_kernels.integers import divide_up, split
 from pallas_kernels.recurrence import Recurrence
 from pallas_kernels.registers import F32, LOG2E, Fragment
 from pallas_kernels.ring import Ring
+from pallas_kernels.score import Constant
 from pallas_kernels.tiles import PANEL, ROWS, Tiles
 
 CHUNK = ROWS
 STAGES = 2
 SQUARE = Fragment(CHUNK, PANEL)
+
+_LEAST_UNIT = 2.0**-40  # so that a sum divided by it stays within float32
 
 
 def allocate_ring(width: int, dtype: DTypeLike) -> Ring:
@@ -61,6 +64,33 @@ class RoundedState(NamedTuple):
         return out * SQUARE.per_column(plgpu.load(self.scales, layout=SQUARE.column_layout, optimized=False))
 
 
+class RoundedWeights(NamedTuple):
+    """The queries' weights for a chunk's values, as an operand.
+
+    A product q.k can leave the range of float16 where the output does not, so there each row is scaled into it.
+    The sum that the weights add to is held in the same units meanwhile.
+    """
+
+    values: Array
+    units: Array | None  # of the rows
+
+    @classmethod
+    def of(cls, weights: Array, dtype: DTypeLike) -> "RoundedWeights":
+        if dtype != jnp.float16:
+            return cls(weights.astype(dtype), None)
+        units = jnp.maximum(jnp.abs(weights).max(axis=1) * 2.0**-14, _LEAST_UNIT)
+        return cls((weights * SQUARE.per_row(1 / units)).astype(dtype), units)
+
+    def scaled(self, out: Array) -> Array:
+        return out if self.units is None else out * SQUARE.per_row(1 / self.units)
+
+    def restored(self, out: Array) -> Array:
+        return out if self.units is None else out * SQUARE.per_row(self.units)
+
+    def add_values(self, out: Array, values: Tiles, slot: Int) -> Array:
+        return self.restored(tiles.add_weighted_rows(self.scaled(out), self.values, values, slot))
+
+
 @dataclass(frozen=True)
 class Chunks:
     """A run of one head's rows, in the order in which a scan visits them."""
@@ -89,10 +119,26 @@ class Chunks:
         return jnp.exp2(self.rate * jnp.maximum(distance.astype(F32), 0))
 
     def joining(self, turn: Int) -> Array:
-        """Along a square's columns, the weight with which each token joins the state."""
+        """Along a square's columns, the weight with which each token joins a state that is `scaled`."""
         if self.problem.reverse:
-            return self.faded(-SQUARE.minus_columns(jnp.int32(-1))) * self.problem.scale[0]
+            return self.faded(-SQUARE.minus_columns(jnp.int32(-1))) * self.scaled(self.problem.scale[0])
         return self.faded(SQUARE.minus_columns(self.count(turn) - 1))
+
+    def scaled(self, state: Any) -> Any:
+        return state if self._unit is None else state * (1 / self._unit)
+
+    def restored(self, state: Array) -> Array:
+        return state if self._unit is None else state * self._unit
+
+    @property
+    def _unit(self) -> Any:
+        """In reverse the scale is on the values that join, and one above 1 could take them out of float16's range."""
+        scale = self.problem.scale
+        if not self.problem.reverse or self.problem.k.dtype != jnp.float16:
+            return None
+        if isinstance(scale, Constant):
+            return abs(scale.value) if abs(scale.value) > 1 else None
+        return jnp.maximum(jnp.abs(scale[0]), 1.0)
 
 
 class Stream(NamedTuple):

@@ -16,7 +16,7 @@ from pallas_kernels.integers import clamp, unravel
 from pallas_kernels.keys import Contents, PagedKeys, Place
 from pallas_kernels.launch import block_index, launch
 from pallas_kernels.problem import MAX_ROWS
-from pallas_kernels.registers import Fragment
+from pallas_kernels.registers import F32, Fragment
 from pallas_kernels.trees import path_length
 
 
@@ -32,12 +32,20 @@ class Paths:
         return clamp(self.sizes[request if self.sizes.shape[0] > 1 else request * 0], 0, MAX_ROWS)
 
     def move(self, keys: PagedKeys, request: Int, step: Array, length: Array) -> tuple[Place, Place]:
-        """From where to where. A step with no source has no destination either."""
+        """Returns the source and the destination of a step. Either may lack a page."""
         root = clamp(keys.lengths[request], 0, MAX_ROWS) - (nodes := self.nodes(request))
         node = self.accepted[request, jnp.minimum(step, self.accepted.shape[1] - 1)]
         moves = (step < length) & (step < nodes) & (node != step)
-        source = keys.find(request, jnp.where(moves, root + node, -1))
-        return source, keys.find(request, jnp.where(source[0] < keys.k.shape[0], root + step, -1))
+        return keys.find(request, jnp.where(moves, root + node, -1)), keys.find(
+            request, jnp.where(moves, root + step, -1)
+        )
+
+
+def arriving(values: Array, is_found: Array) -> Array:
+    """A key whose page is missing arrives as NaN, so that the rejected key in its place is not taken for it."""
+    if not jnp.issubdtype(values.dtype, jnp.floating):
+        return values
+    return jnp.where(is_found, values.astype(F32), jnp.nan)
 
 
 def commit(keys: PagedKeys, paths: Paths) -> Contents:
@@ -53,16 +61,17 @@ def commit(keys: PagedKeys, paths: Paths) -> Contents:
         source, destination = (
             keys.index(*place, head) for place in paths.move(keys, request, tile.row_numbers(), length)
         )
+        page, pages_end = source[0], keys.k.shape[0]
         scales = jax.tree.leaves(contents[2:])
         rows = [indexed.load_rows(pages, source, tile, column) for pages in contents[:2]]
         entries = [indexed.gather(ref, source, tile.row_layout) for ref in scales]
         plgpu.commit_smem()  # every warp has read
         for pages, values in zip(contents[:2], rows, strict=True):
-            indexed.store_rows(pages, destination, values, tile, column)
+            indexed.store_rows(pages, destination, arriving(values, tile.per_row(page) < pages_end), tile, column)
 
         @pl.when(strip == 0)
         def _() -> None:
             for ref, values in zip(scales, entries, strict=True):
-                indexed.scatter(ref, destination, values, tile.row_layout)
+                indexed.scatter(ref, destination, arriving(values, page < pages_end), tile.row_layout)
 
     return launch("commit", body, (keys.emptied(), paths), keys.contents, blocks=count * grid[1] * grid[2])

@@ -8,24 +8,23 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels import indexed
-from pallas_kernels.aliases import Int, Ref
+from pallas_kernels.aliases import Int
 from pallas_kernels.decode_part import BLOCKS_PER_MULTIPROCESSOR, Part, WideKeys
 from pallas_kernels.decode_plan import Splitting
 from pallas_kernels.integers import split, unravel
 from pallas_kernels.key_stream import KeyStream
 from pallas_kernels.launch import block_index, launch
 from pallas_kernels.merge import Outlet
+from pallas_kernels.merge import Part as Partials
 from pallas_kernels.narrow_decode import NarrowKeys
 from pallas_kernels.plan import MIN_TILES, Plan, each_task
 from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention, Request, Results
-from pallas_kernels.registers import F32
 from pallas_kernels.softmax import QueryRows
 from pallas_kernels.tiles import ROWS
 
@@ -34,8 +33,6 @@ _MAX_TREE_TILES = 8  # of rows. Each reads the keys again, from the L2 cache
 _WAVES = 1.8  # under 2, so that equal requests which fill the chip about twice stay whole
 _FEW_PARTS, _FEW_PARTS_IF_FULL = 2, 8  # cutting a request into no more would save less than the merge costs
 _MOST_BLOCKS = 2**13  # a wide page table allows far more fixed parts than there are, so blocks take several in turn
-
-type Partials = tuple[Array, Array]
 
 
 def _method(problem: Attention) -> Any:
@@ -120,7 +117,7 @@ def decode(problem: Attention, splitting: Splitting, results: Any) -> tuple[Resu
         each_task(tasks, blocks, math.prod(grid), serve)
 
     given, made, room = (None, None, None) if planner is None else planner.before(problem)
-    partials = jax.ShapeDtypeStruct((*shape, problem.value_dim), F32), jax.ShapeDtypeStruct(shape, F32)
+    partials = Partials.types(*shape, problem.value_dim)
     outputs = None if splitting.shared else results, None if planner is None else partials, made
     options: dict[str, Any] = {"scratch": (_method(problem).allocate(problem), room), "manual_barriers": True}
     written, partials, made = launch("decode", body, (problem, given), outputs, blocks=blocks, **options)
@@ -133,7 +130,7 @@ def decode_prefix(problem: Attention, splitting: Splitting, plan: Plan, partials
     count = problem.queries.rows if packed else problem.queries.count * splitting.tokens
     grid = splitting.shared, *_Rows(problem, count).grid
 
-    def body(inputs: tuple[Attention, Plan], partials: tuple[Ref, Ref], shared: Any) -> None:
+    def body(inputs: tuple[Attention, Plan], partials: Partials, shared: Any) -> None:
         problem, (part, kv_head, *place) = inputs[0], unravel(block_index(), grid)
         tiles, parts = splitting.prefix(problem)
         zero, length = part * 0, part * 0 + count
@@ -158,9 +155,8 @@ def decode_prefix(problem: Attention, splitting: Splitting, plan: Plan, partials
         @pl.when((part < parts) & (_holds_decodes(problem, splitting, rows) if packed else True))
         def _() -> None:
             stream = KeyStream(shared[0], shared[1], everyone, tiles.part(part, zero + splitting.shared))
-            _method(problem).attend(
-                Part(problem, rows, kv_head, stream, locate, False, Outlet(None, None, True, partials)), shared[2]
-            )
+            outlet = Outlet(None, None, True, partials)
+            _method(problem).attend(Part(problem, rows, kv_head, stream, locate, False, outlet, True), shared[2])
 
     inputs, scratch = (
         (replace(problem, scores=replace(problem.scores, sinks=None)), plan),

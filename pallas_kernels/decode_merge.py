@@ -34,7 +34,7 @@ def merge_splits(partials: merge.Part, plan: Plan, problem: Attention, splitting
     grid = count, pl.cdiv(tokens, share), pl.cdiv(heads, tile.rows), pl.cdiv(dim, tile.columns)
 
     def body(inputs: Any, results: Results, _scratch: None) -> None:
-        (outs, lses), plan, queries, epilogue = inputs
+        partials, plan, queries, epilogue = inputs
         request, turn, head_tile, strip = unravel(block_index(), grid)
         head, column = tile.row_numbers() + head_tile * tile.rows, strip * tile.columns
         start, length, first_row = queries.start(request), queries.length(request), plan.first_row(request)
@@ -45,10 +45,11 @@ def merge_splits(partials: merge.Part, plan: Plan, problem: Attention, splitting
         @pl.loop(jnp.maximum(first, turn * share), jnp.minimum(end, (turn + 1) * share))
         def _(token: Array) -> None:
             def load(part: Int) -> merge.Part:
-                return merge.load_part(tile, outs, lses, (first_row + part * length + token, head), column)
+                return merge.load_part(tile, partials, (first_row + part * length + token, head), column)
 
             merged = merge.merge_many(tile, jnp.where(token < length, parts, 0), load, at_once)
-            merge.Outlet(results, epilogue).store(tile, (start + token, head), column, *merged.finish(tile.per_row))
+            merged = merged.spoiled(queries.is_bad(request))
+            merge.Outlet(results, epilogue).store(tile, (start + token, head), column, merged.finish(tile.per_row))
 
     inputs = partials, plan, problem.queries, problem.epilogue
     return launch("merge_splits", body, inputs, results, blocks=math.prod(grid))

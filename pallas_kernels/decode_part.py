@@ -8,13 +8,15 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import indexed, tiles
+from pallas_kernels import faults, indexed, merge, tiles
+from pallas_kernels.faults import Flag
 from pallas_kernels.key_stream import KeyStream, allocate_rings
 from pallas_kernels.merge import Outlet
 from pallas_kernels.problem import Attention
 from pallas_kernels.registers import Fragment
 from pallas_kernels.ring import Ring
 from pallas_kernels.softmax import ROW_LAYOUT, QueryRows, Running
+from pallas_kernels.survey import IN_WARP
 from pallas_kernels.tiles import PANEL, ROWS, Tiles, tile_bytes
 
 BLOCKS_PER_MULTIPROCESSOR = 2
@@ -30,6 +32,17 @@ class Part(NamedTuple):
     """From row numbers and their layout, to rows of q, heads, and rows of the results. A row with no query has -1."""
     takes_sinks: Array | bool
     outlet: Outlet
+    is_shared: bool = False  # whether the rows are those of many requests, on their common prefix
+
+    def is_bad(self) -> Flag:
+        """A NaN in one part reaches all of the request's rows in the merge, so each looks at its own pages alone."""
+        problem, request = self.problem, self.stream.request
+        lacks_pages = faults.lacks_pages(problem, request, *self.stream.tiles.key_range(), IN_WARP)
+        if self.is_shared:
+            return lacks_pages
+        return faults.any_of(
+            lacks_pages, problem.queries.is_bad(request.index), faults.has_bad_numbers(problem, request, IN_WARP)
+        )
 
     def start(self) -> None:
         stream = self.stream
@@ -82,7 +95,9 @@ class WideKeys:
 
         part.start()
         query_row, head, result_row = part.locate(rows.numbers(), ROW_LAYOUT)
-        queries.write(0, indexed.load_rows(part.problem.q, (query_row, head), Fragment(ROWS, queries.panels * PANEL)))
+        q = indexed.load_rows(part.problem.q, (query_row, head), Fragment(ROWS, queries.panels * PANEL))
+        running = Running.empty(part.is_bad())  # while q and the first keys are on their way
+        queries.write(0, q)
         plgpu.commit_smem()  # the tensor cores see the queries
-        out, lse, _ = rows.finish(*part.scan(step, (Running.empty(), output.full(0.0))), takes_sinks=part.takes_sinks)
-        part.outlet.store(output, (result_row, head), 0, out, lse)
+        results = rows.finish(*part.scan(step, (running, output.full(0.0))), takes_sinks=part.takes_sinks)
+        part.outlet.store(output, (result_row, head), 0, merge.Part(*results))

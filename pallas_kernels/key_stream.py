@@ -60,6 +60,9 @@ class KeyTiles(NamedTuple):
     def first_key(self, index: Int) -> Array:
         return (self.last - index) * self.size
 
+    def key_range(self) -> tuple[Array, Array]:
+        return self.first_key(self.total - 1), self.first_key(-1)
+
 
 def allocate_rings(
     keys: Keys, rows: int, stages: int, readers: int | None = None, *, banded_values: bool = True

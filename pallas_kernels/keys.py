@@ -50,6 +50,9 @@ class ContiguousKeys:
     def length(self, request: Int) -> Array:
         return self.segments.length(request)
 
+    def is_bad(self, request: Int) -> Array | bool:
+        return self.segments.is_bad(request)
+
     def find(self, request: Int, key: Int) -> Place:
         return None, self.segments.start(request) + key
 
@@ -66,7 +69,7 @@ class ContiguousKeys:
 class PagedKeys:
     """k and v are [pages, page, heads, dim], or [pages, heads, page, dim] if `heads_first`.
 
-    The whole pages among the first `shared[0]` keys of every request are those of the table's first row.
+    The whole pages among the first `shared[0]` keys of every request are those in the table's row `leader`.
     """
 
     k: Ref
@@ -77,6 +80,7 @@ class PagedKeys:
     k_coding: Coding = field(default_factory=Coding)
     v_coding: Coding = field(default_factory=Coding)
     shared: Ref | None = None
+    leader: Array | None = None
 
     k_rope = None
 
@@ -128,11 +132,20 @@ class PagedKeys:
     def length(self, request: Int) -> Array:
         return clamp(self.lengths[request], 0, self.capacity)
 
+    def is_bad(self, request: Int) -> Array:
+        return self.lengths[request] != self.length(request)
+
+    def page_at(self, request: Int, entry: Array) -> Array:
+        """The page that the caller gave for an entry of a request's row."""
+        if self.shared is not None:
+            assert self.leader is not None
+            request = choose(entry < self.shared_entries(), self.leader, request)
+        return self.table[request, clamp(entry, 0, self.table.shape[1] - 1)]
+
     def find(self, request: Int, key: Int) -> Place:
         """A key with no valid page gets the page past the end, where reads give zeros and writes are dropped."""
         pages, (entry, row) = self.k.shape[0], split(key, self.page_size)
-        request = request if self.shared is None else choose(entry < self.shared_entries(), 0, request)
-        page = self.table[request, clamp(entry, 0, self.table.shape[1] - 1)]
+        page = self.page_at(request, entry)
         valid = (page >= 0) & (page < pages) & (key >= 0) & (key < self.capacity)
         return jnp.where(valid, page, pages), row
 

@@ -14,7 +14,7 @@ from pallas_kernels.aliases import Int, Ref, like
 from pallas_kernels.integers import split
 from pallas_kernels.keys import LatentKeys
 from pallas_kernels.launch import block_index, launch
-from pallas_kernels.quantised import FP8, Coding, descale_of
+from pallas_kernels.quantised import FP8, Coding, descale_of, positive
 from pallas_kernels.registers import F32, Fragment
 from pallas_kernels.rotary import Rotation
 from pallas_kernels.segments import Segments
@@ -64,7 +64,9 @@ class NewLatents:
         if self.q_descale is None:
             return q
         descale = descale_of(self.q_descale, self.tokens.owner(row), head, self.q_rope.shape[1])
-        return jnp.where(q == 0, 0.0, Coding(per_row(descale)).encode(q, FP8))  # padding may have a descale of 0
+        return jnp.where(
+            q == 0, 0.0, Coding(per_row(positive(descale))).encode(q, FP8)
+        )  # padding may have a descale of 0
 
 
 def append(keys: LatentKeys, new: NewLatents) -> tuple[Array, Rotated]:

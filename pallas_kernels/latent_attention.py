@@ -10,28 +10,30 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import indexed, intrinsics, tiles
+from pallas_kernels import faults, indexed, intrinsics, tiles
 from pallas_kernels.aliases import Int, Ref
+from pallas_kernels.faults import Flag
 from pallas_kernels.integers import split
 from pallas_kernels.key_stream import KeyStream
 from pallas_kernels.latent_feed import Feed, allocate_rings
 from pallas_kernels.latent_merge import latent_merge
 from pallas_kernels.latent_plan import LatentSplitting, Task
 from pallas_kernels.launch import launch, warpgroup_index
+from pallas_kernels.merge import Part
 from pallas_kernels.narrow_tiles import TOP, unit_for
 from pallas_kernels.plan import Plan, each_task
 from pallas_kernels.primitive import Target
-from pallas_kernels.problem import Attention, Results
+from pallas_kernels.problem import MAX_ROWS, Attention, Results
 from pallas_kernels.quantised import Descales
 from pallas_kernels.registers import F32, Fragment
 from pallas_kernels.ring import Ring
 from pallas_kernels.softmax import ROW_LAYOUT, QueryRows, Running, normalised
+from pallas_kernels.survey import IN_WARP
 from pallas_kernels.tiles import MOST_BYTES, PANEL, ROWS, Tiles, tile_bytes
 
 MAX_LATENT_DIM, MAX_ROPE_DIM = 512, 128
@@ -80,7 +82,7 @@ def latent_attention(target: Target, problem: Attention) -> Results:
 
     planner = splitting.planner(problem)
     given, made, room = planner.before(problem)
-    partials = jax.ShapeDtypeStruct((*shape, problem.value_dim), F32), jax.ShapeDtypeStruct(shape, F32)
+    partials = Part.types(*shape, problem.value_dim)
     options: dict[str, Any] = {"scratch": (_allocate(problem), room), "warpgroups": 2, "manual_barriers": True}
     results, partials, made = launch(
         "latent_attention", body, (problem, given), (problem.result_types(), partials, made), blocks=blocks, **options
@@ -124,10 +126,11 @@ class _Job:
     stream: KeyStream
     shared: Shared
     results: Results
-    partials: tuple[Ref, Ref]
+    partials: Part
 
     def weigh(self) -> None:
         problem, stream, shared, keys = self.problem, self.stream, self.shared, self.stream.k.tiles
+        is_bad = self._is_bad()
         (queries, rows), top = self._queries(), TOP if problem.keys.is_quantised else 1.0
         lefts = [*queries, *(shared.q_rope.panel(0, panel) for panel in range(shared.q_rope.panels))]
 
@@ -160,13 +163,13 @@ class _Job:
             stream.k.release(stream.first_step + i)
             return running, out
 
-        empty = Running.empty(), _SQUARE.full(0.0) if problem.value_dim > _MOST_SUMS else None
+        empty = Running.empty(is_bad), _SQUARE.full(0.0) if problem.value_dim > _MOST_SUMS else None
         running, out = lax.fori_loop(0, stream.tiles.total, step, empty)
         self._give_turn(stream.tiles.total - 1)
-        factor, lse, _ = rows.normaliser(running)
+        factor, lse, remainder = rows.normaliser(running)
         shared.factors[stream.k.stages] = factor = factor * (self._descale(Descales.of_output) / top)
         plgpu.barrier_arrive(shared.finished)
-        self._write(out, factor, _MOST_SUMS, lse)
+        self._write(out, factor, _MOST_SUMS, (lse, remainder))
 
     def add_up(self) -> None:
         problem, stream, shared = self.problem, self.stream, self.shared
@@ -191,6 +194,17 @@ class _Job:
         out = lax.fori_loop(0, stream.tiles.total, lambda i, out: feed.during(i, lambda: add(i, out)), tile.full(0.0))
         plgpu.barrier_wait(shared.finished)
         self._write(out, factor(stream.k.stages), 0)
+
+    def _is_bad(self) -> Flag:
+        """A NaN in one part reaches the rows in the merge, so each part looks at its own pages alone."""
+        problem, task = self.problem, self.task
+        first_key, end_key = task.tiles.key_range()
+        end_key = jnp.where(task.is_whole, MAX_ROWS, end_key)  # later rows of the request may see more
+        return faults.any_of(
+            faults.lacks_pages(problem, task.request, first_key, end_key, IN_WARP),
+            faults.has_bad_numbers(problem, task.request, IN_WARP),
+            problem.queries.is_bad(task.request.index),
+        )
 
     def _queries(self) -> tuple[list[Array], _Rows]:
         """Returns the panels of the latent part, and puts the rotary part in shared memory.
@@ -235,14 +249,15 @@ class _Job:
         token, head = self._rows().token_and_head()
         return jnp.where(token < self.task.request.length, first + token, -1), head
 
-    def _write(self, sums: Array | None, factor: Array, first_column: int, lse: Array | None = None) -> None:
+    def _write(self, sums: Array | None, factor: Array, first_column: int, vectors: tuple[Array, ...] = ()) -> None:
         # Otherwise the indices of the queries are kept for this, in registers that the loop needs.
         anew = replace(self, task=self.task._replace(first_row=intrinsics.uniform(self.task.first_row)))
 
         def store(refs: Any, first_row: Array, epilogue: Any) -> None:
             index = anew._index(first_row)
-            if lse is not None and refs[1] is not None:
-                indexed.scatter(refs[1], index, lse, ROW_LAYOUT)
+            for ref, vector in zip(refs[1:], vectors, strict=False):
+                if ref is not None:
+                    indexed.scatter(ref, index, vector, ROW_LAYOUT)
             for column in range(0, 0 if sums is None else sums.shape[1], PANEL):
                 assert sums is not None
                 out = normalised(sums[:, column : column + PANEL], factor, _SQUARE)

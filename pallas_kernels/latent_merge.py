@@ -28,7 +28,7 @@ def latent_merge(target: Target, problem: Attention, plan: Plan, partials: merge
     sharers = max(1, min(per_token, _BLOCKS * target.multiprocessors // problem.queries.rows))
 
     def body(inputs: Any, results: Results, _scratch: None) -> None:
-        (outs, lses), plan, queries, epilogue = inputs
+        partials, plan, queries, epilogue = inputs
         row, sharer = split(block_index(), sharers)
         request = queries.owner(row)
         token, length, first = row - queries.start(request), queries.length(request), plan.first_row(request)
@@ -41,7 +41,7 @@ def latent_merge(target: Target, problem: Attention, plan: Plan, partials: merge
             head, column = tile.row_numbers() + head_tile * tile.rows, strip * tile.columns
 
             def load(part: Int) -> merge.Part:
-                return merge.load_part(tile, outs, lses, (first + part * length + token, head), column)
+                return merge.load_part(tile, partials, (first + part * length + token, head), column)
 
             # A batch that is not full repeats loads, which costs most with the fewest parts.
             merged = lax.cond(
@@ -49,7 +49,8 @@ def latent_merge(target: Target, problem: Attention, plan: Plan, partials: merge
                 lambda: merge.merge_many(tile, 2, load),
                 lambda: merge.merge_many(tile, parts, load, at_once),
             )
-            merge.Outlet(results, epilogue).store(tile, (row, head), column, *merged.finish(tile.per_row))
+            merged = merged.spoiled(queries.is_bad(queries.holder(row)))
+            merge.Outlet(results, epilogue).store(tile, (row, head), column, merged.finish(tile.per_row))
 
     inputs = partials, plan, problem.queries, problem.epilogue
     return launch("latent_merge", body, inputs, results, blocks=problem.queries.rows * sharers)

@@ -4,15 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import indexed, intrinsics, primitive, strided
+from pallas_kernels import primitive, strided
 from pallas_kernels.aliases import Ref
-from pallas_kernels.registers import Fragment
-from pallas_kernels.segments import Segments, trust_offsets
+from pallas_kernels.survey import IN_WARP, surveyed
 
 
 def block_index() -> jax.Array:
@@ -55,7 +53,7 @@ def launch(
     An output given as a `ShapeDtypeStruct` starts uninitialised. One given as an array is updated in place.
     Those, and inputs, may be `Strided`, for a body that uses `indexed`, `Tiles` and single elements.
     With `manual_barriers`, the body orders its own warps' use of shared memory, by `plgpu.commit_smem`,
-    and does not reduce across warps. Packed `Segments` among the inputs arrive with their offsets checked.
+    and does not reduce across warps. The inputs arrive `surveyed`.
     """
     if blocks >= 2**31:
         raise ValueError(f"{name} would need {blocks} thread blocks, and the limit is 2**31 - 1: split the batch")
@@ -75,7 +73,7 @@ def launch(
         def kernel(*refs: Ref) -> None:
             written = in_place | dict(zip(fresh, refs[len(leaves) : -1], strict=True))
             read = jax.tree.unflatten(input_tree, strided.rebased(leaves, list(refs[: len(leaves)])))
-            body(trust_offsets(read, _first_bad_offset), in_order(written), refs[-1])
+            body(surveyed(read, IN_WARP), in_order(written), refs[-1])
 
         made = plgpu.kernel(
             kernel,
@@ -98,15 +96,3 @@ def launch(
         return strided.rebased(tree, jax.tree.map(lax.optimization_barrier, strided.bases(tree))) if updated else tree
 
     return isolate(primitive.call(name, run, isolate((inputs, updated)), outputs))
-
-
-def _first_bad_offset(segments: Segments) -> jax.Array:
-    """Each warp reads all the offsets, so no kernel has to run ahead of this one."""
-    lanes = Fragment.streaming(128, run=4, max_columns=128)
-    segments, numbers = indexed.with_vector_indexing(segments, lanes.column_layout), lanes.column_vector_numbers()
-
-    def scan(chunk: jax.Array, first: jax.Array) -> jax.Array:
-        return jnp.minimum(first, segments.faults(numbers + chunk * lanes.columns))
-
-    first = lax.fori_loop(1, segments.count // lanes.columns + 1, scan, segments.faults(numbers))
-    return intrinsics.uniform(first.min())

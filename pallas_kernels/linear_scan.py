@@ -19,6 +19,7 @@ from pallas_kernels.chunks import (
     STAGES,
     Chunks,
     RoundedState,
+    RoundedWeights,
     Stream,
     allocate_ring,
     issue_outer_products,
@@ -45,7 +46,7 @@ class Shared(NamedTuple):
 
 
 def linear_scan(target: Target, problem: Recurrence, results: Any, *, shortest: int) -> tuple[Array, Any]:
-    """Serves requests of `shortest` tokens or more, and zeroes the output rows that no token owns."""
+    """Serves requests of `shortest` tokens or more, and fills the output rows that no token owns."""
     tokens, dtype, key_dim, size = problem.tokens, problem.q.dtype, problem.q.shape[-1], span_size(target, problem)
     gaps = int(tokens.is_packed)
     tasks = tokens.count + 2 * gaps if size is None else TileSchedule(tokens, size).tasks
@@ -70,7 +71,7 @@ def linear_scan(target: Target, problem: Recurrence, results: Any, *, shortest: 
                 scan.prime()
                 store(sequence.slot, scan.run(load_state(problem, earlier, sequence.source, head, column)))
 
-            scan.zero_rows(sequence.span)
+            scan.fill_rows(sequence.span, sequence.filler)
 
         def one_span(spans: Spans, task: Array) -> None:
             work = TileSchedule(problem.tokens, spans.size).locate(task)
@@ -89,7 +90,8 @@ def linear_scan(target: Target, problem: Recurrence, results: Any, *, shortest: 
                     is_cut = span.total > 1
                     store(sequence.slot, span.add_sums(jnp.where(is_cut, 0.0, state), is_cut * span.total))
 
-            scan.zero_rows(jnp.where(work.exists, jnp.minimum(sequence.span - work.first_token, spans.size), 0))
+            end = jnp.where(work.exists, jnp.minimum(sequence.span - work.first_token, spans.size), 0)
+            scan.fill_rows(end, sequence.filler)
 
         @pl.loop(0, divide_up(tasks - first, stride))
         def _(turn: Array) -> None:
@@ -142,7 +144,7 @@ class _Scan:
                 """Forwards, several heads of queries may read one state."""
                 step = turn * queries.members + member
                 weights, out = self._read(queries.ring.wait(step), key_slot, within, factor)
-                out = tiles.add_weighted_rows(out, weights, shared.v.tiles, key_slot)
+                out = weights.add_values(out, shared.v.tiles, key_slot)
                 self._write(out, turn, member, [(queries, step)], None)
 
             def add(member: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -150,7 +152,8 @@ class _Scan:
                 refill(first_key + member - 1, keys, values)
                 own, _ = (stream.cleaned(first_key + member, count) for stream in (keys, values))
                 weights = tiles.row_products(shared.q.tiles, slot, shared.k.tiles, own) * within
-                return self._add(sums, weights.astype(shared.q.tiles.dtype), values.transposed(own), own, turn)
+                rounded = RoundedWeights.of(weights, shared.q.tiles.dtype)
+                return self._add(sums, rounded, values.transposed(own), own, turn)
 
             if queries.members > 1:
                 pl.loop(0, last)(answer)
@@ -165,36 +168,43 @@ class _Scan:
         shared.state.publish(state)
         return lax.fori_loop(0, chunks.total, advance, state)
 
-    def _read(self, slot: Array, key_slot: Array, within: Array, factor: Array) -> tuple[Array, Array]:
+    def _read(self, slot: Array, key_slot: Array, within: Array, factor: Array) -> tuple[RoundedWeights, Array]:
         """Returns the queries' weights for their own chunk, and what they take from the state."""
         shared = self.shared
 
-        def multiply(scores: Ref, earlier: Ref) -> tuple[Array, Array]:
+        def multiply(scores: Ref, earlier: Ref) -> tuple[RoundedWeights, Array]:
             tiles.issue_row_products(scores, shared.q.tiles, slot, shared.k.tiles, key_slot)
             only = intrinsics.uniform(slot * 0)  # or its descriptors wait in registers between chunks
             tiles.issue_row_products(earlier, shared.q.tiles, slot, shared.state.tiles, only)
             weights = plgpu.wgmma_accumulator_load(scores, wait_n=shared.state.tiles.panels) * within
-            return weights.astype(shared.q.tiles.dtype), shared.state.restored(earlier[...]) * SQUARE.per_row(factor)
+            rounded = RoundedWeights.of(weights, shared.q.tiles.dtype)
+            return rounded, shared.state.restored(earlier[...]) * SQUARE.per_row(factor)
 
         return pl.run_scoped(multiply, *[plgpu.ACC(SQUARE.shape, F32)] * 2)
 
-    def _add(self, sums: tuple[Array, Array], weights: Array, transposed: Array, slot: Array, turn: Array) -> Any:
+    def _add(
+        self, sums: tuple[Array, Array], weights: RoundedWeights, transposed: Array, slot: Array, turn: Array
+    ) -> tuple[Array, Array]:
         """Adds a chunk's values to its output and to the state."""
 
         def multiply(sums: tuple[Ref, Ref]) -> None:
-            tiles.issue_weighted_rows(sums[0], weights, self.shared.v.tiles, slot)
+            tiles.issue_weighted_rows(sums[0], weights.values, self.shared.v.tiles, slot)
             weighted = transposed.astype(F32) * self.chunks.joining(turn)
             issue_outer_products(sums[1], weighted, self.shared.k.tiles, slot, exact=self.chunks.problem.returns_states)
 
-        return pl.run_state(multiply)(tuple(map(plgpu.ACC.init, sums)))
+        out, state = sums
+        out, state = pl.run_state(multiply)(
+            (plgpu.ACC.init(weights.scaled(out)), plgpu.ACC.init(self.chunks.scaled(state)))
+        )
+        return weights.restored(out), self.chunks.restored(state)
 
-    def zero_rows(self, end: Array) -> None:
-        """Those from the end of the run."""
+    def fill_rows(self, end: Array, filler: Array) -> None:
+        """Writes the output rows between the run's last token and `end`."""
 
         @pl.loop(self.chunks.length, end, step=CHUNK)
         def _(first_token: Array) -> None:
-            zeros = SQUARE.full(0.0)
-            pl.loop(0, self._out_members)(lambda member: self._scatter(zeros, first_token, end - first_token, member))
+            rows = SQUARE.full(filler)
+            pl.loop(0, self._out_members)(lambda member: self._scatter(rows, first_token, end - first_token, member))
 
     @property
     def _out_members(self) -> int:

@@ -40,14 +40,14 @@ def linear_step(problem: Recurrence, results: Any) -> tuple[Array, Array]:
 
         @pl.when(sequence.length <= 1)
         def _() -> None:
-            # With no token, a pool's slot is left alone and an initial state is copied.
-            touched = stepping | (problem.slots is None)
-            source, slot = (jnp.where(touched, i, -1) for i in (sequence.source, sequence.slot))
+            # With no token, an initial state is copied, and a pool's slot is left alone unless it starts from zero.
+            slot = sequence.slot if problem.slots is None else sequence.changed_slot
+            source = jnp.where(slot >= 0, sequence.source, -1)
             state = tile.full(0.0)
             if (earlier := problem.earlier_states(states)) is not None:
                 state = indexed.load_rows(earlier, (source, head, channel), tile, column)
             value = indexed.gather(problem.v, (row, head, value_channel), tile.column_layout, runs=True).astype(F32)
-            state *= jnp.where(stepping, jnp.exp(-problem.decay_of(head)), 1.0)
+            state *= jnp.where(stepping, jnp.exp(-problem.decay_of(head)), 1.0 + sequence.filler)
             state += key_vector(problem.k, head) * tile.per_column(value)
             indexed.store_rows(states, (slot, head, channel), state, tile, column)
 
@@ -56,6 +56,8 @@ def linear_step(problem: Recurrence, results: Any) -> tuple[Array, Array]:
                 query_head = head * problem.group + member
                 out = (state * key_vector(problem.q, query_head)).sum(axis=0) * problem.scale[0]
                 index = sequence.start, query_head, value_channel
-                indexed.scatter(out_ref, index, jnp.where(stepping, out, 0.0), tile.column_layout, runs=True)
+                indexed.scatter(
+                    out_ref, index, jnp.where(stepping, out, sequence.filler), tile.column_layout, runs=True
+                )
 
     return launch("linear_step", body, problem, results, blocks=problem.tokens.count * problem.heads * strips)

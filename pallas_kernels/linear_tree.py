@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import indexed, tiles
 from pallas_kernels.aliases import Ref
-from pallas_kernels.chunks import CHUNK, SQUARE, Chunks, RoundedState
+from pallas_kernels.chunks import CHUNK, SQUARE, Chunks, RoundedState, RoundedWeights
 from pallas_kernels.integers import unravel
 from pallas_kernels.launch import block_index, launch
 from pallas_kernels.recurrence import Recurrence
@@ -58,7 +58,7 @@ def linear_tree(problem: Recurrence, tree: Tree) -> Array:
 
         @pl.when(work.exists & (work.first_token >= nodes))
         def _() -> None:
-            pl.loop(0, problem.group)(lambda member: store(member, SQUARE.full(0.0)))
+            pl.loop(0, problem.group)(lambda member: store(member, SQUARE.full(sequence.filler)))
 
         @pl.when(work.exists & (work.first_token < nodes))
         def _() -> None:
@@ -84,7 +84,7 @@ def linear_tree(problem: Recurrence, tree: Tree) -> Array:
                     scores = jnp.where(
                         within[chunk] == 0, 0.0, tiles.row_products(shared.q, 0, shared.k, chunk) * within[chunk]
                     )
-                    out = tiles.add_weighted_rows(out, scores.astype(dtype), shared.v, chunk)
+                    out = RoundedWeights.of(scores, dtype).add_values(out, shared.v, chunk)
                 store(member, jnp.where(SQUARE.per_row(node) < nodes, out, 0.0))
                 plgpu.commit_smem()  # every warp has finished with them
 

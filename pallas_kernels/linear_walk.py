@@ -54,9 +54,9 @@ def walk_chains(problem: Recurrence, results: Any, *, longest: int | None = None
             _Walk(problem, sequence, head, column, staged).run(problem.initial, sequence.length, None, answer)
 
         if longest is None:
-            zeros = plgpu.layout_cast(jnp.zeros(tile.columns, F32), tile.column_layout)
+            filler = plgpu.layout_cast(jnp.full(tile.columns, sequence.filler, F32), tile.column_layout)
             steps = sequence.length * problem.group, sequence.span * problem.group
-            pl.loop(*steps)(lambda step: write(*split(step, problem.group), zeros))
+            pl.loop(*steps)(lambda step: write(*split(step, problem.group), filler))
 
     return launch(
         "walk_chains", body, problem, results, blocks=grid[0] * grid[1] * grid[2], scratch=_allocate(problem, tile)
@@ -73,7 +73,7 @@ def replay(problem: Recurrence, accepted: Array, pool: Array) -> Array:
         sequence, column = problem.sequence(number, pool), strip * tile.columns
         length = path_length(accepted, number, sequence.length)
 
-        @pl.when(length > 0)
+        @pl.when(sequence._replace(length=length).changed_slot >= 0)
         def _() -> None:
             path = None if len(accepted.shape) == 1 else (accepted, number)
             state = _Walk(problem, sequence, head, column, staged).run(pool, length, path, None)

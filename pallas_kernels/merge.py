@@ -21,7 +21,22 @@ from pallas_kernels.score import finite, reciprocal
 
 _BATCH = 8  # parts whose loads are in flight together
 
-type Part = tuple[Array, Array]
+
+class Part(NamedTuple):
+    """Partial results, as values or as the arrays that hold them.
+
+    The `remainder` is what rounding took from the LSE. Near -1e9 that is all of log(keys), and without it parts of any
+    size would weigh the same.
+    """
+
+    out: Any
+    lse: Any
+    remainder: Any = None
+
+    @classmethod
+    def types(cls, rows: int, heads: int, dim: int) -> "Part":
+        by_row = jax.ShapeDtypeStruct((rows, heads), F32)
+        return cls(jax.ShapeDtypeStruct((rows, heads, dim), F32), by_row, by_row)
 
 
 class Merged(NamedTuple):
@@ -32,17 +47,24 @@ class Merged(NamedTuple):
     total: Array
 
     def absorb(self, parts: Sequence[Part], per_row: Callable[[Array], Array]) -> "Merged":
-        peak = functools.reduce(jnp.maximum, (lse for _, lse in parts), self.peak)
+        peak = functools.reduce(jnp.maximum, (part.lse for part in parts), self.peak)
         rescale = jnp.exp(self.peak - finite(peak))
         out, total = self.out * per_row(rescale), self.total * rescale
-        for part, lse in parts:
-            weight = jnp.exp(lse - finite(peak))
-            out += jnp.where(per_row(lse) == -jnp.inf, 0.0, part.astype(F32)) * per_row(weight)
+        for part in parts:
+            exponent = part.lse - finite(peak)
+            weight = jnp.exp(exponent if part.remainder is None else exponent + part.remainder)
+            out += jnp.where(per_row(part.lse) == -jnp.inf, 0.0, part.out.astype(F32)) * per_row(weight)
             total += weight
         return Merged(out, peak, total)
 
+    def spoiled(self, is_bad: Array | bool) -> "Merged":
+        """Makes the results NaN if the flag is set."""
+        return self if is_bad is False else self._replace(total=self.total + jnp.where(is_bad, jnp.nan, 0.0))
+
     def finish(self, per_row: Callable[[Array], Array]) -> Part:
-        return self.out * per_row(reciprocal(self.total)), finite(self.peak) + jnp.log(self.total)
+        lse = finite(self.peak) + jnp.log(self.total)
+        remainder = finite(jnp.log(self.total) - (finite(lse) - finite(self.peak)))
+        return Part(self.out * per_row(reciprocal(self.total)), lse, remainder)
 
 
 @jax.tree_util.register_dataclass
@@ -54,6 +76,7 @@ class Parts:
     lses: Any
     out_dtype: DTypeLike = field(metadata={"static": True})
     epilogue: Epilogue | None = None  # its heads repeat along the rows
+    remainders: Ref | None = None  # of stacked LSEs
 
     @property
     def is_stacked(self) -> bool:
@@ -67,12 +90,13 @@ class Parts:
         """With one axis of rows. Only a backend may take this step, since it could not follow every sharding."""
         (out, lse), leading = self.result_types(), self.outs.shape[:1] if self.is_stacked else ()
         outs = jax.tree.map(lambda x: strided.reshape(x, (*leading, lse.size, out.shape[-1])), self.outs)
-        return replace(
-            self, outs=outs, lses=jax.tree.map(lambda x: strided.reshape(x, (*leading, lse.size)), self.lses)
+        lses, remainders = jax.tree.map(
+            lambda x: strided.reshape(x, (*leading, lse.size)), (self.lses, self.remainders)
         )
+        return replace(self, outs=outs, lses=lses, remainders=remainders)
 
 
-def merge(parts: Parts) -> Part:
+def merge(parts: Parts) -> tuple[Array, Array]:
     types, parts = parts.result_types(), parts.flattened()
     rows, dim = parts.result_types()[0].shape
     tile = Fragment.streaming(dim)
@@ -82,11 +106,12 @@ def merge(parts: Parts) -> Part:
         outs, lses, (block, strip) = parts.outs, parts.lses, split(block_index(), strips)
         row, column = tile.row_numbers() + block * tile.rows, strip * tile.columns
         if parts.is_stacked:
-            merged = merge_many(tile, outs.shape[0], lambda i: load_part(tile, outs, lses, (i, row), column))
+            stacked = Part(outs, lses, parts.remainders)
+            merged = merge_many(tile, outs.shape[0], lambda i: load_part(tile, stacked, (i, row), column))
         else:
-            loaded = [load_part(tile, out, lse, (row,), column) for out, lse in zip(outs, lses, strict=True)]
+            loaded = [load_part(tile, Part(out, lse), (row,), column) for out, lse in zip(outs, lses, strict=True)]
             merged = nothing(tile).absorb(loaded, tile.per_row)
-        Outlet(results, parts.epilogue).store(tile, (row,), column, *merged.finish(tile.per_row))
+        Outlet(results, parts.epilogue).store(tile, (row,), column, merged.finish(tile.per_row))
 
     made = launch("merge", body, parts, parts.result_types(), blocks=pl.cdiv(rows, tile.rows) * strips)
     return shaped_like(made, types)
@@ -96,8 +121,9 @@ def nothing(tile: Fragment) -> Merged:
     return Merged(tile.full(0.0), tile.row_vector(-jnp.inf), tile.row_vector(0.0))
 
 
-def load_part(tile: Fragment, outs: Ref, lses: Ref, index: tuple[Any, ...], column: Array) -> Part:
-    return indexed.load_rows(outs, index, tile, column), indexed.gather(lses, index, tile.row_layout)
+def load_part(tile: Fragment, refs: Part, index: tuple[Any, ...], column: Array) -> Part:
+    out = indexed.load_rows(refs.out, index, tile, column)
+    return Part(out, *(None if ref is None else indexed.gather(ref, index, tile.row_layout) for ref in refs[1:]))
 
 
 class Outlet(NamedTuple):
@@ -108,15 +134,16 @@ class Outlet(NamedTuple):
     is_partial: Array | bool = False
     partials: Any = None
 
-    def store(self, tile: Fragment, index: tuple[Any, ...], column: Int, out: Array, lse: Array) -> None:
+    def store(self, tile: Fragment, index: tuple[Any, ...], column: Int, part: Part) -> None:
         def read(ref: Ref) -> Array:
             return indexed.load_rows(ref, (split(index[-1], ref.shape[0])[1],), tile, column)
 
         def store(refs: Any, epilogue: Epilogue | None) -> None:
-            values = out if epilogue is None else epilogue.apply(out, refs[0].dtype, read)
+            values = part.out if epilogue is None else epilogue.apply(part.out, refs[0].dtype, read)
             indexed.store_rows(refs[0], index, values, tile, column)
-            if refs[1] is not None:
-                pl.when(column == 0)(lambda: indexed.scatter(refs[1], index, lse, tile.row_layout))
+            for ref, vector in zip(refs[1:], part[1:], strict=False):
+                if ref is not None:
+                    pl.when(column == 0)(functools.partial(indexed.scatter, ref, index, vector, tile.row_layout))
 
         partial, final = lambda: store(self.partials, None), lambda: store(self.results, self.epilogue)
         if isinstance(self.is_partial, bool):
@@ -130,8 +157,8 @@ def merge_many(tile: Fragment, count: Int, load: Callable[[Int], Part], at_once:
     def absorb(batch: Array, merged: Merged) -> Merged:
         parts = []
         for i in range(size):
-            out, lse = load(jnp.minimum(batch * size + i, count - 1))
-            parts.append((out, jnp.where(tile.row_vector(batch * size + i) < count, lse, -jnp.inf)))
+            part = load(jnp.minimum(batch * size + i, count - 1))
+            parts.append(part._replace(lse=jnp.where(tile.row_vector(batch * size + i) < count, part.lse, -jnp.inf)))
         return merged.absorb(parts, tile.per_row)
 
     return lax.fori_loop(0, divide_up(count, size), absorb, nothing(tile))

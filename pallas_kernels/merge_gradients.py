@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels import indexed, strided
 from pallas_kernels.aliases import Int, Ref, like, shaped_like
 from pallas_kernels.launch import block_index, launch
-from pallas_kernels.merge import Merged, Parts
+from pallas_kernels.merge import Merged, Part, Parts
 from pallas_kernels.registers import F32, Fragment
 from pallas_kernels.score import finite, reciprocal
 
@@ -98,7 +98,9 @@ def merge_gradients(backward: MergeBackward) -> Parts:
                     values = totals.d_part(lse, d_out(strip), tile.per_row)
                     indexed.store_rows(d_part, index, values, tile, strip * tile.columns)
 
-        dots = for_parts(lambda i, dots: dots.absorb([load(i)], jnp.asarray), Merged(zeros, zeros - jnp.inf, zeros))
+        dots = for_parts(
+            lambda i, dots: dots.absorb([Part(*load(i))], jnp.asarray), Merged(zeros, zeros - jnp.inf, zeros)
+        )
         totals = Totals(
             dots, 0.0 if backward.d_lse is None else indexed.gather(backward.d_lse, (row,), tile.row_layout)
         )

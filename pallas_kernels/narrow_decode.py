@@ -39,10 +39,11 @@ class NarrowKeys:
     @classmethod
     def allocate(cls, problem: Attention) -> tuple[Ring, Ring, Any]:
         stages = min(4, max(2, BLOCK_BYTES // narrow_stage_bytes(problem.keys, KEYS)))
-        return *allocate_narrow_rings(problem.keys, KEYS, stages, (ROWS, problem.value_dim)), plgpu.SMEM((ROWS,), F32)
+        vectors = plgpu.SMEM((ROWS,), F32), plgpu.SMEM((ROWS,), F32)
+        return *allocate_narrow_rings(problem.keys, KEYS, stages, (ROWS, problem.value_dim)), vectors
 
     @staticmethod
-    def attend(part: Part, lse_scratch: Ref) -> None:
+    def attend(part: Part, scratch: tuple[Ref, Ref]) -> None:
         part.start()
         keys: Any = part.problem.keys
         rows, stream, queries, slopes = part.rows, part.stream, _Queries.load(part), part.rows.slopes()
@@ -61,12 +62,15 @@ class NarrowKeys:
             running, weights, rescale = rows.absorb(running, products, stream.tiles.first_key(i), slopes)
             return running, sums.add(values, stream.values(i), weights, rescale, v), ahead
 
-        running, sums, _ = part.scan(step, (Running.empty(), _Sums.empty(tile, keys.v_coding), token_codings(0)))
+        first_codings = token_codings(0)
+        running = Running.empty(part.is_bad())
+        running, sums, _ = part.scan(step, (running, _Sums.empty(tile, keys.v_coding), first_codings))
         out = sums.finish(tile, None if keys.v_coding.per_token else codings.of_heads(keys.v_coding, part.head, tile))
         takes_sinks = (_STRIP.row_numbers() < WARP_ROWS) & part.takes_sinks
-        out, lse, _ = rows.finish(running, out, takes_sinks=takes_sinks, tile=tile)
-        lse_scratch[...] = lse
-        _merge_warps(part, (values.overwrite(out), lse_scratch))
+        out, *vectors = rows.finish(running, out, takes_sinks=takes_sinks, tile=tile)
+        for ref, vector in zip(scratch, vectors, strict=True):
+            ref[...] = vector
+        _merge_warps(part, merge.Part(values.overwrite(out), *scratch))
 
 
 class _Queries(NamedTuple):
@@ -127,20 +131,22 @@ class _Sums(NamedTuple):
         return Coding(fixed.scale if fixed else tile.per_row(self.unit), zero).decode(self.out) * (1 / TOP)
 
 
-def _merge_warps(part: Part, scratch: tuple[Ref, Ref]) -> None:
-    """`scratch` holds each warp's output and LSE."""
+def _merge_warps(part: Part, scratch: merge.Part) -> None:
+    """`scratch` holds each warp's results."""
     dim = scratch[0].shape[1]
     columns = math.gcd(dim, 32)
     tile = Fragment.streaming(dim, run=columns // 8, max_columns=columns, rows=WARP_ROWS)
     plgpu.commit_smem()  # every warp sees the others' results
     _, head, row = part.locate(tile.row_numbers(), tile.row_layout)
     own = [pl.ds(warp * WARP_ROWS, WARP_ROWS) for warp in range(WARPS)]
-    lses = [plgpu.load(scratch[1].at[rows], layout=tile.row_layout, optimized=False) for rows in own]
+    lses, remainders = (
+        [plgpu.load(ref.at[rows], layout=tile.row_layout, optimized=False) for rows in own] for ref in scratch[1:]
+    )
     for column in range(0, dim, tile.columns):
         outs = [
             plgpu.load(scratch[0].at[rows, pl.ds(column, tile.columns)], layout=tile.layout, optimized=False)
             for rows in own
         ]
-        merged = merge.nothing(tile).absorb(list(zip(outs, lses, strict=True)), tile.per_row)
-        part.outlet.store(tile, (row, head), column, *merged.finish(tile.per_row))
+        merged = merge.nothing(tile).absorb(list(map(merge.Part, outs, lses, remainders)), tile.per_row)
+        part.outlet.store(tile, (row, head), column, merged.finish(tile.per_row))
     plgpu.commit_smem()  # every warp has read them before TMA writes there again

@@ -8,15 +8,16 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import indexed, intrinsics, tiles
+from pallas_kernels import faults, indexed, intrinsics, tiles
 from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.keys import PagedKeys
-from pallas_kernels.merge import Parts, merge
+from pallas_kernels.merge import Part, Parts, merge
 from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention, Results
 from pallas_kernels.quantised import FP8, Coding, Descales, Epilogue
 from pallas_kernels.registers import F32, Fragment
 from pallas_kernels.softmax import ROW_LAYOUT, Running
+from pallas_kernels.survey import IN_WARP
 from pallas_kernels.sweep import Inputs, Job, sweep
 from pallas_kernels.tiles import PANEL, ROWS
 from pallas_kernels.tiling import Tiling
@@ -27,8 +28,11 @@ _FP8_SLACK = 8.0
 def prefill(target: Target, problem: Attention, *, skip: int = 0) -> Results:
     """Attends. Requests of up to `skip` queries are left to another kernel, with their live rows."""
 
-    def serve(job: Job, narrow: tuple[Descales | None, Epilogue | None], refs: Results) -> None:
-        (descales, epilogue), request, head = narrow, job.rows.request.index, job.rows.token_and_head()[1]
+    def serve(job: Job, inputs: Inputs, refs: Results) -> None:
+        problem = inputs.problem
+        descales, epilogue = problem.descales, problem.epilogue
+        request, head = job.rows.request.index, job.rows.token_and_head()[1]
+        job = job._replace(is_bad=faults.any_of(job.is_bad, faults.has_bad_numbers(problem, job.rows.request, IN_WARP)))
         if descales is not None:
             descales = indexed.with_vector_indexing(descales, ROW_LAYOUT)
             descale = descales.of_products(request, head)
@@ -48,15 +52,14 @@ def prefill(target: Target, problem: Attention, *, skip: int = 0) -> Results:
     tiling, types = Tiling.choose(target, problem, forward=True), problem.result_types()
 
     def run(results: Results, epilogue: Epilogue | None) -> Results:
-        inputs = Inputs(replace(problem, descales=None, epilogue=None), extra=(problem.descales, epilogue))
-        return sweep("prefill", target, tiling, serve, inputs, results, skip=skip)
+        return sweep("prefill", target, tiling, serve, Inputs(replace(problem, epilogue=epilogue)), results, skip=skip)
 
     if tiling.parts == 1:
         return run(types, problem.epilogue)
     rows, heads, dim = types.out.shape
-    outs, lses = (jax.ShapeDtypeStruct((tiling.parts * rows, heads, *last), F32) for last in ((dim,), ()))
-    outs, lses = (x.reshape(tiling.parts, rows, *x.shape[1:]) for x in run(Results(outs, lses, None), None)[:2])
-    out, lse = merge(Parts(outs, lses, problem.out_dtype, problem.epilogue))
+    partials = run(Results(*Part.types(tiling.parts * rows, heads, dim)), None)
+    outs, lses, remainders = (x.reshape(tiling.parts, rows, *x.shape[1:]) for x in partials)
+    out, lse = merge(Parts(outs, lses, problem.out_dtype, problem.epilogue, remainders))
     return Results(out, lse if problem.return_lse else None, None)
 
 
@@ -81,7 +84,7 @@ def _with_exact_keys(problem: Attention) -> Attention:
 
 def _attend(job: Job) -> Results:
     """Issues each key tile's QK together with the PV of the tile before."""
-    rows, stream, queries, tile, started, _, is_first = job
+    rows, stream, queries, tile, started, _, is_first, is_bad = job
     logits, output = Fragment(ROWS, stream.tiles.size), Fragment(ROWS, stream.v.tiles.panels * PANEL)
     slopes, dtype, last = rows.slopes(), stream.v.tiles.dtype, stream.tiles.total - 1
 
@@ -112,7 +115,7 @@ def _attend(job: Job) -> Results:
         return new_out, new_running, new_weights.astype(dtype), new_rescale
 
     running, weights, rescale = absorb(
-        0, Running.empty(), tiles.row_products(queries, tile, stream.k.tiles, stream.keys(0))
+        0, Running.empty(is_bad), tiles.row_products(queries, tile, stream.k.tiles, stream.keys(0))
     )
     carry = output.full(0.0), running, weights.astype(dtype), rescale
     started()

@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.integers import choose, clamp
-from pallas_kernels.keys import ContiguousKeys, Keys
+from pallas_kernels.keys import ContiguousKeys, Keys, PagedKeys
 from pallas_kernels.quantised import FP8, Descales, Epilogue
 from pallas_kernels.score import Scores
 from pallas_kernels.segments import Segments
 from pallas_kernels.strided import dense
+from pallas_kernels.survey import Scan, Surveyable, surveyed
 from pallas_kernels.trees import Take, Tree
 
 MAX_ROWS = 2**29
@@ -25,7 +26,7 @@ MAX_ROWS = 2**29
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Visibility:
-    """Each array has one entry, or one per request."""
+    """Each array has one entry, or one per request. A window side of -1 is open."""
 
     causal: bool = field(metadata={"static": True})
     left: Ref | None = None
@@ -116,7 +117,7 @@ class Results(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Attention:
+class Attention(Surveyable):
     q: Ref  # [rows, heads, dim]
     queries: Segments
     keys: Keys
@@ -173,12 +174,21 @@ class Attention:
         out = jax.ShapeDtypeStruct((*by_row.shape, self.value_dim), self.out_dtype)
         return Results(out, by_row if self.return_lse else None, by_row if self.return_remainder else None)
 
+    def surveyed(self, scan: Scan) -> "Attention":
+        problem = replace(self, queries=self.queries.surveyed(scan), keys=surveyed(self.keys, scan))
+        if isinstance(problem.keys, PagedKeys) and problem.keys.shared is not None:
+            return replace(problem, keys=replace(problem.keys, leader=_leader(problem.queries, problem.keys, scan)))
+        return problem
+
     def request(self, number: Array) -> Request:
         """`number` may be that of a gap, which has no live queries."""
         queries, visibility, index = self.queries, self.visibility, self.queries.nearest(number)
 
         def read(values: Ref | None, low: int, high: int) -> Array | None:
             return None if values is None else clamp(values[index if values.shape[0] > 1 else 0], low, high)
+
+        def side(values: Ref | None) -> Array | None:
+            return None if values is None else choose(values[0] < 0, 2 * MAX_ROWS, jnp.minimum(values[0], 2 * MAX_ROWS))
 
         length, key_end = queries.length(number), self.keys.length(index)
         offset, start = read(visibility.q_offset, -MAX_ROWS, MAX_ROWS), queries.start(number)
@@ -191,7 +201,30 @@ class Attention:
             position=key_end - length if offset is None else offset,
             key_start=read(visibility.kv_starts, 0, MAX_ROWS),
             key_end=key_end,
-            left=read(visibility.left, 0, 2 * MAX_ROWS),
-            right=0 if visibility.causal else read(visibility.right, 0, 2 * MAX_ROWS),
+            left=side(visibility.left),
+            right=0 if visibility.causal else side(visibility.right),
             tree=visibility.tree,
         )
+
+
+def _leader(queries: Segments, keys: PagedKeys, scan: Scan) -> Array:
+    """Returns the row of the table that gives the shared pages.
+
+    It is the first of those that hold the most shared keys. An idle row holds none, whatever it is filled with, and
+    neither does one that starts with a negative page. So if all rows are such, it is the first.
+    """
+    count = queries.count
+    shared_keys = keys.shared_entries() * keys.page_size
+
+    def lacking(arrays: tuple[Segments, PagedKeys], number: Array) -> Array:
+        queries, keys = arrays
+        row = queries.nearest(number)
+        is_absent = (queries.length(number) == 0) | (keys.table[row, row * 0] < 0)
+        return choose(is_absent, shared_keys, jnp.maximum(shared_keys - keys.length(row), 0))
+
+    def search() -> Array:
+        least = scan.least(lacking, (queries, keys), count)
+        return scan.least(lambda arrays, i: choose(lacking(arrays, i) > least, count, i), (queries, keys), count)
+
+    first = shared_keys * 0
+    return lax.cond(lacking((queries, keys), first) == 0, lambda: first, search)

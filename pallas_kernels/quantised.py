@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.integers import divide
-from pallas_kernels.score import Scalar
+from pallas_kernels.score import Constant, Scalar
 
 FP8, INT8 = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.int8)
 INT4_PAIRS = jnp.dtype(jnp.uint8)
@@ -28,11 +28,20 @@ def per_element(dtype: DTypeLike) -> int:
 
 
 def saturate(x: Array, dtype: DTypeLike, *, symmetric: bool = False) -> Array:
-    """Returns float32 that converts to the narrow type without overflow. An integer type takes NaN as 0."""
+    """Returns float32 that converts to the narrow type without overflow.
+
+    An integer type takes NaN as 0, or if it is `symmetric` as its least value, which nothing else becomes.
+    """
     low, high = RANGES[jnp.dtype(dtype)]
+    for_nan = low if symmetric else 0.0
     low = -high if symmetric else low
     x = jnp.where(x < low, low, jnp.where(x > high, high, x))
-    return x if dtype == FP8 else jnp.where(x == x, lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN), 0.0)
+    return x if dtype == FP8 else jnp.where(x == x, lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN), for_nan)
+
+
+def positive(scale: Array) -> Array:
+    """Returns NaN for a scale that is not. Dividing by 0 would saturate, and look like a result."""
+    return jnp.where(scale > 0, scale, jnp.nan)
 
 
 def pack_int4(even: Array, odd: Array) -> Array:
@@ -95,7 +104,8 @@ class Epilogue:
         """`read` gives each element of the output its entry."""
         out = out if self.shift is None else out + read(self.shift)
         out = out if self.smooth is None else out * read(self.smooth)
-        return saturate(out / self.scale[0], dtype, symmetric=True)
+        scale = self.scale[0] if isinstance(self.scale, Constant) else positive(self.scale[0])
+        return saturate(out / scale, dtype, symmetric=True)
 
 
 def finished(out: Array, dtype: DTypeLike, epilogue: Epilogue | None) -> Array:

@@ -14,7 +14,6 @@ from pallas_kernels.integers import choose
 from pallas_kernels.primitive import Target
 from pallas_kernels.registers import F32, STRIP, Fragment, add_strips
 from pallas_kernels.row_terms import TermTable
-from pallas_kernels.segments import Segments
 from pallas_kernels.softmax import QueryRows
 from pallas_kernels.sweep import Inputs, Job, sweep
 from pallas_kernels.tiles import PANEL, ROWS
@@ -32,10 +31,11 @@ def recompute(rows: QueryRows, products: Array, first_key: Array, slopes: Array 
     return softmax._replace(weights=rows.hide(softmax.weights, first_key, 0.0))
 
 
-def _serve(job: Job, extra: tuple[TermTable, Segments], refs: dict[str, Ref]) -> None:
+def _serve(job: Job, inputs: Inputs, refs: dict[str, Ref]) -> None:
+    table, segments = inputs.extra
     rows, stream, queries = job[:3]
     tile, strip, keys = Fragment(ROWS, stream.tiles.size), Fragment(ROWS, STRIP), stream.k.tiles
-    terms, slopes = extra[0].of_rows(extra[1], rows, tile), rows.slopes()
+    terms, slopes = table.of_rows(segments, rows, tile), rows.slopes()
 
     def step(i: Array, sums: Gradients, panels: tuple[Ref, ...]) -> Gradients:
         slot, key_slot = intrinsics.uniform(job.slot), stream.cleaned(stream.k, i)

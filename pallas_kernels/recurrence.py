@@ -19,10 +19,21 @@ class Sequence(NamedTuple):
 
     start: Array
     span: Array
-    length: Array  # 0 for padding
-    slot: Array  # -1 for padding
+    length: Array  # 0 for padding, and for a bad request
+    slot: Array  # -1 for those, if states are in a pool
     source: Array  # the slot to start from, or -1 to start from zero
     snapshot: Array  # its row among the snapshots, or -1
+    is_bad: Array  # whether its offsets, its length or its slot is out of range
+
+    @property
+    def filler(self) -> Array:
+        """What the output holds in the rows of the span past the length."""
+        return jnp.where(self.is_bad, jnp.nan, 0.0)
+
+    @property
+    def changed_slot(self) -> Array:
+        """Its slot, or -1 if that stays as it is. A request that starts from zero changes it even with no token."""
+        return jnp.where((self.length > 0) | (self.source < 0), self.slot, -1)
 
 
 @jax.tree_util.register_dataclass
@@ -50,6 +61,7 @@ class Recurrence:
     returns_states: bool = field(default=True, metadata={"static": True})
     snapshot_rows: Ref | None = None
     snapshot_count: int = field(default=0, metadata={"static": True})
+    most_tokens: int | None = field(default=None, metadata={"static": True})  # that a tree or the snapshots hold
 
     @property
     def heads(self) -> int:
@@ -72,7 +84,9 @@ class Recurrence:
         return (value, key) if self.transposed else (key, value)
 
     def decay_of(self, head: Array) -> Array:
-        return jnp.minimum(self.decay[head if self.decay.shape[0] > 1 else head * 0], FORGETS_ALL)
+        """A negative one becomes NaN, and so do the head's results."""
+        decay = self.decay[head if self.decay.shape[0] > 1 else head * 0]
+        return jnp.where(decay >= 0, jnp.minimum(decay, FORGETS_ALL), jnp.nan)
 
     def earlier_states(self, states: Ref) -> Ref | None:
         """What `Sequence.source` indexes, given the states that the call returns."""
@@ -84,9 +98,17 @@ class Recurrence:
         slot_count = self.tokens.count if pool is None else pool.shape[0]
         tokens, index = self.tokens, self.tokens.nearest(number)
         slot = index if self.slots is None else self.slots[index]
-        slot = jnp.where((slot >= 0) & (slot < slot_count) & ~tokens.is_gap(number), slot, -1)
+        length, is_gap = tokens.length(number), tokens.is_gap(number)
+        is_bad = ((slot >= slot_count) & ~is_gap) | tokens.is_bad(number)
+        if self.most_tokens is not None:
+            is_bad |= length > self.most_tokens
+        is_bad &= (slot >= 0) | is_gap  # padding may have any length
+        is_idle = (slot < 0) | is_gap
+        if self.slots is not None:
+            is_idle |= is_bad if tokens.trusted is None else is_bad | (number >= tokens.trusted)
+        slot = jnp.where(~is_idle, slot, -1)
         source = slot if self.has_state is None else jnp.where(self.has_state[index] != 0, slot, -1)
-        length = jnp.where(slot >= 0, tokens.length(number), 0)
+        length = jnp.where(~is_idle & ~is_bad, length, 0)
         row = index if self.snapshot_rows is None else self.snapshot_rows[index]
         row = jnp.where((row >= 0) & (row < self.snapshot_count), row, -1)
-        return Sequence(tokens.start(number), tokens.span(number), length, slot, source, row)
+        return Sequence(tokens.start(number), tokens.span(number), length, slot, source, row, is_bad)

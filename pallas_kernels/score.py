@@ -26,6 +26,8 @@ class Constant:
 
 type Scalar = Constant | Ref
 
+_NO_CAP = 2.0**64  # a logit over this is so small that tanh returns it unchanged
+
 
 class Pairs(NamedTuple):
     """A block of (query, key) pairs. Every array broadcasts against the block's products."""
@@ -118,6 +120,14 @@ class Scores:
         plain = self.softcap is None and self.slopes is None and not self.reads_pairs
         return self.scale.value if plain and isinstance(self.scale, Constant) and self.scale.value > 0 else None
 
+    @property
+    def cap(self) -> Any:
+        """The softcap, where one of 0 on the device stands for none."""
+        assert self.softcap is not None
+        if isinstance(self.softcap, Constant):
+            return self.softcap.value
+        return jnp.where(self.softcap[0] == 0, _NO_CAP, self.softcap[0])
+
     def slope(self, request: Any, head: Any) -> Array | None:
         if self.slopes is None:
             return None
@@ -125,11 +135,10 @@ class Scores:
 
     def saturation(self, products: Array) -> Array:
         """The capped logit over the cap."""
-        assert self.softcap is not None
-        return jnp.tanh(products * (self.scale[0] / self.softcap[0]))
+        return jnp.tanh(products * (self.scale[0] / self.cap))
 
     def logits(self, products: Array, pairs: Pairs) -> Array:
-        logits = products * self.scale[0] if self.softcap is None else self.saturation(products) * self.softcap[0]
+        logits = products * self.scale[0] if self.softcap is None else self.saturation(products) * self.cap
         if self.bias is not None:
             logits += pairs.read(self.bias).astype(jnp.float32)
         if pairs.slope is not None:

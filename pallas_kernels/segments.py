@@ -1,25 +1,26 @@
 """Which rows of a flat buffer belong to which request."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.integers import choose, clamp, divide, search, split
+from pallas_kernels.survey import Scan, Surveyable
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Segments:
+class Segments(Surveyable):
     """`count` requests in `rows` rows: packed at `offsets`, or else evenly spaced.
 
     A request owns a span of rows, of which the first `length` are live. The rows before and after all
     packed requests are the spans of two gaps, numbered -1 and `count`, so that they get written too.
-    Only the requests before the first bad offset are `trusted`. The others are empty, so spans never overlap.
+    Only the requests before the first offset that decreases or leaves the buffer are `trusted`. The others are empty,
+    so spans never overlap. They are idle if no offset from there on is positive, and else bad, from `first_bad` on.
 
     In a forward pass of softmax attention, q may lie elsewhere than the results, and v than k: from `sources` on.
     Offsets and sources count in `strides` to a row, and are bad unless they start one.
@@ -32,6 +33,7 @@ class Segments:
     trusted: Array | None = None
     sources: Ref | None = None
     strides: tuple[int, int] = field(default=(1, 1), metadata={"static": True})
+    first_bad: Array | None = None
 
     @property
     def is_packed(self) -> bool:
@@ -91,7 +93,41 @@ class Segments:
             return self.nearest(divide(row, self.longest))
         return search(self.start, self.count, row)
 
-    def faults(self, numbers: Array) -> Array:
+    def holder(self, row: Array) -> Array:
+        """The request or the gap whose span holds the row."""
+        if self.offsets is None:
+            return self.owner(row)
+        return choose(row < self.start(0), -1, choose(row >= self.start(self.count), self.count, self.owner(row)))
+
+    def is_bad(self, request: Int) -> Array | bool:
+        """Whether a request, or a gap that has taken its rows, is not where the caller says or not as long."""
+        is_bad: Any = False
+        if self.lengths is not None or self.sources is not None:
+            stated = self.span(request) if self.lengths is None else self.lengths[self.nearest(request)]
+            is_bad = ~self.is_gap(request) & (stated != self.length(request))
+        if self.first_bad is not None:
+            is_bad = (request >= self.first_bad) | is_bad
+        return is_bad
+
+    def surveyed(self, scan: Scan) -> "Segments":
+        if not self.is_packed or self.trusted is not None:
+            return self
+        count = self.count
+        first_fault = scan.least(Segments._fault_numbers, self, count + 1)
+
+        def first_bad() -> Array:
+            is_mistake = scan.anywhere(
+                lambda offsets, i: offsets[i] > 0, self.offsets, first_fault, count + 1, count + 1
+            )
+            return jnp.where(is_mistake, first_fault - 1, count + 1)
+
+        return replace(
+            self,
+            trusted=jnp.maximum(first_fault - 1, 0),
+            first_bad=lax.cond(first_fault <= count, first_bad, lambda: first_fault),
+        )
+
+    def _fault_numbers(self, numbers: Array) -> Array:
         """Keeps the numbers of offsets that decrease or leave the buffer, and gives `count + 1` for the rest."""
         offset, before = (self.offset(clamp(i, 0, self.count)) for i in (numbers, numbers - 1))
         bad = (offset < jnp.maximum(before, 0)) | (offset > self.rows)
@@ -104,19 +140,3 @@ def row_at(offset: Array, stride: int) -> Array:
         return offset
     row, rest = split(jnp.maximum(offset, 0), stride)
     return choose((offset < 0) | (rest != 0), -1, row)
-
-
-def trust_offsets[Tree](tree: Tree, first_fault: Callable[[Segments], Array]) -> Tree:
-    """Sets `trusted` in every packed `Segments` of a pytree, given a way to find the least of its `faults`."""
-
-    def trust(node: Any) -> Any:
-        if isinstance(node, Segments) and node.is_packed:
-            return replace(node, trusted=jnp.maximum(first_fault(node) - 1, 0))
-        return node
-
-    return jax.tree.map(trust, tree, is_leaf=lambda node: isinstance(node, Segments))
-
-
-def with_trusted_offsets[Tree](tree: Tree) -> Tree:
-    """`trust_offsets` outside a kernel."""
-    return trust_offsets(tree, lambda segments: segments.faults(jnp.arange(segments.count + 1, dtype=jnp.int32)).min())

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from pallas_kernels import indexed
 from pallas_kernels.aliases import Int, Ref
+from pallas_kernels.faults import Flag
 from pallas_kernels.integers import divide, split
 from pallas_kernels.intrinsics import any_in_warp
 from pallas_kernels.problem import Request, Results
@@ -27,8 +28,11 @@ class Running(NamedTuple):
     totals: Array
 
     @classmethod
-    def empty(cls) -> "Running":
-        return cls(_STRIP.row_vector(-jnp.inf), _STRIP.full(0.0))
+    def empty(cls, is_bad: Flag) -> "Running":
+        """A bad request starts with totals of NaN, which reach its output and LSE at no cost to the loop."""
+        return cls(
+            _STRIP.row_vector(-jnp.inf), _STRIP.full(0.0 if is_bad is False else jnp.where(is_bad, jnp.nan, 0.0))
+        )
 
 
 @dataclass(frozen=True)

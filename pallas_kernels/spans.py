@@ -131,7 +131,9 @@ def sum_spans(problem: Recurrence, states: Any, size: int) -> Spans:
                 stream.cleaned(step, chunks.count(turn))
             slot, fade = keys.ring.slot(step), chunks.faded(jnp.where(member == 0, chunks.count(turn), 0))
             weighted = values.transposed(slot).astype(F32) * chunks.joining(turn)
-            state = add_outer_products(state * fade, weighted, keys.ring.tiles, slot, exact=problem.returns_states)
+            state = chunks.scaled(state * fade)
+            state = add_outer_products(state, weighted, keys.ring.tiles, slot, exact=problem.returns_states)
+            state = chunks.restored(state)
             refill(step, keys, values)
             return state
 

@@ -42,7 +42,7 @@ def final_from_pool(request: Array, sequence: Sequence) -> tuple[Array, Array]:
 
 
 def initial_to_pool(request: Array, sequence: Sequence) -> tuple[Array, Array]:
-    return jnp.where(sequence.source >= 0, request, -1), jnp.where(sequence.length > 0, sequence.slot, -1)
+    return jnp.where(sequence.source >= 0, request, -1), sequence.changed_slot
 
 
 def snapshot_to_pool(_: Array, sequence: Sequence) -> tuple[Array, Array]:

@@ -16,18 +16,20 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import indexed, intrinsics
+from pallas_kernels import faults, indexed, intrinsics
 from pallas_kernels.aliases import Int, Ref
+from pallas_kernels.faults import Flag
 from pallas_kernels.integers import divide, split, unravel
 from pallas_kernels.key_stream import KeyStream, KeyTiles, allocate_narrow_rings, allocate_rings
 from pallas_kernels.launch import block_index, launch, take_roles, warpgroup_index
 from pallas_kernels.primitive import Target
-from pallas_kernels.problem import Attention, Request
+from pallas_kernels.problem import MAX_ROWS, Attention, Request
 from pallas_kernels.quantised import FP8
 from pallas_kernels.registers import Fragment
 from pallas_kernels.ring import Ring, arrivals, share_out
 from pallas_kernels.schedule import Work
 from pallas_kernels.softmax import ROW_LAYOUT, QueryRows
+from pallas_kernels.survey import IN_WARP
 from pallas_kernels.tiles import ROWS, Tiles, panels_for
 from pallas_kernels.tiling import Tiling
 from pallas_kernels.widening import allocate_wide_rings, fill_widened
@@ -49,6 +51,7 @@ class Job(NamedTuple):
     started: Callable[[], None]  # to be called once, early
     staging: tuple[Tiles, Array]  # where its result waits for TMA: in place of the queries, if that fits
     is_first: Array | bool  # among the parts
+    is_bad: Flag  # whether the request's own rows or pages are. It is looked up in a forward pass only
 
     def write_vector(self, ref: Ref, values: Array) -> None:
         indexed.scatter(ref, self._index(), values, ROW_LAYOUT)
@@ -90,13 +93,13 @@ def sweep(
     name: str,
     target: Target,
     tiling: Tiling,
-    serve: Callable[[Job, Any, Any], None],
+    serve: Callable[[Job, Inputs, Any], None],
     inputs: Inputs,
     outputs: Any,
     *,
     skip: int = 0,
 ) -> Any:
-    """Runs `serve(job, extra, outputs)` for every job. Requests of up to `skip` queries count as empty.
+    """Runs `serve(job, inputs, outputs)` for every job. Requests of up to `skip` queries count as empty.
 
     With several parts, the outputs have the rows of each in turn.
     """
@@ -106,9 +109,9 @@ def sweep(
     blocks = min(tasks, target.multiprocessors)
 
     def body(inputs: Inputs, outputs: Any, shared: Shared) -> None:
-        block = _Block(inputs.problem, _sources(inputs), tiling, skip, shared, warpgroup_index())
+        block = _Block(inputs.problem, _sources(inputs), tiling, skip, shared, warpgroup_index(), forward)
         fetch = functools.partial(block.fetch, outputs[1], blocks)
-        compute = functools.partial(block.compute, lambda job: serve(job, inputs.extra, outputs[0]))
+        compute = functools.partial(block.compute, lambda job: serve(job, inputs, outputs[0]))
         take_roles(block.me, readers, tiling.registers, fetch, compute)
 
     keys, dtype = problem.keys, problem.q.dtype
@@ -148,6 +151,7 @@ class _Block:
     skip: int
     shared: Shared
     me: Array  # this warpgroup
+    forward: bool
 
     def fetch(self, counter: Ref | None, blocks: int) -> None:
         schedule, shared = self.tiling.schedule(self.problem, self.skip), self.shared
@@ -183,9 +187,10 @@ class _Block:
             slot = queries.wait(job)
             return Work(*(self.shared.work[slot, i] for i in range(len(Work._fields))))
 
-        def advance(carry: tuple[Work, Array, Array]) -> tuple[Work, Array, Array]:
-            work, job, step = carry
+        def advance(carry: tuple[Work, Array, Array, Array]) -> tuple[Work, Array, Array, Array]:
+            work, job, step, cleared = carry
             request, key_tiles = self._resolve(work)
+            is_bad, cleared = self._inspect(work, request, cleared)
             rows, tile = self._rows(work, request, me), self._first_tile(queries.slot(job), me)
 
             def release_earlier() -> None:
@@ -201,18 +206,30 @@ class _Block:
                 if self.tiling.readers_differ
                 else nullcontext(stream) as own
             ):
-                serve(Job(rows, own, queries.tiles, tile, release_earlier, staging, is_first))
+                serve(Job(rows, own, queries.tiles, tile, release_earlier, staging, is_first, is_bad))
             if queries.stages == 1:
                 self._release(job)
-            return receive(job + 1), job + 1, step + key_tiles.total
+            return receive(job + 1), job + 1, step + key_tiles.total, cleared
 
-        lax.while_loop(lambda carry: carry[0].exists != 0, advance, (receive(0), me * 0, me * 0))
+        lax.while_loop(lambda carry: carry[0].exists != 0, advance, (receive(0), me * 0, me * 0, me * 0 - 1))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    def _inspect(self, work: Work, request: Request, cleared: Array) -> tuple[Flag, Array]:
+        """Also returns the last request whose pages were all found, since a block's next jobs are mostly the same one's."""
+        if not self.forward:
+            return False, cleared
+        end_key = jnp.where(work.request == cleared, 0, MAX_ROWS)
+        lacks_pages = faults.lacks_pages(self.problem, request, 0, end_key, IN_WARP)
+        if lacks_pages is not False:
+            cleared = jnp.where(lacks_pages | (request.length == 0), -1, work.request)
+        return faults.any_of(lacks_pages, self.problem.queries.is_bad(work.request)), cleared
 
     def _resolve(self, work: Work) -> tuple[Request, KeyTiles]:
         request, tiling = self.problem.request(work.request), self.tiling
         if self.skip:
             request = replace(request, length=jnp.where(request.length > self.skip, request.length, 0))
+        if self.forward and (is_bad := self.problem.queries.is_bad(work.request)) is not False:
+            request = replace(request, length=jnp.where(is_bad, request.span, request.length))  # so that all get NaN
         tiles = KeyTiles.visible(request, work.first_token, tiling.readers * tiling.tokens, tiling.keys)
         if tiling.parts == 1:
             return request, tiles

@@ -13,9 +13,11 @@ from jattn import _backend, _checking, _linear, _sharding
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._collective import _sequence
+from jattn._xla._faults import spoiled
 from pallas_kernels.recurrence import FORGETS_ALL, Recurrence
 from pallas_kernels.score import Constant
 from pallas_kernels.segments import Segments
+from pallas_kernels.survey import surveyed
 
 
 def ring_linear_attention(
@@ -57,7 +59,9 @@ def _advance(problem: Recurrence, axis_name: Hashable, backend: BackendName | No
         own = replace(problem, tokens=_sequence.within(problem.tokens, start, length), initial=initial)
         out, final = _linear.advance(own, None, backend)
         ends_here = jnp.maximum(end - 1, 0) // length * length == start
-        return out, lax.psum(_choose(ends_here, final), axis_name)
+        final = lax.psum(_choose(ends_here, final), axis_name)
+        is_bad = surveyed(problem.tokens).is_bad(jnp.arange(problem.tokens.count, dtype=jnp.int32))
+        return spoiled(out, _sequence.bad_tokens(problem.tokens, axis_name, length)), spoiled(final, is_bad)
 
     return _sharding.across_devices("linear", on_device, (problem, None), (problem.out_type(), problem.final_type()))
 

@@ -12,6 +12,7 @@ from jattn._backend import BackendName
 from jattn._collective import _sequence
 from jattn._collective._ring import Ring
 from jattn._merge import merge_states
+from jattn._xla._faults import spoiled
 from pallas_kernels.keys import ContiguousKeys
 from pallas_kernels.problem import Attention
 
@@ -37,7 +38,9 @@ class Passes:
         whole = replace(problem, q=None, keys=replace(problem.keys, k=None, v=None))
         dealt = Dealt(whole, q, list(zip(k, v, strict=True)))
         outs, lses = _autodiff.differentiable(dealt, self._forward, self._pull_back, self._save)
-        return ring.collect(outs, axis), ring.collect(lses, axis) if problem.return_lse else None
+        is_bad = _sequence.bad_tokens(problem.queries, ring.axis_name, ring.length)
+        out = spoiled(ring.collect(outs, axis), is_bad)
+        return out, spoiled(ring.collect(lses, axis), is_bad) if problem.return_lse else None
 
     def _forward(self, dealt: Dealt) -> tuple[list[Array], list[Array]]:
         def attend(pair: Attention) -> Any:

@@ -11,7 +11,8 @@ from jax import Array, lax
 from jattn import _sharding
 from pallas_kernels import jax_private
 from pallas_kernels.problem import MAX_ROWS
-from pallas_kernels.segments import Segments, with_trusted_offsets
+from pallas_kernels.segments import Segments
+from pallas_kernels.survey import surveyed
 
 
 def axis_size(axis_name: Hashable) -> int:
@@ -34,7 +35,7 @@ def spanning(tokens: Segments, axis_name: Hashable, arrays: tuple[Array, ...]) -
 
 def bounds(tokens: Segments) -> tuple[Array, Array]:
     """Where each request begins and ends on the token axis."""
-    tokens, requests = with_trusted_offsets(tokens), jnp.arange(tokens.count, dtype=jnp.int32)
+    tokens, requests = surveyed(tokens), jnp.arange(tokens.count, dtype=jnp.int32)
     begin = tokens.start(requests) if tokens.is_packed else jnp.zeros_like(requests)
     return begin, begin + tokens.length(requests)
 
@@ -45,6 +46,14 @@ def within(tokens: Segments, start: Any, length: int) -> Segments:
     if tokens.is_packed:
         return Segments(jnp.concatenate([begin[:1], end]), None, tokens.count, length)
     return Segments(None, None if tokens.lengths is None else end, tokens.count, tokens.count * length)
+
+
+def bad_tokens(tokens: Segments, axis_name: Hashable, length: int) -> Array | bool:
+    """Marks this device's tokens of the requests whose offsets or lengths are bad, which `within` would hide."""
+    tokens = surveyed(tokens)
+    if not tokens.is_packed:
+        return tokens.is_bad(jnp.arange(tokens.count, dtype=jnp.int32))
+    return tokens.is_bad(tokens.holder(lax.axis_index(axis_name) * length + jnp.arange(length, dtype=jnp.int32)))
 
 
 def shifted[Tree](tree: Tree, axis_name: Hashable, steps: int = 1) -> Tree:

@@ -18,6 +18,7 @@ from jattn._cache import PagedKVCache
 from jattn._collective._sequence import axis_size
 from jattn._indexing import put, take
 from jattn._options import Options, Window
+from jattn._xla import _faults
 from pallas_kernels import jax_private
 from pallas_kernels.merge import Parts
 from pallas_kernels.problem import Attention, Visibility
@@ -62,8 +63,7 @@ def spread_paged_attention(
     _backend.require_known(backend)
     problem = options.paged(q, cache, page_table, kv_lens, ("", None))
     if _checking.enabled() and problem.queries.count:
-        no_channels = jnp.zeros((devices * len(problem.keys.k), *problem.keys.k.shape[1:-1], 0))
-        _checking.check_attention(replace(problem, keys=replace(problem.keys, k=no_channels)))
+        _checking.check_attention(_on_all_pages(problem, devices))
     out, lse = _attend(problem, axis_name, arguments.switch("deterministic", deterministic), backend)
     return (out, lse) if problem.return_lse else out
 
@@ -73,6 +73,8 @@ def _attend(problem: Attention, axis_name: Hashable, deterministic: bool, backen
     def on_device(problem: Attention) -> tuple[Array, Array]:
         made = [_attention_passes.attend(part, deterministic, backend) for part in _parts(problem, axis_name)]
         own = made[0] if len(made) == 1 else _merge.merge_states(*zip(*made, strict=True), backend=backend)
+        is_bad = _faults.of_attention(_on_all_pages(problem, lax.axis_size(axis_name)))
+        own = own[0], _faults.spoiled(own[1], is_bad.reshape(problem.q.shape[:2]))  # the merge passes it to the output
         outs, lses = lax.all_gather(own, axis_name, to="invarying" if jax_private.checks_varying_axes() else "varying")
         return _merge.merge(Parts(outs, lses, problem.out_dtype, problem.epilogue), backend)
 
@@ -80,6 +82,13 @@ def _attend(problem: Attention, axis_name: Hashable, deterministic: bool, backen
     if 0 in (problem.queries.rows, problem.queries.count):
         return _attention_passes.attend(problem, deterministic, backend)
     return _sharding.across_devices("attention", on_device, (problem,), problem.result_types()[:2])
+
+
+def _on_all_pages(problem: Any, devices: int) -> Attention:
+    """Returns the call as its table describes it, with a stand-in for the pages of all devices."""
+    pages = problem.keys.k
+    all_pages = jax.ShapeDtypeStruct((devices * len(pages), *pages.shape[1:]), pages.dtype)
+    return replace(problem, keys=replace(problem.keys, k=all_pages))
 
 
 def _own_pages(table: Any, pages: int, axis_name: Hashable) -> Array:

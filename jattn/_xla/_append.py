@@ -9,11 +9,12 @@ from jax import Array
 from jattn._indexing import dense_but_pages, put, take
 from jattn._xla._rows import rotated
 from pallas_kernels.append import NewTokens
-from pallas_kernels.commit import Paths
+from pallas_kernels.commit import Paths, arriving
 from pallas_kernels.keys import Contents, PagedKeys
 from pallas_kernels.primitive import Target
 from pallas_kernels.quantised import INT4_PAIRS, RANGES, Coding, pack_int4
-from pallas_kernels.segments import Segments, with_trusted_offsets
+from pallas_kernels.segments import Segments
+from pallas_kernels.survey import surveyed
 from pallas_kernels.trees import path_ends
 
 
@@ -36,14 +37,25 @@ def extract(_: Target, keys: PagedKeys, tokens: Segments) -> tuple[Any, Any]:
 
 def commit(_: Target, keys: PagedKeys, paths: Paths) -> Contents:
     keys, paths = dense_but_pages((keys, paths))
+    source, destination = moves(keys, paths)
+    is_found = source[0] < keys.k.shape[0]
+
+    def moved(array: Array) -> Array:
+        rows = take(array, source)
+        return put(array, destination, arriving(rows, is_found if rows.ndim == 3 else is_found[..., None]))
+
+    return jax.tree.map(moved, keys.contents)
+
+
+def moves(keys: PagedKeys, paths: Paths) -> list[Any]:
+    """Returns the indices of the sources and of the destinations, over [requests, steps, heads]."""
     request, step, head = jnp.ix_(*map(jnp.arange, (*paths.accepted.shape, keys.heads)))
     length = path_ends(paths.accepted[..., None], step, paths.nodes(request), step.size).min(axis=1, keepdims=True)
-    source, destination = (keys.index(*place, head) for place in paths.move(keys, request, step, length))
-    return jax.tree.map(lambda x: put(x, destination, take(x, source)), keys.contents)
+    return [keys.index(*place, head) for place in paths.move(keys, request, step, length)]
 
 
 def _index(keys: PagedKeys, tokens: Segments) -> Any:
-    page, row = keys.destination(with_trusted_offsets(tokens), jnp.arange(tokens.rows)[:, None])
+    page, row = keys.destination(surveyed(tokens), jnp.arange(tokens.rows)[:, None])
     return keys.index(page, row, jnp.arange(keys.heads))
 
 

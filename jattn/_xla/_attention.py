@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jattn._indexing import dense_but_pages, put
+from jattn._xla import _faults
 from jattn._xla._blocks import careful_product
 from jattn._xla._query_tile import Blocking, QueryTile
 from jattn._xla._rows import with_depths
@@ -14,11 +15,11 @@ from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention, Results
 from pallas_kernels.quantised import FP8, finished
 from pallas_kernels.score import finite, normalise
-from pallas_kernels.segments import with_trusted_offsets
+from pallas_kernels.survey import surveyed
 
 
 def attention(target: Target, problem: Attention) -> Results:
-    problem, dtype = prepared(with_trusted_offsets(dense_but_pages(problem.joined()))), problem.out_dtype
+    problem, dtype = prepared(surveyed(dense_but_pages(problem.joined()))), problem.out_dtype
     types = replace(problem, out_dtype=dtype if problem.epilogue is None else jnp.float32).result_types()
     blocking = Blocking.choose(target, problem)
 
@@ -30,7 +31,9 @@ def attention(target: Target, problem: Attention) -> Results:
     # XLA would inline a single round, and might then round it differently.
     rounds = blocking.rounds if problem.split_size is None else lax.optimization_barrier(jnp.int32(blocking.rounds))
     results = lax.fori_loop(0, rounds, advance, Results(*empty))
-    return results._replace(out=finished(results.out, dtype, problem.epilogue))
+    is_bad = _faults.of_attention(problem)
+    out, lse = jax.tree.map(lambda x: _faults.spoiled(x, is_bad), results[:2])
+    return Results(finished(out, dtype, problem.epilogue), lse, results.remainder)
 
 
 def prepared(problem: Attention) -> Attention:

@@ -12,14 +12,14 @@ from jattn._xla._query_tile import Blocking, KeyTile, QueryTile, with_heads
 from pallas_kernels.backward import OF_TERMS, PAIR_SUMS, Backward, Gradients, RowTerms, Softmax
 from pallas_kernels.keys import LatentKeys
 from pallas_kernels.primitive import Target
-from pallas_kernels.segments import with_trusted_offsets
+from pallas_kernels.survey import surveyed
 
 type Shares = dict[str, tuple[Any, Array]]
 """For each gradient, an index into it and what to add there."""
 
 
 def attention_gradients(target: Target, backward: Backward) -> Gradients:
-    backward = with_trusted_offsets(dense_but_pages(backward))
+    backward = surveyed(dense_but_pages(backward))
     problem, types = backward.problem, backward.gradient_types(backward.wanted)
     blocking = Blocking.choose(target, problem)
     if backward.deterministic:  # a GPU adds colliding shares in any order

@@ -8,37 +8,41 @@ from jax import Array, lax
 
 from jattn._indexing import put, take
 from jattn._xla._blocks import product
-from jattn._xla._linear import linear
+from jattn._xla._faults import spoiled
+from jattn._xla._linear import bad_rows, linear
 from jattn._xla._rows import live_mask
 from pallas_kernels.primitive import Target
 from pallas_kernels.recurrence import Recurrence, Sequence
-from pallas_kernels.segments import Segments, with_trusted_offsets
+from pallas_kernels.segments import Segments
 from pallas_kernels.strided import bases, dense, rebased
+from pallas_kernels.survey import surveyed
 from pallas_kernels.trees import Tree, path_ends
 
 
 def verify(target: Target, problem: Recurrence, tree: Tree | None, snapshots: Any) -> tuple[Array, Any]:
     pool, given = problem.initial, problem
-    problem, tree = with_trusted_offsets(dense((replace(problem, initial=None), tree)))
+    problem, tree = surveyed(dense((replace(problem, initial=None), tree)))
     sequence = problem.sequence(jnp.arange(problem.tokens.count), pool)
     if tree is not None:
-        return _on_trees(problem, tree, sequence, take(pool, sequence.source)), None
+        out = _on_trees(problem, tree, sequence, take(pool, sequence.source))
+        return spoiled(out, bad_rows(problem, pool)), None
     out = linear(target, given, None)[0]
     return out, None if snapshots is None else _snapshots(problem, sequence, take(pool, sequence.source), snapshots)
 
 
 def replay(target: Target, problem: Recurrence, accepted: Array, pool: Array) -> Array:
-    problem, accepted = with_trusted_offsets(dense((problem, accepted)))
+    problem, accepted = surveyed(dense((problem, accepted)))
     tokens, k, v = problem.tokens, problem.k, problem.v
-    start, nodes = tokens.start(jnp.arange(tokens.count)), tokens.length(jnp.arange(tokens.count))
+    sequence = problem.sequence(jnp.arange(tokens.count), pool)
+    start, nodes = sequence.start, sequence.length
     if accepted.ndim == 1:
-        tokens = replace(tokens, lengths=jnp.minimum(accepted, nodes))
+        tokens = replace(tokens, lengths=jnp.clip(accepted, 0, nodes))
     else:
         steps = accepted.shape[1]
         lengths = path_ends(accepted, jnp.arange(steps), nodes[:, None], steps).min(axis=1)
         k, v = (take(x, (start[:, None] + accepted).ravel()) for x in (k, v))
         tokens = Segments(None, lengths, tokens.count, accepted.size)
-    return linear(target, replace(problem, q=k, k=k, v=v, tokens=tokens), pool)[1]
+    return linear(target, replace(problem, q=k, k=k, v=v, tokens=tokens, slots=sequence.slot), pool)[1]
 
 
 def _on_trees(problem: Recurrence, tree: Tree, sequence: Sequence, states: Array) -> Array:

@@ -11,11 +11,11 @@ from pallas_kernels.latent_append import NewLatents, Rotated
 from pallas_kernels.primitive import Target
 from pallas_kernels.quantised import FP8, rounded
 from pallas_kernels.rotary import Rotation
-from pallas_kernels.segments import with_trusted_offsets
+from pallas_kernels.survey import surveyed
 
 
 def latent_append(_: Target, keys: LatentKeys, new: NewLatents) -> tuple[Array, Rotated]:
-    keys, new = with_trusted_offsets(dense_but_pages((keys, new)))
+    keys, new = surveyed(dense_but_pages((keys, new)))
     (position, place), types = locate(keys, new), new.result_types()
 
     def rotated(x: Array) -> Array:
@@ -34,7 +34,7 @@ def latent_append(_: Target, keys: LatentKeys, new: NewLatents) -> tuple[Array, 
 
 
 def latent_extract(_: Target, keys: LatentKeys, cotangents: NewLatents) -> tuple[Array, tuple[Array, Array, Array]]:
-    keys, cotangents = with_trusted_offsets(dense_but_pages((keys, cotangents)))
+    keys, cotangents = surveyed(dense_but_pages((keys, cotangents)))
     (position, place), back = locate(keys, cotangents), replace(cotangents.rotation, inverse=True)
 
     def rotated(x: Array) -> Array:
@@ -48,7 +48,7 @@ def latent_extract(_: Target, keys: LatentKeys, cotangents: NewLatents) -> tuple
 
 
 def locate(keys: LatentKeys, new: NewLatents) -> tuple[Array, tuple[Array, Array]]:
-    return with_trusted_offsets(new).locate(keys, jnp.arange(new.tokens.rows), take)
+    return surveyed(new).locate(keys, jnp.arange(new.tokens.rows), take)
 
 
 def _turned(rotation: Rotation, first: Array, second: Array, position: Array) -> list[Array]:

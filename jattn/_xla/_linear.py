@@ -9,12 +9,13 @@ from jax import Array, lax
 
 from jattn._indexing import put, take
 from jattn._xla._blocks import blocks_at_once, product, tokens_per_block
+from jattn._xla._faults import spoiled
 from pallas_kernels.integers import clamp, divide_up
 from pallas_kernels.primitive import Target
 from pallas_kernels.recurrence import Recurrence, Sequence
-from pallas_kernels.segments import with_trusted_offsets
 from pallas_kernels.states import Move
 from pallas_kernels.strided import bases, dense, rebased
+from pallas_kernels.survey import surveyed
 
 _MOST_TOKENS = 64
 
@@ -22,7 +23,7 @@ type Results = tuple[Array, Any]
 
 
 def linear(target: Target, problem: Recurrence, pool: Array | None) -> Results:
-    problem = with_trusted_offsets(dense(problem))
+    problem = surveyed(dense(problem))
     states = jax.tree.map(jnp.zeros_like, problem.final_type()) if pool is None else pool
     count, size = problem.tokens.count, tokens_per_block(problem.tokens, _MOST_TOKENS)
     shape = problem.heads, problem.k.shape[-1], problem.v.shape[-1]
@@ -47,12 +48,19 @@ def linear(target: Target, problem: Recurrence, pool: Array | None) -> Results:
         earlier = problem.earlier_states(states)
         state = jnp.zeros((width, *shape)) if earlier is None else oriented(take(earlier, sequence.source))
         out, state = lax.fori_loop(0, chunks, advance, (out, state))
-        slots = jnp.where((sequence.length > 0) | (pool is None), sequence.slot, -1)
+        slots = sequence.slot if pool is None else sequence.changed_slot
+        state = state if problem.reverse else spoiled(state, sequence.is_bad)
         return out, None if states is None else put(states, slots, oriented(state))
 
     start = jnp.zeros_like(problem.out_type()), states
     made = lax.fori_loop(0, -(-count // width), lambda i, x: bases(serve(i, rebased(start, x))), bases(start))
-    return rebased(start, made)
+    out, states = rebased(start, made)
+    return spoiled(out, bad_rows(problem, states)), states
+
+
+def bad_rows(problem: Recurrence, states: Any) -> Array:
+    """Marks the rows of the bad requests of a surveyed call."""
+    return problem.sequence(problem.tokens.holder(jnp.arange(problem.tokens.rows, dtype=jnp.int32)), states).is_bad
 
 
 def scan(target: Target, problem: Recurrence) -> Results:
@@ -62,7 +70,7 @@ def scan(target: Target, problem: Recurrence) -> Results:
 def decay_gradient(target: Target, problem: Recurrence, d_out: Array, d_final: Array | None) -> Array:
     """Heads do not mix, so one pass in forward mode gives the derivatives of all, and stores no states."""
     problem, d_out, d_final = dense((problem, d_out, d_final))
-    wide, tokens = replace(problem, q=problem.q.astype(jnp.float32)), with_trusted_offsets(problem.tokens)
+    wide, tokens = replace(problem, q=problem.q.astype(jnp.float32)), surveyed(problem.tokens)
     _, (out, final) = jax.jvp(
         lambda decay: scan(target, replace(wide, decay=decay)), (problem.decay,), (jnp.ones_like(problem.decay),)
     )
@@ -86,7 +94,7 @@ def live_lengths(_: Target, problem: Recurrence, move: Move) -> Array:
 
 
 def _sequences(problem: Recurrence, move: Move) -> Sequence:
-    return with_trusted_offsets(dense(problem)).sequence(jnp.arange(problem.tokens.count), move)
+    return surveyed(dense(problem)).sequence(jnp.arange(problem.tokens.count), move)
 
 
 def _chunk(problem: Recurrence, rows: Array, count: Array, state: Array) -> Results:

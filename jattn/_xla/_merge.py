@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.aliases import shaped_like
-from pallas_kernels.merge import Merged, Parts
+from pallas_kernels.merge import Merged, Part, Parts
 from pallas_kernels.merge_gradients import MergeBackward, Totals
 from pallas_kernels.primitive import Target
 from pallas_kernels.quantised import finished
@@ -22,11 +22,11 @@ def merge(_: Target, parts: Parts) -> tuple[Array, Array]:
     merged = Merged(jnp.zeros((rows, dim)), jnp.full(rows, -jnp.inf), jnp.zeros(rows))
     if parts.is_stacked and len(parts.outs) > _UNROLLED_PARTS:
         merged, _rest = lax.scan(
-            lambda sums, part: (sums.absorb([part], _per_row), None), merged, (parts.outs, parts.lses)
+            lambda sums, part: (sums.absorb([Part(*part)], _per_row), None), merged, (parts.outs, parts.lses)
         )
     else:
-        merged = merged.absorb(list(zip(parts.outs, parts.lses, strict=True)), _per_row)
-    out, lse = merged.finish(_per_row)
+        merged = merged.absorb(list(map(Part, parts.outs, parts.lses)), _per_row)
+    out, lse, _remainder = merged.finish(_per_row)
     heads = max((len(x) for x in jax.tree.leaves(parts.epilogue)), default=1)
     return shaped_like((finished(out.reshape(-1, heads, dim), parts.out_dtype, parts.epilogue), lse), types)
 
@@ -38,7 +38,9 @@ def merge_gradients(_: Target, backward: MergeBackward) -> Parts:
     dots = jnp.asarray(jax.tree.map(lambda out: (out.astype(jnp.float32) * d_out).sum(axis=-1), parts.outs))
     zeros = jnp.zeros(len(d_out))
     merged, _rest = lax.scan(
-        lambda sums, part: (sums.absorb([part], jnp.asarray), None), Merged(zeros, zeros - jnp.inf, zeros), (dots, lses)
+        lambda sums, part: (sums.absorb([Part(*part)], jnp.asarray), None),
+        Merged(zeros, zeros - jnp.inf, zeros),
+        (dots, lses),
     )
     totals = Totals(merged, 0.0 if backward.d_lse is None else backward.d_lse)
     d_outs, d_lses = totals.d_part(lses, d_out, _per_row), totals.d_part_lse(lses, dots)

@@ -10,19 +10,20 @@ from pallas_kernels.convert import Conversion, descale_for
 from pallas_kernels.primitive import Target
 from pallas_kernels.quantised import rounded
 from pallas_kernels.rotary import Rotation
-from pallas_kernels.segments import Segments, with_trusted_offsets
+from pallas_kernels.segments import Segments
 from pallas_kernels.strided import dense
+from pallas_kernels.survey import surveyed
 from pallas_kernels.trees import Tree
 
 
 def convert(_: Target, conversion: Conversion) -> Array:
-    conversion = with_trusted_offsets(dense(conversion))
+    conversion = surveyed(dense(conversion))
     factor = conversion.factor(*jnp.ix_(*map(jnp.arange, conversion.x.shape[:2])))
     return rounded(conversion.apply(conversion.x, jnp.asarray(factor)[..., None]), conversion.dtype)
 
 
 def fit_descales(_: Target, x: Array, tokens: Segments) -> Array:
-    tokens, row = with_trusted_offsets(dense(tokens)), jnp.arange(tokens.rows)
+    tokens, row = surveyed(dense(tokens)), jnp.arange(tokens.rows)
     token = row - tokens.start(request := tokens.owner(row))
     peaks = jnp.abs(dense(x).astype(jnp.float32)).max(axis=-1)
     peaks = jnp.where(((token >= 0) & (token < tokens.length(request)))[:, None], peaks, 0.0)
@@ -49,7 +50,7 @@ def pairs_of(rotation: Rotation, x: Array) -> tuple[Array, Array]:
 
 
 def positions(rotation: Rotation, tokens: Segments) -> Array:
-    tokens = with_trusted_offsets(tokens)
+    tokens = surveyed(tokens)
     if rotation.tree is not None:
         rotation = replace(rotation, tree=with_depths(rotation.tree, tokens))
     return rotation.position(tokens, jnp.arange(tokens.rows), take)

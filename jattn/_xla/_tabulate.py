@@ -9,13 +9,13 @@ from jax import Array
 
 from jattn._indexing import take
 from pallas_kernels.primitive import Target
-from pallas_kernels.segments import with_trusted_offsets
 from pallas_kernels.strided import dense
+from pallas_kernels.survey import surveyed
 from pallas_kernels.tabulate import Table
 
 
 def tabulate(_: Target, tables: list[Table]) -> list[Array]:
-    return list(map(_entries, with_trusted_offsets(dense(tables))))
+    return list(map(_entries, surveyed(dense(tables))))
 
 
 def _entries(table: Table) -> Array:

@@ -11,7 +11,7 @@ from jattn._xla._query_tile import QueryTile
 from pallas_kernels.primitive import Target
 from pallas_kernels.problem import Attention
 from pallas_kernels.score import finite
-from pallas_kernels.segments import with_trusted_offsets
+from pallas_kernels.survey import surveyed
 
 
 def signed_weights(_: Target, problem: Attention, *, rows: int, columns: int, dtype: jnp.dtype) -> Array:
@@ -19,7 +19,7 @@ def signed_weights(_: Target, problem: Attention, *, rows: int, columns: int, dt
 
     Columns count from a request's `kv_starts`. A dropped weight never rounds to -0, which would compare as kept.
     """
-    problem, token = prepared(with_trusted_offsets(dense_but_pages(problem))), jnp.arange(rows)
+    problem, token = prepared(surveyed(dense_but_pages(problem))), jnp.arange(rows)
     least = 2.0**-24 if dtype == jnp.float16 else jnp.finfo(dtype).tiny
 
     def of_request(number: Array) -> Array:
