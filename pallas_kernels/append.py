@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
@@ -39,12 +40,13 @@ def append(keys: PagedKeys, new: NewTokens) -> tuple[Contents, Array | None]:
 
         @pl.when(block_index() < blocks)
         def _() -> None:
-            index, place = _rows(keys, new.tokens, tile)
+            index, place, excess = _rows(keys, new.tokens, tile)
             if new.rotation is None:
                 k = indexed.load_rows(new.k, index, tile)
             else:
                 k = rotary.load_rotated(new.rotation, new.k, new.tokens, index, tile)
             v = indexed.load_rows(new.v, index, tile)
+            k = jnp.where(tile.per_row(excess) > 0, jnp.nan, k)
             for pages, coding, values in ((keys.k, keys.k_coding, k), (keys.v, keys.v_coding, v)):
                 if keys.is_quantised:
                     _store_quantised(pages, coding, place, index[1], values.astype(F32), tile)
@@ -67,7 +69,7 @@ def extract(keys: PagedKeys, tokens: Segments) -> tuple[tuple[Array, Array], tup
     tile, blocks = _tiling(keys, tokens)
 
     def body(inputs: tuple[PagedKeys, Segments], outputs: Any, _scratch: None) -> None:
-        index, place = _rows(inputs[0].holding((outputs[0][0], outputs[0][1], None, None)), inputs[1], tile)
+        index, place, _ = _rows(inputs[0].holding((outputs[0][0], outputs[0][1], None, None)), inputs[1], tile)
         for pages, rows in zip(*outputs, strict=True):
             indexed.store_rows(rows, index, indexed.load_rows(pages, place, tile), tile)
             indexed.store_rows(pages, place, tile.full(0.0), tile)
@@ -84,11 +86,12 @@ def _tiling(keys: PagedKeys, tokens: Segments) -> tuple[Fragment, int]:
     return tile, pl.cdiv(tokens.rows * keys.heads, tile.rows)
 
 
-def _rows(keys: PagedKeys, tokens: Segments, tile: Fragment) -> tuple[tuple[Array, Array], tuple[Any, ...]]:
-    """This block's rows, as indices into the new tokens and into the pages."""
+def _rows(keys: PagedKeys, tokens: Segments, tile: Fragment) -> tuple[tuple[Array, Array], tuple[Any, ...], Array]:
+    """Returns this block's rows, as indices into the new tokens and into the pages, and their `excess`."""
     keys, tokens = indexed.with_vector_indexing((keys, tokens), tile.row_layout)
     row, head = split(tile.row_numbers() + block_index() * tile.rows, keys.heads)
-    return (row, head), keys.index(*keys.destination(tokens, row), head)
+    token = tokens.token(row)
+    return (row, head), keys.index(*keys.destination(token), head), keys.excess(token)
 
 
 def _store_quantised(pages: Ref, coding: Coding, place: Any, head: Array, values: Array, tile: Fragment) -> None:

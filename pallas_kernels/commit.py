@@ -36,9 +36,8 @@ class Paths:
         root = clamp(keys.lengths[request], 0, MAX_ROWS) - (nodes := self.nodes(request))
         node = self.accepted[request, jnp.minimum(step, self.accepted.shape[1] - 1)]
         moves = (step < length) & (step < nodes) & (node != step)
-        return keys.find(request, jnp.where(moves, root + node, -1)), keys.find(
-            request, jnp.where(moves, root + step, -1)
-        )
+        source, destination = (keys.find(request, jnp.where(moves, root + i, -1)) for i in (node, step))
+        return source, destination
 
 
 def arriving(values: Array, is_found: Array) -> Array:

@@ -11,7 +11,7 @@ from jax import Array
 from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.integers import choose, clamp, divide, split
 from pallas_kernels.quantised import RANGES, Coding, per_element
-from pallas_kernels.segments import Segments
+from pallas_kernels.segments import Segments, Token
 from pallas_kernels.tiles import ROWS
 
 type Place = tuple[Array | None, Array]
@@ -155,12 +155,15 @@ class PagedKeys:
     def index(self, page: Any, row: Any, head: Any) -> tuple[Any, ...]:
         return (page, head, row) if self.heads_first else (page, row, head)
 
-    def destination(self, tokens: Segments, row: Array) -> Place:
-        """Where a row of new tokens belongs: a request's new tokens are its last."""
-        request = tokens.owner(row)
-        token, count = row - tokens.start(request), tokens.length(request)
-        key = jnp.maximum(self.lengths[request], 0) - count + token
-        return self.find(request, jnp.where((token >= 0) & (token < count), key, -1))
+    def destination(self, token: Token) -> Place:
+        """Where a new token belongs: a request's new tokens are its last. Those of a bad request belong nowhere."""
+        key = jnp.maximum(self.lengths[token.request], 0) - token.length + token.number
+        is_written = token.is_live if token.is_bad is False else token.is_live & ~jnp.asarray(token.is_bad)
+        return self.find(token.request, jnp.where(is_written, key, -1))
+
+    def excess(self, token: Token) -> Array:
+        """How many more new tokens a request has than keys. If any, the keys that it does write are NaN."""
+        return token.length - jnp.maximum(self.lengths[token.request], 0)
 
 
 @jax.tree_util.register_dataclass

@@ -55,7 +55,9 @@ class NewLatents:
 
     def locate(self, keys: LatentKeys, row: Array, take: Take) -> tuple[Array, tuple[Array, Array]]:
         """Each row's position, and its place in the pages. One that has no angle has no place."""
-        position, (page, slot) = self.rotation.position(self.tokens, row, take), keys.destination(self.tokens, row)
+        token = self.tokens.token(row)
+        position = self.rotation.position(token, row, take)
+        page, slot = keys.destination(token)
         assert page is not None
         has_angle = (position >= 0) & (position < self.rotation.cos.shape[0])
         return position, (jnp.where(has_angle, page, keys.k.shape[0]), slot)
@@ -64,9 +66,8 @@ class NewLatents:
         if self.q_descale is None:
             return q
         descale = descale_of(self.q_descale, self.tokens.owner(row), head, self.q_rope.shape[1])
-        return jnp.where(
-            q == 0, 0.0, Coding(per_row(positive(descale))).encode(q, FP8)
-        )  # padding may have a descale of 0
+        encoded = Coding(per_row(positive(descale))).encode(q, FP8)
+        return jnp.where(q == 0, 0.0, encoded)  # padding may have a descale of 0
 
 
 def append(keys: LatentKeys, new: NewLatents) -> tuple[Array, Rotated]:

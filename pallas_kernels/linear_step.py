@@ -56,8 +56,7 @@ def linear_step(problem: Recurrence, results: Any) -> tuple[Array, Array]:
                 query_head = head * problem.group + member
                 out = (state * key_vector(problem.q, query_head)).sum(axis=0) * problem.scale[0]
                 index = sequence.start, query_head, value_channel
-                indexed.scatter(
-                    out_ref, index, jnp.where(stepping, out, sequence.filler), tile.column_layout, runs=True
-                )
+                out = jnp.where(stepping, out, sequence.filler)
+                indexed.scatter(out_ref, index, out, tile.column_layout, runs=True)
 
     return launch("linear_step", body, problem, results, blocks=problem.tokens.count * problem.heads * strips)

@@ -46,6 +46,7 @@ _SCALAR = plgpu.Layout.WG_SPLAT(())
 def unit_for(largest: Array) -> Array:
     """What to divide a row by, given its largest magnitude. It is a power of two, so 16-bit values stay exact."""
     exponent = lax.bitcast_convert_type(jnp.maximum(largest, TINY), jnp.int32) & 0x7F800000
+    exponent = jnp.minimum(exponent, 0x7F000000)  # finite even for NaN, so that a row that sees no key stays 0
     return lax.bitcast_convert_type(exponent, F32) * (1 / TOP)
 
 

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import faults, indexed, intrinsics, tiles
+from pallas_kernels import indexed, intrinsics, tiles
 from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.keys import PagedKeys
 from pallas_kernels.merge import Part, Parts, merge
@@ -17,7 +17,6 @@ from pallas_kernels.problem import Attention, Results
 from pallas_kernels.quantised import FP8, Coding, Descales, Epilogue
 from pallas_kernels.registers import F32, Fragment
 from pallas_kernels.softmax import ROW_LAYOUT, Running
-from pallas_kernels.survey import IN_WARP
 from pallas_kernels.sweep import Inputs, Job, sweep
 from pallas_kernels.tiles import PANEL, ROWS
 from pallas_kernels.tiling import Tiling
@@ -29,10 +28,10 @@ def prefill(target: Target, problem: Attention, *, skip: int = 0) -> Results:
     """Attends. Requests of up to `skip` queries are left to another kernel, with their live rows."""
 
     def serve(job: Job, inputs: Inputs, refs: Results) -> None:
-        problem = inputs.problem
-        descales, epilogue = problem.descales, problem.epilogue
-        request, head = job.rows.request.index, job.rows.token_and_head()[1]
-        job = job._replace(is_bad=faults.any_of(job.is_bad, faults.has_bad_numbers(problem, job.rows.request, IN_WARP)))
+        descales = inputs.problem.descales
+        epilogue = inputs.problem.epilogue
+        request = job.rows.request.index
+        _, head = job.rows.token_and_head()
         if descales is not None:
             descales = indexed.with_vector_indexing(descales, ROW_LAYOUT)
             descale = descales.of_products(request, head)

@@ -10,11 +10,11 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import indexed, intrinsics
 from pallas_kernels.aliases import Int, Ref, like
-from pallas_kernels.integers import clamp, divide, split
+from pallas_kernels.integers import choose, divide, split
 from pallas_kernels.launch import block_index, launch
 from pallas_kernels.problem import MAX_ROWS
 from pallas_kernels.registers import F32, Fragment
-from pallas_kernels.segments import Segments
+from pallas_kernels.segments import Segments, Token
 from pallas_kernels.trees import Take, Tree, with_depths
 
 
@@ -36,19 +36,22 @@ class Rotation:
     def pairs(self) -> int:
         return self.cos.shape[1]
 
-    def position(self, tokens: Segments, row: Array, take: Take) -> Array:
-        """It is negative for padding."""
-        request = tokens.owner(row)
-        position, count = (token := row - tokens.start(request)), tokens.length(request)
+    def position(self, token: Token, row: Array, take: Take) -> Array:
+        """It is negative for padding, and past the tables for the tokens of a bad request."""
+        request = token.request
+        position = token.number
         if self.positions is not None:
             position = self.positions[split(row, self.positions.shape[0])[1]]
         elif self.starts is not None:
-            position += clamp(self.starts[request if self.starts.shape[0] > 1 else 0], -MAX_ROWS, MAX_ROWS)
+            start = self.starts[request if self.starts.shape[0] > 1 else request * 0]
+            position += choose(start < 0, MAX_ROWS, jnp.minimum(start, MAX_ROWS))
         elif self.ends is not None:
-            position += clamp(self.ends[request], 0, MAX_ROWS) - count
+            end = self.ends[request]  # 0 for an idle request
+            position += choose((end != 0) & (end < token.length), MAX_ROWS, jnp.minimum(end, MAX_ROWS) - token.length)
         if self.tree is not None:
-            position += self.tree.lift(request, token - count + self.tree.nodes(count), take)
-        return jnp.where((token >= 0) & (token < count), position, -1)
+            position += self.tree.lift(request, token.number - token.length + self.tree.nodes(token.length), take)
+        position = jnp.where(token.is_live, position, -1)
+        return position if token.is_bad is False else choose(token.is_bad, MAX_ROWS, position)
 
     def turn(self, x: Array, partner: Array, cos: Array, sin: Array) -> Array:
         """`partner` is the other channel of each pair, negated for the first."""
@@ -96,7 +99,8 @@ def load_rotated(
         return indexed.gather(ref, (*map(tile.per_row, index), column), tile.layout, runs=runs).astype(F32)
 
     by_row, tokens = indexed.with_vector_indexing((rotation, tokens), tile.row_layout)
-    position, pairs = by_row.position(tokens, index[0], lambda ref, i: ref[i]), rotation.pairs
+    position = by_row.position(tokens.token(index[0]), index[0], lambda ref, i: ref[i])
+    pairs = rotation.pairs
     x, column = indexed.load_rows(source, index, tile, first_column).astype(F32), tile.column_numbers() + first_column
     if rotation.interleaved and 2 * pairs % tile.run == 0 and tile.run > 1:
         even, odd = intrinsics.deinterleave(x, tile)

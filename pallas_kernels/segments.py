@@ -1,7 +1,7 @@
 """Which rows of a flat buffer belong to which request."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,16 @@ from jax import Array, lax
 from pallas_kernels.aliases import Int, Ref
 from pallas_kernels.integers import choose, clamp, divide, search, split
 from pallas_kernels.survey import Scan, Surveyable
+
+
+class Token(NamedTuple):
+    """Whose a row is."""
+
+    request: Array
+    number: Array  # within its request
+    length: Array  # of its request
+    is_live: Array
+    is_bad: Array | bool
 
 
 @jax.tree_util.register_dataclass
@@ -93,11 +103,21 @@ class Segments(Surveyable):
             return self.nearest(divide(row, self.longest))
         return search(self.start, self.count, row)
 
+    def token(self, row: Array) -> Token:
+        request = self.owner(row)
+        number = row - self.start(request)
+        length = self.length(request)
+        return Token(request, number, length, (number >= 0) & (number < length), self.is_bad(request))
+
     def holder(self, row: Array) -> Array:
         """The request or the gap whose span holds the row."""
         if self.offsets is None:
             return self.owner(row)
         return choose(row < self.start(0), -1, choose(row >= self.start(self.count), self.count, self.owner(row)))
+
+    @property
+    def may_be_bad(self) -> bool:
+        return self.is_packed or self.lengths is not None or self.sources is not None
 
     def is_bad(self, request: Int) -> Array | bool:
         """Whether a request, or a gap that has taken its rows, is not where the caller says or not as long."""
@@ -110,15 +130,14 @@ class Segments(Surveyable):
         return is_bad
 
     def surveyed(self, scan: Scan) -> "Segments":
-        if not self.is_packed or self.trusted is not None:
+        if self.offsets is None or self.trusted is not None:
             return self
+        offsets = self.offsets
         count = self.count
         first_fault = scan.least(Segments._fault_numbers, self, count + 1)
 
         def first_bad() -> Array:
-            is_mistake = scan.anywhere(
-                lambda offsets, i: offsets[i] > 0, self.offsets, first_fault, count + 1, count + 1
-            )
+            is_mistake = scan.anywhere(lambda offsets, i: offsets[i] > 0, offsets, first_fault, count + 1, count + 1)
             return jnp.where(is_mistake, first_fault - 1, count + 1)
 
         return replace(

@@ -30,9 +30,8 @@ class Running(NamedTuple):
     @classmethod
     def empty(cls, is_bad: Flag) -> "Running":
         """A bad request starts with totals of NaN, which reach its output and LSE at no cost to the loop."""
-        return cls(
-            _STRIP.row_vector(-jnp.inf), _STRIP.full(0.0 if is_bad is False else jnp.where(is_bad, jnp.nan, 0.0))
-        )
+        total = 0.0 if is_bad is False else jnp.where(is_bad, jnp.nan, 0.0)
+        return cls(_STRIP.row_vector(-jnp.inf), _STRIP.full(total))
 
 
 @dataclass(frozen=True)

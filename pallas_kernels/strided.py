@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.aliases import Int, Ref
-from pallas_kernels.integers import unravel
+from pallas_kernels.integers import choose, unravel
 
 _MOST_EARLIER = 16  # entries of the outermost axis by which a base may start early, to be aligned
 
@@ -156,7 +156,7 @@ class Strided:
             if axis is None or view.base[axis] != size:
                 inside.append((i >= 0) & (i < size))
         if inside:
-            place[0] = jnp.where(functools.reduce(operator.and_, inside), place[0], view.base[0])
+            place[0] = choose(functools.reduce(operator.and_, inside), place[0], view.base[0])
         return place
 
     def _place(self, index: Sequence[Int]) -> list[Any]:

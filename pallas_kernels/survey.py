@@ -5,6 +5,7 @@ Outside one they are plain reductions. The code that asks is the same for both.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 import jax
@@ -16,8 +17,6 @@ from pallas_kernels import indexed, intrinsics
 from pallas_kernels.aliases import Int
 from pallas_kernels.integers import divide_up
 from pallas_kernels.registers import LANES, Fragment
-
-_MOST_PER_LANE = 8
 
 
 class Scan(Protocol):
@@ -43,7 +42,12 @@ class PlainScan:
         return (function(arrays, numbers) & (numbers >= first) & (numbers < end)).any()
 
 
+@dataclass(frozen=True)
 class WarpScan:
+    """A `lean` one takes fewer registers and more steps, and keeps its addresses from being hoisted out of a loop."""
+
+    lean: bool = False
+
     def least[Arrays](self, function: Callable[[Arrays, Array], Array], arrays: Arrays, count: int) -> Array:
         lanes = _lanes(4)
         arrays = indexed.with_vector_indexing(arrays, lanes.column_layout)
@@ -58,11 +62,12 @@ class WarpScan:
     def anywhere[Arrays](
         self, function: Callable[[Arrays, Array], Array], arrays: Arrays, first: Int, end: Int, most: int
     ) -> Array:
-        lanes = _lanes(min(_MOST_PER_LANE, pl.next_power_of_2(pl.cdiv(most, LANES))))
+        lanes = _lanes(min(4 if self.lean else 8, pl.next_power_of_2(pl.cdiv(most, LANES))))
         arrays = indexed.with_vector_indexing(arrays, lanes.column_layout)
 
         def in_chunk(chunk: Int) -> Array:
-            numbers = lanes.column_vector_numbers() + (first + chunk * lanes.columns)
+            start = first + chunk * lanes.columns
+            numbers = lanes.column_vector_numbers() + (intrinsics.uniform(jnp.int32(start)) if self.lean else start)
             return intrinsics.any_in_warp(function(arrays, numbers) & (numbers < end), lanes.column_layout)
 
         if most <= lanes.columns:

@@ -29,10 +29,19 @@ from pallas_kernels.registers import Fragment
 from pallas_kernels.ring import Ring, arrivals, share_out
 from pallas_kernels.schedule import Work
 from pallas_kernels.softmax import ROW_LAYOUT, QueryRows
-from pallas_kernels.survey import IN_WARP
+from pallas_kernels.survey import WarpScan
 from pallas_kernels.tiles import ROWS, Tiles, panels_for
 from pallas_kernels.tiling import Tiling
 from pallas_kernels.widening import allocate_wide_rings, fill_widened
+
+_SCAN = WarpScan(lean=True)
+
+
+class _Verdict(NamedTuple):
+    """The warpgroup that fetches finds this out. In a reader it would take registers from the loop over the keys."""
+
+    is_bad: Flag = False
+    has_bad_rows: Flag = False  # then all of its span counts as live, and gets NaN
 
 
 class Inputs(NamedTuple):
@@ -51,7 +60,7 @@ class Job(NamedTuple):
     started: Callable[[], None]  # to be called once, early
     staging: tuple[Tiles, Array]  # where its result waits for TMA: in place of the queries, if that fits
     is_first: Array | bool  # among the parts
-    is_bad: Flag  # whether the request's own rows or pages are. It is looked up in a forward pass only
+    is_bad: Flag  # whether the request has a bad value. Only a forward pass looks
 
     def write_vector(self, ref: Ref, values: Array) -> None:
         indexed.scatter(ref, self._index(), values, ROW_LAYOUT)
@@ -81,7 +90,7 @@ class Job(NamedTuple):
 
 class Shared(NamedTuple):
     queries: Ring  # a slot has a tile per reader and source
-    work: Ref  # what each slot of queries is for
+    work: Ref  # what each slot of queries is for, and the verdict on its request
     claimed: Ref  # passes a claimed task from one thread to its warpgroup
     k: Ring
     v: Ring
@@ -125,7 +134,7 @@ def sweep(
         k, v = allocate_rings(keys, tiling.keys, tiling.key_stages, readers, banded_values=forward)
     shared = Shared(
         Ring.allocate(queries, stages, copies=copies, readers=readers),
-        plgpu.SMEM((stages, len(Work._fields)), jnp.int32),
+        plgpu.SMEM((stages, len(Work._fields) + len(_Verdict._fields)), jnp.int32),
         plgpu.SMEM((1,), jnp.int32),
         k,
         v,
@@ -156,10 +165,12 @@ class _Block:
     def fetch(self, counter: Ref | None, blocks: int) -> None:
         schedule, shared = self.tiling.schedule(self.problem, self.skip), self.shared
 
-        def serve(work: Work, job: Array, step: Array) -> tuple[Array, Array]:
-            request, key_tiles = self._resolve(work)
+        def serve(work: Work, job: Array, step: Array, cleared: Array) -> tuple[Array, Array, Array]:
+            has_bad_rows = self.forward and self.problem.queries.is_bad(work.request)
+            request, key_tiles = self._resolve(work, has_bad_rows)
             kv_head = divide(self._first_head(work), self.problem.group)
-            self._post(job, work, request)
+            is_bad, cleared = self._inspect(work, request, cleared)
+            self._post(job, work, request, _Verdict(faults.any_of(is_bad, has_bad_rows), has_bad_rows))
             stream = KeyStream(shared.k, shared.v, request, key_tiles, step)
             if shared.narrow is not None:
                 fill_widened(stream, shared.narrow, self.problem.keys, kv_head)
@@ -167,18 +178,20 @@ class _Block:
                 stream.fill_keys_first(self.problem.keys, kv_head)
             else:
                 pl.loop(0, key_tiles.total)(lambda i: stream.fill(i, stream.loads(self.problem.keys, kv_head, i)))
-            return job + 1, step + key_tiles.total
+            return job + 1, step + key_tiles.total, cleared
 
-        def advance(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            (task, job, step), work = carry, schedule.locate(carry[0])
-            job, step = lax.cond(work.exists, lambda: serve(work, job, step), lambda: (job, step))
+        def advance(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            task, *progress = carry
+            work = schedule.locate(task)
+            after = lax.cond(work.exists, lambda: serve(work, *progress), lambda: tuple(progress))
             taken = task if counter is None else intrinsics.fetch_and_increment(counter, shared.claimed)
-            return blocks + taken, job, step
+            return blocks + taken, *after
 
         zero = block_index() * 0
-        _, job, _ = lax.while_loop(lambda carry: carry[0] < schedule.tasks, advance, (block_index(), zero, zero))
+        start: tuple[Array, ...] = block_index(), zero, zero, zero - 1
+        _, job, _, _ = lax.while_loop(lambda carry: carry[0] < schedule.tasks, advance, start)
         end = Work(zero, zero, zero, zero)
-        self._post(job, end, self._resolve(end)[0])
+        self._post(job, end, self._resolve(end, False)[0], _Verdict())
 
     def compute(self, serve: Callable[[Job], None]) -> None:
         queries, me = self.shared.queries, self.me
@@ -187,10 +200,10 @@ class _Block:
             slot = queries.wait(job)
             return Work(*(self.shared.work[slot, i] for i in range(len(Work._fields))))
 
-        def advance(carry: tuple[Work, Array, Array, Array]) -> tuple[Work, Array, Array, Array]:
-            work, job, step, cleared = carry
-            request, key_tiles = self._resolve(work)
-            is_bad, cleared = self._inspect(work, request, cleared)
+        def advance(carry: tuple[Work, Array, Array]) -> tuple[Work, Array, Array]:
+            work, job, step = carry
+            is_bad, has_bad_rows = self._verdict(queries.slot(job))
+            request, key_tiles = self._resolve(work, has_bad_rows)
             rows, tile = self._rows(work, request, me), self._first_tile(queries.slot(job), me)
 
             def release_earlier() -> None:
@@ -209,27 +222,36 @@ class _Block:
                 serve(Job(rows, own, queries.tiles, tile, release_earlier, staging, is_first, is_bad))
             if queries.stages == 1:
                 self._release(job)
-            return receive(job + 1), job + 1, step + key_tiles.total, cleared
+            return receive(job + 1), job + 1, step + key_tiles.total
 
-        lax.while_loop(lambda carry: carry[0].exists != 0, advance, (receive(0), me * 0, me * 0, me * 0 - 1))
+        lax.while_loop(lambda carry: carry[0].exists != 0, advance, (receive(0), me * 0, me * 0))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def _inspect(self, work: Work, request: Request, cleared: Array) -> tuple[Flag, Array]:
-        """Also returns the last request whose pages were all found, since a block's next jobs are mostly the same one's."""
+        """Returns whether a request has bad keys or options, and the last request whose pages were all found.
+
+        The next job is mostly that one's too.
+        """
         if not self.forward:
             return False, cleared
         end_key = jnp.where(work.request == cleared, 0, MAX_ROWS)
-        lacks_pages = faults.lacks_pages(self.problem, request, 0, end_key, IN_WARP)
+        lacks_pages = faults.lacks_pages(self.problem, request, 0, end_key, _SCAN)
         if lacks_pages is not False:
             cleared = jnp.where(lacks_pages | (request.length == 0), -1, work.request)
-        return faults.any_of(lacks_pages, self.problem.queries.is_bad(work.request)), cleared
+        return faults.any_of(lacks_pages, faults.has_bad_numbers(self.problem, request, _SCAN)), cleared
 
-    def _resolve(self, work: Work) -> tuple[Request, KeyTiles]:
+    def _verdict(self, slot: Array) -> _Verdict:
+        if not self.forward:
+            return _Verdict()
+        is_bad, has_bad_rows = (self.shared.work[slot, len(Work._fields) + i] != 0 for i in range(2))
+        return _Verdict(is_bad, self.problem.queries.may_be_bad and has_bad_rows)
+
+    def _resolve(self, work: Work, has_bad_rows: Flag) -> tuple[Request, KeyTiles]:
         request, tiling = self.problem.request(work.request), self.tiling
         if self.skip:
             request = replace(request, length=jnp.where(request.length > self.skip, request.length, 0))
-        if self.forward and (is_bad := self.problem.queries.is_bad(work.request)) is not False:
-            request = replace(request, length=jnp.where(is_bad, request.span, request.length))  # so that all get NaN
+        if has_bad_rows is not False:
+            request = replace(request, length=jnp.where(has_bad_rows, request.span, request.length))
         tiles = KeyTiles.visible(request, work.first_token, tiling.readers * tiling.tokens, tiling.keys)
         if tiling.parts == 1:
             return request, tiles
@@ -250,12 +272,12 @@ class _Block:
     def _first_tile(self, slot: Array, reader: Array) -> Array:
         return (slot * self.tiling.readers + reader) * len(self.sources)
 
-    def _post(self, job: Array, work: Work, request: Request) -> None:
+    def _post(self, job: Array, work: Work, request: Request, verdict: _Verdict) -> None:
         """Hands the readers a job. The copies' arrivals publish its description too."""
 
         def load(queries: Tiles, slot: Array, barrier: Ref) -> None:
-            for i, value in enumerate(work):
-                self.shared.work[slot, i] = value.astype(jnp.int32)
+            for i, value in enumerate((*work, *verdict) if self.forward else work):
+                self.shared.work[slot, i] = jnp.asarray(value, jnp.int32)
 
             def copy(i: int, panels: int, piece: Array) -> None:
                 reader, member, panel = unravel(piece, (self.tiling.readers, self.tiling.pack, panels))

@@ -13,7 +13,7 @@ from pallas_kernels.commit import Paths, arriving
 from pallas_kernels.keys import Contents, PagedKeys
 from pallas_kernels.primitive import Target
 from pallas_kernels.quantised import INT4_PAIRS, RANGES, Coding, pack_int4
-from pallas_kernels.segments import Segments
+from pallas_kernels.segments import Segments, Token
 from pallas_kernels.survey import surveyed
 from pallas_kernels.trees import path_ends
 
@@ -23,6 +23,7 @@ def append(_: Target, keys: PagedKeys, new: NewTokens) -> tuple[Contents, Array 
     k, q, index = new.k, None, _index(keys, new.tokens)
     if new.rotation is not None:
         k, q = rotated(new.rotation, new.k, new.tokens), rotated(new.rotation, new.q, new.tokens).astype(new.q.dtype)
+    k = jnp.where(keys.excess(_each_token(new.tokens))[..., None] > 0, jnp.nan, k)
     (k, k_coding), (v, v_coding) = (
         _encoded(k, keys.k_coding, keys.k.dtype),
         _encoded(new.v, keys.v_coding, keys.v.dtype),
@@ -54,8 +55,12 @@ def moves(keys: PagedKeys, paths: Paths) -> list[Any]:
     return [keys.index(*place, head) for place in paths.move(keys, request, step, length)]
 
 
+def _each_token(tokens: Segments) -> Token:
+    return surveyed(tokens).token(jnp.arange(tokens.rows)[:, None])
+
+
 def _index(keys: PagedKeys, tokens: Segments) -> Any:
-    page, row = keys.destination(surveyed(tokens), jnp.arange(tokens.rows)[:, None])
+    page, row = keys.destination(_each_token(tokens))
     return keys.index(page, row, jnp.arange(keys.heads))
 
 

@@ -53,7 +53,8 @@ def positions(rotation: Rotation, tokens: Segments) -> Array:
     tokens = surveyed(tokens)
     if rotation.tree is not None:
         rotation = replace(rotation, tree=with_depths(rotation.tree, tokens))
-    return rotation.position(tokens, jnp.arange(tokens.rows), take)
+    row = jnp.arange(tokens.rows)
+    return rotation.position(tokens.token(row), row, take)
 
 
 def live_mask(tree: Tree, tokens: Segments) -> Array:
