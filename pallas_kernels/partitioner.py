@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from types import TracebackType
 from typing import Any
 
 import jax
@@ -76,7 +77,12 @@ def _partitioned(layout: Layout, local: Local, arrays: Sequence[Array], dtypes: 
 
     def partition(mesh: Any, given: Any, wanted: Any) -> tuple[Any, ...]:
         known = [(x.sharding, [Tiling(*tiles) for tiles in jax_private.tiles_of(x)]) for x in (*given, *wanted)]
-        split = layout.split([tilings for _, tilings in known[: len(arrays)]])
+        try:
+            split = layout.split([tilings for _, tilings in known[: len(arrays)]])
+        except ValueError as refusal:
+            # Before the message, XLA lists all callers of the innermost frame. That of an idle generator has none.
+            idle: Any = (None for _ in ())
+            raise refusal.with_traceback(TracebackType(None, idle.gi_frame, 0, idle.gi_frame.f_lineno)) from None
 
         def on_device(*given: Array) -> tuple[Array, ...]:
             own = dict(zip(most, given[len(arrays) :], strict=False))

@@ -149,8 +149,9 @@ REFUSED = [
 def test_a_sharding_that_cannot_work_says_which_do(name, letters, message, kind):
     call = EVERY[name]
     inputs = placed(on_cpus(kind), call.values, call.letters | letters)
-    with pytest.raises(ValueError if kind == "Explicit" else jax.errors.JaxRuntimeError, match=message):
+    with pytest.raises(ValueError if kind == "Explicit" else jax.errors.JaxRuntimeError, match=message) as refusal:
         jax.jit(call.program("xla"), donate_argnums=0)(inputs)
+    assert re.search(message, str(refusal.value)).start() < 500  # no traceback buries it
     assert not any(x.is_deleted() for x in jax.tree.leaves(inputs))
 
 
