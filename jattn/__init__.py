@@ -6,7 +6,7 @@ from jattn._attention import attention, paged_attention, varlen_attention
 from jattn._backend import FallbackWarning
 from jattn._cache import PagedKVCache
 from jattn._calibrate import calibrate_kv
-from jattn._checking import checking
+from jattn._checks import checking
 from jattn._collective._attention import ring_attention
 from jattn._collective._linear import ring_linear_attention
 from jattn._collective._spread import local_page_table, spread_paged_attention
@@ -17,6 +17,8 @@ from jattn._latent_cache import LatentCache
 from jattn._linear import linear_attention, segmented_linear_attention
 from jattn._merge import merge_states
 from jattn._rotary import apply_rotary, rotary_tables
+
+__version__ = "0.2.0"
 
 __all__ = [
     "FallbackWarning",

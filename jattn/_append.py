@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jattn import _arguments as arguments
-from jattn import _autodiff, _backend, _cache, _checking, _requests, _rotary, _sharding
+from jattn import _autodiff, _backend, _cache, _checks, _requests, _rotary, _sharding
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._cache import PagedKVCache
-from jattn._collective._commit import with_moves_between_devices
+from jattn._collective._commit import axes_of_pages, with_moves_between_devices
 from jattn._traits import Traits
 from pallas_kernels.aliases import like
 from pallas_kernels.append import NewTokens, row_types
@@ -109,8 +109,7 @@ def commit_kv(
     keys = _cache.paged_keys(cache, page_table, kv_lens, "batch")
     count = len(keys.table)
     paths = Paths(_requests.paths(accepted, count), arguments.integers("tree_sizes", tree_sizes, (), (count,)))
-    if _checking.enabled() and count:
-        _checking.check_commit(keys, paths)
+    _checks.commit(keys, paths)
     if 0 in (paths.accepted.size, keys.capacity, cache.num_pages):
         return cache
     return _cache.holding(cache, _commit(keys, paths, backend))
@@ -125,8 +124,7 @@ def _new_tokens(cache: PagedKVCache, k: Values, v: Values, q_lens: Values | None
 
 def _run(cache: PagedKVCache, keys: PagedKeys, new: NewTokens, backend: BackendName | None) -> tuple[Any, PagedKVCache]:
     _backend.require_known(backend)
-    if _checking.enabled() and new.tokens.count:
-        _checking.check_append(keys, new)
+    _checks.append(keys, new)
     contents, q = extend(keys, new, backend)
     return q, _cache.holding(cache, contents)
 
@@ -184,6 +182,7 @@ def _commit(keys: PagedKeys, paths: Paths, backend: BackendName | None) -> Conte
         return _backend.run("commit", operands, operands[0].contents, backend=backend, traits=Traits())
 
     def on_device(*operands: Any) -> Contents:
-        return _autodiff.without_gradient("commit_kv", operands, lambda given: with_moves_between_devices(move, *given))
+        everywhere = functools.partial(with_moves_between_devices, move, axes_of_pages(*operands))
+        return _autodiff.without_gradient("commit_kv", operands, everywhere)
 
     return _sharding.across_devices("commit", on_device, (keys, paths), keys.contents)

@@ -10,7 +10,7 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jattn import _append, _attention_passes, _autodiff, _backend, _cache, _checking, _requests, _sharding
+from jattn import _append, _attention_passes, _autodiff, _backend, _cache, _checks, _requests, _sharding
 from jattn import _arguments as arguments
 from jattn._arguments import Values
 from jattn._backend import BackendName
@@ -70,9 +70,7 @@ def append_attention(
         new = _append.rotating(new, q, keys, (cos, sin), positions, problem.visibility.tree, interleaved)
     elif any(x is not None for x in (cos, sin, positions)) or arguments.switch("interleaved", interleaved):
         raise ValueError("cos and sin go together, and positions and interleaved need them")
-    if _checking.enabled() and problem.queries.count:
-        _checking.check_append(keys, new)
-        _checking.check_attention(problem)
+    _checks.append_and_attention(keys, new, problem)
     operands = qkv, replace(new, q=None, k=None, v=None), replace(problem, q=None)
     out, lse, contents = _serve(operands, arguments.switch("deterministic", deterministic), backend)
     return out, *([lse] if problem.return_lse else []), _cache.holding(cache, contents)

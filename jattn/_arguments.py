@@ -24,7 +24,7 @@ type Shape = tuple[int | str, ...]
 """A string names an axis of any size. In a shape of strings, "..." stands for any number of axes."""
 
 FLOATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
-_MASKS = (*FLOATS, *map(np.dtype, ("bool", "int8", "uint8", "int32")))
+_MASKS = tuple(map(np.dtype, ("bool", "int8", "uint8", "int32")))
 _INT32 = np.iinfo(np.int32)
 
 
@@ -125,11 +125,38 @@ def bias(value: Values | None, shape: tuple[int, ...]) -> Any:
 
 
 def mask(value: Values | None, shape: tuple[int, ...]) -> Any:
-    return (
-        None
-        if value is None
-        else zeros_and_ones("mask", _broadcastable("mask", value, shape), ": pass an additive mask as bias")
-    )
+    if value is None:
+        return None
+    return zeros_and_ones("mask", _broadcastable("mask", value, shape))
+
+
+def require_one_reading(name: str, value: Values | None, batch: int, heads: int) -> None:
+    """NumPy's rule gives the first of three axes to the heads, but padding masks have it for the batch."""
+    if value is not None and batch == heads > 1 and len(shape := as_array(name, value).shape) == 3 and shape[0] > 1:
+        raise ValueError(
+            f"{name} of shape {list(shape)} could be [batch, queries, keys] or [heads, queries, keys]: pass "
+            f"{name}[:, None] for the first, or {name}[None] for the second"
+        )
+
+
+def softcap(value: ArrayLike | None) -> Scalar | None:
+    """A cap of 0 is none."""
+    cap = None if value is None else scalar("softcap", value)
+    if not isinstance(cap, Constant):
+        return cap
+    if cap.value < 0:
+        raise ValueError(f"softcap must be finite and positive, or 0 or None for no cap, got {value}")
+    return cap if cap.value else None
+
+
+def window_side(name: str, value: Values | None) -> Any:
+    """A side of -1 is open."""
+    side = optional_integers(name, value, ())
+    if not isinstance(side, np.ndarray) or side[0] >= 0:
+        return side
+    if side[0] < -1:
+        raise ValueError(f"{name} must be >= 0, or -1 or None for no bound, got {value}")
+    return None
 
 
 def output(
@@ -144,7 +171,9 @@ def output(
         if names := [name for name, value in given.items() if value is not None]:
             raise ValueError(f"{names[0]} needs an out_dtype of int8 or float8_e4m3fn, got {dtype}")
         return dtype, None
-    by_head = (None if x is None else floats(name, x, (1, *shape)[-2:]) for name, x in list(given.items())[1:])
+    by_head = [None if x is None else floats(name, x, (1, *shape)[-2:]) for name, x in list(given.items())[1:]]
+    if dtype == INT8 and scale is None:
+        raise ValueError("an out_dtype of int8 needs out_scale, such as the largest output that you expect over 127")
     return dtype, Epilogue(scalar("out_scale", 1.0 if scale is None else scale, positive=True), *by_head)
 
 
@@ -153,17 +182,26 @@ def descale(name: str, value: Values | None, count: int, *heads: int, positive: 
         return None
     sizes = dict.fromkeys(heads)
     array = floats(name, value, (), *((n,) for n in sizes), *((count, n) for n in sizes))
-    require_not_negative(name, array, "", read_back=False)
-    if positive and (known := _known(array, read_back=False)) is not None:
+    require_not_negative(name, array, "")
+    if positive and (known := _known(array)) is not None:
         require_finite(name, known, positive=True)
     return array if array.ndim == 2 else array[None]
 
 
-def zeros_and_ones(name: str, array: Any, advice: str = "") -> Any:
-    """Kept in its own type if kernels can read that, since a converted copy could be large."""
-    known = None if array.dtype == bool else _known(array, read_back=False)
+def zeros_and_ones(name: str, array: Any) -> Any:
+    """Floats are refused: on the device, nothing would tell an additive mask, which means the opposite, from 0 and 1.
+
+    The array keeps its type if kernels can read that, since a converted copy could be large.
+    """
+    if_additive = f"pass an additive mask as {'bias' if name == 'mask' else f'`{name} == 0`'}"
+    if jnp.issubdtype(array.dtype, jnp.inexact):
+        raise TypeError(
+            f"{name} must hold booleans or the integers 0 and 1, got {array.dtype}: {if_additive}, and one of zeros "
+            f"and ones as `{name} != 0`"
+        )
+    known = None if array.dtype == bool else _known(array)
     if known is not None and (bad := known[(known != 0) & (known != 1)]).size:
-        raise ValueError(f"{name} must hold booleans or 0 and 1, got {bad[0]}{advice}")
+        raise ValueError(f"{name} must hold booleans or 0 and 1, got {bad[0]}: {if_additive}")
     return array if array.dtype in _MASKS else array != 0
 
 
@@ -184,8 +222,8 @@ def dropout(rate: ArrayLike, key: Any, broadcast: bool) -> Dropout | None:
     return Dropout(checked, words, broadcast=broadcast)
 
 
-def require_not_negative(name: str, value: Values, advice: str, *, read_back: bool) -> None:
-    values = _known(as_array(name, value), read_back=read_back)
+def require_not_negative(name: str, value: Values, advice: str) -> None:
+    values = _known(as_array(name, value))
     if values is not None and not (values >= 0).all():
         raise ValueError(f"{name} must be >= 0{advice}, got {values[~(values >= 0)][0]}")
 
@@ -228,15 +266,15 @@ def as_array(name: str, value: Any) -> Any:
     return array
 
 
-def _known(array: Any, *, read_back: bool) -> Any:
-    """The values, unless they are traced. Those on a GPU are waited for only with `read_back`."""
+def _known(array: Any) -> Any:
+    """Returns the values, unless they are traced or on a GPU."""
     if isinstance(array, jax.core.Tracer):  # under jax.grad without jit, it still has its value
         array = array.to_concrete_value()
-        return None if array is None else _known(array, read_back=read_back)
+        return None if array is None else _known(array)
     if isinstance(array, Array):
         if not array.is_fully_addressable:
             return None
-        if not read_back and any(device.platform != "cpu" for device in array.devices()):
+        if any(device.platform != "cpu" for device in array.devices()):
             return None
     return np.asarray(array)
 

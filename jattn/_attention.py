@@ -4,6 +4,7 @@ from typing import Any
 
 from jax.typing import ArrayLike, DTypeLike
 
+from jattn import _arguments as arguments
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._cache import PagedKVCache
@@ -51,12 +52,11 @@ def attention(
     """
     options = Options.among(locals())
     problem = options.with_pairs(options.dense(q, k, v), bias, mask)
-    length = problem.q.shape[1]
-    if kv_lens is not None and q_lens is None and q_offset is None and length > 1 and problem.uses_positions:
-        raise ValueError(
-            "kv_lens needs q_lens or q_offset here, or it would shift the positions of a right-padded batch: pass "
-            "q_lens if the queries are padded too, or q_offset for the position of the first query"
-        )
+    batch, length, heads, _ = problem.q.shape
+    arguments.require_one_reading("mask", mask, batch, heads)
+    arguments.require_one_reading("bias", bias, batch, heads)
+    if q_offset is None and length > 1 and problem.uses_positions:
+        _require_both_lengths(q_lens, kv_lens, is_square=length == problem.keys.k.shape[1])
     return options.run(problem)
 
 
@@ -135,7 +135,21 @@ def paged_attention(
 
     `tree_mask` [batch, nodes, nodes] replaces causality among the last keys. With `split_size`, a request's bits do not
     depend on the others. The whole pages among every request's first `shared_prefix_len` keys are those in the
-    table's first row, and are read once. docs/serving.md has more.
+    table's first row that is not idle, and are read once. docs/serving.md has more.
     """
     options = Options.among(locals())
     return options.run(options.paged(q, cache, page_table, kv_lens, ("cu_seqlens_q", cu_seqlens_q)))
+
+
+def _require_both_lengths(q_lens: Values | None, kv_lens: Values | None, *, is_square: bool) -> None:
+    """The last live query lines up with the last live key, so one of the two alone moves the queries."""
+    if kv_lens is not None and q_lens is None:
+        raise ValueError(
+            "kv_lens needs q_lens or q_offset here, or it would shift the positions of a right-padded batch: pass "
+            "q_lens if the queries are padded too, or q_offset for the position of the first query"
+        )
+    if q_lens is not None and kv_lens is None and is_square:
+        raise ValueError(
+            "q_lens needs kv_lens or q_offset here, or the queries of a right-padded batch would see later tokens: "
+            "pass kv_lens if the keys are padded too, or q_offset for the position of the first query"
+        )

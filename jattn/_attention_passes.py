@@ -115,7 +115,7 @@ def _attend_flat(problem: Attention, deterministic: bool, backend: BackendName |
         """Rounding the values moves the logits, so their forward pass is run for an output and an LSE that fit."""
         wide = _keeping(_fp8.values(run, problem))
         gradients = pull_back((wide, forward(wide)), cotangents, _fp8.needed(problem, wanted))
-        return _fp8.pull_back(run, problem, gradients, wanted)
+        return _fp8.pull_back(problem, gradients, wanted)
 
     def results(problem: Attention) -> tuple[Array, Array | None]:
         return forward(problem)[:2]

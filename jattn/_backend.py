@@ -3,10 +3,15 @@
 A backend is a module with a function for each op, and two that say why it cannot serve a call.
 """
 
+import os
+import sysconfig
 import warnings
+from pathlib import Path
 from typing import Any, Literal
 
-from jattn import _mosaic, _sharding, _xla
+import jax
+
+from jattn import _mosaic, _sharding, _sources, _xla
 from jattn._traits import Traits
 from pallas_kernels import primitive
 from pallas_kernels.primitive import Target
@@ -43,6 +48,18 @@ class FallbackWarning(UserWarning):
     """A call on a GPU cannot use the kernels. It is given once for each reason."""
 
 
+def warn_of_fallback(cause: str, switch: str) -> None:
+    """The warning points at the innermost line that is in no library, since the user can change only that."""
+    own = (Path(__file__).parents[1] / package for package in _sources.PACKAGES)
+    installed = Path(jax.__file__).parents[1], *map(sysconfig.get_path, ("stdlib", "purelib"))
+    message = (
+        f"{cause}. Results are the same. To accept that, pass {switch} where you can, or else call "
+        "warnings.simplefilter('ignore', jattn.FallbackWarning)."
+    )
+    folders = tuple(f"{folder}{os.sep}" for folder in (*own, *installed))
+    warnings.warn(message, FallbackWarning, stacklevel=2, skip_file_prefixes=folders)
+
+
 def require_known(backend: BackendName | None) -> None:
     if backend is not None and (not isinstance(backend, str) or backend not in _BACKENDS):
         raise ValueError(f"backend must be None, {' or '.join(map(repr, _BACKENDS))}, got {backend!r}")
@@ -69,8 +86,7 @@ def run(op: Op, operands: Any, result_types: Any, *, backend: BackendName | None
             name, reason = choose(target, traits)
             if reason and target.platform in ("cuda", "rocm") and reason not in _warned:
                 _warned.add(reason)
-                message = f"jattn is using the slower backend {name!r}: {reason}. Pass backend={name!r} to accept that."
-                warnings.warn(message, FallbackWarning, stacklevel=1)
+                warn_of_fallback(f"jattn is using the slower backend {name!r}: {reason}", f"backend={name!r}")
         elif target == Target("cuda"):
             pass  # an export for GPUs that are not attached: the caller has named the backend that they run
         elif obstacle := _BACKENDS[name].device_obstacle(target):

@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jattn import _arguments as arguments
+from jattn import _flax
 from jattn._arguments import Values
 from jattn._traits import Traits
 from pallas_kernels.keys import Contents, LatentKeys, PagedKeys
@@ -33,6 +34,7 @@ class PagedKVCache:
     "NHD" is [pages, page_size, heads, dim] and "HND" is [pages, heads, page_size, dim]. V's dim may differ from K's.
     Pages of float8_e4m3fn, int8 or uint8 (two int4 to a byte) are quantised: x = (stored - zero) * scale. A scale or
     zero point is a number, [heads], [heads, dim], or per token in the shape of the pages without their last axis.
+    Integer pages need scales.
     """
 
     k: Array
@@ -58,7 +60,13 @@ class PagedKVCache:
         leaves = dict(zip(LEAVES, (k, v, k_scale, v_scale, k_zero, v_zero), strict=True))
         if isinstance(k, Array | np.ndarray | list):  # else the leaves describe arrays: shapes, shardings or axes
             leaves = _checked_leaves(leaves, layout)
+            _require_scales(leaves)
+        _flax.register(PagedKVCache)
         vars(self).update(leaves, layout=layout)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _flax.register(PagedKVCache)
+        vars(self).update(state)
 
     @classmethod
     def empty(
@@ -76,7 +84,10 @@ class PagedKVCache:
         k_zero: Any = None,
         v_zero: Any = None,
     ) -> "PagedKVCache":
-        """A cache of zeros. A scale or zero point given as "per_token" is computed by each append."""
+        """A cache of zeros. A scale or zero point given as "per_token" is computed by each append.
+
+        That is the default for the scales of int8 and int4.
+        """
         sizes = {
             "pages": arguments.size("num_pages", num_pages, least=0),
             "page_size": arguments.size("page_size", page_size),
@@ -86,7 +97,7 @@ class PagedKVCache:
         dims = {"head_dim": head_dim, "v_head_dim": head_dim if v_head_dim is None else v_head_dim}
         widths = [_width(name, arguments.size(name, dim), dtype) for name, dim in dims.items()]
         codings = {}
-        for name, value in zip(CODINGS, (k_scale, v_scale, k_zero, v_zero), strict=True):
+        for name, value in with_default_scales(dtype, (k_scale, v_scale, k_zero, v_zero)).items():
             if isinstance(value, str) and value != PER_TOKEN:
                 raise ValueError(f"{name} must be a number, an array or {PER_TOKEN!r}, got {value!r}")
             own = value.copy() if isinstance(value, Array) else value  # donating the cache must not delete the caller's
@@ -119,8 +130,19 @@ class PagedKVCache:
 def checked(cache: Any) -> PagedKVCache:
     if not isinstance(cache, PagedKVCache):
         raise TypeError(f"cache must be a PagedKVCache(k, v), got {type(cache).__name__}")
+    _axes(cache.layout)
     leaves = _checked_leaves({name: getattr(cache, name) for name in LEAVES}, cache.layout)
     return PagedKVCache.tree_unflatten(cache.layout, leaves.values())
+
+
+def with_default_scales(dtype: np.dtype[Any], codings: tuple[Any, ...]) -> dict[str, Any]:
+    """Names an empty cache's `CODINGS`. A scale of 1 would round most keys and values to integers that are 0."""
+    named = dict(zip(CODINGS, codings, strict=True))
+    for name in "kv":
+        has_fixed_zero = not isinstance(named[f"{name}_zero"], str | None)
+        if jnp.issubdtype(dtype, jnp.integer) and named[f"{name}_scale"] is None and not has_fixed_zero:
+            named[f"{name}_scale"] = PER_TOKEN
+    return named
 
 
 def dims(cache: PagedKVCache) -> tuple[int, int]:
@@ -138,7 +160,7 @@ def traits(keys: PagedKeys, dtype: Any) -> Traits:
 
 def paged_keys(cache: PagedKVCache, page_table: Values, kv_lens: Values, count: int | str) -> PagedKeys:
     table, lengths = table_and_lengths(page_table, kv_lens, count, cache.page_size)
-    return PagedKeys(cache.k, cache.v, table, lengths, cache.layout == "HND", *(_coding(cache, name) for name in "kv"))
+    return PagedKeys(cache.k, cache.v, table, lengths, cache.layout == "HND", _coding(cache, "k"), _coding(cache, "v"))
 
 
 def table_and_lengths(page_table: Values, kv_lens: Values, count: int | str, page_size: int) -> tuple[Any, Any]:
@@ -204,6 +226,16 @@ def _checked_leaves(leaves: dict[str, Any], layout: Layout) -> dict[str, Any]:
         if zero is not None and (zero.ndim == 3) != (scale is not None and scale.ndim == 3):
             raise ValueError(f"{name}_scale and {name}_zero must both be per token, or neither")
     return made
+
+
+def _require_scales(leaves: dict[str, Any]) -> None:
+    """The ops do not ask for them, since a stored cache of format 1 may have none, which stands for 1."""
+    for name in ("k_scale", "v_scale"):
+        if jnp.issubdtype(leaves["k"].dtype, jnp.integer) and leaves[name] is None:
+            raise ValueError(
+                f"pages of {leaves['k'].dtype} need {name}: pass the one that they were written with, or 1.0 if the "
+                "integers are the values. PagedKVCache.empty makes a cache that finds a scale for each token"
+            )
 
 
 def _checked_coding(name: str, value: Values, pages: Array, layout: Layout) -> Array:

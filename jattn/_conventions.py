@@ -45,6 +45,8 @@ def dot_product_attention(
         arguments.require_shape(name, x, ("batch", "length", "heads", "dim"), ("length", "heads", "dim"))
     batched = [x if x.ndim == 4 else x[None] for x in (q, k, v)]
     window: Any = local_window_size
+    for side in jax.tree.leaves(window):
+        arguments.require_not_negative("local_window_size", side, ", since JAX would shift the window")
     options = Options(
         causal=arguments.switch("is_causal", is_causal),
         q_lens=arguments.optional_integers("query_seq_lengths", query_seq_lengths, batched[0].shape[:1]),

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jattn import _arguments as arguments
-from jattn import _autodiff, _backend, _checking, _linear, _requests, _sharding
+from jattn import _autodiff, _backend, _checks, _linear, _requests, _sharding
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._traits import Traits
@@ -61,8 +61,7 @@ def verify_linear_attention(
         problem = replace(problem, most_tokens=tree.size)
     if tokens.is_packed and snapshots is not None:
         problem = replace(problem, most_tokens=snapshots.shape[1])
-    if _checking.enabled() and tokens.count:
-        _checking.check_drafts(problem, pool, tree, snapshots)
+    _checks.drafts(problem, pool, tree, snapshots)
     out, made = _verify(replace(problem, initial=pool, returns_states=False), tree, snapshots, backend)
     return out if snapshots is None else (out, made)
 
@@ -92,8 +91,7 @@ def commit_linear_attention(
         _linear.states("pool", pool, ("slots",), problem),
         _requests.paths(accepted, problem.tokens.count, counts=True),
     )
-    if _checking.enabled() and problem.tokens.count:
-        _checking.check_replay(problem, pool, accepted)
+    _checks.replay(problem, pool, accepted)
     if 0 in (problem.tokens.rows, accepted.size, pool.size):
         return _linear.without_tokens(problem, pool, backend)
     return _replay(replace(problem, q=None), accepted, pool, backend)
@@ -118,8 +116,7 @@ def commit_snapshots(
     problem = _with_snapshots(
         Recurrence(None, None, None, None, Constant(1.0), tokens, slots=slots), snapshots, snapshot_rows
     )
-    if _checking.enabled() and count:
-        _checking.check_restore(problem, pool)
+    _checks.restore(problem, pool)
     return pool if 0 in (count, snapshots.size, pool.size) else _restore(problem, snapshots, pool, backend)
 
 

@@ -55,22 +55,26 @@ def values(run: Run, problem: Attention) -> Attention:
 
 
 def needed(problem: Attention, wanted: Any) -> Any:
-    """A descale's gradient needs that of its values."""
-    pairs = zip(_inputs(wanted), _descales(wanted), strict=True)
-    return _holding(wanted, [x or (problem.q.dtype == FP8 and bool(descale)) for x, descale in pairs])
+    """Returns the gradients to compute. That of a descale needs that of its values."""
+    if problem.q.dtype != FP8:
+        return wanted
+    if any(_inputs(wanted)):
+        raise NotImplementedError(
+            "jattn has no gradient for q, k or v in float8_e4m3fn, since that type would round most of it to 0: pass "
+            "them in bfloat16 with round_to_fp8=True"
+        )
+    return _holding(wanted, list(map(bool, _descales(wanted))))
 
 
-def pull_back(run: Run, problem: Attention, gradients: Attention, wanted: Any) -> Attention:
+def pull_back(problem: Attention, gradients: Attention, wanted: Any) -> Attention:
     """From the gradients of the values. They pass straight through a rounding to fp8, whose descales get none."""
     if problem.q.dtype != FP8:
         return _holding(gradients, [None if x is None else x.astype(problem.q.dtype) for x in _inputs(gradients)])
-    d_inputs, d_descales = [], {}
-    for name, conversion, d_values, flag in zip(
-        "qkv", _conversions(problem), _inputs(gradients), _descales(wanted), strict=True
-    ):
-        d_inputs.append(None if d_values is None else _convert(run, replace(conversion, x=d_values, dtype=FP8)))
-        d_descales[name] = _d_descale(conversion, d_values) if flag else None
-    return replace(_holding(gradients, d_inputs), descales=replace(wanted.descales, **d_descales))
+    d_descales = {
+        name: None if d_values is None else _d_descale(conversion, d_values)
+        for name, conversion, d_values in zip("qkv", _conversions(problem), _inputs(gradients), strict=True)
+    }
+    return replace(_holding(gradients, [None] * 3), descales=replace(wanted.descales, **d_descales))
 
 
 def _d_descale(conversion: Any, d_values: Array) -> Array:

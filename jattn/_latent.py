@@ -15,7 +15,7 @@ from jattn import (
     _autodiff,
     _backend,
     _cache,
-    _checking,
+    _checks,
     _latent_cache,
     _requests,
     _rotary,
@@ -75,8 +75,7 @@ def mla_append(
     rotation = Rotation(*_tables(cos, sin, cache.rope_dim), True, _rotary.places(q_rope, positions), ends=keys.lengths)
     descale = arguments.descale("q_descale", q_descale, tokens.count, q_rope.shape[-2], 1, positive=True)
     new = NewLatents(q_rope, latent, k_rope, tokens, rotation, q_latent, descale)
-    if _checking.enabled() and tokens.count:
-        _checking.check_latent_append(keys, new)
+    _checks.append(keys, new)
     pages, rotated = _append(keys, new, backend)
     return *rotated[q_latent is None :], LatentCache.tree_unflatten(cache.rope_dim, (pages, cache.scale))
 
@@ -135,8 +134,7 @@ def mla_attention(
         epilogue=epilogue,
         q_rope=q_rope,
     )
-    if _checking.enabled() and queries.count:
-        _checking.check_attention(problem)
+    _checks.attention(problem)
     out, lse = _attend(problem, arguments.switch("deterministic", deterministic), backend)
     return (out, lse) if problem.return_lse else out
 

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jattn import _arguments as arguments
-from jattn import _cache
+from jattn import _cache, _flax
 from jattn._arguments import Values
 from pallas_kernels.keys import LatentKeys
 from pallas_kernels.quantised import FP8, Coding
@@ -35,7 +35,12 @@ class LatentCache:
             raise ValueError(f"rope_dim must be even, got {rope_dim}")
         if isinstance(kv, Array | np.ndarray | list):  # else the leaves describe arrays: shapes, shardings or axes
             kv, scale = _checked_leaves(kv, scale, rope_dim)
+        _flax.register(LatentCache)
         vars(self).update(kv=kv, rope_dim=rope_dim, scale=scale)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _flax.register(LatentCache)
+        vars(self).update(state)
 
     @classmethod
     def empty(

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jattn import _arguments as arguments
-from jattn import _backend, _checking, _linear_passes, _requests, _sharding
+from jattn import _backend, _checks, _linear_passes, _requests, _sharding
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from pallas_kernels.recurrence import Recurrence
@@ -89,7 +89,7 @@ def recurrence(
     v = arguments.activations("v", v, (*k.shape[:-1], "dim"), (first, q))
     arguments.require_heads(q, "k", k.shape[-2], (k.shape[-1], v.shape[-1]))
     rates = arguments.floats("decay", decay, (), (k.shape[-2],))
-    arguments.require_not_negative("decay", decay, ", since the state is multiplied by exp(-decay)", read_back=False)
+    arguments.require_not_negative("decay", decay, ", since the state is multiplied by exp(-decay)")
     tokens = _requests.new_tokens((first, q), ("cu_seqlens", cu_seqlens), q_lens)
     return Recurrence(q, k, v, rates, arguments.scale_for(scale, q.shape[-1]), tokens)
 
@@ -107,8 +107,7 @@ def float32(name: str, value: Values, shape: arguments.Shape) -> Array:
 
 def _run(problem: Recurrence, pool: Array | None, backend: BackendName | None) -> tuple[Array, Array]:
     _backend.require_known(backend)
-    if _checking.enabled() and problem.tokens.count:
-        _checking.check_linear(problem, pool)
+    _checks.linear(problem, pool)
     return advance(problem, pool, backend)
 
 
@@ -118,9 +117,8 @@ def advance(problem: Recurrence, pool: Array | None, backend: BackendName | None
     if 0 in (problem.tokens.rows, problem.tokens.count, state_type.shape[0]):
         if pool is not None:
             return output_without_states(problem), without_tokens(problem, pool, backend)
-        return jnp.zeros_like(problem.out_type()), jnp.zeros_like(
-            state_type
-        ) if problem.initial is None else problem.initial
+        final = jnp.zeros_like(state_type) if problem.initial is None else problem.initial
+        return jnp.zeros_like(problem.out_type()), final
 
     def on_device(problem: Recurrence, pool: Array | None) -> tuple[Array, Array]:
         out, states = _linear_passes.advance(flattened(problem), pool, backend)

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn import _arguments as arguments
-from jattn import _autodiff, _backend, _sharding
+from jattn import _autodiff, _backend, _checks, _sharding
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._traits import Traits
@@ -57,6 +57,7 @@ def merge_states(
     if math.prod(shape[:-1]) > _MAX_ROWS:
         raise ValueError(f"a part of outs may have {_MAX_ROWS} rows, got shape {list(shape)}")
     output = arguments.output(dtype if out_dtype is None else out_dtype, out_scale, out_shift, out_smooth, shape)
+    _checks.merge(output[1])
     if shape[-1] == 0:
         raise ValueError(f"outs must have a positive last dim, got parts of shape {list(shape)}")
     return merge(Parts(checked[0], checked[1], *output), backend)

@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn import _arguments as arguments
-from jattn import _attention_passes, _backend, _cache, _checking, _requests
+from jattn import _attention_passes, _backend, _cache, _checks, _requests
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._cache import PagedKVCache
@@ -113,7 +113,7 @@ class Options:
         )
         scores = Scores(
             scale=arguments.scale_for(self.scale, q.shape[-1]),
-            softcap=None if self.softcap is None else arguments.scalar("softcap", self.softcap, positive=True),
+            softcap=arguments.softcap(self.softcap),
             slopes=None if slopes is None else arguments.floats("alibi_slopes", slopes, (heads,), (count, heads)),
             sinks=None if self.sinks is None else arguments.floats("sinks", self.sinks, (heads,)),
             dropout=arguments.dropout(self.dropout_rate, self.dropout_key, self.broadcast_dropout),
@@ -127,8 +127,7 @@ class Options:
 
     def run(self, problem: Attention) -> Any:
         _backend.require_known(self.backend)
-        if _checking.enabled() and problem.queries.count:
-            _checking.check_attention(problem)
+        _checks.attention(problem)
         out, lse = _attention_passes.attend(
             problem, arguments.switch("deterministic", self.deterministic), self.backend
         )
@@ -153,11 +152,7 @@ class Options:
         window = (None, None) if self.window is None else self.window
         if not (len(window) == 2 if isinstance(window, tuple | list) else getattr(window, "shape", None) == (2,)):
             raise ValueError(f"window must be a pair (left, right), got {window!r}")
-        sides = [arguments.optional_integers(f"window[{i}]", window[i], ()) for i in range(2)]
-        for i, side in enumerate(window):
-            if side is not None:
-                arguments.require_not_negative(f"window[{i}]", side, ", or None for no bound", read_back=False)
-        return sides
+        return [arguments.window_side(f"window[{i}]", window[i]) for i in range(2)]
 
 
 def _contiguous_inputs(

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jattn import _arguments as arguments
-from jattn import _autodiff, _backend, _checking, _requests, _sharding, _yarn
+from jattn import _autodiff, _backend, _checks, _requests, _sharding, _yarn
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._indexing import put
@@ -94,8 +94,7 @@ def apply_rotary(
     if all(given is None for given in (positions, q_offset, q_lens, cu_seqlens)) and x.shape[1] > len(turns.cos):
         raise ValueError(f"cos and sin must have a row for each of x's {x.shape[1]} positions, got {len(turns.cos)}")
     turns = replace(turns, starts=arguments.optional_integers("q_offset", q_offset, (), (tokens.count,)))
-    if _checking.enabled() and tokens.count:
-        _checking.check_rotation(turns, tokens)
+    _checks.rotation(turns, tokens)
     return rotate(turns, x, tokens, backend)
 
 

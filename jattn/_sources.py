@@ -7,11 +7,11 @@ from pathlib import Path
 import jax
 import jaxlib
 
-_PACKAGES = "jattn", "pallas_kernels", "torch_bridge"
+PACKAGES = "jattn", "pallas_kernels", "torch_bridge"
 
 
 @functools.cache
 def digest() -> str:
     root = Path(__file__).parents[1]
-    sources = b"".join(path.read_bytes() for name in _PACKAGES for path in sorted((root / name).rglob("*.py")))
+    sources = b"".join(path.read_bytes() for name in PACKAGES for path in sorted((root / name).rglob("*.py")))
     return f"{jax.__version__} {jaxlib.__version__} {hashlib.sha256(sources).hexdigest()}"

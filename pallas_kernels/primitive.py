@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -93,8 +94,14 @@ def call_again(operands: list[Any], *, name: str, function: Any, types: Any, upd
 
 
 def _run_eagerly(*operands: Array, **params: Any) -> Any:
-    with jax.disable_jit(False):
-        return jax.jit(functools.partial(call_p.bind, **params))(*operands)
+    """JAX looks for the source of a NaN by running a jitted function again without jit, which would lead back here."""
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = jax.jit(functools.partial(call_p.bind, **params))(*operands)
+    for flag, kind, is_invalid in ((jax.debug_nans, "nan", np.isnan), (jax.debug_infs, "inf", np.isinf)):
+        shards = (shard for result in results for shard in result.addressable_shards)
+        if flag.value and any(is_invalid(np.asarray(shard.data)).any() for shard in shards):
+            raise FloatingPointError(f"invalid value ({kind}) encountered in jattn's {params['name']}")
+    return results
 
 
 def _result_types(*operands: Any, types: Any, layout: Layout | None, **_: Any) -> list[Any]:

@@ -37,6 +37,11 @@ def filled(values, dim=16, dtype=BF16):
     return np.repeat(channel0(values, 1, dtype), dim, axis=-1)
 
 
+def on_device(values):
+    """Indices that no check reads before the call. Wider ones saturate, as they do in the ops."""
+    return jnp.asarray(np.clip(values, -(2**31), 2**31 - 1), jnp.int32)
+
+
 def bits(x):
     x = np.asarray(x)
     return x.view(f"u{x.itemsize}")
@@ -80,7 +85,7 @@ def unpack(x, places, padding):
     return [x[place] for place in places]
 
 
-def paged(ks, vs, page_size, *, layout="NHD", seed=0, entries=None, fill=np.nan):
+def paged(ks, vs, page_size, *, layout="NHD", seed=0, entries=None, fill=np.nan, shared=0):
     """Returns a cache of shuffled pages and its table. Pages that hold nothing but NaN get the entry -1."""
     entries = entries or -(-max(map(len, ks)) // page_size) + 1
     table = np.random.default_rng(seed).permutation(len(ks) * entries).reshape(len(ks), entries)
@@ -90,6 +95,7 @@ def paged(ks, vs, page_size, *, layout="NHD", seed=0, entries=None, fill=np.nan)
         pages = np.empty_like(x[0], shape=(table.size, *x.shape[2:]))
         pages[table] = np.where(np.isnan(x), np.asarray(fill, x.dtype), x)
         arrays.append(pages if layout == "NHD" else pages.swapaxes(1, 2))
+    table[1:, : shared // page_size] = table[0, : shared // page_size]
     return jattn.PagedKVCache(*arrays, layout=layout), np.where(np.isnan(x).all(axis=(2, 3, 4)), -1, table)
 
 

@@ -58,11 +58,14 @@ class Sequences:
         )
         untouched = np.ones(len(pool), bool)
         for b, slot in enumerate(slots):
-            if 0 <= slot < len(pool) and len(outs[b]):
+            if slot >= 0 and len(outs[b]):
                 self.compare(b, outs[b], after[slot], pool[slot] if slot in continued else None)
                 untouched[slot] = False
             else:
                 assert not outs[b].any()
+            if slot >= 0 and not len(outs[b]) and slot not in continued:
+                assert not after[slot].any()
+                untouched[slot] = False
         assert_same_bits(after[untouched], pool[untouched])
 
     def check_gradients(self, lay_out, backend, *, slots=None, has_state=None, wanted=None, rows=None, scale=None):
@@ -98,6 +101,7 @@ class Sequences:
                 oracle.check_gradient(gradients[i], exact[name], naive[name], name)
             d_decay, decay_size = d_decay + exact["decay"], decay_size + abs(exact["decay"]).max()
             d_earlier[own[b]] = exact["state"] * (earlier is not None)
+        d_earlier[[slot for slot in own if slot >= 0 and slot not in continued]] = 0
         if "decay" in got:
             np.testing.assert_allclose(got["decay"], d_decay, rtol=0, atol=3e-4 * decay_size, equal_nan=False)
         if "state" in got:

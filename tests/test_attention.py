@@ -1,5 +1,6 @@
 """The contract that dense, packed and paged attention share."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import jattn
 import oracle
 from batches import (
     BF16,
+    COMPILED,
     FP16,
     FP32,
     FURTHER,
@@ -277,3 +279,27 @@ def test_hidden_tiles_are_skipped(backend):
     batch.v[0][[0, -1]] = np.nan
     (out,), _ = batch.run("dense", backend, causal=True, window=(100, None))
     assert np.isnan(out[[0, -1]]).all() and np.isfinite(out[256:512]).all()
+
+
+@pytest.mark.parametrize("queries", [COMPILED(3), KERNELS(200)])
+def test_a_window_side_of_minus_one_is_open_and_a_cap_of_zero_is_none(backend, queries):
+    batch = Batch.random([queries], [300], dims=(32, 32))
+    q, k, v = (x[0][None] for x in (batch.q, batch.k, batch.v))
+
+    def attend(side, cap):
+        return jattn.attention(q, k, v, window=(side, side), softcap=cap, return_lse=True, backend=backend)
+
+    for function in (attend, jax.jit(attend)):
+        batch.compare(*function(-1, 0.0))
+
+
+@pytest.mark.parametrize("queries", [COMPILED(2), KERNELS(130)])
+@pytest.mark.parametrize("fill", [-1e9, float(jnp.finfo(BF16).min), float(jnp.finfo(jnp.float32).min)])
+def test_a_row_that_a_bias_fills_is_the_mean_of_the_values(backend, queries, fill):
+    """The fill absorbs the logits, and the logarithm of each part's count of keys too."""
+    q, k = (np.zeros((1, length, 1, 64), BF16) for length in (queries, 1100))
+    v = filled(np.arange(1100) >= 1024, 64)[None]
+    bias = np.zeros((queries, 1100), np.float32)
+    bias[0] = fill
+    out = jattn.attention(q, k, v, bias=bias, backend=backend)
+    np.testing.assert_allclose(oracle.wide(out), 76 / 1100, rtol=2**-8)

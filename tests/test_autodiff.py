@@ -28,14 +28,9 @@ def losses(backend):
         return total(jattn.merge_states(*parts, **on))
 
     def dense(x, shared):
-        options = {"dropout_rate": 0.2, "dropout_key": jax.random.key(0), "mask": np.tri(20)}
-        return total(
-            [
-                jattn.attention(
-                    x, x, x, bias=shared[:, None, None] * np.arange(20, dtype=FP32)[None, None], **options, **on
-                )
-            ]
-        )
+        options = {"dropout_rate": 0.2, "dropout_key": jax.random.key(0), "mask": np.tri(20, dtype=bool)}
+        bias = shared.reshape(1, 2, 1, 1) * np.arange(20, dtype=FP32).reshape(1, 1, 1, 20)
+        return total([jattn.attention(x, x, x, bias=bias, **options, **on)])
 
     def pool(x, shared):
         return total(jattn.segmented_linear_attention(x, x, x, shared, np.ones((3, 2, 16, 16), FP32), [2, 0], **on))

@@ -7,11 +7,13 @@ import pytest
 import jattn
 
 from batches import (
+    BF16,
     FURTHER,
     KERNELS,
     THOROUGH,
     Batch,
     assert_same_bits,
+    filled,
     lengths_of,
     offsets_of,
     packed,
@@ -131,3 +133,17 @@ def test_gradients_reach_the_shared_pages(backend):
         np.testing.assert_allclose(
             *(np.float32(x) for x in (got, want)), atol=2**-6 * float(abs(want).max()), equal_nan=False
         )
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize(
+    ("row", "lengths"),
+    [([-1, -1], [0, 4]), ([2, 2], [0, 4]), ([-1, -1], [4, 4])],
+    ids=["negative pages", "stale pages", "no query"],
+)
+def test_an_idle_first_row_does_not_erase_the_shared_prefix(backend, row, lengths):
+    values = filled([1, 2, 3, 4, 50, 50]).reshape(3, 2, 1, 16)
+    cache, q = jattn.PagedKVCache(0 * values, values), np.zeros((2, 1, 1, 16), BF16)
+    options = {"q_lens": [int(not lengths[0]), 1], "shared_prefix_len": 2, "backend": backend}
+    out = jattn.paged_attention(q, cache, [row, [0, 1]], lengths, **options)
+    assert out[:, 0, 0, 0].tolist() == [0, 2.5]

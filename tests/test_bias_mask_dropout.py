@@ -48,11 +48,11 @@ def test_a_bias_of_any_shape(backend, shape, dtype):
     ("shape", "dtype"),
     [
         THOROUGH((2, 1, 70, 130), bool),
-        FURTHER((70, 131), jnp.float32),
+        FURTHER((70, 131), jnp.int8),
         KERNELS((2, 2, 70, 131), bool),
         KERNELS((2, 1, 1, 130), jnp.int32),
-        KERNELS((2, 70, 130), jnp.uint8),
-        KERNELS((70, 1), jnp.bfloat16),
+        KERNELS((1, 2, 70, 130), jnp.uint8),
+        KERNELS((70, 1), jnp.uint16),
         KERNELS((130,), jnp.int16),
     ],
     ids=str,
@@ -138,10 +138,3 @@ def test_options_that_change_nothing(backend):
     assert_same_bits(jattn.attention(x, x, x, dropout_key=KEY, backend=backend), want)
     got = jattn.attention(x, x, x, bias=0, mask=[[1]], dropout_rate=jnp.float32(0), dropout_key=KEY, backend=backend)
     np.testing.assert_allclose(oracle.wide(got), oracle.wide(want), rtol=2**-7)
-
-
-@pytest.mark.compiled
-def test_a_mask_of_floats_has_a_gradient_of_zero(backend):
-    x = normal(np.random.default_rng(0), 1, 9, 2, 16)
-    out, back = jax.vjp(lambda mask: jattn.attention(x, x, x, mask=mask, backend=backend), jnp.tri(9))
-    assert not back(out)[0].any()

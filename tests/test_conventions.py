@@ -110,6 +110,7 @@ def test_dropout_as_flax_asks_for_it(backend, broadcast):
     [
         (jattn.dot_product_attention, {"implementation": "triton"}, "implementation must be one of"),
         (jattn.dot_product_attention, {"query_seq_lengths": [1, 2]}, r"query_seq_lengths must have shape \[1\]"),
+        (jattn.dot_product_attention, {"local_window_size": (-1, 0)}, "local_window_size must be >= 0"),
         (jattn.flax_attention, {"dropout_rate": 0.1}, "dropout_rng must be given"),
         (jattn.flax_attention, {"mask": np.ones((3, 1, 2, 2))}, r"mask must broadcast to \[1, heads, queries, keys\]"),
     ],

@@ -18,6 +18,7 @@ from batches import (
     Batch,
     assert_same_bits,
     offsets_of,
+    on_device,
     packed,
     padded,
     paged,
@@ -240,7 +241,9 @@ def test_a_tree_is_verified_and_its_path_replayed(backend, sizes, lay_out, optio
 @pytest.mark.compiled
 def test_a_deep_tree_with_a_strong_decay(backend):
     x, pool = np.ones((1, 64, 1, 32), BF16), np.zeros((1, 1, 32, 32), FP32)
-    out = jattn.verify_linear_attention(x, x, x, 1.4, pool, [0], tree_mask=np.tri(64)[None], backend=backend)
+    out = jattn.verify_linear_attention(
+        x, x, x, 1.4, pool, [0], tree_mask=np.tri(64, dtype=bool)[None], backend=backend
+    )
     oracle.check(
         np.asarray(out[0]), *(oracle.recurrence(x[0], x[0], x[0], 1.4, dtype=dtype)[0] for dtype in (None, BF16))
     )
@@ -269,25 +272,25 @@ def test_linear_verify_and_commit_equal_steps(backend):
 @pytest.mark.compiled
 def test_a_path_ends_at_its_first_entry_that_is_no_node(backend):
     pages, table = np.arange(16).astype(BF16).reshape(4, 4, 1, 1) * np.ones(8, BF16), [[0], [1], [2], [-1]]
-    paths = [[2, 3, 0], [1, -1, 2], [2**31, 1, 1], [2, 1, 0]]
+    paths = on_device([[2, 3, 0], [1, -1, 2], [2**31, 1, 1], [2, 1, 0]])
     cache = jattn.commit_kv(jattn.PagedKVCache(pages, pages), table, [4] * 4, 3, paths, backend=backend)
     assert cache.v[:, :, 0, 0].tolist() == [[0, 3, 2, 3], [4, 6, 6, 7], [8, 9, 10, 11], [12, 13, 14, 15]]
-    x, pool = pages[:, 1:], np.zeros((4, 1, 8, 8), FP32)
-    for accepted, want in ((paths, [3, 6, 0, 0]), ([9, 1, -1, 2], [6, 5, 0, 0])):
-        after = jattn.commit_linear_attention(np.ones_like(x), x, 0, pool, [0, 1, 2, 4], accepted, backend=backend)
+    x, pool, slots = pages[:, 1:], np.zeros((4, 1, 8, 8), FP32), on_device([0, 1, 2, 4])
+    for accepted, want in ((paths, [3, 6, 0, 0]), (on_device([9, 1, -1, 2]), [6, 5, 0, 0])):
+        after = jattn.commit_linear_attention(np.ones_like(x), x, 0, pool, slots, accepted, backend=backend)
         assert after[:, 0, 0, 0].tolist() == want
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (2, 0)], ids=["no requests", "no tokens"])
 def test_empty_calls_change_nothing(shape):
     x, pool, ones = np.ones((*shape, 1, 8), BF16), np.ones((2, 1, 8, 8), FP32), np.ones(shape[0], int)
-    cache, pages = jattn.PagedKVCache.empty(2, 4, 1, 8, "int8", k_scale="per_token"), (ones[:, None], ones)
+    cache, pages = jattn.PagedKVCache.empty(2, 4, 1, 8, "int8"), (ones[:, None], ones)
     tables, snapshots, path = jattn.rotary_tables(4, 4), np.stack([2 * pool] * 2), np.zeros(shape, int)
     (q, appended), (out, taken) = (
         jattn.rotary_append_kv(cache, x, x, x, *tables, *pages),
         jattn.verify_linear_attention(x, x, x, 0, pool, ones, snapshots=snapshots),
     )
-    trees, narrow = np.ones((shape[0], 3, 3), bool), {"out_dtype": "int8", "out_shift": np.ones((1, 8))}
+    trees, narrow = np.ones((shape[0], 3, 3), bool), {"out_dtype": "int8", "out_scale": 1, "out_shift": np.ones((1, 8))}
     others = jattn.apply_rotary(x, *tables), jattn.paged_attention(x, cache, *pages, tree_mask=trees, **narrow)
     assert {y.shape for y in (q, out, *others)} == {x.shape}
     pools = (

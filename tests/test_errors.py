@@ -17,7 +17,8 @@ Q, KV, CACHE = zeros(2, 5, 4, 16), zeros(2, 5, 2, 16), jattn.PagedKVCache.empty(
 DENSE, PAGES = {"q": Q, "k": KV, "v": KV}, {"cache": CACHE, "page_table": [[0], [1]], "kv_lens": [5, 5]}
 TREE, TABLES = np.ones((2, 5, 5), bool), dict.fromkeys(("cos", "sin"), zeros(9, 4, dtype=FP32))
 POOL, SNAPSHOTS = {"pool": zeros(3, 2, 16, 16, dtype=FP32), "slots": [0, 1]}, zeros(2, 5, 2, 16, 16, dtype=FP32)
-INT8 = dict.fromkeys("kv", zeros(4, 8, 2, 16, dtype="int8"))
+INT8 = dict.fromkeys("kv", zeros(4, 8, 2, 16, dtype="int8")) | {"k_scale": 1, "v_scale": 1}
+TWO_HEADS = {"q": KV}  # as many as requests
 GOOD = {
     jattn.apply_rotary: {"x": Q} | TABLES,
     jattn.rotary_tables: {"length": 4, "rotary_dim": 4},
@@ -92,20 +93,27 @@ BAD = {
         ({"kv_lens": [5, 3], "causal": True}, "kv_lens needs q_lens or q_offset"),
         ({"kv_lens": [5, 3], "window": (1, None)}, "kv_lens needs q_lens or q_offset"),
         ({"kv_lens": [5, 3], "alibi_slopes": [1] * 4}, "kv_lens needs q_lens or q_offset"),
+        ({"q_lens": [5, 3], "causal": True}, "q_lens needs kv_lens or q_offset"),
+        ({"q_lens": [5, 3], "window": (1, 1)}, "q_lens needs kv_lens or q_offset"),
         ({"causal": "yes"}, "causal must be True or False"),
         ({"window": 4}, "window must be a pair"),
-        ({"window": (-1, 0)}, r"window\[0\] must be >= 0, or None for no bound, got -1"),
+        ({"window": (-2, 0)}, r"window\[0\] must be >= 0, or -1 or None for no bound, got -2"),
         ({"window": (0, 1.5)}, r"window\[1\] must hold integers"),
         ({"scale": np.nan}, "scale must be finite"),
         ({"scale": [1, 2]}, "scale must have shape"),
-        ({"softcap": 0}, "softcap must be finite and positive"),
+        ({"softcap": -1}, "softcap must be finite and positive"),
         ({"alibi_slopes": [1, 2]}, r"alibi_slopes must have shape \[4\] or \[2, 4\]"),
         ({"sinks": [1]}, r"sinks must have shape \[4\]"),
         ({"q_offset": [1, 2, 3]}, "q_offset must have shape"),
         ({"bias": zeros(2, 5, 5)}, r"bias must broadcast to .* \[2, 4, 5, 5\], got \[2, 5, 5\]"),
         ({"bias": np.ones((5, 5), bool)}, "bias must hold real numbers, got bool: pass booleans as mask"),
         ({"mask": np.ones((1, 2, 4, 5, 5))}, "mask must broadcast to"),
-        ({"mask": [0, 0, 0, -np.inf, -np.inf]}, "mask must hold booleans or 0 and 1, got -inf: pass an additive"),
+        ({"mask": [0, 0, 0, -np.inf, -np.inf]}, "got float64: pass an additive mask as bias"),
+        ({"mask": jax.numpy.tri(5)}, "got float32: pass an additive mask as bias, and one of zeros and ones as"),
+        ({"mask": [0, 0, 0, -9999, -9999]}, "mask must hold booleans or 0 and 1, got -9999: pass an additive"),
+        (TWO_HEADS | {"mask": TREE}, r"could be \[batch, queries, keys\] or \[heads, queries, keys\]"),
+        (TWO_HEADS | {"bias": zeros(2, 1, 5)}, r"pass bias\[:, None\] for the first, or bias\[None\]"),
+        ({"out_dtype": "int8"}, "int8 needs out_scale"),
         ({"dropout_rate": 0.1}, "dropout_key must be given"),
         ({"dropout_rate": 1, "dropout_key": jax.random.key(0)}, "dropout_rate must be at least 0 and below 1, got 1"),
         ({"dropout_rate": -0.1, "dropout_key": jax.random.key(0)}, "dropout_rate must be at least 0"),
@@ -127,6 +135,7 @@ BAD = {
         ({"tree_mask": TREE[:, :4]}, r"tree_mask must have shape \[2, 5, 5\]"),
         ({"tree_mask": TREE[:, :4, :4]}, "a node for each of a request's 5 tokens"),
         ({"tree_mask": TREE * 2}, "tree_mask must hold booleans or 0 and 1"),
+        ({"tree_mask": np.where(TREE, 0, -np.inf)}, "pass an additive mask as `tree_mask == 0`"),
         ({"tree_mask": TREE, "q_offset": 0}, "tree_mask sets the queries' positions"),
         ({"split_size": 0}, "split_size must be an integer >= 1"),
         ({"shared_prefix_len": [1, 1]}, "shared_prefix_len must have shape"),
@@ -159,7 +168,7 @@ BAD = {
     ],
     jattn.linear_attention: [
         ({"decay": [0.1, -0.1]}, "decay must be >= 0"),
-        ({"decay": jax.numpy.float32(-1)}, "decay must be >= 0"),
+        ({"decay": np.float32(-1)}, "decay must be >= 0"),
         ({"decay": np.nan}, "decay must be >= 0"),
         ({"decay": [0.1] * 4}, r"decay must have shape \[\] \(a number\) or \[2\]"),
         ({"k": KV[:, :4]}, "k must have shape"),
@@ -175,6 +184,7 @@ BAD = {
         ({"v": Q}, "the cache's v must have shape"),
         ({"k_scale": 2}, "k_scale needs a cache of float8_e4m3fn, int8 or int4, got bfloat16"),
         (INT8 | {"v_scale": [1] * 3}, r"v_scale must have shape .* or \[2\] or \[2, 16\] or \[4, 8, 2\], got \[3\]"),
+        (INT8 | {"v_scale": None}, "pages of int8 need v_scale"),
         (INT8 | {"k_scale": [1, 0]}, "k_scale must be finite and positive, got 0"),
         (INT8 | {"k_zero": zeros(4, 8, 2)}, "k_scale and k_zero must both be per token"),
         (dict.fromkeys("kv", zeros(1, 1, 1, 3, dtype="int4")), "the last dim of the cache's k must be even for int4"),
@@ -227,7 +237,7 @@ def test_a_refused_call_does_not_consume_a_donated_cache():
     ("function", "change", "what"),
     [
         (jattn.paged_attention, {"cache": jattn.PagedKVCache(**INT8)}, "a quantised cache"),
-        (jattn.paged_attention, {"tree_mask": TREE}, "tree_mask"),
+        (jattn.paged_attention, {"tree_mask": np.tril(TREE)}, "tree_mask"),
         (jattn.attention, {"out_dtype": FP8}, "a quantised output"),
         (jattn.verify_linear_attention, {}, "verify_linear_attention"),
     ],

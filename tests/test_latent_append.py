@@ -21,6 +21,7 @@ from batches import (
     THOROUGH,
     assert_same_bits,
     normal,
+    on_device,
     packed,
     padded,
     unpack,
@@ -170,6 +171,9 @@ def test_a_position_past_the_tables_or_the_capacity_writes_nothing_and_is_named(
     arguments |= (
         {"page_table": case.table[:, :1]} if short == "page_table" else {x: arguments[x][:16] for x in ("cos", "sin")}
     )
+    with pytest.raises(ValueError, match=fault):
+        jattn.mla_append(**arguments, backend=backend)
+    arguments["kv_lens"] = on_device(arguments["kv_lens"])
     q, _, cache = jattn.mla_append(**arguments, backend=backend)
     want[0][2:] = np.nan
     assert_same_bits(np.concatenate(case.written(cache)), np.concatenate(want))
@@ -190,7 +194,7 @@ def test_negative_pages_and_positions_are_never_written(backend):
 @pytest.mark.parametrize(("pages", "count"), [(0, 2), (2, 0)])
 def test_nowhere_or_nothing_to_append(pages, count):
     cache, x = jattn.LatentCache.empty(pages, 4, BF16, latent_dim=64), np.ones((count, 1, 64), BF16)
-    places = np.zeros((count, 1), int), [1] * count
+    places = np.full((count, 1), -1), [1] * count
     q, k, new = jattn.mla_append(cache, x[:, :, None], x, x, *jattn.rotary_tables(1, 64), *places)
     assert new.kv.shape == cache.kv.shape and (k == x).all() and q.shape == (count, 1, 1, 64)
 

@@ -22,6 +22,7 @@ from batches import (
     assert_same_bits,
     normal,
     offsets_of,
+    on_device,
     packed,
     padded,
     unpack,
@@ -159,18 +160,20 @@ def test_bad_indices_harm_only_their_own_requests(backend):
     case = Latents.random((1, 2, 1, 1), (40, 40, 40, 40))
     arguments, _ = case.arguments(packed)
     want = case.check(packed, backend)
-    case.table[1, 1], case.table[2] = 10**6, -1
-    bad = {"kv_lens": [40, 40, 2**31 - 1, 40], "cu_seqlens_q": [0, 1, 3, 4, 2]}
-    out, lse = jattn.mla_attention(**arguments | bad, backend=backend)
+    case.table[1, 1] = 10**6
+    bad = {"page_table": case.table, "kv_lens": [40, 40, 2**31 - 1, 40], "cu_seqlens_q": [0, 1, 3, 4, 2]}
+    out, lse = jattn.mla_attention(**arguments | {name: on_device(x) for name, x in bad.items()}, backend=backend)
     assert_same_bits(out[:1], want[0])
-    assert np.isfinite(oracle.wide(out)).all() and not out[3:].any() and (lse[4:] == -np.inf).all()
+    assert np.isnan(oracle.wide(out[1:])).all() and np.isnan(lse[1:]).all()
 
 
 @pytest.mark.parametrize(("pages", "entries", "count"), [(0, 2, 2), (2, 0, 2), (2, 2, 0)])
 def test_nothing_to_attend_to(pages, entries, count):
     q, cache = np.ones((count, 1, 2, 64), BF16), jattn.LatentCache.empty(pages, 4, BF16, latent_dim=64)
-    out, lse = jattn.mla_attention(q, q, cache, np.zeros((count, entries), int), [1] * count, scale=1, return_lse=True)
+    table = np.zeros((count, entries), int)
+    out, lse = jattn.mla_attention(q, q, cache, table, [0] * count, scale=1, return_lse=True)
     assert out.shape == q.shape and not out.any() and (lse == -np.inf).all()
+    assert np.isnan(oracle.wide(jattn.mla_attention(q, q, cache, table, on_device([1] * count), scale=1))).all()
 
 
 @pytest.mark.compiled

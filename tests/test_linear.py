@@ -10,7 +10,7 @@ import pytest
 import jattn
 
 import oracle
-from batches import BF16, FP16, FP32, FURTHER, THOROUGH, assert_same_bits, packed, padded
+from batches import BF16, COMPILED, FP16, FP32, FURTHER, KERNELS, THOROUGH, assert_same_bits, packed, padded
 from recurrences import Sequences
 
 
@@ -127,3 +127,20 @@ def test_a_pool_past_2_to_the_32_elements():
     step = functools.partial(jattn.segmented_linear_attention, *inputs, 0, cu_seqlens=[0, 70, 71], backend="mosaic")
     _, pool = jax.jit(step, donate_argnums=0)(jnp.zeros((slots, 1, 128, 128)), jnp.array([slots - 2, slots - 1]))
     assert (pool[-2] == 70).all() and (pool[-1] == 1).all() and not pool[:8].any()
+
+
+@pytest.mark.parametrize("length", [COMPILED(1), COMPILED(2), KERNELS(200)])
+def test_float16_with_a_product_beyond_its_range(backend, length):
+    """scale * q.k is 131,072, and each token adds 128 to the output."""
+    q, v = (np.full((1, length, 1, 64), x, FP16) for x in (128, 2**-10))
+    out, _ = jattn.linear_attention(q, q, v, 0, backend=backend)
+    np.testing.assert_allclose(np.float32(out[0, :, 0, 0]), 128 * np.arange(1, length + 1), rtol=2**-10)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("rows", [0, 1, 3])
+def test_a_fresh_request_with_no_tokens_clears_its_slot(backend, rows):
+    x, pool = np.ones((2, rows, 1, 16), BF16), np.ones((3, 1, 16, 16), np.float32)
+    options = {"q_lens": [0, 0], "has_state": [False, True], "backend": backend}
+    _, after = jattn.segmented_linear_attention(x, x, x, 0, pool, [0, 1], **options)
+    assert after.sum(axis=(1, 2, 3)).tolist() == [0, 256, 256]

@@ -108,3 +108,19 @@ def test_a_sequence_trained_in_pieces_and_its_scale(backend):
     assert d_decay == pytest.approx(exact["decay"].sum(), abs=3e-4 * abs(exact["decay"]).sum())
     terms = oracle.recurrence(*operands[:4], scale=1)[0] * oracle.wide(d_out[0])
     assert d_scale == pytest.approx(terms.sum(), abs=2**-7 * np.linalg.norm(terms))
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize(
+    ("q", "k", "v", "d_out", "scale"),
+    [(128, 128, 2**-10, 2**-8, 1 / 8), (2**-10, 2**-10, 128, 128, 1 / 8), (2**-12, 2**-12, 2**-6, 4096, 32)],
+    ids=["q.k", "d_out.v", "scale * d_out"],
+)
+def test_float16_with_a_product_beyond_its_range(backend, q, k, v, d_out, scale):
+    q, k, v, d_out = (np.full((1, 70, 1, 64), x, FP16) for x in (q, k, v, d_out))
+    _, back = jax.vjp(lambda *qkv: jattn.linear_attention(*qkv, 0, scale=scale, backend=backend)[0], q, k, v)
+    exact = oracle.recurrence_gradients(
+        q[0], k[0], v[0], np.zeros(1), None, d_out[0], np.zeros((1, 64, 64)), scale=scale
+    )
+    for name, gradient in zip("qkv", back(d_out), strict=True):
+        np.testing.assert_allclose(oracle.wide(gradient[0]), exact[name], rtol=2**-9, err_msg=name)

@@ -139,7 +139,7 @@ def test_a_gradient_that_is_not_wanted_launches_nothing(wanted, kernels):
 
 def test_training_with_every_option_copies_no_mask_and_no_bias():
     inputs = dict.fromkeys("qkv", array(2, 8191, 2, 256)) | {"mask": array(8191, 8191, dtype=bool)}
-    inputs |= {"bias": array(2, 1, 8191), "sinks": FLOATS(2), "alibi_slopes": FLOATS(2), "softcap": FLOATS()}
+    inputs |= {"bias": array(1, 2, 1, 8191), "sinks": FLOATS(2), "alibi_slopes": FLOATS(2), "softcap": FLOATS()}
     inputs |= {"dropout_rate": FLOATS(), "dropout_key": array(2, dtype=jnp.uint32)}
     lowered, kernels = kernels_for_gradients(jattn.attention, inputs, [*"qkv", "bias", "sinks", "alibi_slopes"])
     assert len(kernels) == 5 and lowered.compile().memory_analysis().temp_size_in_bytes < 8191**2 / 2

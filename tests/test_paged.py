@@ -20,6 +20,7 @@ from batches import (
     filled,
     lengths_of,
     offsets_of,
+    on_device,
     packed,
     padded,
     paged,
@@ -110,8 +111,9 @@ def test_each_request_reads_its_own_pages(backend):
 
 def test_no_pages(backend):
     cache, new = jattn.PagedKVCache.empty(0, 16, 1, 16, BF16), np.ones((1, 1, 1, 16), BF16)
-    cache = jattn.append_kv(cache, new, new, [[]], [1], backend=backend)
+    cache = jattn.append_kv(cache, new, new, [[]], on_device([1]), backend=backend)
     assert not jattn.paged_attention(new, cache, [[]], [0], backend=backend).any()
+    assert jnp.isnan(jattn.paged_attention(new, cache, [[]], on_device([1]), backend=backend)).all()
 
 
 @pytest.mark.parametrize(
@@ -132,11 +134,12 @@ def test_append_changes_only_the_new_rows(backend, lay_out, layout, page_size, d
     assert np.isnan(before.k).sum() > np.isnan(got.k).sum()  # the argument is not changed
 
 
-def test_append_drops_what_has_no_place(backend):
+def test_append_writes_nothing_that_has_no_place(backend):
+    """The last request has more new tokens than keys, so nothing says which of them is its key."""
     cache, new = jattn.PagedKVCache.empty(4, 2, 1, 8, BF16), np.stack([filled([1, 2], 8)] * 5)
-    table, lengths = [[-1], [4], [2**32 + 1], [2], [0]], [2, 2, 2, 3, 1]
+    table, lengths = on_device([[-1], [4], [2**32 + 1], [2], [0]]), on_device([2, 2, 2, 3, 1])
     cache = jattn.append_kv(cache, new, new, table, lengths, backend=backend)
-    assert cache.v[:, :, 0, 0].tolist() == [[2, 0], [0, 0], [0, 1], [0, 0]]
+    np.testing.assert_array_equal(np.float32(cache.k[:, :, 0, 0]), [[np.nan, 0], [0, 0], [0, 1], [0, 0]])
 
 
 @pytest.mark.compiled

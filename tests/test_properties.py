@@ -127,6 +127,7 @@ def test_any_mix_of_the_options_for_serving(backend, seed):
         for sequences in (batch.k, batch.v):
             for sequence in sequences:
                 sequence[:shared] = sequences[0][:shared]
+        pages["shared"] = shared
         batch.check(draw.choice(["paged", "paged-packed"]), backend, causal=True, pages=pages, **options)
     else:
         zeros = [""] if "float" in kind else ["", "+zero"]

@@ -154,8 +154,19 @@ def test_append_rounds_to_nearest_and_changes_only_the_new_rows(backend, kind, s
 )
 def test_stores_saturate(backend, dtype, given, stored):
     new = filled(given, 32)[None]
-    cache = jattn.append_kv(jattn.PagedKVCache.empty(1, 6, 1, 32, dtype), new, new, [[0]], [6], backend=backend)
+    cache = jattn.PagedKVCache.empty(1, 6, 1, 32, dtype, k_scale=1, v_scale=1)
+    cache = jattn.append_kv(cache, new, new, [[0]], [6], backend=backend)
     np.testing.assert_array_equal(oracle.stored_values(cache.k), filled(stored, 32, float)[None])
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("dtype", [jnp.int8, jnp.int4])
+def test_an_integer_cache_keeps_small_values_by_default(backend, dtype):
+    k, v = filled([0] * 4, 32)[None], filled([0.1, 0.2, 0.3, 0.4], 32)[None]
+    cache = jattn.append_kv(jattn.PagedKVCache.empty(2, 2, 1, 32, dtype), k, v, [[0, 1]], [4], backend=backend)
+    assert cache.k_scale.shape == cache.v_scale.shape == (2, 2, 1)
+    out = jattn.paged_attention(k, cache, [[0, 1]], [4], backend=backend)
+    np.testing.assert_allclose(oracle.wide(out[0, :, 0, 0]), [0.1, 0.15, 0.2, 0.25], rtol=2**-6)
 
 
 def test_the_layouts_are_as_documented():
@@ -166,7 +177,7 @@ def test_the_layouts_are_as_documented():
         ((5, 2, 16), FP32),
     ]
     pages = jnp.array([[[[1, -2, -8, 7]]]], jnp.int4)
-    assert jattn.PagedKVCache(pages, pages).k.ravel().tolist() == [0xE1, 0x78]
+    assert jattn.PagedKVCache(pages, pages, k_scale=1, v_scale=1).k.ravel().tolist() == [0xE1, 0x78]
 
 
 def test_a_donated_cache_keeps_its_memory_and_leaves_the_callers_scales():

@@ -54,7 +54,8 @@ def test_the_merge_quantises_its_output(backend, dtype, dim):
 def test_an_int8_output_is_symmetric_and_an_fp8_one_keeps_fractions(backend):
     outs, lses = filled([-1000, 1000, 2.5, 0.375])[None], np.zeros((1, 4, 1))
     for dtype, want in ((jnp.int8, [-127, 127, 2, 0]), (FP8, [-448, 448, 2.5, 0.375])):
-        assert jattn.merge_states(outs, lses, out_dtype=dtype, backend=backend)[0][:, 0, 0].tolist() == want
+        out, _ = jattn.merge_states(outs, lses, out_dtype=dtype, out_scale=1, backend=backend)
+        assert out[:, 0, 0].tolist() == want
 
 
 def in_fp8(batch, q_heads):
@@ -107,13 +108,14 @@ def test_a_descale_of_zero_gives_equal_weights(backend):
 
 @pytest.mark.parametrize(("form", "rounds"), [THOROUGH("packed", False), COMPILED("dense", True)])
 def test_fp8_gradients(backend, form, rounds):
-    """Wide inputs get the gradients of the values. fp8 ones get those times their descales, rounded to fp8."""
+    """Wide inputs get the gradients of the values. With fp8 ones, only the descales have gradients."""
     stored, descales, values = in_fp8(Batch.random([70, 3], [90, 20], heads=(4, 2)), 4)
     given = Batch(*([x.astype(BF16) for x in xs] for xs in vars(values).values())) if rounds else stored
     call, inputs, places, key_places = given.lay_out(form)
     call = functools.partial(call, causal=True, backend=backend)
     d_outs = [64 * normal(np.random.default_rng(b), len(q), 4, 64) for b, q in enumerate(given.q)]
-    out, back = jax.vjp(lambda *xs: call(**xs[0], **xs[1], round_to_fp8=rounds), inputs, descales)
+    wanted = inputs if rounds else {}
+    out, back = jax.vjp(lambda *xs: call(**inputs | xs[0], **xs[1], round_to_fp8=rounds), wanted, descales)
     assert_same_bits(out, call(**stored.lay_out(form).inputs, **descales))
     got, d_descales = back((packed if form == "packed" else padded)(d_outs)[0].astype(BF16))
     sums, sizes = ({name: np.zeros((2, n)) for name, n in zip("qkv", (4, 2, 2), strict=True)} for _ in range(2))
@@ -121,15 +123,18 @@ def test_fp8_gradients(backend, form, rounds):
         operands = values.q[b], values.k[b], values.v[b], d_out, np.zeros((1, 1))
         exact, naive = (oracle.attention_gradients(*operands, causal=True, dtype=x) for x in (None, BF16))
         for name in "qkv":
-            gradient = unpack(got[name], places if name == "q" else key_places, 0)[b]
-            descale = np.broadcast_to(descales[f"{name}_descale"], sums[name].shape)[b, :, None]
             shares = exact[name] * oracle.wide(getattr(stored, name)[b])
             sums[name][b], sizes[name][b] = shares.sum(axis=(0, 2)), np.sqrt((shares**2).sum(axis=(0, 2)))
             if rounds:
+                gradient = unpack(got[name], places if name == "q" else key_places, 0)[b]
                 oracle.check_gradient(gradient, exact[name], naive[name], name)
-            else:
-                slack = 3 * abs(naive[name] - exact[name]).max() * descale
-                oracle.check_quantised(gradient, exact[name] * descale, "float8_e4m3fn", slack)
     for name in "qkv":
         want, size = (x[name].sum(axis=0) if name == "v" else x[name] for x in (sums, sizes))
         assert (abs(d_descales[f"{name}_descale"] - want * (not rounds)) <= 2**-4 * size * (not rounds)).all()
+
+
+@pytest.mark.parametrize("name", "qkv")
+def test_an_input_that_is_already_fp8_has_no_gradient(name):
+    inputs = dict.fromkeys("qkv", filled([1, 2], dtype=FP8)[None])
+    with pytest.raises(NotImplementedError, match="round_to_fp8"):
+        jax.eval_shape(jax.grad(lambda x: jattn.attention(**inputs | {name: x}).astype(FP32).sum()), inputs[name])

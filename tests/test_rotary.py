@@ -20,6 +20,7 @@ from batches import (
     lengths_of,
     normal,
     offsets_of,
+    on_device,
     packed,
     padded,
     random_trees,
@@ -75,7 +76,7 @@ def test_the_ways_to_give_positions(backend):
     ):
         got = jattn.apply_rotary(x.reshape(shape), *tables, **options, backend=backend)
         check(got.reshape(8, 2, 16), oracle.rotary(x.reshape(8, 2, 16), *tables, np.ravel(want)))
-    got = jattn.apply_rotary(x, *tables, positions=[-1, 9, 2**40, 0], backend=backend)
+    got = jattn.apply_rotary(x, *tables, positions=on_device([-1, 9, 2**40, 0]), backend=backend)
     assert not got[:, 0].any() and jnp.isnan(got[:, 1:3]).all() and (got[:, 3] == x[:, 3]).all()
 
 

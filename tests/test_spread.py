@@ -12,7 +12,7 @@ import jattn
 
 from batches import BF16, FP8, FP32, KERNELS, Batch, assert_same_bits, lengths_of, normal, paged
 from gradients import check_gradients
-from meshes import along_axis
+from meshes import along_axis, mesh_of, placed
 
 pytestmark = pytest.mark.compiled
 
@@ -85,13 +85,31 @@ def test_appending_to_a_quantised_cache_and_reading_it(backend, dtype, tokens):
     jax.tree.map(assert_same_bits, got[1:], want[1:])
 
 
-def test_checking_counts_the_pages_of_all_devices():
-    def spread(cache):
-        q = jnp.ones((1, 1, 1, 8), BF16)
-        return (jattn.spread_paged_attention(q, cache, [[15, 16]], [5], axis_name="s", backend="xla"),)
+def test_a_page_is_bad_only_past_those_of_all_devices(backend):
+    def spread(cache, table):
+        q = jnp.ones((2, 1, 1, 8), BF16)
+        return (jattn.spread_paged_attention(q, cache, table, [5, 5], axis_name="s", backend=backend),)
 
-    with (
-        pytest.raises(ValueError, match=r"^page_table\[0, 1\] is 16, but must be below the cache's 16 pages$"),
-        jattn.checking(),
-    ):
-        along_axis(spread, DEVICES, {"cache": 0}, [None])(cache=jattn.PagedKVCache.empty(16, 4, 1, 8, BF16))
+    run = along_axis(spread, DEVICES, {"cache": 0}, [None])
+    arrays = {"cache": jattn.PagedKVCache.empty(16, 4, 1, 8, BF16), "table": np.array([[15, 16], [15, 0]])}
+    (out,) = run(**arrays)
+    assert jnp.isnan(out[0]).all() and not out[1].any()
+    message = r"^page_table\[0, 1\] is 16, but must be below the cache's 16 pages$"
+    with pytest.raises(ValueError, match=message), jattn.checking():
+        run(**arrays)
+
+
+@pytest.mark.parametrize("dtype", [BF16, "int8"])
+def test_a_commit_moves_keys_between_devices(dtype):
+    table, lengths, paths = np.array([[9, 2, 14], [5, 4, 0]]), [11, 9], [[0, 3, 6], [1, 5, -1]]
+    new = normal(np.random.default_rng(0), 2, 12, 2, 16)
+    cache = jax.device_get(jattn.append_kv(jattn.PagedKVCache.empty(16, 4, 2, 16, dtype), new, -new, table, [12, 12]))
+
+    def commit(cache):
+        return jattn.commit_kv(cache, jattn.local_page_table(cache, table, axis_name="s"), lengths, 7, paths)
+
+    want = jattn.commit_kv(cache, table, lengths, 7, paths)
+    mesh = mesh_of("Auto", jax.devices("cpu"), s=DEVICES)
+    got = jax.jit(jax.shard_map(commit, mesh=mesh, in_specs=jax.P("s"), out_specs=jax.P("s")))(placed(mesh, cache, "s"))
+    assert (want.k != cache.k).any()
+    jax.tree.map(assert_same_bits, got, want)

@@ -118,3 +118,19 @@ def test_inputs_as_people_hold_them(backend):
     for convert in (list, tuple, np.int64, np.uint8, np.uint64):
         got = call(2, slots=convert([1, 0]), q_lens=convert([9, 1]), has_state=convert([1, 0]))
         jax.tree.map(assert_same_bits, got, want)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("case", ["eager", "jit", "linear", "infinity"])
+def test_the_debugging_flags_raise_their_own_error(backend, case):
+    ones = jnp.ones((1, 8, 1, 64), BF16)
+    q = ones.at[0, 0, 0, :2].set(jnp.array([jnp.inf, -jnp.inf], BF16))  # so the first NaN arises inside the op
+    attend = functools.partial(jattn.attention, backend=backend)
+    call = {
+        "eager": lambda: attend(q, ones, ones),
+        "jit": lambda: jax.jit(attend)(q, ones, ones),
+        "linear": lambda: jattn.linear_attention(q, ones, ones, 0.1, backend=backend),
+        "infinity": lambda: attend(ones, ones, ones, q_lens=[5], return_lse=True),
+    }[case]
+    with (jax.debug_infs if case == "infinity" else jax.debug_nans)(True), pytest.raises(FloatingPointError):
+        call()

@@ -11,7 +11,7 @@ import jattn
 from jattn import _rewrite
 from pallas_kernels.strided import Strided, View
 
-from batches import assert_same_bits, normal
+from batches import assert_same_bits, normal, on_device
 
 
 def find(array):
@@ -66,7 +66,8 @@ def test_kernels_read_and_write_views_where_they_lie(backend):
         program = thread.submit(jax.make_jaxpr(serve), *arrays).result()
     views, bases = zip(*map(find, arrays), strict=True)
     *new_bases, out = jax.jit(_rewrite.on_views(program, views, {0: 0, 1: 1}, single_op=True))(*bases)
-    *expected, expected_out = serve(*arrays)
-    assert_same_bits(out, expected_out)
+    *expected, expected_out = serve(*arrays[:-1], on_device(arrays[-1]))
+    np.testing.assert_array_equal(np.float32(out), np.float32(expected_out))
+    assert np.isnan(np.float32(out)).any(axis=(1, 2, 3)).tolist() == [False, True]
     for view, old, new, want in zip(views, bases, new_bases, expected, strict=False):
         assert_same_bits(new, view.write(old, want))

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn import _arguments as arguments
-from jattn import _attention_passes, _backend, _checking, _requests, _sharding
+from jattn import _attention_passes, _backend, _checks, _requests, _sharding
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._collective import _sequence
@@ -61,8 +61,7 @@ def ring_attention(
     ring = Ring(axis_name, size, q.shape[-3], balanced=problem.visibility.causal and size > 1)
     if ring.balanced and ring.length % 2:
         raise ValueError(f"causal ring attention needs an even number of tokens on each device, got {ring.length}")
-    if _checking.enabled() and tokens.count:
-        _checking.check_attention(problem)
+    _checks.attention(problem)
     out, lse = _attend(problem, Passes(ring, arguments.switch("deterministic", deterministic), backend))
     return (out, lse) if problem.return_lse else out
 

@@ -1,6 +1,6 @@
 """Commits a draft's path in a cache whose pages lie along a mesh axis, where a key may move to another device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +13,18 @@ from pallas_kernels.commit import Paths
 from pallas_kernels.keys import Contents, PagedKeys
 
 
-def with_moves_between_devices(
-    move: Callable[[tuple[PagedKeys, Paths]], Contents], keys: PagedKeys, paths: Paths
-) -> Contents:
-    """`move` serves the keys that stay on their device.
+def axes_of_pages(keys: PagedKeys, paths: Paths) -> tuple[Hashable, ...]:
+    """A `local_page_table` shows by its type: it differs between devices whose lengths and paths are the same."""
+    return tuple(sorted(_sharding.varying_axes(keys.table) - _sharding.varying_axes((keys.lengths, paths)), key=str))
 
-    A `local_page_table` shows by its type: it differs between devices whose lengths and paths are the same.
-    """
-    axes = tuple(sorted(_sharding.varying_axes(keys.table) - _sharding.varying_axes((keys.lengths, paths)), key=str))
+
+def with_moves_between_devices(
+    move: Callable[[tuple[PagedKeys, Paths]], Contents], axes: tuple[Hashable, ...], operands: tuple[PagedKeys, Paths]
+) -> Contents:
+    """`move` serves the keys that stay on their device."""
     if not axes:
-        return move((keys, paths))
+        return move(operands)
+    keys, paths = operands
     source, destination = moves(keys, paths)
     pages = keys.k.shape[0]
     holders = [lax.psum((index[0] < pages).astype(jnp.int32), axes) for index in (source, destination)]
@@ -35,4 +37,4 @@ def with_moves_between_devices(
         return lax.psum(bits.astype(jnp.uint32), axes).astype(bits.dtype).view(array.dtype)
 
     rows = jax.tree.map(from_holder, keys.contents)
-    return jax.tree.map(lambda array, new: put(array, destination, new), move((keys, paths)), rows)
+    return jax.tree.map(lambda array, new: put(array, destination, new), move(operands), rows)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jattn import _backend, _checking, _linear, _sharding
+from jattn import _backend, _checks, _linear, _sharding
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._collective import _sequence
@@ -40,8 +40,7 @@ def ring_linear_attention(
     _backend.require_known(backend)
     problem = _linear.with_initial(_linear.recurrence(q, k, v, decay, q_lens, cu_seqlens, scale), initial_state)
     problem = replace(problem, tokens=_sequence.spanning(problem.tokens, axis_name, (problem.q, problem.k, problem.v)))
-    if _checking.enabled() and problem.tokens.count:
-        _checking.check_linear(problem, None)
+    _checks.linear(problem, None)
     return _advance(problem, axis_name, backend)
 
 

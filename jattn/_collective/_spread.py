@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn import _arguments as arguments
-from jattn import _attention_passes, _backend, _cache, _checking, _merge, _sharding
+from jattn import _attention_passes, _backend, _cache, _checks, _merge, _sharding
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._cache import PagedKVCache
@@ -62,8 +62,7 @@ def spread_paged_attention(
     options, devices = Options.among(locals()), axis_size(axis_name)
     _backend.require_known(backend)
     problem = options.paged(q, cache, page_table, kv_lens, ("", None))
-    if _checking.enabled() and problem.queries.count:
-        _checking.check_attention(_on_all_pages(problem, devices))
+    _checks.attention(_on_all_pages(problem, devices))
     out, lse = _attend(problem, axis_name, arguments.switch("deterministic", deterministic), backend)
     return (out, lse) if problem.return_lse else out
 
