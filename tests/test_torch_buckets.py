@@ -11,7 +11,7 @@ from torch_bridge._runner import Runner
 from torch_bridge._shortcut import Shortcuts
 
 from batches import SLOW
-from tensors import OPS, arguments_of, assert_close, assert_equal, clone, ints, normal, with_gradients
+from tensors import OPS, arguments_of, assert_close, clone, ints, normal, with_gradients
 
 
 @pytest.fixture
@@ -90,9 +90,41 @@ def test_padding_changes_no_value_and_no_gradient(place, deterministic_algorithm
     assert all(x.is_contiguous() and not x._is_view() for x in padded[0])
 
 
-def test_an_offset_that_only_the_padding_would_make_valid_stays_harmless(place, deterministic_algorithms):
-    arguments = arguments_of("append_kv", place.device) | {"cu_seqlens": ints([0, 3, 3, 22], place.device)}
-    expected = torch_bridge.append_kv(**clone(arguments))
+def outcome(call):
+    try:
+        return call()
+    except ValueError as error:
+        return str(error)
+
+
+PAST_THE_END = {
+    "append_kv": {"cu_seqlens": [0, 3, 3, 22]},
+    "varlen_attention": {"cu_seqlens_k": [0, 3, 3, 22]},
+    "attention": {"q_lens": [20, 21, 1], "kv_lens": [20, 20, 21]},
+    "paged_attention": {"kv_lens": [7, 2, 33]},
+    "segmented_linear_attention": {"q_lens": [21, 2, 1]},
+}
+
+
+@pytest.mark.parametrize("name", PAST_THE_END)
+def test_a_value_that_only_the_padding_would_make_valid_stays_bad(place, deterministic_algorithms, name):
+    """On the host it raises the same error, and on a GPU it gives the same NaN."""
+    bad = {key: ints(x, place.device) for key, x in PAST_THE_END[name].items()}
+    arguments = arguments_of(name, place.device) | bad
+    expected = outcome(lambda: getattr(torch_bridge, name)(**clone(arguments)))
     deterministic_algorithms(True)
     with configure(bucketing=True):
-        assert_equal(torch_bridge.append_kv(**arguments), expected)
+        got = outcome(lambda: getattr(torch_bridge, name)(**arguments))
+    if place.device == "cpu":
+        assert isinstance(got, str) and got == expected
+    else:
+        assert_close(got, expected)
+
+
+def test_a_shape_that_is_refused_as_it_is_stays_refused_in_a_bucket(place):
+    tables = torch_bridge.rotary_tables(40, 8, device=place.device)
+    with configure(bucketing=True):
+        for length in (3, 4, 33):
+            assert torch_bridge.apply_rotary(normal(1, length, 1, 8, device=place.device), *tables).isfinite().all()
+        with pytest.raises(ValueError, match="a row for each of x's 50 positions, got 40"):
+            torch_bridge.apply_rotary(normal(1, 50, 1, 8, device=place.device), *tables)

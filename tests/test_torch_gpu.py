@@ -258,3 +258,68 @@ print(events.count("lowered") if {direct} else events.count("/jax/compilation_ca
         int(subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=environment)) for _ in "ab"
     )
     assert second == first - 1 == direct  # the direct route's test of itself is lowered in each process
+
+
+def test_the_callers_context_stays_current():
+    """A second context on the one GPU stands for another GPU's. The process is new, so JAX starts under it."""
+    program = """
+import ctypes, jax, torch, torch_bridge
+q = torch.ones(1, 8, 1, 8, dtype=torch.bfloat16, device="cuda")
+driver, mine, current = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
+assert driver.cuCtxCreate_v2(ctypes.byref(mine), 0, 0) == 0
+
+def through_dlpack():
+    with torch_bridge.configure(direct_launch=False):
+        torch_bridge.attention(q, q, q)
+
+double = torch_bridge.wrap(lambda x: 2 * x)
+calls = lambda: torch_bridge.attention(q, q, q), through_dlpack, lambda: double(q), lambda: torch_bridge.to_jax(q)
+for number, call in enumerate(2 * calls):
+    call()
+    driver.cuCtxGetCurrent(ctypes.byref(current))
+    assert current.value == mine.value, number
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+
+
+def test_running_out_of_memory_leaves_the_pool_as_it_was():
+    pool, slots = torch.zeros(2, 8, 128, 128, device="cuda"), ints([0, 1], "cuda")
+    total, outcomes = torch.cuda.get_device_properties(0).total_memory, set()
+    with configure(bucketing=True):
+        for length in (64, 65, 30000):  # the third is padded to a bucket
+            x = torch.ones(2, length, 8, 128, dtype=BF16, device="cuda")
+            torch_bridge.segmented_linear_attention(x, x, x, 0.0, pool, slots)
+        for room in range(300, 900, 40):
+            pool.zero_()
+            torch.cuda.empty_cache()
+            torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + room * 2**20) / total)
+            try:
+                torch_bridge.segmented_linear_attention(x, x, x, 0.0, pool, slots)
+                ran = True
+            except torch.OutOfMemoryError:
+                ran = False
+            finally:
+                torch.cuda.set_per_process_memory_fraction(1.0)
+            outcomes.add((ran, pool.max().item()))
+    assert outcomes == {(False, 0), (True, 30000)}
+
+
+@pytest.mark.parametrize("from_the_log", [False, True])
+def test_a_launch_that_the_driver_refuses_raises(from_the_log):
+    """It refuses all work for a stream whose capture has failed. JAX 0.12.1's launcher drops the status."""
+    program = f"""
+import ctypes, os, pytest, torch, torch_bridge
+if {from_the_log}:
+    compile_kernel = torch_bridge._private.compile_kernel
+    torch_bridge._private.compile_kernel = lambda *given: torch_bridge._driver.with_status(compile_kernel(*given))
+q, driver = torch.ones(1, 8, 1, 8, dtype=torch.bfloat16, device="cuda"), ctypes.CDLL("libcuda.so.1")
+with torch.cuda.stream(stream := torch.cuda.Stream()):
+    for _ in range(3):
+        torch_bridge.attention(q, q, q)
+    handle = ctypes.c_void_p(stream.cuda_stream)
+    assert driver.cuStreamBeginCapture_v2(handle, 2) == 0 and driver.cuStreamSynchronize(handle) != 0
+    with pytest.raises(RuntimeError, match="CUDA_ERROR_STREAM_CAPTURE_INVALIDATED"):
+        torch_bridge.attention(q, q, q)
+os._exit(0)
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)

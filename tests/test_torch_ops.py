@@ -125,6 +125,7 @@ def test_a_cache_that_is_part_of_a_tensor_is_updated_in_place(place, form):
     apart = PagedKVCache(*clone(halves), layout=layout)
     table = ints([[8, 2, 0, 0, 0], [5, 99, 0, 0, 0], [-1, 3, 0, 0, 0]], place.device)[:, :2]  # two bad pages
     lengths, offsets = ints([30, 18, 17], place.device), ints([0, 20, 23, 24], place.device)
+    table = table if table.is_cuda else table.copy_(ints([[8, 2], [5, 1], [4, 3]]))  # on the host they would raise
 
     def serve(cache, q, k, v, table):
         assert torch_bridge.append_kv(cache, k, v, table, lengths, cu_seqlens=offsets) is cache
@@ -189,7 +190,7 @@ COPIED = {
     "expanded": ("v", lambda x: x[:1].expand(x.shape)),
     "overlapping": ("v", lambda x: x.as_strided(x.shape, (24, 16, 1))),
     "int64": ("cu_seqlens_q", lambda x: x.long()),
-    "int64 that would wrap": ("kv_lens", lambda x: x.long() + 2**33),
+    "int64 that would wrap": ("kv_starts", lambda x: x.long() + 2**33),
     "strided indices": ("cu_seqlens_k", lambda x: x.repeat_interleave(2)[::2]),
     "misaligned indices": ("cu_seqlens_k", misaligned),
 }
@@ -197,7 +198,7 @@ COPIED = {
 
 @pytest.mark.parametrize("case", COPIED)
 def test_what_costs_a_copy_is_right_and_strict_mode_refuses_it(place, case):
-    arguments = arguments_of("varlen_attention", place.device) | {"kv_lens": ints([1, 1, 1], place.device)}
+    arguments = arguments_of("varlen_attention", place.device) | {"kv_starts": ints([1, 1, 1], place.device)}
     name, change = COPIED[case]
     changed = change(arguments[name])
     plain = clone(changed if changed.is_floating_point() else changed.clamp(max=99).int())
@@ -294,10 +295,10 @@ BAD_CALLS = [
     (ValueError, "kv_lens needs q_lens", {"kv_lens": [2], "causal": True}),
     (TypeError, "kv_lens must hold integers", {"kv_lens": [2.5]}),
     (TypeError, "q_lens must be a tensor or a list of equally long lists", {"q_lens": [[1], [1, 2]]}),
-    (ValueError, r"window\[0\] must be >= 0", {"window": (-1, 0)}),
-    (ValueError, r"window\[1\] must be >= 0", {"window": torch.tensor([3, -1])}),
+    (ValueError, r"window\[0\] must be >= 0", {"window": (-2, 0)}),
+    (ValueError, r"window\[1\].*must be >= 0", {"window": torch.tensor([3, -2])}),
     (ValueError, "window must be a pair", {"window": 3}),
-    (ValueError, "pass an additive mask as bias", {"mask": torch.tensor([0, -torch.inf, 0, 0])}),
+    (TypeError, "pass an additive mask as bias", {"mask": torch.tensor([0, -torch.inf, 0, 0])}),
     (TypeError, "causal must be True or False", {"causal": None}),
     (TypeError, "out_dtype must be torch.bfloat16", {"out_dtype": "float32"}),
     (ValueError, "dropout_rate must be at least 0 and below 1", {"dropout_rate": 1.0}),

@@ -59,8 +59,8 @@ def test_preallocation_is_turned_off_unless_the_user_has_chosen(monkeypatch, giv
 
 
 def plan_of(function, *arguments, updates=None):
-    traced = jax.jit(function, keep_unused=True).trace(*arguments)
-    return _plan.read_plan(traced.lower(lowering_platforms=("cuda",)).compiler_ir(), updates or {})
+    lowered = jax.jit(function, keep_unused=True).trace(*arguments).lower(lowering_platforms=("cuda",))
+    return _plan.read_plan(lowered.compiler_ir(), len(arguments), updates or {})
 
 
 def append(k_pages, v_pages, k, table):
@@ -109,3 +109,9 @@ def test_the_code_in_the_docs_runs(page):
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert samples
     exec("\n".join(samples), {})
+
+
+def test_a_plan_has_no_operand_that_the_caller_lacks():
+    lowered = jax.jit(lambda hoisted, x: x + hoisted).lower(1.0, 2.0)
+    with pytest.raises(_plan.NeedsXla, match="an operand that the caller does not have"):
+        _plan.read_plan(lowered.compiler_ir(), 1, {})

@@ -57,6 +57,8 @@ class Call:
         want_out, want_pool, want_caches = torch.zeros_like(exact(out)), exact(self.pool), None
         want_caches, changed = None if caches is None else exact(self.caches), torch.zeros(len(pool), dtype=torch.bool)
         for b, (start, length, slot) in enumerate(zip(self.starts, self.lengths, self.slots, strict=False)):
+            if slot >= 0 and not length and self.fresh[b] and self.mode not in ("chain", "tree"):
+                want_pool[slot], changed[slot] = 0, True
             if slot < 0 or not length:
                 continue
             state = torch.zeros_like(pool[0]) if self.fresh[b] else self.pool[slot]

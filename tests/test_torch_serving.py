@@ -200,7 +200,7 @@ def test_compiling_and_padding_change_nothing(place, deterministic_algorithms, c
         "step",
         "mla_append",
         "mla",
-        *(pytest.param(x, marks=pytest.mark.kernels) for x in ("round", "fp8", "k_rope")),
+        *(pytest.param(x, marks=pytest.mark.kernels) for x in ("round", "k_rope")),
     ],
 )
 def test_the_gradients_are_those_of_jax(place, case):
@@ -211,6 +211,19 @@ def test_the_gradients_are_those_of_jax(place, case):
     with place.allowing_dlpack(case != "round"):  # for the gradients that XLA computes
         results, gradients, cotangents = with_gradients(getattr(torch_bridge, name), arguments)
     assert_close((results, gradients), in_jax(name, arguments, cotangents))
+
+
+def test_inputs_in_fp8_refuse_their_gradients_and_the_descales_have_those_of_jax(place):
+    _, arguments = call_of("fp8", place.device)
+    descale = arguments["v_descale"].requires_grad_()
+    with place.allowing_dlpack():
+        out = torch_bridge.attention(**arguments)
+        (gradient,) = torch.autograd.grad(out, descale, torch.ones_like(out))
+        with pytest.raises(NotImplementedError, match="round_to_fp8"):
+            with_gradients(torch_bridge.attention, arguments)
+    given = on_tensors(numpy, arguments)
+    want = jax.grad(lambda x: jattn.attention(**given | {"v_descale": x}).astype("float32").sum())(given["v_descale"])
+    assert_close((out, gradient), (out, want))
 
 
 @pytest.mark.parametrize(("case", "what"), [("tree", "a quantised cache"), ("verify", "verify_linear_attention")])

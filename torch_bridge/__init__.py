@@ -5,7 +5,7 @@ try:
 except ImportError as error:
     raise ImportError("torch_bridge needs PyTorch: pip install 'jattn[torch]'", name="torch") from error
 
-from torch_bridge import _settings
+from torch_bridge import _context, _settings
 from torch_bridge import compat as compat
 from torch_bridge import transformers as transformers
 from torch_bridge._cache import PagedKVCache, calibrate_kv
@@ -61,3 +61,4 @@ __all__ = [
 ]
 
 _settings.leave_memory_to_torch()
+_context.obey_visible_devices()

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from jattn._append_attention import split
+from torch_bridge import _private
+from torch_bridge._host_checks import HostChecks
 from torch_bridge._ops import OPS
 from torch_bridge._passes import Forward
-from torch_bridge._runner import MOST_SIGNATURES
+from torch_bridge._runner import MOST_SIGNATURES, PLAIN_TENSORS
 from torch_bridge._slots import Slots
 
 _OF_ROTATION = "cos", "sin", "positions", "interleaved"
-_valid: set[Any] = set()
+_host_checks: dict[Any, HostChecks] = {}
 
 
 def in_steps(functions: dict[str, Callable[..., Any]], given: dict[str, Any], slots: Slots) -> dict[str, Tensor]:
@@ -38,9 +40,10 @@ def in_steps(functions: dict[str, Callable[..., Any]], given: dict[str, Any], sl
 
 def _validate(slots: Slots) -> None:
     """An error must come before the cache changes."""
-    key = *slots.statics.items(), *((slot, x.shape, x.dtype) for slot, x in slots.tensors.items())
-    if key not in _valid:
-        Forward(OPS["append_attention"]).validate(slots)
-        if len(_valid) >= MOST_SIGNATURES:
-            _valid.clear()
-        _valid.add(key)
+    key = *slots.statics.items(), *((slot, x.shape, x.dtype, x.device) for slot, x in slots.tensors.items())
+    if key not in _host_checks:
+        if len(_host_checks) >= MOST_SIGNATURES:
+            _host_checks.clear()
+        _host_checks[key] = HostChecks(Forward(OPS["append_attention"]), slots)
+    if PLAIN_TENSORS.issuperset(map(type, slots.tensors.values())) and not _private.is_traced():
+        _host_checks[key](list(slots.tensors.values()))

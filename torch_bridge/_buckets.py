@@ -46,18 +46,21 @@ class Padding(NamedTuple):
         tensors, device = dict(tensors), next(iter(tensors.values())).device
         for slot, most in self.lengths.items():
             if slot in tensors:
-                tensors[slot] = _signed(tensors[slot]).clamp(max=most)
+                tensors[slot] = _spoiled_past(tensors[slot], most)
             else:
                 tensors[slot] = torch.full((self.requests,), most, dtype=torch.int32, device=device)
         if "snapshots" in tensors and "snapshot_rows" not in tensors:  # the added requests have no row
             tensors["snapshot_rows"] = torch.arange(self.requests, dtype=torch.int32, device=device)
         for slot, most in self.offsets.items():
-            tensors[slot] = (offsets := _signed(tensors[slot])).masked_fill(offsets > most, -1)
+            tensors[slot] = _spoiled_past(tensors[slot], most)
         for slot, shape in self.shapes.items():
             old, fill = tensors[slot], self.fills[slot]
             old = _signed(old) if fill else old
             tensors[slot] = new = old.new_empty(shape) if fill is None else old.new_full(shape, fill)
             new.as_strided(old.shape, new.stride()).copy_(old)
+        for slot in ("bias", "mask"):  # the padded batch may happen to be as large as the heads
+            if slot in tensors and tensors[slot].ndim == 3:
+                tensors[slot] = tensors[slot][None]
         return tensors
 
 
@@ -65,8 +68,19 @@ def _signed(indices: Tensor) -> Tensor:
     return indices if indices.dtype == torch.int32 else indices.long()
 
 
-def cut(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return tensor if tensor.shape == shape else tensor.as_strided(shape, tensor.stride()).contiguous().detach()
+def _spoiled_past(counts: Tensor, most: int) -> Tensor:
+    """A count that reaches into the padding must stay as bad as it was without."""
+    counts = _signed(counts)
+    largest = torch.iinfo(torch.int32).max
+    return counts.masked_fill(counts > min(most, largest), largest)
+
+
+def cut(tensor: Tensor, shape: tuple[int, ...], room: Tensor | None) -> Tensor:
+    """Returns the leading part of a result. If that needs a copy, it is made in `room` if there is any."""
+    if tensor.shape == shape:
+        return tensor
+    part = tensor.as_strided(shape, tensor.stride()[tensor.ndim - len(shape) :])
+    return part.contiguous().detach() if room is None or part.is_contiguous() else room.copy_(part)
 
 
 class Buckets:
@@ -98,7 +112,7 @@ class Buckets:
         if (key := (family, *(sizes | padded).items())) not in self._valid:
             self._pass.validate(slots)  # with the caller's own shapes and lengths
             self._valid.add(key)
-        counts = {slot: sizes[axis] for slot, axis in axes.counts.items()}
+        counts = {slot: sizes[axis] * (axes.units or {}).get(slot, 1) for slot, axis in axes.counts.items()}
         offsets = {slot: size for slot, size in counts.items() if getattr(self._pass.role(slot), "extra", 0)}
         lengths = {slot: size for slot, size in counts.items() if slot not in offsets}
         added = [*lengths, *(["snapshot_rows"] if "snapshots" in slots.tensors else [])]

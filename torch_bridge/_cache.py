@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 import jattn
-from jattn._cache import CODINGS, LEAVES, Layout
+from jattn._cache import CODINGS, LEAVES, Layout, with_default_scales
+from torch_bridge._containers import container
+from torch_bridge._context import keeping_context
 from torch_bridge._operands import FLOATS, NARROW, jax_dtype, require_dtype
 from torch_bridge._wrap import wrap
 
 
-@jax.tree_util.register_pytree_with_keys_class
+@container
 class PagedKVCache(jattn.PagedKVCache):
     """`jattn.PagedKVCache` with tensors, which it never copies. They may be views, such as the halves of one tensor."""
 
@@ -33,6 +35,7 @@ class PagedKVCache(jattn.PagedKVCache):
         given = dict(zip(CODINGS, (k_scale, v_scale, k_zero, v_zero), strict=True))
         codings = {name: x for name, x in given.items() if x is not None}
         usual = k.ndim == 4 and k.shape[:-1] == v.shape[:-1] and k.dtype == v.dtype and k.dtype in (*FLOATS, *NARROW)
+        usual = usual and (k.is_floating_point() or (k_scale is not None and v_scale is not None))
         if not usual or layout not in ("NHD", "HND") or (codings and not torch.compiler.is_compiling()):
             _validate({"k": k, "v": v} | codings, layout)
         for name, x in codings.items():
@@ -41,6 +44,7 @@ class PagedKVCache(jattn.PagedKVCache):
             object.__setattr__(self, name, value)
 
     @classmethod
+    @keeping_context
     def empty(
         cls,
         num_pages: int,
@@ -57,9 +61,12 @@ class PagedKVCache(jattn.PagedKVCache):
         v_zero: Any = None,
         device: Any = None,
     ) -> "PagedKVCache":
-        """A cache of zeros. A scale or zero point given as "per_token" is computed by each append."""
+        """A cache of zeros. A scale or zero point given as "per_token" is computed by each append.
+
+        That is the default for the scales of int8 and int4.
+        """
         sizes, stored = (num_pages, page_size, num_kv_heads, head_dim), _stored_type(dtype)
-        given = dict(zip(CODINGS, (k_scale, v_scale, k_zero, v_zero), strict=True))
+        given = with_default_scales(stored, (k_scale, v_scale, k_zero, v_zero))
         named: dict[str, Any] = {name: x for name, x in given.items() if isinstance(x, str)}
         types = jax.eval_shape(
             lambda: jattn.PagedKVCache.empty(*sizes, stored, v_head_dim=v_head_dim, layout=layout, **named)
@@ -93,6 +100,7 @@ def _stored_type(dtype: Any) -> Any:
     return jax_dtype("dtype", dtype)
 
 
+@keeping_context
 def _validate(leaves: dict[str, Any], layout: Any) -> None:
     """Lets JAX's class say what is wrong. It sees only the types of tensors, and remembers those that it accepts."""
     for name in "kv":

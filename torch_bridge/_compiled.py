@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_bridge import _operands, _program, _settings
+from torch_bridge._context import keeping_context
 from torch_bridge._operands import signature
 
 _MOST_SIGNATURES = 2**10
@@ -29,6 +30,7 @@ class Compiled:
             self._calls[key] = self._prepare(tensors)
         return self._calls[key](tensors, None)
 
+    @keeping_context
     def _prepare(self, tensors: Sequence[Tensor]) -> _program.Route:
         devices = {x.device for x in tensors if not x.is_cpu} or {
             torch.device("cpu") if tensors else torch.empty(0).device

@@ -4,7 +4,6 @@ import functools
 import itertools
 import operator
 import struct
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -15,7 +14,8 @@ import torch
 from torch import Tensor
 
 import jattn
-from torch_bridge import _dlpack, _plan, _private
+from jattn import _backend
+from torch_bridge import _dlpack, _driver, _memory, _plan, _private
 from torch_bridge._driver import driver_of
 from torch_bridge._operands import Operand
 from torch_bridge._plan import Buffer, Plan, Step
@@ -50,6 +50,9 @@ class Direct:
 
     def __call__(self, operands: Sequence[Tensor], offered: Mapping[int, Tensor] | None = None) -> list[Tensor]:
         tensors, addresses = [*operands], list(map(Tensor.data_ptr, operands))
+        if 0 in addresses:
+            for tensor in operands:
+                _memory.require_memory("a tensor", tensor)
         for i, lead in self._leads:
             addresses[i] -= lead
         if offered:
@@ -84,7 +87,12 @@ class Direct:
         if step.kind == "launch":
             launch, pack = _kernel(self._index, step.setting), struct.Struct(f"{len(places) + 1}Q").pack
             pick = operator.itemgetter(*places, 0)  # a tuple, even for one buffer
-            return lambda stream, addresses, _: launch(stream, pack(*pick(addresses)))
+
+            def start(stream: int, addresses: list[int], _: list[Tensor]) -> None:
+                if status := launch(stream, pack(*pick(addresses))):
+                    raise _driver.error(status)
+
+            return start
         if step.kind == "zero":
             zero, place, nbytes = self._driver.zero, places[0], step.buffers[0].nbytes
             return lambda stream, addresses, _: zero(addresses[place], nbytes, stream)
@@ -126,7 +134,7 @@ def works(device: torch.device) -> bool:
     """Direct launch rests on a private entry point, so its first use on each device runs a merge that it knows."""
     operands = [Operand(shape, np.dtype("float32")) for shape in ((2, 1, 8), (2, 1))]
     try:
-        plan = _plan.read_plan(lower(jattn.merge_states, [x.type for x in operands], device), {})
+        plan = _plan.read_plan(lower(jattn.merge_states, [x.type for x in operands], device), len(operands), {})
         merge = Direct(plan, operands, device)
         with torch.cuda.stream(torch.cuda.Stream(device)):  # reading the result then waits for none of the user's work
             outs = torch.arange(16, dtype=torch.float32, device=device).view(2, 1, 8)
@@ -134,7 +142,7 @@ def works(device: torch.device) -> bool:
         if any(not abs(value - (i + 4)) < 1e-3 for i, value in enumerate(out)):
             raise ArithmeticError(f"its test gave {out}")
     except Exception as error:  # whatever has changed in JAX, the other route still works
-        message = f"torch_bridge cannot launch kernels directly, and uses DLPack, which is slower: {error!r}"
-        warnings.warn(message, jattn.FallbackWarning, stacklevel=1)
+        cause = f"torch_bridge cannot launch kernels directly, and uses DLPack, which is slower: {error!r}"
+        _backend.warn_of_fallback(cause, "direct_launch=False to torch_bridge.configure")
         return False
     return True

@@ -15,7 +15,8 @@ from jax.experimental import buffer_callback
 from torch import Tensor
 from torch.utils import dlpack
 
-from torch_bridge import _operands, _private, _settings
+from torch_bridge import _memory, _operands, _private, _settings
+from torch_bridge._context import keeping_context
 from torch_bridge._driver import driver_of
 
 _LEGACY_STREAM = 1  # how DLPack names the default stream
@@ -29,6 +30,7 @@ _still_read: collections.deque[tuple[list[Any], Tensor]] = collections.deque()
 _releasing = threading.Lock()
 
 
+@keeping_context
 def to_jax(tensor: Tensor) -> Array:
     """Returns an array in the tensor's memory, ordered after the work on the current stream. Autograd ends here.
 
@@ -36,6 +38,8 @@ def to_jax(tensor: Tensor) -> Array:
     """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"to_jax takes a torch.Tensor, got {type(tensor).__name__}")
+    _memory.require_not_traced("to_jax")
+    tensor = _memory.real("the tensor", tensor)
     side, wide = side_of(tensor.device), jax.config.values["jax_enable_x64"]
     if tensor.dtype == torch.uint64 and not wide:
         raise TypeError("to_jax needs jax_enable_x64 for a uint64 tensor")
@@ -54,6 +58,7 @@ def to_jax(tensor: Tensor) -> Array:
     return side.borrow(entry.operand.base_of(lent) if entry.operand.view is None else lent)
 
 
+@keeping_context
 def to_torch(array: Array) -> Tensor:
     """Returns a tensor in the array's memory, which the current stream may use at once. Clone it before changing it."""
     if not isinstance(array, Array) or isinstance(array, jax.core.Tracer):
@@ -85,6 +90,7 @@ def _release_what_was_read() -> None:
 class Side:
     """One device, as both libraries see it."""
 
+    @keeping_context
     def __init__(self, device: torch.device) -> None:
         if device.type not in ("cpu", "cuda"):
             raise ValueError(f"tensors must be on the CPU or a CUDA GPU, got {device}")
@@ -95,7 +101,10 @@ class Side:
             raise RuntimeError(f"JAX cannot use {device}: {advice}") from error
         found = [one for one in known if device.type == "cpu" or one.local_hardware_id == device.index]
         if not found:
-            raise RuntimeError(f"JAX cannot use {device}: it sees only {known}")
+            raise RuntimeError(
+                f"JAX cannot use {device}: it sees only {known}. List every GPU that this process uses in "
+                "JAX_CUDA_VISIBLE_DEVICES"
+            )
         self.device, self.jax_device = device, found[0]
         self._ready_stream: Any = None
         self.sharding = jax.sharding.make_single_device_sharding(self.jax_device)

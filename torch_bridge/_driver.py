@@ -2,8 +2,21 @@
 
 import ctypes
 import functools
+import re
+import threading
+from collections.abc import Callable
 
 _WITHOUT_TIMING = 2
+_LOG_BYTES = 25600  # the most that the driver keeps
+
+
+@functools.cache
+def library() -> ctypes.CDLL | None:
+    """None on a machine with no driver."""
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
 
 
 class Driver:
@@ -35,9 +48,36 @@ class Driver:
             _check(library.cuEventDestroy_v2(event))
 
 
+def with_status(launch: Callable[[int, bytes], None]) -> Callable[[int, bytes], int]:
+    """For a launcher that drops the driver's status. From CUDA 12.9 on, the driver keeps a log of its errors."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    if not hasattr(driver, "cuLogsCurrent"):
+        raise NotImplementedError("under this release of JAX, only a driver for CUDA 12.9 or later tells of a failure")
+
+    def logged(stream: int, addresses: bytes) -> int:
+        before, after = ctypes.c_uint(), ctypes.c_uint()
+        driver.cuLogsCurrent(ctypes.byref(before), 0)
+        launch(stream, addresses)
+        driver.cuLogsCurrent(ctypes.byref(after), 0)
+        if after.value == before.value:
+            return 0
+        text, size = ctypes.create_string_buffer(_LOG_BYTES), ctypes.c_size_t(_LOG_BYTES)
+        _check(driver.cuLogsDumpToMemory(ctypes.byref(before), text, ctypes.byref(size), 0))
+        refusal = re.search(rf"\[{threading.get_ident()}\].*Returning (\d+) ", text.value.decode(errors="replace"))
+        return int(refusal[1]) if refusal else 0
+
+    return logged
+
+
+def error(code: int) -> RuntimeError:
+    name = ctypes.c_char_p()
+    ctypes.CDLL("libcuda.so.1").cuGetErrorName(code, ctypes.byref(name))
+    return RuntimeError(f"CUDA's driver returned error {code}, {(name.value or b'which it does not name').decode()}")
+
+
 def _check(code: int) -> None:
     if code:
-        raise RuntimeError(f"CUDA's driver returned error {code}")
+        raise error(code)
 
 
 driver_of = functools.cache(Driver)

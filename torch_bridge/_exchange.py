@@ -9,16 +9,17 @@ import torch
 from jax import Array
 from torch import Tensor
 
-from torch_bridge import _dlpack, _operands, _private
+from torch_bridge import _dlpack, _memory, _operands, _private
+from torch_bridge._context import keeping_context
 from torch_bridge._operands import Operand
 
 _MOST_ADDRESSES = 512  # for each operand and result
 
 
 class _Exchange:
-    """The program takes donations for some of its results, the operands that it only reads, and `more`."""
+    """The program takes donations for its results if it `donates`, the other operands, and `more`."""
 
-    donates_all: bool
+    donates: bool
 
     def __init__(
         self,
@@ -32,8 +33,9 @@ class _Exchange:
         self.side, self.operands, self.results, self.updates = side, operands, results, updates
         self.dtypes = [_operands.torch_dtype("a result", x.dtype) for x in results]
         self.computed = [i for i, x in enumerate(results) if x.type.size]
-        self.donated = [i for i in self.computed if self.donates_all or i in updates]
-        self.read = [i for i, x in enumerate(operands) if x.type.size and i not in updates.values()]
+        self.donated = self.computed if self.donates else []
+        given_up = {updates.get(i) for i in self.donated}
+        self.read = [i for i, x in enumerate(operands) if x.type.size and i not in given_up]
 
         def run(donated: list[Array], read: list[Array], *_: Array) -> list[Array]:
             given = dict(zip(self.read, read, strict=True))
@@ -48,30 +50,31 @@ class _Exchange:
         )
         self.run = jitted.lower(*types).compile()
 
-    def moved(self, i: int, capsule: Any, wanted: Tensor) -> Tensor:
-        """A result that XLA has put in memory of its own. Of a base, only the view's elements count."""
-        tensor, view = self.side.adopt(capsule), self.results[i].view
-        return tensor if view is None else tensor.as_strided(wanted.shape, wanted.stride(), view.shift)
-
 
 class OnCpu(_Exchange):
-    """A call waits for its results, so they may stay in XLA's memory."""
+    """A call waits for its results, so they may stay in XLA's memory.
 
-    donates_all = False
+    XLA updates no memory in place that it does not own. So it reads a snapshot, and only the changes are written back.
+    """
 
+    donates = False
+
+    @keeping_context
     def __call__(self, tensors: Sequence[Tensor], _offered: Any) -> list[Tensor]:
         side, updates = self.side, self.updates
-        results = [
-            tensors[updates[i]] if i in updates else torch.empty(x.shape, dtype=self.dtypes[i], device="cpu")
+        _require_memory(tensors)
+        bases = {i: self.operands[i].base_of(tensors[i]) for i in self.read}
+        snapshots = {i: bases[i].clone() for i in updates.values() if i in bases}
+        made = self.run([], [side.borrow(x) for x in (bases | snapshots).values()])
+        results = {i: side.adopt(side.wait_for(array)) for i, array in zip(self.computed, made, strict=True)}
+        for i, j in updates.items():
+            if i in results:
+                _memory.write_changes(bases[j], snapshots[j], results[i])
+            results[i] = tensors[j]
+        return [
+            results[i] if i in results else torch.empty(x.shape, dtype=self.dtypes[i], device="cpu")
             for i, x in enumerate(self.results)
         ]
-        donated = [side.borrow(self.results[i].base_of(results[i])) for i in self.donated]
-        read = [side.borrow(self.operands[i].base_of(tensors[i])) for i in self.read]
-        for i, array in zip(self.computed, self.run(donated, read), strict=True):
-            capsule = side.wait_for(array)
-            if _dlpack.address(capsule) != results[i].data_ptr() - self.results[i].lead:
-                results[i] = self.moved(i, capsule, results[i])
-        return results
 
 
 class OnGpu(_Exchange):
@@ -82,7 +85,7 @@ class OnGpu(_Exchange):
     does not read, orders it after torch's stream.
     """
 
-    donates_all = True
+    donates = True
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments, jax.ShapeDtypeStruct((1,), jnp.uint8))
@@ -94,8 +97,10 @@ class OnGpu(_Exchange):
         self._targets = [_Arrays(self.results[i], self.side) for i in self.donated]
         self._sources = [_Arrays(self.operands[i], self.side) for i in self.read]
 
+    @keeping_context
     def __call__(self, tensors: Sequence[Tensor], _offered: Any) -> list[Tensor]:
         side, updates = self.side, self.updates
+        _require_memory(tensors)
         results = [tensors[updates[i]] if i in updates else allocate() for i, allocate in enumerate(self._allocators)]
         side.follow_torch()
         donated = [arrays.take(results[i]) for i, arrays in zip(self.donated, self._targets, strict=True)]
@@ -104,11 +109,22 @@ class OnGpu(_Exchange):
         for i, arrays, array in zip(self.donated, self._targets, made, strict=True):
             capsule = side.wait_for(array)
             if _dlpack.address(capsule) != results[i].data_ptr() - arrays.lead:
-                results[i] = self.moved(i, capsule, results[i])
+                results[i] = self._moved(i, capsule, results[i])
             else:
                 del capsule  # an array cannot be donated while it is exported
                 arrays.put(results[i], array)
         return results
+
+    def _moved(self, i: int, capsule: Any, wanted: Tensor) -> Tensor:
+        """A result that XLA has put in memory of its own. Of a base, only the view's elements count."""
+        tensor, view = self.side.adopt(capsule), self.results[i].view
+        return tensor if view is None else tensor.as_strided(wanted.shape, wanted.stride(), view.shift)
+
+
+def _require_memory(tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors:
+        if not tensor.untyped_storage().nbytes():
+            _memory.require_memory("a tensor", tensor)
 
 
 class _Arrays:

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 import jattn
+from torch_bridge._containers import container
+from torch_bridge._context import keeping_context
 from torch_bridge._operands import FLOATS, jax_dtype, require_dtype
 
 _TYPES = *FLOATS, torch.float8_e4m3fn
 
 
-@jax.tree_util.register_pytree_with_keys_class
+@container
 class LatentCache(jattn.LatentCache):
     """`jattn.LatentCache` with a tensor, which it never copies. That may be a view, such as one layer of a stack."""
 
@@ -31,6 +33,7 @@ class LatentCache(jattn.LatentCache):
             object.__setattr__(self, name, value)
 
     @classmethod
+    @keeping_context
     def empty(
         cls,
         num_pages: int,
@@ -56,6 +59,7 @@ def _type(tensor: Tensor) -> jax.ShapeDtypeStruct:
 
 
 @functools.lru_cache(maxsize=256)
+@keeping_context
 def _check(kv: jax.ShapeDtypeStruct, rope_dim: Any, scale: Any) -> None:
     """Lets JAX's class say what is wrong. It sees only the types of tensors, and remembers those that it accepts."""
     traced = {"scale": scale} if isinstance(scale, jax.ShapeDtypeStruct) else {}

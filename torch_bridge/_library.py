@@ -99,10 +99,13 @@ class Registered:
         return made | {slot: _autograd.Updated.apply(tensors[slot], made[slot]) for slot in updated}
 
     def run_and_remember(self, context: Any, slots: Slots) -> Tensors:
-        made = self.forward(slots)
-        made |= {slot: _autograd.stand_in(made[slot]) for slot in self.op.updated_among(slots.tensors)}
-        self._remember(context, slots, made)
+        stand_ins = self._stand_ins(slots)  # first, since nothing may fail once a pool has advanced
+        made = self.forward(slots) | stand_ins
+        self._remember(context, slots, made, {slot: x.detach() for slot, x in stand_ins.items()})
         return made
+
+    def _stand_ins(self, slots: Slots) -> Tensors:
+        return {slot: _autograd.stand_in(slots.tensors[slot]) for slot in self.op.updated_among(slots.tensors)}
 
     def pull_back(self, context: Any, cotangents: Sequence[Tensor | None]) -> Tensors:
         tensors = dict(zip(context.slots, context.saved_tensors, strict=True))
@@ -112,6 +115,7 @@ class Registered:
             return {}
         slots = Slots(tensors | given, context.statics | {"wanted": context.wanted})
         if _is_plain(slots) and not torch.is_grad_enabled():
+            slots.tensors.update({name: _private.allocated(x) for name, x in given.items()})
             made = self._backward(slots)
         else:
             arguments = self._backward_schema.pack(slots.tensors | slots.statics | {"wanted": " ".join(context.wanted)})
@@ -119,7 +123,7 @@ class Registered:
             made = dict(zip(context.wanted, made, strict=True))
         return {slot: x if x.device == tensors[slot].device else x.to(tensors[slot].device) for slot, x in made.items()}
 
-    def _remember(self, context: Any, slots: Slots, made: Tensors) -> None:
+    def _remember(self, context: Any, slots: Slots, made: Tensors, stand_ins: Tensors) -> None:
         op, statics = self.op, dict(slots.statics)
         if not statics.pop("saves"):
             raise ValueError(f"jattn::{op.name} has no gradient with saves=False")
@@ -132,8 +136,7 @@ class Registered:
                 [x for x in op.keeps if x in axes.results | axes.extras],
             )
         context.results, keeps = self._outputs[key]
-        kept = slots.tensors | {slot: _autograd.stand_in(made[slot]) for slot in op.updated_among(slots.tensors)}
-        kept |= {name: made[name] for name in keeps}
+        kept = slots.tensors | stand_ins | {name: made[name] for name in keeps}
         context.save_for_backward(*kept.values())
         context.slots, context.statics, context.outputs = list(kept), statics, list(made)
         context.wanted = tuple(s for s, x in slots.tensors.items() if x.requires_grad and op.role(s).differentiable)
@@ -173,7 +176,8 @@ class Registered:
 
         def remember(ctx: Any, inputs: Any, output: Any) -> None:
             ctx.lists = {slot: len(x) for slot, x in zip(schema.names, inputs, strict=True) if isinstance(x, list)}
-            self._remember(ctx, schema.unpack(inputs), dict(zip(returned, _several(output), strict=True)))
+            slots = schema.unpack(inputs)
+            self._remember(ctx, slots, dict(zip(returned, _several(output), strict=True)), self._stand_ins(slots))
 
         def pull_back(context: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
             made: Values = self.pull_back(context, cotangents)

@@ -22,6 +22,7 @@ class Axes(NamedTuple):
     counts: dict[str, str]  # for lengths and offsets, the axis that they count along
     dtypes: dict[str, torch.dtype] | None = None  # of the results, unless "out" has the usual one and the rest float32
     sizes: dict[str, Any] | None = None  # of the axes that no input has. One that is bucketed is a static of its name
+    units: dict[str, int] | None = None  # for offsets that count in elements, those to a step along their axis
 
 
 class Op:

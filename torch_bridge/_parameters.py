@@ -16,7 +16,7 @@ ROLES: dict[str, _roles.Role] = {
     **dict.fromkeys(("page_table", "slots", "snapshot_rows", "accepted"), _roles.Indices(padding=-1)),
     "positions": _roles.Positions(padding=-1),
     "tree_mask": _roles.TreeMask(),
-    # An offset that decreases makes its request, and all later ones, empty.
+    # Offsets that end in negative ones make the last requests idle.
     **dict.fromkeys(("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k"), _roles.Indices(padding=-1, extra=1)),
     "has_state": _roles.Flags(),
     "window": _roles.Window(),

@@ -11,6 +11,7 @@ from jax import Array
 
 from jattn import _rewrite
 from torch_bridge import _operands, _roles
+from torch_bridge._context import keeping_context
 from torch_bridge._ops import CHECKPOINT_NAMES, Axes, Op
 from torch_bridge._roles import Role
 from torch_bridge._slots import Slots, Values, listed
@@ -56,6 +57,7 @@ class Forward:
             for output, names in outputs.items()
         }
 
+    @keeping_context
     def validate(self, slots: Slots) -> None:
         """Raises what the JAX op would."""
         types = {

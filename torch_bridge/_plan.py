@@ -53,10 +53,12 @@ class _Value(NamedTuple):
     updates: int = 0
 
 
-def read_plan(module: Any, updates: Mapping[int, int]) -> Plan:
+def read_plan(module: Any, operands: int, updates: Mapping[int, int]) -> Plan:
     """Result i must end up in the place of operand `updates[i]`. No other operand changes."""
     functions = {op.name.value: op for op in module.body.operations if op.operation.name == "func.func"}
     count, types = len(functions["main"].arguments), functions["main"].type.results
+    if count != operands:  # JAX puts large constants, and the tokens of effects, before the operands
+        raise NeedsXla("an operand that the caller does not have")
     reader = _Reader(functions, set(range(count)) - set(updates.values()), [0] * count)
     results: list[Buffer] = []
     for i, (value, type_) in enumerate(zip(reader.call("main", list(map(_Value, range(count)))), types, strict=True)):

@@ -11,15 +11,20 @@ from typing import Any
 import torch
 from jax._src import config, xla_bridge
 from jax._src.lib import _jax
+from torch.utils import _pytree
+
+from torch_bridge import _driver
 
 import_capsule = _jax.dlpack_managed_tensor_to_buffer
 export_capsule = _jax.buffer_to_dlpack_managed_tensor
 jax_has_started = xla_bridge.backends_are_initialized
 autocast_is_on = torch._C._is_any_autocast_enabled
 assert_on_device = torch._assert_async
+map_only = _pytree.tree_map_only
+no_torch_function = torch._C._disabled_torch_function_impl
 
-type Launch = Callable[[int, bytes], None]
-"""Takes a stream and the packed addresses of a kernel's operands and results."""
+type Launch = Callable[[int, bytes], int]
+"""Takes a stream and the packed addresses of a kernel's operands and results. It returns the driver's status."""
 
 _POINTER = ctypes.c_void_p
 LAUNCH_FORMS = {
@@ -46,11 +51,12 @@ def compile_kernel(module: bytes, device: int) -> Launch:
     if "launch_c" not in parts or LAUNCH_FORMS.get(tuple(sorted(parts))) != tuple(parts["launch_c"].argtypes):
         raise NotImplementedError("this release of JAX launches kernels in a new way")
     if "kernel" not in parts:
-        launch = ctypes.cast(parts["launch_c"], ctypes.CFUNCTYPE(None, _POINTER, _POINTER, ctypes.c_char_p))
+        # JAX declares it without a result, but it is the function whose status XLA's own call tests.
+        launch = ctypes.cast(parts["launch_c"], ctypes.CFUNCTYPE(ctypes.c_int, _POINTER, _POINTER, ctypes.c_char_p))
         return functools.partial(launch, parts["function"])
     form = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _POINTER, ctypes.c_char_p, ctypes.c_int)
     bound = functools.partial(ctypes.cast(parts["launch_c"], form), parts["kernel"], parts["function"])
-    return lambda stream, addresses: bound(stream, addresses, device)
+    return _driver.with_status(lambda stream, addresses: bound(stream, addresses, device))
 
 
 def current_stream(device: int) -> int:
@@ -67,6 +73,75 @@ def is_intercepted() -> bool:
         or state._is_torch_function_mode_enabled()
         or state._get_tracing_state()
     )
+
+
+def is_traced() -> bool:
+    """Whether a tracer records each op, and would miss whatever is not one."""
+    state = torch._C
+    if not state._len_torch_dispatch_stack() and not state._is_torch_function_mode_enabled():
+        return bool(state._get_tracing_state())
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    is_fake = state._get_dispatch_mode(state._TorchDispatchModeKey.FAKE) is not None
+    return bool(state._get_tracing_state()) or is_fake or get_proxy_mode() is not None
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, `torch.compiler.is_exporting` is true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
+def resolved(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the values of a collective's result, or of the zeros that autograd does not allocate."""
+    if type(tensor).__name__ == "AsyncCollectiveTensor":
+        return tensor.clone()  # it waits, and unlike its own method for that keeps the gradient
+    return allocated(tensor)
+
+
+def allocated(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor._is_zerotensor():
+        return tensor
+    return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+
+def is_virtual(tensor: torch.Tensor) -> bool:
+    """Whether a subclass or a transform decides what ops do with a tensor."""
+    state = torch._C
+    is_wrapped = state._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor)
+    return is_wrapped or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def register_pytree(
+    kind: type, flatten: Callable[[Any], tuple[dict[str, Any], Any]], unflatten: Callable[[Any, Any], Any]
+) -> None:
+    """`flatten` returns the leaves by their attributes' names, and what else `unflatten` needs."""
+
+    def with_keys(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
+        leaves, context = flatten(node)
+        return [(_pytree.GetAttrKey(name), leaf) for name, leaf in leaves.items()], context
+
+    def without_keys(node: Any) -> tuple[list[Any], Any]:
+        leaves, context = flatten(node)
+        return list(leaves.values()), context
+
+    name = f"torch_bridge.{kind.__name__}"
+    _pytree.register_pytree_node(
+        kind, without_keys, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys
+    )
+
+
+def without_memory(kind: type, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """Returns an instance of a subclass whose `__torch_dispatch__` supplies its values."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def writes_or_views(op: Any) -> bool:
+    """Whether an op changes an operand, or returns a tensor in its memory."""
+    return any(argument.alias_info is not None for argument in op._schema.arguments)
+
+
+def torch_has_opened(device: int) -> bool:
+    return torch._C._cuda_hasPrimaryContext(device)
 
 
 def is_in_forward_mode() -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from jattn import _rewrite
-from torch_bridge import _direct, _dlpack, _exchange, _plan, _plan_store
+from torch_bridge import _direct, _dlpack, _exchange, _memory, _plan, _plan_store
 from torch_bridge._operands import Entry, Operand
 
 type Route = Callable[[Sequence[Tensor], Mapping[int, Tensor] | None], list[Tensor]]
@@ -35,7 +35,7 @@ def compile_route(
         path = None if op is None else _plan_store.path_for(f"{op} {list(operands)} {card}")
         with contextlib.suppress(_plan.NeedsXla):
             if (plan := _plan_store.load(path)) is None:
-                plan = _plan.read_plan(_direct.lower(function, bases, device), updates)
+                plan = _plan.read_plan(_direct.lower(function, bases, device), len(bases), updates)
                 _plan_store.save(path, plan)
             if _direct.works(device):
                 return _direct.Direct(plan, operands, device)
@@ -53,14 +53,18 @@ def require_not_capturing(device: torch.device) -> None:
 def entering(route: Route, entries: Sequence[Entry], updates: Mapping[int, int]) -> Route:
     """The route, for the tensors of one signature: it makes their copies, and counts their updates."""
     copies = [(i, entry.copy) for i, entry in enumerate(entries) if entry.copy]
+    updated_copies = [i for i, _ in copies if i in updates.values()]  # they are on the host, or else empty
 
     def run(tensors: Sequence[Tensor], offered: Mapping[int, Tensor] | None) -> list[Tensor]:
         entered = list(tensors)
         for i, copy in copies:
             entered[i] = copy(entered[i])
+        before = {j: entered[j].clone() for j in updated_copies} if updated_copies else {}
         results = route(entered, offered)
         for i, j in updates.items():
-            if results[i] is not tensors[j]:
+            if j in before:
+                _memory.write_changes(tensors[j], before[j], results[i])
+            elif results[i] is not tensors[j]:
                 tensors[j].detach().copy_(results[i])
             results[i] = tensors[j]
         if updates:

@@ -20,7 +20,7 @@ from jattn._cache import CODINGS
 from pallas_kernels.strided import View
 from torch_bridge import _operands
 from torch_bridge._operands import FLOATS, NARROW
-from torch_bridge._slots import REQUIRED, Declarations, Slots, Values, from_host, listed
+from torch_bridge._slots import REQUIRED, Declarations, Slots, Values, from_host, host_value, listed
 
 
 class Role:
@@ -128,7 +128,8 @@ class Cache(Pool):
 
     def join(self, name: str, values: Values) -> Any:
         codings = {coding: values.get(coding, values.get(f"token_{coding}")) for coding in CODINGS}
-        return jattn.PagedKVCache(values["cache_k"], values["cache_v"], layout=values["layout"], **codings)
+        leaves = values["cache_k"], values["cache_v"], *codings.values()
+        return jattn.PagedKVCache.tree_unflatten(values["layout"], leaves)
 
     def of_slot(self, slot: str) -> Role:
         return _SCALES if slot in CODINGS else _TOKEN_SCALES if slot.startswith("token_") else self
@@ -218,17 +219,17 @@ class Window(Indices):
         if not (len(value) == 2 if isinstance(value, (tuple, list)) else getattr(value, "shape", None) == (2,)):
             raise ValueError(f"window must be a pair (left, right), got {value!r}")
         for i, side in enumerate(self.SIDES):
-            if isinstance(value[i], (int, np.integer)) and value[i] < 0:
-                raise ValueError(f"window[{i}] must be >= 0, or None for no bound, got {value[i]}")
-            if value[i] is not None:
+            is_number = isinstance(value[i], (int, np.integer))
+            if is_number and value[i] < -1:
+                raise ValueError(f"window[{i}] must be >= 0, or -1 or None for no bound, got {value[i]}")
+            if value[i] is not None and not (is_number and value[i] == -1):
                 super().split(side, value[i], slots)
 
     def join(self, name: str, values: Values) -> Any:
         return tuple(map(values.get, self.SIDES))
 
     def check(self, name: str, tensor: Tensor) -> None:
-        side = f"window[{self.SIDES.index(name)}]"
-        arguments.require_not_negative(side, _to_numpy(tensor), ", or None for no bound", read_back=False)
+        arguments.window_side(f"window[{self.SIDES.index(name)}]", host_value(tensor))
 
 
 class Floats(Role):
@@ -260,7 +261,7 @@ class Decay(Floats):
         super().split(name, value, slots)
 
     def check(self, name: str, tensor: Tensor) -> None:
-        arguments.require_not_negative(name, _to_numpy(tensor), self._ADVICE, read_back=False)
+        arguments.require_not_negative(name, host_value(tensor), self._ADVICE)
 
 
 class Scalar(Floats):
@@ -272,7 +273,7 @@ class Scalar(Floats):
     def split(self, name: str, value: Any, slots: Slots) -> None:
         if isinstance(value, Tensor):
             slots.tensors[f"{name}_tensor"] = value
-        elif isinstance(value, float) or type(value) is int:
+        elif isinstance(value, float | torch.SymFloat) or type(value) is int:
             slots.statics[name] = float(value)
         else:
             slots.statics[name] = float(arguments.floats(name, value, ())[0])
@@ -296,11 +297,13 @@ class Mask(Bias):
     differentiable = False
 
     def dtype(self, name: str, tensor: Tensor) -> torch.dtype:
-        return tensor.dtype if tensor.dtype in (*FLOATS, torch.int8, torch.uint8, torch.int32) else torch.bool
+        if tensor.is_floating_point():
+            return tensor.dtype if tensor.dtype in FLOATS else torch.float32  # the op refuses it
+        return tensor.dtype if tensor.dtype in (torch.int8, torch.uint8, torch.int32) else torch.bool
 
     def check(self, name: str, tensor: Tensor) -> None:
         if tensor.dtype != torch.bool:
-            arguments.mask(_to_numpy(tensor), tuple(tensor.shape))
+            arguments.mask(host_value(tensor), tuple(tensor.shape))
 
 
 class TreeMask(Role):
@@ -309,7 +312,7 @@ class TreeMask(Role):
 
     def check(self, name: str, tensor: Tensor) -> None:
         if tensor.dtype != torch.bool:
-            arguments.zeros_and_ones(name, _to_numpy(tensor))
+            arguments.zeros_and_ones(name, host_value(tensor))
 
 
 class Key(Role):
@@ -364,7 +367,3 @@ class Backend(Role):
 
 
 _SCALES, _TOKEN_SCALES = Floats(), TokenScales()
-
-
-def _to_numpy(tensor: Tensor) -> Any:
-    return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)

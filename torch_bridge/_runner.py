@@ -7,10 +7,12 @@ import jax
 import torch
 from torch import Tensor
 
-from jattn import _checking
+from jattn import _checks
 from torch_bridge import _buckets, _destinations, _operands, _program, _roles, _settings
+from torch_bridge._context import keeping_context
+from torch_bridge._host_checks import HostChecks
 from torch_bridge._operands import Entry, signature
-from torch_bridge._passes import Backward, Pass
+from torch_bridge._passes import Backward, Forward, Pass
 from torch_bridge._slots import Slots
 
 MOST_SIGNATURES = 2**13  # forgetting one compiles nothing again
@@ -22,7 +24,7 @@ type Prepared = Callable[[list[Tensor]], Tensors]
 
 
 def modes() -> tuple[Any, ...]:
-    return _settings.current, _checking.enabled(), torch.are_deterministic_algorithms_enabled()
+    return _settings.current, _checks.mode(), torch.are_deterministic_algorithms_enabled()
 
 
 class Runner:
@@ -48,34 +50,38 @@ class Runner:
             prepared = self._prepared[key] = self._prepare(slots, into, padded)
         return prepared
 
+    @keeping_context
     def _prepare(self, slots: Slots, into: Tensors, padded: bool) -> Prepared:
         settings = _settings.current
         buckets = settings.bucketing and not settings.strict
-        padding = self._buckets.choose(slots) if buckets and not padded and not _checking.enabled() else None
+        check = HostChecks(self.pass_, slots) if isinstance(self.pass_, Forward) and not padded else None
+        padding = self._buckets.choose(slots) if buckets and not padded and _checks.mode() is None else None
         run = self._prepare_exactly(slots, into, buckets) if padding is None else self._prepare_padded(slots, padding)
-        roles = {slot: self.pass_.role(slot) for slot, x in slots.tensors.items() if x.is_cpu and not padded}
-        checks = [(i, slot, roles[slot].check) for i, slot in enumerate(slots.tensors) if _has_check(roles.get(slot))]
         buffers = list(enumerate(into, len(slots.tensors)))
         for name, tensor in into.items():
             _destinations.require_fit(name, tensor, *self.pass_.types(slots)[name], slots.first.device)
+        check = check or None
 
         def checked(tensors: list[Tensor]) -> Tensors:
-            for i, slot, check in checks:
-                check(slot, tensors[i])
+            if check is not None:
+                check(tensors)
             made = run(tensors)
             for i, name in buffers:
                 made[name] = _destinations.deliver(made[name], tensors[i])
             return made
 
-        return checked if checks or buffers else run
+        return checked if check or buffers else run
 
     def _prepare_padded(self, slots: Slots, padding: _buckets.Padding) -> Prepared:
         names, statics, types = list(slots.tensors), slots.statics | padding.statics, self.pass_.types(slots)
+        device, updates = slots.first.device, bool(self.pass_.updated)
 
         def run(tensors: list[Tensor]) -> Tensors:
             named = padding.apply(dict(zip(names, tensors, strict=False)))
+            # Once a pool has advanced, nothing may run out of memory.
+            room = {name: torch.empty(x, dtype=dtype, device=device) for name, (x, dtype) in types.items() if updates}
             made = self.prepared(Slots(named, statics), {}, padded=True)(list(named.values()))
-            return made | {name: _buckets.cut(made[name], shape) for name, (shape, _) in types.items()}
+            return made | {name: _buckets.cut(made[name], shape, room.get(name)) for name, (shape, _) in types.items()}
 
         return run
 
@@ -93,7 +99,7 @@ class Runner:
         outputs, operands = [*pass_.types(slots), *updated], [entry.operand for entry in entries]
         updates = {len(outputs) - len(updated) + i: names.index(slot) for i, slot in enumerate(updated)}
         direct = _settings.current.direct_launch
-        key = call, *operands, direct, _checking.enabled()
+        key = call, *operands, direct, _checks.mode()
         if key not in self._routes:
             _program.require_not_capturing(device)
 
@@ -102,7 +108,7 @@ class Runner:
                 return [made[name] for name in outputs]
 
             program = jax.make_jaxpr(function)(*(operand.type for operand in operands))
-            op = f"{pass_.op.name} {type(pass_).__name__} {names} {sorted(statics.items())} {_checking.enabled()}"
+            op = f"{pass_.op.name} {type(pass_).__name__} {names} {sorted(statics.items())} {_checks.mode() is None}"
             self._routes[key] = _program.compile_route(program, operands, updates, device, direct=direct, op=op)
         run = _program.entering(self._routes[key], entries, updates)
         order, in_place = ([list(slots.tensors).index(slot) for slot in some] for some in (names, updated))
@@ -138,7 +144,3 @@ class Runner:
         if _settings.current.strict and not isinstance(self.pass_, Backward):  # autograd chooses how cotangents lie
             _operands.require_no_copy(slot, entry, "which strict mode refuses")
         return entry
-
-
-def _has_check(role: _roles.Role | None) -> bool:
-    return role is not None and type(role).check is not _roles.Role.check

@@ -1,6 +1,7 @@
 """The bridge's settings, and the one of JAX's that it needs."""
 
 import os
+import threading
 import warnings
 from typing import NamedTuple
 
@@ -24,6 +25,8 @@ class Settings(NamedTuple):
 
 
 current = Settings()
+_open_blocks: list["configure"] = []
+_changing = threading.Lock()
 
 
 class configure:
@@ -37,17 +40,29 @@ class configure:
     def __init__(
         self, *, strict: bool | None = None, bucketing: bool | None = None, direct_launch: bool | None = None
     ) -> None:
-        global current
         given = zip(Settings._fields, (strict, bucketing, direct_launch), strict=True)
-        changes = {name: arguments.switch(name, value) for name, value in given if value is not None}
-        self._earlier, current = current, current._replace(**changes)
+        self._changes = {name: arguments.switch(name, value) for name, value in given if value is not None}
+        with _changing:
+            self._apply()
 
     def __enter__(self) -> None:
-        pass
+        with _changing:
+            _open_blocks.append(self)
 
     def __exit__(self, *_: object) -> None:
+        """Blocks of several threads may end in any order, so those that began later are applied again."""
         global current
-        current = self._earlier
+        with _changing:
+            place = _open_blocks.index(self)
+            del _open_blocks[place]
+            current = self._earlier
+            for later in _open_blocks[place:]:
+                later._apply()
+
+    def _apply(self) -> None:
+        global current
+        self._earlier = current
+        current = current._replace(**self._changes)
 
 
 def leave_memory_to_torch() -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 REQUIRED = inspect.Parameter.empty
 
 _INT32 = torch.iinfo(torch.int32)
+_NUMBER = "jattn_number"
 
 type Values = dict[str, Any]
 type Declarations = dict[str, tuple[str, Any]]
@@ -40,7 +41,18 @@ def filled(number: Any, device: torch.device) -> Tensor:
     """A number is filled in on the device, which a CUDA graph can capture."""
     if isinstance(number, float):
         return torch.full((), number, dtype=torch.float32, device=device)
-    return torch.full((), max(_INT32.min, min(number, _INT32.max)), dtype=torch.int32, device=device)
+    number = max(_INT32.min, min(number, _INT32.max))
+    tensor = torch.full((), number, dtype=torch.int32, device=device)
+    if not torch.compiler.is_compiling():
+        vars(tensor)[_NUMBER] = number
+    return tensor
+
+
+def host_value(tensor: Tensor) -> Any:
+    """Returns an array or a number, or None if that would have to be read back from a GPU."""
+    if not tensor.is_cpu:
+        return vars(tensor).get(_NUMBER)
+    return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
 
 
 def from_host(name: str, value: Any, slots: Slots) -> Tensor:
@@ -51,6 +63,7 @@ def from_host(name: str, value: Any, slots: Slots) -> Tensor:
     if not isinstance(value, (list, tuple, range, bool)):
         raise TypeError(f"{name} must be a tensor, a NumPy array, a list or a number, got {type(value).__name__}")
     try:
-        return torch.tensor(value, device="cpu")
+        tensor = torch.tensor(value, device="cpu")
+        return torch.tensor(value, dtype=torch.float32, device="cpu") if tensor.is_floating_point() else tensor
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} must be a tensor or a list of equally long lists of numbers: {error}") from error

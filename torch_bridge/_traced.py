@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from jattn import _rewrite
-from torch_bridge import _autograd, _operands, _private
+from torch_bridge import _autograd, _memory, _operands, _private
 from torch_bridge._compiled import Compiled
+from torch_bridge._context import keeping_context
 
 
 class Traced:
@@ -26,6 +27,7 @@ class Traced:
         self, function: Callable[..., Any], tensors: Sequence[Tensor], wanted: Sequence[int], donated: Mapping[int, Any]
     ) -> None:
         """`donated` gives the name of the argument that each such tensor is in."""
+        self.donated = frozenset(donated)
         self._function, self._wanted, self._mode = function, wanted, _precision(tensors)
         with self._mode():
             types = _types(tensors)
@@ -56,19 +58,23 @@ class Traced:
 
     def run_and_remember(self, context: Any, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """Its last result is empty, and ties the gradients to the inputs, so that a second derivative is noticed."""
+        stand_ins = {i: _autograd.stand_in(tensors[j]) for i, j in self._updates.items()}  # nothing may fail afterwards
         made = self._run(tensors)
         everything, anchor = [*tensors, *made], torch.empty(0)
         context.save_for_backward(anchor, *(everything[i] for i in self._sources))
         context.set_materialize_grads(False)
         context.devices = [x.device for x in tensors]
-        return *(_autograd.stand_in(x) if i in self._updates else x for i, x in enumerate(made[: self._count])), anchor
+        return *(stand_ins.get(i, x) for i, x in enumerate(made[: self._count])), anchor
 
+    @keeping_context
     def pull_back(self, context: Any, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        _memory.require_not_traced("the gradient of a function from wrap")
         given = {i: x for i, x in enumerate(cotangents) if x is not None and i in self._differentiable}
         anchor, *residuals = context.saved_tensors
         if not given:
             return [None] * len(context.devices)
-        tensors = [*given.values(), *residuals]
+        tensors = [_memory.real("a cotangent", x) for x in given.values()]
+        tensors += [_memory.real("a saved tensor", x) for x in residuals]
         with self._mode():
             if (key := tuple(given)) not in self._backward:
                 program = jax.make_jaxpr(lambda *arrays: self._gradients(key, arrays))(*_types(tensors))

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jattn import _checking
-from torch_bridge import _autograd, _dlpack, _private
+from jattn import _checks
+from torch_bridge import _autograd, _dlpack, _memory, _private, _statics
+from torch_bridge._context import keeping_context
 from torch_bridge._traced import Traced
 
 
@@ -27,7 +28,9 @@ def wrap(
     traces: dict[Any, Traced] = {}
 
     @functools.wraps(fn)
+    @keeping_context
     def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        _memory.require_not_traced("a function from wrap")
         leaves, tree = jax.tree.flatten((arguments, keywords))
         places: dict[int, Any] = {
             i: _is_key(x) and x.dtype for i, x in enumerate(leaves) if isinstance(x, Tensor | jax.Array | np.ndarray)
@@ -38,7 +41,8 @@ def wrap(
         wanted = tuple(i for i, x in enumerate(tensors) if x.requires_grad) if torch.is_grad_enabled() else ()
         statics = [None if i in places else x for i, x in enumerate(leaves)]
         types = ((x.shape, x.dtype) for x in tensors)
-        key = tree, wanted, _checking.enabled(), *places.items(), *map(_static_key, statics), *types
+        structure = _statics.key_of_structure(tree)
+        key = structure, wanted, _checks.mode(), *places.items(), *map(_statics.key, statics), *types
         if key not in traces:
             given: list[Any] = [*enumerate(arguments), *sorted(keywords.items())]
             names = [donated.get(label) for label, x in given for _ in jax.tree.leaves(x)]
@@ -53,6 +57,8 @@ def wrap(
                 return fn(*arguments, **keywords)
 
             traces[key] = Traced(flat, tensors, wanted, {n: names[i] for n, i in enumerate(places) if names[i]})
+        if any(tensors[n] is not leaves[i] for n, i in enumerate(places) if n in traces[key].donated):
+            raise TypeError("a donated argument is updated in place, so its tensors must be plain ones")
         return traces[key](tensors)
 
     return torch.compiler.disable(wrapped)
@@ -91,12 +97,4 @@ def _as_tensors(arrays: list[Any]) -> list[Tensor]:
         tensor = _dlpack.to_torch(jax.random.key_data(array) if _is_key(array) else array)
         return tensor.cpu() if kinds == {True} else tensor
 
-    return [x if isinstance(x, Tensor) else convert(x) for x in arrays]
-
-
-def _static_key(leaf: Any) -> Any:
-    try:
-        hash(leaf)
-    except TypeError:
-        raise TypeError(f"an argument that is not an array is static, and must be hashable: got {leaf!r:.80}") from None
-    return type(leaf), leaf.hex() if isinstance(leaf, float) else leaf  # 0.0 equals -0.0, and NaN not even itself
+    return [_memory.real("an argument", x) if isinstance(x, Tensor) else convert(x) for x in arrays]
