@@ -115,8 +115,10 @@ def test_prefill(place, seed):
     buffers = draw("buffers", False, True)
     if buffers:
         keywords["out"] = torch.full((len(call.q), call.heads, 128), torch.nan, dtype=out_type, device=device)
-    if form == "packed" or (buffers and form):
+    if buffers and form:
         keywords["lse"] = torch.full(shape, torch.nan, device=device)
+    elif form and form != "packed":
+        keywords["backend"] = "cubin"
     with draw.sometimes_padded():
         out, lse = flashinfer.cudnn_batch_prefill_with_kv_cache(
             call.q, call.k, call.v, call.options["scale"], None, **keywords, return_lse=bool(form), lse_base=base
@@ -155,6 +157,7 @@ def test_a_repeated_call_notices_what_has_changed(place):
     def run(q, k, v, kv_lens=lengths[0], rows=6, workspace=None, **keywords):
         keywords |= {"actual_seq_lens_q": lengths[0], "actual_seq_lens_kv": kv_lens, "causal": False}
         keywords |= {"max_token_per_sequence": rows, "max_sequence_kv": 6, "return_lse": True, "lse_base": "ln"}
+        keywords |= {"backend": "cubin"}
         got, lse = flashinfer.cudnn_batch_prefill_with_kv_cache(q, k, v, 0.2, workspace, **keywords)
         assert got is keywords.get("out", got) and lse.shape == (2, rows, 2)
         reference.check_attention(got[4:], q[4:], k[kv_lens[0] :], v[kv_lens[0] :], lse[1, :5], scale=0.2)
@@ -194,6 +197,17 @@ def test_a_repeated_prefill_fills_its_own_lse_at_offsets(place):
         out, lse = flashinfer.cudnn_batch_prefill_with_kv_cache(q, q, q, 0.2, None, **keywords, lse=buffer)
         assert lse is buffer
         reference.check_attention(out[4:], q[4:], q[4:], q[4:], lse[1, 1:], scale=0.2, causal=True)
+
+
+def test_paged_prefill_takes_its_lengths_from_offsets_and_packs_its_lse(place):
+    q, k, v = normal(9, 2, 32, device=place.device), *(normal(2, 2, 16, 32, device=place.device) for _ in "kv")
+    keywords = {"max_token_per_sequence": 6, "max_sequence_kv": 16, "causal": True, "return_lse": True}
+    keywords |= {"batch_offsets_q": ints([0, 4, 9], place.device), "batch_offsets_k": ints([0, 16, 27], place.device)}
+    keywords |= {"batch_offsets_units": "tokens", "block_tables": ints([[0], [1]], place.device)}
+    out, lse = flashinfer.cudnn_batch_prefill_with_kv_cache(q, k, v, 0.2, None, **keywords)
+    assert lse.shape == (9, 2)
+    keys, values = (x[1, :, :11].transpose(0, 1) for x in (k, v))
+    reference.check_attention(out[4:], q[4:], keys, values, lse[4:] * math.log(2), scale=0.2, causal=True)
 
 
 def test_fp8_inputs_give_an_fp8_output_by_default(place):

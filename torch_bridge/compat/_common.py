@@ -7,6 +7,7 @@ import torch
 from jax import Array
 from torch import Tensor
 
+from pallas_kernels.integers import choose
 from pallas_kernels.strided import View
 from pallas_kernels.tabulate import Table
 from torch_bridge import _operands, _roles
@@ -70,4 +71,9 @@ def vector(name: str, array: Any) -> Any:
 
 
 def differences(offsets: Array) -> Table:
-    return Table((len(offsets) - 1,), lambda offsets, i: offsets[i + 1] - offsets[i], (offsets,))
+    """Offsets that are padded at their end give lengths of 0."""
+
+    def entry(offsets: Any, i: Array) -> Array:
+        return choose(offsets[i + 1] <= 0, 0, offsets[i + 1] - offsets[i])
+
+    return Table((len(offsets) - 1,), entry, (offsets,))

@@ -36,8 +36,13 @@ def add_options(keywords: Keywords, window_left: int | None, sinks: Tensor | Non
 def add_offsets(keywords: Keywords, q: Tensor, v_cache: Tensor, offsets: tuple[Any, ...], in_tokens: bool) -> None:
     """`offsets` are those of q, the output, k, v and the LSE. In elements, they follow their tensor's stride."""
     k, wide = keywords.get("k"), False
-    if k is None and (offsets[2] is not None or offsets[3] is not None):
-        raise ValueError("batch_offsets_k and batch_offsets_v are for ragged k and v, got block_tables")
+    if k is None and in_tokens and keywords["kv_lens"] is None:
+        offsets = *offsets[:3], None, *offsets[4:]  # those of k give the lengths
+    elif k is None and (offsets[2] is not None or offsets[3] is not None):
+        raise ValueError(
+            "batch_offsets_k and batch_offsets_v are for ragged k and v, got block_tables. Beside those, "
+            "batch_offsets_k may only stand in for actual_seq_lens_kv, with batch_offsets_units='tokens'"
+        )
     for name, given in zip(OFFSETS, offsets):  # noqa: B905
         if given is not None:
             keywords[name], wide = given, wide or given.dtype is torch.int64

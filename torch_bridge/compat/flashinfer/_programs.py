@@ -19,7 +19,7 @@ from torch_bridge import _ops, _roles
 from torch_bridge._ops import Axes
 from torch_bridge._roles import Role
 from torch_bridge._slots import Slots
-from torch_bridge.compat._common import Lengths, Reshaped, program, vector
+from torch_bridge.compat._common import Lengths, Reshaped, differences, program, vector
 from torch_bridge.compat.flashinfer import _layouts
 from torch_bridge.compat.flashinfer._conventions import OFFSETS
 from torch_bridge.compat.flashinfer._layouts import Starts
@@ -36,7 +36,7 @@ def _packed(
     cache_v: Array | None = None,
     page_table: Array | None = None,
     q_lens: Any = None,
-    kv_lens: Array | None = None,
+    kv_lens: Any = None,
     steps: int | None = None,
     batch_offsets_q: Array | None = None,
     batch_offsets_o: Array | None = None,
@@ -76,14 +76,18 @@ def _packed(
 
     def given_starts(name: str, shape: tuple[int, ...]) -> Starts | None:
         stride = 1 if in_tokens else given.get(f"{name}_stride") or math.prod(shape[1:])
-        offsets = given[argument := f"batch_offsets_{name}"]
+        offsets = given.get(argument := f"batch_offsets_{name}")
         return None if offsets is None else _layouts.starts(argument, offsets, stride, count, shape[0])
 
+    if k is None and batch_offsets_k is not None:
+        kv_lens = differences(arguments.integers("batch_offsets_k", given.pop("batch_offsets_k"), (count + 1,)))
     starts: dict[str, Any] = {name: given_starts(name, x) for name, x in (shapes | {"stats": q.shape[:2]}).items()}
     if starts["q"] is None:
         starts["q"] = Starts(Table((count + 1,), lambda i: i * steps)) if steps else _layouts.without_gaps(q_lens)
     if starts["k"] is None and kv_lens is None:
-        raise ValueError("actual_seq_lens_kv must be given, unless ragged keys have batch_offsets_k")
+        raise ValueError(
+            "actual_seq_lens_kv must be given, unless batch_offsets_k is, in tokens if there are block_tables"
+        )
     if starts["k"] is None and k is not None:
         starts["k"] = _layouts.without_gaps(kv_lens)
     if steps:
@@ -92,7 +96,7 @@ def _packed(
         q_lens = _layouts.lengths_between(starts["q"])
     narrow, (scale, v_scale, *factors) = keys.dtype == FP8, (_number(given, name) for name in _SCALES)
     product = _product(factors, 1.0 if narrow else q.shape[-1] ** -0.5 if scale is None else scale)
-    starts, q_lens, product = _tables.computed(starts, q_lens, product)
+    starts, q_lens, kv_lens, product = _tables.computed(starts, q_lens, kv_lens, product)
 
     product, dtype = None if product is None else product.reshape(()), jnp.bfloat16 if q.dtype == FP8 else q.dtype
     options = Options(causal=causal, window=window, sinks=sinks, return_lse=return_lse, out_dtype=out_dtype)
@@ -185,7 +189,21 @@ def _packed_axes(slots: Slots) -> Axes:
     if slots.statics.get("return_lse"):
         by_request = "" if "batch_offsets_stats" in slots.tensors else "batch "
         results["lse"] = "queries heads" if rows is None else f"{by_request}rows heads"
-    return Axes(inputs, results, {}, {}, sizes={} if rows is None else {"rows": rows})
+    counted = {"q": "queries", "o": "queries", "k": "keys", "v": "keys"}
+    counts = {slot: axis for name, axis in counted.items() if (slot := f"batch_offsets_{name}") in slots.tensors}
+    counts = {slot: axis for slot, axis in counts.items() if axis == "queries" or "k" in slots.tensors}
+    units = {slot: _unit(slots, slot[-1]) for slot in counts}
+    return Axes(inputs, results, {}, counts, sizes={} if rows is None else {"rows": rows}, units=units)
+
+
+def _unit(slots: Slots, name: str) -> int:
+    """Returns the steps of a batch offset to a token."""
+    tensors = slots.tensors
+    if slots.statics.get("in_tokens"):
+        return 1
+    if name == "o":
+        return math.prod(tensors["q"].shape[1:2]) * tensors["v" if "v" in tensors else "cache_v"].shape[-1]
+    return slots.statics.get(f"{name}_stride") or math.prod(tensors[name].shape[1:])
 
 
 def _even_axes(slots: Slots) -> Axes:

@@ -48,8 +48,8 @@ def cudnn_batch_prefill_with_kv_cache(
 ) -> Call:
     """From q [tokens, heads, dim] to pages [pages, heads, page_size, dim] or, with no `block_tables`, to ragged keys.
 
-    Returns (out, LSE or None). The LSE is [batch, max_token_per_sequence, heads], unless `lse` is [tokens, heads].
-    Without batch offsets, requests follow each other with no gaps.
+    Returns (out, LSE or None). The LSE is [tokens, heads], unless `lse` is [batch, max_token_per_sequence, heads], or
+    is absent on the "cubin" backend. Without batch offsets, requests follow each other with no gaps.
     """
     if batch_offsets_units not in ("elements", "tokens"):
         raise ValueError(f"batch_offsets_units must be 'elements' or 'tokens', got {batch_offsets_units!r}")
@@ -74,7 +74,7 @@ def cudnn_batch_prefill_with_kv_cache(
         keywords |= {"return_lse": True, "natural": True} if lse_base == "ln" else {"return_lse": True}
         if lse is not None:
             into["lse"] = lse
-        if lse is None or lse.ndim != 2:
+        if backend == "cubin" if lse is None else lse.ndim != 2:
             keywords["rows"] = int(max_token_per_sequence)
     views: Views = {}
     shape = None
