@@ -117,15 +117,15 @@ def test_only_install_shadows_flash_attn(own_imports, monkeypatch, tmp_path):
     assert names["flash_attn"] is flash_attn and names["flash_attn_2_cuda"].varlen_bwd is flash_attn.varlen_bwd
     assert names["pad_input"] is pad_input and names["flash_attn_func"] is flash_attn.flash_attn_func
     assert importlib.metadata.version("flash-attn") == flash_attn.__version__ == "2.8.3"
-    with pytest.raises(ModuleNotFoundError, match=r"flash_attn\.ops"):
-        importlib.import_module("flash_attn.ops")
+    with pytest.raises(ModuleNotFoundError, match=r"flash_attn\.losses"):
+        importlib.import_module("flash_attn.losses")
 
 
 def test_installing_late_warns(own_imports):
-    sys.modules["flash_attn"] = sys.modules["flash_attn.ops"] = types.ModuleType("flash_attn")
+    sys.modules["flash_attn"] = sys.modules["flash_attn.losses"] = types.ModuleType("flash_attn")
     with pytest.warns(UserWarning, match="flash_attn was imported before install"):
         flash_attn.install()
-    assert sys.modules["flash_attn"] is flash_attn and "flash_attn.ops" not in sys.modules
+    assert sys.modules["flash_attn"] is flash_attn and "flash_attn.losses" not in sys.modules
 
 
 @pytest.mark.hopper
@@ -221,6 +221,7 @@ def test_padded_lses_of_any_length_share_a_few_compilations(monkeypatch):
     q, lengths, asked, compile_route = normal(9, 1, 24), ints([4, 5]), [], _program.compile_route
     monkeypatch.setattr(_program, "compile_route", lambda *x, **y: asked.append(x) or compile_route(*x, **y))
     options = {"actual_seq_lens_q": lengths, "actual_seq_lens_kv": lengths, "causal": True, "return_lse": True}
+    options |= {"backend": "cubin"}
     lses = [
         flashinfer.cudnn_batch_prefill_with_kv_cache(
             q, q, q, 0.1, None, max_token_per_sequence=rows, max_sequence_kv=5, **options
@@ -299,6 +300,8 @@ def test_bad_input_is_named_and_changes_no_cache():
         "dk must be .*, got": lambda: flash_attn.bwd(q, q, q, q, q, lse, None, cache, None, *options, None),
         "k needs v and cache_seqlens": lambda: kvcache(cache_seqlens=None),
         r"cache_seqlens must be in \[0, 7\]": lambda: kvcache(cache_seqlens=8),
+        r"cache_seqlens\[1\] is 8, but must be in \[0, 7\]": lambda: kvcache(cache_seqlens=ints([3, 8])),
+        r"cache_batch_idx\[1, 0\] is 2": lambda: kvcache(cache_batch_idx=ints([0, 2])),
         "block_table or cache_batch_idx": lambda: kvcache(block_table=table, cache_batch_idx=table[:, 0]),
         "rotary_cos and rotary_sin go together": lambda: kvcache(rotary_cos=torch.ones(8, 4)),
         "alibi_slopes must have shape": lambda: kvcache(alibi_slopes=torch.ones(3)),
@@ -308,7 +311,9 @@ def test_bad_input_is_named_and_changes_no_cache():
         "seqlen_offsets must keep x within": lambda: apply_rotary_emb(cache, *torch.ones(2, 8, 4), seqlen_offsets=1),
         "pool must be float32": lambda: linear(state=pool.bfloat16()),
         "an entry for each of batch_size=3": lambda: linear(3),
-        "snapshots are for chains": lambda: linear(mask=torch.ones(2, 1, 1), caches=pool[:, None].clone()),
+        "snapshots are for chains": lambda: linear(
+            mask=torch.ones(2, 1, 1, dtype=torch.int8), caches=pool[:, None].clone()
+        ),
         r"k must have shape \[2, length": lambda: kvcache(k=new[:1], v=new[:1]),
         "o_data_type must be": lambda: prefill(o_data_type=torch.int8),
         r"actual_seq_lens_kv must have shape \[2\]": lambda: prefill(actual_seq_lens_kv=lengths[:1]),

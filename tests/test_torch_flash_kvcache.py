@@ -118,3 +118,12 @@ def test_a_graph_replays_as_lengths_grow_and_no_cache_is_copied(place):
         k.normal_()
         graph.replay()
         assert_close((got, caches), (step(copies), copies))
+
+
+@pytest.mark.kernels
+def test_a_request_whose_cache_is_full_gets_nan(place):
+    q, keys, values = (normal(2, length, 2, 16, device=place.device) for length in (1, 8, 8))
+    before = keys.clone()
+    out = flash_attn.flash_attn_with_kvcache(q, keys, values, q, q, cache_seqlens=ints([8, 7], place.device))
+    assert out[0].isnan().all() and out[1].isfinite().all()
+    assert_equal((keys[0], keys[1, 7]), (before[0], q[1, 0]))

@@ -1,6 +1,6 @@
 """flash_attn 2.8's functions, and those of its compiled backend."""
 
-from torch_bridge.compat.flash_attn import bert_padding, flash_attn_interface, layers
+from torch_bridge.compat.flash_attn import bert_padding, flash_attn_interface, layers, ops
 from torch_bridge.compat.flash_attn._backend import bwd, fwd, fwd_kvcache, varlen_bwd, varlen_fwd
 from torch_bridge.compat.flash_attn._install import VERSION, install
 from torch_bridge.compat.flash_attn.flash_attn_interface import (
@@ -30,6 +30,7 @@ __all__ = [
     "fwd_kvcache",
     "install",
     "layers",
+    "ops",
     "varlen_bwd",
     "varlen_fwd",
 ]

@@ -8,7 +8,7 @@ import torch
 from jax import Array
 
 from jattn import _arguments as arguments
-from jattn import _attention_passes, _fp8
+from jattn import _attention_passes, _checks, _fp8
 from jattn._options import Options
 from pallas_kernels.quantised import FP8
 from torch_bridge import _ops, _roles
@@ -69,6 +69,7 @@ def _backward(
     if softmax_lse.dtype != jnp.float32:
         raise TypeError(f"softmax_lse must be float32, got {softmax_lse.dtype}")
     arguments.require_shape("softmax_lse", softmax_lse, (*q.shape[:-3], q.shape[-2], q.shape[-3]))
+    _checks.attention(problem)
     gradients = _attention_passes.gradients_from(problem, out, _lse.from_flash(softmax_lse, *lses), dout, deterministic)
     made = {"delta": _lse.heads_first(gradients["delta"])}
     for name, wanted, tokens in zip(GRADIENTS, (dq_dtype, dk_dtype, dv_dtype), (queries, keys, keys), strict=True):

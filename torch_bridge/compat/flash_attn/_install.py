@@ -12,8 +12,8 @@ VERSION = "2.8.3"
 """Of flash_attn, whose conventions these are."""
 
 _PACKAGE = __name__.rpartition(".")[0]
-_MODULES = {f"flash_attn{part}": part for part in ("", ".bert_padding", ".flash_attn_interface", ".layers")}
-_MODULES |= {"flash_attn.layers.rotary": ".layers.rotary", "flash_attn_2_cuda": "._backend"}
+_PARTS = "bert_padding", "flash_attn_interface", "layers", "layers.rotary", "ops", "ops.triton", "ops.triton.rotary"
+_MODULES = {"flash_attn": "", "flash_attn_2_cuda": "._backend"} | {f"flash_attn.{x}": f".{x}" for x in _PARTS}
 
 
 def install() -> None:

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 from jax import Array
 
 import jattn
 from jattn import _arguments as arguments
-from jattn import _tables
-from pallas_kernels.integers import clamp
+from jattn import _checks, _tables
+from jattn._checks._numbers import Host, everywhere
+from pallas_kernels.integers import choose, clamp
 from pallas_kernels.problem import MAX_ROWS
 from pallas_kernels.tabulate import Table
 from torch_bridge import _ops, _roles
@@ -51,6 +53,12 @@ def _with_kvcache(
         arguments.require_shape("k", k, (count, "length", "heads", "dim"))
     if cache_batch_idx is not None:
         page_table = arguments.integers("cache_batch_idx", cache_batch_idx, (count,)).reshape(count, 1)
+    room = cache.page_size * (1 if page_table is None else page_table.shape[-1])
+    _checks.require(_leaves_room, before, room - (0 if k is None else k.shape[1]))
+    if page_table is not None:
+        page_table = arguments.integers("block_table", page_table, (count, "blocks per request"))
+        name = "block_table" if cache_batch_idx is None else "cache_batch_idx"
+        _checks.require(_has_pages, name, page_table, before, 0 if k is None else k.shape[1], cache_k.shape[:2])
     alike = k is not None and new_lens is None and k.shape[1] == length
     new_lens, in_order = q_lens if alike else new_lens, causal or any(side is not None for side in window)
 
@@ -58,7 +66,8 @@ def _with_kvcache(
         return clamp(before[request if before.shape[0] > 1 else 0], 0, MAX_ROWS)
 
     def total(before: Any, new_lens: Any, request: Array) -> Array:
-        return earlier(before, request) + (0 if k is None else k.shape[1] if new_lens is None else new_lens[request])
+        new = 0 if k is None else k.shape[1] if new_lens is None else new_lens[request]
+        return choose(before[request if before.shape[0] > 1 else request * 0] < 0, -1, earlier(before, request) + new)
 
     all_at_first = cos is not None and not in_order and length > 1
     table, kv_lens, positions = _tables.computed(
@@ -84,6 +93,17 @@ def _with_kvcache(
     results = jattn.paged_attention(q, cache, table, kv_lens, **options)
     made = {"out": results[0], "softmax_lse": _lse.to_flash(results[1])} if return_lse else {"out": results}
     return made | {"cache_k": cache.k, "cache_v": cache.v}
+
+
+def _leaves_room(before: Host, room: int) -> None:
+    rule = f"must be in [0, {room}], which leaves room for k"
+    everywhere("cache_seqlens", before, (before >= 0) & (before <= room), rule)
+
+
+def _has_pages(name: str, table: Host, before: Host, new: int, shape: tuple[int, int]) -> None:
+    pages, page_size = shape
+    is_used = np.arange(table.shape[1]) * page_size < before[:, None] + new
+    everywhere(name, table, (table < pages) | ~is_used, f"must be below the {pages} rows of k_cache")
 
 
 def _axes(slots: Slots) -> Axes:

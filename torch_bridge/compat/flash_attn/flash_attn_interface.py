@@ -1,4 +1,4 @@
-"""flash_attn's seven public functions."""
+"""flash_attn's seven public functions, and the private ones that other libraries import from beside them."""
 
 from typing import Any
 
@@ -8,6 +8,17 @@ from pallas_kernels.problem import MAX_ROWS
 from torch_bridge.compat._common import require_axes
 from torch_bridge.compat.flash_attn import _conventions as conventions
 from torch_bridge.compat.flash_attn._forward import FORWARD
+from torch_bridge.compat.flash_attn._passes import (
+    _flash_attn_backward,
+    _flash_attn_forward,
+    _flash_attn_varlen_backward,
+    _flash_attn_varlen_forward,
+)
+
+_wrapped_flash_attn_forward = _flash_attn_forward
+_wrapped_flash_attn_backward = _flash_attn_backward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
 
 
 def flash_attn_func(

@@ -1,4 +1,4 @@
-"""Of flash_attn's layers, only the rotary function."""
+"""Of flash_attn's layers, only rotary embedding."""
 
 from torch_bridge.compat.flash_attn.layers import rotary
 
