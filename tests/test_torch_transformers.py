@@ -8,8 +8,13 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+
 import torch_bridge
 from torch_bridge import configure
+
+from batches import SLOW
 
 torch_bridge.transformers.register()
 
@@ -105,27 +110,119 @@ def test_masks_with_holes_and_a_users_own(place):
         models.check(lambda model: [model(models.tokens, torch.where(own, 0, -1e4).to(model.dtype)).logits[0]])
 
 
-def test_usual_masks_take_no_quadratic_memory():
-    config = transformers.MistralConfig(**SIZES, sliding_window=5, attn_implementation="jattn")
-    positions = torch.arange(1000)[None]
-    for make in (
-        transformers.masking_utils.create_causal_mask,
-        transformers.masking_utils.create_sliding_window_causal_mask,
-    ):
-        for padding, positions_ in ((None, positions), (positions > 9, positions), (None, positions % 300)):
-            mask = make(config, torch.empty(1, 1000, 0), padding, None, position_ids=positions_)
-            assert mask is None or mask.numel() < 500
+@pytest.mark.parametrize("how", ["positions", "offsets", "a position bias"])
+def test_documents_stay_apart_beside_padding(place, how):
+    models = Models("llama", place.device)
+    live = models.padding.flip(1)
+    documents = models.tokens[live == 1].split([3, 11, 5, 3])
+    positions = torch.cat([torch.arange(length) for length in (3, 11, 5, 3, 6)]).view(2, -1).to(live)
+    options = {"position_ids": positions, "use_cache": False}
+    if how == "offsets":
+        offsets = torch.tensor([0, 3, 14, 19, 22], dtype=torch.int32, device=place.device)
+        options |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    if how == "a position bias":
+        options["position_bias"] = torch.zeros(1, 4, LENGTH, LENGTH, dtype=models.ours.dtype, device=place.device)
+    with torch.no_grad():
+        models.check(
+            lambda model: [torch.cat([model(x[None]).logits[0] for x in documents])],
+            lambda model: [model(models.tokens, live, **options).logits[live == 1]],
+        )
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_buffer_of_positions_that_is_filled_again(place, mode):
+    models = Models("llama", place.device)
+
+    def second_batch(model):
+        with mode():
+            positions = torch.arange(LENGTH, device=place.device)[None] % 5
+            model(models.tokens, position_ids=positions)
+            positions.copy_(torch.arange(LENGTH))
+            return [model(models.tokens, position_ids=positions).logits]
+
+    models.check(second_batch)
+
+
+def test_offsets_that_leave_out_live_tokens_are_refused():
+    models, offsets = Models("llama", "cpu"), torch.tensor([0, 5, 14, 22], dtype=torch.int32)
+    with pytest.raises(ValueError, match="cu_seq_lens_q end at 22, and this layer has 28 tokens"):
+        models.ours(models.tokens, models.padding, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+
+
+def test_the_offsets_of_the_text_leave_an_image_alone():
+    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    vision |= {"image_size": 8, "patch_size": 2, "initializer_range": 0.2}
+    config = transformers.LlavaConfig(text_config=dict(SIZES), vision_config=vision, image_token_index=63)
+    model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+    offsets = torch.tensor([0, 1, 20], dtype=torch.int32)
+    given = {"input_ids": torch.tensor([[5, 6, *[63] * 16, 7, 8]]), "pixel_values": torch.randn(1, 3, 8, 8)}
+    given |= {"position_ids": torch.tensor([[0, *range(19)]]), "use_cache": False}
+    want = model(**given).logits
+    model.set_attn_implementation("jattn")
+    got = model(**given, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets).logits
+    torch.testing.assert_close(got, want, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(4,), (1, 4, 1, 1)])
+def test_a_keyword_is_honoured_or_refused(shape):
+    attend, layer = transformers.AttentionInterface()["jattn"], torch.nn.Module()
+    q = torch.zeros(1, 4, 1, 16)
+    assert (attend(layer, q, q, q + 1, None, sinks=torch.zeros(shape))[0] == 0.5).all()
+    for name in ("block_indices", "never_heard_of"):
+        with pytest.raises(NotImplementedError, match=f"jattn does not know what '{name}' does"):
+            attend(layer, q, q, q, None, **{name: torch.zeros(1)})
+
+
+@pytest.mark.parametrize("how", ["plain", "padded", SLOW("positions"), SLOW("offsets")])
+def test_a_compiled_model_builds_no_mask(place, how):
+    """Of the graph's tensors, only one with an entry for each pair would have the length on two axes."""
+    models, shapes = Models("mistral", place.device), []
+    options, live = {"use_cache": False}, torch.ones_like(models.padding)
+    if how == "padded":
+        options["attention_mask"] = live = models.padding
+    if how in ("positions", "offsets"):
+        options["position_ids"] = torch.arange(LENGTH, device=place.device).expand(2, -1) % 9
+    if how == "offsets":
+        offsets = torch.tensor([0, 9, 14, 23, 28], dtype=torch.int32, device=place.device)
+        options |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+
+    def noting(graph, _):
+        values = (node.meta.get("val") for node in graph.graph.nodes)
+        shapes.extend([str(size) for size in x.shape] for x in values if isinstance(x, torch.Tensor))
+        return make_boxed_func(graph)
+
+    torch.compiler.reset()
+    compiled = torch.compile(models.ours, fullgraph=True, backend=aot_autograd(fw_compiler=noting))
+    models.check(
+        lambda model: trained(model, model(models.tokens, **options).logits[live == 1]),
+        lambda model: trained(model, compiled(models.tokens, **options).logits[live == 1]),
+    )
+    assert shapes and not any(shape.count(str(LENGTH)) > 1 for shape in shapes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["checkpointing", "each layer compiled", "inductor", "sdpa compiled"])
+def test_the_ways_to_train(place, how):
+    models = Models("mistral", place.device)
+    torch.compiler.reset()
+    if how == "checkpointing":
+        models.ours.gradient_checkpointing_enable()
+        models.ours.train()
+    elif how == "each layer compiled":
+        for layer in models.ours.model.layers:
+            layer.compile(fullgraph=True, backend="aot_eager")
+    elif how == "inductor":
+        models.ours.compile(fullgraph=True, dynamic=True)
+    else:  # registering jattn has labelled the mask functions that it uses too
+        models.ours.set_attn_implementation("sdpa")
+        models.ours.compile(fullgraph=True, backend="aot_eager")
+    live = models.padding == 1
+    models.check(lambda model: trained(model, model(models.tokens, models.padding, use_cache=False).logits[live]))
 
 
 @pytest.mark.kernels
-def test_a_compiled_model_and_generation_from_a_static_cache(place):
+def test_compiled_generation_from_a_static_cache(place):
     models = Models("mistral", place.device)
-    compiled = torch.compile(models.ours, fullgraph=True, backend="aot_eager")
-    live = models.padding == 1
-    models.check(
-        lambda model: trained(model, model(models.tokens, models.padding, use_cache=False).logits[live]),
-        lambda model: trained(model, compiled(models.tokens, models.padding, use_cache=False).logits[live]),
-    )
     options = {"attention_mask": models.padding, "max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
     options |= {"output_logits": True, "return_dict_in_generate": True, "disable_compile": place.route != "direct"}
     with configure(bucketing=True):

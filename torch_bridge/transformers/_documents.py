@@ -1,0 +1,67 @@
+"""Finds the documents that are packed into a batch's rows, from positions that start again or from given offsets."""
+
+import torch
+from torch import Tensor
+
+from torch_bridge import _private
+
+_SUGGESTION = "They must rise, and count every token of the batch, padding too, row after row"
+
+
+def can_wait(tensor: Tensor) -> bool:
+    """Whether the host may read a tensor's values."""
+    if torch.compiler.is_compiling():
+        return False
+    return not (tensor.is_meta or _private.is_virtual(tensor) or _private.is_traced() or is_capturing())
+
+
+def is_capturing() -> bool:
+    return (
+        not torch.compiler.is_compiling() and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    )
+
+
+def offsets_at(starts: Tensor) -> Tensor:
+    """From [batch, length] flags. A row's first token always starts a document. It waits for the device."""
+    first = torch.arange(starts.shape[1], device=starts.device) == 0
+    return torch.cat([(starts | first).flatten(), first[:1]]).nonzero().view(-1).int()
+
+
+def from_positions(positions: Tensor, live: Tensor | None, batch: int) -> Tensor | None:
+    """Returns None if no row has two documents. transformers' own masks ignore them beside padding or a cache."""
+    positions = positions.expand(batch, -1)
+    live = torch.ones_like(positions, dtype=torch.bool) if live is None else live.expand(batch, -1)
+    least = positions.masked_fill(~live, torch.iinfo(positions.dtype).max).min()
+    restarts = live & (positions == least) & (live.cumsum(dim=1) > 1)
+    if not can_wait(restarts):
+        message = (
+            "jattn: in a compiled model, packed documents need cu_seq_lens_q and cu_seq_lens_k, or else "
+            "use_cache=False and no attention_mask"
+        )
+        _private.assert_on_device(~restarts.any(), message)
+        return None
+    return offsets_at(restarts) if restarts.any() else None
+
+
+def from_offsets(name: str, offsets: Tensor, live: Tensor | None, tokens: int, causal: bool) -> Tensor:
+    """Returns offsets that reach the last token. Given ones may end before padding, marked or in a causal model not."""
+    offsets = offsets.int()
+    end = offsets.max()
+    rising = offsets.cummax(0).values
+    fits = (end <= tokens) & ((offsets == rising) | (offsets <= 0)).all()
+    if live is not None:
+        is_left_out = torch.arange(tokens, device=live.device).view(-1, live.shape[1]) >= end
+        fits = fits & ~(live & is_left_out).any()
+    elif not causal:
+        fits = fits & (end == tokens)
+    if not can_wait(offsets):
+        _private.assert_on_device(fits, f"jattn: {name} do not fit the batch. {_SUGGESTION}")
+    elif not fits:
+        raise ValueError(f"jattn: {name} end at {int(end)}, and this layer has {tokens} tokens. {_SUGGESTION}")
+    return torch.cat([rising.new_zeros(1), rising.clamp(min=0), rising.new_full((1,), tokens)])
+
+
+def cut_at_padding(offsets: Tensor, kv_starts: Tensor, kv_lens: Tensor, length: int) -> Tensor:
+    """Makes each row's padding documents of its own, which no other token sees."""
+    rows = torch.arange(len(kv_lens), dtype=torch.int32, device=offsets.device) * length
+    return torch.cat([offsets, rows + kv_starts, rows + kv_lens]).sort().values
