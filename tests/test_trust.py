@@ -37,6 +37,7 @@ def under_memcheck(*arguments):
     sanitizer = shutil.which("compute-sanitizer")
     assert sanitizer, "this needs the CUDA toolkit's compute-sanitizer on PATH"
     options = "--tool memcheck --padding 4096 --report-api-errors no --kernel-name kns=mosaic --error-exitcode 9"
+    options += " --target-processes application-only"  # following XLA's calls of ptxas can stall the sanitizer
     environment = {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async", "PYTHONPATH": os.pathsep.join(sys.path)}
     environment["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_enable_command_buffer="
     command = [sanitizer, *options.split(), sys.executable, *map(str, arguments)]
