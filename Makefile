@@ -2,6 +2,7 @@
 
 NEWEST_JAX := 0.12.1
 OLDEST_JAX := 0.11.2
+OLDEST_TRANSFORMERS := 5.17.*
 
 PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$p && break; done)
@@ -27,13 +28,13 @@ NEWEST_ONLY := demo or models or meshes$(if $(THOROUGH),, or $(LARGEST) or (docs
 # Without bytecode, every test process compiles JAX and torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint contract offline package trust generate train bench bench-torch bench-training figures
+.PHONY: demo test lint contract oldest-transformers offline package models trust generate train bench bench-torch bench-training figures
 .NOTPARALLEL:
 
 demo: .venv/base
 	.venv/bin/python -m jattn
 
-test: lint contract $(if $(filter Linux,$(shell uname)),offline)
+test: lint contract $(if $(findstring torch,$(TEST_EXTRAS)),oldest-transformers) $(if $(filter Linux,$(shell uname)),offline)
 
 lint: .venv/dev
 	.venv/bin/ruff check .
@@ -43,6 +44,9 @@ lint: .venv/dev
 contract: .venv/dev
 	.venv/bin/python $(PYTEST) -m 'not offline'
 
+oldest-transformers: .venv/dev .venv-transformers/installed
+	PYTHONPATH=.venv-transformers .venv/bin/python $(PYTEST) tests/test_torch_models.py
+
 offline: .venv-oldest/plugin .venv-newest/plugin
 	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) tests/test_offline*.py tests/test_package.py -k "not ($(NEWEST_ONLY))"
 	JAX_PLATFORMS=cpu .venv-newest/bin/python $(PYTEST) $(if $(THOROUGH),tests/test_offline*.py,tests/test_offline.py -k "$(EACH_KERNEL)")
@@ -50,9 +54,15 @@ offline: .venv-oldest/plugin .venv-newest/plugin
 package: .venv/dev
 	.venv/bin/python $(PYTEST) --thorough tests/test_installing.py
 
+models: .venv/dev .venv-transformers/installed
+	rm -f .venv-transformers/verdicts.json
+	PYTHONPATH=.venv-transformers .venv/bin/python tests/sweep_models.py --results .venv-transformers/verdicts.json
+	.venv/bin/python tests/sweep_models.py --results .venv-transformers/verdicts.json --page docs/transformers-models.md
+
+# The largest arrays fit only if each test's memory goes back to the driver.
 trust: .venv/dev
 	.venv/bin/python $(PYTEST) --trust tests/test_trust.py
-	.venv/bin/python -m pytest --quiet --trust -m trust tests/test_limits.py
+	XLA_PYTHON_CLIENT_ALLOCATOR=platform .venv/bin/python -m pytest --quiet --trust -m trust tests/test_limits.py
 
 generate: .venv/examples
 	.venv/bin/python -m examples.generate
@@ -86,6 +96,12 @@ activations.npz: | .venv/dev
 
 .venv/dev: .venv/base
 	$(INSTALL) --editable '.[$(TEST_EXTRAS)]'
+	touch $@
+
+# The oldest transformers and what it needs, in a folder that goes before the environment's own packages.
+.venv-transformers/installed: | .venv/dev
+	.venv/bin/uv pip install --quiet --python .venv/bin/python --target $(@D) 'transformers==$(OLDEST_TRANSFORMERS)' \
+		"$$(grep ^numpy constraints.txt)"
 	touch $@
 
 # Compiling offline needs a CUDA plugin and ptxas, but none of CUDA's large libraries. Only the disassembler's file

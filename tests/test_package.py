@@ -187,3 +187,7 @@ def run_samples(page):
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert samples
     exec("\n".join(sample for sample in samples if "import torch" not in sample), {})
+
+
+def test_the_changelog_starts_with_this_version():
+    assert re.search(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == jattn.__version__
