@@ -44,8 +44,9 @@ lint: .venv/dev
 contract: .venv/dev
 	.venv/bin/python $(PYTEST) -m 'not offline'
 
+# The pinned huggingface-hub declares a plugin for pytest that the older one in front of it lacks.
 oldest-transformers: .venv/dev .venv-transformers/installed
-	PYTHONPATH=.venv-transformers .venv/bin/python $(PYTEST) tests/test_torch_models.py
+	PYTHONPATH=.venv-transformers .venv/bin/python $(PYTEST) -p no:huggingface_hub tests/test_torch_models.py
 
 offline: .venv-oldest/plugin .venv-newest/plugin
 	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) tests/test_offline*.py tests/test_package.py -k "not ($(NEWEST_ONLY))"
