@@ -207,3 +207,15 @@ def test_a_fallback_warning_points_at_the_callers_line(monkeypatch):
         with pytest.warns(jattn.FallbackWarning, match="simplefilter") as caught:
             call()
         assert [x.filename for x in caught if x.category is jattn.FallbackWarning] == [__file__]
+
+
+def test_xla_holds_no_tensor_when_python_ends():
+    """Handlers run last to first, so this one follows the bridge's."""
+    program = """
+import atexit, os
+atexit.register(lambda: os._exit(len(torch_bridge._exchange._on_loan)))
+import torch, torch_bridge
+x = torch.ones(1, 4, 1, 8)
+print(torch_bridge.attention(x, x, x).sum().item(), flush=True)
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", program], cwd=ROOT)) == 32

@@ -1,5 +1,8 @@
 """The DLPack route: XLA runs a program in torch's memory."""
 
+import atexit
+import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +17,7 @@ from torch_bridge._context import keeping_context
 from torch_bridge._operands import Operand
 
 _MOST_ADDRESSES = 512  # for each operand and result
+_on_loan: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 class _Exchange:
@@ -65,7 +69,7 @@ class OnCpu(_Exchange):
         _require_memory(tensors)
         bases = {i: self.operands[i].base_of(tensors[i]) for i in self.read}
         snapshots = {i: bases[i].clone() for i in updates.values() if i in bases}
-        made = self.run([], [side.borrow(x) for x in (bases | snapshots).values()])
+        made = self.run([], [side.borrow(_lent(x)) for x in (bases | snapshots).values()])
         results = {i: side.adopt(side.wait_for(array)) for i, array in zip(self.computed, made, strict=True)}
         for i, j in updates.items():
             if i in results:
@@ -75,6 +79,21 @@ class OnCpu(_Exchange):
             results[i] if i in results else torch.empty(x.shape, dtype=self.dtypes[i], device="cpu")
             for i, x in enumerate(self.results)
         ]
+
+
+def _lent(tensor: Tensor) -> Tensor:
+    """Returns an alias that lives only as long as XLA holds it."""
+    alias = tensor.detach()
+    _on_loan[id(alias)] = alias
+    return alias
+
+
+@atexit.register
+def _wait_for_loans() -> None:
+    """A thread of XLA drops a CPU's operands just after the call. That takes the GIL, which aborts an ending Python."""
+    deadline = time.monotonic() + 1
+    while _on_loan and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 class OnGpu(_Exchange):
