@@ -12,12 +12,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import indexed
 from pallas_kernels.aliases import Int, Ref
-from pallas_kernels.integers import clamp, unravel
+from pallas_kernels.integers import choose, clamp, unravel
 from pallas_kernels.keys import Contents, PagedKeys, Place
 from pallas_kernels.launch import block_index, launch
 from pallas_kernels.problem import MAX_ROWS
 from pallas_kernels.registers import F32, Fragment
-from pallas_kernels.trees import path_length
+from pallas_kernels.survey import IN_WARP, Scan
+from pallas_kernels.trees import Path, follow
 
 
 @jax.tree_util.register_dataclass
@@ -31,13 +32,23 @@ class Paths:
     def nodes(self, request: Any) -> Array:
         return clamp(self.sizes[request if self.sizes.shape[0] > 1 else request * 0], 0, MAX_ROWS)
 
-    def move(self, keys: PagedKeys, request: Int, step: Array, length: Array) -> tuple[Place, Place]:
-        """Returns the source and the destination of a step. Either may lack a page."""
-        root = clamp(keys.lengths[request], 0, MAX_ROWS) - (nodes := self.nodes(request))
+    def follow(self, request: Array, scan: Scan) -> Path:
+        return follow(self.accepted, request, self.nodes(request), scan)
+
+    def move(self, keys: PagedKeys, request: Int, step: Array, path: Path) -> tuple[Place, Place]:
+        """Returns the source and the destination of a step. Either may lack a page.
+
+        A bad request moves nothing. The first key of its tree arrives from no page instead, which makes it NaN.
+        """
+        kv_len = clamp(keys.lengths[request], 0, MAX_ROWS)
+        root = kv_len - self.nodes(request)
+        is_bad = (kv_len > 0) & (path.is_bad | ((root < 0) & (path.length > 0)))
         node = self.accepted[request, jnp.minimum(step, self.accepted.shape[1] - 1)]
-        moves = (step < length) & (step < nodes) & (node != step)
-        source, destination = (keys.find(request, jnp.where(moves, root + i, -1)) for i in (node, step))
-        return source, destination
+        moves = (step < choose(is_bad, 0, path.length)) & (node != step)
+        source = jnp.where(moves, root + node, -1)
+        destination = jnp.where(moves, root + step, -1)
+        destination = choose(step < choose(is_bad, 1, 0), jnp.maximum(root, 0), destination)
+        return keys.find(request, source), keys.find(request, destination)
 
 
 def arriving(values: Array, is_found: Array) -> Array:
@@ -55,10 +66,12 @@ def commit(keys: PagedKeys, paths: Paths) -> Contents:
 
     def body(inputs: tuple[PagedKeys, Paths], contents: Contents, _scratch: None) -> None:
         request, head, strip = unravel(block_index(), grid)
-        length, column = path_length(inputs[1].accepted, request, inputs[1].nodes(request)), strip * tile.columns
-        keys, paths = indexed.with_vector_indexing((inputs[0].holding(contents), inputs[1]), tile.row_layout)
+        keys, paths = inputs
+        path = paths.follow(request, IN_WARP)
+        column = strip * tile.columns
+        keys, paths = indexed.with_vector_indexing((keys.holding(contents), paths), tile.row_layout)
         source, destination = (
-            keys.index(*place, head) for place in paths.move(keys, request, tile.row_numbers(), length)
+            keys.index(*place, head) for place in paths.move(keys, request, tile.row_numbers(), path)
         )
         page, pages_end = source[0], keys.k.shape[0]
         scales = jax.tree.leaves(contents[2:])

@@ -14,7 +14,8 @@ from pallas_kernels.launch import block_index, launch
 from pallas_kernels.linear_step import state_tile
 from pallas_kernels.recurrence import Recurrence, Sequence
 from pallas_kernels.registers import F32, Fragment
-from pallas_kernels.trees import path_length
+from pallas_kernels.survey import IN_WARP
+from pallas_kernels.trees import follow
 
 STEPS = 8
 """The steps whose vectors are fetched together. A step is one token and one query head."""
@@ -64,20 +65,23 @@ def walk_chains(problem: Recurrence, results: Any, *, longest: int | None = None
 
 
 def replay(problem: Recurrence, accepted: Array, pool: Array) -> Array:
-    """Advances each state by its accepted tokens. There is no q."""
+    """Advances each state by its accepted tokens, or makes it NaN if the request is bad. There is no q."""
     tile = state_tile(*pool.shape[2:])
     grid = problem.tokens.count, problem.heads, pl.cdiv(pool.shape[3], tile.columns)
 
     def body(inputs: tuple[Recurrence, Ref], pool: Ref, staged: Staged) -> None:
         (problem, accepted), (number, head, strip) = inputs, unravel(block_index(), grid)
         sequence, column = problem.sequence(number, pool), strip * tile.columns
-        length = path_length(accepted, number, sequence.length)
+        path = follow(accepted, number, sequence.length, IN_WARP)
+        is_bad = sequence.is_bad | path.is_bad
+        slot = jnp.where(is_bad, sequence.named_slot, sequence._replace(length=path.length).changed_slot)
 
-        @pl.when(sequence._replace(length=length).changed_slot >= 0)
+        @pl.when(slot >= 0)
         def _() -> None:
-            path = None if len(accepted.shape) == 1 else (accepted, number)
-            state = _Walk(problem, sequence, head, column, staged).run(pool, length, path, None)
-            indexed.store_rows(pool, (sequence.slot, head, tile.row_numbers()), state, tile, column)
+            nodes = None if len(accepted.shape) == 1 else (accepted, number)
+            state = _Walk(problem, sequence, head, column, staged).run(pool, path.length, nodes, None)
+            state *= jnp.where(is_bad, jnp.nan, 1.0)
+            indexed.store_rows(pool, (slot, head, tile.row_numbers()), state, tile, column)
 
     return launch(
         "replay", body, (problem, accepted), pool, blocks=grid[0] * grid[1] * grid[2], scratch=_allocate(problem, tile)

@@ -23,7 +23,8 @@ class Sequence(NamedTuple):
     slot: Array  # -1 for those, if states are in a pool
     source: Array  # the slot to start from, or -1 to start from zero
     snapshot: Array  # its row among the snapshots, or -1
-    is_bad: Array  # whether its offsets, its length or its slot is out of range
+    is_bad: Array  # whether its offsets, its length, its slot or its row of snapshots is out of range
+    named_slot: Array  # as the caller gave it. A commit has no output, so it fills that of a bad request with NaN
 
     @property
     def filler(self) -> Array:
@@ -97,18 +98,20 @@ class Recurrence:
         pool = self.earlier_states(states)
         slot_count = self.tokens.count if pool is None else pool.shape[0]
         tokens, index = self.tokens, self.tokens.nearest(number)
-        slot = index if self.slots is None else self.slots[index]
+        named_slot = index if self.slots is None else self.slots[index]
+        row = index if self.snapshot_rows is None else self.snapshot_rows[index]
         length, is_gap = tokens.length(number), tokens.is_gap(number)
-        is_bad = ((slot >= slot_count) & ~is_gap) | tokens.is_bad(number)
+        is_bad = ((named_slot >= slot_count) & ~is_gap) | tokens.is_bad(number)
         if self.most_tokens is not None:
             is_bad |= length > self.most_tokens
-        is_bad &= (slot >= 0) | is_gap  # padding may have any length
-        is_idle = (slot < 0) | is_gap
+        if self.snapshot_rows is not None:
+            is_bad |= (row >= self.snapshot_count) & (length > 0)
+        is_bad &= (named_slot >= 0) | is_gap  # padding may have any length
+        is_idle = (named_slot < 0) | is_gap
         if self.slots is not None:
             is_idle |= is_bad if tokens.trusted is None else is_bad | (number >= tokens.trusted)
-        slot = jnp.where(~is_idle, slot, -1)
+        slot = jnp.where(~is_idle, named_slot, -1)
         source = slot if self.has_state is None else jnp.where(self.has_state[index] != 0, slot, -1)
         length = jnp.where(~is_idle & ~is_bad, length, 0)
-        row = index if self.snapshot_rows is None else self.snapshot_rows[index]
         row = jnp.where((row >= 0) & (row < self.snapshot_count), row, -1)
-        return Sequence(tokens.start(number), tokens.span(number), length, slot, source, row, is_bad)
+        return Sequence(tokens.start(number), tokens.span(number), length, slot, source, row, is_bad, named_slot)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +19,20 @@ from pallas_kernels.registers import Fragment
 _REQUESTS = Fragment(128, 128)
 
 
+class Route(NamedTuple):
+    """Where one request's state goes."""
+
+    read: Array  # or -1 for zeros
+    written: Array  # or -1 to write nothing
+    is_spoiled: Array | bool = False  # then NaN is written in its place
+
+
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Move:
-    """`choose` gives a request the index to read, or -1 for zeros, and the one to write. Both backends use it."""
+    """`choose` gives a request its route. Both backends use it."""
 
-    choose: Callable[[Array, Sequence], tuple[Array, Array]]
+    choose: Callable[[Array, Sequence], Route]
     slots: int  # that a request may name
 
     @property
@@ -33,27 +41,28 @@ class Move:
         return (self.slots,)
 
 
-def initial_from_pool(request: Array, sequence: Sequence) -> tuple[Array, Array]:
-    return sequence.source, request
+def initial_from_pool(request: Array, sequence: Sequence) -> Route:
+    return Route(sequence.source, request)
 
 
-def final_from_pool(request: Array, sequence: Sequence) -> tuple[Array, Array]:
-    return jnp.where(sequence.length > 0, sequence.slot, -1), request
+def final_from_pool(request: Array, sequence: Sequence) -> Route:
+    return Route(jnp.where(sequence.length > 0, sequence.slot, -1), request)
 
 
-def initial_to_pool(request: Array, sequence: Sequence) -> tuple[Array, Array]:
-    return jnp.where(sequence.source >= 0, request, -1), sequence.changed_slot
+def initial_to_pool(request: Array, sequence: Sequence) -> Route:
+    return Route(jnp.where(sequence.source >= 0, request, -1), sequence.changed_slot)
 
 
-def snapshot_to_pool(_: Array, sequence: Sequence) -> tuple[Array, Array]:
+def snapshot_to_pool(_: Array, sequence: Sequence) -> Route:
     """A request's span is the steps of its row, and its length those that are accepted."""
     moves = (sequence.length > 0) & (sequence.snapshot >= 0)
-    return sequence.snapshot * sequence.span + sequence.length - 1, jnp.where(moves, sequence.slot, -1)
+    read = sequence.snapshot * sequence.span + sequence.length - 1
+    return Route(read, jnp.where(moves | sequence.is_bad, sequence.named_slot, -1), sequence.is_bad)
 
 
-def past_the_scan(request: Array, sequence: Sequence) -> tuple[Array, Array]:
+def past_the_scan(request: Array, sequence: Sequence) -> Route:
     """For the requests without tokens, which a scan skips."""
-    return request, jnp.where(sequence.length == 0, request, -1)
+    return Route(request, jnp.where(sequence.length == 0, request, -1))
 
 
 def move_states(problem: Recurrence, move: Move, source: Any, destination: Any) -> Any:
@@ -63,13 +72,15 @@ def move_states(problem: Recurrence, move: Move, source: Any, destination: Any) 
 
     def body(inputs: tuple[Recurrence, Ref | None], destination: Ref, _scratch: None) -> None:
         (problem, source), (request, head) = inputs, split(block_index(), heads)
-        read, written = move.choose(request, problem.sequence(request, move))
+        read, written, is_spoiled = move.choose(request, problem.sequence(request, move))
 
         @pl.loop(0, jnp.where(written >= 0, rows, 0), step=tile.rows)
         def _(first_row: Array) -> None:
             row = tile.row_numbers() + first_row
             for column in range(0, columns, tile.columns):
                 state = tile.full(0.0) if source is None else indexed.load_rows(source, (read, head, row), tile, column)
+                if is_spoiled is not False:
+                    state *= jnp.where(is_spoiled, jnp.nan, 1.0)
                 indexed.store_rows(destination, (written, head, row), state, tile, column)
 
     return launch("move_states", body, (_indices(problem), source), destination, blocks=problem.tokens.count * heads)

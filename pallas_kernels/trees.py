@@ -2,18 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels import indexed, intrinsics
+from pallas_kernels import indexed
 from pallas_kernels.aliases import Int, Ref
-from pallas_kernels.integers import choose
+from pallas_kernels.integers import choose, split
 from pallas_kernels.launch import block_index, launch
 from pallas_kernels.registers import F32, Fragment
 from pallas_kernels.segments import Segments
+from pallas_kernels.survey import Scan
 
 MAX_NODES = 128
 
@@ -59,16 +60,44 @@ def with_depths(tree: Tree, tokens: Segments) -> Tree:
     return replace(tree, depths=launch("tree_depths", body, (tree, tokens), result, blocks=tokens.count))
 
 
-def path_length(accepted: Ref, request: Array, nodes: Array) -> Array:
-    """In a kernel. `accepted` has a count for each chain, or a row that ends at its first entry that is no node."""
+class Path(NamedTuple):
+    """What one request has accepted."""
+
+    length: Array  # 0 for a bad path
+    is_bad: Array
+
+
+def follow(accepted: Ref, request: Array, nodes: Array, scan: Scan) -> Path:
+    """`accepted` has a count for each chain, or a row of nodes that ends at its first negative entry.
+
+    A request with no nodes is idle, whatever it has accepted.
+    """
     if len(accepted.shape) == 1:
-        return jnp.minimum(jnp.maximum(accepted[request], 0), nodes)
-    lanes = Fragment.streaming(MAX_NODES, run=4, max_columns=MAX_NODES)
-    step = lanes.column_vector_numbers()
-    node = indexed.gather(accepted, (request, step), lanes.column_layout)
-    return intrinsics.uniform(path_ends(node, step, nodes, accepted.shape[1]).min())
+        length = accepted[request]
+        is_bad = (length < 0) | (length > nodes)
+    else:
+        length = _entries_before_padding(accepted, request, scan)
+        is_bad = _has_stray_entry(accepted, request, length, nodes, scan)
+    return Path(jnp.where(is_bad, 0, length), is_bad & (nodes > 0))
 
 
-def path_ends(node: Array, step: Array, nodes: Any, steps: int) -> Array:
-    """The least of these is a path's length."""
-    return jnp.minimum(choose((node >= 0) & (node < nodes), steps, step), steps)
+def _entries_before_padding(accepted: Ref, request: Array, scan: Scan) -> Array:
+    steps = accepted.shape[1]
+
+    def end_at(accepted: Ref, step: Array) -> Array:
+        node = accepted[request, jnp.minimum(step, steps - 1)]
+        return choose(node >= 0, steps, jnp.minimum(step, steps))
+
+    return scan.least(end_at, accepted, steps)
+
+
+def _has_stray_entry(accepted: Ref, request: Array, length: Array, nodes: Array, scan: Scan) -> Array:
+    """Whether the path has an entry that is no node, or has one twice, as a path that is padded with zeros does."""
+    steps = accepted.shape[1]
+
+    def is_stray(accepted: Ref, pair: Array) -> Array:
+        step, other = split(pair, steps)
+        node = accepted[request, jnp.minimum(step, steps - 1)]
+        return (node >= nodes) | ((other < step) & (accepted[request, other] == node))
+
+    return scan.anywhere(is_stray, accepted, 0, length * steps, steps * steps)

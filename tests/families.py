@@ -234,7 +234,10 @@ def drafts(draw):
         "snapshots": draw.normal(count + 1, 4, 2, *dims, dtype=FP32),
     }
     indices = {"slots": draw.rng.permutation(count + 2)[:count], "q_lens": draw.lengths(count, nodes)}
-    indices |= {"rows": draw.rng.permutation(count + 1)[:count], "accepted": np.tile([0, 1, 4], (count, 1))}
+    path = np.array([0, 1, 4])
+    indices["accepted"] = np.where(path < indices["q_lens"][:, None], path, -1)
+    indices["rows"] = draw.rng.permutation(count + 1)[:count]
+    indices["chain_lens"] = np.minimum(indices["q_lens"], 4)
     trees = random_trees([nodes] * count, draw.turn)
 
     def run(backend, x, indices):
@@ -247,11 +250,20 @@ def drafts(draw):
             *given[2:],
             snapshots=x["snapshots"],
             snapshot_rows=indices["rows"],
-            **common,
+            q_lens=indices["chain_lens"],
+            backend=backend,
+        )
+        restored = jattn.commit_snapshots(
+            snapshots,
+            x["pool"],
+            indices["slots"],
+            indices["chain_lens"],
+            snapshot_rows=indices["rows"],
+            backend=backend,
         )
         tree = jattn.verify_linear_attention(x["q"], *given, tree_mask=trees, **common)
         pool = jattn.commit_linear_attention(*given, indices["accepted"], **common)
-        return {"chain": chain, "tree": tree, "snapshots": snapshots, "pool": pool}
+        return {"chain": chain, "tree": tree, "snapshots": snapshots, "pool": pool, "restored": restored}
 
     return Program(run, values, indices)
 

@@ -180,6 +180,56 @@ def test_a_packed_draft_that_is_too_long_is_nan(backend, limit):
     assert all_nan(out[:4]) and out[4:, 0, 0].tolist() == [4, 8, 12]
 
 
+def paths_of(steps, *rows):
+    return on_device([[*row, *[-1] * (steps - len(row))] for row in rows])
+
+
+@pytest.mark.parametrize(("dtype", "steps"), [(BF16, 3), FURTHER("int8", 128), KERNELS(FP8, 20)])
+def test_attention_after_a_commit_of_a_bad_path_is_nan(backend, dtype, steps):
+    """The paths are a good one, then too far, padded with zeros, in too large a tree, and those of idle requests."""
+    table = np.arange(6)[:, None]
+    new = [np.repeat(x, 6, axis=0) for x in (ZEROS, RAMP)]
+    cache = jattn.append_kv(jattn.PagedKVCache.empty(6, 4, 1, 32, dtype), *new, table, [4] * 6, backend="xla")
+    paths = paths_of(steps, [0, 2], [0, 3], [0, 2, 0], [0, 2], [7], [7])
+    cache = jattn.commit_kv(cache, table, [4, 4, 4, 4, 0, 4], on_device([3, 3, 3, 5, 3, 0]), paths, backend=backend)
+    for reader in {"xla", backend}:
+        out = jattn.paged_attention(new[0][:, :1], cache, table, [3] * 6, backend=reader)
+        np.testing.assert_allclose(oracle.wide(out[:, 0, 0, 0]), [7 / 3, *[np.nan] * 3, 2, 2], rtol=2**-7)
+
+
+@pytest.mark.parametrize("steps", [None, COMPILED(3), COMPILED(128)])
+def test_a_replay_of_a_bad_path_or_length_spoils_its_slot(backend, steps):
+    """The last two requests are idle, by their slot and by their length."""
+    x = np.ones((6, 3, 1, 16), BF16)
+    accepted = on_device([2, 4, -1, 2, 9, 9])
+    if steps is not None:
+        accepted = paths_of(steps, [0, 2], [0, 2**31], [0, 2, 0], [0, 2], [9], [9])
+    options = {"q_lens": on_device([3, 3, 3, 4, 3, 0]), "backend": backend}
+    pool = jattn.commit_linear_attention(
+        x, x, 0, np.ones((6, 1, 16, 16), FP32), [0, 1, 2, 3, -1, 5], accepted, **options
+    )
+    assert (pool[0] == 3).all() and all_nan(pool[1:4]) and (pool[4:] == 1).all()
+
+
+@pytest.mark.compiled
+def test_a_repeat_at_the_end_of_the_longest_path(backend):
+    x = np.ones((2, 128, 1, 16), BF16)
+    paths = on_device([list(range(128)), [*range(127), 126]])
+    pool = jattn.commit_linear_attention(x, x, 0, np.zeros((2, 1, 16, 16), FP32), [0, 1], paths, backend=backend)
+    assert (pool[0] == 128).all() and all_nan(pool[1])
+
+
+def test_a_row_or_a_step_past_the_snapshots(backend):
+    x = np.ones((5, 3, 1, 16), BF16)
+    pool = np.ones((5, 1, 16, 16), FP32)
+    options = {"snapshot_rows": on_device([0, 3, 1, 2, -1]), "backend": backend}
+    snapshots = np.zeros((3, 3, 1, 16, 16), FP32)
+    out, snapshots = jattn.verify_linear_attention(x, x, x, 0, pool, np.arange(5), snapshots=snapshots, **options)
+    np.testing.assert_array_equal(oracle.wide(out[:, -1, 0, 0]), [16, np.nan, 16, 16, 16])
+    pool = jattn.commit_snapshots(snapshots, pool, np.arange(5), on_device([2, 2, 4, -1, 2]), **options)
+    assert (pool[0] == 3).all() and all_nan(pool[1:4]) and (pool[4] == 1).all()
+
+
 @pytest.mark.compiled
 @pytest.mark.parametrize("tokens", [1, 4])
 def test_a_negative_decay_spoils_its_head(backend, tokens):

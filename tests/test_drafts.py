@@ -270,15 +270,14 @@ def test_linear_verify_and_commit_equal_steps(backend):
 
 
 @pytest.mark.compiled
-def test_a_path_ends_at_its_first_entry_that_is_no_node(backend):
+def test_a_path_ends_at_its_first_negative_entry(backend):
     pages, table = np.arange(16).astype(BF16).reshape(4, 4, 1, 1) * np.ones(8, BF16), [[0], [1], [2], [-1]]
-    paths = on_device([[2, 3, 0], [1, -1, 2], [2**31, 1, 1], [2, 1, 0]])
+    paths = on_device([[2, -5, 3], [1, -1, 1], [-(2**31), 1, 1], [2, 1, 0]])
     cache = jattn.commit_kv(jattn.PagedKVCache(pages, pages), table, [4] * 4, 3, paths, backend=backend)
     assert cache.v[:, :, 0, 0].tolist() == [[0, 3, 2, 3], [4, 6, 6, 7], [8, 9, 10, 11], [12, 13, 14, 15]]
     x, pool, slots = pages[:, 1:], np.zeros((4, 1, 8, 8), FP32), on_device([0, 1, 2, 4])
-    for accepted, want in ((paths, [3, 6, 0, 0]), (on_device([9, 1, -1, 2]), [6, 5, 0, 0])):
-        after = jattn.commit_linear_attention(np.ones_like(x), x, 0, pool, slots, accepted, backend=backend)
-        assert after[:, 0, 0, 0].tolist() == want
+    after = jattn.commit_linear_attention(np.ones_like(x), x, 0, pool, slots, paths, backend=backend)
+    assert after[:, 0, 0, 0].tolist() == [3, 6, 0, 0]
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (2, 0)], ids=["no requests", "no tokens"])

@@ -14,8 +14,8 @@ from pallas_kernels.keys import Contents, PagedKeys
 from pallas_kernels.primitive import Target
 from pallas_kernels.quantised import INT4_PAIRS, RANGES, Coding, pack_int4
 from pallas_kernels.segments import Segments, Token
-from pallas_kernels.survey import surveyed
-from pallas_kernels.trees import path_ends
+from pallas_kernels.survey import PLAIN, surveyed
+from pallas_kernels.trees import Path
 
 
 def append(_: Target, keys: PagedKeys, new: NewTokens) -> tuple[Contents, Array | None]:
@@ -51,8 +51,9 @@ def commit(_: Target, keys: PagedKeys, paths: Paths) -> Contents:
 def moves(keys: PagedKeys, paths: Paths) -> list[Any]:
     """Returns the indices of the sources and of the destinations, over [requests, steps, heads]."""
     request, step, head = jnp.ix_(*map(jnp.arange, (*paths.accepted.shape, keys.heads)))
-    length = path_ends(paths.accepted[..., None], step, paths.nodes(request), step.size).min(axis=1, keepdims=True)
-    return [keys.index(*place, head) for place in paths.move(keys, request, step, length)]
+    each = jax.vmap(lambda request: paths.follow(request, PLAIN))(request.ravel())
+    path = Path(each.length[request], each.is_bad[request])
+    return [keys.index(*place, head) for place in paths.move(keys, request, step, path)]
 
 
 def _each_token(tokens: Segments) -> Token:

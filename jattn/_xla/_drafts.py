@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -15,8 +16,8 @@ from pallas_kernels.primitive import Target
 from pallas_kernels.recurrence import Recurrence, Sequence
 from pallas_kernels.segments import Segments
 from pallas_kernels.strided import bases, dense, rebased
-from pallas_kernels.survey import surveyed
-from pallas_kernels.trees import Tree, path_ends
+from pallas_kernels.survey import PLAIN, surveyed
+from pallas_kernels.trees import Tree, follow
 
 
 def verify(target: Target, problem: Recurrence, tree: Tree | None, snapshots: Any) -> tuple[Array, Any]:
@@ -34,15 +35,15 @@ def replay(target: Target, problem: Recurrence, accepted: Array, pool: Array) ->
     problem, accepted = surveyed(dense((problem, accepted)))
     tokens, k, v = problem.tokens, problem.k, problem.v
     sequence = problem.sequence(jnp.arange(tokens.count), pool)
-    start, nodes = sequence.start, sequence.length
+    requests = jnp.arange(tokens.count)
+    path = jax.vmap(lambda request, nodes: follow(accepted, request, nodes, PLAIN))(requests, sequence.length)
     if accepted.ndim == 1:
-        tokens = replace(tokens, lengths=jnp.clip(accepted, 0, nodes))
+        tokens = replace(tokens, lengths=path.length)
     else:
-        steps = accepted.shape[1]
-        lengths = path_ends(accepted, jnp.arange(steps), nodes[:, None], steps).min(axis=1)
-        k, v = (take(x, (start[:, None] + accepted).ravel()) for x in (k, v))
-        tokens = Segments(None, lengths, tokens.count, accepted.size)
-    return linear(target, replace(problem, q=k, k=k, v=v, tokens=tokens, slots=sequence.slot), pool)[1]
+        k, v = (take(x, (sequence.start[:, None] + accepted).ravel()) for x in (k, v))
+        tokens = Segments(None, path.length, tokens.count, accepted.size)
+    pool = linear(target, replace(problem, q=k, k=k, v=v, tokens=tokens, slots=sequence.slot), pool)[1]
+    return put(pool, jnp.where(sequence.is_bad | path.is_bad, sequence.named_slot, -1), jnp.asarray(jnp.nan))
 
 
 def _on_trees(problem: Recurrence, tree: Tree, sequence: Sequence, states: Array) -> Array:

@@ -85,8 +85,9 @@ def decay_gradient(target: Target, problem: Recurrence, d_out: Array, d_final: A
 
 
 def move_states(_: Target, problem: Recurrence, move: Move, source: Array, pool: Array | None) -> Array:
-    read, written = move.choose(jnp.arange(problem.tokens.count), _sequences(problem, move))
-    return take(source, read) if pool is None else put(pool, written, take(source, read))
+    route = move.choose(jnp.arange(problem.tokens.count), _sequences(problem, move))
+    states = spoiled(take(source, route.read), route.is_spoiled)
+    return states if pool is None else put(pool, route.written, states)
 
 
 def live_lengths(_: Target, problem: Recurrence, move: Move) -> Array:
