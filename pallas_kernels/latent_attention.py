@@ -50,7 +50,8 @@ class Shared(NamedTuple):
     weighed: Ref  # keeps the sums from a slot until its weights and its factor are there
     turns: Ref | None  # then holds them until the next softmax, if a third slot can fill meanwhile
     factors: Ref  # for the sums so far, with each slot. The last is for the finished sums
-    finished: Ref  # keeps the sums from that last factor
+    checked: Ref  # keeps the softmax from the verdict on its request, which lies in that last place until then
+    finished: Ref  # keeps the sums from their last factor
     left: Ref  # keeps every warpgroup from a block's next task until all have left this one
 
 
@@ -102,6 +103,7 @@ def _allocate(problem: Attention) -> Shared:
         plgpu.Barrier(num_arrivals=1, num_barriers=keys.stages) if keys.stages > 2 else None,
         plgpu.SMEM((keys.stages + 1, ROWS), F32),
         plgpu.Barrier(num_arrivals=1),
+        plgpu.Barrier(num_arrivals=1),
         plgpu.Barrier(num_arrivals=2),
     )
 
@@ -130,7 +132,6 @@ class _Job:
 
     def weigh(self) -> None:
         problem, stream, shared, keys = self.problem, self.stream, self.shared, self.stream.k.tiles
-        is_bad = self._is_bad()
         (queries, rows), top = self._queries(), TOP if problem.keys.is_quantised else 1.0
         lefts = [*queries, *(shared.q_rope.panel(0, panel) for panel in range(shared.q_rope.panels))]
 
@@ -163,10 +164,11 @@ class _Job:
             stream.k.release(stream.first_step + i)
             return running, out
 
-        empty = Running.empty(is_bad), _SQUARE.full(0.0) if problem.value_dim > _MOST_SUMS else None
+        empty = Running.empty(is_bad=False), _SQUARE.full(0.0) if problem.value_dim > _MOST_SUMS else None
         running, out = lax.fori_loop(0, stream.tiles.total, step, empty)
         self._give_turn(stream.tiles.total - 1)
-        factor, lse, remainder = rows.normaliser(running)
+        plgpu.barrier_wait(shared.checked)
+        factor, lse, remainder = rows.normaliser(running.plus(self._factor(stream.k.stages)))
         shared.factors[stream.k.stages] = factor = factor * (self._descale(Descales.of_output) / top)
         plgpu.barrier_arrive(shared.finished)
         self._write(out, factor, _MOST_SUMS, (lse, remainder))
@@ -175,13 +177,10 @@ class _Job:
         problem, stream, shared = self.problem, self.stream, self.shared
         tile, feed = Fragment(ROWS, min(problem.value_dim, _MOST_SUMS)), Feed(stream, shared.narrow, problem.keys)
 
-        def factor(slot: Int) -> Array:
-            return plgpu.load(shared.factors.at[slot], layout=ROW_LAYOUT, optimized=False)
-
         def add(i: Array, out: Array) -> Array:
             slot = stream.k.slot(stream.first_step + i)
             plgpu.barrier_wait(shared.weighed.at[slot])
-            rescale = factor(slot)
+            rescale = self._factor(slot)
             raised = intrinsics.any_in_warp(rescale != 1, ROW_LAYOUT)
             rescaled = lax.cond(raised, lambda: out * tile.per_row(rescale), lambda: out)
             if shared.turns is not None:
@@ -191,9 +190,18 @@ class _Job:
             return out
 
         feed.start()
+        self._check()
         out = lax.fori_loop(0, stream.tiles.total, lambda i, out: feed.during(i, lambda: add(i, out)), tile.full(0.0))
         plgpu.barrier_wait(shared.finished)
-        self._write(out, factor(stream.k.stages), 0)
+        self._write(out, self._factor(stream.k.stages), 0)
+
+    def _factor(self, slot: Int) -> Array:
+        return plgpu.load(self.shared.factors.at[slot], layout=ROW_LAYOUT, optimized=False)
+
+    def _check(self) -> None:
+        """Leaves NaN for the totals of a bad request, and else 0. The sums have time for it until the first weights."""
+        self.shared.factors[self.stream.k.stages] = _SQUARE.row_vector(jnp.where(self._is_bad(), jnp.nan, 0.0))
+        plgpu.barrier_arrive(self.shared.checked)
 
     def _is_bad(self) -> Flag:
         """A NaN in one part reaches the rows in the merge, so each part looks at its own pages alone."""

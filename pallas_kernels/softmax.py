@@ -33,6 +33,9 @@ class Running(NamedTuple):
         total = 0.0 if is_bad is False else jnp.where(is_bad, jnp.nan, 0.0)
         return cls(_STRIP.row_vector(-jnp.inf), _STRIP.full(total))
 
+    def plus(self, by_row: Array) -> "Running":
+        return self._replace(totals=self.totals + _STRIP.per_row(by_row))
+
 
 @dataclass(frozen=True)
 class QueryRows:
