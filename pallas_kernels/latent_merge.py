@@ -19,10 +19,18 @@ from pallas_kernels.tiles import ROWS
 _BLOCKS = 8  # for each multiprocessor. With few tokens, several blocks share each one
 
 
+def _parts_at_once(target: Target, problem: Attention) -> int:
+    """How many parts are loaded together. That decides the rounding, so with a `split_size` it ignores the batch."""
+    if problem.split_size is not None:
+        return 8
+    tasks = problem.queries.count * pl.cdiv(problem.heads, ROWS)
+    return min(16, max(4, target.multiprocessors // tasks))
+
+
 def latent_merge(target: Target, problem: Attention, plan: Plan, partials: merge.Part, results: Results) -> Results:
     """Writes the rows that no task has: those of requests in several parts, and padding."""
-    tasks = problem.queries.count * pl.cdiv(problem.heads, ROWS)
-    tile, at_once = Fragment.streaming(problem.value_dim, run=4), min(16, max(4, target.multiprocessors // tasks))
+    tile = Fragment.streaming(problem.value_dim, run=4)
+    at_once = _parts_at_once(target, problem)
     pieces = pl.cdiv(problem.heads, tile.rows), pl.cdiv(problem.value_dim, tile.columns)
     per_token = pieces[0] * pieces[1]
     sharers = max(1, min(per_token, _BLOCKS * target.multiprocessors // problem.queries.rows))

@@ -111,13 +111,15 @@ def test_a_quantised_output_saturates(backend, kind, dims):
 
 
 @pytest.mark.thorough
-def test_with_a_split_size_a_request_has_the_same_bits_in_any_batch(backend):
-    case = Latents.random((1, 9, 3), (500, 200, 257))
-    together = case.check(packed, backend, split_size=128)
+@pytest.mark.parametrize(("keys", "others"), [(500, 0), KERNELS(5000, 40)])
+def test_with_a_split_size_a_request_has_the_same_bits_in_any_batch(backend, keys, others):
+    case = Latents.random((1, 9, 3, *[1] * others), (keys, 200, 257, *[70] * others))
+    options = {"split_size": 128, "out_dtype": FP32}
+    together = case.check(packed, backend, **options)
     for b in (0, 2):
         own = Batch(*([x[b]] for x in vars(case.batch).values()))
         alone = Latents(own, own.q, case.cache, case.table[b : b + 1], None)
-        assert_same_bits(alone.run(padded, backend, split_size=128)[0][0], together[b])
+        assert_same_bits(alone.run(padded, backend, **options)[0][0], together[b])
 
 
 @pytest.mark.kernels
