@@ -174,12 +174,10 @@ def test_bad_indices_harm_only_their_own_requests(backend):
 def test_a_missing_page_in_any_part_spoils_every_column(backend, scale, split_size):
     """Two warpgroups share the columns, and with a `split_size` a block serves good and bad parts in turn."""
     case = Latents.random((1,) * 40, (4000,) * 40, 2, (512, 64), page_size=64, scale=scale)
-    arguments, _ = case.arguments(packed)
-    want = np.concatenate(case.run(packed, backend, split_size=split_size)[0])
+    want = np.stack(case.run(padded, backend, split_size=split_size)[0])
     is_bad = np.arange(40) % 3 == 0
     case.table[is_bad, np.arange(40)[is_bad] * 3 // 2] = -1
-    arguments |= {"page_table": on_device(case.table), "split_size": split_size}
-    out, lse = jattn.mla_attention(**arguments, backend=backend)
+    out, lse = map(np.stack, case.run(padded, backend, page_table=on_device(case.table), split_size=split_size))
     assert_same_bits(out[~is_bad], want[~is_bad])
     assert np.isnan(oracle.wide(out[is_bad])).all() and np.isnan(lse[is_bad]).all()
 
