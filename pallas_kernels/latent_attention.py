@@ -49,9 +49,9 @@ class Shared(NamedTuple):
     q_rope: Tiles
     weighed: Ref  # keeps the sums from a slot until its weights and its factor are there
     turns: Ref | None  # then holds them until the next softmax, if a third slot can fill meanwhile
-    factors: Ref  # for the sums so far, with each slot. The last is for the finished sums
-    checked: Ref  # keeps the softmax from the verdict on its request, which lies in that last place until then
-    finished: Ref  # keeps the sums from their last factor
+    factors: Ref  # for the sums so far, with each slot. The last holds `_check`'s result, then the final factor
+    checked: Ref  # keeps the softmax from `_check`'s result until it is there
+    finished: Ref  # keeps the sums from the final factor
     left: Ref  # keeps every warpgroup from a block's next task until all have left this one
 
 
