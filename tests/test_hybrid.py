@@ -64,9 +64,17 @@ def test_a_mesh_has_the_gradients_of_plain_jax_on_one_device():
 
 @pytest.mark.hopper
 def test_the_curve_on_the_kernels_follows_that_on_xla():
+    """Training amplifies the last bits of sums, whose order varies on a GPU.
+
+    Two single runs can end up 3% apart even on XLA alone, so each curve is the mean of several.
+    """
+    runs, steps = 8, 100
+
     def curve(backend):
-        trainer = trainer_on(hybrid.Config(dtype=BF16), 100, backend)
-        return np.reshape(trainer.train(train_hybrid.batches(DOCUMENTS, 1, 2048), 100)[1], (10, 10)).mean(axis=1)
+        trainer = trainer_on(hybrid.Config(dtype=BF16), steps, backend)
+        data = train_hybrid.batches(DOCUMENTS, 1, 2048)  # each run starts anew, on the next batches
+        losses = [trainer.train(data, steps)[1] for _ in range(runs)]
+        return np.reshape(losses, (runs, 10, -1)).mean(axis=(0, 2))
 
     kernels = curve("mosaic")
     assert kernels[-1] < kernels[0] - 1
