@@ -15,7 +15,7 @@ import numpy as np
 import jattn
 from jattn import _backend
 from jattn._traits import Traits
-from pallas_kernels.primitive import Target
+from pallas_kernels.core.primitive import Target
 
 _DTYPE = jnp.bfloat16
 _MOST_ERROR = 1e-2

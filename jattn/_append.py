@@ -15,11 +15,11 @@ from jattn._backend import BackendName
 from jattn._cache import PagedKVCache
 from jattn._collective._commit import axes_of_pages, with_moves_between_devices
 from jattn._traits import Traits
-from pallas_kernels.aliases import like
-from pallas_kernels.append import NewTokens, row_types
-from pallas_kernels.commit import Paths
-from pallas_kernels.keys import Contents, PagedKeys
-from pallas_kernels.trees import Tree
+from pallas_kernels.core.types import like
+from pallas_kernels.portable.append import NewTokens, row_types
+from pallas_kernels.portable.commit import Paths
+from pallas_kernels.problems.keys import Contents, PagedKeys
+from pallas_kernels.problems.trees import Tree
 
 
 def append_kv(

@@ -16,11 +16,11 @@ from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._cache import PagedKVCache
 from jattn._options import Options, Window
-from pallas_kernels.aliases import like
-from pallas_kernels.append import NewTokens
-from pallas_kernels.keys import Contents
-from pallas_kernels.problem import Attention
-from pallas_kernels.strided import Strided, View
+from pallas_kernels.core.types import like
+from pallas_kernels.core.views import Strided, View
+from pallas_kernels.portable.append import NewTokens
+from pallas_kernels.problems.attention import Attention
+from pallas_kernels.problems.keys import Contents
 
 type Served = tuple[Array, Array | None, Contents]
 

@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_kernels.quantised import FP8, INT8, Epilogue
-from pallas_kernels.score import Constant, Dropout, Scalar
+from pallas_kernels.problems.quantised import FP8, INT8, Epilogue
+from pallas_kernels.problems.scores import Constant, Dropout, Scalar
 
 type Values = ArrayLike | Sequence[Any]
 """A JAX or NumPy array, a number, or nested lists of numbers."""

@@ -13,13 +13,13 @@ from jattn._backend import BackendName
 from jattn._indexing import sum_by_request
 from jattn._traits import Traits
 from jattn._xla._weights import signed_weights
-from pallas_kernels import primitive
-from pallas_kernels.aliases import shaped_like
-from pallas_kernels.backward import Backward, Gradients
-from pallas_kernels.keys import ContiguousKeys, LatentKeys, PagedKeys
-from pallas_kernels.problem import Attention, Results
-from pallas_kernels.quantised import FP8, finished
-from pallas_kernels.segments import Segments
+from pallas_kernels.core import primitive
+from pallas_kernels.core.types import shaped_like
+from pallas_kernels.problems.attention import Attention, Results
+from pallas_kernels.problems.backward import Backward, Gradients
+from pallas_kernels.problems.keys import ContiguousKeys, LatentKeys, PagedKeys
+from pallas_kernels.problems.quantised import FP8, finished
+from pallas_kernels.problems.segments import Segments
 
 
 @functools.partial(jax.jit, static_argnames=("deterministic", "backend"))

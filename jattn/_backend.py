@@ -13,8 +13,8 @@ import jax
 
 from jattn import _mosaic, _sharding, _sources, _xla
 from jattn._traits import Traits
-from pallas_kernels import primitive
-from pallas_kernels.primitive import Target
+from pallas_kernels.core import primitive
+from pallas_kernels.core.primitive import Target
 
 type BackendName = Literal["mosaic", "xla"]
 type Op = Literal[

@@ -13,9 +13,9 @@ from jattn import _arguments as arguments
 from jattn import _flax
 from jattn._arguments import Values
 from jattn._traits import Traits
-from pallas_kernels.keys import Contents, LatentKeys, PagedKeys
-from pallas_kernels.problem import MAX_ROWS
-from pallas_kernels.quantised import FP8, INT4_PAIRS, RANGES, Coding, pack_int4, per_element
+from pallas_kernels.problems.attention import MAX_ROWS
+from pallas_kernels.problems.keys import Contents, LatentKeys, PagedKeys
+from pallas_kernels.problems.quantised import FP8, INT4_PAIRS, RANGES, Coding, pack_int4, per_element
 
 type Layout = Literal["NHD", "HND"]
 

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jattn import _arguments as arguments
 from jattn import _cache
 from jattn._arguments import Values
-from pallas_kernels.quantised import FP8, RANGES, Coding
+from pallas_kernels.problems.quantised import FP8, RANGES, Coding
 
 _KEPT_AXES = {"tensor": 0, "head": 1, "channel": 2}
 

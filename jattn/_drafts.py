@@ -13,11 +13,11 @@ from jattn import _autodiff, _backend, _checks, _linear, _requests, _sharding
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._traits import Traits
-from pallas_kernels import states
-from pallas_kernels.recurrence import Recurrence
-from pallas_kernels.score import Constant
-from pallas_kernels.segments import Segments
-from pallas_kernels.trees import Tree
+from pallas_kernels.portable import states
+from pallas_kernels.problems.recurrence import Recurrence
+from pallas_kernels.problems.scores import Constant
+from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.trees import Tree
 
 
 def verify_linear_attention(

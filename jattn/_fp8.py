@@ -13,10 +13,10 @@ from jattn import _backend
 from jattn._indexing import sum_by_request
 from jattn._requests import flatten_tokens
 from jattn._traits import Traits
-from pallas_kernels.convert import Conversion
-from pallas_kernels.problem import Attention
-from pallas_kernels.quantised import FP8
-from pallas_kernels.segments import Segments
+from pallas_kernels.portable.convert import Conversion
+from pallas_kernels.problems.attention import Attention
+from pallas_kernels.problems.quantised import FP8
+from pallas_kernels.problems.segments import Segments
 
 type Run = Callable[..., Any]
 

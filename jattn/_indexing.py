@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels import strided
-from pallas_kernels.keys import PagedKeys
-from pallas_kernels.segments import Segments
-from pallas_kernels.strided import Strided
-from pallas_kernels.survey import surveyed
+from pallas_kernels.core import views
+from pallas_kernels.core.views import Strided
+from pallas_kernels.problems.keys import PagedKeys
+from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.survey import surveyed
 
 _REQUESTS_AT_ONCE = 16
 
@@ -49,8 +49,8 @@ def dense_but_pages[Tree](tree: Tree) -> Tree:
 
     def convert(node: Any) -> Any:
         if isinstance(node, PagedKeys):
-            return strided.dense(node.emptied()).holding(node.contents)
-        return strided.dense(node)
+            return views.dense(node.emptied()).holding(node.contents)
+        return views.dense(node)
 
     return jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, PagedKeys))
 

@@ -26,13 +26,13 @@ from jattn._backend import BackendName
 from jattn._indexing import take
 from jattn._latent_cache import LatentCache
 from jattn._xla._latent_append import locate
-from pallas_kernels.aliases import like, shaped_like
-from pallas_kernels.keys import LatentKeys
-from pallas_kernels.latent_append import NewLatents, Rotated, gradient_types
-from pallas_kernels.problem import MAX_ROWS, Attention, Visibility
-from pallas_kernels.quantised import FP8, Coding, Descales
-from pallas_kernels.rotary import Rotation
-from pallas_kernels.score import Scores
+from pallas_kernels.core.types import like, shaped_like
+from pallas_kernels.portable.latent_append import NewLatents, Rotated, gradient_types
+from pallas_kernels.portable.rotary import Rotation
+from pallas_kernels.problems.attention import MAX_ROWS, Attention, Visibility
+from pallas_kernels.problems.keys import LatentKeys
+from pallas_kernels.problems.quantised import FP8, Coding, Descales
+from pallas_kernels.problems.scores import Scores
 
 
 def mla_append(

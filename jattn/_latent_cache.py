@@ -12,8 +12,8 @@ from jax.typing import DTypeLike
 from jattn import _arguments as arguments
 from jattn import _cache, _flax
 from jattn._arguments import Values
-from pallas_kernels.keys import LatentKeys
-from pallas_kernels.quantised import FP8, Coding
+from pallas_kernels.problems.keys import LatentKeys
+from pallas_kernels.problems.quantised import FP8, Coding
 
 TYPES = *arguments.FLOATS, FP8
 

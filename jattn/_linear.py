@@ -12,8 +12,8 @@ from jattn import _arguments as arguments
 from jattn import _backend, _checks, _linear_passes, _requests, _sharding
 from jattn._arguments import Values
 from jattn._backend import BackendName
-from pallas_kernels.recurrence import Recurrence
-from pallas_kernels.segments import Segments
+from pallas_kernels.problems.recurrence import Recurrence
+from pallas_kernels.problems.segments import Segments
 
 
 def linear_attention(

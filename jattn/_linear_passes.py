@@ -12,11 +12,11 @@ from jax import Array
 from jattn import _autodiff, _backend
 from jattn._backend import BackendName
 from jattn._traits import Traits
-from pallas_kernels import states
-from pallas_kernels.aliases import like
-from pallas_kernels.recurrence import Recurrence
-from pallas_kernels.score import Constant
-from pallas_kernels.states import Move
+from pallas_kernels.core.types import like
+from pallas_kernels.portable import states
+from pallas_kernels.portable.states import Move
+from pallas_kernels.problems.recurrence import Recurrence
+from pallas_kernels.problems.scores import Constant
 
 type Operands = tuple[Recurrence, Any]
 """A call and its pool, if it has one."""

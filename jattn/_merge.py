@@ -15,9 +15,9 @@ from jattn import _autodiff, _backend, _checks, _sharding
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._traits import Traits
-from pallas_kernels.merge import Parts
-from pallas_kernels.merge_gradients import MergeBackward
-from pallas_kernels.quantised import finished
+from pallas_kernels.portable.merge import Parts
+from pallas_kernels.portable.merge_gradients import MergeBackward
+from pallas_kernels.problems.quantised import finished
 
 _MAX_ROWS = 2**31 - 2**10
 

@@ -8,40 +8,40 @@ import jax.numpy as jnp
 from jax import Array
 
 from jattn._traits import Traits
-from pallas_kernels import append as append_kernel
-from pallas_kernels import attention as attention_kernels
-from pallas_kernels import attention_gradients as gradient_kernels
-from pallas_kernels import commit as commit_kernel
-from pallas_kernels import convert as convert_kernel
-from pallas_kernels import decay_gradient as decay_kernel
-from pallas_kernels import latent_append as latent_kernels
-from pallas_kernels import linear as linear_kernels
-from pallas_kernels import linear_walk as walk_kernels
-from pallas_kernels import merge as merge_kernel
-from pallas_kernels import merge_gradients as merge_gradient_kernel
-from pallas_kernels import rotary as rotary_kernel
-from pallas_kernels import states as state_kernels
-from pallas_kernels import tabulate as tabulate_kernel
-from pallas_kernels.append import NewTokens
-from pallas_kernels.backward import Backward, Gradients
-from pallas_kernels.commit import Paths
-from pallas_kernels.convert import Conversion
-from pallas_kernels.keys import Contents, LatentKeys, PagedKeys
-from pallas_kernels.latent_append import NewLatents, Rotated
-from pallas_kernels.latent_attention import MAX_LATENT_DIM, MAX_ROPE_DIM, latent_attention
-from pallas_kernels.merge import Parts
-from pallas_kernels.merge_gradients import MergeBackward
-from pallas_kernels.primitive import Target
-from pallas_kernels.problem import Attention, Results
-from pallas_kernels.quantised import FP8, per_element
-from pallas_kernels.recurrence import Recurrence
-from pallas_kernels.rotary import Rotation
-from pallas_kernels.segments import Segments
-from pallas_kernels.states import Move
-from pallas_kernels.strided import dense
-from pallas_kernels.tabulate import Table
-from pallas_kernels.tiles import PANEL
-from pallas_kernels.trees import Tree
+from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.views import dense
+from pallas_kernels.hopper import attention as attention_kernels
+from pallas_kernels.hopper.backward import dispatch as gradient_kernels
+from pallas_kernels.hopper.latent.kernel import MAX_LATENT_DIM, MAX_ROPE_DIM, latent_attention
+from pallas_kernels.hopper.linear import decay_gradient as decay_kernel
+from pallas_kernels.hopper.linear import dispatch as linear_kernels
+from pallas_kernels.hopper.memory.tiles import PANEL
+from pallas_kernels.portable import append as append_kernel
+from pallas_kernels.portable import commit as commit_kernel
+from pallas_kernels.portable import convert as convert_kernel
+from pallas_kernels.portable import latent_append as latent_kernels
+from pallas_kernels.portable import linear_drafts as walk_kernels
+from pallas_kernels.portable import merge as merge_kernel
+from pallas_kernels.portable import merge_gradients as merge_gradient_kernel
+from pallas_kernels.portable import rotary as rotary_kernel
+from pallas_kernels.portable import states as state_kernels
+from pallas_kernels.portable import tabulate as tabulate_kernel
+from pallas_kernels.portable.append import NewTokens
+from pallas_kernels.portable.commit import Paths
+from pallas_kernels.portable.convert import Conversion
+from pallas_kernels.portable.latent_append import NewLatents, Rotated
+from pallas_kernels.portable.merge import Parts
+from pallas_kernels.portable.merge_gradients import MergeBackward
+from pallas_kernels.portable.rotary import Rotation
+from pallas_kernels.portable.states import Move
+from pallas_kernels.portable.tabulate import Table
+from pallas_kernels.problems.attention import Attention, Results
+from pallas_kernels.problems.backward import Backward, Gradients
+from pallas_kernels.problems.keys import Contents, LatentKeys, PagedKeys
+from pallas_kernels.problems.quantised import FP8, per_element
+from pallas_kernels.problems.recurrence import Recurrence
+from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.trees import Tree
 
 _MAX_HEAD_DIM = 256
 _TMA_BYTES = 16  # that rows must be multiples of

@@ -12,11 +12,11 @@ from jattn import _attention_passes, _backend, _cache, _checks, _requests
 from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._cache import PagedKVCache
-from pallas_kernels.keys import ContiguousKeys, Keys
-from pallas_kernels.problem import MAX_ROWS, Attention, Visibility
-from pallas_kernels.quantised import FP8, Descales
-from pallas_kernels.score import Scores
-from pallas_kernels.segments import Segments
+from pallas_kernels.problems.attention import MAX_ROWS, Attention, Visibility
+from pallas_kernels.problems.keys import ContiguousKeys, Keys
+from pallas_kernels.problems.quantised import FP8, Descales
+from pallas_kernels.problems.scores import Scores
+from pallas_kernels.problems.segments import Segments
 
 type Window = tuple[ArrayLike | None, ArrayLike | None]
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from jattn._arguments import Shape, Values, as_array, integers, optional_integers, require_shape, zeros_and_ones
-from pallas_kernels.problem import MAX_ROWS
-from pallas_kernels.segments import Segments
-from pallas_kernels.trees import MAX_NODES, Tree
+from pallas_kernels.problems.attention import MAX_ROWS
+from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.trees import MAX_NODES, Tree
 
 
 class Spans(NamedTuple):

@@ -8,8 +8,9 @@ from jax import Array, lax
 from jax.extend import core
 
 from jattn import _autodiff
-from pallas_kernels import primitive, strided
-from pallas_kernels.strided import Strided, View
+from pallas_kernels.core import primitive
+from pallas_kernels.core import views as strided
+from pallas_kernels.core.views import Strided, View
 
 type Rule = Callable[[core.JaxprEqn, list[Any]], Sequence[Any] | None]
 """Returns a step's results from its operands, or None to leave it as it is."""

@@ -17,11 +17,11 @@ from jattn._backend import BackendName
 from jattn._indexing import put
 from jattn._traits import Traits
 from jattn._xla import _rows
-from pallas_kernels import primitive
-from pallas_kernels.aliases import like
-from pallas_kernels.rotary import Rotation
-from pallas_kernels.segments import Segments
-from pallas_kernels.strided import dense
+from pallas_kernels.core import primitive
+from pallas_kernels.core.types import like
+from pallas_kernels.core.views import dense
+from pallas_kernels.portable.rotary import Rotation
+from pallas_kernels.problems.segments import Segments
 
 
 def rotary_tables(

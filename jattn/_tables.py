@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jattn import _backend
 from jattn._traits import Traits
-from pallas_kernels.tabulate import Table
+from pallas_kernels.portable.tabulate import Table
 
 
 def computed(*trees: Any) -> Any:

@@ -16,8 +16,8 @@ import numpy as np
 
 import jattn
 from jattn import _fp8, _tables
-from pallas_kernels.segments import Segments
-from pallas_kernels.tabulate import Table
+from pallas_kernels.portable.tabulate import Table
+from pallas_kernels.problems.segments import Segments
 
 from batches import BF16, FP8, FP16, FP32, normal, random_trees
 

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 
 import jattn
 from jattn import _mosaic
-from pallas_kernels.launch import block_index, launch
+from pallas_kernels.device.launch import block_index, launch
 
 from batches import BF16, Batch, filled, packed, padded, random_trees
 from caches import Quantised

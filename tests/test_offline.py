@@ -15,9 +15,9 @@ from benchmarks.latent import Absorbed
 from benchmarks.suite import WORKLOADS
 from benchmarks.workloads import with_gradients
 from jattn import _backend, _fp8, _rewrite, _tables
-from pallas_kernels.segments import Segments
-from pallas_kernels.strided import View
-from pallas_kernels.tabulate import Table
+from pallas_kernels.core.views import View
+from pallas_kernels.portable.tabulate import Table
+from pallas_kernels.problems.segments import Segments
 
 import families
 from batches import THOROUGH

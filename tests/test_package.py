@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jattn
 from jattn import __main__ as demo
-from pallas_kernels import jax_private
+from pallas_kernels.core import jax_private
 
 ROOT = Path(__file__).parents[1]
 OUTPUT = "out_dtype=None, out_scale=None, out_shift=None, out_smooth=None, backend=None"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jattn
 from jattn import _rewrite
-from pallas_kernels.strided import Strided, View
+from pallas_kernels.core.views import Strided, View
 
 from batches import assert_same_bits, normal, on_device
 

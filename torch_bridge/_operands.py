@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pallas_kernels.strided import View
+from pallas_kernels.core.views import View
 from torch_bridge import _memory
 
 GPU_ALIGNMENT, _CPU_ALIGNMENT = 256, 64  # Mosaic compiles for the first, and XLA copies what lacks the second

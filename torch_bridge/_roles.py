@@ -17,7 +17,7 @@ import jattn
 from jattn import _arguments as arguments
 from jattn import _backend
 from jattn._cache import CODINGS
-from pallas_kernels.strided import View
+from pallas_kernels.core.views import View
 from torch_bridge import _operands
 from torch_bridge._operands import FLOATS, NARROW
 from torch_bridge._slots import REQUIRED, Declarations, Slots, Values, from_host, host_value, listed

@@ -12,17 +12,17 @@ from jattn import _sharding
 from jattn._checks import _numbers, _pages, _tokens
 from jattn._checks._modes import of_whole_call, require
 from jattn._checks._pages import Pages
-from pallas_kernels.append import NewTokens
-from pallas_kernels.commit import Paths
-from pallas_kernels.keys import LatentKeys, PagedKeys
-from pallas_kernels.latent_append import NewLatents
-from pallas_kernels.problem import Attention
-from pallas_kernels.quantised import Epilogue
-from pallas_kernels.recurrence import Recurrence
-from pallas_kernels.rotary import Rotation
-from pallas_kernels.score import Constant, Scalar
-from pallas_kernels.segments import Segments
-from pallas_kernels.trees import Tree
+from pallas_kernels.portable.append import NewTokens
+from pallas_kernels.portable.commit import Paths
+from pallas_kernels.portable.latent_append import NewLatents
+from pallas_kernels.portable.rotary import Rotation
+from pallas_kernels.problems.attention import Attention
+from pallas_kernels.problems.keys import LatentKeys, PagedKeys
+from pallas_kernels.problems.quantised import Epilogue
+from pallas_kernels.problems.recurrence import Recurrence
+from pallas_kernels.problems.scores import Constant, Scalar
+from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.trees import Tree
 
 
 @of_whole_call

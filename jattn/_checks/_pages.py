@@ -6,10 +6,10 @@ import numpy as np
 
 from jattn._checks import _tokens
 from jattn._checks._numbers import Host, everywhere
-from pallas_kernels.commit import Paths
-from pallas_kernels.keys import PagedKeys
-from pallas_kernels.problem import Visibility
-from pallas_kernels.segments import Segments
+from pallas_kernels.portable.commit import Paths
+from pallas_kernels.problems.attention import Visibility
+from pallas_kernels.problems.keys import PagedKeys
+from pallas_kernels.problems.segments import Segments
 
 
 class Pages(NamedTuple):

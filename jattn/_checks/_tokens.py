@@ -3,9 +3,9 @@
 import numpy as np
 
 from jattn._checks._numbers import Host, everywhere
-from pallas_kernels.rotary import Rotation
-from pallas_kernels.segments import Segments
-from pallas_kernels.trees import Tree
+from pallas_kernels.portable.rotary import Rotation
+from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.trees import Tree
 
 
 def edges(tokens: Segments) -> Host:

@@ -17,8 +17,8 @@ from jattn._collective import _sequence
 from jattn._collective._ring import Ring
 from jattn._collective._ring_passes import Passes
 from jattn._options import Options, Window
-from pallas_kernels.keys import ContiguousKeys
-from pallas_kernels.problem import Attention
+from pallas_kernels.problems.attention import Attention
+from pallas_kernels.problems.keys import ContiguousKeys
 
 
 def ring_attention(

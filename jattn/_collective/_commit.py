@@ -9,8 +9,8 @@ from jax import Array, lax
 from jattn import _sharding
 from jattn._indexing import put, take
 from jattn._xla._append import moves
-from pallas_kernels.commit import Paths
-from pallas_kernels.keys import Contents, PagedKeys
+from pallas_kernels.portable.commit import Paths
+from pallas_kernels.problems.keys import Contents, PagedKeys
 
 
 def axes_of_pages(keys: PagedKeys, paths: Paths) -> tuple[Hashable, ...]:

@@ -14,10 +14,10 @@ from jattn._arguments import Values
 from jattn._backend import BackendName
 from jattn._collective import _sequence
 from jattn._xla._faults import spoiled
-from pallas_kernels.recurrence import FORGETS_ALL, Recurrence
-from pallas_kernels.score import Constant
-from pallas_kernels.segments import Segments
-from pallas_kernels.survey import surveyed
+from pallas_kernels.problems.recurrence import FORGETS_ALL, Recurrence
+from pallas_kernels.problems.scores import Constant
+from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.survey import surveyed
 
 
 def ring_linear_attention(

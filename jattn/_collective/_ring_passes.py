@@ -13,8 +13,8 @@ from jattn._collective import _sequence
 from jattn._collective._ring import Ring
 from jattn._merge import merge_states
 from jattn._xla._faults import spoiled
-from pallas_kernels.keys import ContiguousKeys
-from pallas_kernels.problem import Attention
+from pallas_kernels.problems.attention import Attention
+from pallas_kernels.problems.keys import ContiguousKeys
 
 type KV = list[tuple[Array, Array]]
 """For each chunk."""

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jattn import _sharding
-from pallas_kernels import jax_private
-from pallas_kernels.problem import MAX_ROWS
-from pallas_kernels.segments import Segments
-from pallas_kernels.survey import surveyed
+from pallas_kernels.core import jax_private
+from pallas_kernels.problems.attention import MAX_ROWS
+from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.survey import surveyed
 
 
 def axis_size(axis_name: Hashable) -> int:

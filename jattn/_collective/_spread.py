@@ -19,9 +19,9 @@ from jattn._collective._sequence import axis_size
 from jattn._indexing import put, take
 from jattn._options import Options, Window
 from jattn._xla import _faults
-from pallas_kernels import jax_private
-from pallas_kernels.merge import Parts
-from pallas_kernels.problem import Attention, Visibility
+from pallas_kernels.core import jax_private
+from pallas_kernels.portable.merge import Parts
+from pallas_kernels.problems.attention import Attention, Visibility
 
 
 def local_page_table(cache: PagedKVCache, page_table: Values, *, axis_name: Hashable) -> Array:

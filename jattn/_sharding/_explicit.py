@@ -11,8 +11,8 @@ from jax import Array, lax
 
 from jattn._sharding._guard import guarded
 from jattn._sharding._layouts import layout_of
-from pallas_kernels import jax_private
-from pallas_kernels.partition import Axes, Layout, Share, Split, Tiling, tiling_of
+from pallas_kernels.core import jax_private
+from pallas_kernels.core.partition import Axes, Layout, Share, Split, Tiling, tiling_of
 
 type Names = tuple[Any, ...]
 """The mesh axes of one dimension."""

@@ -8,8 +8,8 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from pallas_kernels import partitioner
-from pallas_kernels.partition import Axes, Layout
+from pallas_kernels.core import partitioner
+from pallas_kernels.core.partition import Axes, Layout
 
 
 def guarded(array: Array, axes: Axes, layout: Layout) -> Array:

@@ -13,15 +13,15 @@ from typing import Any
 import jax
 
 from jattn import _sources
-from pallas_kernels import states
-from pallas_kernels.backward import ROW_SUMS
-from pallas_kernels.keys import ContiguousKeys, LatentKeys
-from pallas_kernels.partition import Axes, Axis, Dim, Layout, Share
-from pallas_kernels.problem import Attention
-from pallas_kernels.quantised import Descales
-from pallas_kernels.recurrence import Recurrence
-from pallas_kernels.score import Constant
-from pallas_kernels.segments import Segments
+from pallas_kernels.core.partition import Axes, Axis, Dim, Layout, Share
+from pallas_kernels.portable import states
+from pallas_kernels.problems.attention import Attention
+from pallas_kernels.problems.backward import ROW_SUMS
+from pallas_kernels.problems.keys import ContiguousKeys, LatentKeys
+from pallas_kernels.problems.quantised import Descales
+from pallas_kernels.problems.recurrence import Recurrence
+from pallas_kernels.problems.scores import Constant
+from pallas_kernels.problems.segments import Segments
 
 _GROUPS = (
     "Heads go to a divisor of the KV heads, or to a multiple that divides the query heads. A cache must be sharded by "

@@ -10,7 +10,7 @@ from jattn._xla._linear import decay_gradient, linear, live_lengths, move_states
 from jattn._xla._merge import merge, merge_gradients
 from jattn._xla._rows import convert, fit_descales, rotate
 from jattn._xla._tabulate import tabulate
-from pallas_kernels.primitive import Target
+from pallas_kernels.core.primitive import Target
 
 __all__ = [
     "append",

@@ -8,14 +8,14 @@ from jax import Array
 
 from jattn._indexing import dense_but_pages, put, take
 from jattn._xla._rows import rotated
-from pallas_kernels.append import NewTokens
-from pallas_kernels.commit import Paths, arriving
-from pallas_kernels.keys import Contents, PagedKeys
-from pallas_kernels.primitive import Target
-from pallas_kernels.quantised import INT4_PAIRS, RANGES, Coding, pack_int4
-from pallas_kernels.segments import Segments, Token
-from pallas_kernels.survey import PLAIN, surveyed
-from pallas_kernels.trees import Path
+from pallas_kernels.core.primitive import Target
+from pallas_kernels.portable.append import NewTokens
+from pallas_kernels.portable.commit import Paths, arriving
+from pallas_kernels.problems.keys import Contents, PagedKeys
+from pallas_kernels.problems.quantised import INT4_PAIRS, RANGES, Coding, pack_int4
+from pallas_kernels.problems.segments import Segments, Token
+from pallas_kernels.problems.survey import PLAIN, surveyed
+from pallas_kernels.problems.trees import Path
 
 
 def append(_: Target, keys: PagedKeys, new: NewTokens) -> tuple[Contents, Array | None]:

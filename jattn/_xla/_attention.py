@@ -11,11 +11,11 @@ from jattn._xla import _faults
 from jattn._xla._blocks import careful_product
 from jattn._xla._query_tile import Blocking, QueryTile
 from jattn._xla._rows import with_depths
-from pallas_kernels.primitive import Target
-from pallas_kernels.problem import Attention, Results
-from pallas_kernels.quantised import FP8, finished
-from pallas_kernels.score import finite, normalise
-from pallas_kernels.survey import surveyed
+from pallas_kernels.core.primitive import Target
+from pallas_kernels.problems.attention import Attention, Results
+from pallas_kernels.problems.quantised import FP8, finished
+from pallas_kernels.problems.scores import finite, normalise
+from pallas_kernels.problems.survey import surveyed
 
 
 def attention(target: Target, problem: Attention) -> Results:

@@ -9,10 +9,10 @@ from jax import Array, lax
 from jattn._indexing import add, dense_but_pages, put
 from jattn._xla._blocks import careful_product, product
 from jattn._xla._query_tile import Blocking, KeyTile, QueryTile, with_heads
-from pallas_kernels.backward import OF_TERMS, PAIR_SUMS, Backward, Gradients, RowTerms, Softmax
-from pallas_kernels.keys import LatentKeys
-from pallas_kernels.primitive import Target
-from pallas_kernels.survey import surveyed
+from pallas_kernels.core.primitive import Target
+from pallas_kernels.problems.backward import OF_TERMS, PAIR_SUMS, Backward, Gradients, RowTerms, Softmax
+from pallas_kernels.problems.keys import LatentKeys
+from pallas_kernels.problems.survey import surveyed
 
 type Shares = dict[str, tuple[Any, Array]]
 """For each gradient, an index into it and what to add there."""

@@ -5,8 +5,8 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.primitive import Target
-from pallas_kernels.segments import Segments
+from pallas_kernels.core.primitive import Target
+from pallas_kernels.problems.segments import Segments
 
 
 def tokens_per_block(segments: Segments, most: int) -> int:

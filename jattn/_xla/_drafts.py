@@ -12,12 +12,12 @@ from jattn._xla._blocks import product
 from jattn._xla._faults import spoiled
 from jattn._xla._linear import bad_rows, linear
 from jattn._xla._rows import live_mask
-from pallas_kernels.primitive import Target
-from pallas_kernels.recurrence import Recurrence, Sequence
-from pallas_kernels.segments import Segments
-from pallas_kernels.strided import bases, dense, rebased
-from pallas_kernels.survey import PLAIN, surveyed
-from pallas_kernels.trees import Tree, follow
+from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.views import bases, dense, rebased
+from pallas_kernels.problems.recurrence import Recurrence, Sequence
+from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.survey import PLAIN, surveyed
+from pallas_kernels.problems.trees import Tree, follow
 
 
 def verify(target: Target, problem: Recurrence, tree: Tree | None, snapshots: Any) -> tuple[Array, Any]:

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels import faults
-from pallas_kernels.faults import Flag
-from pallas_kernels.problem import MAX_ROWS, Attention
-from pallas_kernels.segments import Segments
-from pallas_kernels.survey import PLAIN
+from pallas_kernels.problems import faults
+from pallas_kernels.problems.attention import MAX_ROWS, Attention
+from pallas_kernels.problems.faults import Flag
+from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.survey import PLAIN
 
 
 def of_segments(tokens: Segments) -> Flag:

@@ -6,12 +6,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jattn._indexing import dense_but_pages, put, take
-from pallas_kernels.keys import LatentKeys
-from pallas_kernels.latent_append import NewLatents, Rotated
-from pallas_kernels.primitive import Target
-from pallas_kernels.quantised import FP8, rounded
-from pallas_kernels.rotary import Rotation
-from pallas_kernels.survey import surveyed
+from pallas_kernels.core.primitive import Target
+from pallas_kernels.portable.latent_append import NewLatents, Rotated
+from pallas_kernels.portable.rotary import Rotation
+from pallas_kernels.problems.keys import LatentKeys
+from pallas_kernels.problems.quantised import FP8, rounded
+from pallas_kernels.problems.survey import surveyed
 
 
 def latent_append(_: Target, keys: LatentKeys, new: NewLatents) -> tuple[Array, Rotated]:

@@ -10,12 +10,12 @@ from jax import Array, lax
 from jattn._indexing import put, take
 from jattn._xla._blocks import blocks_at_once, product, tokens_per_block
 from jattn._xla._faults import spoiled
-from pallas_kernels.integers import clamp, divide_up
-from pallas_kernels.primitive import Target
-from pallas_kernels.recurrence import Recurrence, Sequence
-from pallas_kernels.states import Move
-from pallas_kernels.strided import bases, dense, rebased
-from pallas_kernels.survey import surveyed
+from pallas_kernels.core.integers import clamp, divide_up
+from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.views import bases, dense, rebased
+from pallas_kernels.portable.states import Move
+from pallas_kernels.problems.recurrence import Recurrence, Sequence
+from pallas_kernels.problems.survey import surveyed
 
 _MOST_TOKENS = 64
 

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.aliases import shaped_like
-from pallas_kernels.merge import Merged, Part, Parts
-from pallas_kernels.merge_gradients import MergeBackward, Totals
-from pallas_kernels.primitive import Target
-from pallas_kernels.quantised import finished
-from pallas_kernels.strided import dense
+from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.types import shaped_like
+from pallas_kernels.core.views import dense
+from pallas_kernels.portable.merge import Merged, Part, Parts
+from pallas_kernels.portable.merge_gradients import MergeBackward, Totals
+from pallas_kernels.problems.quantised import finished
 
 _UNROLLED_PARTS = 8
 

@@ -8,13 +8,13 @@ from jax import Array
 
 from jattn._indexing import take
 from jattn._xla._blocks import blocks_at_once, careful_product, tokens_per_block
-from pallas_kernels.integers import divide_up
-from pallas_kernels.keys import LatentKeys
-from pallas_kernels.primitive import Target
-from pallas_kernels.problem import Attention, Request
-from pallas_kernels.quantised import stored_values
-from pallas_kernels.schedule import TileSchedule
-from pallas_kernels.score import Pairs
+from pallas_kernels.core.integers import divide_up
+from pallas_kernels.core.primitive import Target
+from pallas_kernels.problems.attention import Attention, Request
+from pallas_kernels.problems.keys import LatentKeys
+from pallas_kernels.problems.quantised import stored_values
+from pallas_kernels.problems.schedule import TileSchedule
+from pallas_kernels.problems.scores import Pairs
 
 _MOST_QUERIES, _MOST_KEYS = 128, 256
 _FIXED_QUERIES, _FIXED_WIDTH = 16, 8

@@ -6,14 +6,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jattn._indexing import take
-from pallas_kernels.convert import Conversion, descale_for
-from pallas_kernels.primitive import Target
-from pallas_kernels.quantised import rounded
-from pallas_kernels.rotary import Rotation
-from pallas_kernels.segments import Segments
-from pallas_kernels.strided import dense
-from pallas_kernels.survey import surveyed
-from pallas_kernels.trees import Tree
+from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.views import dense
+from pallas_kernels.portable.convert import Conversion, descale_for
+from pallas_kernels.portable.rotary import Rotation
+from pallas_kernels.problems.quantised import rounded
+from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.survey import surveyed
+from pallas_kernels.problems.trees import Tree
 
 
 def convert(_: Target, conversion: Conversion) -> Array:

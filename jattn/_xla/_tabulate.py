@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jattn._indexing import take
-from pallas_kernels.primitive import Target
-from pallas_kernels.strided import dense
-from pallas_kernels.survey import surveyed
-from pallas_kernels.tabulate import Table
+from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.views import dense
+from pallas_kernels.portable.tabulate import Table
+from pallas_kernels.problems.survey import surveyed
 
 
 def tabulate(_: Target, tables: list[Table]) -> list[Array]:

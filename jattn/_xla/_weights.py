@@ -8,10 +8,10 @@ from jax import Array, lax
 from jattn._indexing import dense_but_pages
 from jattn._xla._attention import prepared
 from jattn._xla._query_tile import QueryTile
-from pallas_kernels.primitive import Target
-from pallas_kernels.problem import Attention
-from pallas_kernels.score import finite
-from pallas_kernels.survey import surveyed
+from pallas_kernels.core.primitive import Target
+from pallas_kernels.problems.attention import Attention
+from pallas_kernels.problems.scores import finite
+from pallas_kernels.problems.survey import surveyed
 
 
 def signed_weights(_: Target, problem: Attention, *, rows: int, columns: int, dtype: jnp.dtype) -> Array:

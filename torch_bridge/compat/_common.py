@@ -7,9 +7,9 @@ import torch
 from jax import Array
 from torch import Tensor
 
-from pallas_kernels.integers import choose
-from pallas_kernels.strided import View
-from pallas_kernels.tabulate import Table
+from pallas_kernels.core.integers import choose
+from pallas_kernels.core.views import View
+from pallas_kernels.portable.tabulate import Table
 from torch_bridge import _operands, _roles
 from torch_bridge._functions import Caller
 from torch_bridge._ops import Axes, Op

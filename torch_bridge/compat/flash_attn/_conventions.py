@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pallas_kernels.problem import MAX_ROWS
+from pallas_kernels.problems.attention import MAX_ROWS
 from torch_bridge.compat._common import require_axes
 from torch_bridge.compat.flash_attn import _kvcache
 from torch_bridge.compat.flash_attn._forward import WEIGHTS

@@ -11,8 +11,8 @@ import jattn
 from jattn import _arguments as arguments
 from jattn import _attention_passes, _fp8, _tables
 from jattn._options import Options
-from pallas_kernels.problem import Attention
-from pallas_kernels.quantised import FP8
+from pallas_kernels.problems.attention import Attention
+from pallas_kernels.problems.quantised import FP8
 from torch_bridge import _ops, _roles
 from torch_bridge._ops import Axes
 from torch_bridge._roles import Role

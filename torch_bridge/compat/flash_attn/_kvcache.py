@@ -9,9 +9,9 @@ import jattn
 from jattn import _arguments as arguments
 from jattn import _checks, _tables
 from jattn._checks._numbers import Host, everywhere
-from pallas_kernels.integers import choose, clamp
-from pallas_kernels.problem import MAX_ROWS
-from pallas_kernels.tabulate import Table
+from pallas_kernels.core.integers import choose, clamp
+from pallas_kernels.portable.tabulate import Table
+from pallas_kernels.problems.attention import MAX_ROWS
 from torch_bridge import _ops, _roles
 from torch_bridge._ops import Axes
 from torch_bridge._roles import Role

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jattn import _autodiff, _tables
-from pallas_kernels.score import finite
-from pallas_kernels.segments import Segments
-from pallas_kernels.tabulate import Table
+from pallas_kernels.portable.tabulate import Table
+from pallas_kernels.problems.scores import finite
+from pallas_kernels.problems.segments import Segments
 
 
 def to_flash(lse: Array, queries: Segments | None = None) -> Array:

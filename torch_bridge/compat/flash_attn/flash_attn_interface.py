@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from pallas_kernels.problem import MAX_ROWS
+from pallas_kernels.problems.attention import MAX_ROWS
 from torch_bridge.compat._common import require_axes
 from torch_bridge.compat.flash_attn import _conventions as conventions
 from torch_bridge.compat.flash_attn._forward import FORWARD

@@ -8,10 +8,10 @@ from jax import Array, lax
 
 from jattn import _arguments as arguments
 from jattn._requests import Spans
-from pallas_kernels.integers import choose, clamp, search
-from pallas_kernels.problem import MAX_ROWS
-from pallas_kernels.segments import Segments, row_at
-from pallas_kernels.tabulate import Table
+from pallas_kernels.core.integers import choose, clamp, search
+from pallas_kernels.portable.tabulate import Table
+from pallas_kernels.problems.attention import MAX_ROWS
+from pallas_kernels.problems.segments import Segments, row_at
 
 
 class Starts(NamedTuple):

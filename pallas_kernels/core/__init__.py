@@ -1,0 +1,1 @@
+"""Plumbing around JAX: types, views, the primitive and its partitioning. Nothing here imports Mosaic."""

@@ -1,0 +1,50 @@
+"""Index arithmetic that works alike on scalars and vectors, inside and outside kernels."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.core.types import Int
+
+
+def divide(a: Int, b: Int) -> Array:
+    """For a >= 0. `//` would spend instructions on the sign."""
+    return lax.div(jnp.asarray(a, jnp.int32), jnp.asarray(b, jnp.int32))
+
+
+def divide_up(a: Int, b: Int) -> Array:
+    return divide(a + b - 1, b)
+
+
+def split(a: Int, b: Int) -> tuple[Array, Array]:
+    """Quotient and remainder, for a >= 0."""
+    quotient = divide(a, b)
+    return quotient, a - quotient * b
+
+
+def clamp(x: Int, low: Int, high: Int) -> Array:
+    return jnp.minimum(jnp.maximum(x, low), high)
+
+
+def choose(condition: Array | bool, scalar: Int, otherwise: Int) -> Array:
+    """`jnp.where` for integers. Given a vector of conditions and then a scalar, Mosaic makes the result unsigned."""
+    return jnp.where(condition, scalar + 0 * jnp.asarray(condition, jnp.int32), otherwise)
+
+
+def search(edge: Callable[[Array], Array], count: int, value: Array) -> Array:
+    """The last i in [0, count) with edge(i) <= value, or 0. It ends in range even if `edge` is not sorted."""
+    found = value * 0
+    for bit in reversed(range((count - 1).bit_length())):
+        probe = jnp.minimum(found + (1 << bit), count - 1)
+        found = jnp.where(edge(probe) <= value, probe, found)
+    return found
+
+
+def unravel(number: Array, shape: tuple[int, ...]) -> list[Array]:
+    """The index of an element of a row-major array."""
+    index = []
+    for size in reversed(shape[1:]):
+        number, place = split(number, size)
+        index.append(place)
+    return [number, *reversed(index)]

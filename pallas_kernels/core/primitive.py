@@ -1,0 +1,204 @@
+"""The primitive that every op and kernel runs behind.
+
+Its function is traced only when the program is lowered. So it can depend on the device, and JAX's
+transformations see plain arrays going in and out, never a kernel or a ref.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from pallas_kernels.core import jax_private, partitioner
+from pallas_kernels.core import views as strided
+from pallas_kernels.core.partition import Axes, Layout, Share
+
+
+@dataclass(frozen=True)
+class Target:
+    """The device that a program is compiled for."""
+
+    platform: str
+    kind: str | None = None  # None when exporting for a platform that is not attached
+    capability: str | None = None
+    multiprocessors: int = 132  # an H100's; a wrong number costs only speed
+
+    @classmethod
+    def of(cls, platform: str, devices: Sequence[Any]) -> "Target":
+        """One program may run on any of the devices, so one that is not a Hopper speaks for all."""
+        if not devices:
+            return cls(platform)
+        if platform != "cuda":
+            return cls(platform, devices[0].device_kind)
+        device = min(devices, key=lambda device: device.compute_capability == "9.0")
+        return cls(platform, device.device_kind, device.compute_capability, device.core_count)
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == "9.0"
+
+
+INTERPRETER = Target("cuda", "the interpreter", "9.0", multiprocessors=4)
+
+
+def call[In, Out](
+    name: str, function: Callable[[Target, In], Out], operands: In, result_types: Any, layout: Layout | None = None
+) -> Out:
+    """Returns `function(target, operands)`, a pytree with the shapes and types of `result_types`.
+
+    An operand that stands among `result_types` is one that the function updates. Operands may be `Strided`.
+    With a `layout`, the compiler may run the function on each device's share of the operands.
+    """
+    if jax_private.interpreting():  # its callbacks are ordered effects, which cannot hide behind a primitive
+        return function(INTERPRETER, operands)
+    leaves, operand_tree = jax.tree.flatten(operands)
+    results, result_tree = jax.tree.flatten(result_types)
+    views = strided.rebased(leaves, [0] * len(leaves))  # without the arrays, which `flat` would keep alive
+
+    def flat(target: Target, share: Share | None, *bases: Array) -> list[Array]:
+        leaves = strided.rebased(views, list(bases))
+        if share is None or layout is None:
+            operands = jax.tree.unflatten(operand_tree, leaves)
+        else:
+            own = map(share.cut, strided.dense(leaves), layout.operands)
+            operands = layout.localise(jax.tree.unflatten(operand_tree, own), share)
+        return jax.tree.leaves(strided.bases(function(target, operands)))
+
+    made = call_p.bind(
+        *strided.bases(leaves),
+        name=name,
+        function=flat,
+        types=tuple((result.shape, result.dtype) for result in strided.bases(results)),
+        updates=tuple(next((i for i, x in enumerate(leaves) if x is result), None) for result in results),
+        layout=layout and replace(layout, operands=tuple(map(_as_passed, leaves, layout.operands))),
+    )
+    return jax.tree.unflatten(result_tree, strided.rebased(results, list(made)))
+
+
+def _as_passed(operand: Any, axes: Axes) -> Axes:
+    """Every device gets the whole base of a view, and cuts its share out of that."""
+    return Axes(operand.base.shape, ((),) * operand.base.ndim) if isinstance(operand, strided.Strided) else axes
+
+
+def call_again(operands: list[Any], *, name: str, function: Any, types: Any, updates: Any, **_: Any) -> list[Any]:
+    """Repeats a traced `call` on operands of the same shapes, of which some are now `Strided`."""
+    results = [jax.ShapeDtypeStruct(*new) if i is None else operands[i] for new, i in zip(types, updates, strict=True)]
+    return call(name, lambda target, given: strided.rebased(results, function(target, None, *given)), operands, results)
+
+
+def _run_eagerly(*operands: Array, **params: Any) -> Any:
+    """JAX looks for the source of a NaN by running a jitted function again without jit, which would lead back here."""
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = jax.jit(functools.partial(call_p.bind, **params))(*operands)
+    for flag, kind, is_invalid in ((jax.debug_nans, "nan", np.isnan), (jax.debug_infs, "inf", np.isinf)):
+        shards = (shard for result in results for shard in result.addressable_shards)
+        if flag.value and any(is_invalid(np.asarray(shard.data)).any() for shard in shards):
+            raise FloatingPointError(f"invalid value ({kind}) encountered in jattn's {params['name']}")
+    return results
+
+
+def _result_types(*operands: Any, types: Any, layout: Layout | None, **_: Any) -> list[Any]:
+    """Only what `vmap` adds can have an Explicit sharding here: an op maps itself over the other such axes."""
+    varying = frozenset().union(*(operand.manual_axis_type.varying for operand in operands))
+    mesh, specs = operands[0].sharding.mesh if operands else jax.sharding.get_abstract_mesh(), [jax.P()] * len(types)
+    if layout is not None and mesh.explicit_axes:
+        pairs = (
+            zip(axes.dims, x.sharding.spec, strict=False) for axes, x in zip(layout.operands, operands, strict=True)
+        )
+        known = {dim: names for dim, names in itertools.chain(*pairs) if names}
+        specs = [jax.P(*map(known.get, axes.dims)) for axes in layout.results]
+    return [
+        jax.core.ShapedArray(
+            shape,
+            dtype,
+            sharding=jax.NamedSharding(mesh, spec),
+            manual_axis_type=jax.sharding.ManualAxisType(varying=varying),
+        )
+        for (shape, dtype), spec in zip(types, specs, strict=True)
+    ]
+
+
+def _lower(context: Any, *operands: Any, function: Callable[..., Any], layout: Layout | None, **params: Any) -> Any:
+    platforms, client = context.platforms or context.module_context.platforms, context.module_context.backend
+    attached = client is not None and len(platforms) == 1 and (client.platform == "cpu") == (platforms[0] == "cpu")
+    target = Target.of(" and ".join(platforms), client.devices() if attached else ())
+    with (
+        jax_private.unchecked_varying_axes(),
+        jax.enable_x64(False),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        context = partitioner.with_plain_types(context)
+        if layout is not None and partitioner.automatic_devices(context) > 1:
+            return partitioner.lower(context, operands, layout, functools.partial(_on_share, function, layout, params))
+        return mlir.lower_fun(functools.partial(function, target, None))(context, *operands)
+
+
+def _on_share(
+    function: Callable[..., Any], layout: Layout, params: Any, share: Share, operands: Sequence[Array]
+) -> list[Array]:
+    def on_share(target: Target, given: tuple[Any, Any]) -> list[Array]:
+        return function(target, share.at(given[0]), *given[1])
+
+    shapes = map(share.shape, layout.results)
+    types = [jax.ShapeDtypeStruct(shape, dtype) for shape, (_, dtype) in zip(shapes, params["types"], strict=True)]
+    indices, share = share.indices, share.at(dict.fromkeys(share.indices, 0))  # a primitive's function holds no tracer
+    return call(params["name"], on_share, (indices, list(operands)), types)
+
+
+def _batch(
+    operands: Sequence[Array],
+    axes: Sequence[int | None],
+    *,
+    name: str,
+    function: Any,
+    types: Any,
+    layout: Any,
+    **_: Any,
+) -> tuple[Any, list[int]]:
+    """Runs the function once per index, so an unbatched cache is shared rather than repeated."""
+    operands = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)]
+    is_mapped = [axis is not None for axis in axes]
+    size = len(operands[is_mapped.index(True)])
+
+    def for_each(target: Target, share: Share | None, *operands: Any) -> list[Array]:
+        operands, mapped = strided.dense(operands), {i for i, flag in enumerate(is_mapped) if flag}
+        return lax.map(
+            lambda one: function(target, share, *(one.get(i, x) for i, x in enumerate(operands))),
+            {i: operands[i] for i in mapped},
+        )
+
+    results = call_p.bind(
+        *operands,
+        name=name,
+        function=for_each,
+        types=tuple(((size, *shape), dtype) for shape, dtype in types),
+        updates=(None,) * len(types),
+        layout=layout.mapped(size, is_mapped) if layout and size else None,
+    )
+    return results, [0] * len(results)
+
+
+def _refuse_derivative(*_: Any, name: str, **__: Any) -> Any:
+    """An op's first derivative is its `custom_vjp`, so only a second one gets here."""
+    raise NotImplementedError(
+        f"jattn's {name} has no second derivative: take finite differences of jax.grad, stop the inner gradient with "
+        "jax.lax.stop_gradient, or use plain JAX there, such as jax.nn.dot_product_attention"
+    )
+
+
+call_p = Primitive("jattn_call")
+call_p.multiple_results = True
+call_p.def_impl(_run_eagerly)
+call_p.def_abstract_eval(_result_types)
+mlir.register_lowering(call_p, _lower)
+batching.primitive_batchers[call_p] = _batch
+ad.primitive_jvps[call_p] = _refuse_derivative

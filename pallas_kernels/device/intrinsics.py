@@ -1,0 +1,211 @@
+"""Instructions that Pallas does not offer, each with its meaning for the interpreter."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, memref, nvvm, vector
+
+from pallas_kernels.core import jax_private
+from pallas_kernels.core.types import Ref
+from pallas_kernels.device.fragments import LANES, STRIP, WARP_ROWS, WARPS, Fragment
+
+_SCALAR = plgpu.Layout.WG_SPLAT(())
+
+
+def each_warp(function: Callable[[Array], None]) -> None:
+    """Runs scalar code once in each warp of a warpgroup, given the warp's number."""
+    if jax_private.interpreting():  # its own warp_map starts four threads at every call
+        pl.loop(0, WARPS)(function)
+    else:
+        plgpu.warp_map(function)
+
+
+def join_warps() -> None:
+    """A barrier among a warpgroup's warps, without the fence of `plgpu.commit_smem`."""
+    if not jax_private.interpreting():
+        plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
+def commit_own_rows() -> None:
+    """Like `plgpu.commit_smem`, but each warp waits for its own threads alone."""
+    if not jax_private.interpreting():
+
+        @plgpu.inline_mgpu()
+        def fence(_: Any) -> None:
+            nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
+            mgpu.utils.warp_barrier()
+
+        fence()
+
+
+def any_in_warp(flags: Array, layout: Any) -> Array:
+    """Whether a flag is set among those that this warp holds. Warps may differ, so branch only to elementwise work."""
+    if jax_private.interpreting():
+        return flags.any()
+
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct((), jnp.dtype(bool), layout=_SCALAR))
+    def vote(_: Any, flags: Any) -> Any:
+        mine = mgpu.c(0, flags.mlir_dtype)
+        for register in flags.registers.flat:
+            for position in range(flags.layout.vector_length):
+                mine = arith.ori(mine, vector.extract(register, [], [position]))
+        ptx = "vote.sync.any.pred $0, $1, 0xffffffff;"
+        anyone = mgpu.utils.inline_ptx(ptx, mine, result_types=mine.type, has_side_effects=True)
+        return mgpu.FragmentedArray.splat(anyone, (), is_signed=False)
+
+    return vote(plgpu.layout_cast(flags, layout))
+
+
+def uniform(value: Array) -> Array:
+    """Tells ptxas that a warp's threads agree on an int32. What follows from it then stays in uniform registers.
+
+    In a loop, it also keeps addresses that follow from the value from being hoisted, each into registers of its own.
+    """
+    if jax_private.interpreting():
+        return value
+
+    @plgpu.inline_mgpu(arg_types=(_SCALAR,), return_type=plgpu.ShapeDtypeStruct((), value.dtype, layout=_SCALAR))
+    def from_first_lane(_: Any, value: Any) -> Any:
+        ptx, mine = "shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;", value.registers.item()
+        shared = mgpu.utils.inline_ptx(ptx, mine, result_types=mine.type, has_side_effects=True)
+        return mgpu.FragmentedArray.splat(shared, (), is_signed=True)
+
+    return from_first_lane(value)
+
+
+def store_runs(ref: Ref, values: Array, layout: Any) -> None:
+    """Does ref[...] = values in shared memory. Pallas would refuse runs of 32 bytes."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout))
+    def store(_: Any, memory: ir.Value, values: Any) -> None:
+        values.store_untiled(memory, optimized=False)
+
+    ref.set(values) if jax_private.interpreting() else store(ref, values)
+
+
+def running_sums(values: Array, layout: Any) -> Array:
+    """Of an int32 vector that each warp holds whole, as one run in each thread. Each sum includes its own entry."""
+    if jax_private.interpreting():
+        return jnp.cumsum(values)
+
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(values.shape, values.dtype, layout))
+    def scan(_: Any, values: Any) -> Any:
+        (run,) = _runs(values)
+        own = list(itertools.accumulate(run, arith.addi))
+        total = own[-1]
+        for distance in (1, 2, 4, 8, 16):
+            shuffle = f"shfl.sync.up.b32 x|p, $1, {distance}, 0, 0xffffffff;"
+            ptx = f"{{ .reg .b32 x; .reg .pred p; {shuffle} selp.b32 x, x, 0, p; add.s32 $0, $1, x; }}"
+            total = mgpu.utils.inline_ptx(ptx, total, result_types=total.type, has_side_effects=True)
+        earlier, registers = arith.subi(total, own[-1]), values.registers.copy()
+        registers.flat[0] = vector.from_elements(registers.flat[0].type, [arith.addi(earlier, x) for x in own])
+        return mgpu.FragmentedArray(_registers=registers, _layout=values.layout, _is_signed=True)
+
+    return scan(plgpu.layout_cast(values, layout))
+
+
+def fetch_and_increment(counter: Ref, scratch: Ref) -> Array:
+    """Atomically adds 1 to counter[0], once for the warpgroup, and returns the old value through shared scratch[0]."""
+    if jax_private.interpreting():  # it runs one block at a time
+        old = counter[0]
+        counter[0] = old + 1
+        return old
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))
+    def add(_: Any, counter: ir.Value, scratch: ir.Value) -> None:
+        mgpu.warpgroup_barrier()  # every warp has read the value before
+        with mgpu.single_thread(scope=mgpu.ThreadSubset.WARPGROUP):
+            ptx, i32 = "atom.relaxed.gpu.add.s32 $0, [$1], 1;", ir.IntegerType.get_signless(32)
+            old = mgpu.utils.inline_ptx(ptx, mgpu.utils.memref_ptr(counter), result_types=i32, has_side_effects=True)
+            memref.store(old, scratch, [mgpu.c(0, ir.IndexType.get())])
+        mgpu.warpgroup_barrier()  # every warp sees this one
+
+    add(counter, scratch)
+    return scratch[0]
+
+
+def along_own_rows(values: Array, layout: Any) -> Array:
+    """From one float32 in each thread, a tensor-core tile in which every row holds the 32 values of its own warp."""
+    tile = Fragment(WARPS * WARP_ROWS, LANES)
+    if jax_private.interpreting():
+        return jnp.repeat(values.reshape(WARPS, LANES), WARP_ROWS, axis=0)
+
+    def spread(values: Any, columns: Any) -> list[list[Any]]:
+        ptx, mine = "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", _runs(values)[0][0]
+        upper = [
+            [mgpu.utils.inline_ptx(ptx, mine, lane, result_types=mine.type, has_side_effects=True) for lane in run]
+            for run in _runs(columns)[::2]
+        ]
+        return [run for run in upper for _ in range(2)]
+
+    return _rearranged(spread, tile, (values, layout), (tile.column_numbers(), tile.layout))
+
+
+def by_diagonal(function: Callable[[Array], Array], tile: Fragment) -> Array:
+    """A tensor-core tile of function(row - column). A thread's rows are one strip apart, so they share registers."""
+    if jax_private.interpreting():
+        return function(tile.minus_columns(tile.row_numbers()))
+
+    def shared(values: Any) -> list[list[Any]]:
+        return [run for earlier, own in itertools.pairwise(_runs(values)[::2]) for run in (own, earlier)]
+
+    wider = Fragment(tile.rows, tile.columns + STRIP)
+    return _rearranged(shared, tile, (function(wider.minus_columns(wider.row_numbers() + STRIP)), tile.layout))
+
+
+def deinterleave(values: Array, tile: Fragment) -> tuple[Array, Array]:
+    """The even and the odd columns of a streaming tile, in its `halved` layout."""
+
+    def every_other(start: int) -> Array:
+        if jax_private.interpreting():
+            return values[:, start::2]
+        return _rearranged(lambda x: [run[start::2] for run in _runs(x)], tile.halved(), (values, tile.layout))
+
+    return every_other(0), every_other(1)
+
+
+def interleave(even: Array, odd: Array, tile: Fragment) -> Array:
+    """The opposite of `deinterleave`."""
+    if jax_private.interpreting():
+        return jnp.stack([even, odd], axis=-1).reshape(tile.shape)
+
+    def join(*halves: Any) -> list[list[Any]]:
+        return [[x for pair in zip(*runs, strict=True) for x in pair] for runs in zip(*map(_runs, halves), strict=True)]
+
+    return _rearranged(join, tile, *((x, tile.halved().layout) for x in (even, odd)))
+
+
+def permute_runs(values: Array, tile: Fragment, order: list[int]) -> Array:
+    """Rearranges the float32 neighbours that each thread holds. Not for the interpreter."""
+    return _rearranged(lambda x: [[run[i] for i in order] for run in _runs(x)], tile, (values, tile.layout))
+
+
+def _runs(array: Any) -> list[list[Any]]:
+    return [[vector.extract(x, [], [i]) for i in range(array.layout.vector_length)] for x in array.registers.flat]
+
+
+def _rearranged(make: Callable[..., list[list[Any]]], tile: Fragment, *operands: tuple[Array, Any]) -> Array:
+    result = plgpu.ShapeDtypeStruct(tile.shape, jnp.dtype(jnp.float32), tile.layout)
+
+    @plgpu.inline_mgpu(arg_types=[layout for _, layout in operands], return_type=result)
+    def run(_: Any, *arrays: Any) -> Any:
+        return as_fragment(make(*arrays), tile)
+
+    return run(*(plgpu.layout_cast(*operand) for operand in operands))
+
+
+def as_fragment(runs: list[list[Any]], tile: Fragment) -> Any:
+    """Makes a float32 tile of a thread's runs, in the order of its registers."""
+    layout, kind = tile.layout.to_mgpu(), ir.VectorType.get((tile.run,), ir.F32Type.get())
+    registers = np.empty(layout.registers_shape(tile.shape), object)
+    for index, run in zip(np.ndindex(registers.shape), runs, strict=True):
+        registers[index] = vector.from_elements(kind, run)
+    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)

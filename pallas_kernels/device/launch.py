@@ -1,0 +1,98 @@
+"""The one way to launch a kernel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.core import primitive, views
+from pallas_kernels.core.types import Ref
+from pallas_kernels.problems.survey import IN_WARP, surveyed
+
+
+def block_index() -> jax.Array:
+    return lax.axis_index("block")
+
+
+def warpgroup_index() -> jax.Array:
+    return lax.axis_index("warpgroup")
+
+
+def take_roles(
+    me: jax.Array, readers: int, registers: tuple[int, int], fetch: Callable[[], None], compute: Callable[[], None]
+) -> None:
+    """The warpgroup after the readers fetches, and gives them registers. `registers` has its count and theirs."""
+
+    @pl.when(me == readers)
+    def _() -> None:
+        plgpu.set_max_registers(registers[0], action="decrease")
+        fetch()
+
+    @pl.when(me < readers)
+    def _() -> None:
+        plgpu.set_max_registers(registers[1], action="increase")
+        compute()
+
+
+def launch(
+    name: str,
+    body: Callable[[Any, Any, Any], None],
+    inputs: Any,
+    outputs: Any,
+    *,
+    blocks: int,
+    scratch: Any = None,
+    warpgroups: int = 1,
+    manual_barriers: bool = False,
+) -> Any:
+    """Runs `body(inputs, outputs, scratch)` on pytrees of refs, and returns the outputs.
+
+    An output given as a `ShapeDtypeStruct` starts uninitialised. One given as an array is updated in place.
+    Those, and inputs, may be `Strided`, for a body that uses `indexed`, `Tiles` and single elements.
+    With `manual_barriers`, the body orders its own warps' use of shared memory, by `plgpu.commit_smem`,
+    and does not reduce across warps. The inputs arrive `surveyed`.
+    """
+    if blocks >= 2**31:
+        raise ValueError(f"{name} would need {blocks} thread blocks, and the limit is 2**31 - 1: split the batch")
+    results, tree = jax.tree.flatten(outputs)
+    fresh = {i: x for i, x in enumerate(results) if isinstance(x, jax.ShapeDtypeStruct)}
+    updated = {i: x for i, x in enumerate(results) if i not in fresh}
+    params = plgpu.CompilerParams(
+        approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=manual_barriers
+    )
+    if manual_barriers:
+        params = params.replace(reduction_scratch_bytes=0)
+
+    def run(_: primitive.Target, operands: Any) -> Any:
+        leaves, input_tree = jax.tree.flatten(operands[0])
+        in_place = {i: jax.new_ref(x) for i, x in views.bases(operands[1]).items()}
+
+        def kernel(*refs: Ref) -> None:
+            written = in_place | dict(zip(fresh, refs[len(leaves) : -1], strict=True))
+            read = jax.tree.unflatten(input_tree, views.rebased(leaves, list(refs[: len(leaves)])))
+            body(surveyed(read, IN_WARP), in_order(written), refs[-1])
+
+        made = plgpu.kernel(
+            kernel,
+            out_type=tuple(fresh.values()),
+            scratch_types=[scratch],
+            grid=(blocks,),
+            grid_names=("block",),
+            num_threads=warpgroups,
+            thread_name="warpgroup",
+            kernel_name=name,
+            compiler_params=params,
+        )(*views.bases(leaves))
+        return in_order({i: jax.freeze(ref) for i, ref in in_place.items()} | dict(zip(fresh, made, strict=True)))
+
+    def in_order(by_index: dict[int, Any]) -> Any:
+        return jax.tree.unflatten(tree, views.rebased(results, [by_index[i] for i in range(len(results))]))
+
+    def isolate(tree: Any) -> Any:
+        """In a loop, XLA fuses slices into a custom call, and then forgets that it works in place."""
+        return views.rebased(tree, jax.tree.map(lax.optimization_barrier, views.bases(tree))) if updated else tree
+
+    return isolate(primitive.call(name, run, isolate((inputs, updated)), outputs))

@@ -1,0 +1,167 @@
+"""The online softmax of one warpgroup's 64 query rows."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.core.integers import divide, split
+from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.device import indexed
+from pallas_kernels.device.fragments import F32, LOG2E, STRIP, Fragment, add_strips, keep_columns, strips_of
+from pallas_kernels.device.intrinsics import any_in_warp
+from pallas_kernels.hopper.memory.tiles import ROWS
+from pallas_kernels.problems.attention import Request, Results
+from pallas_kernels.problems.faults import Flag
+from pallas_kernels.problems.scores import Pairs, Scores, finite, normalise
+from pallas_kernels.problems.trees import Take
+
+_STRIP = Fragment(ROWS, STRIP)
+ROW_LAYOUT = _STRIP.row_layout
+
+
+class Running(NamedTuple):
+    peak: Array
+    totals: Array
+
+    @classmethod
+    def empty(cls, is_bad: Flag) -> "Running":
+        """A bad request starts with totals of NaN, which reach its output and LSE at no cost to the loop."""
+        total = 0.0 if is_bad is False else jnp.where(is_bad, jnp.nan, 0.0)
+        return cls(_STRIP.row_vector(-jnp.inf), _STRIP.full(total))
+
+    def plus(self, by_row: Array) -> "Running":
+        return self._replace(totals=self.totals + _STRIP.per_row(by_row))
+
+
+@dataclass(frozen=True)
+class QueryRows:
+    """Row r is token `first_token + r % tokens` of head `first_head + r // tokens`. All heads share one KV head.
+
+    With a `height` below 64 the rows repeat, and each repeat takes the next keys of a wider tile.
+    """
+
+    scores: Scores
+    request: Request
+    first_token: Int
+    first_head: Int
+    tokens: int
+    height: int = ROWS
+    descale: Array | None = None  # of each row's products
+    slack: float = (
+        0.0  # a peak stays until a weight would pass 2 ** slack. That spares rescaling, and rounds the largest
+    )
+
+    def token_and_head(self, row: Array | None = None) -> tuple[Array, Array]:
+        member, token = split(self.numbers() if row is None else row, self.tokens)
+        return self.first_token + token, self.first_head + member
+
+    def numbers(self) -> Array:
+        return _STRIP.row_numbers() if self.height == ROWS else split(_STRIP.row_numbers(), self.height)[1]
+
+    def slopes(self) -> Array | None:
+        return self._by_row().slope(self.request.index, self.token_and_head()[1])
+
+    def pairs(self, tile: Fragment, first_key: Array, slopes: Array | None) -> Pairs:
+        def take(ref: Ref, index: tuple[Int, ...]) -> Array:
+            return indexed.gather_tile(ref, index, tile, runs=ref.shape[-1] % 2 == 0)
+
+        (token, head), first_key = self.token_and_head(), self._own_first_key(first_key, tile.columns)
+        indices = self.request.index, tile.per_row(head), tile.per_row(token), tile.plus_columns(first_key)
+        if self.request.tree is None or slopes is None:
+            distance = tile.minus_columns(self.request.position + token - first_key)
+        else:
+            distance = _by_strip(self.request.tree_distance, token, first_key, tile).astype(F32)
+        return Pairs(*indices, distance, None if slopes is None else tile.per_row(slopes), take)
+
+    def hide(self, values: Array, first_key: Array, fill: float) -> Array:
+        """Fills the pairs outside each row's range of keys. Only a tile on the range's edge pays for that."""
+        request, tile = self.request, Fragment(*values.shape)
+        end_key = first_key + tile.columns * (ROWS // self.height)
+        on_edge = end_key > request.end_key(self.first_token)
+        if request.hides_early_keys:
+            on_edge |= first_key < request.first_key(self.first_token + self.tokens - 1)
+        if request.tree is not None:
+            on_edge |= end_key > request.root
+            on_edge |= False if request.left is None else first_key < request.key_end - request.left
+
+        def hidden() -> Array:
+            token, origin = self.token_and_head()[0], self._own_first_key(first_key, tile.columns)
+            first = request.first_key(token) if request.hides_early_keys else None
+            kept = keep_columns(values, origin, first, request.end_key(token), fill)
+            if request.tree is None:
+                return kept
+            return jnp.where(_by_strip(request.tree_allows, token, origin, tile), kept, fill)
+
+        return lax.cond(on_edge, hidden, lambda: values)
+
+    def absorb(
+        self, running: Running, products: Array, first_key: Array, slopes: Array | None
+    ) -> tuple[Running, Array, Array]:
+        """Takes in one tile of keys. Returns the new state, the tile's weights and the factor for earlier output."""
+        tile = Fragment(*products.shape)
+        pairs, logits = self.pairs(tile, first_key, slopes), products
+        if not self.scores.plain_factor:
+            logits = self.scores.logits(logits if self.descale is None else logits * tile.per_row(self.descale), pairs)
+        logits = self.hide(logits, first_key, -jnp.inf)
+
+        peak = jnp.maximum(running.peak, functools.reduce(jnp.maximum, strips_of(logits)).max(axis=1))
+        factor = self._factor * LOG2E
+        peak = jnp.where((peak - running.peak) * factor > self.slack, peak, running.peak) if self.slack else peak
+        shift = finite(peak)
+        # logit * factor - shift * factor is one instruction, but leaves the rounding error of the second product in
+        # the exponent. In the rare rows where that would show in 16 bits, subtract first.
+        large = jnp.abs(shift) > 2**10 / factor if self.descale is None else jnp.abs(shift) * factor > 2**10
+        early = jnp.where(large, shift, 0.0)
+        logits = lax.cond(any_in_warp(large, ROW_LAYOUT), lambda: logits - tile.per_row(early), lambda: logits)
+        weights = jnp.exp2(logits * tile.per_row(factor) - tile.per_row((shift - early) * factor))
+        rescale = jnp.exp2((running.peak - shift) * factor)
+        totals = add_strips(running.totals * _STRIP.per_row(rescale), weights)
+        return Running(peak, totals), self.scores.drop(weights, pairs), rescale
+
+    def finish(
+        self, running: Running, out: Array, *, takes_sinks: Array | bool = True, tile: Fragment | None = None
+    ) -> Results:
+        """Normalises the output, whose layout is that of `tile`. Rows past the request's length get 0 and -inf."""
+        factor, lse, remainder = self.normaliser(running, takes_sinks)
+        return Results(normalised(out, factor, tile or Fragment(*out.shape)), lse, remainder)
+
+    def normaliser(self, running: Running, takes_sinks: Array | bool = True) -> tuple[Array, Array, Array]:
+        """Each row's factor for `normalised`, its LSE, and that one's remainder."""
+        (token, head), sinks = self.token_and_head(), self._by_row().sinks
+        sink = None if sinks is None else sinks[head] + jnp.where(takes_sinks, 0.0, -jnp.inf)
+        factor, lse, remainder = normalise(running.peak * self._factor, running.totals.sum(axis=1), sink)
+        live = token < self.request.length
+        factor = jnp.where(live, self.scores.restore(factor), 0.0)
+        return factor, jnp.where(live, lse, -jnp.inf), jnp.where(live, remainder, 0.0)
+
+    @property
+    def _factor(self) -> Any:
+        """It must be positive: the peak is found before it is applied, and 0 times -inf is NaN."""
+        if self.descale is None or not self.scores.plain_factor:
+            return self.scores.plain_factor or 1.0
+        return jnp.where(self.descale >= 0, jnp.maximum(self.descale * self.scores.plain_factor, 2.0**-100), jnp.nan)
+
+    def _own_first_key(self, first_key: Array, columns: int) -> Array:
+        return first_key if self.height == ROWS else first_key + divide(_STRIP.row_numbers(), self.height) * columns
+
+    def _by_row(self) -> Scores:
+        return indexed.with_vector_indexing(self.scores, ROW_LAYOUT)
+
+
+def normalised(out: Array, factor: Array, tile: Fragment) -> Array:
+    factor = tile.per_row(factor)
+    return jnp.where(factor == 0, 0.0, out * factor)
+
+
+def _by_strip(function: Callable[[Array, Array, Take], Array], token: Array, first_key: Array, tile: Fragment) -> Array:
+    """A tile of function(token, key, take), built so that it needs few registers at a time."""
+
+    def take(ref: Ref, index: tuple[Int, ...]) -> Array:
+        return indexed.gather_tile(ref, index, _STRIP)
+
+    keys = strips_of(tile.plus_columns(first_key))
+    return jnp.concatenate([function(_STRIP.per_row(token), key, take) for key in keys], axis=1)

@@ -1,0 +1,63 @@
+"""One thread's 32-bit words of narrow values: widening them, and multiplying them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.experimental.mosaic import gpu as mgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+
+from pallas_kernels.problems.quantised import FP8, INT4_PAIRS, INT8
+
+# For each value in 16 bits of a word: a shift, its mask, and the float16 that stands for a value of 0.
+_FIELDS = {
+    INT8: [(0, 0x00FF, 0x6480), (8, 0x00FF, 0x6480)],
+    INT4_PAIRS: [(0, 0x000F, 0x6408), (0, 0x00F0, 0x5480), (8, 0x000F, 0x6408), (8, 0x00F0, 0x5480)],
+}
+
+
+def pairs_of(word: ir.Value, dtype: Any, *, crossed: bool) -> tuple[list[tuple[int, int]], list[Any]]:
+    """Returns a word's values as pairs of float16, after their positions. A `crossed` pair has one from each half."""
+    if dtype == FP8:
+        order = "prmt.b32 word, $2, 0, 0x3120;" if crossed else "mov.b32 word, $2;"
+        convert = "mov.b32 {low, high}, word; cvt.rn.f16x2.e4m3x2 $0, low; cvt.rn.f16x2.e4m3x2 $1, high;"
+        ptx = f"{{ .reg .b32 word; .reg .b16 low, high; {order} {convert} }}"
+        return [(0, 2), (1, 3)] if crossed else [(0, 1), (2, 3)], run_ptx(ptx, [word.type] * 2, [word], "=r,=r,r")
+    fields, pairs = _FIELDS[dtype], []
+    for shift, mask, base in fields:
+        embed = f"mov.b32 base, {base * 0x10001}; lop3.b32 sum, $1, {mask * 0x10001}, base, (0xf0 & 0xcc) ^ 0xaa;"
+        ptx, shifted = f"{{ .reg .b32 base, sum; {embed} sub.f16x2 $0, sum, base; }}", split_by(word, 1 << shift)[0]
+        pairs += run_ptx(ptx, [word.type], [shifted], "=r,r")
+    return [(i, i + len(fields)) for i in range(len(fields))], pairs
+
+
+def floats_of(word: ir.Value, dtype: Any) -> list[Any]:
+    values: dict[int, Any] = {}
+    for positions, pair in zip(*pairs_of(word, dtype, crossed=False), strict=True):
+        halves = llvm.bitcast(ir.VectorType.get((2,), ir.F16Type.get()), pair)
+        values |= {at: arith.extf(ir.F32Type.get(), vector.extract(halves, [], [i])) for i, at in enumerate(positions)}
+    return [values[position] for position in sorted(values)]
+
+
+def word_of(run: ir.Value, positions: Sequence[int]) -> ir.Value:
+    return llvm.bitcast(ir.IntegerType.get_signless(32), vector.shuffle(run, run, list(positions)))
+
+
+def mma(sums: list[Any], left: list[Any], right: list[Any]) -> list[Any]:
+    operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
+    ptx = f"mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {operands};"
+    return run_ptx(ptx, [sums[0].type] * 4, [*left, *right, *sums], "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", ordered=True)
+
+
+def run_ptx(ptx: str, types: list[Any], operands: list[Any], constraints: str, ordered: bool = False) -> list[Any]:
+    result = llvm.StructType.get_literal(types) if len(types) > 1 else types[0]
+    made: Any = llvm.inline_asm(result, operands, ptx, constraints, has_side_effects=ordered or "memory" in constraints)
+    return [llvm.extractvalue(kind, made, [i]) for i, kind in enumerate(types)] if len(types) > 1 else [made]
+
+
+def times(x: ir.Value, factor: int) -> ir.Value:
+    return arith.muli(x, mgpu.c(factor, x.type))
+
+
+def split_by(x: ir.Value, divisor: int) -> tuple[ir.Value, ir.Value]:
+    return arith.divui(x, mgpu.c(divisor, x.type)), arith.remui(x, mgpu.c(divisor, x.type))

@@ -1,0 +1,53 @@
+"""Chooses and runs the kernels for one call of softmax attention."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+
+from pallas_kernels.core.primitive import Target
+from pallas_kernels.hopper.decode.kernel import choose_splitting, decode, decode_prefix
+from pallas_kernels.hopper.decode.merge import merge_splits
+from pallas_kernels.hopper.prefill.kernel import prefill
+from pallas_kernels.portable.convert import Conversion, convert
+from pallas_kernels.portable.split_plan import MIN_TILES
+from pallas_kernels.problems.attention import Attention, Results
+from pallas_kernels.problems.keys import PagedKeys
+from pallas_kernels.problems.quantised import FP8
+from pallas_kernels.problems.trees import with_depths
+
+
+def attention(target: Target, problem: Attention) -> Results:
+    """Lengths are data, so a batch that may be mixed gets both kernels, and each skips the other's requests."""
+    problem = _prepared(problem)
+    queries, splitting = problem.queries, choose_splitting(problem, target)
+    all_short = not queries.is_packed and queries.longest <= splitting.tokens
+    if isinstance(problem.keys, PagedKeys):
+        decodes = all_short or queries.is_packed or queries.lengths is not None
+    else:
+        decodes = all_short and problem.keys.capacity > MIN_TILES * splitting.keys and problem.descales is None
+    if not decodes or problem.return_remainder:
+        return prefill(target, problem)
+    results: Any = problem.result_types() if all_short else prefill(target, problem, skip=splitting.tokens)
+    results, partials, plan = decode(problem, splitting, results)
+    if partials is None or plan is None:
+        return results
+    if splitting.shared:
+        partials = decode_prefix(problem, splitting, plan, partials)
+    return merge_splits(partials, plan, problem, splitting, results)
+
+
+def _prepared(problem: Attention) -> Attention:
+    """The tensor cores take fp8 only along the summed axis, so V is widened. TMA needs 16 bytes to a row."""
+
+    def widened(x: Any) -> Any:
+        return convert(Conversion(x, jnp.dtype(jnp.bfloat16)))
+
+    keys, tree = problem.keys, problem.visibility.tree
+    if problem.q.dtype == FP8:
+        if problem.q.shape[-1] % 16:
+            problem, keys = replace(problem, q=widened(problem.q)), replace(keys, k=widened(keys.k))
+        problem = replace(problem, keys=replace(keys, v=widened(keys.v)))
+    if tree is not None and problem.needs_depths:
+        problem = replace(problem, visibility=replace(problem.visibility, tree=with_depths(tree, problem.queries)))
+    return problem

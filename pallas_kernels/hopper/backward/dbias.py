@@ -1,0 +1,88 @@
+"""The gradient of a bias, in the bias's own shape.
+
+A block owns one square of it, and sums over all the pairs that the square is broadcast to.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.core.integers import divide, unravel
+from pallas_kernels.core.types import Ref, like
+from pallas_kernels.device import indexed
+from pallas_kernels.device.fragments import Fragment
+from pallas_kernels.device.launch import block_index, launch
+from pallas_kernels.device.online_softmax import QueryRows
+from pallas_kernels.hopper.backward.dq import recompute
+from pallas_kernels.hopper.backward.row_terms import TermTable
+from pallas_kernels.hopper.memory import tiles
+from pallas_kernels.hopper.memory.tiles import ROWS, Tiles
+from pallas_kernels.problems.backward import Backward
+
+_SQUARE = Fragment(ROWS, ROWS)
+
+
+class Shared(NamedTuple):
+    """One stage: several blocks fit on a multiprocessor, and hide each other's loads."""
+
+    tiles: list[Tiles]  # of q, k, the output's cotangent and v
+    full: Ref  # keeps the products from them until their copies have landed
+
+
+def bias_gradient(backward: Backward, table: TermTable) -> Array:
+    problem, bias = backward.problem, like(backward.problem.scores.bias)
+    squares = problem.queries.count, problem.heads, pl.cdiv(problem.queries.longest, ROWS)
+    owned = *bias.shape[:2], *(pl.cdiv(size, ROWS) for size in bias.shape[2:])
+    summed = tuple(total // own for total, own in zip(squares, owned, strict=False))
+
+    def body(inputs: tuple[Backward, TermTable], gradient: Ref, shared: Shared) -> None:
+        (backward, table), (*place, key_tile) = inputs, unravel(block_index(), owned)
+        first_key = key_tile * ROWS
+
+        def add(step: Array, total: Array) -> Array:
+            number, head, token_tile = (own + i for own, i in zip(place, unravel(step, summed), strict=True))
+            request = backward.problem.request(number)
+            rows = QueryRows(backward.problem.scores, request, token_tile * ROWS, head, ROWS)
+            first, end = request.seeing_tokens(first_key, first_key + ROWS)
+            visible = jnp.maximum(first, rows.first_token) < jnp.minimum(end, rows.first_token + ROWS)
+            return lax.cond(visible, lambda: total + _d_logits(backward, table, rows, first_key, shared), lambda: total)
+
+        total = lax.fori_loop(0, math.prod(summed), add, _SQUARE.full(0.0))
+        if bias.shape[2] == 1:
+            index = *place, _SQUARE.column_vector_numbers() + first_key
+            indexed.scatter(gradient, index, total.sum(axis=0), _SQUARE.column_layout)
+        else:
+            index = (
+                *place[:2],
+                _SQUARE.per_row(_SQUARE.row_numbers() + place[2] * ROWS),
+                _SQUARE.plus_columns(first_key),
+            )
+            indexed.scatter(gradient, index, total, _SQUARE.layout, runs=bias.shape[3] % 2 == 0)
+
+    buffers = [Tiles.allocate(1, ROWS, source.shape[-1], source.dtype) for source in _sources(backward)]
+    shared = Shared(buffers, plgpu.Barrier(num_arrivals=sum(buffer.panels for buffer in buffers)))
+    return launch("bias_gradient", body, (backward, table), bias, blocks=math.prod(owned), scratch=shared)
+
+
+def _sources(backward: Backward) -> tuple[Any, ...]:
+    return backward.problem.q, backward.problem.keys.k, backward.d_out, backward.problem.keys.v
+
+
+def _d_logits(backward: Backward, table: TermTable, rows: QueryRows, first_key: Array, shared: Shared) -> Array:
+    problem, request = backward.problem, rows.request
+    queries = pl.ds(request.start + rows.first_token, ROWS), rows.first_head
+    keys = pl.ds(problem.keys.find(request.index, first_key)[1], ROWS), divide(rows.first_head, problem.group)
+    plgpu.commit_smem()  # every warp has finished with the tiles before they are refilled
+    for buffer, source, index in zip(shared.tiles, _sources(backward), (queries, keys) * 2, strict=True):
+        buffer.load(0, 0, source.at[index], shared.full)
+    (q, k, d_out, v), terms = shared.tiles, table.of_rows(problem.queries, rows, _SQUARE)
+    plgpu.barrier_wait(shared.full)
+    softmax = recompute(rows, tiles.row_products(q, 0, k, 0), first_key, rows.slopes(), terms)
+    d_logits = softmax.d_logits(tiles.row_products(d_out, 0, v, 0), terms.delta)
+    # Pairs do not mix here, so those that were computed from padding can be dropped afterwards.
+    live = _SQUARE.per_row(rows.token_and_head()[0]) < request.length
+    return jnp.where(live & (softmax.weights != 0), d_logits, 0.0)

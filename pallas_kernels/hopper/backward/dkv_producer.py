@@ -1,0 +1,34 @@
+"""A third warpgroup for `key_gradients`, which fetches its queries and sends off its shares of their gradient."""
+
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.hopper.backward.dkv_steps import KeyWalk
+
+REGISTERS = 24, 240
+"""Per thread of this warpgroup, and of the two that compute."""
+
+
+def move(walk: KeyWalk) -> None:
+    """A step's squares are staged during the next, just before that one's slot is free."""
+    sums, shared, stages = walk.sums, walk.shared, walk.tiling.stages
+    assert sums is not None
+
+    def send(step: Array) -> None:
+        for warpgroup in range(walk.tiling.warpgroups):
+            plgpu.barrier_wait(shared.staged.at[warpgroup])
+            sums.send(walk.square_place(step, warpgroup)[0], shared.staging, warpgroup)
+        plgpu.commit_smem_to_gmem_group()
+
+    def report() -> None:
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        plgpu.barrier_arrive(shared.sent)
+
+    pl.loop(0, stages)(walk.fetch)
+
+    @pl.loop(0, walk.steps + 1)
+    def _(step: Array) -> None:
+        pl.when(step > 0)(lambda: send(step - 1))
+        walk.fetch(step + stages)
+        pl.when(step > 0)(report)

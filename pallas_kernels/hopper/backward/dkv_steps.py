@@ -1,0 +1,252 @@
+"""The steps of `key_gradients`.
+
+Products are computed transposed, keys on the rows, so that weights feed the next product from registers.
+Without a mover, the first warpgroup fetches in passing.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.core.integers import choose, split
+from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.device import indexed
+from pallas_kernels.device.fragments import F32, Fragment, keep_columns
+from pallas_kernels.hopper.backward.dkv_tiling import KeyTiling
+from pallas_kernels.hopper.backward.dq_sums import Corner, QuerySums
+from pallas_kernels.hopper.backward.row_terms import TermTable
+from pallas_kernels.hopper.memory import tiles
+from pallas_kernels.hopper.memory.kv_stream import tile_loads
+from pallas_kernels.hopper.memory.pipeline import Ring
+from pallas_kernels.hopper.memory.tiles import PANEL, ROWS, Tiles
+from pallas_kernels.problems.attention import Request
+from pallas_kernels.problems.backward import Backward, Gradients, RowTerms, Softmax
+from pallas_kernels.problems.keys import PagedKeys
+from pallas_kernels.problems.schedule import Work
+from pallas_kernels.problems.scores import Pairs
+
+_SQUARE = Fragment(ROWS, PANEL)
+
+
+class Shared(NamedTuple):
+    k: Ring  # a slot per warpgroup, filled once
+    v: Ring
+    queries: Ring  # its barriers stand for the next two as well
+    d_out: Tiles
+    terms: Ref
+    done: Ref  # keeps a warpgroup from a step's slot and `d_products` until all have finished that step
+    d_products: Any  # with sums: tiles for each warpgroup, of even and of odd steps
+    staging: Ref
+    staged: Ref  # keeps a mover from a warpgroup's square until it is staged
+    sent: Ref  # keeps both from the staging until the mover's copies have read it
+
+
+@dataclass(frozen=True)
+class KeyWalk:
+    """One warpgroup's keys. A step is one tile of one head's queries, from the last tile to the first."""
+
+    backward: Backward
+    table: TermTable
+    tiling: KeyTiling
+    shared: Shared
+    sums: QuerySums | None
+    request: Request
+    work: Work
+    part: Array
+    last_tile: Array
+    tiles: Array
+    steps: Array
+    me: Array
+
+    @property
+    def first_key(self) -> Array:
+        return self.work.first_token + self.me * ROWS
+
+    def start(self) -> None:
+        rings, (first, end) = (self.shared.k, self.shared.v), self.request.live_keys()
+        loads = tile_loads(self.backward.problem.keys, self.request.index, self.work.head, self.first_key, ROWS)
+        for ring, load in zip(rings, loads, strict=True):
+            ring.fill(self.me, load)
+        if not self.tiling.has_mover:
+            pl.loop(0, self.tiling.stages)(self.fetch)
+        for ring in rings:
+            ring.tiles.keep_rows(ring.wait(self.me), first - self.first_key, end - self.first_key)
+
+    def advance(self, step: Array, gradients: dict[str, Ref]) -> None:
+        """The product for q's gradient lags by a step, so that no warpgroup waits for another's softmax."""
+        shared, slot = self.shared, self._receive(step)
+        logits = [plgpu.ACC((ROWS, self.tiling.tokens), F32)] * (2 if "k" in gradients or self.sums else 1)
+        factors = pl.run_scoped(functools.partial(self._differentiate, step, slot), *logits)
+
+        def issue_sums() -> int:
+            for name, rows in (("v", shared.d_out), ("k", shared.queries.tiles)):
+                if name in gradients:
+                    tiles.issue_weighted_rows(gradients[name], factors[name], rows, slot)
+            return len(gradients) * self.tiling.tokens // ROWS
+
+        def with_query_gradient(square: Ref) -> Array:
+            self._issue_query_gradient(square, step + 1)  # the slot of the step before; at step 0, of nothing
+            in_flight = issue_sums()
+            shared.d_products.write_without_barriers(self._exchange_slot(step, self.me), factors["k"])
+            return plgpu.wgmma_accumulator_load(square, wait_n=in_flight)
+
+        if self.sums is None:
+            issue_sums()
+        else:
+            square = pl.run_scoped(with_query_gradient, plgpu.ACC(_SQUARE.shape, F32))
+            # Either branch also makes `d_products` visible to the tensor cores.
+            lax.cond(step > 0, lambda: self._add_query_gradient(square, step - 1), plgpu.commit_smem)
+        plgpu.wgmma_wait(0)
+        plgpu.barrier_arrive(shared.done)
+        if self.tiling.has_mover:
+            shared.queries.release(step)
+
+    def finish(self) -> None:
+        def multiply(accumulator: Ref) -> Array:
+            self._issue_query_gradient(accumulator, self.steps - 1)
+            return accumulator[...]
+
+        plgpu.barrier_wait(self.shared.done)
+        self._add_query_gradient(pl.run_scoped(multiply, plgpu.ACC(_SQUARE.shape, F32)), self.steps - 1)
+
+    def write(self, ref: Ref, gradient: Array, staging: Tiles) -> None:
+        tile, keys, work = Fragment(*gradient.shape), self.backward.problem.keys, self.work
+        key, (first, end) = tile.row_numbers() + self.first_key, self.request.live_keys()
+        live = jnp.where((key >= first) & (key < end), key, -1)
+        if isinstance(keys, PagedKeys):  # requests may share a page
+            place = indexed.with_vector_indexing(keys, tile.row_layout).find(self.request.index, live)
+            indexed.store_rows(ref, keys.index(*place, work.head), gradient, tile, add=True)
+            return
+        start, span = keys.segments.start(work.request), keys.segments.span(work.request)
+
+        def by_threads() -> None:
+            row = jnp.where(key < span, start + key, -1)
+            index = (row, work.head) if self.tiling.parts == 1 else (self.part, row, work.head)
+            indexed.store_rows(ref, index, jnp.where(tile.per_row(live) >= 0, gradient, 0.0), tile)
+
+        def by_tma() -> None:
+            staging.write(self.me, gradient)
+            plgpu.commit_smem()
+            staging.store(self.me, 0, ref.at[pl.ds(start + self.first_key, ROWS), work.head])
+            plgpu.commit_smem_to_gmem_group()
+
+        if self.tiling.parts == 1:
+            lax.cond((self.first_key >= first) & (self.first_key + ROWS <= end), by_tma, by_threads)
+        else:
+            by_threads()
+
+    def fetch(self, step: Array) -> None:
+        shared, problem, (token, head) = self.shared, self.backward.problem, self._locate(step)
+
+        def load(queries: Tiles, slot: Array, barrier: Ref) -> None:
+            rows = pl.ds(self.request.start + token, self.tiling.tokens)
+            columns = pl.ds(first_column + token, self.tiling.tokens)
+            queries.load(slot, 0, problem.q.at[rows, head], barrier)
+            shared.d_out.load(slot, 0, self.backward.d_out.at[rows, head], barrier)
+            plgpu.copy_gmem_to_smem(self.table.values.at[head, :, columns], shared.terms.at[slot], barrier)
+
+        first_column = self.table.first_column(problem.queries, self.request.index)
+        fetcher = self.tiling.warpgroups if self.tiling.has_mover else 0
+        pl.when((self.me == fetcher) & (step < self.steps))(lambda: shared.queries.fill(step, load))
+
+    def square_place(self, step: Array, warpgroup: Int) -> tuple[Corner, Array]:
+        """Where a warpgroup's share of a step's gradient of q belongs, and its first token."""
+        (band, panel), (token, head) = self._square_of(warpgroup), self._locate(step)
+        token += band * ROWS
+        return (head, self.request.start + token, panel * PANEL), token
+
+    def _locate(self, step: Int) -> tuple[Array, Array]:
+        """Returns the step's first token and its head.
+
+        Blocks that start from the same tile share it in the L2 cache. Under a window each starts from another, so they
+        take one head after the other, and reach a neighbour's tiles while those are still there.
+        """
+        number, group = step * self.tiling.parts + self.part, self.backward.problem.group
+        tile, member = split(number, group) if self.request.left is None else split(number, self.tiles)[::-1]
+        return (self.last_tile - tile) * self.tiling.tokens, self.work.head * group + member
+
+    def _receive(self, step: Array) -> Array:
+        """Waits for a step's tiles, and zeroes the rows that see no key: they may hold anything."""
+        slot, token = self.shared.queries.wait(step), self._locate(step)[0]
+        first, end = self.request.seeing_tokens(0, self.request.key_end)
+        for buffer in (self.shared.queries.tiles, self.shared.d_out):
+            buffer.keep_rows(slot, first - token, end - token)
+        return slot
+
+    def _differentiate(self, step: Array, slot: Array, products: Ref, d_weights: Ref | None = None) -> Gradients:
+        """Returns the left factors of the gradients of v and of k: the weights, and the products' cotangents."""
+        shared, tile, dtype = self.shared, Fragment(*products.shape), self.shared.d_out.dtype
+
+        def terms() -> RowTerms:
+            """Loaded for each use, so that they hold no registers in between."""
+            rows = (shared.terms.at[slot, i] for i in range(self.table.terms))
+            return RowTerms(*(tile.per_column(plgpu.load(x, layout=tile.column_layout, optimized=False)) for x in rows))
+
+        # A load waits behind the products issued before it. Only with a mover does that outweigh the registers.
+        early = terms() if self.tiling.has_mover else None
+        tiles.issue_row_products(products, shared.k.tiles, self.me, shared.queries.tiles, slot)
+        if d_weights is not None:
+            tiles.issue_row_products(d_weights, shared.v.tiles, self.me, shared.d_out, slot)
+
+        @pl.when(step > 0)
+        def _() -> None:
+            plgpu.barrier_wait(shared.done)
+            if not self.tiling.has_mover:
+                self.fetch(step - 1 + self.tiling.stages)
+
+        ready = plgpu.wgmma_accumulator_load(products, wait_n=0 if d_weights is None else shared.d_out.panels)
+        softmax = Softmax.recompute(self.backward.problem.scores, self._pairs(tile, step), ready, early or terms())
+        softmax = softmax._replace(weights=self._hide(softmax.weights, step))
+        factors = {"v": softmax.dropped().astype(dtype)}
+        if d_weights is not None:
+            factors["k"] = softmax.d_products(d_weights[...], terms().delta).astype(dtype)
+        return factors
+
+    def _pairs(self, tile: Fragment, step: Array) -> Pairs:
+        request, (token, head), key = self.request, self._locate(step), tile.row_numbers() + self.first_key
+        indices = request.index, head, tile.plus_columns(token), tile.per_row(key)
+        distance = tile.minus_columns(key - request.position - token)
+        slope = self.backward.problem.scores.slope(request.index, head)
+        return Pairs(*indices, distance, slope, lambda ref, index: indexed.gather_tile(ref, index, tile))
+
+    def _hide(self, weights: Array, step: Array) -> Array:
+        request, token, (first_live, end_live) = self.request, self._locate(step)[0], self.request.live_keys()
+        on_edge = (self.first_key < first_live) | (self.first_key + ROWS > end_live)
+        on_edge |= token < request.first_token(self.first_key + ROWS - 1)
+        on_edge |= token + self.tiling.tokens > request.end_token(self.first_key)
+
+        def hidden() -> Array:
+            key = _SQUARE.row_numbers() + self.first_key
+            end = choose((key >= first_live) & (key < end_live), request.end_token(key), 0)
+            return keep_columns(weights, token, None if request.right is None else request.first_token(key), end, 0.0)
+
+        return lax.cond(on_edge, hidden, lambda: weights)
+
+    def _exchange_slot(self, step: Array, warpgroup: Int) -> Array:
+        return (step & 1) * self.tiling.warpgroups + warpgroup
+
+    def _square_of(self, warpgroup: Int) -> tuple[Int, Int]:
+        """Its square of a step's gradient of q, counted along tokens and along columns."""
+        return (warpgroup, 0) if self.tiling.tokens > ROWS else (0, warpgroup)
+
+    def _issue_query_gradient(self, accumulator: Ref, step: Array) -> None:
+        (band, panel), d_products = self._square_of(self.me), self.shared.d_products
+        for owner in range(self.tiling.warpgroups):
+            left = d_products.panel(self._exchange_slot(step, owner), band).T
+            plgpu.wgmma(accumulator, left, self.shared.k.tiles.panel(owner, panel))
+
+    def _add_query_gradient(self, square: Array, step: Array) -> None:
+        (place, token), shared = self.square_place(step, self.me), self.shared
+        first, end = self.request.seeing_tokens(0, self.request.key_end)
+        kept = first - token, end - token  # a NaN among the keys must not reach the next request's rows
+        assert self.sums is not None
+        if not self.tiling.has_mover:
+            return self.sums.add(place, square, kept, shared.staging, self.me)
+        pl.when(step > 0)(lambda: plgpu.barrier_wait(shared.sent))
+        self.sums.stage(square, kept, shared.staging, self.me)
+        plgpu.barrier_arrive(shared.staged.at[self.me])

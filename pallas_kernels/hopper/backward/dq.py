@@ -1,0 +1,75 @@
+"""The gradient of q, and of what sums over a row's pairs, by a sweep. Each row has one owner, so the bits repeat."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.core.integers import choose
+from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.types import Ref
+from pallas_kernels.device import intrinsics
+from pallas_kernels.device.fragments import F32, STRIP, Fragment, add_strips
+from pallas_kernels.device.online_softmax import QueryRows
+from pallas_kernels.hopper.backward.row_terms import TermTable
+from pallas_kernels.hopper.memory import tiles
+from pallas_kernels.hopper.memory.tiles import PANEL, ROWS
+from pallas_kernels.hopper.prefill.sweep import Inputs, Job, sweep
+from pallas_kernels.hopper.prefill.tiling import Tiling
+from pallas_kernels.problems.backward import PAIR_SUMS, Backward, Gradients, RowTerms, Softmax
+
+
+def query_gradient(target: Target, backward: Backward, table: TermTable) -> Gradients:
+    inputs = Inputs(backward.problem, backward.d_out, (table, backward.problem.queries))
+    tiling = Tiling.choose(target, backward.problem, forward=False)
+    return sweep("query_gradient", target, tiling, _serve, inputs, backward.gradient_types(PAIR_SUMS | {"q"}))
+
+
+def recompute(rows: QueryRows, products: Array, first_key: Array, slopes: Array | None, terms: RowTerms) -> Softmax:
+    softmax = Softmax.recompute(rows.scores, rows.pairs(Fragment(*products.shape), first_key, slopes), products, terms)
+    return softmax._replace(weights=rows.hide(softmax.weights, first_key, 0.0))
+
+
+def _serve(job: Job, inputs: Inputs, refs: dict[str, Ref]) -> None:
+    table, segments = inputs.extra
+    rows, stream, queries = job[:3]
+    tile, strip, keys = Fragment(ROWS, stream.tiles.size), Fragment(ROWS, STRIP), stream.k.tiles
+    terms, slopes = table.of_rows(segments, rows, tile), rows.slopes()
+
+    def step(i: Array, sums: Gradients, panels: tuple[Ref, ...]) -> Gradients:
+        slot, key_slot = intrinsics.uniform(job.slot), stream.cleaned(stream.k, i)
+
+        def differentiate(products: Ref, d_weights: Ref) -> tuple[Gradients, Array]:
+            tiles.issue_row_products(products, queries, slot, keys, key_slot)
+            tiles.issue_row_products(d_weights, queries, slot + 1, stream.v.tiles, stream.values(i))
+            ready = plgpu.wgmma_accumulator_load(products, wait_n=stream.v.tiles.panels)
+            softmax, ready = recompute(rows, ready, stream.tiles.first_key(i), slopes, terms), d_weights[...]
+            stream.v.release(stream.first_step + i)
+            d_logits = softmax.d_logits(ready, terms.delta)
+            shares = {name: add_strips(total, softmax.share(name, d_logits)) for name, total in sums.items()}
+            return shares, softmax.d_products(ready, terms.delta).astype(queries.dtype)
+
+        sums, d_products = pl.run_scoped(differentiate, *[plgpu.ACC(tile.shape, F32)] * 2)
+        for panel, accumulator in enumerate(panels):
+            plgpu.wgmma(accumulator, d_products, keys.panel(key_slot, panel))
+        plgpu.wgmma_wait(0)
+        stream.k.release(stream.first_step + i)
+        return sums
+
+    def run(*panels: Ref) -> Any:
+        sums = {name: strip.full(0.0) for name in refs if name != "q"}
+        sums = lax.fori_loop(0, stream.tiles.total, lambda i, sums: step(i, sums, panels), sums)
+        return sums, [panel[...] for panel in panels]
+
+    job.started()
+    sums, panels = pl.run_scoped(run, *[plgpu.ACC((ROWS, PANEL), F32)] * (keys.panels if "q" in refs else 0))
+    # Other rows may hold anything, and so may what was computed from them.
+    token, (first, end) = rows.token_and_head()[0], rows.request.seeing_tokens(0, rows.request.key_end)
+    kept = choose((token >= first) & (token < end), 1, 0)
+    for name, total in sums.items():
+        job.write_vector(refs[name], jnp.where(kept == 1, total.sum(axis=1), 0.0))
+    if panels:
+        gradient = jnp.concatenate(panels, axis=1) * rows.scores.scale[0]
+        job.write_tile(refs["q"], jnp.where(Fragment(*gradient.shape).per_row(kept) == 1, gradient, 0.0))

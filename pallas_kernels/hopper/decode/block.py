@@ -1,0 +1,106 @@
+"""One block's work in a decode: a few queries of one KV head, on one part of the keys."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.device import indexed
+from pallas_kernels.device.fragments import Fragment
+from pallas_kernels.device.online_softmax import ROW_LAYOUT, QueryRows, Running
+from pallas_kernels.hopper.memory import tiles
+from pallas_kernels.hopper.memory.kv_stream import KeyStream, allocate_rings
+from pallas_kernels.hopper.memory.pipeline import Ring
+from pallas_kernels.hopper.memory.tiles import PANEL, ROWS, Tiles, tile_bytes
+from pallas_kernels.portable import merge
+from pallas_kernels.portable.merge import Outlet
+from pallas_kernels.problems import faults
+from pallas_kernels.problems.attention import Attention
+from pallas_kernels.problems.faults import Flag
+from pallas_kernels.problems.survey import IN_WARP
+
+BLOCKS_PER_MULTIPROCESSOR = 2
+BLOCK_BYTES = tiles.SHARED_BYTES // BLOCKS_PER_MULTIPROCESSOR
+
+
+class Part(NamedTuple):
+    problem: Attention
+    rows: QueryRows
+    head: Array  # of K and V
+    stream: KeyStream
+    locate: Callable[[Array, Any], tuple[Array, Array, Array]]
+    """From row numbers and their layout, to rows of q, heads, and rows of the results. A row with no query has -1."""
+    takes_sinks: Array | bool
+    outlet: Outlet
+    is_shared: bool = False  # whether the rows are those of many requests, on their common prefix
+
+    def is_bad(self) -> Flag:
+        """A NaN in one part reaches all of the request's rows in the merge, so each looks at its own pages alone."""
+        problem, request = self.problem, self.stream.request
+        lacks_pages = faults.lacks_pages(problem, request, *self.stream.tiles.key_range(), IN_WARP)
+        if self.is_shared:
+            return lacks_pages
+        return faults.any_of(
+            lacks_pages, problem.queries.is_bad(request.index), faults.has_bad_numbers(problem, request, IN_WARP)
+        )
+
+    def start(self) -> None:
+        stream = self.stream
+        steps = jnp.minimum(stream.k.stages, stream.tiles.total)
+        pl.loop(0, steps)(lambda i: stream.fill(i, stream.loads(self.problem.keys, self.head, i)))
+
+    def scan[Carry](self, step: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
+        """Memory is the limit, so one warpgroup both fetches and computes."""
+        stream, stages, steps = self.stream, self.stream.k.stages, self.stream.tiles.total
+
+        def advance(i: Array, carry: Carry) -> Carry:
+            ahead = stream.loads(self.problem.keys, self.head, jnp.minimum(i + stages, steps - 1))
+            carry = step(i, carry)
+            plgpu.commit_smem()  # every warp has finished with the slots before they are refilled
+            pl.when(i + stages < steps)(lambda: stream.fill(i + stages, ahead))
+            return carry
+
+        return lax.fori_loop(0, steps, advance, carry)
+
+
+class WideKeys:
+    """Attends to 16-bit keys, with 64 queries on the rows of a warpgroup's products."""
+
+    height = ROWS
+
+    @staticmethod
+    def keys(problem: Attention) -> int:
+        """In a tile."""
+        return 2 * ROWS if max(problem.keys.dims) <= PANEL else ROWS
+
+    @classmethod
+    def allocate(cls, problem: Attention) -> tuple[Ring, Ring, Any]:
+        key_dim, keys = problem.q.shape[-1], cls.keys(problem)
+        room = BLOCK_BYTES - tile_bytes(ROWS, key_dim)
+        stages = min(4, max(2, room // sum(tile_bytes(keys, dim) for dim in problem.keys.dims)))
+        return *allocate_rings(problem.keys, keys, stages), Tiles.allocate(1, ROWS, key_dim, problem.q.dtype)
+
+    @staticmethod
+    def attend(part: Part, queries: Tiles) -> None:
+        rows, stream = part.rows, part.stream
+        output, slopes = Fragment(ROWS, stream.v.tiles.panels * PANEL), rows.slopes()
+
+        def step(i: Array, carry: tuple[Running, Array]) -> tuple[Running, Array]:
+            products = tiles.row_products(queries, 0, stream.k.tiles, stream.keys(i))
+            running, weights, rescale = rows.absorb(carry[0], products, stream.tiles.first_key(i), slopes)
+            out = carry[1] * output.per_row(rescale)
+            return running, tiles.add_weighted_rows(
+                out, weights.astype(queries.dtype), stream.v.tiles, stream.values(i)
+            )
+
+        part.start()
+        query_row, head, result_row = part.locate(rows.numbers(), ROW_LAYOUT)
+        q = indexed.load_rows(part.problem.q, (query_row, head), Fragment(ROWS, queries.panels * PANEL))
+        running = Running.empty(part.is_bad())  # while q and the first keys are on their way
+        queries.write(0, q)
+        plgpu.commit_smem()  # the tensor cores see the queries
+        results = rows.finish(*part.scan(step, (running, output.full(0.0))), takes_sinks=part.takes_sinks)
+        part.outlet.store(output, (result_row, head), 0, merge.Part(*results))

@@ -1,0 +1,176 @@
+"""Flash attention for a few queries on many keys.
+
+A block takes one part of the keys, for one KV head. The query heads of that head share its rows, so each key is read
+once. In `decode` the rows are one request's, and in `decode_prefix` they come from the whole batch.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from pallas_kernels.core.integers import split, unravel
+from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.types import Int
+from pallas_kernels.device import indexed
+from pallas_kernels.device.launch import block_index, launch
+from pallas_kernels.device.online_softmax import QueryRows
+from pallas_kernels.hopper.decode.block import BLOCKS_PER_MULTIPROCESSOR, Part, WideKeys
+from pallas_kernels.hopper.decode.quantised_block import NarrowKeys
+from pallas_kernels.hopper.decode.splitting import Splitting
+from pallas_kernels.hopper.memory.kv_stream import KeyStream
+from pallas_kernels.hopper.memory.tiles import ROWS
+from pallas_kernels.portable.merge import Outlet
+from pallas_kernels.portable.merge import Part as Partials
+from pallas_kernels.portable.split_plan import MIN_TILES, Plan, each_task
+from pallas_kernels.problems.attention import Attention, Request, Results
+
+_MAX_TOKENS = 8
+_MAX_TREE_TILES = 8  # of rows. Each reads the keys again, from the L2 cache
+_WAVES = 1.8  # under 2, so that equal requests which fill the chip about twice stay whole
+_FEW_PARTS, _FEW_PARTS_IF_FULL = 2, 8  # cutting a request into no more would save less than the merge costs
+_MOST_BLOCKS = 2**13  # a wide page table allows far more fixed parts than there are, so blocks take several in turn
+
+
+def _method(problem: Attention) -> Any:
+    return NarrowKeys if problem.keys.is_quantised else WideKeys
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Shares out `count` tokens, times the heads, among blocks."""
+
+    problem: Attention
+    count: int
+
+    @property
+    def tokens(self) -> int:
+        """Of one block."""
+        return max(1, min(self.count, _method(self.problem).height // self.problem.group))
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        problem = self.problem
+        return problem.keys.heads, pl.cdiv(problem.group, _method(problem).height), pl.cdiv(self.count, self.tokens)
+
+    def of_block(self, request: Request, head: Array, overflow: Array, turn: Array) -> QueryRows:
+        problem, height = self.problem, _method(self.problem).height
+        first_token = turn * self.tokens if self.grid[2] > 1 else 0
+        return QueryRows(
+            problem.scores, request, first_token, head * problem.group + overflow * height, self.tokens, height
+        )
+
+
+def choose_splitting(problem: Attention, target: Target) -> Splitting:
+    """One request's parts are equal, and fill the chip once. Uneven ones are cut finer, so that none ends late."""
+    queries, keys, capacity = problem.queries, _method(problem).keys(problem), problem.keys.capacity
+    tokens = max(1, min(queries.longest, _MAX_TOKENS, ROWS // problem.group))
+    if problem.split_size is not None:
+        every = pl.cdiv(problem.split_size, keys)
+        return Splitting(tokens, keys, queries.count * (pl.cdiv(capacity, every * keys) - 1), every)
+    if problem.visibility.tree is not None and not queries.is_packed:
+        idle = queries.rows * problem.heads < ROWS * target.multiprocessors  # `prefill` would fill under half the chip
+        tokens = queries.longest if idle and _Rows(problem, queries.longest).grid[2] <= _MAX_TREE_TILES else tokens
+    slots, usual = BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors, 1 if queries.is_packed else tokens
+    filling = int((1 if queries.count == 1 else _WAVES) * slots) // math.prod(_Rows(problem, usual).grid)
+    possible, shared = pl.cdiv(capacity, MIN_TILES * keys), 0
+    if problem.keys.shared is not None and problem.scores.slopes is None and problem.scores.dropout is None:
+        shared = max(1, min(slots // math.prod(_Rows(problem, queries.count * usual).grid), possible))
+    elif queries.is_regular and possible <= (_FEW_PARTS_IF_FULL if queries.count > filling else _FEW_PARTS):
+        return Splitting(tokens, keys, 0)
+    return Splitting(tokens, keys, max(1, min(filling, queries.count * possible)), None, shared)
+
+
+def decode(problem: Attention, splitting: Splitting, results: Any) -> tuple[Results, Partials | None, Plan | None]:
+    """Writes the results of requests in one part. For the others, returns each part's float32 output and LSE."""
+    count, grid = problem.queries.count, (splitting.most_parts(problem), *_Rows(problem, splitting.tokens).grid)
+    shape = splitting.most_rows(problem), problem.heads
+    if max(math.prod(grid), shape[0]) >= 2**31:
+        raise ValueError(f"split_size={problem.split_size} makes 2**31 parts or more of this page_table: raise it")
+    blocks = min(math.prod(grid), _MOST_BLOCKS) if splitting.every else math.prod(grid)
+    planner = None if splitting.is_trivial else splitting.planner(problem)
+
+    def body(inputs: tuple[Attention, Plan | None], outputs: Any, shared: Any) -> None:
+        (problem, given), (results, partials, made), (k, v, scratch) = inputs, outputs, shared[0]
+        plan = None if planner is None else planner.within(problem, given, made, shared[1])
+
+        def serve(task: Array, first_step: Int) -> Array:
+            number, kv_head, *place = unravel(task, grid)
+            request, tiles, is_first, is_partial, first_row = splitting.share(problem, plan, number)
+            outlet = Outlet(results, problem.epilogue, is_partial, partials)
+            rows = _Rows(problem, splitting.tokens).of_block(request, kv_head, *place)
+
+            def locate(row: Array, _layout: Any) -> tuple[Array, Array, Array]:
+                token, head = rows.token_and_head(row)
+                live = (token < request.length) & (head < (kv_head + 1) * problem.group)
+                return jnp.where(live, request.source + token, -1), head, jnp.where(live, first_row + token, -1)
+
+            work = Part(problem, rows, kv_head, KeyStream(k, v, request, tiles, first_step), locate, is_first, outlet)
+            exists = rows.first_token < request.length
+            pl.when(True if grid[3] == 1 else exists)(lambda: _method(problem).attend(work, scratch))
+            return first_step + jnp.where(exists, tiles.total, 0)
+
+        tasks = (count if plan is None else plan.parts[count - 1]) * math.prod(grid[1:])
+        each_task(tasks, blocks, math.prod(grid), serve)
+
+    given, made, room = (None, None, None) if planner is None else planner.before(problem)
+    partials = Partials.types(*shape, problem.value_dim)
+    outputs = None if splitting.shared else results, None if planner is None else partials, made
+    options: dict[str, Any] = {"scratch": (_method(problem).allocate(problem), room), "manual_barriers": True}
+    written, partials, made = launch("decode", body, (problem, given), outputs, blocks=blocks, **options)
+    return written or results, partials, given or made
+
+
+def decode_prefix(problem: Attention, splitting: Splitting, plan: Plan, partials: Partials) -> Partials:
+    """Adds the parts of the shared prefix, for the requests that see all of it."""
+    packed = problem.queries.is_packed
+    count = problem.queries.rows if packed else problem.queries.count * splitting.tokens
+    grid = splitting.shared, *_Rows(problem, count).grid
+
+    def body(inputs: tuple[Attention, Plan], partials: Partials, shared: Any) -> None:
+        problem, (part, kv_head, *place) = inputs[0], unravel(block_index(), grid)
+        tiles, parts = splitting.prefix(problem)
+        zero, length = part * 0, part * 0 + count
+        everyone = Request(zero, zero, zero, length, length, zero, None, tiles.total * tiles.size, None, None, None)
+        rows = _Rows(problem, count).of_block(everyone, kv_head, *place)
+
+        def find(problem: Attention, slot: Array) -> tuple[Request, Array, Array]:
+            """A token's request, its number there, and whether it takes part."""
+            number, token = (problem.queries.owner(slot), slot) if packed else split(slot, splitting.tokens)
+            request = problem.request(number)
+            token -= request.start if packed else 0
+            return request, token, (token >= 0) & (token < request.length) & splitting.shares(problem, request)
+
+        def locate(row: Array, layout: Any) -> tuple[Array, Array, Array]:
+            (slot, head), (by_row, plan_by_row) = rows.token_and_head(row), indexed.with_vector_indexing(inputs, layout)
+            request, token, live = find(by_row, slot)
+            live &= head < (kv_head + 1) * problem.group
+            result = plan_by_row.rows[request.index] - (part + 1) * request.length + token
+            return jnp.where(live, request.source + token, -1), head, jnp.where(live, result, -1)
+
+        # In a packed batch, most tiles of rows may belong to prompts.
+        @pl.when((part < parts) & (_holds_decodes(problem, splitting, rows) if packed else True))
+        def _() -> None:
+            stream = KeyStream(shared[0], shared[1], everyone, tiles.part(part, zero + splitting.shared))
+            outlet = Outlet(None, None, True, partials)
+            _method(problem).attend(Part(problem, rows, kv_head, stream, locate, False, outlet, True), shared[2])
+
+    inputs, scratch = (
+        (replace(problem, scores=replace(problem.scores, sinks=None)), plan),
+        _method(problem).allocate(problem),
+    )
+    return launch(
+        "decode_prefix", body, inputs, partials, blocks=math.prod(grid), scratch=scratch, manual_barriers=True
+    )
+
+
+def _holds_decodes(problem: Attention, splitting: Splitting, rows: QueryRows) -> Array:
+    """False only if the rows lie within one prompt, or after the last request."""
+    first = jnp.asarray(rows.first_token)
+    number = problem.queries.owner(first)
+    start, length = problem.queries.start(number), problem.queries.length(number)
+    within = (length > splitting.tokens) & (first + rows.tokens <= start + length)
+    return ~within & (first < problem.queries.start(problem.queries.count))

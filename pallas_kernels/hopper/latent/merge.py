@@ -1,0 +1,64 @@
+"""Ends attention over a latent cache."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.core.integers import choose, divide, split, unravel
+from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.types import Int
+from pallas_kernels.device.fragments import Fragment
+from pallas_kernels.device.launch import block_index, launch
+from pallas_kernels.hopper.memory.tiles import ROWS
+from pallas_kernels.portable import merge
+from pallas_kernels.portable.split_plan import Plan
+from pallas_kernels.problems.attention import Attention, Results
+
+_BLOCKS = 8  # for each multiprocessor. With few tokens, several blocks share each one
+
+
+def _parts_at_once(target: Target, problem: Attention) -> int:
+    """How many parts are loaded together. That decides the rounding, so with a `split_size` it ignores the batch."""
+    if problem.split_size is not None:
+        return 8
+    tasks = problem.queries.count * pl.cdiv(problem.heads, ROWS)
+    return min(16, max(4, target.multiprocessors // tasks))
+
+
+def latent_merge(target: Target, problem: Attention, plan: Plan, partials: merge.Part, results: Results) -> Results:
+    """Writes the rows that no task has: those of requests in several parts, and padding."""
+    tile = Fragment.streaming(problem.value_dim, run=4)
+    at_once = _parts_at_once(target, problem)
+    pieces = pl.cdiv(problem.heads, tile.rows), pl.cdiv(problem.value_dim, tile.columns)
+    per_token = pieces[0] * pieces[1]
+    sharers = max(1, min(per_token, _BLOCKS * target.multiprocessors // problem.queries.rows))
+
+    def body(inputs: Any, results: Results, _scratch: None) -> None:
+        partials, plan, queries, epilogue = inputs
+        row, sharer = split(block_index(), sharers)
+        request = queries.owner(row)
+        token, length, first = row - queries.start(request), queries.length(request), plan.first_row(request)
+        live = (token >= 0) & (token < length)
+        parts = choose(~live, 0, divide(plan.rows[request] - first, jnp.maximum(length, 1)))
+
+        @pl.loop(sharer, choose(live & (parts == 0), 0, per_token), step=sharers)
+        def _(piece: Array) -> None:
+            head_tile, strip = unravel(piece, pieces)
+            head, column = tile.row_numbers() + head_tile * tile.rows, strip * tile.columns
+
+            def load(part: Int) -> merge.Part:
+                return merge.load_part(tile, partials, (first + part * length + token, head), column)
+
+            # A batch that is not full repeats loads, which costs most with the fewest parts.
+            merged = lax.cond(
+                parts == 2,
+                lambda: merge.merge_many(tile, 2, load),
+                lambda: merge.merge_many(tile, parts, load, at_once),
+            )
+            merged = merged.spoiled(queries.is_bad(queries.holder(row)))
+            merge.Outlet(results, epilogue).store(tile, (row, head), column, merged.finish(tile.per_row))
+
+    inputs = partials, plan, problem.queries, problem.epilogue
+    return launch("latent_merge", body, inputs, results, blocks=problem.queries.rows * sharers)

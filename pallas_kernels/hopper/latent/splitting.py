@@ -1,0 +1,125 @@
+"""Shares out attention over a latent cache among tasks, on the device.
+
+A task is 64 rows of one request, where a row is a token's head, on one part of its keys. It has a multiprocessor to
+itself, so one task more than there are of those would double the time.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from pallas_kernels.core.integers import choose, divide, divide_up, split
+from pallas_kernels.device import intrinsics
+from pallas_kernels.device.fragments import F32
+from pallas_kernels.hopper.memory.kv_stream import KeyTiles
+from pallas_kernels.hopper.memory.tiles import ROWS
+from pallas_kernels.portable.split_plan import MIN_TILES, Amounts, Plan, Planner, Requests
+from pallas_kernels.problems.attention import MAX_ROWS, Attention, Request
+
+_STRETCHES = 1.001, 1.12, 1.3  # of an even share. The first with which all tasks run at once is taken
+_WAVES = 2  # otherwise, with the second stretch
+_MOST_CUT_TOKENS = 8  # with a `split_size`
+_MOST_INLINE = 128  # requests whose plan fits in shared memory beside the tiles
+
+
+class Task(NamedTuple):
+    request: Request
+    first_row: Array  # among the request's
+    tiles: KeyTiles
+    is_whole: Array  # whether it has all the keys, and so writes final results
+    partial_row: Array  # of token 0, if not
+
+
+@dataclass(frozen=True)
+class LatentSplitting:
+    """In its `Plan`, a part is a task."""
+
+    multiprocessors: int
+    every: int | None  # tiles between cuts, if those are fixed
+
+    @classmethod
+    def choose(cls, problem: Attention, multiprocessors: int) -> "LatentSplitting":
+        return cls(multiprocessors, problem.split_size and pl.cdiv(problem.split_size, ROWS))
+
+    def most_tasks(self, problem: Attention) -> int:
+        queries, heads = problem.queries, problem.heads
+        whole = queries.count * pl.cdiv(queries.longest * heads, ROWS)
+        whole = min(whole, queries.rows * heads // ROWS + queries.count)
+        if self.every:
+            cut = min(whole, queries.count * pl.cdiv(_MOST_CUT_TOKENS * heads, ROWS))
+            return whole + cut * (self._most_cuts(problem) - 1)
+        return whole + _WAVES * self.multiprocessors
+
+    def most_rows(self, problem: Attention) -> int:
+        """Without fixed cuts, a request has its share of the added tasks, and if it is cut, at most as many again."""
+        queries, tasks = problem.queries, _WAVES * self.multiprocessors
+        if self.every:
+            return min(queries.rows, queries.count * _MOST_CUT_TOKENS) * self._most_cuts(problem)
+        added = min(tasks * queries.longest, pl.cdiv(tasks * ROWS, problem.heads))
+        return added + min(added, queries.rows)
+
+    def task(self, problem: Attention, plan: Plan, number: Array) -> Task:
+        """Neighbours read the same keys, and the last rows of a prompt, which see the most, come first."""
+        request = problem.request(plan.owner(number, problem.queries.count))
+        row_tiles, first = _row_tiles(problem, request), plan.first_part(request.index)
+        part, back = split(number - first, row_tiles)
+        parts = divide(plan.parts[request.index] - first, row_tiles)
+        first_row, is_whole = (row_tiles - 1 - back) * ROWS, parts == 1
+        tokens = jnp.where(is_whole, divide_up(first_row + ROWS, problem.heads), request.length)
+        tiles = KeyTiles.visible(request, 0, tokens, ROWS)
+        own = tiles.cut(part, self.every) if self.every else tiles.part(part, parts)
+        tiles = KeyTiles(jnp.where(is_whole, tiles.last, own.last), jnp.where(is_whole, tiles.total, own.total), ROWS)
+        return Task(request, first_row, tiles, is_whole, plan.first_row(request.index) + part * request.length)
+
+    def planner(self, problem: Attention) -> Planner:
+        return Planner(self._rule, inline=problem.queries.count <= _MOST_INLINE)
+
+    def _rule(self, requests: Requests) -> Amounts:
+        def amounts(request: Request) -> tuple[Array, Array]:
+            if self.every:
+                parts = choose(request.length > _MOST_CUT_TOKENS, 1, _key_tiles(request).cuts(self.every))
+            else:
+                parts = divide_up(_key_tiles(request).total, share)
+            return parts * _row_tiles(requests.problem, request), choose(parts == 1, 0, parts * request.length)
+
+        if not self.every:
+            share = self._share(requests)
+        return amounts
+
+    def _share(self, requests: Requests) -> Array:
+        """The most tiles of keys in a task."""
+
+        def sums(amounts: Callable[[Array], list[Array]]) -> list[Array]:
+            """Over all tiles of rows."""
+
+            def weighted(request: Request) -> list[Array]:
+                rows = _row_tiles(requests.problem, request).astype(F32)
+                return [x.astype(F32) * rows for x in amounts(_key_tiles(request).total)]
+
+            return requests.sums(weighted)
+
+        def whole_tiles(share: Array) -> Array:
+            return intrinsics.uniform(jnp.maximum(jnp.minimum(share, MAX_ROWS).astype(jnp.int32) + 1, MIN_TILES))
+
+        even = sums(lambda tiles: [tiles])[0] / self.multiprocessors
+        shares, chosen = [whole_tiles(even * x) for x in _STRETCHES], whole_tiles(even * _STRETCHES[1] / _WAVES)
+        tasks = sums(lambda tiles: [divide_up(tiles, share) for share in shares])
+        for share, count in zip(reversed(shares), reversed(tasks), strict=True):
+            chosen = jnp.where(count <= self.multiprocessors, share, chosen)
+        return chosen
+
+    def _most_cuts(self, problem: Attention) -> int:
+        assert self.every
+        return pl.cdiv(problem.keys.capacity, self.every * ROWS)
+
+
+def _row_tiles(problem: Attention, request: Request) -> Array:
+    return divide_up(request.length * problem.heads, ROWS)
+
+
+def _key_tiles(request: Request) -> KeyTiles:
+    return KeyTiles.visible(request, 0, request.length, ROWS)

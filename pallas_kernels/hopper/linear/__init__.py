@@ -1,0 +1,1 @@
+"""Linear attention as chunked scans."""

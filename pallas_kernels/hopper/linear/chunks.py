@@ -1,0 +1,194 @@
+"""What the kernels that scan over chunks of 64 tokens share: fetching chunks, and adding them to a state.
+
+A state is held transposed, 64 value columns on its rows. A decay is only ever multiplied by a distance >= 0,
+so no exponential can overflow.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels.core.integers import divide_up, split
+from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.device.fragments import F32, LOG2E, Fragment
+from pallas_kernels.hopper.memory import tiles
+from pallas_kernels.hopper.memory.pipeline import Ring
+from pallas_kernels.hopper.memory.tiles import PANEL, ROWS, Tiles
+from pallas_kernels.problems.recurrence import Recurrence
+from pallas_kernels.problems.scores import Constant
+
+CHUNK = ROWS
+STAGES = 2
+SQUARE = Fragment(CHUNK, PANEL)
+
+_LEAST_UNIT = 2.0**-40  # so that a sum divided by it stays within float32
+
+
+def allocate_ring(width: int, dtype: DTypeLike) -> Ring:
+    return Ring.allocate(Tiles.allocate(STAGES, CHUNK, width, dtype), STAGES, copies=tiles.panels_for(width))
+
+
+class RoundedState(NamedTuple):
+    """A state in shared memory, as an operand. A sum can outgrow float16, so there each value column is scaled."""
+
+    tiles: Tiles
+    scales: Ref | None
+
+    @classmethod
+    def allocate(cls, key_dim: int, dtype: DTypeLike) -> "RoundedState":
+        return cls(
+            Tiles.allocate(1, PANEL, key_dim, dtype), plgpu.SMEM((PANEL,), F32) if dtype == jnp.float16 else None
+        )
+
+    def publish(self, state: Array) -> None:
+        if self.scales is not None:
+            scales = jnp.maximum(jnp.abs(state).max(axis=1) * 2.0**-14, 1.0)
+            self.scales[...] = scales
+            state *= Fragment(*state.shape).per_row(1 / scales)
+        self.tiles.write(0, state)
+        plgpu.commit_smem()
+
+    def read(self, queries: Tiles, slot: Int) -> Array:
+        return self.restored(tiles.row_products(queries, slot, self.tiles, 0))
+
+    def restored(self, out: Array) -> Array:
+        """Of the queries' product with the tile."""
+        if self.scales is None:
+            return out
+        return out * SQUARE.per_column(plgpu.load(self.scales, layout=SQUARE.column_layout, optimized=False))
+
+
+class RoundedWeights(NamedTuple):
+    """The queries' weights for a chunk's values, as an operand.
+
+    A product q.k can leave the range of float16 where the output does not, so there each row is scaled into it.
+    The sum that the weights add to is held in the same units meanwhile.
+    """
+
+    values: Array
+    units: Array | None  # of the rows
+
+    @classmethod
+    def of(cls, weights: Array, dtype: DTypeLike) -> "RoundedWeights":
+        if dtype != jnp.float16:
+            return cls(weights.astype(dtype), None)
+        units = jnp.maximum(jnp.abs(weights).max(axis=1) * 2.0**-14, _LEAST_UNIT)
+        return cls((weights * SQUARE.per_row(1 / units)).astype(dtype), units)
+
+    def scaled(self, out: Array) -> Array:
+        return out if self.units is None else out * SQUARE.per_row(1 / self.units)
+
+    def restored(self, out: Array) -> Array:
+        return out if self.units is None else out * SQUARE.per_row(self.units)
+
+    def add_values(self, out: Array, values: Tiles, slot: Int) -> Array:
+        return self.restored(tiles.add_weighted_rows(self.scaled(out), self.values, values, slot))
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """A run of one head's rows, in the order in which a scan visits them."""
+
+    problem: Recurrence
+    start: Array
+    length: Array
+    head: Array
+    rate: Array  # the base-2 logarithm of what is left after one token
+
+    @classmethod
+    def of(cls, problem: Recurrence, start: Array, length: Array, head: Array) -> "Chunks":
+        return cls(problem, start, length, head, -problem.decay_of(head) * LOG2E)
+
+    @property
+    def total(self) -> Array:
+        return divide_up(self.length, CHUNK)
+
+    def first_token(self, turn: Int) -> Int:
+        return (self.total - 1 - turn if self.problem.reverse else turn) * CHUNK
+
+    def count(self, turn: Int) -> Array:
+        return jnp.minimum(self.length - self.first_token(turn), CHUNK)
+
+    def faded(self, distance: Array) -> Array:
+        return jnp.exp2(self.rate * jnp.maximum(distance.astype(F32), 0))
+
+    def joining(self, turn: Int) -> Array:
+        """Along a square's columns, the weight with which each token joins a state that is `scaled`."""
+        if self.problem.reverse:
+            return self.faded(-SQUARE.minus_columns(jnp.int32(-1))) * self.scaled(self.problem.scale[0])
+        return self.faded(SQUARE.minus_columns(self.count(turn) - 1))
+
+    def scaled(self, state: Any) -> Any:
+        return state if self._unit is None else state * (1 / self._unit)
+
+    def restored(self, state: Array) -> Array:
+        return state if self._unit is None else state * self._unit
+
+    @property
+    def _unit(self) -> Any:
+        """In reverse the scale is on the values that join, and one above 1 could take them out of float16's range."""
+        scale = self.problem.scale
+        if not self.problem.reverse or self.problem.k.dtype != jnp.float16:
+            return None
+        if isinstance(scale, Constant):
+            return abs(scale.value) if abs(scale.value) > 1 else None
+        return jnp.maximum(jnp.abs(scale[0]), 1.0)
+
+
+class Stream(NamedTuple):
+    """One operand's chunks. Each has a step for each of the `members` heads that share the state."""
+
+    chunks: Chunks
+    ring: Ring
+    source: Ref
+    members: int = 1
+    first_column: Int = 0
+
+    def fetch(self, step: Int) -> None:
+        (turn, member), chunks = split(step, self.members), self.chunks
+
+        @pl.when(turn < chunks.total)
+        def _() -> None:
+            rows = self.source.at[
+                pl.ds(chunks.start + chunks.first_token(turn), CHUNK), chunks.head * self.members + member
+            ]
+            self.ring.fill(step, lambda tiles, slot, barrier: tiles.load(slot, 0, rows, barrier, self.first_column))
+
+    def cleaned(self, step: Int, count: Array) -> Array:
+        """Waits for a step, zeroes the rows past the run's end, and returns the slot."""
+        slot = self.ring.wait(step)
+        self.ring.tiles.keep_rows(slot, 0, count)
+        return slot
+
+    def transposed(self, slot: Array) -> Array:
+        return plgpu.load(self.ring.tiles.panel(slot, 0).T, layout=SQUARE.layout)
+
+
+def prime(streams: Iterable[Stream]) -> None:
+    for step in range(STAGES):
+        for stream in streams:
+            stream.fetch(step)
+
+
+def refill(step: Int, *streams: Stream) -> None:
+    plgpu.commit_smem()  # every warp has finished with the step's slots
+    for stream in streams:
+        stream.fetch(step + STAGES)
+
+
+def issue_outer_products(state: Ref, values: Array, keys: Tiles, slot: Array, *, exact: bool) -> None:
+    """Starts state += values @ keys. If `exact`, the values go in as a rounded part and its remainder."""
+    rounded = lax.optimization_barrier(values.astype(keys.dtype))  # or it is converted twice, once slowly
+    tiles.issue_weighted_rows(state, rounded, keys, slot)
+    if exact:
+        tiles.issue_weighted_rows(state, (values - rounded.astype(F32)).astype(keys.dtype), keys, slot)
+
+
+def add_outer_products(state: Array, values: Array, keys: Tiles, slot: Array, *, exact: bool = True) -> Array:
+    return pl.run_state(lambda sums: issue_outer_products(sums, values, keys, slot, exact=exact))(plgpu.ACC.init(state))

@@ -1,0 +1,99 @@
+"""The gradient of the decay, by a scan that carries the state and its `moment`: each term times its age.
+
+Getting it from the gradients of q and k would subtract large sums that rounding has already touched.
+The result is bilinear in key and value columns, so a block owns one square of 64 of one head's state.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.core.integers import unravel
+from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.device import indexed
+from pallas_kernels.device.fragments import F32, STRIP, Fragment, add_strips
+from pallas_kernels.device.launch import block_index, launch
+from pallas_kernels.hopper.linear.chunks import (
+    CHUNK,
+    SQUARE,
+    Chunks,
+    Stream,
+    add_outer_products,
+    allocate_ring,
+    prime,
+    refill,
+)
+from pallas_kernels.hopper.memory import tiles
+from pallas_kernels.hopper.memory.pipeline import Ring
+from pallas_kernels.hopper.memory.tiles import PANEL, panels_for
+from pallas_kernels.problems.recurrence import Recurrence
+
+
+def decay_gradient(problem: Recurrence, d_out: Array, d_final: Array | None) -> Array:
+    """Returns one number per head, for a call without a pool."""
+    grid = problem.tokens.count, problem.heads, panels_for(problem.k.shape[-1]), panels_for(problem.v.shape[-1])
+
+    def body(inputs: tuple[Recurrence, Ref, Ref | None], shares: Ref, rings: list[Ring]) -> None:
+        (problem, d_out, d_final), (request, head, *panels) = inputs, unravel(block_index(), grid)
+        sequence, (key_column, column) = problem.sequence(request, None), (panel * PANEL for panel in panels)
+        chunks = Chunks.of(problem, sequence.start, sequence.length, head)
+        streams = (
+            Stream(chunks, rings[0], problem.q, problem.group, key_column),
+            Stream(chunks, rings[1], d_out, problem.group, column),
+            Stream(chunks, rings[2], problem.k, 1, key_column),
+            Stream(chunks, rings[3], problem.v, 1, column),
+        )
+
+        def load(states: Ref | None) -> Array:
+            element = SQUARE.plus_columns(key_column), SQUARE.per_row(SQUARE.row_numbers() + column)
+            index = jnp.where(sequence.length > 0, request, -1), head, *element
+            return SQUARE.full(0.0) if states is None else indexed.gather(states, index, SQUARE.layout)
+
+        prime(streams)
+        total, moment = _scan(chunks, load(problem.initial), *streams)
+        total = add_strips(total * problem.scale[0], moment * load(d_final)).sum(axis=1)
+        indexed.scatter(shares, (block_index(), SQUARE.row_numbers()), total * -CHUNK, SQUARE.row_layout)
+
+    blocks, rings = math.prod(grid), [allocate_ring(PANEL, problem.q.dtype) for _ in range(4)]
+    inputs, result = (problem, d_out, d_final), jax.ShapeDtypeStruct((blocks, SQUARE.rows), F32)
+    shares = launch("decay_gradient", body, inputs, result, blocks=blocks, scratch=rings, manual_barriers=True)
+    return shares.reshape(*grid[:2], -1).sum(axis=(0, 2))
+
+
+def _scan(chunks: Chunks, state: Array, q: Stream, d_out: Stream, k: Stream, v: Stream) -> tuple[Array, Array]:
+    """Returns the outputs' share and the final moment. Ages count in chunks, so that float16 operands stay in range."""
+    gap = jnp.maximum(SQUARE.minus_columns(SQUARE.row_numbers()), 0)
+    within = chunks.faded(gap) * gap * (1 / CHUNK)
+
+    def advance(turn: Array, carry: tuple[Array, Array, Array]) -> Any:
+        (total, state, moment), count = carry, chunks.count(turn)
+        key_slot, _ = (stream.cleaned(turn, count) for stream in (k, v))
+
+        def answer(member: Int, total: Array) -> Array:
+            step = turn * q.members + member
+            slot, _ = (stream.cleaned(step, count) for stream in (q, d_out))
+            scores = tiles.row_products(q.ring.tiles, slot, k.ring.tiles, key_slot) * within
+            total = add_strips(total, scores * tiles.row_products(d_out.ring.tiles, slot, v.ring.tiles, key_slot))
+            age = -SQUARE.minus_columns(jnp.int32(-1))
+            weighted = d_out.transposed(slot).astype(F32) * chunks.faded(age)
+            for values, earlier in ((weighted, moment), (weighted * (age * (1 / CHUNK)), state)):
+                products = add_outer_products(SQUARE.full(0.0), values, q.ring.tiles, slot)
+                total = add_strips(total, products * earlier)
+            refill(step, q, d_out)
+            return total
+
+        total = lax.fori_loop(0, q.members, answer, total)
+        weighted, fade = v.transposed(key_slot).astype(F32) * chunks.joining(turn), chunks.faded(count)
+        aged = weighted * (SQUARE.minus_columns(count - 1) * (1 / CHUNK))
+        moment = (moment + state * (count.astype(F32) / CHUNK)) * fade
+        moment = add_outer_products(moment, aged, k.ring.tiles, key_slot)
+        state = add_outer_products(state * fade, weighted, k.ring.tiles, key_slot)
+        refill(turn, k, v)
+        return total, state, moment
+
+    start = Fragment(SQUARE.rows, STRIP).full(0.0), state, SQUARE.full(0.0)
+    total, _, moment = lax.fori_loop(0, chunks.total, advance, start)
+    return total, moment

@@ -1,0 +1,245 @@
+"""Linear attention for prompts, and for the gradients of q, k and v: a scan over chunks, on the tensor cores.
+
+A block owns 64 value columns of one head, and keeps their state in float32 accumulators.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.core.integers import divide_up, unravel
+from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.device import indexed, intrinsics
+from pallas_kernels.device.fragments import F32
+from pallas_kernels.device.launch import block_index, launch
+from pallas_kernels.hopper.linear.chunks import (
+    CHUNK,
+    SQUARE,
+    STAGES,
+    Chunks,
+    RoundedState,
+    RoundedWeights,
+    Stream,
+    allocate_ring,
+    issue_outer_products,
+    prime,
+    refill,
+)
+from pallas_kernels.hopper.linear.spans import Span, Spans, load_state, span_size, state_elements, sum_spans
+from pallas_kernels.hopper.memory import tiles
+from pallas_kernels.hopper.memory.pipeline import Ring
+from pallas_kernels.hopper.memory.tiles import PANEL, Tiles
+from pallas_kernels.problems.recurrence import Recurrence
+from pallas_kernels.problems.schedule import TileSchedule
+
+
+class Shared(NamedTuple):
+    q: Ring
+    k: Ring
+    v: Ring
+    state: RoundedState
+    out: Tiles
+
+
+def linear_scan(target: Target, problem: Recurrence, results: Any, *, shortest: int) -> tuple[Array, Any]:
+    """Serves requests of `shortest` tokens or more, and fills the output rows that no token owns."""
+    tokens, dtype, key_dim, size = problem.tokens, problem.q.dtype, problem.q.shape[-1], span_size(target, problem)
+    gaps = int(tokens.is_packed)
+    tasks = tokens.count + 2 * gaps if size is None else TileSchedule(tokens, size).tasks
+    # Most requests of a packed batch may be single steps. Blocks that skip many each cost less than idle ones.
+    stride = min(tasks, pl.cdiv(tokens.rows, CHUNK)) if gaps else tasks
+    grid = stride, problem.heads, tiles.panels_for(problem.v.shape[-1])
+
+    def body(inputs: tuple[Recurrence, Spans | None], results: tuple[Ref, Ref | None], shared: Shared) -> None:
+        (problem, spans), (out_ref, states), (first, head, strip) = inputs, results, unravel(block_index(), grid)
+        earlier, column = problem.earlier_states(states), strip * PANEL
+
+        def store(slot: Array, state: Array) -> None:
+            if states is not None:
+                indexed.scatter(states, (slot, head, *state_elements(problem, column)), state, SQUARE.layout)
+
+        def whole(task: Array) -> None:
+            sequence = problem.sequence(task - gaps, states)
+            scan = _Scan(Chunks.of(problem, sequence.start, sequence.length, head), column, shared, out_ref)
+
+            @pl.when(sequence.length >= shortest)
+            def _() -> None:
+                scan.prime()
+                store(sequence.slot, scan.run(load_state(problem, earlier, sequence.source, head, column)))
+
+            scan.fill_rows(sequence.span, sequence.filler)
+
+        def one_span(spans: Spans, task: Array) -> None:
+            work = TileSchedule(problem.tokens, spans.size).locate(task)
+            sequence = problem.sequence(work.request, states)
+            span = Span(spans, problem, work.request, sequence, work.first_token, head, column)
+            scan = _Scan(span.chunks(), column, shared, out_ref)
+
+            @pl.when(work.exists & (sequence.length >= shortest) & (scan.chunks.length > 0))
+            def _() -> None:
+                scan.prime()
+                state = load_state(problem, earlier, jnp.where(span.turn == 0, sequence.source, -1), head, column)
+                state = scan.run(span.add_sums(state, span.turn))
+
+                @pl.when(span.turn == 0)  # only the block that has read a pool's slot may overwrite it
+                def _() -> None:
+                    is_cut = span.total > 1
+                    store(sequence.slot, span.add_sums(jnp.where(is_cut, 0.0, state), is_cut * span.total))
+
+            end = jnp.where(work.exists, jnp.minimum(sequence.span - work.first_token, spans.size), 0)
+            scan.fill_rows(end, sequence.filler)
+
+        @pl.loop(0, divide_up(tasks - first, stride))
+        def _(turn: Array) -> None:
+            whole(first + turn * stride) if spans is None else one_span(spans, first + turn * stride)
+
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    shared = Shared(
+        q=allocate_ring(key_dim, dtype),
+        k=allocate_ring(key_dim, dtype),
+        v=allocate_ring(PANEL, dtype),
+        state=RoundedState.allocate(key_dim, dtype),
+        out=Tiles.allocate(1, CHUNK, PANEL, dtype),
+    )
+    inputs = problem, None if size is None else sum_spans(problem, results[1], size)
+    blocks = stride * grid[1] * grid[2]
+    return launch("linear_scan", body, inputs, results, blocks=blocks, scratch=shared, manual_barriers=True)
+
+
+@dataclass(frozen=True)
+class _Scan:
+    """One block's share of one run of tokens."""
+
+    chunks: Chunks
+    column: Array
+    shared: Shared
+    out_ref: Ref
+
+    def prime(self) -> None:
+        prime(self._streams())
+
+    def run(self, state: Array) -> Array:
+        """A fence costs about as much as a product, so a chunk's output and the new state leave behind one."""
+        chunks, shared, scale = self.chunks, self.shared, self.chunks.problem.scale[0]
+        (queries, keys, values), reverse = self._streams(), chunks.problem.reverse
+
+        def weight(gap: Array) -> Array:
+            gap = -gap if reverse else gap
+            return jnp.where(gap >= 0, chunks.faded(gap) * scale, 0.0)
+
+        within = intrinsics.by_diagonal(weight, SQUARE)
+        carried = chunks.faded(SQUARE.row_numbers() + 1) * scale
+
+        def advance(turn: Array, state: Array) -> Array:
+            count, first_key, last = chunks.count(turn), turn * keys.members, queries.members - 1
+            key_slot, _ = (stream.cleaned(first_key, count) for stream in (keys, values))
+            factor = chunks.faded(count - 1 - SQUARE.row_numbers()) if reverse else carried
+
+            def answer(member: Array) -> None:
+                """Forwards, several heads of queries may read one state."""
+                step = turn * queries.members + member
+                weights, out = self._read(queries.ring.wait(step), key_slot, within, factor)
+                out = weights.add_values(out, shared.v.tiles, key_slot)
+                self._write(out, turn, member, [(queries, step)], None)
+
+            def add(member: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+                """In reverse, several heads of keys and values may add to it."""
+                refill(first_key + member - 1, keys, values)
+                own, _ = (stream.cleaned(first_key + member, count) for stream in (keys, values))
+                weights = tiles.row_products(shared.q.tiles, slot, shared.k.tiles, own) * within
+                rounded = RoundedWeights.of(weights, shared.q.tiles.dtype)
+                return self._add(sums, rounded, values.transposed(own), own, turn)
+
+            if queries.members > 1:
+                pl.loop(0, last)(answer)
+            slot = queries.ring.wait(turn * queries.members + last)
+            transposed = values.transposed(key_slot)  # loaded now, so that the first products hide the wait
+            weights, out = self._read(slot, key_slot, within, factor)
+            sums = self._add((out, state * chunks.faded(count)), weights, transposed, key_slot, turn)
+            out, state = lax.fori_loop(1, keys.members, add, sums) if keys.members > 1 else sums
+            self._write(out, turn, last, [(x, (turn + 1) * x.members - 1) for x in (queries, keys, values)], state)
+            return state
+
+        shared.state.publish(state)
+        return lax.fori_loop(0, chunks.total, advance, state)
+
+    def _read(self, slot: Array, key_slot: Array, within: Array, factor: Array) -> tuple[RoundedWeights, Array]:
+        """Returns the queries' weights for their own chunk, and what they take from the state."""
+        shared = self.shared
+
+        def multiply(scores: Ref, earlier: Ref) -> tuple[RoundedWeights, Array]:
+            tiles.issue_row_products(scores, shared.q.tiles, slot, shared.k.tiles, key_slot)
+            only = intrinsics.uniform(slot * 0)  # or its descriptors wait in registers between chunks
+            tiles.issue_row_products(earlier, shared.q.tiles, slot, shared.state.tiles, only)
+            weights = plgpu.wgmma_accumulator_load(scores, wait_n=shared.state.tiles.panels) * within
+            rounded = RoundedWeights.of(weights, shared.q.tiles.dtype)
+            return rounded, shared.state.restored(earlier[...]) * SQUARE.per_row(factor)
+
+        return pl.run_scoped(multiply, *[plgpu.ACC(SQUARE.shape, F32)] * 2)
+
+    def _add(
+        self, sums: tuple[Array, Array], weights: RoundedWeights, transposed: Array, slot: Array, turn: Array
+    ) -> tuple[Array, Array]:
+        """Adds a chunk's values to its output and to the state."""
+
+        def multiply(sums: tuple[Ref, Ref]) -> None:
+            tiles.issue_weighted_rows(sums[0], weights.values, self.shared.v.tiles, slot)
+            weighted = transposed.astype(F32) * self.chunks.joining(turn)
+            issue_outer_products(sums[1], weighted, self.shared.k.tiles, slot, exact=self.chunks.problem.returns_states)
+
+        out, state = sums
+        out, state = pl.run_state(multiply)(
+            (plgpu.ACC.init(weights.scaled(out)), plgpu.ACC.init(self.chunks.scaled(state)))
+        )
+        return weights.restored(out), self.chunks.restored(state)
+
+    def fill_rows(self, end: Array, filler: Array) -> None:
+        """Writes the output rows between the run's last token and `end`."""
+
+        @pl.loop(self.chunks.length, end, step=CHUNK)
+        def _(first_token: Array) -> None:
+            rows = SQUARE.full(filler)
+            pl.loop(0, self._out_members)(lambda member: self._scatter(rows, first_token, end - first_token, member))
+
+    @property
+    def _out_members(self) -> int:
+        return self.out_ref.shape[1] // self.chunks.problem.heads
+
+    def _streams(self) -> tuple[Stream, Stream, Stream]:
+        chunks, problem, shared = self.chunks, self.chunks.problem, self.shared
+        members = problem.group // self._out_members
+        return (
+            Stream(chunks, shared.q, problem.q, self._out_members),
+            Stream(chunks, shared.k, problem.k, members),
+            Stream(chunks, shared.v, problem.v, members, self.column),
+        )
+
+    def _write(
+        self, out: Array, turn: Array, member: Int, spent: list[tuple[Stream, Int]], state: Array | None
+    ) -> None:
+        """Also refills the slots of the steps that are `spent`, and publishes a new state."""
+        chunks, first_token, count = self.chunks, self.chunks.first_token(turn), self.chunks.count(turn)
+        # The last copy has left the staging tile, and every warp has finished with the slots and the old state.
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        for stream, step in spent:
+            stream.fetch(step + STAGES)
+        self.shared.out.write(0, out)
+        plgpu.commit_smem() if state is None else self.shared.state.publish(state)
+
+        def by_tma() -> None:
+            rows = self.out_ref.at[pl.ds(chunks.start + first_token, CHUNK), chunks.head * self._out_members + member]
+            self.shared.out.store(0, 0, rows, self.column)
+            plgpu.commit_smem_to_gmem_group()
+
+        lax.cond(count == CHUNK, by_tma, lambda: self._scatter(out, first_token, count, member))
+
+    def _scatter(self, out: Array, first_token: Int, count: Array, member: Int) -> None:
+        token = SQUARE.row_numbers()
+        row = jnp.where(token < count, self.chunks.start + first_token + token, -1)
+        indexed.store_rows(self.out_ref, (row, self.chunks.head * self._out_members + member), out, SQUARE, self.column)

@@ -1,0 +1,95 @@
+"""Linear attention for a tree of draft tokens: one chunk of the scan, with depths for distances.
+
+A block owns 64 nodes and 64 value columns of one head. The pool is `problem.initial`, and is only read.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.core.integers import unravel
+from pallas_kernels.core.types import Ref
+from pallas_kernels.device import indexed
+from pallas_kernels.device.launch import block_index, launch
+from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE, Chunks, RoundedState, RoundedWeights
+from pallas_kernels.hopper.linear.spans import load_state, state_tile
+from pallas_kernels.hopper.memory import tiles
+from pallas_kernels.hopper.memory.tiles import PANEL, Tiles
+from pallas_kernels.problems.recurrence import Recurrence
+from pallas_kernels.problems.schedule import TileSchedule
+from pallas_kernels.problems.trees import Tree, with_depths
+
+
+class Shared(NamedTuple):
+    q: Tiles
+    k: Tiles
+    v: Tiles
+    state: RoundedState
+
+
+def linear_tree(problem: Recurrence, tree: Tree) -> Array:
+    key_dim, dtype, chunks = problem.k.shape[-1], problem.k.dtype, range(pl.cdiv(tree.size, CHUNK))
+    grid = TileSchedule(problem.tokens, CHUNK).tasks, problem.heads, tiles.panels_for(problem.v.shape[-1])
+
+    def body(inputs: tuple[Recurrence, Tree], out_ref: Ref, shared: Shared) -> None:
+        (problem, tree), (task, head, strip) = inputs, unravel(block_index(), grid)
+        work, column, wide = TileSchedule(problem.tokens, CHUNK).locate(task), strip * PANEL, state_tile(problem)
+        sequence, request = problem.sequence(work.request, None), problem.tokens.nearest(work.request)
+        nodes, node = tree.nodes(sequence.length), SQUARE.row_numbers() + work.first_token
+        faded = Chunks.of(problem, sequence.start, nodes, head).faded
+
+        def rows(token: Array, end: Array) -> Array:
+            return jnp.where(token < end, sequence.start + token, -1)
+
+        def store(member: Array, out: Array) -> None:
+            indexed.store_rows(out_ref, (rows(node, sequence.span), head * problem.group + member), out, SQUARE, column)
+
+        def weights(chunk: int, depth: Array) -> Array:
+            """Of each node, for those of a chunk that are on its path."""
+            other = SQUARE.column_vector_numbers() + chunk * CHUNK
+            gap = SQUARE.per_row(depth) - SQUARE.per_column(
+                indexed.gather(tree.depths, (request, other), SQUARE.column_layout)
+            )
+            pair = SQUARE.per_row(node), SQUARE.per_column(jnp.where(other < nodes, other, -1))
+            on_path = tree.allows(request, *pair, lambda ref, i: indexed.gather_tile(ref, i, SQUARE))
+            return jnp.where(on_path, faded(gap) * problem.scale[0], 0.0)
+
+        @pl.when(work.exists & (work.first_token >= nodes))
+        def _() -> None:
+            pl.loop(0, problem.group)(lambda member: store(member, SQUARE.full(sequence.filler)))
+
+        @pl.when(work.exists & (work.first_token < nodes))
+        def _() -> None:
+            state = load_state(problem, problem.initial, sequence.source, head, column)
+            indices = [(rows(SQUARE.row_numbers() + chunk * CHUNK, nodes), head) for chunk in chunks]
+            keys = [indexed.load_rows(problem.k, index, wide) for index in indices]
+            values = [indexed.load_rows(problem.v, index, SQUARE, column) for index in indices]
+            depth = indexed.gather(tree.depths, (request, node), SQUARE.row_layout)
+            for chunk in chunks:
+                shared.k.write(chunk, keys[chunk])
+                shared.v.write(chunk, values[chunk])
+            shared.state.publish(state)
+            within, carried = [weights(chunk, depth) for chunk in chunks], faded(depth + 1) * problem.scale[0]
+
+            @pl.loop(0, problem.group)
+            def _(member: Array) -> None:
+                shared.q.write(
+                    0, indexed.load_rows(problem.q, (rows(node, nodes), head * problem.group + member), wide)
+                )
+                plgpu.commit_smem()  # the tensor cores see the queries
+                out = shared.state.read(shared.q, 0) * SQUARE.per_row(carried)
+                for chunk in chunks:
+                    scores = jnp.where(
+                        within[chunk] == 0, 0.0, tiles.row_products(shared.q, 0, shared.k, chunk) * within[chunk]
+                    )
+                    out = RoundedWeights.of(scores, dtype).add_values(out, shared.v, chunk)
+                store(member, jnp.where(SQUARE.per_row(node) < nodes, out, 0.0))
+                plgpu.commit_smem()  # every warp has finished with them
+
+    k, v = (Tiles.allocate(len(chunks), CHUNK, width, dtype) for width in (key_dim, PANEL))
+    shared = Shared(Tiles.allocate(1, CHUNK, key_dim, dtype), k, v, RoundedState.allocate(key_dim, dtype))
+    inputs, blocks = (problem, with_depths(tree, problem.tokens)), grid[0] * grid[1] * grid[2]
+    return launch("linear_tree", body, inputs, problem.out_type(), blocks=blocks, scratch=shared, manual_barriers=True)

@@ -1,0 +1,1 @@
+"""Shared memory and TMA: tiles, and the pipelines that fill them."""

@@ -1,0 +1,196 @@
+"""Brings one request's keys and values into shared memory, a tile at a time."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.core.integers import clamp, divide, divide_up, split
+from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.device.fragments import WARPS
+from pallas_kernels.device.intrinsics import each_warp
+from pallas_kernels.hopper.memory.pipeline import Load, Ring, arrivals, share_out
+from pallas_kernels.hopper.memory.quantised_tiles import NarrowTiles, narrow_bytes
+from pallas_kernels.hopper.memory.tiles import Tiles
+from pallas_kernels.problems.attention import Request
+from pallas_kernels.problems.keys import Keys, Place
+
+_LOOKUPS_AT_ONCE = 4
+
+
+class KeyTiles(NamedTuple):
+    """A range of tiles, numbered from its last. There is always one, so rows with no keys need no path of their own."""
+
+    last: Array
+    total: Array
+    size: int
+
+    @classmethod
+    def visible(cls, request: Request, first_token: Int, tokens: Int, size: int) -> "KeyTiles":
+        """Those that some of the given query tokens see."""
+        last_token = jnp.minimum(first_token + tokens, request.length) - 1
+        first = divide(request.first_key(first_token), size)
+        end = jnp.where(first_token < request.length, divide_up(request.end_key(last_token), size), 0)
+        return cls(jnp.maximum(end - 1, 0), jnp.maximum(end - first, 1), size)
+
+    def within(self, other: "KeyTiles") -> "KeyTiles":
+        """Those that the other range has too, or else the nearest one."""
+        first = self.last - self.total + 1
+        last = clamp(other.last, first, self.last)
+        return KeyTiles(last, last - clamp(other.last - other.total + 1, first, last) + 1, self.size)
+
+    def part(self, index: Array, parts: Int) -> "KeyTiles":
+        share = divide_up(self.total, parts)
+        return KeyTiles(self.last - index * share, jnp.minimum(share, self.total - index * share), self.size)
+
+    def cuts(self, every: int) -> Array:
+        """Into how many parts the multiples of `every` tiles cut it."""
+        return divide(self.last, every) - divide(self.last - self.total + 1, every) + 1
+
+    def cut(self, index: Array, every: int) -> "KeyTiles":
+        first = (divide(self.last, every) - index) * every
+        last = jnp.minimum(self.last, first + every - 1)
+        return KeyTiles(last, last - jnp.maximum(first, self.last - self.total + 1) + 1, self.size)
+
+    def first_key(self, index: Int) -> Array:
+        return (self.last - index) * self.size
+
+    def key_range(self) -> tuple[Array, Array]:
+        return self.first_key(self.total - 1), self.first_key(-1)
+
+
+def allocate_rings(
+    keys: Keys, rows: int, stages: int, readers: int | None = None, *, banded_values: bool = True
+) -> tuple[Ring, Ring]:
+    """Rings for tiles of K and of V."""
+
+    def ring(source: Ref, width: int, banded: bool) -> Ring:
+        tiles = Tiles.allocate(stages, rows, width, source.dtype, banded=banded)
+        return Ring.allocate(tiles, stages, copies=tile_arrivals(keys, tiles), readers=readers)
+
+    return ring(keys.k, keys.dims[0], False), ring(keys.v, keys.dims[1], banded_values)
+
+
+def allocate_narrow_rings(keys: Keys, rows: int, stages: int, spare: tuple[int, int] = (1, 1)) -> tuple[Ring, Ring]:
+    """For a quantised cache. V's tiles get the `spare` view."""
+    k, v = (
+        NarrowTiles.for_pages(stages, rows, keys.k, keys.run),
+        NarrowTiles.for_pages(stages, rows, keys.v, keys.run, spare),
+    )
+    k_ring, v_ring = (Ring.allocate(tiles, stages, copies=tile_arrivals(keys, tiles)) for tiles in (k, v))
+    return k_ring, v_ring
+
+
+def narrow_stage_bytes(keys: Keys, rows: int) -> int:
+    return sum(narrow_bytes(rows, pages.shape[-1], keys.run) for pages in (keys.k, keys.v))
+
+
+def tile_arrivals(keys: Keys, tiles: Tiles) -> int:
+    return arrivals(tiles.rows // keys.run * tiles.panels)
+
+
+def tile_loads(keys: Keys, request: Array, head: Array, first_key: Array, size: int) -> tuple[Load, Load]:
+    """For a tile of K and one of V. A warp copies panels of a few long runs, or else whole runs."""
+    runs = size // keys.run
+
+    def find(run: Int) -> Place:
+        return keys.find(request, first_key + run * keys.run)
+
+    # A few long runs are looked up now, so that the wait for a free slot hides it.
+    early = [find(run) for run in range(runs if runs < WARPS else 0)]
+
+    def load(source: Ref, rest: Ref | None, shift: Array | None, tiles: Tiles, slot: Array, barrier: Ref) -> None:
+        def rows_of(array: Ref, place: Place, head: Int) -> Ref:
+            return array.at[
+                keys.index(place[0], pl.ds(place[1] if shift is None else place[1] + shift, keys.run), head)
+            ]
+
+        def copy(piece: Array) -> None:
+            (run, panel), place, own = split(piece, tiles.panels), early[0], source.shape[-1]
+            for other in range(1, runs):
+                place = jax.tree.map(functools.partial(jnp.where, run == other), early[other], place)
+            load_panel = functools.partial(tiles.load_panel, slot, run * keys.run, panel)
+            if rest is None:
+                return load_panel(rows_of(source, place, head), barrier)
+            lax.cond(
+                panel * tiles.columns < own,
+                lambda: load_panel(rows_of(source, place, head), barrier),
+                lambda: load_panel(rows_of(rest, place, 0), barrier, -own),
+            )
+
+        def by_run(warp: Array) -> None:
+            batch = min(runs // WARPS, _LOOKUPS_AT_ONCE)
+
+            @pl.loop(0, runs // WARPS, step=batch)
+            def _(first: Array) -> None:
+                own = [(first + n) * WARPS + warp for n in range(batch)]
+                for run, place in zip(own, list(map(find, own)), strict=True):
+                    tiles.load(slot, run * keys.run, rows_of(source, place, head), barrier)
+
+        share_out(runs * tiles.panels, copy, barrier) if early else each_warp(by_run)
+
+    shift = keys.value_shift(request)
+    return functools.partial(load, keys.k, keys.k_rope, None), functools.partial(load, keys.v, None, shift)
+
+
+class KeyStream(NamedTuple):
+    """Tile i passes through the rings as step `first_step + i`."""
+
+    k: Ring
+    v: Ring
+    request: Request
+    tiles: KeyTiles
+    first_step: Int = 0
+
+    def loads(self, keys: Keys, head: Array, i: Int) -> tuple[Load, Load]:
+        return tile_loads(keys, self.request.index, head, self.tiles.first_key(i), self.tiles.size)
+
+    def fill(self, i: Int, loads: tuple[Load, Load]) -> None:
+        self.k.fill(self.first_step + i, loads[0])
+        self.v.fill(self.first_step + i, loads[1])
+
+    def fill_keys_first(self, keys: Keys, head: Array) -> None:
+        """Fills all steps. Each tile of K goes ahead of the V of the step before, and readers must take it so."""
+        last = self.tiles.total - 1
+        self.k.fill(self.first_step, self.loads(keys, head, 0)[0])
+
+        @pl.loop(1, self.tiles.total)
+        def _(i: Array) -> None:
+            k, v = self.loads(keys, head, i)[0], self.loads(keys, head, i - 1)[1]
+            self.k.fill(self.first_step + i, k)
+            self.v.fill(self.first_step + i - 1, v)
+
+        self.v.fill(self.first_step + last, self.loads(keys, head, last)[1])
+
+    @contextlib.contextmanager
+    def seen_by(self, first_token: Int, tokens: int) -> Iterator["KeyStream"]:
+        """Yields the steps that a reader of those tokens needs, and releases the others before and after."""
+
+        def release(i: Array) -> None:
+            for ring in (self.k, self.v):
+                ring.wait(self.first_step + i)
+                ring.release(self.first_step + i)
+
+        own = self.tiles.within(KeyTiles.visible(self.request, first_token, tokens, self.tiles.size))
+        first = self.tiles.last - own.last
+        pl.loop(0, first)(release)
+        yield self._replace(tiles=own, first_step=self.first_step + first)
+        pl.loop(first + own.total, self.tiles.total)(release)
+
+    def keys(self, i: Int) -> Array:
+        """Waits for a tile of K, and returns its slot. Rows outside the request's keys may hold anything."""
+        return self.k.wait(self.first_step + i)
+
+    def values(self, i: Int) -> Array:
+        return self.cleaned(self.v, i)
+
+    def cleaned(self, ring: Ring, i: Int) -> Array:
+        """Waits for a tile, zeroes such rows, and returns its slot."""
+        slot, first_key = ring.wait(self.first_step + i), self.tiles.first_key(i)
+        ring.tiles.keep_rows(slot, *(bound - first_key for bound in self.request.live_keys()))
+        return slot

@@ -1,0 +1,211 @@
+"""Tiles in shared memory: TMA copies to and from them, and products of them. Every TMA quirk lives here."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import nvvm
+
+from pallas_kernels.core import jax_private
+from pallas_kernels.core.integers import split
+from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.device.fragments import F32, Fragment
+from pallas_kernels.device.launch import block_index
+from pallas_kernels.hopper.memory import swizzled
+
+PANEL = 64
+"""The 16-bit columns that fill one 128-byte swizzle row. Tiles are stored and copied in panels this wide."""
+
+ROWS = 64
+"""The rows of one warpgroup's product."""
+
+SHARED_BYTES = 220 * 1024
+"""What a multiprocessor has for tiles, less room for barriers, scratch and alignment."""
+
+MOST_BYTES = 224 * 1024
+"""The same for one block that has under 3 KB of those."""
+
+_WIDEST = 256  # columns of one product
+
+
+def panels_for(width: int, itemsize: int = 2) -> int:
+    return pl.cdiv(width * itemsize, 2 * PANEL)
+
+
+def tile_bytes(rows: int, width: int, itemsize: int = 2) -> int:
+    return rows * panels_for(width, itemsize) * PANEL * 2
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Tiles:
+    """An array of [rows, width] tiles, as three views of the same bytes.
+
+    TMA fills a tiled ref only from rows at multiples of 8, and sequences start anywhere, so copies go
+    through an untiled view. A tile is stored as bands of rows, and a band panel by panel. One band lets
+    a product take all rows at once (`panel`), and bands of 64 let it take all columns at once (`band`).
+    The interpreter does not alias views, and has no such limits, so it gets one plain buffer.
+    """
+
+    views: Any
+    rows: int = field(metadata={"static": True})
+    panels: int = field(metadata={"static": True})
+    band_rows: int = field(metadata={"static": True})
+    columns: int = field(metadata={"static": True})  # of a panel
+
+    @classmethod
+    def allocate(cls, count: int, rows: int, width: int, dtype: DTypeLike, *, banded: bool = False) -> "Tiles":
+        columns, band_rows = 2 * PANEL // jnp.dtype(dtype).itemsize, ROWS if banded else rows
+        panels = pl.cdiv(width, columns)
+        stored = count, rows // band_rows, panels, band_rows, columns
+        swizzle = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+
+        def tiled(shape: tuple[int, ...], tile_rows: int) -> Any:
+            tiling = plgpu.TilingTransform((tile_rows, columns))  # type: ignore[abstract]
+            return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
+
+        whole = tiled((count, rows, panels * columns), ROWS)
+        if jax_private.interpreting():
+            return cls(whole, rows, panels, band_rows, columns)
+        views = plgpu.RefUnion(plgpu.SMEM(stored, dtype, transforms=(swizzle,)), tiled(stored, 8), whole)
+        return cls(views, rows, panels, band_rows, columns)
+
+    @property
+    def dtype(self) -> Any:
+        return self.panel(0, 0).dtype
+
+    @property
+    def bands(self) -> int:
+        return self.rows // self.band_rows
+
+    def panel(self, slot: Int, panel: Int, band: int = 0) -> Ref:
+        if jax_private.interpreting():
+            return self._copied(slot, band * self.band_rows, self.band_rows, panel)
+        return self.views[1].at[slot, band, panel]
+
+    def band(self, slot: Int, band: int = 0) -> Ref:
+        assert self.band_rows == ROWS or self.panels == 1
+        return (self.views if jax_private.interpreting() else self.views[2]).at[slot, pl.ds(band * ROWS, ROWS)]
+
+    def load(self, slot: Int, row: Int, source: Ref, barrier: Ref, first_column: Int = 0) -> None:
+        """Copies the rows of `source` to the tile, from `row` on, with one arrival per panel of the source."""
+        for panel in range(min(self.panels, pl.cdiv(source.shape[1], self.columns))):
+            self.load_panel(slot, row, panel, source, barrier, first_column)
+
+    def load_panel(self, slot: Int, row: Int, panel: Int, source: Ref, barrier: Ref, first_column: Int = 0) -> None:
+        """`first_column` is that of the source with which panel 0 would start."""
+        destination = self._copied(slot, row, source.shape[0], panel)
+        plgpu.copy_gmem_to_smem(source.at[:, self._overhanging(first_column, panel)], destination, barrier)
+
+    def store(self, slot: Int, row: Int, destination: Ref, first_column: Int = 0) -> None:
+        """Starts the opposite copy. It goes between `plgpu.commit_smem` and `plgpu.commit_smem_to_gmem_group`."""
+        for panel in range(min(self.panels, pl.cdiv(destination.shape[1], self.columns))):
+            columns = self._overhanging(first_column, panel)
+            source = self._copied(slot, row, destination.shape[0], panel)
+            plgpu.copy_smem_to_gmem(source, destination.at[:, columns], commit_group=False)
+
+    def write(self, slot: Int, value: Array) -> None:
+        for panel in range(value.shape[1] // PANEL):
+            ref = self.panel(slot, panel)
+            ref[...] = value[:, panel * PANEL : (panel + 1) * PANEL].astype(ref.dtype)
+
+    def write_without_barriers(self, slot: Int, value: Array) -> None:
+        """A faster `write`, for a kernel with manual barriers."""
+        for panel in range(self.panels):
+            swizzled.store(self._copied(slot, 0, ROWS, panel), value[:, panel * PANEL : (panel + 1) * PANEL])
+
+    def square(self, slot: Int, band: int, panel: int) -> Ref:
+        """64 rows of a panel."""
+        band, row = divmod(band * ROWS, self.band_rows)
+        return self.panel(slot, panel, band).at[pl.ds(row, ROWS)]
+
+    def keep_rows(self, slot: Int, first: Int, end: Int) -> None:
+        """Zeroes the rows outside [first, end). A weight of zero is not enough: they may hold a neighbour's NaN.
+
+        Warpgroups that share a tile may all do this at once, since they write the same values.
+        """
+
+        @pl.when((first > 0) | (end < self.rows))
+        def _() -> None:
+            fragment = Fragment(self.band_rows, PANEL)
+            for band in range(self.bands):
+                row = fragment.per_row(fragment.row_numbers() + band * self.band_rows)
+                for panel in range(self.panels):
+                    ref = self.panel(slot, panel, band)
+                    ref[...] = jnp.where((row >= first) & (row < end), ref[...], 0)
+            plgpu.commit_smem()
+
+    def _copied(self, slot: Int, row: Int, size: int, panel: Int) -> Ref:
+        if jax_private.interpreting():
+            return self.views.at[slot, pl.ds(row, size), pl.ds(panel * self.columns, self.columns)]
+        band, row = divmod(row, self.band_rows) if isinstance(row, int) else split(row, self.band_rows)
+        return self.views[0].at[slot, band, panel, pl.ds(row, size)]
+
+    def _overhanging(self, first_column: Int, panel: Int) -> Any:
+        """A panel of a global array. Only a traced offset may cross the edge, where TMA reads zeros and writes none."""
+        return pl.ds(block_index() * 0 + first_column + panel * self.columns, self.columns)
+
+
+def issue_row_products(accumulator: Ref, left: Tiles, left_slot: Int, right: Tiles, right_slot: Int) -> None:
+    """Starts accumulator += left @ right.T, over the panels of `right`."""
+    for panel in range(right.panels):
+        plgpu.wgmma(accumulator, left.panel(left_slot, panel), right.panel(right_slot, panel).T)
+
+
+def row_products(left: Tiles, left_slot: Int, right: Tiles, right_slot: Int) -> Array:
+    """Returns left @ right.T."""
+
+    def run(accumulator: Ref) -> Array:
+        issue_row_products(accumulator, left, left_slot, right, right_slot)
+        return accumulator[...]
+
+    return pl.run_scoped(run, plgpu.ACC((ROWS, right.rows), F32))
+
+
+def issue_weighted_rows(accumulator: Ref, weights: Array, right: Tiles, slot: Int) -> None:
+    """Starts accumulator += weights @ right, as one group of instructions per 64 rows."""
+    for band in range(right.rows // ROWS):
+        plgpu.wgmma(accumulator, weights[:, band * ROWS : (band + 1) * ROWS], right.band(slot, band))
+
+
+def add_weighted_rows(total: Array, weights: Array, right: Tiles, slot: Int) -> Array:
+    """Returns total + weights @ right."""
+    return pl.run_state(lambda sums: issue_weighted_rows(sums, weights, right, slot))(plgpu.ACC.init(total))
+
+
+def add_own_product(total: Array, tiles: Tiles, slot: Int, left_panel: int) -> Array:
+    """Returns total + one panel of a tile of 64 rows @ as many of the tile's first columns as `total` has.
+
+    Pallas takes a right operand that is several panels wide only with a left one in registers.
+    """
+    tile, width = tiles.band(slot), total.shape[1]
+    if jax_private.interpreting():
+        return total + tiles.panel(slot, left_panel)[...].astype(F32) @ tile[:, :width].astype(F32)
+    transforms = plgpu.TilingTransform((ROWS, PANEL)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    types = plgpu.Layout.WGMMA, plgpu.RefType(transforms)
+
+    @plgpu.inline_mgpu(arg_types=types, return_type=plgpu.ShapeDtypeStruct(total.shape, total.dtype, types[0]))
+    def multiply(_: Any, total: Any, memory: ir.Value) -> Any:
+        def columns(start: int, count: int) -> ir.Value:
+            return mgpu.memref_slice(memory, (slice(None), mgpu.ds(start // PANEL, count // PANEL)))
+
+        pieces = [(start, min(_WIDEST, width - start)) for start in range(0, width, _WIDEST)]
+        sums = [mgpu.WGMMAAccumulator.from_registers(total[:, start : start + count]) for start, count in pieces]
+        sums = [
+            mgpu.wgmma(x, columns(left_panel * PANEL, PANEL), columns(*own))
+            for x, own in zip(sums, pieces, strict=True)
+        ]
+        nvvm.wgmma_commit_group_sync_aligned()
+        nvvm.wgmma_wait_group_sync_aligned(0)
+        registers = np.concatenate([mgpu.optimization_barrier(x.value).registers for x in sums], axis=1)
+        return mgpu.FragmentedArray(_registers=registers, _layout=total.layout, _is_signed=None)
+
+    return multiply(total, tile)

@@ -1,0 +1,302 @@
+"""Takes tiles of queries past the keys that they see: dense, packed or paged.
+
+A block stays on its multiprocessor and works through tiles of queries. One warpgroup claims them and
+fetches their keys, last to first, running ahead into the next tile. The others hold 64 query rows each, and
+while one of them is in its softmax, the other has the tensor cores.
+"""
+
+import functools
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.core.integers import divide, split, unravel
+from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.device import indexed, intrinsics
+from pallas_kernels.device.fragments import Fragment
+from pallas_kernels.device.launch import block_index, launch, take_roles, warpgroup_index
+from pallas_kernels.device.online_softmax import ROW_LAYOUT, QueryRows
+from pallas_kernels.hopper.memory.dequantise import allocate_wide_rings, fill_widened
+from pallas_kernels.hopper.memory.kv_stream import KeyStream, KeyTiles, allocate_narrow_rings, allocate_rings
+from pallas_kernels.hopper.memory.pipeline import Ring, arrivals, share_out
+from pallas_kernels.hopper.memory.tiles import ROWS, Tiles, panels_for
+from pallas_kernels.hopper.prefill.tiling import Tiling
+from pallas_kernels.problems import faults
+from pallas_kernels.problems.attention import MAX_ROWS, Attention, Request
+from pallas_kernels.problems.faults import Flag
+from pallas_kernels.problems.quantised import FP8
+from pallas_kernels.problems.schedule import Work
+from pallas_kernels.problems.survey import WarpScan
+
+_SCAN = WarpScan(lean=True)
+
+
+class _Verdict(NamedTuple):
+    """The warpgroup that fetches finds this out. In a reader it would take registers from the loop over the keys."""
+
+    is_bad: Flag = False
+    has_bad_rows: Flag = False  # then all of its span counts as live, and gets NaN
+
+
+class Inputs(NamedTuple):
+    problem: Attention
+    d_out: Ref | None = None  # is fetched like q
+    extra: Any = None
+
+
+class Job(NamedTuple):
+    """One warpgroup's share of a tile of queries."""
+
+    rows: QueryRows
+    stream: KeyStream
+    tiles: Tiles
+    slot: Array  # of its queries. The cotangents of its output are in the next
+    started: Callable[[], None]  # to be called once, early
+    staging: tuple[Tiles, Array]  # where its result waits for TMA: in place of the queries, if that fits
+    is_first: Array | bool  # among the parts
+    is_bad: Flag  # whether the request has a bad value. Only a forward pass looks
+
+    def write_vector(self, ref: Ref, values: Array) -> None:
+        indexed.scatter(ref, self._index(), values, ROW_LAYOUT)
+
+    def write_tile(self, ref: Ref, values: Array) -> None:
+        tiles, slot = self.staging
+
+        def by_threads() -> None:
+            indexed.store_rows(ref, self._index(), values, Fragment(*values.shape))
+
+        def by_tma() -> None:
+            tiles.write(slot, values)
+            plgpu.commit_smem()
+            for member in range(ROWS // self.rows.tokens):
+                tiles.store(slot, member * self.rows.tokens, _of_head(ref, self.rows.request.start, self.rows, member))
+            plgpu.commit_smem_to_gmem_group()
+
+        if ref.dtype == tiles.dtype:  # TMA is faster, but cannot stop at the end of a span
+            lax.cond(self.rows.first_token + self.rows.tokens <= self.rows.request.span, by_tma, by_threads)
+        else:
+            by_threads()
+
+    def _index(self) -> tuple[Array, Array]:
+        request, (token, head) = self.rows.request, self.rows.token_and_head()
+        return jnp.where(token < request.span, request.start + token, -1), head
+
+
+class Shared(NamedTuple):
+    queries: Ring  # a slot has a tile per reader and source
+    work: Ref  # what each slot of queries is for, and the verdict on its request
+    claimed: Ref  # passes a claimed task from one thread to its warpgroup
+    k: Ring
+    v: Ring
+    narrow: tuple[Ring, Ring] | None  # a quantised cache's tiles, on their way to `k` and `v`
+    outputs: Tiles | None  # a tile for each reader, if the queries' are too narrow to hold them
+
+
+def sweep(
+    name: str,
+    target: Target,
+    tiling: Tiling,
+    serve: Callable[[Job, Inputs, Any], None],
+    inputs: Inputs,
+    outputs: Any,
+    *,
+    skip: int = 0,
+) -> Any:
+    """Runs `serve(job, inputs, outputs)` for every job. Requests of up to `skip` queries count as empty.
+
+    With several parts, the outputs have the rows of each in turn.
+    """
+    problem, forward = inputs.problem, inputs.d_out is None
+    widths = [source.shape[-1] for source in _sources(inputs)]
+    readers, stages, tasks = tiling.readers, tiling.query_stages, tiling.schedule(problem, skip).tasks
+    blocks = min(tasks, target.multiprocessors)
+
+    def body(inputs: Inputs, outputs: Any, shared: Shared) -> None:
+        block = _Block(inputs.problem, _sources(inputs), tiling, skip, shared, warpgroup_index(), forward)
+        fetch = functools.partial(block.fetch, outputs[1], blocks)
+        compute = functools.partial(block.compute, lambda job: serve(job, inputs, outputs[0]))
+        take_roles(block.me, readers, tiling.registers, fetch, compute)
+
+    keys, dtype = problem.keys, problem.q.dtype
+    queries = Tiles.allocate(
+        stages * readers * len(widths), ROWS, max(*widths, 0 if dtype == FP8 else problem.value_dim), dtype
+    )
+    copies = sum(arrivals(readers * tiling.pack * panels_for(width, dtype.itemsize)) for width in widths)
+    if keys.is_quantised:
+        k, v = allocate_wide_rings(keys, dtype, tiling.keys, tiling.key_stages, readers)
+    else:
+        k, v = allocate_rings(keys, tiling.keys, tiling.key_stages, readers, banded_values=forward)
+    shared = Shared(
+        Ring.allocate(queries, stages, copies=copies, readers=readers),
+        plgpu.SMEM((stages, len(Work._fields) + len(_Verdict._fields)), jnp.int32),
+        plgpu.SMEM((1,), jnp.int32),
+        k,
+        v,
+        allocate_narrow_rings(keys, tiling.keys, 1) if keys.is_quantised else None,
+        Tiles.allocate(readers, ROWS, problem.value_dim, keys.v.dtype) if dtype == FP8 else None,
+    )
+    counter = jnp.zeros(1, jnp.int32) if tasks > blocks else None
+    options: dict[str, Any] = {"scratch": shared, "warpgroups": readers + 1, "manual_barriers": True}
+    return launch(name, body, inputs, (outputs, counter), blocks=blocks, **options)[0]
+
+
+def _sources(inputs: Inputs) -> list[Ref]:
+    return [source for source in (inputs.problem.q, inputs.d_out) if source is not None]
+
+
+@dataclass(frozen=True)
+class _Block:
+    """A job is one tile of queries, and a step one tile of keys. Both are counted over the block's life."""
+
+    problem: Attention
+    sources: list[Ref]
+    tiling: Tiling
+    skip: int
+    shared: Shared
+    me: Array  # this warpgroup
+    forward: bool
+
+    def fetch(self, counter: Ref | None, blocks: int) -> None:
+        schedule, shared = self.tiling.schedule(self.problem, self.skip), self.shared
+
+        def serve(work: Work, job: Array, step: Array, cleared: Array) -> tuple[Array, Array, Array]:
+            has_bad_rows = self.forward and self.problem.queries.is_bad(work.request)
+            request, key_tiles = self._resolve(work, has_bad_rows)
+            kv_head = divide(self._first_head(work), self.problem.group)
+            is_bad, cleared = self._inspect(work, request, cleared)
+            self._post(job, work, request, _Verdict(faults.any_of(is_bad, has_bad_rows), has_bad_rows))
+            stream = KeyStream(shared.k, shared.v, request, key_tiles, step)
+            if shared.narrow is not None:
+                fill_widened(stream, shared.narrow, self.problem.keys, kv_head)
+            elif self.tiling.keys_first:
+                stream.fill_keys_first(self.problem.keys, kv_head)
+            else:
+                pl.loop(0, key_tiles.total)(lambda i: stream.fill(i, stream.loads(self.problem.keys, kv_head, i)))
+            return job + 1, step + key_tiles.total, cleared
+
+        def advance(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            task, *progress = carry
+            work = schedule.locate(task)
+            after = lax.cond(work.exists, lambda: serve(work, *progress), lambda: tuple(progress))
+            taken = task if counter is None else intrinsics.fetch_and_increment(counter, shared.claimed)
+            return blocks + taken, *after
+
+        zero = block_index() * 0
+        start: tuple[Array, ...] = block_index(), zero, zero, zero - 1
+        _, job, _, _ = lax.while_loop(lambda carry: carry[0] < schedule.tasks, advance, start)
+        end = Work(zero, zero, zero, zero)
+        self._post(job, end, self._resolve(end, False)[0], _Verdict())
+
+    def compute(self, serve: Callable[[Job], None]) -> None:
+        queries, me = self.shared.queries, self.me
+
+        def receive(job: Int) -> Work:
+            slot = queries.wait(job)
+            return Work(*(self.shared.work[slot, i] for i in range(len(Work._fields))))
+
+        def advance(carry: tuple[Work, Array, Array]) -> tuple[Work, Array, Array]:
+            work, job, step = carry
+            is_bad, has_bad_rows = self._verdict(queries.slot(job))
+            request, key_tiles = self._resolve(work, has_bad_rows)
+            rows, tile = self._rows(work, request, me), self._first_tile(queries.slot(job), me)
+
+            def release_earlier() -> None:
+                """By now the last job's output has left its tile, so this does not stall."""
+                if queries.stages > 1:
+                    pl.when(job > 0)(lambda: self._release(job - 1))
+
+            staging = (queries.tiles, tile) if self.shared.outputs is None else (self.shared.outputs, me)
+            is_first = self.tiling.parts == 1 or split(work.head, self.tiling.parts)[1] == 0
+            stream = KeyStream(self.shared.k, self.shared.v, request, key_tiles, step)
+            with (
+                stream.seen_by(rows.first_token, rows.tokens)
+                if self.tiling.readers_differ
+                else nullcontext(stream) as own
+            ):
+                serve(Job(rows, own, queries.tiles, tile, release_earlier, staging, is_first, is_bad))
+            if queries.stages == 1:
+                self._release(job)
+            return receive(job + 1), job + 1, step + key_tiles.total
+
+        lax.while_loop(lambda carry: carry[0].exists != 0, advance, (receive(0), me * 0, me * 0))
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    def _inspect(self, work: Work, request: Request, cleared: Array) -> tuple[Flag, Array]:
+        """Returns whether a request has bad keys or options, and the last request whose pages were all found.
+
+        The next job is mostly that one's too.
+        """
+        if not self.forward:
+            return False, cleared
+        end_key = jnp.where(work.request == cleared, 0, MAX_ROWS)
+        lacks_pages = faults.lacks_pages(self.problem, request, 0, end_key, _SCAN)
+        if lacks_pages is not False:
+            cleared = jnp.where(lacks_pages | (request.length == 0), -1, work.request)
+        return faults.any_of(lacks_pages, faults.has_bad_numbers(self.problem, request, _SCAN)), cleared
+
+    def _verdict(self, slot: Array) -> _Verdict:
+        if not self.forward:
+            return _Verdict()
+        is_bad, has_bad_rows = (self.shared.work[slot, len(Work._fields) + i] != 0 for i in range(2))
+        return _Verdict(is_bad, self.problem.queries.may_be_bad and has_bad_rows)
+
+    def _resolve(self, work: Work, has_bad_rows: Flag) -> tuple[Request, KeyTiles]:
+        request, tiling = self.problem.request(work.request), self.tiling
+        if self.skip:
+            request = replace(request, length=jnp.where(request.length > self.skip, request.length, 0))
+        if has_bad_rows is not False:
+            request = replace(request, length=jnp.where(has_bad_rows, request.span, request.length))
+        tiles = KeyTiles.visible(request, work.first_token, tiling.readers * tiling.tokens, tiling.keys)
+        if tiling.parts == 1:
+            return request, tiles
+        part = split(work.head, tiling.parts)[1]
+        own, start = tiles.part(part, tiling.parts), request.start + part * self.problem.queries.rows
+        request = replace(request, start=start, length=jnp.where(own.total > 0, request.length, 0))
+        return request, tiles.within(own)
+
+    def _first_head(self, work: Work) -> Array:
+        return divide(work.head, self.tiling.parts) * self.tiling.pack
+
+    def _rows(self, work: Work, request: Request, reader: Int) -> QueryRows:
+        tokens = self.tiling.tokens
+        return QueryRows(
+            self.problem.scores, request, work.first_token + reader * tokens, self._first_head(work), tokens
+        )
+
+    def _first_tile(self, slot: Array, reader: Array) -> Array:
+        return (slot * self.tiling.readers + reader) * len(self.sources)
+
+    def _post(self, job: Array, work: Work, request: Request, verdict: _Verdict) -> None:
+        """Hands the readers a job. The copies' arrivals publish its description too."""
+
+        def load(queries: Tiles, slot: Array, barrier: Ref) -> None:
+            for i, value in enumerate((*work, *verdict) if self.forward else work):
+                self.shared.work[slot, i] = jnp.asarray(value, jnp.int32)
+
+            def copy(i: int, panels: int, piece: Array) -> None:
+                reader, member, panel = unravel(piece, (self.tiling.readers, self.tiling.pack, panels))
+                rows = self._rows(work, request, reader)
+                source = _of_head(self.sources[i], request.source, rows, member)
+                queries.load_panel(self._first_tile(slot, reader) + i, member * rows.tokens, panel, source, barrier)
+
+            for i, source in enumerate(self.sources):
+                panels = panels_for(source.shape[-1], source.dtype.itemsize)
+                share_out(self.tiling.readers * self.tiling.pack * panels, functools.partial(copy, i, panels), barrier)
+
+        self.shared.queries.fill(job, load)
+
+    def _release(self, job: Array) -> None:
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # the job's output has left its tile
+        self.shared.queries.release(job)
+
+
+def _of_head(ref: Ref, start: Array, rows: QueryRows, member: Int) -> Ref:
+    """One head's piece of a tile, in a [rows, heads, dim] array."""
+    return ref.at[pl.ds(start + rows.first_token, rows.tokens), rows.first_head + member]

@@ -1,0 +1,1 @@
+"""Kernels that need neither `wgmma` nor TMA."""

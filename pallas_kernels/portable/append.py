@@ -1,0 +1,107 @@
+"""Writes new keys and values into their pages, in place, and takes their cotangents out again."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from pallas_kernels.core.integers import split
+from pallas_kernels.core.types import Ref, like
+from pallas_kernels.device import cache_scales, indexed, intrinsics
+from pallas_kernels.device.fragments import F32, Fragment
+from pallas_kernels.device.launch import block_index, launch
+from pallas_kernels.portable import rotary
+from pallas_kernels.portable.rotary import Rotation
+from pallas_kernels.problems.keys import Contents, PagedKeys
+from pallas_kernels.problems.quantised import INT4_PAIRS, Coding, pack_int4
+from pallas_kernels.problems.segments import Segments
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class NewTokens:
+    """Arrays are [rows, heads, dim]. A rotation turns q and k. Both backends use it."""
+
+    k: Ref
+    v: Ref
+    tokens: Segments
+    q: Ref = None  # with a rotation
+    rotation: Rotation | None = None
+
+
+def append(keys: PagedKeys, new: NewTokens) -> tuple[Contents, Array | None]:
+    """Returns the cache's contents and the rotated q, which has blocks of its own."""
+    tile, blocks = _tiling(keys, new.tokens)
+
+    def body(inputs: tuple[PagedKeys, NewTokens], outputs: tuple[Contents, Ref], _scratch: None) -> None:
+        keys, new = inputs[0].holding(outputs[0]), inputs[1]
+
+        @pl.when(block_index() < blocks)
+        def _() -> None:
+            index, place, excess = _rows(keys, new.tokens, tile)
+            if new.rotation is None:
+                k = indexed.load_rows(new.k, index, tile)
+            else:
+                k = rotary.load_rotated(new.rotation, new.k, new.tokens, index, tile)
+            v = indexed.load_rows(new.v, index, tile)
+            k = jnp.where(tile.per_row(excess) > 0, jnp.nan, k)
+            for pages, coding, values in ((keys.k, keys.k_coding, k), (keys.v, keys.v_coding, v)):
+                if keys.is_quantised:
+                    _store_quantised(pages, coding, place, index[1], values.astype(F32), tile)
+                else:
+                    indexed.store_rows(pages, place, values, tile)
+
+        if (rotation := new.rotation) is not None:
+            own = block_index() - blocks
+            pl.when(own >= 0)(lambda: rotary.rotate_block(rotation, new.q, new.tokens, outputs[1], own))
+
+    q_type, q_blocks = None, 0
+    if new.rotation is not None:
+        new = replace(new, rotation=rotary.prepared(new.rotation, new.tokens))
+        q_type, q_blocks = like(new.q), rotary.blocks_for(new.q)
+    return launch("append", body, (keys.emptied(), new), (keys.contents, q_type), blocks=blocks + q_blocks)
+
+
+def extract(keys: PagedKeys, tokens: Segments) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    """The transpose of a plain `append`. Returns the pages with zeros for the new tokens, and what those held."""
+    tile, blocks = _tiling(keys, tokens)
+
+    def body(inputs: tuple[PagedKeys, Segments], outputs: Any, _scratch: None) -> None:
+        index, place, _ = _rows(inputs[0].holding((outputs[0][0], outputs[0][1], None, None)), inputs[1], tile)
+        for pages, rows in zip(*outputs, strict=True):
+            indexed.store_rows(rows, index, indexed.load_rows(pages, place, tile), tile)
+            indexed.store_rows(pages, place, tile.full(0.0), tile)
+
+    return launch("extract", body, (keys.emptied(), tokens), ((keys.k, keys.v), row_types(keys, tokens)), blocks=blocks)
+
+
+def row_types(keys: PagedKeys, tokens: Segments) -> tuple[jax.ShapeDtypeStruct, ...]:
+    return tuple(jax.ShapeDtypeStruct((tokens.rows, keys.heads, x.shape[-1]), x.dtype) for x in (keys.k, keys.v))
+
+
+def _tiling(keys: PagedKeys, tokens: Segments) -> tuple[Fragment, int]:
+    tile = rotary.row_tile(max(keys.dims))
+    return tile, pl.cdiv(tokens.rows * keys.heads, tile.rows)
+
+
+def _rows(keys: PagedKeys, tokens: Segments, tile: Fragment) -> tuple[tuple[Array, Array], tuple[Any, ...], Array]:
+    """Returns this block's rows, as indices into the new tokens and into the pages, and their `excess`."""
+    keys, tokens = indexed.with_vector_indexing((keys, tokens), tile.row_layout)
+    row, head = split(tile.row_numbers() + block_index() * tile.rows, keys.heads)
+    token = tokens.token(row)
+    return (row, head), keys.index(*keys.destination(token), head), keys.excess(token)
+
+
+def _store_quantised(pages: Ref, coding: Coding, place: Any, head: Array, values: Array, tile: Fragment) -> None:
+    if coding.per_token:
+        own = Coding.covering(values.min(axis=1), values.max(axis=1), pages.dtype, with_zero=coding.zero is not None)
+        jax.tree.map(lambda ref, vector: indexed.scatter(ref, place, vector, tile.row_layout), coding, own)
+        stored = own.map(tile.per_row).encode(values, pages.dtype)
+    else:
+        stored = cache_scales.of_heads(coding, head, tile).encode(values, pages.dtype)
+    if pages.dtype == INT4_PAIRS:
+        stored, tile = pack_int4(*intrinsics.deinterleave(stored, tile)), tile.halved()
+    indexed.store_rows(pages, place, stored, tile)

@@ -1,0 +1,198 @@
+"""Rotates queries and keys for latent attention and appends to its cache, in one pass, and the way back."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from pallas_kernels.core.integers import split
+from pallas_kernels.core.types import Int, Ref, like
+from pallas_kernels.device import indexed, intrinsics
+from pallas_kernels.device.fragments import F32, Fragment
+from pallas_kernels.device.launch import block_index, launch
+from pallas_kernels.hopper.memory.tiles import PANEL
+from pallas_kernels.portable.rotary import Rotation
+from pallas_kernels.problems.keys import LatentKeys
+from pallas_kernels.problems.quantised import FP8, Coding, descale_of, positive
+from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.trees import Take
+
+_TILE = Fragment.streaming(PANEL, rows=16)  # a token to a row
+_HALF = _TILE.halved()
+_AT_ONCE = 8  # tiles whose loads are in flight together
+
+
+class Rotated(NamedTuple):
+    """What an append returns besides the cache. `q_latent` is there only to be quantised."""
+
+    q_latent: Ref | None
+    q_rope: Ref
+    k_rope: Ref
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class NewLatents:
+    """Queries are [rows, heads, dim], and the others [rows, dim]. Both backends use it."""
+
+    q_rope: Ref
+    latent: Ref
+    k_rope: Ref
+    tokens: Segments
+    rotation: Rotation  # its `sin` is None if `cos` holds (cos, sin) for one pair after another
+    q_latent: Ref | None = None
+    q_descale: Ref | None = None
+
+    def result_types(self) -> Rotated:
+        def stored(q: Ref) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(q.shape, q.dtype if self.q_descale is None else FP8)
+
+        return Rotated(jax.tree.map(stored, self.q_latent), stored(self.q_rope), like(self.k_rope))
+
+    def locate(self, keys: LatentKeys, row: Array, take: Take) -> tuple[Array, tuple[Array, Array]]:
+        """Each row's position, and its place in the pages. One that has no angle has no place."""
+        token = self.tokens.token(row)
+        position = self.rotation.position(token, row, take)
+        page, slot = keys.destination(token)
+        assert page is not None
+        has_angle = (position >= 0) & (position < self.rotation.cos.shape[0])
+        return position, (jnp.where(has_angle, page, keys.k.shape[0]), slot)
+
+    def stored_query(self, q: Array, row: Array, head: Any, per_row: Callable[[Array], Array]) -> Array:
+        if self.q_descale is None:
+            return q
+        descale = descale_of(self.q_descale, self.tokens.owner(row), head, self.q_rope.shape[1])
+        encoded = Coding(per_row(positive(descale))).encode(q, FP8)
+        return jnp.where(q == 0, 0.0, encoded)  # padding may have a descale of 0
+
+
+def append(keys: LatentKeys, new: NewLatents) -> tuple[Array, Rotated]:
+    """A block takes 16 tokens: their keys, or some heads of their queries."""
+    heads, panels = new.q_rope.shape[1], range(0, keys.latent_dim, PANEL)
+
+    def keys_job(block: _Block, pages: Ref, results: Rotated) -> None:
+        latents = [indexed.load_rows(block.new.latent, (block.row,), _TILE, column) for column in panels]
+
+        def store(values: Array, tile: Fragment, column: int) -> None:
+            if keys.is_quantised:
+                values = block.keys.k_coding.map(lambda scale: scale[0]).encode(values.astype(F32), FP8)
+            indexed.store_rows(pages, block.place, values, tile, column)
+
+        for _, column, values in block.rotated(block.new.k_rope, [()]):
+            indexed.store_rows(results.k_rope, (block.row,), values, _HALF, column)
+            store(values, _HALF, keys.latent_dim + column)
+        for column, values in zip(panels, latents, strict=True):
+            store(values, _TILE, column)
+
+    def queries_job(block: _Block, results: Rotated, own: list[Array]) -> None:
+        def store(ref: Ref, head: Array, values: Array, tile: Fragment, column: int) -> None:
+            values = block.by_row.stored_query(values, block.row, head, tile.per_row)
+            indexed.store_rows(ref, (block.row, head), values, tile, column)
+
+        for (head,), column, values in block.rotated(block.new.q_rope, [(head,) for head in own]):
+            store(results.q_rope, head, values, _HALF, column)
+        if results.q_latent is not None:
+
+            @pl.loop(own[0], jnp.minimum(own[-1] + 1, heads))
+            def _(head: Array) -> None:
+                loaded = [indexed.load_rows(block.new.q_latent, (block.row, head), _TILE, x) for x in panels]
+                for column, values in zip(panels, loaded, strict=True):
+                    values = jnp.where(_TILE.per_row(block.position) < 0, 0.0, values.astype(F32))
+                    store(results.q_latent, head, values, _TILE, column)
+
+    return _launch("latent_append", keys, new, new.result_types(), keys_job, queries_job)
+
+
+def extract(keys: LatentKeys, cotangents: NewLatents) -> tuple[Array, tuple[Array, Array, Array]]:
+    """The transpose of `append`. From the cotangents of the pages, `q_rope` and `k_rope`, to all four gradients."""
+
+    def keys_job(block: _Block, pages: Ref, results: Any) -> None:
+        def taken(tile: Fragment, column: int) -> Array:
+            values = indexed.load_rows(pages, block.place, tile, column)
+            indexed.store_rows(pages, block.place, tile.full(0.0), tile, column)
+            return values
+
+        def cotangent(column: int) -> Array:
+            returned = indexed.load_rows(block.new.k_rope, (block.row,), _HALF, column)
+            return returned.astype(F32) + taken(_HALF, keys.latent_dim + column).astype(F32)
+
+        block.rotate_back(results[2], (), cotangent)
+        for column in range(0, keys.latent_dim, PANEL):
+            indexed.store_rows(results[1], (block.row,), taken(_TILE, column), _TILE, column)
+
+    def queries_job(block: _Block, results: Any, own: list[Array]) -> None:
+        @pl.loop(own[0], own[-1] + 1)
+        def _(head: Array) -> None:
+            index = block.row, head
+            block.rotate_back(
+                results[0], (head,), lambda x: indexed.load_rows(block.new.q_rope, index, _HALF, x).astype(F32)
+            )
+
+    return _launch("latent_extract", keys, cotangents, gradient_types(keys, cotangents), keys_job, queries_job)
+
+
+def gradient_types(keys: LatentKeys, new: NewLatents) -> tuple[jax.ShapeDtypeStruct, ...]:
+    return like(new.q_rope), jax.ShapeDtypeStruct((new.tokens.rows, keys.latent_dim), keys.k.dtype), like(new.k_rope)
+
+
+def _launch(name: str, keys: LatentKeys, new: NewLatents, types: Any, keys_job: Any, queries_job: Any) -> Any:
+    heads = new.q_rope.shape[1]
+    together = min(heads, _AT_ONCE)
+    jobs = 1 + pl.cdiv(heads, together)
+
+    def body(inputs: tuple[LatentKeys, NewLatents], outputs: tuple[Ref, Any], _scratch: None) -> None:
+        keys, (tokens, job) = replace(inputs[0], k=outputs[0]), split(block_index(), jobs)
+        row = _TILE.row_numbers() + tokens * _TILE.rows
+        keys_by_row, by_row = indexed.with_vector_indexing((keys, inputs[1]), _TILE.row_layout)
+        block = _Block(keys, inputs[1], by_row, row, *by_row.locate(keys_by_row, row, lambda ref, i: ref[i]))
+        pl.when(job == 0)(lambda: keys_job(block, *outputs))
+        pl.when(job > 0)(lambda: queries_job(block, outputs[1], [(job - 1) * together + i for i in range(together)]))
+
+    return launch(
+        name, body, (keys.emptied(), new), (keys.k, types), blocks=pl.cdiv(new.tokens.rows, _TILE.rows) * jobs
+    )
+
+
+class _Block(NamedTuple):
+    keys: LatentKeys
+    new: NewLatents
+    by_row: NewLatents
+    row: Array
+    position: Array
+    place: tuple[Array, Array]
+
+    def rotated(self, source: Ref, heads: list[tuple[Int, ...]]) -> Iterator[tuple[Any, int, Array]]:
+        """Reads pairs, and yields (head, column, values) for pieces of both halves."""
+        rotation, pairs = self.new.rotation, source.shape[-1] // 2
+        for first in range(0, pairs, _HALF.columns):
+            loaded = [indexed.load_rows(source, (self.row, *head), _TILE, 2 * first) for head in heads]
+            angles = self._angles(first)
+            for head, values in zip(heads, loaded, strict=True):
+                even, odd = intrinsics.deinterleave(values.astype(F32), _TILE)
+                for column, turned in (
+                    (first, rotation.turn(even, -odd, *angles)),
+                    (pairs + first, rotation.turn(odd, even, *angles)),
+                ):
+                    yield head, column, rotation.settle(turned, _HALF.per_row(self.position))
+
+    def rotate_back(self, result: Ref, head: tuple[Int, ...], read: Callable[[int], Array]) -> None:
+        """`read` gives the piece of the cotangent that starts at a column."""
+        rotation, pairs = replace(self.new.rotation, inverse=True), result.shape[-1] // 2
+        for first in range(0, pairs, _HALF.columns):
+            early, late, angles = read(first), read(pairs + first), self._angles(first)
+            turned = intrinsics.interleave(
+                rotation.turn(early, -late, *angles), rotation.turn(late, early, *angles), _TILE
+            )
+            indexed.store_rows(
+                result, (self.row, *head), rotation.settle(turned, _TILE.per_row(self.position)), _TILE, 2 * first
+            )
+
+    def _angles(self, first_pair: int) -> tuple[Array, ...]:
+        cos, sin, index = self.new.rotation.cos, self.new.rotation.sin, (self.position,)
+        if sin is None:
+            return intrinsics.deinterleave(indexed.load_rows(cos, index, _TILE, 2 * first_pair).astype(F32), _TILE)
+        return tuple(indexed.load_rows(table, index, _HALF, first_pair).astype(F32) for table in (cos, sin))

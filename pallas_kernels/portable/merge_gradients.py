@@ -1,0 +1,111 @@
+"""The gradients of a merge. A first pass over the parts finds each row's totals, and a second one writes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.core import views
+from pallas_kernels.core.types import Int, Ref, like, shaped_like
+from pallas_kernels.device import indexed
+from pallas_kernels.device.fragments import F32, Fragment
+from pallas_kernels.device.launch import block_index, launch
+from pallas_kernels.portable.merge import Merged, Part, Parts
+from pallas_kernels.problems.scores import finite, reciprocal
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class MergeBackward:
+    parts: Parts
+    d_out: Ref
+    d_lse: Ref | None
+    wanted: tuple[tuple[bool, ...], tuple[bool, ...]] = field(metadata={"static": True})  # of outs, and of lses
+
+    def gradient_types(self) -> Parts:
+        def types(arrays: Any, wanted: tuple[bool, ...]) -> Any:
+            leaves, tree = jax.tree.flatten(arrays)
+            return jax.tree.unflatten(tree, [like(x) if flag else None for x, flag in zip(leaves, wanted, strict=True)])
+
+        parts = self.parts
+        return replace(parts, outs=types(parts.outs, self.wanted[0]), lses=types(parts.lses, self.wanted[1]))
+
+    def flattened(self) -> "MergeBackward":
+        parts = self.parts.flattened()
+        out, lse = parts.result_types()
+        d_lse = None if self.d_lse is None else views.reshape(self.d_lse, lse.shape)
+        return replace(self, parts=parts, d_out=views.reshape(self.d_out, out.shape), d_lse=d_lse)
+
+
+class Totals(NamedTuple):
+    """Both backends run this code. A part's `dot` is that of its output and the merged output's cotangent."""
+
+    dots: Merged  # merged like outputs of one column
+    d_lse: Array | float
+
+    def weight(self, lse: Array) -> Array:
+        return jnp.exp(lse - finite(self.dots.peak)) * reciprocal(self.dots.total)
+
+    def d_part(self, lse: Array, d_out: Array, per_row: Callable[[Array], Array]) -> Array:
+        return jnp.where(per_row(lse) == -jnp.inf, 0.0, d_out.astype(F32) * per_row(self.weight(lse)))
+
+    def d_part_lse(self, lse: Array, dot: Array) -> Array:
+        mean = self.dots.out * reciprocal(self.dots.total)
+        return jnp.where(lse == -jnp.inf, 0.0, self.weight(lse) * (dot - mean + self.d_lse))
+
+
+def merge_gradients(backward: MergeBackward) -> Parts:
+    types, backward = backward.gradient_types(), backward.flattened()
+    rows, dim = backward.d_out.shape
+    tile = Fragment.streaming(dim)
+    strips = pl.cdiv(dim, tile.columns)
+
+    def body(backward: MergeBackward, gradients: Parts, _scratch: None) -> None:
+        parts, row, zeros = backward.parts, tile.row_numbers() + block_index() * tile.rows, tile.row_vector(0.0)
+
+        def for_parts(function: Callable[[Int, Any], Any], carry: Any) -> Any:
+            if parts.is_stacked:
+                return lax.fori_loop(0, parts.outs.shape[0], function, carry)
+            for i in range(len(parts.outs)):
+                carry = function(i, carry)
+            return carry
+
+        def locate(arrays: Any, i: Any) -> tuple[Ref, tuple[Any, ...]]:
+            return (arrays, (i, row)) if parts.is_stacked else (arrays[i], (row,))
+
+        def d_out(strip: Array) -> Array:
+            return indexed.load_rows(backward.d_out, (row,), tile, strip * tile.columns).astype(F32)
+
+        def load(i: Int) -> tuple[Array, Array]:
+            def add(strip: Array, dot: Array) -> Array:
+                part = indexed.load_rows(*locate(parts.outs, i), tile, strip * tile.columns)
+                return dot + (part.astype(F32) * d_out(strip)).sum(axis=1)
+
+            dot = lax.fori_loop(0, strips, add, zeros) if any(backward.wanted[1]) else zeros
+            return dot, indexed.gather(*locate(parts.lses, i), tile.row_layout)
+
+        def write(i: Int, _: None) -> None:
+            (dot, lse), (d_part, index), d_lse = load(i), locate(gradients.outs, i), locate(gradients.lses, i)[0]
+            if d_lse is not None:
+                indexed.scatter(d_lse, index, totals.d_part_lse(lse, dot), tile.row_layout)
+            if d_part is not None:
+
+                @pl.loop(0, strips)
+                def _(strip: Array) -> None:
+                    values = totals.d_part(lse, d_out(strip), tile.per_row)
+                    indexed.store_rows(d_part, index, values, tile, strip * tile.columns)
+
+        dots = for_parts(
+            lambda i, dots: dots.absorb([Part(*load(i))], jnp.asarray), Merged(zeros, zeros - jnp.inf, zeros)
+        )
+        totals = Totals(
+            dots, 0.0 if backward.d_lse is None else indexed.gather(backward.d_lse, (row,), tile.row_layout)
+        )
+        for_parts(write, None)
+
+    made = launch("merge_gradients", body, backward, backward.gradient_types(), blocks=pl.cdiv(rows, tile.rows))
+    return shaped_like(made, types)

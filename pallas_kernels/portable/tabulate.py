@@ -1,0 +1,55 @@
+"""Computes small arrays entry by entry, so that work on lengths, offsets and LSEs is one kernel and needs no XLA."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from pallas_kernels.core.integers import unravel
+from pallas_kernels.core.types import Ref
+from pallas_kernels.device import indexed
+from pallas_kernels.device.fragments import LANES, Fragment
+from pallas_kernels.device.launch import block_index, launch
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Table:
+    """Its entry at an index is `entry(*operands, *index)`. Both backends use it.
+
+    `entry` gets many indices at once, and may only index its operands. Out of range they read as zero.
+    """
+
+    shape: tuple[int, ...] = field(metadata={"static": True})
+    entry: Callable[..., Any] = field(metadata={"static": True})
+    operands: tuple[Any, ...] = ()
+    dtype: Any = field(default=jnp.int32, metadata={"static": True})
+
+    def result_type(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.dtype)
+
+
+def tabulate(tables: list[Table]) -> list[Array]:
+    tile = Fragment.streaming(LANES, run=1, rows=16)
+    size = tile.rows * tile.columns
+    edges = list(itertools.accumulate((pl.cdiv(math.prod(table.shape), size) for table in tables), initial=0))
+
+    def fill(table: Table, result: Ref, first: int, end: int) -> None:
+        @pl.when((block_index() >= first) & (block_index() < end))
+        def _() -> None:
+            number = tile.per_row(tile.row_numbers() * tile.columns) + tile.column_numbers()
+            index = unravel(number + (block_index() - first) * size, table.shape)
+            entries = table.entry(*indexed.with_vector_indexing(table.operands, tile.layout), *index)
+            indexed.scatter(result, index, jnp.broadcast_to(entries, tile.shape), tile.layout)
+
+    def body(tables: list[Table], results: list[Ref], _scratch: None) -> None:
+        for table, result, blocks in zip(tables, results, itertools.pairwise(edges), strict=True):
+            fill(table, result, *blocks)
+
+    return launch("tabulate", body, tables, [table.result_type() for table in tables], blocks=edges[-1])

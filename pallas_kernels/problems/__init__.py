@@ -1,0 +1,1 @@
+"""Calls as values, and the arithmetic that all backends share. Nothing here imports Mosaic."""

@@ -1,0 +1,230 @@
+"""One call of softmax attention as a value, and which keys each of its queries sees. Both backends use it."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from pallas_kernels.core.integers import choose, clamp
+from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.core.views import dense
+from pallas_kernels.problems.keys import ContiguousKeys, Keys, PagedKeys
+from pallas_kernels.problems.quantised import FP8, Descales, Epilogue
+from pallas_kernels.problems.scores import Scores
+from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.survey import Scan, Surveyable, surveyed
+from pallas_kernels.problems.trees import Take, Tree
+
+MAX_ROWS = 2**29
+"""Bounds lengths and positions, so that a position plus a window side fits in 32 bits."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Visibility:
+    """Each array has one entry, or one per request. A window side of -1 is open."""
+
+    causal: bool = field(metadata={"static": True})
+    left: Ref | None = None
+    right: Ref | None = None
+    kv_starts: Ref | None = None
+    q_offset: Ref | None = None
+    tree: Tree | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """One request's numbers, made safe. Every mask comes down to a range of keys per query token.
+
+    A tree's nodes are the keys from `root` on. Their ranges are wider than what they see, which `tree_allows` says.
+    """
+
+    index: Array
+    start: Array
+    source: Array  # its first row of q
+    span: Array
+    length: Array
+    position: Array  # of token 0
+    key_start: Array | None
+    key_end: Array
+    left: Array | None
+    right: Int | None
+    tree: Tree | None
+
+    @property
+    def hides_early_keys(self) -> bool:
+        return self.key_start is not None or self.left is not None
+
+    @property
+    def root(self) -> Array:
+        assert self.tree is not None
+        return self.key_end - self.tree.nodes(self.length)
+
+    def first_key(self, token: Int) -> Array:
+        first = jnp.int32(0) if self.key_start is None else self.key_start
+        position = self.position + token if self.tree is None else jnp.minimum(self.position + token, self.root)
+        return first if self.left is None else jnp.maximum(first, position - self.left)
+
+    def end_key(self, token: Int) -> Array:
+        if self.right is None:
+            return self.key_end
+        end = clamp(self.position + token + self.right + 1, 0, self.key_end)
+        return end if self.tree is None else choose(self.position + token >= self.root, self.key_end, end)
+
+    def tree_distance(self, token: Array, key: Array, take: Take) -> Array:
+        """From a key's position to a query's, where a node's follows its depth."""
+        assert self.tree is not None
+        query, key = (j + self.tree.lift(self.index, j - self.root, take) for j in (self.position + token, key))
+        return query - key
+
+    def tree_allows(self, token: Array, key: Array, take: Take) -> Array:
+        assert self.tree is not None
+        node, other = self.position + token - self.root, key - self.root
+        allowed = (node < 0) | (other < 0) | self.tree.allows(self.index, node, other, take)
+        return allowed if self.left is None else allowed & (self.tree_distance(token, key, take) <= self.left)
+
+    def live_keys(self) -> tuple[Array, Array]:
+        """The range that any query sees. Memory outside it may hold anything."""
+        return self.first_key(0), self.end_key(self.length - 1)
+
+    def first_token(self, key: Int) -> Array:
+        """With `end_token`, the range of tokens that see a live key."""
+        return jnp.int32(0) if self.right is None else jnp.maximum(key - self.position - self.right, 0)
+
+    def end_token(self, key: Int) -> Array:
+        if self.left is None:
+            return self.length
+        return clamp(jnp.minimum(key - self.position, MAX_ROWS) + self.left + 1, 0, self.length)
+
+    def seeing_tokens(self, first_key: Int, end_key: Int) -> tuple[Array, Array]:
+        """The range of tokens that see any of the given keys. It is empty if the end is not above the first."""
+        first_live, end_live = self.live_keys()
+        first, end = jnp.maximum(first_key, first_live), jnp.minimum(end_key, end_live)
+        return self.first_token(first), jnp.where(first < end, self.end_token(end - 1), 0)
+
+
+class Results(NamedTuple):
+    """Those that a call does not return are None."""
+
+    out: Ref
+    lse: Ref
+    remainder: Ref  # what rounding took from the LSE. Under a bias of -1e9, that is all of log(keys)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Attention(Surveyable):
+    q: Ref  # [rows, heads, dim]
+    queries: Segments
+    keys: Keys
+    visibility: Visibility
+    scores: Scores
+    out_dtype: DTypeLike = field(metadata={"static": True})
+    return_lse: bool = field(metadata={"static": True})
+    return_remainder: bool = field(default=False, metadata={"static": True})
+    split_size: int | None = field(default=None, metadata={"static": True})
+    descales: Descales | None = None
+    epilogue: Epilogue | None = None
+    q_rope: Ref | None = None  # the columns of q past a latent cache's values
+
+    @property
+    def heads(self) -> int:
+        return self.q.shape[-2]
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.keys.heads
+
+    @property
+    def value_dim(self) -> int:
+        return self.keys.dims[1]
+
+    @property
+    def uses_positions(self) -> bool:
+        visibility = self.visibility
+        return visibility.causal or any(x is not None for x in (visibility.left, visibility.right, self.scores.slopes))
+
+    @property
+    def needs_depths(self) -> bool:
+        return self.visibility.tree is not None and (self.visibility.left is not None or self.scores.slopes is not None)
+
+    @property
+    def latent_dtype(self) -> np.dtype[Any]:
+        """The type in which a latent cache meets its queries."""
+        return jnp.dtype(next(x for x in (self.keys.k.dtype, self.q.dtype, jnp.bfloat16) if x != FP8))
+
+    def joined(self) -> "Attention":
+        """The same call with no rotary parts of their own. That copies q or k, but never a cache."""
+        keys = self.keys
+        if self.q_rope is not None:
+            q = jnp.concatenate([x.astype(self.latent_dtype) for x in dense((self.q, self.q_rope))], axis=-1)
+            return replace(self, q=q, q_rope=None)
+        if isinstance(keys, ContiguousKeys) and keys.k_rope is not None:
+            k, k_rope = dense((keys.k, keys.k_rope))
+            k = jnp.concatenate([k, jnp.broadcast_to(k_rope, (*k.shape[:-1], k_rope.shape[-1]))], axis=-1)
+            return replace(self, keys=replace(keys, k=k, k_rope=None))
+        return self
+
+    def result_types(self) -> Results:
+        by_row = jax.ShapeDtypeStruct(self.q.shape[:-1], jnp.float32)
+        out = jax.ShapeDtypeStruct((*by_row.shape, self.value_dim), self.out_dtype)
+        return Results(out, by_row if self.return_lse else None, by_row if self.return_remainder else None)
+
+    def surveyed(self, scan: Scan) -> "Attention":
+        problem = replace(self, queries=self.queries.surveyed(scan), keys=surveyed(self.keys, scan))
+        if isinstance(problem.keys, PagedKeys) and problem.keys.shared is not None:
+            return replace(problem, keys=replace(problem.keys, leader=_leader(problem.queries, problem.keys, scan)))
+        return problem
+
+    def request(self, number: Array) -> Request:
+        """`number` may be that of a gap, which has no live queries."""
+        queries, visibility, index = self.queries, self.visibility, self.queries.nearest(number)
+
+        def read(values: Ref | None, low: int, high: int) -> Array | None:
+            return None if values is None else clamp(values[index if values.shape[0] > 1 else 0], low, high)
+
+        def side(values: Ref | None) -> Array | None:
+            return None if values is None else choose(values[0] < 0, 2 * MAX_ROWS, jnp.minimum(values[0], 2 * MAX_ROWS))
+
+        length, key_end = queries.length(number), self.keys.length(index)
+        offset, start = read(visibility.q_offset, -MAX_ROWS, MAX_ROWS), queries.start(number)
+        return Request(
+            index=index,
+            start=start,
+            source=start if queries.sources is None else queries.source(number),
+            span=queries.span(number),
+            length=length,
+            position=key_end - length if offset is None else offset,
+            key_start=read(visibility.kv_starts, 0, MAX_ROWS),
+            key_end=key_end,
+            left=side(visibility.left),
+            right=0 if visibility.causal else side(visibility.right),
+            tree=visibility.tree,
+        )
+
+
+def _leader(queries: Segments, keys: PagedKeys, scan: Scan) -> Array:
+    """Returns the row of the table that gives the shared pages.
+
+    It is the first of those that hold the most shared keys. An idle row holds none, whatever it is filled with, and
+    neither does one that starts with a negative page. So if all rows are such, it is the first.
+    """
+    count = queries.count
+    shared_keys = keys.shared_entries() * keys.page_size
+
+    def lacking(arrays: tuple[Segments, PagedKeys], number: Array) -> Array:
+        queries, keys = arrays
+        row = queries.nearest(number)
+        is_absent = (queries.length(number) == 0) | (keys.table[row, row * 0] < 0)
+        return choose(is_absent, shared_keys, jnp.maximum(shared_keys - keys.length(row), 0))
+
+    def search() -> Array:
+        least = scan.least(lacking, (queries, keys), count)
+        return scan.least(lambda arrays, i: choose(lacking(arrays, i) > least, count, i), (queries, keys), count)
+
+    first = shared_keys * 0
+    return lax.cond(lacking((queries, keys), first) == 0, lambda: first, search)
