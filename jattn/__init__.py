@@ -1,22 +1,22 @@
 """Attention for hybrid language models: softmax attention, linear attention and merges, as JAX ops."""
 
-from jattn._append import append_kv, commit_kv, rotary_append_kv
-from jattn._append_attention import append_attention
-from jattn._attention import attention, paged_attention, varlen_attention
-from jattn._backend import FallbackWarning
+from jattn._backends.dispatch import FallbackWarning
 from jattn._cache import PagedKVCache
 from jattn._calibrate import calibrate_kv
-from jattn._checks import checking
-from jattn._collective._attention import ring_attention
-from jattn._collective._linear import ring_linear_attention
-from jattn._collective._spread import local_page_table, spread_paged_attention
-from jattn._conventions import dot_product_attention, flax_attention
-from jattn._drafts import commit_linear_attention, commit_snapshots, verify_linear_attention
-from jattn._latent import mla_append, mla_attention
+from jattn._collective.ring_attention import ring_attention
+from jattn._collective.ring_linear import ring_linear_attention
+from jattn._collective.spread import local_page_table, spread_paged_attention
+from jattn._inputs.checks import checking
 from jattn._latent_cache import LatentCache
-from jattn._linear import linear_attention, segmented_linear_attention
-from jattn._merge import merge_states
-from jattn._rotary import apply_rotary, rotary_tables
+from jattn._linear.api import linear_attention, segmented_linear_attention
+from jattn._linear.drafts import commit_linear_attention, commit_snapshots, verify_linear_attention
+from jattn._serving.append import append_kv, commit_kv, rotary_append_kv
+from jattn._serving.append_attention import append_attention
+from jattn._serving.latent import mla_append, mla_attention
+from jattn._serving.rotary import apply_rotary, rotary_tables
+from jattn._softmax.api import attention, paged_attention, varlen_attention
+from jattn._softmax.jax_and_flax import dot_product_attention, flax_attention
+from jattn._softmax.merge import merge_states
 
 __version__ = "0.2.0"
 

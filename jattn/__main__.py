@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jattn
-from jattn import _backend
-from jattn._traits import Traits
+from jattn._backends import dispatch
+from jattn._backends.traits import Traits
 from pallas_kernels.core.primitive import Target
 
 _DTYPE = jnp.bfloat16
@@ -199,7 +199,7 @@ def main() -> int:
     device = jax.devices()[0]
     target = Target.of("cuda" if hasattr(device, "compute_capability") else device.platform, [device])
     batch, length, heads, dim = (2, 512, 8, 64) if target.platform == "cpu" else (4, 4096, 32, 128)
-    backend, reason = _backend.choose(target, Traits(jnp.dtype(_DTYPE), (dim,)))
+    backend, reason = dispatch.choose(target, Traits(jnp.dtype(_DTYPE), (dim,)))
     print(f"device:  {device.device_kind}, JAX {jax.__version__}")
     print(f"backend: {backend}, because {reason or 'this is a Hopper GPU and the inputs are 16-bit'}")
     print(f"inputs:  bfloat16, {heads} heads on {heads // 4}, head dim {dim}\n")

@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jattn import _arguments as arguments
 from jattn import _flax
-from jattn._arguments import Values
-from jattn._traits import Traits
+from jattn._backends.traits import Traits
+from jattn._inputs import arguments
+from jattn._inputs.arguments import Values
 from pallas_kernels.problems.attention import MAX_ROWS
 from pallas_kernels.problems.keys import Contents, LatentKeys, PagedKeys
 from pallas_kernels.problems.quantised import FP8, INT4_PAIRS, RANGES, Coding, pack_int4, per_element

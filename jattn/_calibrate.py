@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jattn import _arguments as arguments
 from jattn import _cache
-from jattn._arguments import Values
+from jattn._inputs import arguments
+from jattn._inputs.arguments import Values
 from pallas_kernels.problems.quantised import FP8, RANGES, Coding
 
 _KEPT_AXES = {"tensor": 0, "head": 1, "channel": 2}

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jattn import _arguments as arguments
 from jattn import _cache, _flax
-from jattn._arguments import Values
+from jattn._inputs import arguments
+from jattn._inputs.arguments import Values
 from pallas_kernels.problems.keys import LatentKeys
 from pallas_kernels.problems.quantised import FP8, Coding
 

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jattn
-from jattn import _fp8, _tables
+from jattn._backends import tables as _tables
+from jattn._softmax import fp8
 from pallas_kernels.portable.tabulate import Table
 from pallas_kernels.problems.segments import Segments
 
@@ -313,7 +314,7 @@ def rows(draw):
             x["q"], x["k"], x["v"], starts, starts, round_to_fp8=True, backend=backend
         )
         (results["table"],) = _tables.computed(Table(starts.shape, lambda starts, i: starts[i] & 15, (starts,)))
-        results["fitted"], results["descales"] = _fp8.fitted(x["v"], Segments(starts, None, len(lengths), *shape))
+        results["fitted"], results["descales"] = fp8.fitted(x["v"], Segments(starts, None, len(lengths), *shape))
         return results | with_gradients(merge, x, ["outs", "lses"])
 
     return Program(run, values, {"offsets": offsets(lengths)})

@@ -12,7 +12,7 @@ import pytest
 from jax.experimental import pallas as pl
 
 import jattn
-from jattn import _mosaic
+from jattn._backends import mosaic
 from pallas_kernels.device.launch import block_index, launch
 
 from batches import BF16, Batch, filled, packed, padded, random_trees
@@ -31,7 +31,7 @@ def zeros(*shape, dtype=BF16):
 @pytest.fixture
 def any_device(monkeypatch):
     """So that a refusal is about the input."""
-    monkeypatch.setattr(_mosaic, "device_obstacle", lambda target: None)
+    monkeypatch.setattr(mosaic, "device_obstacle", lambda target: None)
 
 
 @pytest.mark.kernels

@@ -14,7 +14,9 @@ import pallas_kernels
 from benchmarks.latent import Absorbed
 from benchmarks.suite import WORKLOADS
 from benchmarks.workloads import with_gradients
-from jattn import _backend, _fp8, _rewrite, _tables
+from jattn._backends import dispatch, tables
+from jattn._softmax import fp8
+from jattn._transforms import rewrite
 from pallas_kernels.core.views import View
 from pallas_kernels.portable.tabulate import Table
 from pallas_kernels.problems.segments import Segments
@@ -274,7 +276,7 @@ def test_under_shard_map_a_pool_stays_in_place():
     ],
 )
 def test_falling_back_to_xla_warns_once(monkeypatch, card, options, reason):
-    monkeypatch.setattr(_backend, "_warned", set())
+    monkeypatch.setattr(dispatch, "_warned", set())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for function, inputs in ((serve, serving_inputs), (recur, linear_inputs)):
@@ -303,7 +305,7 @@ def test_views_cost_no_copy_and_no_register(build):
     views += [View.of(transposed, (2048 * 1024, 128, 2048 * 128, 1), 0, 2**23)] * 2
     train = functools.partial(with_gradients, functools.partial(jattn.attention, causal=True), (0, 1, 2))
     program = jax.make_jaxpr(train)(array(*fused), array(*transposed), array(*transposed), array(*fused))
-    function = _rewrite.on_views(program, [*views, None], {}, single_op=True)
+    function = rewrite.on_views(program, [*views, None], {}, single_op=True)
     compiled, report = build(function, *(array(*view.base) for view in views), array(*fused))
     assert_lean(report)
     assert_only_kernels(compiled)
@@ -342,7 +344,7 @@ def test_the_families_launch_every_kernel():
 def test_tables_and_descales_are_kernels(build):
     def function(x, offsets):
         doubled = Table(offsets.shape, lambda offsets, i: 2 * offsets[i], (offsets,))
-        return _fp8.fitted(x, Segments(_tables.computed(doubled)[0], None, 3, len(x)))
+        return fp8.fitted(x, Segments(tables.computed(doubled)[0], None, 3, len(x)))
 
     compiled, report = build(function, array(100, 2, 72), INTS(4))
     assert_lean(report)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jattn
-from jattn._collective import _ring
+from jattn._collective import ring as _ring
 
 import oracle
 from batches import BF16, FP32, KERNELS, SLOW, Batch, normal

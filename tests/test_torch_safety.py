@@ -203,7 +203,7 @@ def test_which_of_four_gpus_jax_opens(monkeypatch, environment, opened, visible)
 def test_a_fallback_warning_points_at_the_callers_line(monkeypatch):
     q = torch.ones(1, 3, 1, 24, device="cuda")
     for call in (lambda: torch_bridge.attention(q, q, q), lambda: jattn.attention(*[jnp.ones((1, 5, 1, 24))] * 3)):
-        monkeypatch.setattr(jattn._backend, "_warned", set())
+        monkeypatch.setattr(jattn._backends.dispatch, "_warned", set())
         with pytest.warns(jattn.FallbackWarning, match="simplefilter") as caught:
             call()
         assert [x.filename for x in caught if x.category is jattn.FallbackWarning] == [__file__]

@@ -8,7 +8,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import jattn
-from jattn import _rewrite
+from jattn._transforms import rewrite
 from pallas_kernels.core.views import Strided, View
 
 from batches import assert_same_bits, normal, on_device
@@ -65,7 +65,7 @@ def test_kernels_read_and_write_views_where_they_lie(backend):
     with ThreadPoolExecutor() as thread:  # where the interpreter is off, and each op is one step
         program = thread.submit(jax.make_jaxpr(serve), *arrays).result()
     views, bases = zip(*map(find, arrays), strict=True)
-    *new_bases, out = jax.jit(_rewrite.on_views(program, views, {0: 0, 1: 1}, single_op=True))(*bases)
+    *new_bases, out = jax.jit(rewrite.on_views(program, views, {0: 0, 1: 1}, single_op=True))(*bases)
     *expected, expected_out = serve(*arrays[:-1], on_device(arrays[-1]))
     np.testing.assert_array_equal(np.float32(out), np.float32(expected_out))
     assert np.isnan(np.float32(out)).any(axis=(1, 2, 3)).tolist() == [False, True]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jattn._append_attention import split
+from jattn._serving.append_attention import split
 from torch_bridge import _private
 from torch_bridge._host_checks import HostChecks
 from torch_bridge._ops import OPS

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 import jattn
-from jattn import _backend
+from jattn._backends import dispatch
 from torch_bridge import _dlpack, _driver, _memory, _plan, _private
 from torch_bridge._driver import driver_of
 from torch_bridge._operands import Operand
@@ -143,6 +143,6 @@ def works(device: torch.device) -> bool:
             raise ArithmeticError(f"its test gave {out}")
     except Exception as error:  # whatever has changed in JAX, the other route still works
         cause = f"torch_bridge cannot launch kernels directly, and uses DLPack, which is slower: {error!r}"
-        _backend.warn_of_fallback(cause, "direct_launch=False to torch_bridge.configure")
+        dispatch.warn_of_fallback(cause, "direct_launch=False to torch_bridge.configure")
         return False
     return True

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from jattn import _checks, _rewrite
+from jattn._inputs import checks as _checks
+from jattn._transforms import rewrite
 from torch_bridge import _operands, _slots
 from torch_bridge._context import keeping_context
 from torch_bridge._passes import Forward
@@ -94,7 +95,7 @@ def _rules(pass_: Forward, slots: Slots) -> list[_Rule]:
     jaxpr = jax.make_jaxpr(operands_of_checks)(*types).jaxpr
     places = {id(variable): i for i, variable in enumerate(jaxpr.invars)}
     for step in jaxpr.eqns:
-        is_copy = _rewrite.keeps_elements(step) or step.primitive.name == "convert_element_type"
+        is_copy = rewrite.keeps_elements(step) or step.primitive.name == "convert_element_type"
         if is_copy and id(step.invars[0]) in places:
             places[id(step.outvars[0])] = places[id(step.invars[0])]
     operands: Iterator[Any] = iter(jaxpr.outvars)

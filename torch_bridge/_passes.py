@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
-from jattn import _rewrite
+from jattn._transforms import rewrite
 from torch_bridge import _operands, _roles
 from torch_bridge._context import keeping_context
 from torch_bridge._ops import CHECKPOINT_NAMES, Axes, Op
@@ -141,4 +141,4 @@ type Pass = Forward | Backward
 
 def _with_outputs(function: Callable[[Values], Arrays], change: Callable[[str, Array], Array]) -> Any:
     pending = {name: iter(outputs) for name, outputs in CHECKPOINT_NAMES.items()}
-    return _rewrite.with_names(function, lambda name, x: change(next(pending[name]), x))
+    return rewrite.with_names(function, lambda name, x: change(next(pending[name]), x))

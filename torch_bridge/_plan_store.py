@@ -15,7 +15,7 @@ from typing import Any
 
 import jax
 
-from jattn import _sources
+from jattn._transforms import source_digest
 from torch_bridge._plan import Buffer, Plan, Step
 
 
@@ -24,7 +24,7 @@ def path_for(description: str) -> Path | None:
     folder = jax.config.values["jax_compilation_cache_dir"]
     if not folder or "://" in str(folder) or not jax.config.values["jax_enable_compilation_cache"]:
         return None
-    return Path(folder, "jattn", hashlib.sha256(f"{_sources.digest()} {description}".encode()).hexdigest())
+    return Path(folder, "jattn", hashlib.sha256(f"{source_digest.digest()} {description}".encode()).hexdigest())
 
 
 def load(path: Path | None) -> Plan | None:

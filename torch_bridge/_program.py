@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jattn import _rewrite
+from jattn._transforms import rewrite
 from torch_bridge import _direct, _dlpack, _exchange, _memory, _plan, _plan_store
 from torch_bridge._operands import Entry, Operand
 
@@ -29,7 +29,7 @@ def compile_route(
 ) -> Route:
     """Result i of the program is the new value of operand `updates[i]`. If it is one `op`, that text identifies it."""
     side, bases = _dlpack.side_of(device), [operand.base_type for operand in operands]
-    function = _rewrite.on_views(program, [operand.view for operand in operands], updates, single_op=op is not None)
+    function = rewrite.on_views(program, [operand.view for operand in operands], updates, single_op=op is not None)
     if direct and device.type == "cuda":
         card = side.jax_device.device_kind, side.jax_device.core_count
         path = None if op is None else _plan_store.path_for(f"{op} {list(operands)} {card}")

@@ -14,9 +14,9 @@ from jax import lax
 from torch import Tensor
 
 import jattn
-from jattn import _arguments as arguments
-from jattn import _backend
+from jattn._backends import dispatch
 from jattn._cache import CODINGS
+from jattn._inputs import arguments
 from pallas_kernels.core.views import View
 from torch_bridge import _operands
 from torch_bridge._operands import FLOATS, NARROW
@@ -362,7 +362,7 @@ class Backend(Role):
 
     def split(self, name: str, value: Any, slots: Slots) -> None:
         if not isinstance(value, str):
-            _backend.require_known(value)
+            dispatch.require_known(value)
         slots.statics[name] = value
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jattn._rotary import host_tables
+from jattn._serving.rotary import host_tables
 
 
 def rotary_tables(

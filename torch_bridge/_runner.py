@@ -7,7 +7,7 @@ import jax
 import torch
 from torch import Tensor
 
-from jattn import _checks
+from jattn._inputs import checks
 from torch_bridge import _buckets, _destinations, _operands, _program, _roles, _settings
 from torch_bridge._context import keeping_context
 from torch_bridge._host_checks import HostChecks
@@ -24,7 +24,7 @@ type Prepared = Callable[[list[Tensor]], Tensors]
 
 
 def modes() -> tuple[Any, ...]:
-    return _settings.current, _checks.mode(), torch.are_deterministic_algorithms_enabled()
+    return _settings.current, checks.mode(), torch.are_deterministic_algorithms_enabled()
 
 
 class Runner:
@@ -55,7 +55,7 @@ class Runner:
         settings = _settings.current
         buckets = settings.bucketing and not settings.strict
         check = HostChecks(self.pass_, slots) if isinstance(self.pass_, Forward) and not padded else None
-        padding = self._buckets.choose(slots) if buckets and not padded and _checks.mode() is None else None
+        padding = self._buckets.choose(slots) if buckets and not padded and checks.mode() is None else None
         run = self._prepare_exactly(slots, into, buckets) if padding is None else self._prepare_padded(slots, padding)
         buffers = list(enumerate(into, len(slots.tensors)))
         for name, tensor in into.items():
@@ -99,7 +99,7 @@ class Runner:
         outputs, operands = [*pass_.types(slots), *updated], [entry.operand for entry in entries]
         updates = {len(outputs) - len(updated) + i: names.index(slot) for i, slot in enumerate(updated)}
         direct = _settings.current.direct_launch
-        key = call, *operands, direct, _checks.mode()
+        key = call, *operands, direct, checks.mode()
         if key not in self._routes:
             _program.require_not_capturing(device)
 
@@ -108,7 +108,7 @@ class Runner:
                 return [made[name] for name in outputs]
 
             program = jax.make_jaxpr(function)(*(operand.type for operand in operands))
-            op = f"{pass_.op.name} {type(pass_).__name__} {names} {sorted(statics.items())} {_checks.mode() is None}"
+            op = f"{pass_.op.name} {type(pass_).__name__} {names} {sorted(statics.items())} {checks.mode() is None}"
             self._routes[key] = _program.compile_route(program, operands, updates, device, direct=direct, op=op)
         run = _program.entering(self._routes[key], entries, updates)
         order, in_place = ([list(slots.tensors).index(slot) for slot in some] for some in (names, updated))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax
 
-from jattn import _arguments as arguments
+from jattn._inputs import arguments
 from torch_bridge import _private
 
 _MEMORY_VARIABLES = (

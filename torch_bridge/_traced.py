@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import torch
 from torch import Tensor
 
-from jattn import _rewrite
+from jattn._transforms import rewrite
 from torch_bridge import _autograd, _memory, _operands, _private
 from torch_bridge._compiled import Compiled
 from torch_bridge._context import keeping_context
@@ -150,7 +150,7 @@ def _types(tensors: Sequence[Tensor]) -> list[jax.ShapeDtypeStruct]:
 
 
 def _evaluate(program: Any, *arrays: Any) -> list[Any]:
-    return _rewrite.rewrite(program, arrays)
+    return rewrite.rewrite(program, arrays)
 
 
 def _match(operands: Sequence[Any], results: Any, donated: Mapping[int, Any]) -> dict[int, int]:
@@ -174,7 +174,7 @@ def _match(operands: Sequence[Any], results: Any, donated: Mapping[int, Any]) ->
 def _sources(jaxpr: Any, count: int, donated: Sequence[int]) -> tuple[list[int], list[int]]:
     """Each residual's place among the inputs, results and stored residuals, and which outputs must be stored."""
     origins: dict[int, int] = {}
-    for step in filter(_rewrite.keeps_elements, jaxpr.eqns):
+    for step in filter(rewrite.keeps_elements, jaxpr.eqns):
         origins[id(step.outvars[0])] = origins.get(id(step.invars[0]), id(step.invars[0]))
     known = [origins.get(id(x), id(x)) for x in (*jaxpr.invars, *jaxpr.outvars[:count])]
     places = {

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jattn import _checks
+from jattn._inputs import checks
 from torch_bridge import _autograd, _dlpack, _memory, _private, _statics
 from torch_bridge._context import keeping_context
 from torch_bridge._traced import Traced
@@ -42,7 +42,7 @@ def wrap(
         statics = [None if i in places else x for i, x in enumerate(leaves)]
         types = ((x.shape, x.dtype) for x in tensors)
         structure = _statics.key_of_structure(tree)
-        key = structure, wanted, _checks.mode(), *places.items(), *map(_statics.key, statics), *types
+        key = structure, wanted, checks.mode(), *places.items(), *map(_statics.key, statics), *types
         if key not in traces:
             given: list[Any] = [*enumerate(arguments), *sorted(keywords.items())]
             names = [donated.get(label) for label, x in given for _ in jax.tree.leaves(x)]

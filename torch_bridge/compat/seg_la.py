@@ -8,7 +8,7 @@ from jax import Array
 from torch import Tensor
 
 import jattn
-from jattn._requests import Spans
+from jattn._inputs.requests import Spans
 from torch_bridge import _ops, _roles
 from torch_bridge.compat._common import Reshaped, program, require_axes, vector
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
-from jattn import _arguments as arguments
-from jattn import _attention_passes, _checks, _fp8
-from jattn._options import Options
+from jattn._inputs import arguments, checks
+from jattn._softmax import fp8, passes
+from jattn._softmax.options import Options
 from pallas_kernels.problems.quantised import FP8
 from torch_bridge import _ops, _roles
 from torch_bridge._ops import Axes
@@ -55,28 +55,28 @@ def _backward(
     problem: Any = contiguous(options, q, k, v, cu_seqlens_q, cu_seqlens_k)
     dtype, queries, keys = problem.out_dtype, problem.queries, problem.keys.segments
     if (descales := problem.descales) is not None:
-        k, v = _fp8.rescaled(k, descales.k, keys, dtype), _fp8.rescaled(v, descales.v, keys, dtype)
-        q = _fp8.rescaled(q, descales.q, queries, dtype)
+        k, v = fp8.rescaled(k, descales.k, keys, dtype), fp8.rescaled(v, descales.v, keys, dtype)
+        q = fp8.rescaled(q, descales.q, queries, dtype)
         stored, problem = problem, replace(problem, q=q, keys=replace(problem.keys, k=k, v=v), descales=None)
         lses = [options.run(x)[1] for x in (stored, problem)]  # rounding the values has moved the logits
 
     def widened(name: str, x: Array, descale_name: str, descale: Array | None, dtype: Any) -> Array:
         arguments.require_shape(name, x, (*q.shape[:-1], v.shape[-1]))
-        return _fp8.rescaled(x, arguments.descale(descale_name, descale, queries.count, q.shape[-2]), queries, dtype)
+        return fp8.rescaled(x, arguments.descale(descale_name, descale, queries.count, q.shape[-2]), queries, dtype)
 
     out = widened("out", out, "descale_o", descale_o, jnp.float32 if out.dtype == FP8 else out.dtype)
     dout = widened("dout", dout, "descale_do", descale_do, dtype)
     if softmax_lse.dtype != jnp.float32:
         raise TypeError(f"softmax_lse must be float32, got {softmax_lse.dtype}")
     arguments.require_shape("softmax_lse", softmax_lse, (*q.shape[:-3], q.shape[-2], q.shape[-3]))
-    _checks.attention(problem)
-    gradients = _attention_passes.gradients_from(problem, out, _lse.from_flash(softmax_lse, *lses), dout, deterministic)
+    checks.attention(problem)
+    gradients = passes.gradients_from(problem, out, _lse.from_flash(softmax_lse, *lses), dout, deterministic)
     made = {"delta": _lse.heads_first(gradients["delta"])}
     for name, wanted, tokens in zip(GRADIENTS, (dq_dtype, dk_dtype, dv_dtype), (queries, keys, keys), strict=True):
         if wanted == FP8:
-            made[name], made[f"descale_{name}"] = _fp8.fitted(gradients[name[1]], tokens)
+            made[name], made[f"descale_{name}"] = fp8.fitted(gradients[name[1]], tokens)
         else:
-            made[name] = _fp8.rescaled(gradients[name[1]], None, tokens, dtype if wanted is None else wanted)
+            made[name] = fp8.rescaled(gradients[name[1]], None, tokens, dtype if wanted is None else wanted)
     return made
 
 

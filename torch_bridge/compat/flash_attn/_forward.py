@@ -8,9 +8,10 @@ import torch
 from jax import Array
 
 import jattn
-from jattn import _arguments as arguments
-from jattn import _attention_passes, _fp8, _tables
-from jattn._options import Options
+from jattn._backends import tables
+from jattn._inputs import arguments
+from jattn._softmax import fp8, passes
+from jattn._softmax.options import Options
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.quantised import FP8
 from torch_bridge import _ops, _roles
@@ -61,18 +62,18 @@ def _forward(
     else:
         cache = jattn.PagedKVCache(cache_k, cache_v)
         if kv_lens is None:
-            (kv_lens,) = _tables.computed(differences(arguments.integers("cu_seqlens_k", cu_seqlens_k, ("batch + 1",))))
+            (kv_lens,) = tables.computed(differences(arguments.integers("cu_seqlens_k", cu_seqlens_k, ("batch + 1",))))
         options = replace(options, split_size=split_size(num_splits, cache, page_table))
         problem, descale = _paged(options, q, cache, page_table, kv_lens, cu_seqlens_q)
-    made = {"S_dmask": _attention_passes.weights_of(problem, height, width, usual)}
+    made = {"S_dmask": passes.weights_of(problem, height, width, usual)}
     results = options.run(problem)
     out = results[0] if return_lse else results
     if return_lse:
         made["softmax_lse"] = _lse.to_flash(results[1], problem.queries if zero_tensors else None)
     if descale is not None:
-        out = _fp8.rescaled(out, descale, problem.queries, options.out_dtype)
+        out = fp8.rescaled(out, descale, problem.queries, options.out_dtype)
     if dtype == FP8:
-        out, made["descale_o"] = _fp8.fitted(out, problem.queries)
+        out, made["descale_o"] = fp8.fitted(out, problem.queries)
     return made | {"out": out}
 
 
@@ -97,8 +98,8 @@ def _paged(
     for_q, for_k, for_v = (
         arguments.descale(name, x, tokens.count, *heads[name != "descale_q" :]) for name, x in given.items()
     )
-    q = q if for_q is None else _fp8.rescaled(q, for_q, tokens, jnp.float32)
-    problem = replace(problem, q=_fp8.rescaled(q, for_k, tokens, dtype))
+    q = q if for_q is None else fp8.rescaled(q, for_q, tokens, jnp.float32)
+    problem = replace(problem, q=fp8.rescaled(q, for_k, tokens, dtype))
     return problem if for_v is None else replace(problem, out_dtype=jnp.dtype(jnp.float32)), for_v
 
 

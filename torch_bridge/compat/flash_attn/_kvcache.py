@@ -6,9 +6,9 @@ import numpy as np
 from jax import Array
 
 import jattn
-from jattn import _arguments as arguments
-from jattn import _checks, _tables
-from jattn._checks._numbers import Host, everywhere
+from jattn._backends import tables
+from jattn._inputs import arguments, checks
+from jattn._inputs.checks.numbers import Host, everywhere
 from pallas_kernels.core.integers import choose, clamp
 from pallas_kernels.portable.tabulate import Table
 from pallas_kernels.problems.attention import MAX_ROWS
@@ -54,11 +54,11 @@ def _with_kvcache(
     if cache_batch_idx is not None:
         page_table = arguments.integers("cache_batch_idx", cache_batch_idx, (count,)).reshape(count, 1)
     room = cache.page_size * (1 if page_table is None else page_table.shape[-1])
-    _checks.require(_leaves_room, before, room - (0 if k is None else k.shape[1]))
+    checks.require(_leaves_room, before, room - (0 if k is None else k.shape[1]))
     if page_table is not None:
         page_table = arguments.integers("block_table", page_table, (count, "blocks per request"))
         name = "block_table" if cache_batch_idx is None else "cache_batch_idx"
-        _checks.require(_has_pages, name, page_table, before, 0 if k is None else k.shape[1], cache_k.shape[:2])
+        checks.require(_has_pages, name, page_table, before, 0 if k is None else k.shape[1], cache_k.shape[:2])
     alike = k is not None and new_lens is None and k.shape[1] == length
     new_lens, in_order = q_lens if alike else new_lens, causal or any(side is not None for side in window)
 
@@ -70,7 +70,7 @@ def _with_kvcache(
         return choose(before[request if before.shape[0] > 1 else request * 0] < 0, -1, earlier(before, request) + new)
 
     all_at_first = cos is not None and not in_order and length > 1
-    table, kv_lens, positions = _tables.computed(
+    table, kv_lens, positions = tables.computed(
         Table((count, 1), lambda request, _: request) if page_table is None else page_table,
         before if k is None and len(before) == count else Table((count,), total, (before, new_lens)),
         Table((count, length), lambda x, request, _: earlier(x, request), (before,)) if all_at_first else None,

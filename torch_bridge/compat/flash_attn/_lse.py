@@ -5,7 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jattn import _autodiff, _tables
+from jattn._backends import tables
+from jattn._transforms import autodiff
 from pallas_kernels.portable.tabulate import Table
 from pallas_kernels.problems.scores import finite
 from pallas_kernels.problems.segments import Segments
@@ -21,7 +22,7 @@ def to_flash(lse: Array, queries: Segments | None = None) -> Array:
             empty &= (index[-1] >= queries.start(0)) & (index[-1] < queries.start(queries.count))
         return jnp.where(empty, jnp.inf, value)
 
-    return _autodiff.differentiable(
+    return autodiff.differentiable(
         (lse, queries),
         lambda operands: _transposed(entry, *operands),
         lambda _, d_lse, __: (None if d_lse is None else _transposed(_swapped, d_lse), None),
@@ -49,4 +50,4 @@ def _swapped(array: Any, *index: Array) -> Array:
 
 def _transposed(entry: Any, array: Array, *more: Any) -> Array:
     shape = *array.shape[:-2], array.shape[-1], array.shape[-2]
-    return _tables.computed(Table(shape, entry, (array, *more), jnp.float32))[0]
+    return tables.computed(Table(shape, entry, (array, *more), jnp.float32))[0]

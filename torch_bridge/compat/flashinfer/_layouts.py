@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jattn import _arguments as arguments
-from jattn._requests import Spans
+from jattn._inputs import arguments
+from jattn._inputs.requests import Spans
 from pallas_kernels.core.integers import choose, clamp, search
 from pallas_kernels.portable.tabulate import Table
 from pallas_kernels.problems.attention import MAX_ROWS

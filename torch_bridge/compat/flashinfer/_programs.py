@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 
 import jattn
-from jattn import _arguments as arguments
-from jattn import _fp8, _tables
-from jattn._options import Options
+from jattn._backends import tables
+from jattn._inputs import arguments
+from jattn._softmax import fp8
+from jattn._softmax.options import Options
 from pallas_kernels.portable.tabulate import Table
 from pallas_kernels.problems.quantised import FP8
 from torch_bridge import _ops, _roles
@@ -96,7 +97,7 @@ def _packed(
         q_lens = _layouts.lengths_between(starts["q"])
     narrow, (scale, v_scale, *factors) = keys.dtype == FP8, (_number(given, name) for name in _SCALES)
     product = _product(factors, 1.0 if narrow else q.shape[-1] ** -0.5 if scale is None else scale)
-    starts, q_lens, kv_lens, product = _tables.computed(starts, q_lens, kv_lens, product)
+    starts, q_lens, kv_lens, product = tables.computed(starts, q_lens, kv_lens, product)
 
     product, dtype = None if product is None else product.reshape(()), jnp.bfloat16 if q.dtype == FP8 else q.dtype
     options = Options(causal=causal, window=window, sinks=sinks, return_lse=return_lse, out_dtype=out_dtype)
@@ -109,14 +110,14 @@ def _packed(
             keys, values, layout="HND", **{"k_scale": product, "v_scale": v_scale} if narrow else {}
         )
         problem = options.paged(q.astype(dtype), cache, given["page_table"], kv_lens, ("batch_offsets_q", queries))
-        problem = replace(problem, q=_fp8.rescaled(q, None, problem.queries, dtype))
+        problem = replace(problem, q=fp8.rescaled(q, None, problem.queries, dtype))
     else:
         options = replace(options, k_descale=product, v_descale=v_scale) if narrow else options
         problem = options.packed(q, keys, values, queries, _layouts.spans(starts["k"], kv_lens, starts["v"]))
     results = options.run(problem)
     out, lse = results if return_lse else (results, None)
     if v_scale is not None and not narrow:
-        out = _fp8.rescaled(out, v_scale.reshape(1, 1), problem.queries, dtype if out_dtype is None else out_dtype)
+        out = fp8.rescaled(out, v_scale.reshape(1, 1), problem.queries, dtype if out_dtype is None else out_dtype)
     if lse is None:
         return {"out": out}
     if starts["stats"] is None and rows is not None:
@@ -124,7 +125,7 @@ def _packed(
     else:
         size = len(q) if rows is None else rows
         table = _layouts.lse_at(starts["stats"] or starts["q"], lse, problem.queries, size, natural)
-    return {"out": out, "lse": _tables.computed(table)[0]}
+    return {"out": out, "lse": tables.computed(table)[0]}
 
 
 def _even(
@@ -150,7 +151,7 @@ def _even(
     if return_lse:
         lse = results[1].reshape(q.shape[:-1])
         table = Table(lse.shape, lambda lse, *index: lse[index] * _layouts.factor(False), (lse,), jnp.float32)
-        (made["lse"],) = _tables.computed(table)
+        (made["lse"],) = tables.computed(table)
     return made
 
 

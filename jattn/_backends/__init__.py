@@ -1,0 +1,1 @@
+"""The backends, and the choice between them."""

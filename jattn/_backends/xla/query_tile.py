@@ -1,0 +1,132 @@
+"""A tile of queries, and the tiles of keys that it sees. Both passes of softmax attention walk these."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jattn._backends.indexing import take
+from jattn._backends.xla.blocks import blocks_at_once, careful_product, tokens_per_block
+from pallas_kernels.core.integers import divide_up
+from pallas_kernels.core.primitive import Target
+from pallas_kernels.problems.attention import Attention, Request
+from pallas_kernels.problems.keys import LatentKeys
+from pallas_kernels.problems.quantised import stored_values
+from pallas_kernels.problems.schedule import TileSchedule
+from pallas_kernels.problems.scores import Pairs
+
+_MOST_QUERIES, _MOST_KEYS = 128, 256
+_FIXED_QUERIES, _FIXED_WIDTH = 16, 8
+
+
+class Blocking(NamedTuple):
+    schedule: TileSchedule
+    keys: int  # in a tile
+    width: int  # tiles of queries at once
+
+    @classmethod
+    def choose(cls, target: Target, problem: Attention) -> "Blocking":
+        """With a `split_size`, no shape depends on the batch: XLA chooses the order of a sum by shapes."""
+        fixed = problem.split_size is not None
+        tokens = _FIXED_QUERIES if fixed else tokens_per_block(problem.queries, _MOST_QUERIES)
+        schedule = TileSchedule(problem.queries, tokens)
+        keys = max(1, min(_MOST_KEYS, problem.split_size or problem.keys.capacity))
+        per_key = schedule.tokens * problem.heads + problem.keys.heads * (problem.q.shape[-1] + problem.value_dim)
+        return cls(schedule, keys, blocks_at_once(target, _FIXED_WIDTH if fixed else schedule.tasks, keys * per_key))
+
+    @property
+    def rounds(self) -> int:
+        return -(-self.schedule.tasks // self.width)
+
+    def blocks(self, round_: Array) -> Array:
+        return round_ * self.width + jnp.arange(self.width)
+
+
+class KeyTile(NamedTuple):
+    """Arrays over pairs are [tokens, KV heads, group, keys]."""
+
+    index: Any  # into k and v
+    pairs: Pairs
+    visible: Array
+    products: Array
+
+
+@dataclass(frozen=True)
+class QueryTile:
+    problem: Attention
+    request: Request
+    token: Array
+    live: Array
+    size: int  # of a tile of keys
+
+    @classmethod
+    def of(cls, problem: Attention, blocking: Blocking, block: Array) -> "QueryTile":
+        work = blocking.schedule.locate(block)
+        request, token = problem.request(work.request), work.first_token + jnp.arange(blocking.schedule.tokens)
+        return cls(problem, request, token, work.exists & (token < request.length), blocking.keys)
+
+    @property
+    def rows(self) -> Array:
+        """With -1 for none."""
+        return jnp.where(self.live, self.request.start + self.token, -1)
+
+    @property
+    def q(self) -> Array:
+        return self.take(self.problem.q, jnp.where(self.live, self.request.source + self.token, -1))
+
+    @property
+    def head(self) -> Array:
+        return jnp.arange(self.problem.heads).reshape(-1, self.problem.group)
+
+    @property
+    def steps(self) -> Array:
+        first, end = self._key_range()
+        return divide_up(jnp.maximum(end - first, 0), self.size)
+
+    def take(self, array: Array, rows: Array | None = None) -> Array:
+        """Rows of a [rows, heads, ...] array, as [tokens, KV heads, group, ...]."""
+        return take(array, self.rows if rows is None else rows).reshape(-1, *self.head.shape, *array.shape[2:])
+
+    def flatten(self, array: Array) -> Array:
+        return array.reshape(len(array), self.problem.heads, *array.shape[3:])
+
+    def keys(self, step: Array, q: Array) -> KeyTile:
+        (first, end), keys, request = self._key_range(), self.problem.keys, self.request
+        key, token, head = first + step * self.size + jnp.arange(self.size), self.token[:, None, None, None], self.head
+        page, row = keys.find(request.index, key)
+        index = keys.index(page, jnp.where(key < end, row, -1), slice(None))
+        distance, visible = (
+            request.position + token - key,
+            (key >= request.first_key(token)) & (key < request.end_key(token)),
+        )
+        if request.tree is not None:
+            distance, visible = request.tree_distance(token, key, take), visible & request.tree_allows(token, key, take)
+        products = careful_product("thgd,khd->thgk", q, self.read("k", index), right_axis=-1)
+        if self.problem.descales is not None:
+            products *= self.problem.descales.of_products(request.index, head[..., None])
+        slope = self.problem.scores.slope(request.index, head[..., None])
+        pairs = Pairs(request.index, head[..., None], token, key, distance.astype(jnp.float32), slope, take)
+        return KeyTile(index, pairs, visible, products)
+
+    def read(self, name: str, index: Any) -> Array:
+        """A tile of "k" or "v", in q's type."""
+        keys = self.problem.keys
+        if isinstance(keys, LatentKeys):
+            return take(keys.k, with_heads(index, 1))[..., : keys.dims[name == "v"]].astype(self.problem.q.dtype)
+        if name == "v" and (shift := keys.value_shift(self.request.index)) is not None:
+            index = jnp.where(index[0] < 0, -1, index[0] + shift), *index[1:]
+        if not keys.is_quantised:
+            return take(getattr(keys, name), index)
+        coding, index = getattr(keys, f"{name}_coding"), with_heads(index, keys.heads)
+        coding = coding.map(lambda x: take(x, index)[..., None] if coding.per_token else x.reshape(len(x), -1))
+        return coding.decode(stored_values(take(getattr(keys, name), index))).astype(self.problem.q.dtype)
+
+    def _key_range(self) -> tuple[Array, Array]:
+        last = jnp.minimum(self.token[-1], self.request.length - 1)
+        return self.request.first_key(self.token[0]), jnp.where(self.live[0], self.request.end_key(last), 0)
+
+
+def with_heads(index: tuple[Any, ...], heads: int) -> tuple[Array, ...]:
+    """Spells out the slice of all heads, which `vmap` cannot return."""
+    return tuple(jnp.arange(heads)[None] if isinstance(i, slice) else i[:, None] for i in index)

@@ -1,0 +1,62 @@
+"""A sequence that lies along a mesh axis in equal runs, and each device's view of its requests."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jattn._transforms import sharding
+from pallas_kernels.core import jax_private
+from pallas_kernels.problems.attention import MAX_ROWS
+from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.survey import surveyed
+
+
+def axis_size(axis_name: Hashable) -> int:
+    try:
+        return lax.axis_size(axis_name)
+    except (NameError, TypeError) as error:
+        raise ValueError(f"axis_name must name an axis of a surrounding jax.shard_map, got {axis_name!r}") from error
+
+
+def spanning(tokens: Segments, axis_name: Hashable, arrays: tuple[Array, ...]) -> Segments:
+    """The requests in all devices' tokens together, from offsets or lengths that already count them all."""
+    tokens = replace(tokens, rows=tokens.rows * (devices := axis_size(axis_name)))
+    if tokens.rows > MAX_ROWS:
+        raise ValueError(f"q may have 2**29 tokens on all devices together, got {tokens.rows}")
+    mapped = axis_name in jax.sharding.get_abstract_mesh().manual_axes and jax_private.checks_varying_axes()
+    if devices > 1 and mapped and axis_name not in sharding.varying_axes(arrays):
+        raise ValueError(f"q, k and v are the same on all devices of {axis_name!r}: shard their tokens along it")
+    return tokens
+
+
+def bounds(tokens: Segments) -> tuple[Array, Array]:
+    """Where each request begins and ends on the token axis."""
+    tokens, requests = surveyed(tokens), jnp.arange(tokens.count, dtype=jnp.int32)
+    begin = tokens.start(requests) if tokens.is_packed else jnp.zeros_like(requests)
+    return begin, begin + tokens.length(requests)
+
+
+def within(tokens: Segments, start: Any, length: int) -> Segments:
+    """The same requests, in a run of the token axis."""
+    begin, end = (jnp.clip(x - start, 0, length) for x in bounds(tokens))
+    if tokens.is_packed:
+        return Segments(jnp.concatenate([begin[:1], end]), None, tokens.count, length)
+    return Segments(None, None if tokens.lengths is None else end, tokens.count, tokens.count * length)
+
+
+def bad_tokens(tokens: Segments, axis_name: Hashable, length: int) -> Array | bool:
+    """Marks this device's tokens of the requests whose offsets or lengths are bad, which `within` would hide."""
+    tokens = surveyed(tokens)
+    if not tokens.is_packed:
+        return tokens.is_bad(jnp.arange(tokens.count, dtype=jnp.int32))
+    return tokens.is_bad(tokens.holder(lax.axis_index(axis_name) * length + jnp.arange(length, dtype=jnp.int32)))
+
+
+def shifted[Tree](tree: Tree, axis_name: Hashable, steps: int = 1) -> Tree:
+    """What the device so many steps before has, around the ring."""
+    size = lax.axis_size(axis_name)
+    return lax.ppermute(tree, axis_name, [(i, (i + steps) % size) for i in range(size)])

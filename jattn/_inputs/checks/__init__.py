@@ -1,0 +1,33 @@
+"""Checks the values of a call's indices and scales: always those on the host, and inside `checking()` all of them."""
+
+from jattn._inputs.checks.calls import (
+    append,
+    append_and_attention,
+    attention,
+    commit,
+    drafts,
+    linear,
+    merge,
+    replay,
+    restore,
+    rotation,
+)
+from jattn._inputs.checks.modes import Check, checking, collected, mode, require
+
+__all__ = [
+    "Check",
+    "append",
+    "append_and_attention",
+    "attention",
+    "checking",
+    "collected",
+    "commit",
+    "drafts",
+    "linear",
+    "merge",
+    "mode",
+    "replay",
+    "require",
+    "restore",
+    "rotation",
+]

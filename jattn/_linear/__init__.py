@@ -1,0 +1,1 @@
+"""The public ops of linear attention."""

@@ -1,0 +1,1 @@
+"""The public ops that write to a cache or rotate, and latent attention (MLA)."""

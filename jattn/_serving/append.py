@@ -1,0 +1,191 @@
+"""The ops that change a paged cache: appending, with or without rotary embedding, and committing a draft's path."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jattn import _cache
+from jattn._backends import dispatch
+from jattn._backends.dispatch import BackendName
+from jattn._backends.traits import Traits
+from jattn._cache import PagedKVCache
+from jattn._inputs import arguments, checks, requests
+from jattn._inputs.arguments import Values
+from jattn._serving import rotary
+from jattn._serving.spread_commit import axes_of_pages, with_moves_between_devices
+from jattn._transforms import autodiff, sharding
+from pallas_kernels.core.types import like
+from pallas_kernels.portable.append import NewTokens, row_types
+from pallas_kernels.portable.commit import Paths
+from pallas_kernels.problems.keys import Contents, PagedKeys
+from pallas_kernels.problems.trees import Tree
+
+
+def append_kv(
+    cache: PagedKVCache,
+    k: Values,
+    v: Values,
+    page_table: Values,
+    kv_lens: Values,
+    *,
+    q_lens: Values | None = None,
+    cu_seqlens: Values | None = None,
+    backend: BackendName | None = None,
+) -> PagedKVCache:
+    """Returns the cache with each request's new tokens written as its last ones, quantised if the cache is.
+
+    k and v are [batch, length, heads, dim], right-padded if there are `q_lens`, or [tokens, heads, dim] with
+    `cu_seqlens`. `kv_lens` counts the new tokens too. Under `jax.jit` with the cache donated, nothing is copied.
+    """
+    cache = _cache.checked(cache)
+    new = _new_tokens(cache, k, v, q_lens, cu_seqlens)
+    return _run(cache, _cache.paged_keys(cache, page_table, kv_lens, new.tokens.count), new, backend)[1]
+
+
+def rotary_append_kv(
+    cache: PagedKVCache,
+    q: Values,
+    k: Values,
+    v: Values,
+    cos: Values,
+    sin: Values,
+    page_table: Values,
+    kv_lens: Values,
+    *,
+    q_lens: Values | None = None,
+    cu_seqlens: Values | None = None,
+    positions: Values | None = None,
+    tree_mask: Values | None = None,
+    interleaved: bool = False,
+    backend: BackendName | None = None,
+) -> tuple[Array, PagedKVCache]:
+    """`apply_rotary` on q and k, and `append_kv`, in one kernel. Returns (rotated q, cache).
+
+    A token's position is its place among its request's keys, unless `positions` gives it, or `tree_mask` its depth.
+    """
+    cache = _cache.checked(cache)
+    new = _new_tokens(cache, k, v, q_lens, cu_seqlens)
+    q = arguments.activations("q", q, (*new.k.shape[:-2], "heads", new.k.shape[-1]), ("k", new.k))
+    arguments.require_heads(q, "the cache", cache.num_kv_heads, ())
+    requests.new_tokens(("q", q), ("cu_seqlens", cu_seqlens), q_lens)
+    if positions is not None and tree_mask is not None:
+        raise ValueError("pass positions or tree_mask, got both")
+    keys = _cache.paged_keys(cache, page_table, kv_lens, new.tokens.count)
+    tree = requests.tree(tree_mask, new.tokens, continues=True)
+    return _run(cache, keys, rotating(new, q, keys, (cos, sin), positions, tree, interleaved), backend)
+
+
+def rotating(
+    new: NewTokens,
+    q: Array,
+    keys: PagedKeys,
+    tables: tuple[Values, Values],
+    positions: Values | None,
+    tree: Tree | None,
+    interleaved: bool,
+) -> NewTokens:
+    """`positions` take precedence over the tree's depths."""
+    rotation = rotary.rotation(q, *tables, positions, interleaved)
+    return replace(new, q=q, rotation=replace(rotation, ends=keys.lengths, tree=tree if positions is None else None))
+
+
+def commit_kv(
+    cache: PagedKVCache,
+    page_table: Values,
+    kv_lens: Values,
+    tree_sizes: Values,
+    accepted: Values,
+    *,
+    backend: BackendName | None = None,
+) -> PagedKVCache:
+    """Returns the cache with node accepted[b, i] of request b's tree moved to the place of node i.
+
+    The tree is the last `tree_sizes` (a number or [batch]) of the request's `kv_lens` keys. A row of `accepted` goes
+    from the root down, and ends at its first negative entry.
+    """
+    dispatch.require_known(backend)
+    cache = _cache.checked(cache)
+    keys = _cache.paged_keys(cache, page_table, kv_lens, "batch")
+    count = len(keys.table)
+    paths = Paths(requests.paths(accepted, count), arguments.integers("tree_sizes", tree_sizes, (), (count,)))
+    checks.commit(keys, paths)
+    if 0 in (paths.accepted.size, keys.capacity, cache.num_pages):
+        return cache
+    return _cache.holding(cache, _commit(keys, paths, backend))
+
+
+def _new_tokens(cache: PagedKVCache, k: Values, v: Values, q_lens: Values | None, offsets: Values | None) -> NewTokens:
+    axes, dims = requests.token_axes(offsets is not None), _cache.dims(cache)
+    k = arguments.activations("k", k, (*axes, cache.num_kv_heads, dims[0]), _cache.like(cache))
+    v = arguments.activations("v", v, (*k.shape[:-1], dims[1]), _cache.like(cache) or ("k", k))
+    return NewTokens(k, v, requests.new_tokens(("k", k), ("cu_seqlens", offsets), q_lens))
+
+
+def _run(cache: PagedKVCache, keys: PagedKeys, new: NewTokens, backend: BackendName | None) -> tuple[Any, PagedKVCache]:
+    dispatch.require_known(backend)
+    checks.append(keys, new)
+    contents, q = extend(keys, new, backend)
+    return q, _cache.holding(cache, contents)
+
+
+def extend(keys: PagedKeys, new: NewTokens, backend: BackendName | None) -> tuple[Contents, Array | None]:
+    if 0 in (new.tokens.rows, new.tokens.count, keys.capacity, len(keys.k)):
+        return keys.contents, None if new.rotation is None else rotary.rotate(new.rotation, new.q, new.tokens, backend)
+    return _append(keys, new, backend)
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def _append(keys: PagedKeys, new: NewTokens, backend: BackendName | None) -> tuple[Contents, Array | None]:
+    def on_device(keys: PagedKeys, new: NewTokens) -> tuple[Contents, Array | None]:
+        if new.rotation is None or not sharding.varies_more(new.q, (keys, replace(new, q=None))):
+            return _write(keys, new, backend)
+        return _write(keys, replace(new, q=new.k), backend)[0], rotary.rotate(new.rotation, new.q, new.tokens, backend)
+
+    return sharding.across_devices("append", on_device, (keys, new), (keys.contents, new.q))
+
+
+def _write(keys: PagedKeys, new: NewTokens, backend: BackendName | None) -> tuple[Contents, Array | None]:
+    run = functools.partial(dispatch.run, backend=backend, traits=_cache.traits(keys, new.k.dtype))
+    types, quantised = (like(keys.k), like(keys.v)), keys.is_quantised
+
+    def write(operands: tuple[PagedKeys, NewTokens]) -> tuple[Contents, Array | None]:
+        return run("append", operands, (operands[0].contents, jax.tree.map(like, operands[1].q)))
+
+    def save(operands: tuple[PagedKeys, NewTokens]) -> Any:
+        """Keeping the old pages would cost a copy of them."""
+        keys, new = operands
+        return write(operands), (keys.emptied(), replace(new, v=None, k=new.rotation and new.k))
+
+    def pull_back(kept: tuple[PagedKeys, NewTokens], cotangents: Any, wanted: Any) -> Any:
+        if quantised:
+            autodiff.refuse("a quantised cache")
+        (d_contents, d_q), new = cotangents, kept[1]
+        d_k, d_v = (jnp.zeros_like(x) if d is None else d for x, d in zip(types, d_contents, strict=False))
+        keys, gradients = replace(kept[0], k=d_k, v=d_v), autodiff.no_gradients(wanted[1])
+        (d_k, d_v), rows = run("extract", (keys, new.tokens), ((d_k, d_v), row_types(keys, new.tokens)))
+        gradients = replace(gradients, k=rows[0], v=rows[1])
+        if new.rotation is not None:
+            pairs = [(new.k, rows[0]), (new.q, jnp.zeros_like(new.q) if d_q is None else d_q)]
+            (k, q), rotation = rotary.pull_back(run, new.rotation, new.tokens, pairs, wanted[1].rotation)
+            gradients = replace(gradients, k=k, q=q, rotation=rotation)
+        return replace(autodiff.no_gradients(keys), k=d_k, v=d_v), gradients
+
+    k, v, q = jax.tree.map(requests.flatten_tokens, (new.k, new.v, new.q))
+    contents, q = autodiff.differentiable((keys, replace(new, k=k, v=v, q=q)), write, pull_back, save)
+    return contents, None if q is None else q.reshape(new.q.shape)
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def _commit(keys: PagedKeys, paths: Paths, backend: BackendName | None) -> Contents:
+    def move(operands: tuple[PagedKeys, Paths]) -> Contents:
+        return dispatch.run("commit", operands, operands[0].contents, backend=backend, traits=Traits())
+
+    def on_device(*operands: Any) -> Contents:
+        everywhere = functools.partial(with_moves_between_devices, move, axes_of_pages(*operands))
+        return autodiff.without_gradient("commit_kv", operands, everywhere)
+
+    return sharding.across_devices("commit", on_device, (keys, paths), keys.contents)

@@ -1,0 +1,147 @@
+"""A whole serving step in one call: from a fused projection, through the cache, to the output."""
+
+import functools
+import itertools
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jattn import _cache
+from jattn._backends import dispatch
+from jattn._backends.dispatch import BackendName
+from jattn._cache import PagedKVCache
+from jattn._inputs import arguments, checks, requests
+from jattn._inputs.arguments import Values
+from jattn._serving import append
+from jattn._softmax import passes
+from jattn._softmax.options import Options, Window
+from jattn._transforms import autodiff, sharding
+from pallas_kernels.core.types import like
+from pallas_kernels.core.views import Strided, View
+from pallas_kernels.portable.append import NewTokens
+from pallas_kernels.problems.attention import Attention
+from pallas_kernels.problems.keys import Contents
+
+type Served = tuple[Array, Array | None, Contents]
+
+
+def append_attention(
+    qkv: Values,
+    cache: PagedKVCache,
+    page_table: Values,
+    kv_lens: Values,
+    *,
+    cos: Values | None = None,
+    sin: Values | None = None,
+    positions: Values | None = None,
+    interleaved: bool = False,
+    causal: bool = True,
+    q_lens: Values | None = None,
+    cu_seqlens: Values | None = None,
+    tree_mask: Values | None = None,
+    split_size: int | None = None,
+    shared_prefix_len: Values | None = None,
+    scale: ArrayLike | None = None,
+    window: Window | None = None,
+    softcap: ArrayLike | None = None,
+    alibi_slopes: Values | None = None,
+    sinks: Values | None = None,
+    kv_starts: Values | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    out_dtype: DTypeLike | None = None,
+    out_scale: ArrayLike | None = None,
+    out_shift: Values | None = None,
+    out_smooth: Values | None = None,
+    backend: BackendName | None = None,
+) -> Any:
+    """`rotary_append_kv`, or `append_kv` if there is no `cos`, and then `paged_attention`.
+
+    qkv is [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens`, and has the heads of q, then of k,
+    then of v. Its last two axes may be one. Returns (output, cache), or (output, LSE, cache) with `return_lse`.
+    """
+    options, cache = Options.among(locals()), _cache.checked(cache)
+    dispatch.require_known(backend)
+    qkv = _fused(qkv, cache, packed=cu_seqlens is not None)
+    q, k, v = split(qkv, cache.num_kv_heads, _cache.dims(cache))
+    problem = options.paged(q, cache, page_table, kv_lens, ("cu_seqlens", cu_seqlens))
+    keys, new = _for_appending(problem), NewTokens(k, v, problem.queries)
+    if cos is not None and sin is not None:
+        new = append.rotating(new, q, keys, (cos, sin), positions, problem.visibility.tree, interleaved)
+    elif any(x is not None for x in (cos, sin, positions)) or arguments.switch("interleaved", interleaved):
+        raise ValueError("cos and sin go together, and positions and interleaved need them")
+    checks.append_and_attention(keys, new, problem)
+    operands = qkv, replace(new, q=None, k=None, v=None), replace(problem, q=None)
+    out, lse, contents = _serve(operands, arguments.switch("deterministic", deterministic), backend)
+    return out, *([lse] if problem.return_lse else []), _cache.holding(cache, contents)
+
+
+def split(flat: Any, heads: int, dims: tuple[int, int]) -> list[Any]:
+    """Returns q, k and v of an array or tensor whose last axis has all three, given the heads and dims of k and v."""
+    width = flat.shape[-1]
+    edges = itertools.pairwise((0, width - heads * sum(dims), width - heads * dims[1], width))
+    return [
+        flat[..., first:end].reshape(*flat.shape[:-1], (end - first) // dim, dim)
+        for (first, end), dim in zip(edges, (dims[0], *dims), strict=True)
+    ]
+
+
+def _fused(qkv: Values, cache: PagedKVCache, *, packed: bool) -> Array:
+    """With the heads and their channels on one axis."""
+    axes, heads, (dim, value_dim) = requests.token_axes(packed), cache.num_kv_heads, _cache.dims(cache)
+    qkv = arguments.activations("qkv", qkv, ("...",), _cache.like(cache))
+    arguments.require_shape("qkv", qkv, *[(*axes, "heads", dim)] * (dim == value_dim), (*axes, "channels"))
+    width = math.prod(qkv.shape[len(axes) :])
+    if (own := width - heads * (dim + value_dim)) <= 0 or own % (heads * dim):
+        raise ValueError(
+            f"qkv must hold a positive multiple of {heads} query heads of dim {dim}, and then the cache's {heads} "
+            f"heads of k and of v, got {list(qkv.shape)}"
+        )
+    return sharding.fitting("fused", qkv).reshape(*qkv.shape[: len(axes)], width)
+
+
+def _for_appending(problem: Any) -> Any:
+    return replace(problem.keys, shared=None)
+
+
+@functools.partial(jax.jit, static_argnames=("deterministic", "backend"))
+def _serve(operands: tuple[Array, NewTokens, Attention], deterministic: bool, backend: BackendName | None) -> Served:
+    """XLA copies a slice that a kernel reads. So unless there is a gradient to take, the kernels get views."""
+
+    def in_steps(qkv: Array, new: NewTokens, problem: Attention) -> Served:
+        (q, k, v), keys = split(qkv, problem.keys.heads, problem.keys.dims), _for_appending(problem)
+        contents, turned = append.extend(keys, replace(new, q=new.rotation and q, k=k, v=v), backend)
+        problem = _after(problem, q if turned is None else turned, contents)
+        out, lse = passes.attend(problem, deterministic, backend)
+        return out, lse, contents
+
+    def on_views(qkv: Array, new: NewTokens, problem: Attention) -> Served:
+        (q, k, v), keys = _views(qkv, problem.keys.heads, problem.keys.dims[0]), _for_appending(problem)
+        run = functools.partial(dispatch.run, backend=backend, traits=_cache.traits(keys, qkv.dtype))
+        new = replace(new, q=new.rotation and q, k=k, v=v)
+        contents, turned = run("append", (keys, new), (keys.contents, jax.tree.map(like, new.q)))
+        problem = _after(problem, q if turned is None else turned, contents)
+        results = run("attention", (problem,), problem.result_types())[:2]
+        return *jax.tree.map(lambda x: x.reshape(*qkv.shape[:-1], *x.shape[1:]), results), contents
+
+    qkv, new, problem = operands
+    keys = problem.keys
+    empty = 0 in (qkv.size, new.tokens.count, keys.capacity, len(keys.k))
+    if empty or keys.dims[0] != keys.dims[1] or sharding.has_explicit_axes(operands):
+        return in_steps(*operands)
+    return autodiff.with_derivative_of(in_steps, on_views, operands)
+
+
+def _after(problem: Any, q: Any, contents: Contents) -> Attention:
+    return replace(problem, q=q, keys=problem.keys.holding(contents))
+
+
+def _views(qkv: Array, heads: int, dim: int) -> list[Any]:
+    base = qkv.reshape(-1, qkv.shape[-1] // dim, dim)
+    rows, total, _ = base.shape
+    edges = itertools.pairwise((0, total - 2 * heads, total - heads, total))
+    return [Strided.whole(base, View((rows, b - a, dim), (0, 1, 2), base.shape, (0, a, 0))) for a, b in edges]

@@ -1,0 +1,241 @@
+"""Multi-head latent attention: appending to its cache, and absorbed attention over that."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jattn import _cache, _latent_cache
+from jattn._backends import dispatch
+from jattn._backends.dispatch import BackendName
+from jattn._backends.indexing import take
+from jattn._backends.xla.latent_append import locate
+from jattn._inputs import arguments, checks, requests
+from jattn._inputs.arguments import Values
+from jattn._latent_cache import LatentCache
+from jattn._serving import rotary
+from jattn._softmax import passes
+from jattn._transforms import autodiff, sharding
+from pallas_kernels.core.types import like, shaped_like
+from pallas_kernels.portable.latent_append import NewLatents, Rotated, gradient_types
+from pallas_kernels.portable.rotary import Rotation
+from pallas_kernels.problems.attention import MAX_ROWS, Attention, Visibility
+from pallas_kernels.problems.keys import LatentKeys
+from pallas_kernels.problems.quantised import FP8, Coding, Descales
+from pallas_kernels.problems.scores import Scores
+
+
+def mla_append(
+    cache: LatentCache,
+    q_rope: Values,
+    latent: Values,
+    k_rope: Values,
+    cos: Values,
+    sin: Values | None,
+    page_table: Values,
+    kv_lens: Values,
+    *,
+    q_lens: Values | None = None,
+    cu_seqlens: Values | None = None,
+    positions: Values | None = None,
+    q_descale: Values | None = None,
+    q_latent: Values | None = None,
+    backend: BackendName | None = None,
+) -> Any:
+    """Rotates `q_rope` and `k_rope`, and appends `latent` and the rotated key. Returns (q_rope, k_rope, cache).
+
+    `q_rope` is [batch, length, heads, rope_dim], or [tokens, heads, rope_dim] with `cu_seqlens`, and the other two lack
+    the heads. `kv_lens` counts the new tokens too. `cos` may be TensorRT-LLM's table, with None for `sin`.
+
+    With `q_descale`, q comes back in fp8. So does `q_latent`, if it is given, as one more result before the others.
+    """
+    dispatch.require_known(backend)
+    cache, axes = _latent_cache.checked(cache), requests.token_axes(cu_seqlens is not None)
+    q_rope = arguments.activations("q_rope", q_rope, (*axes, "heads", cache.rope_dim), _like(cache))
+    arguments.require_heads(q_rope, "the cache", 1, (), "q_rope")
+    rows, dtype = q_rope.shape[:-2], _like(cache) or ("q_rope", q_rope)
+    latent = arguments.activations("latent", latent, (*rows, cache.latent_dim), dtype)
+    k_rope = arguments.activations("k_rope", k_rope, (*rows, cache.rope_dim), dtype)
+    if q_latent is not None:
+        if q_descale is None:
+            raise ValueError("q_latent is only quantised here, and needs q_descale")
+        q_latent = arguments.activations("q_latent", q_latent, (*q_rope.shape[:-1], cache.latent_dim), dtype)
+    tokens = requests.new_tokens(("q_rope", q_rope), ("cu_seqlens", cu_seqlens), q_lens)
+    keys = _latent_cache.latent_keys(cache, page_table, kv_lens, tokens.count)
+    rotation = Rotation(*_tables(cos, sin, cache.rope_dim), True, rotary.places(q_rope, positions), ends=keys.lengths)
+    descale = arguments.descale("q_descale", q_descale, tokens.count, q_rope.shape[-2], 1, positive=True)
+    new = NewLatents(q_rope, latent, k_rope, tokens, rotation, q_latent, descale)
+    checks.append(keys, new)
+    pages, rotated = _append(keys, new, backend)
+    return *rotated[q_latent is None :], LatentCache.tree_unflatten(cache.rope_dim, (pages, cache.scale))
+
+
+def mla_attention(
+    q_latent: Values,
+    q_rope: Values,
+    cache: LatentCache,
+    page_table: Values,
+    kv_lens: Values,
+    *,
+    scale: ArrayLike,
+    causal: bool = True,
+    q_lens: Values | None = None,
+    cu_seqlens_q: Values | None = None,
+    split_size: int | None = None,
+    q_descale: Values | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    out_dtype: DTypeLike | None = None,
+    out_scale: ArrayLike | None = None,
+    backend: BackendName | None = None,
+) -> Any:
+    """Absorbed attention: a logit is scale * (q_latent . latent + q_rope . key), and the values are the latents.
+
+    `q_latent` is [batch, length, heads, latent_dim], or [tokens, heads, latent_dim] with `cu_seqlens_q`, and the output
+    has its shape. `scale` is the model's, which the cache's widths do not give. The rest is as in `paged_attention`.
+    """
+    dispatch.require_known(backend)
+    if scale is None:
+        raise TypeError("scale must be the model's own, such as 192 ** -0.5 times YaRN's factor, got None")
+    cache, axes = _latent_cache.checked(cache), requests.token_axes(cu_seqlens_q is not None)
+    q = arguments.activations("q_latent", q_latent, (*axes, "heads", cache.latent_dim), None, _latent_cache.TYPES)
+    if q.dtype != FP8:
+        arguments.activations("q_latent", q, q.shape, _like(cache))
+        if q_descale is not None:
+            raise ValueError(f"q_descale needs q_latent and q_rope in float8_e4m3fn, got {q.dtype}")
+    q_rope = arguments.activations(
+        "q_rope", q_rope, (*q.shape[:-1], cache.rope_dim), ("q_latent", q), _latent_cache.TYPES
+    )
+    arguments.require_heads(q, "the cache", 1, (), "q_latent")
+    queries, heads = requests.new_tokens(("q_latent", q), ("cu_seqlens_q", cu_seqlens_q), q_lens), q.shape[-2]
+    keys = _latent_cache.latent_keys(cache, page_table, kv_lens, queries.count)
+    dtype = (jnp.bfloat16 if q.dtype == FP8 else q.dtype) if out_dtype is None else out_dtype
+    dtype, epilogue = arguments.output(dtype, out_scale, None, None, ())
+    problem = Attention(
+        q,
+        queries,
+        keys,
+        Visibility(arguments.switch("causal", causal)),
+        Scores(arguments.scalar("scale", scale)),
+        dtype,
+        arguments.switch("return_lse", return_lse),
+        split_size=None if split_size is None else min(arguments.size("split_size", split_size), MAX_ROWS),
+        descales=Descales(arguments.descale("q_descale", q_descale, queries.count, heads, 1), None, None, heads),
+        epilogue=epilogue,
+        q_rope=q_rope,
+    )
+    checks.attention(problem)
+    out, lse = _attend(problem, arguments.switch("deterministic", deterministic), backend)
+    return (out, lse) if problem.return_lse else out
+
+
+def _like(cache: LatentCache) -> tuple[str, Array] | None:
+    return None if cache.kv.dtype == FP8 else ("the cache", cache.kv)
+
+
+def _tables(cos: Values, sin: Values | None, rope_dim: int) -> tuple[Array, Array | None]:
+    table = arguments.activations("cos", cos, ("positions", "..."))
+    if sin is not None and table.ndim == 3:
+        raise ValueError("sin must be None beside TensorRT-LLM's table, which holds both")
+    if sin is None and table.ndim == 2:
+        raise TypeError(
+            f"sin must be an array, unless cos is TensorRT-LLM's table [positions, {rope_dim}, 2], got None"
+        )
+    arguments.require_shape("cos", table, ("positions", rope_dim, 2) if sin is None else ("positions", rope_dim // 2))
+    if not len(table):
+        raise ValueError(f"cos must have at least one row, got {list(table.shape)}")
+    return table, None if sin is None else arguments.activations("sin", sin, table.shape)
+
+
+@functools.partial(jax.jit, static_argnames=("deterministic", "backend"))
+def _attend(problem: Attention, deterministic: bool, backend: BackendName | None) -> tuple[Array, Array | None]:
+    """The cache's scale becomes a descale, so that its values widen with no rounding."""
+    keys, descales = problem.keys, problem.descales
+    assert isinstance(keys, LatentKeys) and descales is not None
+    scale = keys.k_coding.map(lambda x: x.reshape(1, 1)).scale
+    descales = None if scale is None and descales.q is None else replace(descales, k=scale, v=scale)
+    keys = _addressable(replace(keys, k_coding=Coding()))
+    return passes.attend(replace(problem, keys=keys, descales=descales), deterministic, backend)
+
+
+def _addressable(keys: LatentKeys) -> LatentKeys:
+    """The backends need a page and a table to address, even where there is no key."""
+    if keys.capacity and len(keys.k):
+        return keys
+    pages, table = jnp.zeros((1, *keys.k.shape[1:]), keys.k.dtype), jnp.full((len(keys.table), 1), -1, jnp.int32)
+    return replace(keys, k=pages, table=table)
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def _append(keys: LatentKeys, new: NewLatents, backend: BackendName | None) -> tuple[Array, Rotated]:
+    if 0 in (new.tokens.rows, new.tokens.count):
+        return keys.k, jax.tree.map(jnp.zeros_like, new.result_types())
+
+    def on_device(keys: LatentKeys, new: NewLatents) -> tuple[Array, Rotated]:
+        no_queries = replace(new, q_rope=new.k_rope[..., None, :], q_latent=None, q_descale=None)
+        if not sharding.varies_more(new, (keys, no_queries)):
+            return _write(keys, new, backend)
+        pages, rotated = _write(keys, no_queries, backend)
+        return pages, _write(replace(keys, k=keys.k[:0]), new, backend)[1]._replace(k_rope=rotated.k_rope)
+
+    return sharding.across_devices("latent_append", on_device, (keys, new), (keys.k, new.result_types()))
+
+
+def _write(keys: LatentKeys, new: NewLatents, backend: BackendName | None) -> tuple[Array, Rotated]:
+    types, tokens, table = new.result_types(), new.tokens, new.rotation.cos
+    q_rope, q_latent = jax.tree.map(requests.flatten_tokens, (new.q_rope, new.q_latent))
+    latent, k_rope = (x.reshape(tokens.rows, -1) for x in (new.latent, new.k_rope))
+    rotation = replace(new.rotation, cos=table.reshape(len(table), -1))
+    new, used = NewLatents(q_rope, latent, k_rope, tokens, rotation, q_latent, new.q_descale), _addressable(keys)
+    pages, rotated = _differentiable_append(used, new, backend)
+    return pages if used is keys else keys.k, shaped_like(rotated, types)
+
+
+def _differentiable_append(keys: LatentKeys, new: NewLatents, backend: BackendName | None) -> tuple[Array, Rotated]:
+    run = functools.partial(dispatch.run, backend=backend, traits=_cache.traits(keys, new.latent.dtype))
+    page_type = like(keys.k)
+
+    def write(operands: tuple[LatentKeys, NewLatents]) -> tuple[Array, Rotated]:
+        return run("latent_append", operands, (operands[0].k, operands[1].result_types()))
+
+    def save(operands: tuple[LatentKeys, NewLatents]) -> Any:
+        """Keeping the old pages would cost a copy of them."""
+        return write(operands), (operands[0].emptied(), replace(operands[1], latent=None))
+
+    def pull_back(kept: tuple[LatentKeys, NewLatents], cotangents: Any, wanted: Any) -> Any:
+        (keys, new), (d_pages, d_rotated) = kept, cotangents
+        pairs = (page_type, d_pages), (new.q_rope, d_rotated.q_rope), (new.k_rope, d_rotated.k_rope)
+        d_pages, d_q, d_k = (jnp.zeros_like(x) if d is None else d for x, d in pairs)
+        keys, given = replace(keys, k=d_pages), replace(new, q_rope=d_q, k_rope=d_k)
+        gradients = autodiff.no_gradients(wanted[1])
+        if wanted[1].rotation.cos or wanted[1].rotation.sin:
+            gradients = replace(gradients, rotation=_table_gradients(keys, new, given))
+        d_pages, (d_q, d_latent, d_k) = run("latent_extract", (keys, given), (d_pages, gradient_types(keys, given)))
+        return replace(autodiff.no_gradients(keys), k=d_pages), replace(
+            gradients, q_rope=d_q, latent=d_latent, k_rope=d_k
+        )
+
+    if keys.is_quantised or new.q_descale is not None:
+        return autodiff.without_gradient("a quantised cache" if keys.is_quantised else "q_descale", (keys, new), write)
+    return autodiff.differentiable((keys, new), write, pull_back, save)
+
+
+def _table_gradients(keys: LatentKeys, new: NewLatents, cotangents: NewLatents) -> Rotation:
+    """The key counts as one more head. `keys` holds the cotangent of the pages."""
+    (position, place), table = locate(keys, new), new.rotation.cos
+    d_k = cotangents.k_rope.astype(jnp.float32) + take(keys.k, place)[:, keys.latent_dim :].astype(jnp.float32)
+
+    def shares(x: Array, d_x: Array) -> list[Array]:
+        x, d_x = x.astype(jnp.float32), d_x.astype(jnp.float32)
+        return rotary.table_gradients((x[..., ::2], x[..., 1::2]), jnp.split(d_x, 2, axis=-1), position, len(table))
+
+    cos, sin = map(jnp.add, shares(new.q_rope, cotangents.q_rope), shares(new.k_rope[:, None], d_k[:, None]))
+    empty = autodiff.no_gradients(new.rotation)
+    if new.rotation.sin is not None:
+        return replace(empty, cos=cos.astype(table.dtype), sin=sin.astype(new.rotation.sin.dtype))
+    read = jnp.stack([cos, sin], axis=-1).reshape(len(table), -1).astype(table.dtype)
+    return replace(empty, cos=jnp.concatenate([read, jnp.zeros_like(read)], axis=1))

@@ -1,0 +1,1 @@
+"""The public ops of softmax attention, and the merge of their results."""

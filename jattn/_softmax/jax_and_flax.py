@@ -1,0 +1,128 @@
+"""Softmax attention with the signatures of `jax.nn.dot_product_attention` and of Flax's `attention_fn`."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jattn._backends.dispatch import BackendName
+from jattn._inputs import arguments
+from jattn._inputs.arguments import Values
+from jattn._softmax.options import Options
+
+_BACKENDS: dict[str | None, BackendName | None] = {None: None, "cudnn": None, "xla": "xla", "mosaic": "mosaic"}
+
+
+def dot_product_attention(
+    query: Values,
+    key: Values,
+    value: Values,
+    bias: Values | None = None,
+    mask: Values | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: Values | None = None,
+    key_value_seq_lengths: Values | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: Literal["xla", "cudnn", "mosaic"] | None = None,
+    return_residual: bool = False,
+) -> Any:
+    """`jax.nn.dot_product_attention`: the first query lines up with the first key, and the batch axis is optional.
+
+    `implementation` names a backend, and "cudnn" stands for the fastest. A row that sees no key is zero.
+    """
+    if not isinstance(implementation, str | None) or implementation not in _BACKENDS:
+        raise ValueError(f"implementation must be one of {list(_BACKENDS)}, got {implementation!r}")
+    arrays = {"query": query, "key": key, "value": value}
+    q, k, v = (arguments.activations(name, x, ("...",)) for name, x in arrays.items())
+    for name, x in zip(arrays, (q, k, v), strict=True):
+        arguments.require_shape(name, x, ("batch", "length", "heads", "dim"), ("length", "heads", "dim"))
+    batched = [x if x.ndim == 4 else x[None] for x in (q, k, v)]
+    window: Any = local_window_size
+    for side in jax.tree.leaves(window):
+        arguments.require_not_negative("local_window_size", side, ", since JAX would shift the window")
+    options = Options(
+        causal=arguments.switch("is_causal", is_causal),
+        q_lens=arguments.optional_integers("query_seq_lengths", query_seq_lengths, batched[0].shape[:1]),
+        kv_lens=arguments.optional_integers("key_value_seq_lengths", key_value_seq_lengths, batched[0].shape[:1]),
+        scale=scale,
+        window=(window, window) if isinstance(window, int | np.integer) else window,
+        q_offset=0,
+        return_lse=arguments.switch("return_residual", return_residual),
+        backend=_BACKENDS[implementation],
+    )
+    results = options.run(options.with_pairs(options.dense(*batched), bias, mask))
+    results = (results[0], lax.stop_gradient(results[1]).astype(k.dtype)) if return_residual else results
+    return results if q.ndim == 4 else jax.tree.map(lambda x: x[0], results)
+
+
+def flax_attention(
+    query: Values,
+    key: Values,
+    value: Values,
+    bias: Values | None = None,
+    mask: Values | None = None,
+    broadcast_dropout: bool = True,
+    dropout_rng: Values | None = None,
+    dropout_rate: ArrayLike = 0.0,
+    deterministic: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: Any = None,
+    module: Any = None,
+    *,
+    is_causal: bool = False,
+    force_fp32_for_softmax: bool = False,
+    qk_attn_weights_einsum: Callable[..., Array] | None = None,
+    attn_weights_value_einsum: Callable[..., Array] | None = None,
+    backend: BackendName | None = None,
+) -> Array:
+    """An `attention_fn` for `MultiHeadAttention` in Flax's Linen and NNX, on [batch..., length, heads, dim] arrays.
+
+    As in Flax, `deterministic` turns dropout off. Products have the highest precision and the softmax is in float32,
+    which meets whatever `precision` and `force_fp32_for_softmax` ask for.
+    """
+    if module is not None:
+        raise ValueError("sow_weights needs Flax's own attention_fn: jattn never holds the weights")
+    if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
+        raise ValueError("qk_attn_weights_einsum and attn_weights_value_einsum need Flax's own attention_fn")
+    arrays = {"query": query, "key": key, "value": value}
+    q, k, v = (arguments.typed(name, x, ("...", "length", "heads", "dim")) for name, x in arrays.items())
+    batch, dtype = q.shape[:-3], jnp.result_type(q, k, v) if dtype is None else dtype
+    for name, x in (("key", k), ("value", v)):
+        arguments.require_shape(name, x, (*batch, "length", "heads", "dim"))
+    drops = not arguments.switch("deterministic", deterministic)
+    if drops and dropout_rng is None and not (isinstance(dropout_rate, int | float) and dropout_rate == 0):
+        raise ValueError("dropout_rng must be given, unless dropout_rate is 0 or deterministic is true")
+    options = Options(
+        causal=arguments.switch("is_causal", is_causal),
+        q_offset=0,
+        dropout_rate=dropout_rate if drops else 0.0,
+        dropout_key=dropout_rng if drops else None,
+        broadcast_dropout=arguments.switch("broadcast_dropout", broadcast_dropout),
+        backend=backend,
+    )
+    problem = options.dense(*(x.astype(dtype).reshape(math.prod(batch), *x.shape[-3:]) for x in (q, k, v)))
+    bias, mask = (_one_batch_axis(name, x, batch) for name, x in (("bias", bias), ("mask", mask)))
+    out = options.run(options.with_pairs(problem, bias, None if mask is None else mask.astype(bool)))
+    return out.reshape(*batch, *out.shape[1:])
+
+
+def _one_batch_axis(name: str, value: Values | None, batch: tuple[int, ...]) -> Array | None:
+    """One that is broadcast along only some of the batch axes is repeated along those."""
+    if value is None:
+        return None
+    array = arguments.typed(name, value, ("...",))
+    own, pairs = array.shape[:-3], array.shape[-3:]
+    if len(own) > len(batch) or any(size not in (1, full) for size, full in zip(own[::-1], batch[::-1], strict=False)):
+        raise ValueError(
+            f"{name} must broadcast to [{', '.join(map(str, batch))}, heads, queries, keys], got {list(array.shape)}"
+        )
+    if math.prod(own) == 1:
+        return array.reshape(pairs)
+    return (array if own == batch else jnp.broadcast_to(array, (*batch, *pairs))).reshape(math.prod(batch), *pairs)
