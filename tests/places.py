@@ -6,14 +6,16 @@ import warnings
 import torch
 
 import jattn
-from torch_bridge import _direct, _dlpack, _exchange, configure
+from torch_bridge import configure
+from torch_bridge._routes import direct, through_xla
+from torch_bridge._tensors import dlpack
 
 
 class Place(contextlib.ExitStack):
     def __init__(self, route, monkeypatch):
         super().__init__()
         self.route, self.device, self._monkeypatch = route, "cpu" if route == "cpu" else "cuda", monkeypatch
-        self._allowed, other = False, _exchange.OnGpu if route == "direct" else _direct.Direct
+        self._allowed, other = False, through_xla.OnGpu if route == "direct" else direct.Direct
         run = other.__call__
 
         def guarded(*arguments):
@@ -37,5 +39,5 @@ class Place(contextlib.ExitStack):
         """On a GPU, fails if a result is anywhere but in the memory that torch gave for it."""
         with self._monkeypatch.context() as patch:
             if self.device == "cuda":
-                patch.setattr(_dlpack.Side, "adopt", None)
+                patch.setattr(dlpack.Side, "adopt", None)
             yield

@@ -5,10 +5,11 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import torch_bridge
-from torch_bridge import _program, configure
-from torch_bridge._functions import CALLERS
-from torch_bridge._runner import Runner
-from torch_bridge._shortcut import Shortcuts
+from torch_bridge import configure
+from torch_bridge._ops.functions import CALLERS
+from torch_bridge._ops.runner import Runner
+from torch_bridge._ops.shortcut import Shortcuts
+from torch_bridge._routes import choose
 
 from batches import SLOW
 from tensors import OPS, arguments_of, assert_close, clone, ints, normal, with_gradients
@@ -29,7 +30,7 @@ def compilations(monkeypatch):
     for caller in CALLERS.values():
         monkeypatch.setattr(caller.run, "forward", Runner(caller.run.forward.pass_))
         monkeypatch.setattr(caller, "shortcuts", Shortcuts())
-    monkeypatch.setattr(_program, "compile_route", record)
+    monkeypatch.setattr(choose, "compile_route", record)
     return asked
 
 

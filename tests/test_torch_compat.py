@@ -10,7 +10,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from torch_bridge import _program
+from torch_bridge._routes import choose
 from torch_bridge.compat import flash_attn, flashinfer, seg_la
 from torch_bridge.compat.flash_attn.bert_padding import index_first_axis, pad_input, unpad_input
 from torch_bridge.compat.flash_attn.layers.rotary import apply_rotary_emb
@@ -211,15 +211,15 @@ def test_new_windows_and_lengths_compile_nothing(place, monkeypatch):
         reference.check_attention(out[1], q[1], k[1], v[1], window=(left, right))
 
     run(3, 4, 5)
-    monkeypatch.setattr(_program, "compile_route", None)
+    monkeypatch.setattr(choose, "compile_route", None)
     for arguments in ((3, 4, 5), (0, 0, 40), (-1, 7, 1), (20, -1, 9), (2**40, 1, 9)):
         run(*arguments)
 
 
 @pytest.mark.slow
 def test_padded_lses_of_any_length_share_a_few_compilations(monkeypatch):
-    q, lengths, asked, compile_route = normal(9, 1, 24), ints([4, 5]), [], _program.compile_route
-    monkeypatch.setattr(_program, "compile_route", lambda *x, **y: asked.append(x) or compile_route(*x, **y))
+    q, lengths, asked, compile_route = normal(9, 1, 24), ints([4, 5]), [], choose.compile_route
+    monkeypatch.setattr(choose, "compile_route", lambda *x, **y: asked.append(x) or compile_route(*x, **y))
     options = {"actual_seq_lens_q": lengths, "actual_seq_lens_kv": lengths, "causal": True, "return_lse": True}
     options |= {"backend": "cubin"}
     lses = [

@@ -14,7 +14,9 @@ torch = pytest.importorskip("torch")
 
 import jattn
 import torch_bridge
-from torch_bridge import PagedKVCache, _direct, _private, configure, to_jax, to_torch
+from torch_bridge import PagedKVCache, configure, to_jax, to_torch
+from torch_bridge._routes import direct
+from torch_bridge._tensors import private
 
 from sweeps import captured
 from tensors import BF16, FP32, OPS, arguments_of, assert_close, assert_equal, clone, ints, normal, with_gradients
@@ -212,16 +214,16 @@ def test_what_a_graph_cannot_capture_raises():
 
 
 def test_without_the_private_entry_point_calls_warn_once_and_go_through_dlpack(monkeypatch):
-    monkeypatch.setattr(_private, "LAUNCH_FORMS", {})
-    monkeypatch.setattr(_direct, "_kernel", _direct._kernel.__wrapped__)
-    _direct.works.cache_clear()
+    monkeypatch.setattr(private, "LAUNCH_FORMS", {})
+    monkeypatch.setattr(direct, "_kernel", direct._kernel.__wrapped__)
+    direct.works.cache_clear()
     v = torch.full((1, 8, 1, 8), 7, dtype=BF16, device="cuda")
     try:
         with pytest.warns(jattn.FallbackWarning, match="cannot launch kernels directly") as caught:
             assert all((torch_bridge.attention(v, v, v, scale=scale) == 7).all() for scale in (0.123, 0.456))
         assert sum(x.category is jattn.FallbackWarning for x in caught) == 1
     finally:
-        _direct.works.cache_clear()
+        direct.works.cache_clear()
 
 
 @pytest.mark.parametrize("imports", ["torch, torch_bridge, jax", "jax, jattn, torch, torch_bridge"])
@@ -243,9 +245,9 @@ def test_a_second_process_finds_what_the_first_has_compiled(tmp_path, direct):
     program = f"""
 import sys, jax, torch, torch_bridge
 torch_bridge.configure(direct_launch={direct})
-events, lower = [], torch_bridge._direct.lower
+events, lower = [], torch_bridge._routes.direct.lower
 jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
-torch_bridge._direct.lower = lambda *arguments: events.append("lowered") or lower(*arguments)
+torch_bridge._routes.direct.lower = lambda *arguments: events.append("lowered") or lower(*arguments)
 v = torch.full((1, 9, 1, 8), 7, dtype=torch.bfloat16, device="cuda")
 assert (torch_bridge.attention(v, v, v) == 7).all()
 print(events.count("lowered") if {direct} else events.count("/jax/compilation_cache/cache_misses"))
@@ -310,8 +312,8 @@ def test_a_launch_that_the_driver_refuses_raises(from_the_log):
     program = f"""
 import ctypes, os, pytest, torch, torch_bridge
 if {from_the_log}:
-    compile_kernel = torch_bridge._private.compile_kernel
-    torch_bridge._private.compile_kernel = lambda *given: torch_bridge._driver.with_status(compile_kernel(*given))
+    compile_kernel = torch_bridge._tensors.private.compile_kernel
+    torch_bridge._tensors.private.compile_kernel = lambda *given: torch_bridge._tensors.driver.with_status(compile_kernel(*given))
 q, driver = torch.ones(1, 8, 1, 8, dtype=torch.bfloat16, device="cuda"), ctypes.CDLL("libcuda.so.1")
 with torch.cuda.stream(stream := torch.cuda.Stream()):
     for _ in range(3):

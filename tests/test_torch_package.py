@@ -12,7 +12,8 @@ torch = pytest.importorskip("torch")
 
 import jattn
 import torch_bridge
-from torch_bridge import _plan, _plan_store, _private, _settings
+from torch_bridge._routes import launch_list, launch_list_store
+from torch_bridge._tensors import private, settings
 
 from offline import array
 from test_package import JAX_ONLY, ROOT, SIGNATURES, signature
@@ -36,15 +37,15 @@ def test_the_public_signatures():
 
 
 def test_private_names_have_not_moved():
-    launchers = [x for x in _private.kernel_compiler().__code__.co_consts if getattr(x, "co_name", None) == "launch"]
-    assert [x.co_freevars in _private.LAUNCH_FORMS for x in launchers] == [True]
-    assert not _private.is_intercepted() and not _private.is_in_forward_mode() and not _private.autocast_is_on()
+    launchers = [x for x in private.kernel_compiler().__code__.co_consts if getattr(x, "co_name", None) == "launch"]
+    assert [x.co_freevars in private.LAUNCH_FORMS for x in launchers] == [True]
+    assert not private.is_intercepted() and not private.is_in_forward_mode() and not private.autocast_is_on()
     tensor = torch.arange(6.0)
-    assert _private.tensor_at(tensor.data_ptr() + 8, (2, 2), tensor.dtype, tensor.device).tolist() == [[2, 3], [4, 5]]
+    assert private.tensor_at(tensor.data_ptr() + 8, (2, 2), tensor.dtype, tensor.device).tolist() == [[2, 3], [4, 5]]
     others = tensor[1:], tensor.half(), tensor.to("meta"), tensor.repeat(2)[::2], tensor.clone().requires_grad_()
     others += torch.ones(6, dtype=torch.cfloat).conj().imag, torch.nn.Parameter(tensor, False)
-    assert _private.guard(tensor)(tensor + 1) and not any(map(_private.guard(tensor), others))
-    assert _private.autograd_may_update(tensor[1:]) and not _private.autograd_may_update(tensor.unbind()[0])
+    assert private.guard(tensor)(tensor + 1) and not any(map(private.guard(tensor), others))
+    assert private.autograd_may_update(tensor[1:]) and not private.autograd_may_update(tensor.unbind()[0])
 
 
 @pytest.mark.parametrize(
@@ -53,14 +54,14 @@ def test_private_names_have_not_moved():
 )
 def test_preallocation_is_turned_off_unless_the_user_has_chosen(monkeypatch, given, expected):
     monkeypatch.setattr(os, "environ", dict(given))
-    monkeypatch.setattr(_private, "jax_has_started", lambda: False)
-    _settings.leave_memory_to_torch()
+    monkeypatch.setattr(private, "jax_has_started", lambda: False)
+    settings.leave_memory_to_torch()
     assert os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == expected
 
 
 def plan_of(function, *arguments, updates=None):
     lowered = jax.jit(function, keep_unused=True).trace(*arguments).lower(lowering_platforms=("cuda",))
-    return _plan.read_plan(lowered.compiler_ir(), len(arguments), updates or {})
+    return launch_list.read_plan(lowered.compiler_ir(), len(arguments), updates or {})
 
 
 def append(k_pages, v_pages, k, table):
@@ -86,7 +87,7 @@ def test_a_plan_writes_only_to_the_operands_that_it_is_to_update():
     ],
 )
 def test_other_programs_are_left_to_xla(function, reason):
-    with pytest.raises(_plan.NeedsXla, match=reason):
+    with pytest.raises(launch_list.NeedsXla, match=reason):
         plan_of(function, *APPEND, updates={0: 0})
 
 
@@ -95,12 +96,12 @@ def test_a_stored_plan_comes_back_whole_or_not_at_all(tmp_path, monkeypatch):
     plan = plan_of(lambda *x: merge(*x)[1].sum(axis=0), array(2, 4, 8), array(2, 4))
     assert [step.kind for step in plan.steps] == ["convert", "launch", "sum"]
     monkeypatch.setattr(type(jax.config), "values", jax.config.values | {"jax_compilation_cache_dir": tmp_path})
-    path = _plan_store.path_for("merge")
-    assert _plan_store.load(path) is None and path != _plan_store.path_for("another")
-    _plan_store.save(path, plan)
-    assert _plan_store.load(path) == plan
+    path = launch_list_store.path_for("merge")
+    assert launch_list_store.load(path) is None and path != launch_list_store.path_for("another")
+    launch_list_store.save(path, plan)
+    assert launch_list_store.load(path) == plan
     path.write_bytes(path.read_bytes().replace(b"float32", b"float16"))
-    assert _plan_store.load(path) is None
+    assert launch_list_store.load(path) is None
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/torch.md", "docs/migration.md"])
@@ -113,5 +114,5 @@ def test_the_code_in_the_docs_runs(page):
 
 def test_a_plan_has_no_operand_that_the_caller_lacks():
     lowered = jax.jit(lambda hoisted, x: x + hoisted).lower(1.0, 2.0)
-    with pytest.raises(_plan.NeedsXla, match="an operand that the caller does not have"):
-        _plan.read_plan(lowered.compiler_ir(), 1, {})
+    with pytest.raises(launch_list.NeedsXla, match="an operand that the caller does not have"):
+        launch_list.read_plan(lowered.compiler_ir(), 1, {})

@@ -20,7 +20,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import jattn
 import torch_bridge
-from torch_bridge import PagedKVCache, _context, _private, _settings, configure, to_jax, wrap
+from torch_bridge import PagedKVCache, configure, to_jax, wrap
+from torch_bridge._tensors import context, private, settings
 
 from tensors import assert_equal, clone, ints, normal
 from test_package import ROOT
@@ -168,14 +169,14 @@ def test_a_list_of_floats_ignores_the_default_dtype():
 
 
 def test_blocks_of_settings_may_end_in_any_order():
-    before = _settings.current
+    before = settings.current
     first, second = contextlib.ExitStack(), contextlib.ExitStack()
     first.enter_context(configure(strict=True))
     second.enter_context(configure(direct_launch=False))
     first.close()
-    assert _settings.current == before._replace(direct_launch=False)
+    assert settings.current == before._replace(direct_launch=False)
     second.close()
-    assert _settings.current == before
+    assert settings.current == before
 
 
 @pytest.mark.parametrize(
@@ -191,9 +192,9 @@ def test_blocks_of_settings_may_end_in_any_order():
 def test_which_of_four_gpus_jax_opens(monkeypatch, environment, opened, visible):
     monkeypatch.setattr(os, "environ", environment)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    monkeypatch.setattr(_private, "torch_has_opened", opened.__contains__)
+    monkeypatch.setattr(private, "torch_has_opened", opened.__contains__)
     try:
-        _context._choose_gpus()
+        context._choose_gpus()
         assert jax.config.values["jax_cuda_visible_devices"] == visible
     finally:
         jax.config.update("jax_cuda_visible_devices", "all")
@@ -213,7 +214,7 @@ def test_xla_holds_no_tensor_when_python_ends():
     """Handlers run last to first, so this one follows the bridge's."""
     program = """
 import atexit, os
-atexit.register(lambda: os._exit(len(torch_bridge._exchange._on_loan)))
+atexit.register(lambda: os._exit(len(torch_bridge._routes.through_xla._on_loan)))
 import torch, torch_bridge
 x = torch.ones(1, 4, 1, 8)
 print(torch_bridge.attention(x, x, x).sum().item(), flush=True)

@@ -11,7 +11,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import torch_bridge
-from torch_bridge._functions import FUNCTIONS
+from torch_bridge._ops.functions import FUNCTIONS
 
 from tiny_configs import tiny_config
 

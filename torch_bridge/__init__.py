@@ -5,16 +5,16 @@ try:
 except ImportError as error:
     raise ImportError("torch_bridge needs PyTorch: pip install 'jattn[torch]'", name="torch") from error
 
-from torch_bridge import _context, _settings
 from torch_bridge import compat as compat
 from torch_bridge import transformers as transformers
 from torch_bridge._cache import PagedKVCache, calibrate_kv
-from torch_bridge._dlpack import to_jax, to_torch
-from torch_bridge._functions import FUNCTIONS
 from torch_bridge._latent_cache import LatentCache
-from torch_bridge._rotary import rotary_tables
-from torch_bridge._settings import configure
-from torch_bridge._wrap import wrap
+from torch_bridge._ops.functions import FUNCTIONS
+from torch_bridge._ops.rotary import rotary_tables
+from torch_bridge._tensors import context, settings
+from torch_bridge._tensors.dlpack import to_jax, to_torch
+from torch_bridge._tensors.settings import configure
+from torch_bridge._wrap.api import wrap
 
 attention = FUNCTIONS["attention"]
 varlen_attention = FUNCTIONS["varlen_attention"]
@@ -60,5 +60,5 @@ __all__ = [
     "wrap",
 ]
 
-_settings.leave_memory_to_torch()
-_context.obey_visible_devices()
+settings.leave_memory_to_torch()
+context.obey_visible_devices()

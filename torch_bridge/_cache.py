@@ -10,9 +10,9 @@ from torch import Tensor
 import jattn
 from jattn._cache import CODINGS, LEAVES, Layout, with_default_scales
 from torch_bridge._containers import container
-from torch_bridge._context import keeping_context
-from torch_bridge._operands import FLOATS, NARROW, jax_dtype, require_dtype
-from torch_bridge._wrap import wrap
+from torch_bridge._tensors.context import keeping_context
+from torch_bridge._tensors.operands import FLOATS, NARROW, jax_dtype, require_dtype
+from torch_bridge._wrap.api import wrap
 
 
 @container

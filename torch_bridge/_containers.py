@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import torch
 
-from torch_bridge import _private
+from torch_bridge._tensors import private
 
 
 def container[Cache](kind: type[Cache]) -> type[Cache]:
@@ -21,6 +21,6 @@ def container[Cache](kind: type[Cache]) -> type[Cache]:
         given = iter(leaves)
         return kind.tree_unflatten(static, [next(given) if flag else None for flag in is_present])  # type: ignore[attr-defined]
 
-    _private.register_pytree(kind, flatten_with_names, unflatten)
+    private.register_pytree(kind, flatten_with_names, unflatten)
     torch.serialization.add_safe_globals([kind])
     return jax.tree_util.register_pytree_with_keys_class(kind)

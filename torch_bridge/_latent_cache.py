@@ -9,8 +9,8 @@ from torch import Tensor
 
 import jattn
 from torch_bridge._containers import container
-from torch_bridge._context import keeping_context
-from torch_bridge._operands import FLOATS, jax_dtype, require_dtype
+from torch_bridge._tensors.context import keeping_context
+from torch_bridge._tensors.operands import FLOATS, jax_dtype, require_dtype
 
 _TYPES = *FLOATS, torch.float8_e4m3fn
 

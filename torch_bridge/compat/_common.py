@@ -10,20 +10,21 @@ from torch import Tensor
 from pallas_kernels.core.integers import choose
 from pallas_kernels.core.views import View
 from pallas_kernels.portable.tabulate import Table
-from torch_bridge import _operands, _roles
-from torch_bridge._functions import Caller
-from torch_bridge._ops import Axes, Op
-from torch_bridge._parameters import ROLES
-from torch_bridge._roles import Role
-from torch_bridge._slots import Slots
+from torch_bridge._ops.functions import Caller
+from torch_bridge._schema import roles
+from torch_bridge._schema.descriptions import Axes, Op
+from torch_bridge._schema.parameters import ROLES
+from torch_bridge._schema.roles import Role
+from torch_bridge._schema.slots import Slots
+from torch_bridge._tensors import operands
 
-RESULT_TYPES = _roles.Heads.types
+RESULT_TYPES = roles.Heads.types
 
 
-class Pages(_roles.Pool):
+class Pages(roles.Pool):
     """K or V of a cache, as a tensor of its own."""
 
-    types = _roles.Heads.types
+    types = roles.Heads.types
 
 
 class Reshaped:
@@ -33,7 +34,7 @@ class Reshaped:
         return False
 
 
-class Lengths(Reshaped, _roles.Indices):
+class Lengths(Reshaped, roles.Indices):
     pass
 
 
@@ -52,7 +53,7 @@ def program(
 
 
 def result_type(name: str, buffer: Tensor) -> torch.dtype:
-    _operands.require_dtype(name, buffer, RESULT_TYPES)
+    operands.require_dtype(name, buffer, RESULT_TYPES)
     return buffer.dtype
 
 

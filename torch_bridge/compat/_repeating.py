@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_bridge import _shortcut
-from torch_bridge._functions import Caller
-from torch_bridge._runner import Tensors
+from torch_bridge._ops import shortcut
+from torch_bridge._ops.functions import Caller
+from torch_bridge._ops.runner import Tensors
 
 type Views = dict[str, Callable[[Tensor], Tensor]]
 
@@ -33,11 +33,11 @@ class Call(NamedTuple):
 
 def repeating[**P](translate: Callable[P, Call]) -> Callable[P, Any]:
     """Returns a function that makes the call. `translate` must have no effects, and a repeat reuses its functions."""
-    shortcuts = _shortcut.Shortcuts()
+    shortcuts = shortcut.Shortcuts()
 
     @functools.wraps(translate)
     def function(*arguments: P.args, **keywords: P.kwargs) -> Any:
-        key, given = (None, []) if torch.compiler.is_compiling() else _shortcut.scan(arguments, keywords, {})
+        key, given = (None, []) if torch.compiler.is_compiling() else shortcut.scan(arguments, keywords, {})
         repeat = None if key is None else shortcuts.find(key, given)
         if repeat is not None and (made := repeat(given)) is not None:
             return made
@@ -50,12 +50,12 @@ def repeating[**P](translate: Callable[P, Call]) -> Callable[P, Any]:
     return function
 
 
-def _repeat(call: Call, given: list[Tensor]) -> _shortcut.Repeat | None:
+def _repeat(call: Call, given: list[Tensor]) -> shortcut.Repeat | None:
     """None unless the op takes just the given tensors. One that it does not take may have been read as a number."""
-    key, viewed = _shortcut.scan(*call.for_op())
+    key, viewed = shortcut.scan(*call.for_op())
     if key is None or (inner := call.caller.shortcuts.find(key, viewed)) is None:
         return None
-    taken, places = _shortcut.scan((call.q,), call.keywords, call.into)[1], {id(x): i for i, x in enumerate(given)}
+    taken, places = shortcut.scan((call.q,), call.keywords, call.into)[1], {id(x): i for i, x in enumerate(given)}
     if not places.keys() >= set(map(id, taken)) or len(given) != len(taken) + isinstance(call.unread, Tensor):
         return None
     order, finish = [places[id(x)] for x in taken], call.finish

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import jattn
 from jattn._inputs.requests import Spans
-from torch_bridge import _ops, _roles
+from torch_bridge._schema import descriptions, roles
 from torch_bridge.compat._common import Reshaped, program, require_axes, vector
 
 __all__ = ["SegLaMeta", "seg_la_fwd"]
@@ -130,9 +130,9 @@ def _verify(
     return {"out": made} if snapshots is None else {"out": made[0], "snapshots": made[1]}
 
 
-class _Decay(Reshaped, _roles.Decay):
+class _Decay(Reshaped, roles.Decay):
     pass
 
 
-_ADVANCE = program("seg_la_advance", _advance, _ops.linear, ("out",), {"decay": _Decay()}, updates=("pool",))
-_VERIFY = program("seg_la_verify", _verify, _ops.verify, ("out",), {"decay": _Decay()}, updates=("snapshots",))
+_ADVANCE = program("seg_la_advance", _advance, descriptions.linear, ("out",), {"decay": _Decay()}, updates=("pool",))
+_VERIFY = program("seg_la_verify", _verify, descriptions.verify, ("out",), {"decay": _Decay()}, updates=("snapshots",))

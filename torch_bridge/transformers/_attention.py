@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_bridge._functions import FUNCTIONS
+from torch_bridge._ops.functions import FUNCTIONS
 from torch_bridge.transformers import _documents, _keywords
 from torch_bridge.transformers._description import Description, together
 from torch_bridge.transformers._lazy_mask import LazyMask, State

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_bridge import _private
+from torch_bridge._tensors import private
 
 _SUGGESTION = "They must rise, and count every token of the batch, padding too, row after row"
 
@@ -12,7 +12,7 @@ def can_wait(tensor: Tensor) -> bool:
     """Whether the host may read a tensor's values."""
     if torch.compiler.is_compiling():
         return False
-    return not (tensor.is_meta or _private.is_virtual(tensor) or _private.is_traced() or is_capturing())
+    return not (tensor.is_meta or private.is_virtual(tensor) or private.is_traced() or is_capturing())
 
 
 def is_capturing() -> bool:
@@ -38,7 +38,7 @@ def from_positions(positions: Tensor, live: Tensor | None, batch: int) -> Tensor
             "jattn: in a compiled model, packed documents need cu_seq_lens_q and cu_seq_lens_k, or else "
             "use_cache=False and no attention_mask"
         )
-        _private.assert_on_device(~restarts.any(), message)
+        private.assert_on_device(~restarts.any(), message)
         return None
     return offsets_at(restarts) if restarts.any() else None
 
@@ -55,7 +55,7 @@ def from_offsets(name: str, offsets: Tensor, live: Tensor | None, tokens: int, c
     elif not causal:
         fits = fits & (end == tokens)
     if not can_wait(offsets):
-        _private.assert_on_device(fits, f"jattn: {name} do not fit the batch. {_SUGGESTION}")
+        private.assert_on_device(fits, f"jattn: {name} do not fit the batch. {_SUGGESTION}")
     elif not fits:
         raise ValueError(f"jattn: {name} end at {int(end)}, and this layer has {tokens} tokens. {_SUGGESTION}")
     return torch.cat([rising.new_zeros(1), rising.clamp(min=0), rising.new_full((1,), tokens)])

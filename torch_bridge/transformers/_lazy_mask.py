@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_bridge import _private
+from torch_bridge._tensors import private
 from torch_bridge.transformers._description import Description
 
 _aten = torch.ops.aten
@@ -35,7 +35,7 @@ class LazyMask(Tensor):
     anchor: Tensor  # it is empty: a tracer needs at least one tensor inside
 
     def __new__(cls, state: State, anchor: Tensor, shape: Any) -> "LazyMask":
-        mask: LazyMask = _private.without_memory(cls, shape, anchor.dtype, anchor.device)
+        mask: LazyMask = private.without_memory(cls, shape, anchor.dtype, anchor.device)
         mask.state = state
         mask.anchor = anchor
         return mask
@@ -79,7 +79,7 @@ class LazyMask(Tensor):
             state.built = built
         return built
 
-    __torch_function__ = _private.no_torch_function
+    __torch_function__ = private.no_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, _types: Any, arguments: Any = (), keywords: Any = None) -> Any:
@@ -90,8 +90,8 @@ class LazyMask(Tensor):
                 return LazyMask(first.state, first.anchor, first.shape)
             if op in _COPIES and keywords.get("dtype") in (None, first.dtype):
                 return first._copy(keywords.get("device") or first.device)
-        shared = _private.writes_or_views(op)
-        given, named = _private.map_only(LazyMask, lambda mask: mask.dense(shared=shared), (arguments, keywords))
+        shared = private.writes_or_views(op)
+        given, named = private.map_only(LazyMask, lambda mask: mask.dense(shared=shared), (arguments, keywords))
         result = op(*given, **named)
         return first if isinstance(first, LazyMask) and result is given[0] else result
 
@@ -106,11 +106,11 @@ class LazyMask(Tensor):
     def __tensor_unflatten__(tensors: dict[str, Tensor], causal: bool, shape: Any, _strides: Any) -> "LazyMask":
         description = Description(causal, **{name: tensors[name] for name in _TENSORS if name in tensors})
         anchor = tensors["anchor"]
-        is_traced_input = _private.is_virtual(anchor) and "built" not in tensors
+        is_traced_input = private.is_virtual(anchor) and "built" not in tensors
         return LazyMask(State(description, tensors.get("built"), is_traced_input), anchor, shape)
 
     def _copy(self, device: torch.device) -> "LazyMask":
-        moved = _private.map_only(Tensor, lambda x: x.to(device), self.state.description)
+        moved = private.map_only(Tensor, lambda x: x.to(device), self.state.description)
         return LazyMask(State(moved), self.anchor.to(device), self.shape)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_bridge import _private
+from torch_bridge._tensors import private
 from torch_bridge.transformers import _documents
 from torch_bridge.transformers._description import Description
 from torch_bridge.transformers._lazy_mask import lazy_mask
@@ -20,7 +20,7 @@ def make_mask(*, mask_function: Any = None, attention_mask: Tensor | None = None
     shape = given["batch_size"], 1, given["q_length"], given["kv_length"]
     anchor = torch.empty(0, dtype=given.get("dtype") or torch.float32, device=given.get("device"))
     given = {**given, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    if _private.is_exporting() or torch.jit.is_tracing() or not anchor.is_floating_point():
+    if private.is_exporting() or torch.jit.is_tracing() or not anchor.is_floating_point():
         return utils.eager_mask(mask_function=function, attention_mask=attention_mask, **given)
     pattern = pattern_of(function, utils)
     description = None if pattern is None else _describe(pattern, attention_mask, given, anchor.device)

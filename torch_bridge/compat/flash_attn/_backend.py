@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_bridge._operands import FLOATS, require_dtype
+from torch_bridge._tensors.operands import FLOATS, require_dtype
 from torch_bridge.compat._common import result_type
 from torch_bridge.compat.flash_attn import _conventions as conventions
 from torch_bridge.compat.flash_attn._backward import BACKWARD, GRADIENTS

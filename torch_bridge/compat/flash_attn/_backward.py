@@ -11,10 +11,10 @@ from jattn._inputs import arguments, checks
 from jattn._softmax import fp8, passes
 from jattn._softmax.options import Options
 from pallas_kernels.problems.quantised import FP8
-from torch_bridge import _ops, _roles
-from torch_bridge._ops import Axes
-from torch_bridge._roles import Role
-from torch_bridge._slots import Slots
+from torch_bridge._schema import descriptions, roles
+from torch_bridge._schema.descriptions import Axes
+from torch_bridge._schema.roles import Role
+from torch_bridge._schema.slots import Slots
 from torch_bridge.compat._common import program
 from torch_bridge.compat.flash_attn import _lse
 from torch_bridge.compat.flash_attn._forward import contiguous, lse_axes
@@ -81,7 +81,7 @@ def _backward(
 
 
 def _axes(slots: Slots) -> Axes:
-    axes, q = _ops.contiguous(slots), slots.tensors["q"]
+    axes, q = descriptions.contiguous(slots), slots.tensors["q"]
     inputs = axes.inputs | {"softmax_lse": lse_axes(axes), "descale_o": "batch _", "descale_do": "batch _"}
     inputs |= dict.fromkeys(("out", "dout"), axes.results["out"])
     inputs["q"], inputs["k"] = inputs["q"].replace("_", "dim"), inputs["k"].replace("_ _", "kv_heads dim")
@@ -95,9 +95,9 @@ def _axes(slots: Slots) -> Axes:
     return Axes(inputs, results, {}, axes.counts, dtypes)
 
 
-_ROLES: dict[str, Role] = {"out": _roles.Heads(), "dout": _roles.Heads(), "softmax_lse": _roles.Compact()}
-_ROLES |= {"descale_o": _roles.Floats(), "descale_do": _roles.Floats()}
-_ROLES |= {f"{name}_dtype": _roles.OutputType() for name in GRADIENTS}
+_ROLES: dict[str, Role] = {"out": roles.Heads(), "dout": roles.Heads(), "softmax_lse": roles.Compact()}
+_ROLES |= {"descale_o": roles.Floats(), "descale_do": roles.Floats()}
+_ROLES |= {f"{name}_dtype": roles.OutputType() for name in GRADIENTS}
 
 BACKWARD = program(
     "flash_backward", _backward, _axes, ("delta", *GRADIENTS, *(f"descale_{x}" for x in GRADIENTS)), _ROLES

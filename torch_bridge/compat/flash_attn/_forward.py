@@ -14,10 +14,10 @@ from jattn._softmax import fp8, passes
 from jattn._softmax.options import Options
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.quantised import FP8
-from torch_bridge import _ops, _roles
-from torch_bridge._ops import Axes
-from torch_bridge._roles import Role
-from torch_bridge._slots import Slots
+from torch_bridge._schema import descriptions, roles
+from torch_bridge._schema.descriptions import Axes
+from torch_bridge._schema.roles import Role
+from torch_bridge._schema.slots import Slots
 from torch_bridge.compat._common import differences, program
 from torch_bridge.compat.flash_attn import _lse
 
@@ -110,7 +110,11 @@ def lse_axes(axes: Axes) -> str:
 
 def _axes(slots: Slots) -> Axes:
     paged = "page_table" in slots.tensors
-    axes = _ops.softmax(slots, _ops.PAGES | {"cu_seqlens_k": "batch"}, {}) if paged else _ops.contiguous(slots)
+    axes = (
+        descriptions.softmax(slots, descriptions.PAGES | {"cu_seqlens_k": "batch"}, {})
+        if paged
+        else descriptions.contiguous(slots)
+    )
     results = {"out": axes.results["out"]} | ({"softmax_lse": lse_axes(axes)} if "lse" in axes.results else {})
     if slots.statics.get("out_dtype") == torch.float8_e4m3fn:
         results["descale_o"] = "batch heads"
@@ -126,8 +130,8 @@ def _weight_axes(slots: Slots) -> Axes:
     return Axes({}, {"S_dmask": "count heads height width"}, {}, {}, {"S_dmask": dtype}, sizes)
 
 
-_ROLES: dict[str, Role] = dict.fromkeys(("num_splits", "height", "width"), _roles.Size())
-_ROLES["zero_tensors"] = _roles.Switch()
+_ROLES: dict[str, Role] = dict.fromkeys(("num_splits", "height", "width"), roles.Size())
+_ROLES["zero_tensors"] = roles.Switch()
 
 FORWARD = program(
     "flash_forward", _forward, _axes, ("out", "softmax_lse", "descale_o", "lse"), _ROLES, keeps=("out", "lse")

@@ -12,10 +12,10 @@ from jattn._inputs.checks.numbers import Host, everywhere
 from pallas_kernels.core.integers import choose, clamp
 from pallas_kernels.portable.tabulate import Table
 from pallas_kernels.problems.attention import MAX_ROWS
-from torch_bridge import _ops, _roles
-from torch_bridge._ops import Axes
-from torch_bridge._roles import Role
-from torch_bridge._slots import Slots
+from torch_bridge._schema import descriptions, roles
+from torch_bridge._schema.descriptions import Axes
+from torch_bridge._schema.roles import Role
+from torch_bridge._schema.slots import Slots
 from torch_bridge.compat._common import program
 from torch_bridge.compat.flash_attn import _lse
 from torch_bridge.compat.flash_attn._forward import lse_axes, split_size
@@ -108,15 +108,15 @@ def _has_pages(name: str, table: Host, before: Host, new: int, shape: tuple[int,
 
 def _axes(slots: Slots) -> Axes:
     tensors, indices = slots.tensors, dict.fromkeys(("cache_seqlens", "cache_batch_idx", "new_lens"), "batch")
-    axes = _ops.softmax(slots, _ops.PAGES | indices, {})
+    axes = descriptions.softmax(slots, descriptions.PAGES | indices, {})
     results = {"out": axes.results["out"]} | ({"softmax_lse": lse_axes(axes)} if "lse" in axes.results else {})
     alike = "k" not in tensors or ("new_lens" not in tensors and tensors["k"].shape[1] == tensors["q"].shape[1])
     new = dict.fromkeys("kv", "batch queries _ _" if alike else "batch keys _ _")
     return Axes(axes.inputs | new, results, {}, axes.counts | ({} if alike else {"new_lens": "keys"}))
 
 
-_ROLES: dict[str, Role] = {"cache_seqlens": _roles.Indices(), "new_lens": _roles.Indices()}
-_ROLES |= {"cache_batch_idx": _roles.Indices(padding=-1), "num_splits": _roles.Size()}
+_ROLES: dict[str, Role] = {"cache_seqlens": roles.Indices(), "new_lens": roles.Indices()}
+_ROLES |= {"cache_batch_idx": roles.Indices(padding=-1), "num_splits": roles.Size()}
 _OUTPUTS = "out", "softmax_lse"
 
 READ = program("flash_read_cache", _with_kvcache, _axes, _OUTPUTS, _ROLES)

@@ -16,10 +16,10 @@ from jattn._softmax import fp8
 from jattn._softmax.options import Options
 from pallas_kernels.portable.tabulate import Table
 from pallas_kernels.problems.quantised import FP8
-from torch_bridge import _ops, _roles
-from torch_bridge._ops import Axes
-from torch_bridge._roles import Role
-from torch_bridge._slots import Slots
+from torch_bridge._schema import descriptions, roles
+from torch_bridge._schema.descriptions import Axes
+from torch_bridge._schema.roles import Role
+from torch_bridge._schema.slots import Slots
 from torch_bridge.compat._common import Lengths, Reshaped, differences, program, vector
 from torch_bridge.compat.flashinfer import _layouts
 from torch_bridge.compat.flashinfer._conventions import OFFSETS
@@ -184,7 +184,7 @@ def _by_request(slots: Slots, *names: str) -> dict[str, str]:
 
 
 def _packed_axes(slots: Slots) -> Axes:
-    inputs = _ops.PAGES | {"q": "queries heads _", "k": "keys _ _", "v": "keys _ value_dim"}
+    inputs = descriptions.PAGES | {"q": "queries heads _", "k": "keys _ _", "v": "keys _ value_dim"}
     inputs |= _by_request(slots, "q_lens", "kv_lens", *OFFSETS)
     results, rows = {"out": "queries heads value_dim"}, slots.statics.get("rows")
     if slots.statics.get("return_lse"):
@@ -210,21 +210,21 @@ def _unit(slots: Slots, name: str) -> int:
 def _even_axes(slots: Slots) -> Axes:
     rows = "batch heads" if slots.tensors["q"].ndim == 3 else "batch steps heads"
     results = {"out": f"{rows} value_dim"} | ({"lse": rows} if slots.statics.get("return_lse") else {})
-    return Axes(_ops.PAGES | {"q": f"{rows} _"} | _by_request(slots, "kv_lens"), results, {}, {})
+    return Axes(descriptions.PAGES | {"q": f"{rows} _"} | _by_request(slots, "kv_lens"), results, {}, {})
 
 
-class _Scale(Reshaped, _roles.Scalar):
+class _Scale(Reshaped, roles.Scalar):
     pass
 
 
-class _Factor(Reshaped, _roles.Floats):
+class _Factor(Reshaped, roles.Floats):
     pass
 
 
 _ROLES: dict[str, Role] = dict.fromkeys(OFFSETS, Lengths(padding=-1, extra=1))
-_ROLES |= dict.fromkeys(("steps", "rows", "q_stride", "k_stride", "v_stride"), _roles.Size())
-_ROLES |= {f"{name}_scale": _Factor() for name in "qkv"} | {"scale": _Scale(), "natural": _roles.Switch()}
-_ROLES["in_tokens"] = _roles.Switch()
+_ROLES |= dict.fromkeys(("steps", "rows", "q_stride", "k_stride", "v_stride"), roles.Size())
+_ROLES |= {f"{name}_scale": _Factor() for name in "qkv"} | {"scale": _Scale(), "natural": roles.Switch()}
+_ROLES["in_tokens"] = roles.Switch()
 
 PACKED = program("flashinfer_packed", _packed, _packed_axes, ("out", "lse"), _ROLES)
 EVEN = program("flashinfer_even", _even, _even_axes, ("out", "lse"), _ROLES)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_bridge._functions import FUNCTIONS
+from torch_bridge._ops.functions import FUNCTIONS
 from torch_bridge.compat._common import require_axes
 
 __all__ = ["apply_rotary"]

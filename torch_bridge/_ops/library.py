@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_bridge import _autograd, _destinations, _private
-from torch_bridge._ops import Op
-from torch_bridge._passes import Backward, Forward
-from torch_bridge._runner import PLAIN_TENSORS, Runner, Tensors
-from torch_bridge._slots import REQUIRED, Slots, Values, listed
+from torch_bridge._ops import destinations
+from torch_bridge._ops.runner import PLAIN_TENSORS, Runner, Tensors
+from torch_bridge._schema.descriptions import Op
+from torch_bridge._schema.passes import Backward, Forward
+from torch_bridge._schema.slots import REQUIRED, Slots, Values, listed
+from torch_bridge._tensors import autograd, private
 
 
 class Schema:
@@ -86,17 +87,17 @@ class Registered:
             made = dict(zip([*op.outputs, *op.updated], _several(made), strict=False))
             if into:
                 for name, tensor in into.items():
-                    _destinations.require_fit(name, tensor, made[name].shape, made[name].dtype, made[name].device)
-                made = made | {name: _destinations.deliver(made[name], tensor) for name, tensor in into.items()}
+                    destinations.require_fit(name, tensor, made[name].shape, made[name].dtype, made[name].device)
+                made = made | {name: destinations.deliver(made[name], tensor) for name, tensor in into.items()}
             return made | {slot: tensors[slot].copy_(made[slot]) if saves else tensors[slot] for slot in updated}
         if not saves:
             return self.forward(slots, into)
         for slot in (updated := op.updated_among(tensors)):
-            _autograd.require_updatable(slot, tensors[slot])
+            autograd.require_updatable(slot, tensors[slot])
         names: list[str] = []
         made = _Eager.apply(self, slots, names, *tensors.values())
         made = dict(zip(names, made, strict=True))
-        return made | {slot: _autograd.Updated.apply(tensors[slot], made[slot]) for slot in updated}
+        return made | {slot: autograd.Updated.apply(tensors[slot], made[slot]) for slot in updated}
 
     def run_and_remember(self, context: Any, slots: Slots) -> Tensors:
         stand_ins = self._stand_ins(slots)  # first, since nothing may fail once a pool has advanced
@@ -105,7 +106,7 @@ class Registered:
         return made
 
     def _stand_ins(self, slots: Slots) -> Tensors:
-        return {slot: _autograd.stand_in(slots.tensors[slot]) for slot in self.op.updated_among(slots.tensors)}
+        return {slot: autograd.stand_in(slots.tensors[slot]) for slot in self.op.updated_among(slots.tensors)}
 
     def pull_back(self, context: Any, cotangents: Sequence[Tensor | None]) -> Tensors:
         tensors = dict(zip(context.slots, context.saved_tensors, strict=True))
@@ -115,7 +116,7 @@ class Registered:
             return {}
         slots = Slots(tensors | given, context.statics | {"wanted": context.wanted})
         if _is_plain(slots) and not torch.is_grad_enabled():
-            slots.tensors.update({name: _private.allocated(x) for name, x in given.items()})
+            slots.tensors.update({name: private.allocated(x) for name, x in given.items()})
             made = self._backward(slots)
         else:
             arguments = self._backward_schema.pack(slots.tensors | slots.statics | {"wanted": " ".join(context.wanted)})
@@ -161,7 +162,7 @@ class Registered:
 
             def fake(slots: Slots) -> Tensors:
                 for slot in (slot for slot in mutated if slot in slots.tensors):
-                    _private.fix_place(slot, slots.tensors[slot])
+                    private.fix_place(slot, slots.tensors[slot])
                 made = {
                     x: slots.first.new_empty(shape, dtype=dtype)
                     for x, (shape, dtype) in runner.pass_.types(slots).items()
@@ -211,10 +212,10 @@ def _several(results: Any) -> tuple[Tensor, ...]:
 def _is_plain(slots: Slots) -> bool:
     if torch.compiler.is_compiling():
         return False
-    if _private.is_in_forward_mode():
-        _autograd.refuse_tangents(slots.tensors.values())
+    if private.is_in_forward_mode():
+        autograd.refuse_tangents(slots.tensors.values())
     is_real = PLAIN_TENSORS.issuperset(map(type, slots.tensors.values())) and not slots.first.is_meta
-    return is_real and not _private.is_intercepted()
+    return is_real and not private.is_intercepted()
 
 
 def _refuse_second_derivative(*_: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_bridge import _private
+from torch_bridge._tensors import private
 
 
 def refuse_tangents(tensors: Iterable[Tensor]) -> None:
@@ -19,7 +19,7 @@ def refuse_tangents(tensors: Iterable[Tensor]) -> None:
 
 def require_updatable(name: str, tensor: Tensor) -> None:
     """Before the update, so that an error loses nothing."""
-    if not _private.autograd_may_update(tensor):
+    if not private.autograd_may_update(tensor):
         raise RuntimeError(
             f"autograd cannot record an update of {name} in place: it is a leaf that requires grad or a view of one, "
             "one of several views from one call such as unbind, or was made without grad. Pass a clone, index it "

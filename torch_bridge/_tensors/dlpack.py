@@ -15,9 +15,9 @@ from jax.experimental import buffer_callback
 from torch import Tensor
 from torch.utils import dlpack
 
-from torch_bridge import _memory, _operands, _private, _settings
-from torch_bridge._context import keeping_context
-from torch_bridge._driver import driver_of
+from torch_bridge._tensors import memory, operands, private, settings
+from torch_bridge._tensors.context import keeping_context
+from torch_bridge._tensors.driver import driver_of
 
 _LEGACY_STREAM = 1  # how DLPack names the default stream
 _NARROWED = {torch.int64: torch.int32, torch.float64: torch.float32, torch.complex128: torch.complex64}
@@ -38,15 +38,15 @@ def to_jax(tensor: Tensor) -> Array:
     """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"to_jax takes a torch.Tensor, got {type(tensor).__name__}")
-    _memory.require_not_traced("to_jax")
-    tensor = _memory.real("the tensor", tensor)
+    memory.require_not_traced("to_jax")
+    tensor = memory.real("the tensor", tensor)
     side, wide = side_of(tensor.device), jax.config.values["jax_enable_x64"]
     if tensor.dtype == torch.uint64 and not wide:
         raise TypeError("to_jax needs jax_enable_x64 for a uint64 tensor")
     dtype = tensor.dtype if wide else _NARROWED.get(tensor.dtype, tensor.dtype)
-    entry = _operands.enter("the tensor", tensor, tensor.device, _is_transpose, dtype)
-    if _settings.current.strict:
-        _operands.require_no_copy("the tensor", entry, "which strict mode refuses")
+    entry = operands.enter("the tensor", tensor, tensor.device, _is_transpose, dtype)
+    if settings.current.strict:
+        operands.require_no_copy("the tensor", entry, "which strict mode refuses")
     if tensor.numel() == 0:
         return jnp.zeros_like(entry.operand.type, device=side.jax_device)
     lent = tensor.detach() if entry.copy is None else entry.copy(tensor)
@@ -65,7 +65,7 @@ def to_torch(array: Array) -> Tensor:
         raise TypeError(f"to_torch takes a jax.Array outside of jit and grad, got {type(array).__name__}")
     if len(array.devices()) != 1:
         raise ValueError(f"to_torch takes an array on one device, got one on {len(array.devices())}")
-    dtype, (device,) = _operands.torch_dtype("the array", array.dtype), array.devices()
+    dtype, (device,) = operands.torch_dtype("the array", array.dtype), array.devices()
     side = side_of(torch.device("cpu") if device.platform == "cpu" else torch.device("cuda", device.local_hardware_id))
     if array.size == 0:
         return torch.empty(array.shape, dtype=dtype, device=side.device)
@@ -124,18 +124,18 @@ class Side:
         """Orders what is borrowed next after the work on the current stream."""
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a CUDA graph cannot capture a call that goes through DLPack: see docs/torch.md")
-        self._driver.order(_private.current_stream(self.device.index), self._ready_stream)
+        self._driver.order(private.current_stream(self.device.index), self._ready_stream)
         _release_what_was_read()
 
     def borrow(self, tensor: Tensor) -> Array:
         """The array keeps the tensor alive."""
-        return _private.import_capsule(dlpack.to_dlpack(tensor), self.jax_device, self._ready_stream)
+        return private.import_capsule(dlpack.to_dlpack(tensor), self.jax_device, self._ready_stream)
 
     def wait_for(self, array: Array) -> Any:
         """Makes the current stream wait for an array, or on a CPU the host. Returns its capsule."""
         if self._ready_stream is None:
-            return _private.export_capsule(array.block_until_ready())
-        return _private.export_capsule(array, _private.current_stream(self.device.index) or _LEGACY_STREAM)
+            return private.export_capsule(array.block_until_ready())
+        return private.export_capsule(array, private.current_stream(self.device.index) or _LEGACY_STREAM)
 
     def adopt(self, capsule: Any) -> Tensor:
         """XLA reuses a block as soon as it is released, so on a GPU that waits for torch's streams."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from torch_bridge import _private
+from torch_bridge._tensors import private
 
 _UNCHANGING = type | enum.Enum | types.ModuleType | types.FunctionType | types.BuiltinFunctionType
 _PLAIN = frozenset({type(None), bool, int, str, bytes})
@@ -40,7 +40,7 @@ def state(value: Any, within: frozenset[int] = frozenset()) -> Hashable:
     if isinstance(value, np.ndarray):
         return value.shape, value.dtype, hashlib.sha256(value.tobytes()).digest()
     if isinstance(value, Tensor):
-        return _Same(value), _private.version(value)
+        return _Same(value), private.version(value)
     if id(value) in within:
         return _Same(value)
     within |= {id(value)}

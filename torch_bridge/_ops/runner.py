@@ -8,12 +8,16 @@ import torch
 from torch import Tensor
 
 from jattn._inputs import checks
-from torch_bridge import _buckets, _destinations, _operands, _program, _roles, _settings
-from torch_bridge._context import keeping_context
-from torch_bridge._host_checks import HostChecks
-from torch_bridge._operands import Entry, signature
-from torch_bridge._passes import Backward, Forward, Pass
-from torch_bridge._slots import Slots
+from torch_bridge._ops import buckets, destinations
+from torch_bridge._ops.host_checks import HostChecks
+from torch_bridge._routes import choose
+from torch_bridge._schema import roles
+from torch_bridge._schema.passes import Backward, Forward, Pass
+from torch_bridge._schema.slots import Slots
+from torch_bridge._tensors import operands
+from torch_bridge._tensors import settings as _settings
+from torch_bridge._tensors.context import keeping_context
+from torch_bridge._tensors.operands import Entry, signature
 
 MOST_SIGNATURES = 2**13  # forgetting one compiles nothing again
 PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
@@ -29,9 +33,9 @@ def modes() -> tuple[Any, ...]:
 
 class Runner:
     def __init__(self, pass_: Pass) -> None:
-        self.pass_, self._buckets = pass_, _buckets.Buckets(pass_)
+        self.pass_, self._buckets = pass_, buckets.Buckets(pass_)
         self._prepared: dict[Any, Prepared] = {}
-        self._routes: dict[Any, _program.Route] = {}
+        self._routes: dict[Any, choose.Route] = {}
 
     def __call__(self, slots: Slots, into: Tensors | None = None) -> Tensors:
         """Returns the pass's outputs, and the tensors that it has updated."""
@@ -43,7 +47,7 @@ class Runner:
         tensors, statics = slots
         key = padded, modes(), *statics.items(), *tensors, *map(signature, tensors.values())
         if into:
-            key += tuple(map(_destinations.signature, into, into.values()))
+            key += tuple(map(destinations.signature, into, into.values()))
         if (prepared := self._prepared.get(key)) is None:
             if len(self._prepared) >= MOST_SIGNATURES:
                 self._prepared.clear()
@@ -59,7 +63,7 @@ class Runner:
         run = self._prepare_exactly(slots, into, buckets) if padding is None else self._prepare_padded(slots, padding)
         buffers = list(enumerate(into, len(slots.tensors)))
         for name, tensor in into.items():
-            _destinations.require_fit(name, tensor, *self.pass_.types(slots)[name], slots.first.device)
+            destinations.require_fit(name, tensor, *self.pass_.types(slots)[name], slots.first.device)
         check = check or None
 
         def checked(tensors: list[Tensor]) -> Tensors:
@@ -67,12 +71,12 @@ class Runner:
                 check(tensors)
             made = run(tensors)
             for i, name in buffers:
-                made[name] = _destinations.deliver(made[name], tensors[i])
+                made[name] = destinations.deliver(made[name], tensors[i])
             return made
 
         return checked if check or buffers else run
 
-    def _prepare_padded(self, slots: Slots, padding: _buckets.Padding) -> Prepared:
+    def _prepare_padded(self, slots: Slots, padding: buckets.Padding) -> Prepared:
         names, statics, types = list(slots.tensors), slots.statics | padding.statics, self.pass_.types(slots)
         device, updates = slots.first.device, bool(self.pass_.updated)
 
@@ -81,7 +85,7 @@ class Runner:
             # Once a pool has advanced, nothing may run out of memory.
             room = {name: torch.empty(x, dtype=dtype, device=device) for name, (x, dtype) in types.items() if updates}
             made = self.prepared(Slots(named, statics), {}, padded=True)(list(named.values()))
-            return made | {name: _buckets.cut(made[name], shape, room.get(name)) for name, (shape, _) in types.items()}
+            return made | {name: buckets.cut(made[name], shape, room.get(name)) for name, (shape, _) in types.items()}
 
         return run
 
@@ -101,7 +105,7 @@ class Runner:
         direct = _settings.current.direct_launch
         key = call, *operands, direct, checks.mode()
         if key not in self._routes:
-            _program.require_not_capturing(device)
+            choose.require_not_capturing(device)
 
             def function(*arrays: Any) -> list[Any]:
                 made = pass_.run(dict(zip(names, arrays, strict=True)), slots._replace(statics=statics))
@@ -109,11 +113,11 @@ class Runner:
 
             program = jax.make_jaxpr(function)(*(operand.type for operand in operands))
             op = f"{pass_.op.name} {type(pass_).__name__} {names} {sorted(statics.items())} {checks.mode() is None}"
-            self._routes[key] = _program.compile_route(program, operands, updates, device, direct=direct, op=op)
-        run = _program.entering(self._routes[key], entries, updates)
+            self._routes[key] = choose.compile_route(program, operands, updates, device, direct=direct, op=op)
+        run = choose.entering(self._routes[key], entries, updates)
         order, in_place = ([list(slots.tensors).index(slot) for slot in some] for some in (names, updated))
         buffers = enumerate(into.items(), len(names))
-        offers = [(outputs.index(name), i) for i, (name, x) in buffers if _destinations.lies_as_a_result(x)]
+        offers = [(outputs.index(name), i) for i, (name, x) in buffers if destinations.lies_as_a_result(x)]
 
         def prepared(tensors: list[Tensor]) -> Tensors:
             if (
@@ -128,19 +132,19 @@ class Runner:
         return prepared
 
     def _is_pinned(self, slot: str) -> bool:
-        return isinstance(self.pass_.role(slot), _roles.Pool | _roles.Unread)
+        return isinstance(self.pass_.role(slot), roles.Pool | roles.Unread)
 
     def _enter(self, slot: str, tensor: Tensor, device: torch.device, *, views: bool) -> Entry:
         role = self.pass_.role(slot)
-        if isinstance(role, _roles.Activation) and tensor.device != device:
+        if isinstance(role, roles.Activation) and tensor.device != device:
             raise ValueError(f"{slot} must be on {device} like the call's first tensor, got {tensor.device}")
         if slot in self.pass_.updated:
-            _operands.require_distinct_elements(slot, tensor)
-        entry = _operands.enter(
+            operands.require_distinct_elements(slot, tensor)
+        entry = operands.enter(
             slot, tensor, device, lambda view: views and role.accepts(view), role.dtype(slot, tensor)
         )
-        if isinstance(role, _roles.Pool) and tensor.is_cuda:
-            _operands.require_no_copy(slot, entry, "which a cache or pool on a GPU never is")
+        if isinstance(role, roles.Pool) and tensor.is_cuda:
+            operands.require_no_copy(slot, entry, "which a cache or pool on a GPU never is")
         if _settings.current.strict and not isinstance(self.pass_, Backward):  # autograd chooses how cotangents lie
-            _operands.require_no_copy(slot, entry, "which strict mode refuses")
+            operands.require_no_copy(slot, entry, "which strict mode refuses")
         return entry

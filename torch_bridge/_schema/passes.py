@@ -10,16 +10,17 @@ import torch
 from jax import Array
 
 from jattn._transforms import rewrite
-from torch_bridge import _operands, _roles
-from torch_bridge._context import keeping_context
-from torch_bridge._ops import CHECKPOINT_NAMES, Axes, Op
-from torch_bridge._roles import Role
-from torch_bridge._slots import Slots, Values, listed
+from torch_bridge._schema import roles
+from torch_bridge._schema.descriptions import CHECKPOINT_NAMES, Axes, Op
+from torch_bridge._schema.roles import Role
+from torch_bridge._schema.slots import Slots, Values, listed
+from torch_bridge._tensors import operands
+from torch_bridge._tensors.context import keeping_context
 
 type Types = dict[str, tuple[tuple[Any, ...], torch.dtype]]
 type Arrays = dict[str, Array]
 
-_HEADS, _COMPACT, _UNREAD = _roles.Heads(), _roles.Compact(), _roles.Unread()
+_HEADS, _COMPACT, _UNREAD = roles.Heads(), roles.Compact(), roles.Unread()
 
 
 class Forward:
@@ -40,7 +41,7 @@ class Forward:
         sizes = dict(axes.sizes or {})
         for slot, tensor in slots.tensors.items():
             names = axes.inputs.get(slot, "").split()
-            if len(names) == tensor.ndim and isinstance(role := self.role(slot), _roles.Activation | _roles.Indices):
+            if len(names) == tensor.ndim and isinstance(role := self.role(slot), roles.Activation | roles.Indices):
                 shape = (size - getattr(role, "extra", 0) for size in tensor.shape)
                 sizes = dict(zip(names, shape, strict=True)) | sizes
         if "cache_v" in slots.tensors and "value_dim" in sizes and slots.tensors["cache_v"].dtype == torch.uint8:
@@ -62,7 +63,7 @@ class Forward:
         """Raises what the JAX op would."""
         types = {
             slot: jax.ShapeDtypeStruct(
-                tuple(map(int, x.shape)), _operands.jax_dtype(slot, self.role(slot).dtype(slot, x))
+                tuple(map(int, x.shape)), operands.jax_dtype(slot, self.role(slot).dtype(slot, x))
             )
             for slot, x in slots.tensors.items()
         }
@@ -72,7 +73,7 @@ class Forward:
         """`slots` serves only for its statics and its shapes."""
         if not slots.statics.get("saves"):
             return self.results(arrays, slots)
-        first = next(slot for slot in arrays if isinstance(self.role(slot), _roles.Activation))
+        first = next(slot for slot in arrays if isinstance(self.role(slot), roles.Activation))
         named: Arrays = {}
 
         def differentiated(arrays: Arrays) -> Arrays:
@@ -92,7 +93,7 @@ class Forward:
         made = list(made) if isinstance(made, tuple) else [made]
         if not updated:
             return dict(zip(names, made, strict=True))
-        new = _roles.cache_slots(made.pop()) if "cache" in self.op.updates else {updated[0]: made.pop()}
+        new = roles.cache_slots(made.pop()) if "cache" in self.op.updates else {updated[0]: made.pop()}
         return dict(zip(names, made, strict=True)) | {slot: new[slot] for slot in updated}
 
 

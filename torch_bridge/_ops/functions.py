@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
-from torch_bridge import _append_attention, _private, _roles, _shortcut
-from torch_bridge._library import Registered
-from torch_bridge._operands import FLOATS
-from torch_bridge._ops import OPS, Op
-from torch_bridge._runner import Tensors
-from torch_bridge._slots import REQUIRED, Slots
+from torch_bridge._ops import append_attention, shortcut
+from torch_bridge._ops.library import Registered
+from torch_bridge._ops.runner import Tensors
+from torch_bridge._schema import roles
+from torch_bridge._schema.descriptions import OPS, Op
+from torch_bridge._schema.slots import REQUIRED, Slots
+from torch_bridge._tensors import private
+from torch_bridge._tensors.operands import FLOATS
 
 
 class Caller:
@@ -21,12 +23,12 @@ class Caller:
         self.op, self.run, self._in_steps, parameters = op, Registered(op), in_steps, op.signature.parameters.values()
         self.positional = [x.name for x in parameters if x.kind is not x.KEYWORD_ONLY]
         self._required = [x.name for x in parameters if x.default is REQUIRED]
-        self.shortcuts = _shortcut.Shortcuts()
+        self.shortcuts = shortcut.Shortcuts()
 
     def __call__(self, arguments: tuple[Any, ...], keywords: dict[str, Any], into: Tensors | None = None) -> Tensors:
         """See `Registered` for `into`."""
         in_order = not torch.compiler.is_compiling() and len(arguments) == len(self.positional)
-        key, tensors = _shortcut.scan(arguments, keywords, into) if in_order else (None, [])
+        key, tensors = shortcut.scan(arguments, keywords, into) if in_order else (None, [])
         if key is not None and (repeat := self.shortcuts.find(key, tensors)) is not None:
             return repeat(tensors)
         slots = _read(self.op, self.positional, self._required, arguments, keywords)
@@ -81,7 +83,7 @@ def _read(
             op.parameters[name].split(name, value, slots)
     if "dropout_rate" in keywords:
         _draw_key(slots)
-    if _private.autocast_is_on() and not op.internal:
+    if private.autocast_is_on() and not op.internal:
         _autocast(op, slots)
     return slots
 
@@ -101,11 +103,11 @@ def _autocast(op: Op, slots: Slots) -> None:
         pages = tensors.get("cache_k", tensors.get("cache_kv"))
         dtype = pages.dtype if pages is not None and pages.dtype in FLOATS else torch.get_autocast_dtype(kind)
         for slot, tensor in list(tensors.items()):
-            if isinstance(op.role(slot), _roles.Heads) and tensor.dtype in FLOATS:
+            if isinstance(op.role(slot), roles.Heads) and tensor.dtype in FLOATS:
                 tensors[slot] = tensor.to(dtype)
 
 
-_IN_STEPS = {"append_attention": lambda given, slots: _append_attention.in_steps(FUNCTIONS, given, slots)}
+_IN_STEPS = {"append_attention": lambda given, slots: append_attention.in_steps(FUNCTIONS, given, slots)}
 
 CALLERS = {name: Caller(op, _IN_STEPS.get(name)) for name, op in OPS.items()}
 FUNCTIONS: dict[str, Callable[..., Any]] = {name: _public_function(call) for name, call in CALLERS.items()}

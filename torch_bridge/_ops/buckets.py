@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_bridge import _roles
-from torch_bridge._passes import Pass
-from torch_bridge._slots import Slots
+from torch_bridge._schema import roles
+from torch_bridge._schema.passes import Pass
+from torch_bridge._schema.slots import Slots
 
 _EXACT_SIZES = 2  # of each axis, besides 1
 _LAYOUTS = 4  # of views, for one set of sizes
@@ -100,7 +100,7 @@ class Buckets:
             role, names = self._pass.role(slot), axes.inputs.get(slot, "").split()
             named[slot] = [None] * tensor.ndim
             for i, (axis, size) in enumerate(zip(reversed(names), reversed(tensor.shape), strict=False), start=1):
-                if _varies(axis) and not (size == 1 and isinstance(role, _roles.Bias)):
+                if _varies(axis) and not (size == 1 and isinstance(role, roles.Bias)):
                     named[slot][-i], size = axis, size - getattr(role, "extra", 0)
                     if size < 1 or sizes.setdefault(axis, size) != size:
                         return None

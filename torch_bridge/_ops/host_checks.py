@@ -10,11 +10,12 @@ from torch import Tensor
 
 from jattn._inputs import checks as _checks
 from jattn._transforms import rewrite
-from torch_bridge import _operands, _slots
-from torch_bridge._context import keeping_context
-from torch_bridge._passes import Forward
-from torch_bridge._roles import Role
-from torch_bridge._slots import Slots
+from torch_bridge._schema import slots
+from torch_bridge._schema.passes import Forward
+from torch_bridge._schema.roles import Role
+from torch_bridge._schema.slots import Slots
+from torch_bridge._tensors import operands as _operands
+from torch_bridge._tensors.context import keeping_context
 
 _MOST_REMEMBERED = 16
 _INT32 = np.iinfo(np.int32)
@@ -53,7 +54,7 @@ class HostChecks:
         """Every layer of a model repeats the same values, so those that have passed are remembered."""
         for i, slot, check in self._own:
             check(slot, tensors[i])
-        values = {place: _slots.host_value(tensors[place]) for place in self._places}
+        values = {place: slots.host_value(tensors[place]) for place in self._places}
         digest = hash(tuple([x.tobytes() if isinstance(x, np.ndarray) else repr(x) for x in values.values()]))
         if digest in self._passed:
             return

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from jattn._inputs import checks
-from torch_bridge import _autograd, _dlpack, _memory, _private, _statics
-from torch_bridge._context import keeping_context
-from torch_bridge._traced import Traced
+from torch_bridge._tensors import autograd, dlpack, memory, private
+from torch_bridge._tensors.context import keeping_context
+from torch_bridge._wrap import statics as _statics
+from torch_bridge._wrap.traced import Traced
 
 
 def wrap(
@@ -30,14 +31,14 @@ def wrap(
     @functools.wraps(fn)
     @keeping_context
     def wrapped(*arguments: Any, **keywords: Any) -> Any:
-        _memory.require_not_traced("a function from wrap")
+        memory.require_not_traced("a function from wrap")
         leaves, tree = jax.tree.flatten((arguments, keywords))
         places: dict[int, Any] = {
             i: _is_key(x) and x.dtype for i, x in enumerate(leaves) if isinstance(x, Tensor | jax.Array | np.ndarray)
         }
         tensors = _as_tensors([leaves[i] for i in places])
-        if _private.is_in_forward_mode():
-            _autograd.refuse_tangents(tensors)
+        if private.is_in_forward_mode():
+            autograd.refuse_tangents(tensors)
         wanted = tuple(i for i, x in enumerate(tensors) if x.requires_grad) if torch.is_grad_enabled() else ()
         statics = [None if i in places else x for i, x in enumerate(leaves)]
         types = ((x.shape, x.dtype) for x in tensors)
@@ -93,8 +94,8 @@ def _as_tensors(arrays: list[Any]) -> list[Tensor]:
         if isinstance(array, np.ndarray) and array.dtype.kind in "iu":  # JAX would truncate them
             return torch.from_numpy(np.array(array))
         if isinstance(array, np.ndarray):
-            array = jax.device_put(array, _dlpack.side_of(torch.device("cpu")).jax_device)
-        tensor = _dlpack.to_torch(jax.random.key_data(array) if _is_key(array) else array)
+            array = jax.device_put(array, dlpack.side_of(torch.device("cpu")).jax_device)
+        tensor = dlpack.to_torch(jax.random.key_data(array) if _is_key(array) else array)
         return tensor.cpu() if kinds == {True} else tensor
 
-    return [_memory.real("an argument", x) if isinstance(x, Tensor) else convert(x) for x in arrays]
+    return [memory.real("an argument", x) if isinstance(x, Tensor) else convert(x) for x in arrays]

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import jax
 import torch
 
-from torch_bridge import _driver, _private
+from torch_bridge._tensors import driver, private
 
 _VISIBLE = "jax_cuda_visible_devices"
 
@@ -22,12 +22,12 @@ def keeping_context[**Parameters, Result](function: Callable[Parameters, Result]
 
     @functools.wraps(function)
     def kept(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
-        if (library := _driver.library()) is None:
+        if (library := driver.library()) is None:
             return function(*arguments, **keywords)
         context = ctypes.c_void_p()
         library.cuCtxGetCurrent(ctypes.byref(context))  # before CUDA has started this fails, and there is none
         try:
-            if not _private.jax_has_started():
+            if not private.jax_has_started():
                 _choose_gpus()
             return function(*arguments, **keywords)
         finally:
@@ -50,5 +50,5 @@ def _choose_gpus() -> None:
     if is_chosen or not rank.isdigit() or os.environ.get("LOCAL_WORLD_SIZE") == "1":
         return
     if (count := torch.cuda.device_count()) > 1:
-        in_use = [i for i in range(count) if i == int(rank) % count or _private.torch_has_opened(i)]
+        in_use = [i for i in range(count) if i == int(rank) % count or private.torch_has_opened(i)]
         jax.config.update(_VISIBLE, ",".join(map(str, in_use)))

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from jattn._serving.append_attention import split
-from torch_bridge import _private
-from torch_bridge._host_checks import HostChecks
-from torch_bridge._ops import OPS
-from torch_bridge._passes import Forward
-from torch_bridge._runner import MOST_SIGNATURES, PLAIN_TENSORS
-from torch_bridge._slots import Slots
+from torch_bridge._ops.host_checks import HostChecks
+from torch_bridge._ops.runner import MOST_SIGNATURES, PLAIN_TENSORS
+from torch_bridge._schema.descriptions import OPS
+from torch_bridge._schema.passes import Forward
+from torch_bridge._schema.slots import Slots
+from torch_bridge._tensors import private
 
 _OF_ROTATION = "cos", "sin", "positions", "interleaved"
 _host_checks: dict[Any, HostChecks] = {}
@@ -45,5 +45,5 @@ def _validate(slots: Slots) -> None:
         if len(_host_checks) >= MOST_SIGNATURES:
             _host_checks.clear()
         _host_checks[key] = HostChecks(Forward(OPS["append_attention"]), slots)
-    if PLAIN_TENSORS.issuperset(map(type, slots.tensors.values())) and not _private.is_traced():
+    if PLAIN_TENSORS.issuperset(map(type, slots.tensors.values())) and not private.is_traced():
         _host_checks[key](list(slots.tensors.values()))

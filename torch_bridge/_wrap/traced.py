@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from jattn._transforms import rewrite
-from torch_bridge import _autograd, _memory, _operands, _private
-from torch_bridge._compiled import Compiled
-from torch_bridge._context import keeping_context
+from torch_bridge._tensors import autograd, memory, operands, private
+from torch_bridge._tensors.context import keeping_context
+from torch_bridge._wrap.compiled import Compiled
 
 
 class Traced:
@@ -50,15 +50,15 @@ class Traced:
         if not self._wanted:
             return jax.tree.unflatten(self._tree, self._run(tensors))
         for i in self._updates.values():
-            _autograd.require_updatable("a donated tensor", tensors[i])
+            autograd.require_updatable("a donated tensor", tensors[i])
         *results, _ = _Function.apply(self, *tensors)
         for i, j in self._updates.items():
-            results[i] = _autograd.Updated.apply(tensors[j], results[i]) if results[i].requires_grad else tensors[j]
+            results[i] = autograd.Updated.apply(tensors[j], results[i]) if results[i].requires_grad else tensors[j]
         return jax.tree.unflatten(self._tree, results)
 
     def run_and_remember(self, context: Any, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """Its last result is empty, and ties the gradients to the inputs, so that a second derivative is noticed."""
-        stand_ins = {i: _autograd.stand_in(tensors[j]) for i, j in self._updates.items()}  # nothing may fail afterwards
+        stand_ins = {i: autograd.stand_in(tensors[j]) for i, j in self._updates.items()}  # nothing may fail afterwards
         made = self._run(tensors)
         everything, anchor = [*tensors, *made], torch.empty(0)
         context.save_for_backward(anchor, *(everything[i] for i in self._sources))
@@ -68,13 +68,13 @@ class Traced:
 
     @keeping_context
     def pull_back(self, context: Any, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
-        _memory.require_not_traced("the gradient of a function from wrap")
+        memory.require_not_traced("the gradient of a function from wrap")
         given = {i: x for i, x in enumerate(cotangents) if x is not None and i in self._differentiable}
         anchor, *residuals = context.saved_tensors
         if not given:
             return [None] * len(context.devices)
-        tensors = [_memory.real("a cotangent", x) for x in given.values()]
-        tensors += [_memory.real("a saved tensor", x) for x in residuals]
+        tensors = [memory.real("a cotangent", x) for x in given.values()]
+        tensors += [memory.real("a saved tensor", x) for x in residuals]
         with self._mode():
             if (key := tuple(given)) not in self._backward:
                 program = jax.make_jaxpr(lambda *arrays: self._gradients(key, arrays))(*_types(tensors))
@@ -142,11 +142,11 @@ def _precision(tensors: Sequence[Tensor]) -> Callable[[], Any]:
     if any(x.dtype in (torch.float64, torch.complex128) for x in tensors):
         return lambda: jax.enable_x64(True)
     wide = any(x.dtype in (torch.int64, torch.uint64) for x in tensors)
-    return _private.keeping_64_bits if wide else contextlib.nullcontext
+    return private.keeping_64_bits if wide else contextlib.nullcontext
 
 
 def _types(tensors: Sequence[Tensor]) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(x.shape, _operands.jax_dtype("a tensor", x.dtype)) for x in tensors]
+    return [jax.ShapeDtypeStruct(x.shape, operands.jax_dtype("a tensor", x.dtype)) for x in tensors]
 
 
 def _evaluate(program: Any, *arrays: Any) -> list[Any]:

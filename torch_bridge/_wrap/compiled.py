@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_bridge import _operands, _program, _settings
-from torch_bridge._context import keeping_context
-from torch_bridge._operands import signature
+from torch_bridge._routes import choose
+from torch_bridge._tensors import operands as _operands
+from torch_bridge._tensors import settings as _settings
+from torch_bridge._tensors.context import keeping_context
+from torch_bridge._tensors.operands import signature
 
 _MOST_SIGNATURES = 2**10
 
@@ -18,8 +20,8 @@ class Compiled:
 
     def __init__(self, program: Any, updates: Mapping[int, int], *, checks_strictly: bool) -> None:
         self._program, self._updates, self._checks_strictly = program, updates, checks_strictly
-        self._calls: dict[Any, _program.Route] = {}
-        self._routes: dict[Any, _program.Route] = {}
+        self._calls: dict[Any, choose.Route] = {}
+        self._routes: dict[Any, choose.Route] = {}
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if self._updates and _interleave(tensors, set(self._updates.values())):
@@ -31,7 +33,7 @@ class Compiled:
         return self._calls[key](tensors, None)
 
     @keeping_context
-    def _prepare(self, tensors: Sequence[Tensor]) -> _program.Route:
+    def _prepare(self, tensors: Sequence[Tensor]) -> choose.Route:
         devices = {x.device for x in tensors if not x.is_cpu} or {
             torch.device("cpu") if tensors else torch.empty(0).device
         }
@@ -48,10 +50,10 @@ class Compiled:
                 _operands.require_no_copy(name, entries[-1], "which strict mode refuses")
         operands, direct = [entry.operand for entry in entries], settings.direct_launch
         if (key := (device, direct, *operands)) not in self._routes:
-            _program.require_not_capturing(device)
-            route = _program.compile_route(self._program, operands, self._updates, device, direct=direct)
+            choose.require_not_capturing(device)
+            route = choose.compile_route(self._program, operands, self._updates, device, direct=direct)
             self._routes[key] = route
-        return _program.entering(self._routes[key], entries, self._updates)
+        return choose.entering(self._routes[key], entries, self._updates)
 
 
 def _interleave(tensors: Sequence[Tensor], donated: set[int]) -> bool:

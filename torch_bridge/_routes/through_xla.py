@@ -12,9 +12,10 @@ import torch
 from jax import Array
 from torch import Tensor
 
-from torch_bridge import _dlpack, _memory, _operands, _private
-from torch_bridge._context import keeping_context
-from torch_bridge._operands import Operand
+from torch_bridge._tensors import dlpack, memory, private
+from torch_bridge._tensors import operands as _operands
+from torch_bridge._tensors.context import keeping_context
+from torch_bridge._tensors.operands import Operand
 
 _MOST_ADDRESSES = 512  # for each operand and result
 _on_loan: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -31,7 +32,7 @@ class _Exchange:
         operands: Sequence[Operand],
         results: Sequence[Operand],
         updates: Mapping[int, int],
-        side: _dlpack.Side,
+        side: dlpack.Side,
         *more: jax.ShapeDtypeStruct,
     ) -> None:
         self.side, self.operands, self.results, self.updates = side, operands, results, updates
@@ -73,7 +74,7 @@ class OnCpu(_Exchange):
         results = {i: side.adopt(side.wait_for(array)) for i, array in zip(self.computed, made, strict=True)}
         for i, j in updates.items():
             if i in results:
-                _memory.write_changes(bases[j], snapshots[j], results[i])
+                memory.write_changes(bases[j], snapshots[j], results[i])
             results[i] = tensors[j]
         return [
             results[i] if i in results else torch.empty(x.shape, dtype=self.dtypes[i], device="cpu")
@@ -111,7 +112,7 @@ class OnGpu(_Exchange):
         device = self.side.device
         self._token = torch.empty(1, dtype=torch.uint8, device=device)
         self._allocators = [
-            _private.allocator(device, x.shape, y) for x, y in zip(self.results, self.dtypes, strict=True)
+            private.allocator(device, x.shape, y) for x, y in zip(self.results, self.dtypes, strict=True)
         ]
         self._targets = [_Arrays(self.results[i], self.side) for i in self.donated]
         self._sources = [_Arrays(self.operands[i], self.side) for i in self.read]
@@ -127,7 +128,7 @@ class OnGpu(_Exchange):
         made = self.run(donated, read, side.borrow(self._token))
         for i, arrays, array in zip(self.donated, self._targets, made, strict=True):
             capsule = side.wait_for(array)
-            if _dlpack.address(capsule) != results[i].data_ptr() - arrays.lead:
+            if dlpack.address(capsule) != results[i].data_ptr() - arrays.lead:
                 results[i] = self._moved(i, capsule, results[i])
             else:
                 del capsule  # an array cannot be donated while it is exported
@@ -143,13 +144,13 @@ class OnGpu(_Exchange):
 def _require_memory(tensors: Sequence[Tensor]) -> None:
     for tensor in tensors:
         if not tensor.untyped_storage().nbytes():
-            _memory.require_memory("a tensor", tensor)
+            memory.require_memory("a tensor", tensor)
 
 
 class _Arrays:
     """Arrays of one type, which own no memory, by the address of the tensor that they stand for."""
 
-    def __init__(self, operand: Operand, side: _dlpack.Side) -> None:
+    def __init__(self, operand: Operand, side: dlpack.Side) -> None:
         self._side, self.lead, self._known = side, operand.lead, dict[int, Array]()
         self._type = operand.base_type.shape, _operands.torch_dtype("an operand", operand.dtype), side.device
 
@@ -160,7 +161,7 @@ class _Arrays:
 
     def take(self, tensor: Tensor) -> Array:
         if (array := self._known.pop(tensor.data_ptr(), None)) is None:
-            return self._side.borrow(_private.tensor_at(tensor.data_ptr() - self.lead, *self._type))
+            return self._side.borrow(private.tensor_at(tensor.data_ptr() - self.lead, *self._type))
         return array
 
     def put(self, tensor: Tensor, array: Array) -> None:

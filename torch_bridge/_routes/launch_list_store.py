@@ -16,7 +16,7 @@ from typing import Any
 import jax
 
 from jattn._transforms import source_digest
-from torch_bridge._plan import Buffer, Plan, Step
+from torch_bridge._routes.launch_list import Buffer, Plan, Step
 
 
 def path_for(description: str) -> Path | None:

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_bridge import _operands
+from torch_bridge._tensors import operands
 
 
 def signature(name: str, tensor: Any) -> tuple[Any, ...]:
     """All that `require_fit` and `lies_as_a_result` look at."""
     _require_tensor(name, tensor)
-    return name, tensor.requires_grad, *_operands.signature(tensor)
+    return name, tensor.requires_grad, *operands.signature(tensor)
 
 
 def require_fit(name: str, tensor: Any, shape: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> None:
@@ -20,11 +20,11 @@ def require_fit(name: str, tensor: Any, shape: tuple[Any, ...], dtype: torch.dty
         given = f"{tensor.dtype}{list(tensor.shape)} on {tensor.device}"
         raise ValueError(f"{name} must be {dtype}{list(shape)} on {device}, got {given}")
     if not tensor.is_contiguous() and not torch.compiler.is_compiling():
-        _operands.require_distinct_elements(name, tensor)
+        operands.require_distinct_elements(name, tensor)
 
 
 def lies_as_a_result(tensor: Tensor) -> bool:
-    aligned = tensor.data_ptr() % _operands.GPU_ALIGNMENT == 0
+    aligned = tensor.data_ptr() % operands.GPU_ALIGNMENT == 0
     return aligned and tensor.is_contiguous() and not tensor.is_neg() and not tensor.requires_grad
 
 

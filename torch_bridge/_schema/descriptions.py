@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 import jattn
-from torch_bridge._parameters import LATENT_ROLES, ROLES
-from torch_bridge._roles import Pool, Role
-from torch_bridge._slots import Slots, Values, listed
+from torch_bridge._schema.parameters import LATENT_ROLES, ROLES
+from torch_bridge._schema.roles import Pool, Role
+from torch_bridge._schema.slots import Slots, Values, listed
 
 
 class Axes(NamedTuple):

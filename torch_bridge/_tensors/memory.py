@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from torch_bridge import _private
+from torch_bridge._tensors import private
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def real(name: str, tensor: Tensor) -> Tensor:
     """Returns the tensor, or one with its values if that is known to be the same."""
-    tensor = _private.resolved(tensor)
-    if _private.is_virtual(tensor):
+    tensor = private.resolved(tensor)
+    if private.is_virtual(tensor):
         raise TypeError(
             f"{name} is a {type(tensor).__name__} that has no memory of its own, as under torch.vmap or in a DTensor: "
             "pass a plain tensor, such as the one from to_local(), or use torch_bridge's own ops"
@@ -28,7 +28,7 @@ def require_memory(name: str, tensor: Tensor) -> None:
 
 
 def require_not_traced(what: str) -> None:
-    if _private.is_traced():
+    if private.is_traced():
         raise RuntimeError(
             f"{what} cannot be recorded by torch.jit.trace, make_fx or torch.export, which would keep one result as a "
             "constant: use torch.compile, which calls it between its graphs, or torch_bridge's own ops"

@@ -18,9 +18,9 @@ from jattn._backends import dispatch
 from jattn._cache import CODINGS
 from jattn._inputs import arguments
 from pallas_kernels.core.views import View
-from torch_bridge import _operands
-from torch_bridge._operands import FLOATS, NARROW
-from torch_bridge._slots import REQUIRED, Declarations, Slots, Values, from_host, host_value, listed
+from torch_bridge._schema.slots import REQUIRED, Declarations, Slots, Values, from_host, host_value, listed
+from torch_bridge._tensors import operands
+from torch_bridge._tensors.operands import FLOATS, NARROW
 
 
 class Role:
@@ -65,7 +65,7 @@ class Activation(Role):
         slots.tensors[name] = value
 
     def dtype(self, name: str, tensor: Tensor) -> torch.dtype:
-        _operands.require_dtype(name, tensor, self.types)
+        operands.require_dtype(name, tensor, self.types)
         return tensor.dtype
 
     def accepts(self, view: View) -> bool:
@@ -353,7 +353,7 @@ class OutputType(Role):
         slots.statics[name] = value
 
     def join(self, name: str, values: Values) -> Any:
-        return None if values[name] is None else _operands.jax_dtype(name, values[name])
+        return None if values[name] is None else operands.jax_dtype(name, values[name])
 
 
 class Backend(Role):

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_bridge import _private, _runner
 from torch_bridge._cache import PagedKVCache
 from torch_bridge._latent_cache import LatentCache
-from torch_bridge._operands import GPU_ALIGNMENT, place
-from torch_bridge._roles import Window, cache_slots
-from torch_bridge._runner import PLAIN_TENSORS, Runner, Tensors
-from torch_bridge._slots import Slots, filled
+from torch_bridge._ops import runner
+from torch_bridge._ops.runner import PLAIN_TENSORS, Runner, Tensors
+from torch_bridge._schema.roles import Window, cache_slots
+from torch_bridge._schema.slots import Slots, filled
+from torch_bridge._tensors import private
+from torch_bridge._tensors.operands import GPU_ALIGNMENT, place
 
 _STATIC = frozenset({bool, int, float, np.float64, str, type(None), torch.dtype})
 _SIDES = frozenset({int, type(None)})
@@ -25,7 +26,7 @@ type Repeat = Callable[[list[Tensor]], Any]
 
 def scan(arguments: tuple[Any, ...], keywords: dict[str, Any], into: Tensors | None) -> tuple[Any, list[Tensor]]:
     """Returns all but the tensors that decides how a call runs, and those. The first is None unless it is plain."""
-    key: list[Any] = [_runner.modes(), into is None and torch.is_grad_enabled(), *keywords]
+    key: list[Any] = [runner.modes(), into is None and torch.is_grad_enabled(), *keywords]
     tensors: list[Tensor] = []
     for value in (*arguments, *keywords.values()):
         if (kind := type(value)) in PLAIN_TENSORS:
@@ -39,7 +40,7 @@ def scan(arguments: tuple[Any, ...], keywords: dict[str, Any], into: Tensors | N
         else:
             return None, tensors
         key.append(kind)
-    if not tensors or _private.is_intercepted() or _private.autocast_is_on() or _private.is_in_forward_mode():
+    if not tensors or private.is_intercepted() or private.autocast_is_on() or private.is_in_forward_mode():
         return None, tensors
     key.append(tensors[0].shape)
     if into:
@@ -97,10 +98,10 @@ class Shortcuts:
 
     def add(self, key: Any, tensors: list[Tensor], repeat: Repeat) -> None:
         self._count += 1
-        if self._count > _runner.MOST_SIGNATURES:
+        if self._count > runner.MOST_SIGNATURES:
             self._forms, self._count = {}, 1
         if (form := self._form(key, tensors)) is None:
-            form = _Form(list(map(_private.guard, tensors)), [not x.is_contiguous() for x in tensors], {})
+            form = _Form(list(map(private.guard, tensors)), [not x.is_contiguous() for x in tensors], {})
             self._forms[key] = [form, *self._forms.get(key, ())][:_MOST_FORMS]
         form.repeats[form.places(tensors)] = repeat
 

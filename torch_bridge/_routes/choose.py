@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from jattn._transforms import rewrite
-from torch_bridge import _direct, _dlpack, _exchange, _memory, _plan, _plan_store
-from torch_bridge._operands import Entry, Operand
+from torch_bridge._routes import direct as _direct
+from torch_bridge._routes import launch_list, launch_list_store, through_xla
+from torch_bridge._tensors import dlpack, memory
+from torch_bridge._tensors.operands import Entry, Operand
 
 type Route = Callable[[Sequence[Tensor], Mapping[int, Tensor] | None], list[Tensor]]
 """From the operands to the results. An updated operand comes back as itself, or else as its new value.
@@ -28,20 +30,22 @@ def compile_route(
     op: str | None = None,
 ) -> Route:
     """Result i of the program is the new value of operand `updates[i]`. If it is one `op`, that text identifies it."""
-    side, bases = _dlpack.side_of(device), [operand.base_type for operand in operands]
+    side, bases = dlpack.side_of(device), [operand.base_type for operand in operands]
     function = rewrite.on_views(program, [operand.view for operand in operands], updates, single_op=op is not None)
     if direct and device.type == "cuda":
         card = side.jax_device.device_kind, side.jax_device.core_count
-        path = None if op is None else _plan_store.path_for(f"{op} {list(operands)} {card}")
-        with contextlib.suppress(_plan.NeedsXla):
-            if (plan := _plan_store.load(path)) is None:
-                plan = _plan.read_plan(_direct.lower(function, bases, device), len(bases), updates)
-                _plan_store.save(path, plan)
+        path = None if op is None else launch_list_store.path_for(f"{op} {list(operands)} {card}")
+        with contextlib.suppress(launch_list.NeedsXla):
+            if (plan := launch_list_store.load(path)) is None:
+                plan = launch_list.read_plan(_direct.lower(function, bases, device), len(bases), updates)
+                launch_list_store.save(path, plan)
             if _direct.works(device):
                 return _direct.Direct(plan, operands, device)
     results = [Operand(x.shape, x.dtype) for x in program.out_avals]
     results = [operands[updates[i]] if i in updates else x for i, x in enumerate(results)]
-    return (_exchange.OnGpu if device.type == "cuda" else _exchange.OnCpu)(function, operands, results, updates, side)
+    return (through_xla.OnGpu if device.type == "cuda" else through_xla.OnCpu)(
+        function, operands, results, updates, side
+    )
 
 
 def require_not_capturing(device: torch.device) -> None:
@@ -63,7 +67,7 @@ def entering(route: Route, entries: Sequence[Entry], updates: Mapping[int, int])
         results = route(entered, offered)
         for i, j in updates.items():
             if j in before:
-                _memory.write_changes(tensors[j], before[j], results[i])
+                memory.write_changes(tensors[j], before[j], results[i])
             elif results[i] is not tensors[j]:
                 tensors[j].detach().copy_(results[i])
             results[i] = tensors[j]

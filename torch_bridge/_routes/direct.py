@@ -15,10 +15,11 @@ from torch import Tensor
 
 import jattn
 from jattn._backends import dispatch
-from torch_bridge import _dlpack, _driver, _memory, _plan, _private
-from torch_bridge._driver import driver_of
-from torch_bridge._operands import Operand
-from torch_bridge._plan import Buffer, Plan, Step
+from torch_bridge._routes import launch_list
+from torch_bridge._routes.launch_list import Buffer, Plan, Step
+from torch_bridge._tensors import dlpack, driver, memory, private
+from torch_bridge._tensors.driver import driver_of
+from torch_bridge._tensors.operands import Operand
 
 _ALIGNMENT = 512  # as torch's allocator gives it
 
@@ -38,8 +39,8 @@ class Direct:
         shared = {x.block: x.nbytes for step in plan.steps for x in step.buffers}
         shared = {block: size for block, size in shared.items() if block >= plan.operands and block not in own}
         *self._offsets, total = itertools.accumulate((x + -x % _ALIGNMENT for x in shared.values()), initial=0)
-        self._allocators = [_private.allocator(device, x.shape, getattr(torch, x.dtype)) for x in own.values()]
-        self._allocate_shared = _private.allocator(device, (total,), torch.uint8)
+        self._allocators = [private.allocator(device, x.shape, getattr(torch, x.dtype)) for x in own.values()]
+        self._allocate_shared = private.allocator(device, (total,), torch.uint8)
         self._place = {block: i for i, block in enumerate([*range(plan.operands), *own, *shared])}
         self._results = [self._place[x.block] for x in plan.results]
         self._offers = {i: (self._place[x.block], x.nbytes) for i, x in enumerate(plan.results) if x.block in own}
@@ -52,7 +53,7 @@ class Direct:
         tensors, addresses = [*operands], list(map(Tensor.data_ptr, operands))
         if 0 in addresses:
             for tensor in operands:
-                _memory.require_memory("a tensor", tensor)
+                memory.require_memory("a tensor", tensor)
         for i, lead in self._leads:
             addresses[i] -= lead
         if offered:
@@ -63,7 +64,7 @@ class Direct:
         if self._offsets:
             shared = self._allocate_shared()
             addresses += map(shared.data_ptr().__add__, self._offsets)
-        stream = _private.current_stream(self._index)
+        stream = private.current_stream(self._index)
         with self._driver:
             for action in self._actions:
                 action(stream, addresses, tensors)
@@ -90,7 +91,7 @@ class Direct:
 
             def start(stream: int, addresses: list[int], _: list[Tensor]) -> None:
                 if status := launch(stream, pack(*pick(addresses))):
-                    raise _driver.error(status)
+                    raise driver.error(status)
 
             return start
         if step.kind == "zero":
@@ -118,14 +119,14 @@ def _as_array(buffer: Buffer, block: Tensor) -> Tensor:
 
 
 @functools.cache
-def _kernel(device: int, module: bytes) -> _private.Launch:
+def _kernel(device: int, module: bytes) -> private.Launch:
     """A kernel is never unloaded, since a CUDA graph may hold it."""
     with driver_of(device):
-        return _private.compile_kernel(module, device)
+        return private.compile_kernel(module, device)
 
 
 def lower(function: Callable[..., Any], operands: Sequence[Any], device: torch.device) -> Any:
-    place = _dlpack.side_of(device).sharding
+    place = dlpack.side_of(device).sharding
     return jax.jit(function, in_shardings=place, keep_unused=True).lower(*operands).compiler_ir()
 
 
@@ -134,7 +135,7 @@ def works(device: torch.device) -> bool:
     """Direct launch rests on a private entry point, so its first use on each device runs a merge that it knows."""
     operands = [Operand(shape, np.dtype("float32")) for shape in ((2, 1, 8), (2, 1))]
     try:
-        plan = _plan.read_plan(lower(jattn.merge_states, [x.type for x in operands], device), len(operands), {})
+        plan = launch_list.read_plan(lower(jattn.merge_states, [x.type for x in operands], device), len(operands), {})
         merge = Direct(plan, operands, device)
         with torch.cuda.stream(torch.cuda.Stream(device)):  # reading the result then waits for none of the user's work
             outs = torch.arange(16, dtype=torch.float32, device=device).view(2, 1, 8)

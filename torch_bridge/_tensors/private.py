@@ -13,7 +13,7 @@ from jax._src import config, xla_bridge
 from jax._src.lib import _jax
 from torch.utils import _pytree
 
-from torch_bridge import _driver
+from torch_bridge._tensors import driver
 
 import_capsule = _jax.dlpack_managed_tensor_to_buffer
 export_capsule = _jax.buffer_to_dlpack_managed_tensor
@@ -56,7 +56,7 @@ def compile_kernel(module: bytes, device: int) -> Launch:
         return functools.partial(launch, parts["function"])
     form = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _POINTER, ctypes.c_char_p, ctypes.c_int)
     bound = functools.partial(ctypes.cast(parts["launch_c"], form), parts["kernel"], parts["function"])
-    return _driver.with_status(lambda stream, addresses: bound(stream, addresses, device))
+    return driver.with_status(lambda stream, addresses: bound(stream, addresses, device))
 
 
 def current_stream(device: int) -> int:

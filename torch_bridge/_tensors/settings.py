@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 
 from jattn._inputs import arguments
-from torch_bridge import _private
+from torch_bridge._tensors import private
 
 _MEMORY_VARIABLES = (
     "XLA_PYTHON_CLIENT_PREALLOCATE",
@@ -69,7 +69,7 @@ def leave_memory_to_torch() -> None:
     """JAX takes 75% of each GPU unless it is told otherwise before it starts."""
     if any(name in os.environ for name in _MEMORY_VARIABLES):
         return
-    if not _private.jax_has_started():
+    if not private.jax_has_started():
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     elif jax.default_backend() == "gpu":
         warnings.warn(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pallas_kernels.core.views import View
-from torch_bridge import _memory
+from torch_bridge._tensors import memory
 
 GPU_ALIGNMENT, _CPU_ALIGNMENT = 256, 64  # Mosaic compiles for the first, and XLA copies what lacks the second
 
@@ -85,7 +85,7 @@ def enter(
     dtype: torch.dtype | None = None,
 ) -> Entry:
     """Plans for a program on `device` that wants `dtype`, and can address the views that it `accepts`."""
-    _memory.require_memory(name, tensor)
+    memory.require_memory(name, tensor)
     dtype = dtype or tensor.dtype
     compact = Operand(tuple(tensor.shape), jax_dtype(name, dtype))
 

@@ -1,0 +1,1 @@
+"""jattn's ops as torch functions, built from their descriptions."""

@@ -1,0 +1,35 @@
+"""Each parameter's role, by its name."""
+
+from torch_bridge._schema import roles
+
+ROLES: dict[str, roles.Role] = {
+    **dict.fromkeys(("q", "k", "v", "q_latent", "q_rope", "latent", "k_rope"), roles.Heads()),
+    **dict.fromkeys(("x", "initial_state"), roles.Activation()),
+    "qkv": roles.Fused(),
+    "outs": roles.Parts(),
+    "lses": roles.Parts(rows=False),
+    "cache": roles.Cache(),
+    **dict.fromkeys(("pool", "snapshots"), roles.Pool()),
+    **dict.fromkeys(("q_lens", "kv_lens", "kv_starts", "q_offset", "shared_prefix_len", "tree_sizes"), roles.Indices()),
+    **dict.fromkeys(("page_table", "slots", "snapshot_rows", "accepted"), roles.Indices(padding=-1)),
+    "positions": roles.Positions(padding=-1),
+    "tree_mask": roles.TreeMask(),
+    # Offsets that end in negative ones make the last requests idle.
+    **dict.fromkeys(("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k"), roles.Indices(padding=-1, extra=1)),
+    "has_state": roles.Flags(),
+    "window": roles.Window(),
+    **dict.fromkeys(("alibi_slopes", "sinks", "cos", "sin", "out_shift", "out_smooth"), roles.Floats()),
+    **dict.fromkeys(("q_descale", "k_descale", "v_descale"), roles.Floats()),
+    "decay": roles.Decay(),
+    **dict.fromkeys(("scale", "softcap", "dropout_rate", "out_scale"), roles.Scalar()),
+    "bias": roles.Bias(),
+    "mask": roles.Mask(),
+    "dropout_key": roles.Key(),
+    **dict.fromkeys(("causal", "deterministic", "return_lse", "interleaved", "round_to_fp8"), roles.Switch()),
+    "split_size": roles.Size(),
+    "out_dtype": roles.OutputType(),
+    "backend": roles.Backend(),
+}
+"""A parameter's name means the same in every op, but for these in latent attention:"""
+
+LATENT_ROLES: dict[str, roles.Role] = ROLES | {"cache": roles.Latents(), "sin": roles.OptionalFloats()}

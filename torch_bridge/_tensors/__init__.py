@@ -1,0 +1,1 @@
+"""What the bridge needs to know about torch's tensors, memory, streams and autograd."""

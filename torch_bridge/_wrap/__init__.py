@@ -1,0 +1,1 @@
+"""`wrap`, which makes any JAX function a differentiable torch function."""
