@@ -46,24 +46,24 @@ contract: .venv/dev
 
 # The pinned huggingface-hub declares a plugin for pytest that the older one in front of it lacks.
 oldest-transformers: .venv/dev .venv-transformers/installed
-	PYTHONPATH=.venv-transformers .venv/bin/python $(PYTEST) -p no:huggingface_hub tests/test_torch_models.py
+	PYTHONPATH=.venv-transformers .venv/bin/python $(PYTEST) -p no:huggingface_hub tests/bridge/test_torch_models.py
 
 offline: .venv-oldest/plugin .venv-newest/plugin
-	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) tests/test_offline*.py tests/test_package.py -k "not ($(NEWEST_ONLY))"
-	JAX_PLATFORMS=cpu .venv-newest/bin/python $(PYTEST) $(if $(THOROUGH),tests/test_offline*.py,tests/test_offline.py -k "$(EACH_KERNEL)")
+	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) tests/compile/test_offline*.py tests/project/test_package.py -k "not ($(NEWEST_ONLY))"
+	JAX_PLATFORMS=cpu .venv-newest/bin/python $(PYTEST) $(if $(THOROUGH),tests/compile/test_offline*.py,tests/compile/test_offline.py -k "$(EACH_KERNEL)")
 
 package: .venv/dev
-	.venv/bin/python $(PYTEST) --thorough tests/test_installing.py
+	.venv/bin/python $(PYTEST) --thorough tests/project/test_installing.py
 
 models: .venv/dev .venv-transformers/installed
 	rm -f .venv-transformers/verdicts.json
-	PYTHONPATH=.venv-transformers .venv/bin/python tests/sweep_models.py --results .venv-transformers/verdicts.json
-	.venv/bin/python tests/sweep_models.py --results .venv-transformers/verdicts.json --page docs/transformers-models.md
+	PYTHONPATH=.venv-transformers .venv/bin/python -m tests.support.sweep_models --results .venv-transformers/verdicts.json
+	.venv/bin/python -m tests.support.sweep_models --results .venv-transformers/verdicts.json --page docs/transformers-models.md
 
 # The largest arrays fit only if each test's memory goes back to the driver.
 trust: .venv/dev
-	.venv/bin/python $(PYTEST) --trust tests/test_trust.py
-	XLA_PYTHON_CLIENT_ALLOCATOR=platform .venv/bin/python -m pytest --quiet --trust -m trust tests/test_limits.py
+	.venv/bin/python $(PYTEST) --trust tests/robustness/test_races_and_bounds.py
+	XLA_PYTHON_CLIENT_ALLOCATOR=platform .venv/bin/python -m pytest --quiet --trust -m trust tests/robustness/test_limits.py
 
 generate: .venv/examples
 	.venv/bin/python -m examples.generate
@@ -84,7 +84,7 @@ figures: .venv/dev
 	.venv/bin/python -m benchmarks.publish benchmarks/results/h200.json docs
 
 activations.npz: | .venv/dev
-	.venv/bin/python tests/record_activations.py $@
+	.venv/bin/python -m tests.support.record_activations $@
 
 .venv/base: pyproject.toml constraints.txt
 	$(VENV)

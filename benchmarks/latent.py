@@ -9,7 +9,7 @@ from jax import Array
 
 import jattn
 from benchmarks.workloads import Inputs, Samples, Softmax, normals
-from tests import oracle
+from tests.support import oracle
 
 LATENT, ROPE, HEAD = 512, 64, 128
 SCALE = (HEAD + ROPE) ** -0.5

@@ -10,7 +10,7 @@ from jax import Array
 
 import jattn
 from benchmarks.workloads import Inputs, Linear, Samples, Softmax, normals
-from tests import oracle
+from tests.support import oracle
 
 _FP8 = jnp.float8_e4m3fn
 

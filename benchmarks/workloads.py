@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 import jattn
-from tests import oracle
+from tests.support import oracle
 
 type Inputs = tuple[Any, ...]
 type Samples = list[tuple[Any, Any]]

@@ -21,9 +21,7 @@ import pytest
 from jax.experimental.mosaic.gpu import FragmentedArray
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-pytest.register_assert_rewrite(
-    "oracle", "batches", "gradients", "recurrences", "tensors", "places", "caches", "torch_oracle", "sharded_calls"
-)
+pytest.register_assert_rewrite("tests.support")
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -112,7 +110,7 @@ def backend(request):
 
 @pytest.fixture
 def place(request, monkeypatch):
-    from places import Place
+    from tests.support.places import Place
 
     with Place(request.param, monkeypatch) as place:
         yield place

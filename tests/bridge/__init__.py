@@ -1,0 +1,1 @@
+"""The ops, wrapped functions and transformers' models, from PyTorch."""

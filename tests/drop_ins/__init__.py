@@ -1,0 +1,1 @@
+"""The drop-ins for flash_attn, FlashInfer and SGLang."""

@@ -1,0 +1,1 @@
+"""The package, its docs, examples, benchmarks and stored formats."""

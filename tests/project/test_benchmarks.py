@@ -1,0 +1,43 @@
+"""The published figures follow from the saved results."""
+
+import json
+import re
+
+import pytest
+
+from benchmarks import publish
+from benchmarks.report import Report
+from benchmarks.suite import EVERY_WORKLOAD, MAIN, WORKLOADS
+from tests import ROOT
+
+
+@pytest.fixture
+def report():
+    return Report(**json.loads((ROOT / "benchmarks/results/h200.json").read_text()))
+
+
+def test_the_tables_are_those_of_a_whole_run(report):
+    assert report.measured(EVERY_WORKLOAD) == list(EVERY_WORKLOAD)
+    assert (ROOT / "docs/results.md").read_text() == publish.tables(report)
+
+
+def test_the_chart_has_every_main_workload_against_its_fastest_peer(report, tmp_path):
+    pytest.importorskip("matplotlib")
+    publish.draw(report, tmp_path / "speed.svg")
+    drawn, published = (
+        re.findall(r">(\d\.\d\d) of \w+<", (x / "speed.svg").read_text()) for x in (tmp_path, ROOT / "docs")
+    )
+    assert drawn == published == [f"{min(report.speeds(name).values()):.2f}" for name in MAIN]
+
+
+def test_a_loss_stands_out_and_a_missing_peer_is_named():
+    peers = {"cuDNN": {"status": "ok", "microseconds": 900}, "FA3": {"status": "missing"}}
+    ours = {"F1": {"status": "ok", "microseconds": 1000, "peers": peers}, "F2": {"status": "failed"}}
+    page = publish.tables(Report("a card", "0", {"copy": 1, "read": 1, "matmul": 1100}, ours))
+    assert page.endswith(f"| F1: {MAIN['F1']} | 1000 | 550 TFLOP/s | 50% | **900 (0.90)** | missing |\n")
+
+
+def test_a_window_counts_only_the_pairs_and_keys_that_it_leaves():
+    assert WORKLOADS["F1"].flops == 4 * 4 * 4096**2 / 2 * 32 * 128
+    assert EVERY_WORKLOAD["prefill/mistral/1x16384"].flops == 4 * (4096**2 / 2 + 12288 * 4096) * 32 * 128
+    assert EVERY_WORKLOAD["decode/mistral/16x16384"].bytes == 16 * 2 * 2 * 128 * (32 + 4096 * 8)

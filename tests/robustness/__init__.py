@@ -1,0 +1,1 @@
+"""Bad input, limits, random lengths, real activations and races."""

@@ -1,0 +1,1 @@
+"""Caches, appends, rotary embedding, drafts and latent attention."""

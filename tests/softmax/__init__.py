@@ -1,0 +1,1 @@
+"""Softmax attention, its gradients and options, and merges."""

@@ -1,0 +1,1 @@
+"""Oracles, inputs and helpers that tests share. No tests."""

@@ -1,0 +1,339 @@
+"""Seeded programs on ragged shapes, which launch every kernel between them. As a script, it runs some on the GPU.
+
+Index arrays are arguments, so one compiled program takes good and hostile values alike.
+"""
+
+import faulthandler
+import functools
+import random
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jattn
+from jattn._backends import tables as _tables
+from jattn._softmax import fp8
+from pallas_kernels.portable.tabulate import Table
+from pallas_kernels.problems.segments import Segments
+from tests.support.batches import BF16, FP8, FP16, FP32, normal, random_trees
+
+EXTREMES = [-(2**31), -(2**29) - 1, -5, -1, 10**6, 2**29 + 1, 2**31 - 1]
+OWNED = (
+    "table",
+    "page_table",
+    "slots",
+    "accepted",
+    "rows",
+)  # two requests that name the same place have no defined result
+
+
+class Program(NamedTuple):
+    function: Callable  # from a backend, values and indices to a dict. A result with an input's name is its update
+    values: dict
+    indices: dict
+    unordered: tuple = ()  # results whose bits need not repeat
+
+    def jitted(self, backend):
+        return jax.jit(functools.partial(self.function, backend))
+
+    def hostile(self, seed):
+        """The indices, with a few entries replaced."""
+        draw, indices = random.Random(seed), {name: x.copy() for name, x in self.indices.items()}
+        for name in draw.choices(sorted(indices), k=draw.randint(1, 4)) if indices else ():
+            own, most = indices[name].reshape(-1), int(self.indices[name].max())
+            near = [] if name in OWNED else [0, 1, most, most + 1, most + 64, draw.randint(0, max(most, 0))]
+            own[draw.randrange(own.size)] = draw.choice(EXTREMES + near)
+        return indices
+
+
+class Draw(random.Random):
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.turn, self.rng, self.dtype = seed, np.random.default_rng(seed), (BF16, FP16)[seed % 2]
+
+    def rotating(self, *values):
+        """Successive seeds take each in turn."""
+        return values[self.turn % len(values)]
+
+    def normal(self, *shape, dtype=None):
+        return normal(self.rng, *shape, dtype=dtype or self.dtype)
+
+    def lengths(self, count, most, least=0):
+        """One is `most`, and the others are often at the edge of a tile."""
+        edges = [n for n in (0, 1, 2, 8, 9, 63, 64, 65, 127, 128, 129, 256, 257) if least <= n <= most]
+        lengths = [self.choice([self.choice(edges), self.randint(least, most)]) for _ in range(count - 1)]
+        return np.array(self.sample([most, *lengths], count))
+
+    def table(self, count, keys, page_size):
+        """With the number of pages, of which three belong to nobody."""
+        width = -(-keys // page_size)
+        return self.rng.permutation(count * width + 3)[3:].reshape(count, width), count * width + 3
+
+    def some(self, **options):
+        return {name: x for name, x in options.items() if self.random() < 0.4}
+
+
+def offsets(lengths):
+    return np.cumsum([0, *lengths])
+
+
+def with_gradients(function, values, names):
+    """The cotangent of each result is a bounded function of it."""
+    results, back = jax.vjp(lambda chosen: function(values | chosen), {name: values[name] for name in names})
+    (gradients,) = back(jax.tree.map(lambda x: jnp.nan_to_num(jnp.tanh(x)), results))
+    return results | {f"d_{name}": x for name, x in gradients.items()}
+
+
+def _qkv(draw, q_rows, k_rows, heads, kv_heads, dims):
+    """Logits are large enough that a few keys decide each row, so a missed one shows."""
+    q, k = draw.normal(*q_rows, heads, dims[0]), draw.normal(*k_rows, kv_heads, dims[0])
+    return {"q": q * q.dtype.type(2), "k": k, "v": draw.normal(*k_rows, kv_heads, dims[1])}
+
+
+def dense(draw):
+    count, sq, sk, kv_heads = draw.randint(2, 4), draw.randint(130, 400), draw.randint(130, 700), draw.choice([1, 2])
+    heads, dims = kv_heads * draw.choice([1, 3, 4]), draw.rotating((72, 40), (128, 128), (256, 192))
+    values = _qkv(draw, (count, sq), (count, sk), heads, kv_heads, dims) | {"sinks": draw.normal(heads, dtype=FP32)}
+    values |= draw.rotating({"bias": draw.normal(count, 1, sq, sk)}, {}, {})
+    indices = {
+        "q_lens": draw.lengths(count, sq),
+        "kv_lens": draw.lengths(count, sk),
+        "left": np.array(draw.randint(0, sk)),
+    }
+    indices |= draw.some(kv_starts=draw.lengths(count, 70), q_offset=draw.lengths(count, 99))
+    options = draw.some(causal=True, softcap=5.0, alibi_slopes=np.full(heads, 0.01)) | {
+        "deterministic": draw.turn % 3 != 1
+    }
+
+    def run(backend, values, indices):
+        left = (indices := dict(indices)).pop("left")
+        attend = functools.partial(jattn.attention, **indices, **options, window=(left, None), backend=backend)
+        return with_gradients(lambda x: {"out": attend(**x)}, values, values)
+
+    return Program(run, values, indices, () if options["deterministic"] else ("d_q",))
+
+
+def packed(draw):
+    """The first seed has enough long rows of narrow heads for four readers."""
+    count, longest, heads, kv_heads, dim = draw.rotating((4, 700, 64, 8, 64), (9, 500, 4, 1, 128), (40, 90, 5, 5, 24))
+    q_lens = draw.lengths(count, longest, least=longest // 5)
+    kv_lens = q_lens + draw.lengths(count, 70)
+    values = _qkv(draw, (q_lens.sum() + 5,), (kv_lens.sum() + 3,), heads, kv_heads, (dim, dim))
+    indices, causal = {"cu_seqlens_q": offsets(q_lens), "cu_seqlens_k": offsets(kv_lens)}, draw.turn % 2 == 0
+
+    def run(backend, values, indices):
+        attend = functools.partial(jattn.varlen_attention, **indices, causal=causal, return_lse=True, backend=backend)
+        return with_gradients(lambda x: dict(zip(("out", "lse"), attend(**x), strict=True)), values, "qkv")
+
+    return Program(run, values, indices, ("d_q",))
+
+
+def _pages(draw, pages, page_size, kv_heads, dim, kind=None):
+    if kind is None:
+        return jattn.PagedKVCache(*(draw.normal(pages, page_size, kv_heads, dim) for _ in "kv"))
+    shape, scales = (pages, page_size, kv_heads, dim), draw.rng.uniform(0.1, 0.3, (2, pages, page_size, kv_heads))
+    if kind == "int4":
+        stored = draw.rng.integers(0, 256, (2, *shape[:-1], dim // 2), np.uint8)
+    else:
+        stored = (4 * draw.normal(2, *shape, dtype=FP32)).astype(kind)
+    return jattn.PagedKVCache(*stored, k_scale=scales[0].astype(FP32), v_scale=scales[1].astype(FP32))
+
+
+def serving(draw):
+    """Rotates, appends, attends with trees and a shared prefix, and commits."""
+    count, kind, page_size = draw.rotating((7, None, 16), (3, "int4", 6), (270, "int8", 64), (20, FP8, 1))
+    kv_heads, dim, keys = draw.choice([1, 2]), draw.choice([32, 64, 128]), 400 if count > 10 else 2500
+    q_lens = draw.lengths(count, 40 if count < 100 else 9)
+    (table, pages), rows = draw.table(count, keys + 40, page_size), (q_lens.sum() + 2,)
+    values = _qkv(draw, rows, rows, kv_heads * draw.choice([1, 4, 7]), kv_heads, (dim, dim))
+    values["cache"] = _pages(draw, pages, page_size, kv_heads, dim, kind)
+    indices = {"table": table, "lengths": q_lens + draw.lengths(count, keys), "offsets": offsets(q_lens)}
+    indices |= {"accepted": np.tile([0, 2, 3], (count, 1))} | draw.rotating({"shared_prefix_len": np.array(200)}, {})
+    options = draw.rotating({}, {"split_size": 128}, {}, {"window": (300, None)})
+    trees, tables = random_trees([5] * count, draw.turn), jattn.rotary_tables(keys + 200, dim // 2)
+
+    def run(backend, x, indices):
+        places, common = (indices["table"], indices["lengths"]), {"tree_mask": trees, "backend": backend}
+        q, cache = jattn.rotary_append_kv(
+            x["cache"], x["q"], x["k"], x["v"], *tables, *places, cu_seqlens=indices["offsets"], **common
+        )
+        own = options | {"cu_seqlens_q": indices["offsets"], "shared_prefix_len": indices.get("shared_prefix_len")}
+        out = jattn.paged_attention(q, cache, *places, **own, **common)
+        return {"out": out, "cache": jattn.commit_kv(cache, *places, 5, indices["accepted"], backend=backend)}
+
+    return Program(run, values, indices)
+
+
+def decoding(draw):
+    """Requests of equal size, which are planned by their own blocks, or not at all."""
+    count, tokens, keys = draw.rotating((5, 1, 5000), (70, 3, 450), (1, 1, 30000))
+    (table, pages), kv_heads, dim = draw.table(count, keys, 32), draw.choice([1, 3]), draw.choice([40, 64, 128, 256])
+    values = {
+        "q": 2 * draw.normal(count, tokens, 2 * kv_heads, dim, dtype=FP32),
+        "cache": _pages(draw, pages, 32, kv_heads, dim),
+    }
+
+    def run(backend, x, indices):
+        out, lse = jattn.paged_attention(
+            x["q"].astype(draw.dtype), x["cache"], **indices, return_lse=True, backend=backend
+        )
+        return {"out": out, "lse": lse}
+
+    return Program(run, values, {"page_table": table, "kv_lens": draw.lengths(count, keys)})
+
+
+def paged_training(draw):
+    count, longest, dim, page_size = (
+        draw.randint(2, 5),
+        draw.randint(70, 200),
+        draw.rotating(64, 128, 88),
+        draw.choice([8, 48]),
+    )
+    q_lens, (table, pages) = draw.lengths(count, longest), draw.table(count, longest + 300, page_size)
+    values = _qkv(draw, (count, longest), (count, longest), 4, 2, (dim, dim)) | {
+        "cache": _pages(draw, pages, page_size, 2, dim)
+    }
+    indices = {"page_table": table, "kv_lens": q_lens + draw.lengths(count, 300), "q_lens": q_lens}
+
+    def run(backend, values, indices):
+        def step(x):
+            cache = jattn.append_kv(x["cache"], x["k"], x["v"], **indices, backend=backend)
+            return {"out": jattn.paged_attention(x["q"], cache, **indices, deterministic=True, backend=backend)}
+
+        return with_gradients(step, values, values)
+
+    return Program(run, values, indices)
+
+
+def linear(draw):
+    count, longest, group, dims = draw.rotating((3, 900, 1, (72, 40)), (12, 150, 2, (128, 128)), (5, 70, 3, (256, 64)))
+    lengths = draw.lengths(count, longest)
+    rows, heads = (lengths.sum() + 4,), draw.choice([1, 2])
+    values = {name: x / x.dtype.type(4) for name, x in _qkv(draw, rows, rows, group * heads, heads, dims).items()}
+    values |= {"decay": np.full(heads, 0.02, FP32), "pool": draw.normal(count + 2, heads, *dims, dtype=FP32)}
+
+    def run(backend, values, indices):
+        def step(x):
+            out, pool = jattn.segmented_linear_attention(**x, **indices, backend=backend)
+            return {"out": out, "pool": pool}
+
+        return with_gradients(step, values, values)
+
+    return Program(run, values, {"slots": draw.rng.permutation(count + 2)[:count], "cu_seqlens": offsets(lengths)})
+
+
+def drafts(draw):
+    count, nodes, dims = draw.randint(2, 9), draw.rotating(5, 70, 11), draw.rotating((40, 72), (128, 128), (64, 256))
+    values = {name: x / x.dtype.type(4) for name, x in _qkv(draw, (count, nodes), (count, nodes), 4, 2, dims).items()}
+    values |= {
+        "pool": draw.normal(count + 2, 2, *dims, dtype=FP32),
+        "snapshots": draw.normal(count + 1, 4, 2, *dims, dtype=FP32),
+    }
+    indices = {"slots": draw.rng.permutation(count + 2)[:count], "q_lens": draw.lengths(count, nodes)}
+    path = np.array([0, 1, 4])
+    indices["accepted"] = np.where(path < indices["q_lens"][:, None], path, -1)
+    indices["rows"] = draw.rng.permutation(count + 1)[:count]
+    indices["chain_lens"] = np.minimum(indices["q_lens"], 4)
+    trees = random_trees([nodes] * count, draw.turn)
+
+    def run(backend, x, indices):
+        given, common = (
+            (x["k"], x["v"], 0.05, x["pool"], indices["slots"]),
+            {"q_lens": indices["q_lens"], "backend": backend},
+        )
+        chain, snapshots = jattn.verify_linear_attention(
+            *(y[:, :4] for y in (x["q"], *given[:2])),
+            *given[2:],
+            snapshots=x["snapshots"],
+            snapshot_rows=indices["rows"],
+            q_lens=indices["chain_lens"],
+            backend=backend,
+        )
+        restored = jattn.commit_snapshots(
+            snapshots,
+            x["pool"],
+            indices["slots"],
+            indices["chain_lens"],
+            snapshot_rows=indices["rows"],
+            backend=backend,
+        )
+        tree = jattn.verify_linear_attention(x["q"], *given, tree_mask=trees, **common)
+        pool = jattn.commit_linear_attention(*given, indices["accepted"], **common)
+        return {"chain": chain, "tree": tree, "snapshots": snapshots, "pool": pool, "restored": restored}
+
+    return Program(run, values, indices)
+
+
+def latent(draw):
+    count, heads, width, narrow = draw.rotating((4, 20, 512, False), (140, 3, 128, False), (6, 128, 512, True))
+    q_lens, page_size, keys = draw.lengths(count, 9), draw.choice([16, 64]), 300 if count > 10 else 2000
+    (table, pages), rows, tables = (
+        draw.table(count, keys + 9, page_size),
+        q_lens.sum() + 2,
+        jattn.rotary_tables(keys + 99, 64),
+    )
+    shapes = {"q_latent": (heads, width), "q_rope": (heads, 64), "latent": (width,), "k_rope": (64,)}
+    values = {name: draw.normal(rows, *shape) for name, shape in shapes.items()}
+    values["cache"] = jattn.LatentCache(draw.normal(pages, page_size, width + 64, dtype=FP8 if narrow else None))
+    indices = {"table": table, "lengths": q_lens + draw.lengths(count, keys), "offsets": offsets(q_lens)}
+
+    def run(backend, x, indices):
+        places, starts = (indices["table"], indices["lengths"]), indices["offsets"]
+
+        def append(x):
+            new = x["q_rope"], x["latent"], x["k_rope"]
+            q_rope, _, cache = jattn.mla_append(x["cache"], *new, *tables, *places, cu_seqlens=starts, backend=backend)
+            return {"rotated": q_rope, "cache": cache}
+
+        results = append(x) if narrow else with_gradients(append, x, ["q_rope", "latent", "k_rope"])
+        inputs = x["q_latent"], results["rotated"], results["cache"], *places
+        return results | {"out": jattn.mla_attention(*inputs, scale=0.1, cu_seqlens_q=starts, backend=backend)}
+
+    return Program(run, values, indices)
+
+
+def rows(draw):
+    """The kernels that take each row alone: rotary embedding, rounding to fp8, merging, and the drop-ins' tables."""
+    lengths, dim, parts = draw.lengths(5, 200), draw.rotating(48, 128, 72), draw.randint(2, 11)
+    shape, tables = (lengths.sum() + 3,), jattn.rotary_tables(400, 16)
+    values = _qkv(draw, shape, shape, 4, 2, (dim, dim))
+    values |= {"outs": draw.normal(parts, 37, 3, dim + 1), "lses": draw.normal(parts, 37, 3, dtype=FP32)}
+
+    def run(backend, x, indices):
+        def merge(x):
+            return {"merged": jattn.merge_states(x["outs"], x["lses"], backend=backend)[0]}
+
+        starts = indices["offsets"]
+        results = {"rotated": jattn.apply_rotary(x["q"], *tables, cu_seqlens=starts, backend=backend)}
+        results["out"] = jattn.varlen_attention(
+            x["q"], x["k"], x["v"], starts, starts, round_to_fp8=True, backend=backend
+        )
+        (results["table"],) = _tables.computed(Table(starts.shape, lambda starts, i: starts[i] & 15, (starts,)))
+        results["fitted"], results["descales"] = fp8.fitted(x["v"], Segments(starts, None, len(lengths), *shape))
+        return results | with_gradients(merge, x, ["outs", "lses"])
+
+    return Program(run, values, {"offsets": offsets(lengths)})
+
+
+FAMILIES = {f.__name__: f for f in (dense, packed, serving, decoding, paged_training, linear, drafts, latent, rows)}
+SEEDS = range(3)
+"""Enough to take every branch above that decides between kernels."""
+
+
+def program(family, seed):
+    made = FAMILIES[family](Draw(seed))
+    return made._replace(indices={name: np.asarray(x, np.int32) for name, x in made.indices.items()})
+
+
+if __name__ == "__main__":
+    faulthandler.dump_traceback_later(300, exit=True)  # shows whether a stall is in compiling, a kernel or the exit
+    chosen = program(sys.argv[1], int(sys.argv[2]))
+    run, values = chosen.jitted("mosaic"), jax.device_put(chosen.values)
+    for turn, indices in enumerate([chosen.indices, *map(chosen.hostile, range(8))]):
+        jax.block_until_ready(run(values, indices))
+        print(f"turn {turn} is done", flush=True)
+    print("ran to the end")

@@ -1,0 +1,1 @@
+"""The ops under JAX's transformations, and on meshes."""
