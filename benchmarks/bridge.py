@@ -33,11 +33,16 @@ def small_calls() -> tuple[dict[str, Call], dict[str, Call]]:
     """Ours, and SDPA's under the same names."""
     normal = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
     q, k, v = (normal(1, 128, heads, 128) for heads in (32, 8, 8))
-    fused, leaves = _LAYOUTS["fused"](q, k, v), [x.clone().requires_grad_() for x in (q, k, v)]
-    cache, step = torch_bridge.PagedKVCache(normal(64, 16, 8, 128), normal(64, 16, 8, 128)), normal(4, 1, 32, 128)
+    fused = _LAYOUTS["fused"](q, k, v)
+    leaves = [x.clone().requires_grad_() for x in (q, k, v)]
+    cache = torch_bridge.PagedKVCache(normal(64, 16, 8, 128), normal(64, 16, 8, 128))
+    step = normal(4, 1, 32, 128)
     table = torch.arange(64, dtype=torch.int32, device="cuda").view(4, 16)
-    lengths, new, pool = torch.full_like(table[:, 0], 256), normal(4, 1, 8, 128), normal(4, 8, 128, 128).float()
-    slots, decay = table[0, :4], torch.ones(8, device="cuda")
+    lengths = torch.full_like(table[:, 0], 256)
+    new = normal(4, 1, 8, 128)
+    pool = normal(4, 8, 128, 128).float()
+    slots = table[0, :4]
+    decay = torch.ones(8, device="cuda")
     attend = functools.partial(torch_bridge.attention, causal=True)
     sdpa = functools.partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
 
@@ -65,7 +70,8 @@ def small_calls() -> tuple[dict[str, Call], dict[str, Call]]:
 
 
 def measure_host() -> dict[str, dict[str, float]]:
-    (ours, sdpa), results = small_calls(), dict[str, dict[str, float]]()
+    ours, sdpa = small_calls()
+    results = dict[str, dict[str, float]]()
     for name, call in ours.items():
         for route, direct in ROUTES.items():
             with torch_bridge.configure(direct_launch=direct):
@@ -126,7 +132,8 @@ def checked_calls(name: str) -> dict[str, Call]:
 
 def measure_growth() -> dict[str, dict[str, float]]:
     """In KiB, over 10,000 calls of each pass that follow 1,000."""
-    call, results = small_calls()[0]["attention and its backward"], {}
+    call = small_calls()[0]["attention and its backward"]
+    results = {}
 
     def use(calls: int) -> dict[str, int]:
         for _ in range(calls):
@@ -138,7 +145,8 @@ def measure_growth() -> dict[str, dict[str, float]]:
 
     for route, direct in ROUTES.items():
         with torch_bridge.configure(direct_launch=direct):
-            before, after = use(1000), use(10_000)
+            before = use(1000)
+            after = use(10_000)
         results[route] = {kind: (after[kind] - before[kind]) / 1024 for kind in before}
     return results
 
@@ -161,7 +169,8 @@ def main() -> None:
     parts = ["room", "host", "drop-ins", "growth", "device"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--output", type=Path, default=Path("benchmark-results-bridge.json"))
-    options, report = parser.parse_args(), dict[str, Any]()
+    options = parser.parse_args()
+    report = dict[str, Any]()
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         parser.error("the benchmark needs a Hopper GPU")
 

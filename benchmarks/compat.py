@@ -23,18 +23,22 @@ _SCALE = 128**-0.5
 
 
 def _flash_attn() -> Pairs:
-    (q, k, v), qkv, offsets = (
-        (_normal(1, 128, heads, 128) for heads in (32, 8, 8)),
-        _normal(1, 128, 3, 8, 128),
-        _ints([0, 100, 128]),
-    )
-    leaves, parts, rows = [x.clone().requires_grad_() for x in (q, k, v)], qkv.unbind(2), (q[0], k[0], v[0])
+    q, k, v = (_normal(1, 128, heads, 128) for heads in (32, 8, 8))
+    qkv = _normal(1, 128, 3, 8, 128)
+    offsets = _ints([0, 100, 128])
+    leaves = [x.clone().requires_grad_() for x in (q, k, v)]
+    parts = qkv.unbind(2)
+    rows = (q[0], k[0], v[0])
     options = None, 0.0, _SCALE, True, -1, -1, 0.0, False, None
-    (out, lse, *_), buffers = flash_attn.fwd(q, k, v, None, *options), list(map(torch.empty_like, (q, k, v)))
-    attend, trained = functools.partial(bridge.attention, causal=True), bridge.attention(*leaves, causal=True)
-    packed, packed_out = (offsets, offsets, *[None] * 4, 100, 100, 0.0, _SCALE, False, *options[3:]), out[0]
+    out, lse, *_ = flash_attn.fwd(q, k, v, None, *options)
+    buffers = list(map(torch.empty_like, (q, k, v)))
+    attend = functools.partial(bridge.attention, causal=True)
+    trained = bridge.attention(*leaves, causal=True)
+    packed = (offsets, offsets, *[None] * 4, 100, 100, 0.0, _SCALE, False, *options[3:])
+    packed_out = out[0]
 
-    narrow, descales = [x.to(torch.float8_e4m3fn) for x in (q, k, v)], [_normal(1, 8).float().exp() for _ in "qkv"]
+    narrow = [x.to(torch.float8_e4m3fn) for x in (q, k, v)]
+    descales = [_normal(1, 8).float().exp() for _ in "qkv"]
     named = {f"{name}_descale": x for name, x in zip("qkv", descales, strict=True)}
 
     def varlen() -> Any:
@@ -76,12 +80,21 @@ def _flash_attn() -> Pairs:
 
 
 def _kvcache() -> Pairs:
-    q, new, caches = _normal(4, 1, 32, 128), _normal(4, 1, 8, 128), _normal(2, 4, 256, 8, 128).unbind()
-    cache, table, lengths = bridge.PagedKVCache(*caches), _ints([[0], [1], [2], [3]]), _ints([200] * 4)
-    tables, decode = bridge.rotary_tables(256, 128, device="cuda"), flash_attn.flash_attn_with_kvcache
-    inputs, options = (q, *caches, None, None, lengths, *[None] * 6), (_SCALE, True, -1, -1, 0.0, False, 0)
-    qkv, rows, offsets = _normal(4, 1, 48, 128), _normal(128, 32, 128), _ints([0, 32, 64, 96, 128])
-    packed, out = (rows, *caches, offsets, _ints([0, 200, 400, 600, 800]), 32, 200), torch.empty_like(q)
+    q = _normal(4, 1, 32, 128)
+    new = _normal(4, 1, 8, 128)
+    caches = _normal(2, 4, 256, 8, 128).unbind()
+    cache = bridge.PagedKVCache(*caches)
+    table = _ints([[0], [1], [2], [3]])
+    lengths = _ints([200] * 4)
+    tables = bridge.rotary_tables(256, 128, device="cuda")
+    decode = flash_attn.flash_attn_with_kvcache
+    inputs = (q, *caches, None, None, lengths, *[None] * 6)
+    options = (_SCALE, True, -1, -1, 0.0, False, 0)
+    qkv = _normal(4, 1, 48, 128)
+    rows = _normal(128, 32, 128)
+    offsets = _ints([0, 32, 64, 96, 128])
+    packed = (rows, *caches, offsets, _ints([0, 200, 400, 600, 800]), 32, 200)
+    out = torch.empty_like(q)
 
     def step() -> Any:
         turned, _ = bridge.rotary_append_kv(cache, q, new, new, *tables, table, lengths)
@@ -113,15 +126,18 @@ def _kvcache() -> Pairs:
 
 
 def _seg_la() -> Pairs:
-    qkv, pool, caches = (
-        _normal(3, 16, 8, 128).unbind(),
-        _normal(4, 8, 128, 128).float(),
-        _normal(4, 4, 8, 128, 128).float(),
-    )
-    offsets, slots, ones, decay = _ints([0, 4, 8, 12, 16]), _ints([0, 1, 2, 3]), _ints([1] * 4), torch.ones(8).cuda()
-    meta, scales = seg_la.SegLaMeta(4, None, offsets, slots, offsets.diff(), ones), decay.view(8, 1, 1)
+    qkv = _normal(3, 16, 8, 128).unbind()
+    pool = _normal(4, 8, 128, 128).float()
+    caches = _normal(4, 4, 8, 128, 128).float()
+    offsets = _ints([0, 4, 8, 12, 16])
+    slots = _ints([0, 1, 2, 3])
+    ones = _ints([1] * 4)
+    decay = torch.ones(8).cuda()
+    meta = seg_la.SegLaMeta(4, None, offsets, slots, offsets.diff(), ones)
+    scales = decay.view(8, 1, 1)
     tree = seg_la.SegLaMeta(4, None, offsets, slots, offsets.diff(), ones, mask=_ints([[[1] * 4] * 4] * 4).tril())
-    operands, options = (*qkv, decay, pool, slots), {"cu_seqlens": offsets, "has_state": ones}
+    operands = (*qkv, decay, pool, slots)
+    options = {"cu_seqlens": offsets, "has_state": ones}
     return {
         "seg_la_fwd": (
             lambda: seg_la.seg_la_fwd(*qkv, pool, scales, meta),
@@ -139,20 +155,28 @@ def _seg_la() -> Pairs:
 
 
 def _cudnn_prefill() -> Pairs:
-    q, pages, table = _normal(128, 8, 128), _normal(2, 16, 8, 16, 128).unbind(), _ints(range(16)).view(2, 8)
-    wide, v = _normal(2, 128, 8, 192).unbind(), _normal(128, 8, 128)
-    offsets, lengths, factor = _ints([0, 100, 128]), _ints([100, 28]), torch.ones((), device="cuda")
+    q = _normal(128, 8, 128)
+    pages = _normal(2, 16, 8, 16, 128).unbind()
+    table = _ints(range(16)).view(2, 8)
+    wide = _normal(2, 128, 8, 192).unbind()
+    v = _normal(128, 8, 128)
+    offsets = _ints([0, 100, 128])
+    lengths = _ints([100, 28])
+    factor = torch.ones((), device="cuda")
     narrow_q, *narrow = (x.to(torch.float8_e4m3fn) for x in (q, *pages))
-    cache, prefill = bridge.PagedKVCache(*pages, layout="HND"), flashinfer.cudnn_batch_prefill_with_kv_cache
+    cache = bridge.PagedKVCache(*pages, layout="HND")
+    prefill = flashinfer.cudnn_batch_prefill_with_kv_cache
     narrow_cache = bridge.PagedKVCache(*narrow, layout="HND", k_scale=factor, v_scale=factor)
     plain: dict[str, Any] = dict.fromkeys(("actual_seq_lens_q", "actual_seq_lens_kv"), lengths.view(2, 1, 1, 1))
     plain |= {"max_token_per_sequence": 100, "max_sequence_kv": 128, "causal": True, "return_lse": True}
-    tight, strides = plain | {"block_tables": table}, {"q": 8 * 192, "k": 8 * 192, "v": 8 * 128, "o": 8 * 128}
+    tight = plain | {"block_tables": table}
+    strides = {"q": 8 * 192, "k": 8 * 192, "v": 8 * 128, "o": 8 * 128}
     paged = tight | {f"batch_offsets_{name}": offsets * 8 * 128 for name in "qo"}
     ragged = plain | {f"batch_offsets_{name}": offsets * stride for name, stride in strides.items()}
     scaled = paged | {f"{name}_scale": factor.view(1, 1, 1, 1) for name in "qkv"} | {"o_data_type": q.dtype}
     buffers = {"out": torch.empty_like(q), "lse": torch.empty(2, 100, 8, device="cuda")}
-    paged_into, ragged_into = paged | buffers, ragged | buffers
+    paged_into = paged | buffers
+    ragged_into = ragged | buffers
     options: dict[str, Any] = {"scale": _SCALE, "causal": True, "return_lse": True}
 
     def on_pages() -> Any:
@@ -176,12 +200,16 @@ def _cudnn_prefill() -> Pairs:
 
 
 def _cudnn_decode() -> Pairs:
-    pages, table, lengths = _normal(2, 16, 8, 16, 128).unbind(), _ints(range(16)).view(2, 8), _ints([100, 28])
-    cache, decode = bridge.PagedKVCache(*pages, layout="HND"), flashinfer.cudnn_batch_decode_with_kv_cache
+    pages = _normal(2, 16, 8, 16, 128).unbind()
+    table = _ints(range(16)).view(2, 8)
+    lengths = _ints([100, 28])
+    cache = bridge.PagedKVCache(*pages, layout="HND")
+    decode = flashinfer.cudnn_batch_decode_with_kv_cache
     step, steps = (_normal(2, count, 8, 128) for count in (1, 2))
     row, rows = (x.flatten(0, 1) for x in (step, steps))
     plain = {"max_sequence_kv": 128, "actual_seq_lens_kv": lengths.view(2, 1, 1, 1), "block_tables": table}
-    into, twice = plain | {"out": torch.empty_like(row)}, plain | {"q_len_per_req": 2}
+    into = plain | {"out": torch.empty_like(row)}
+    twice = plain | {"q_len_per_req": 2}
     placed = plain | {f"batch_offsets_{name}": _ints([0, 1024, 2048]) for name in "qo"}
 
     def attend() -> Any:

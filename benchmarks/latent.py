@@ -11,7 +11,9 @@ import jattn
 from benchmarks.workloads import Inputs, Samples, Softmax, normals
 from tests.support import oracle
 
-LATENT, ROPE, HEAD = 512, 64, 128
+LATENT = 512
+ROPE = 64
+HEAD = 128
 SCALE = (HEAD + ROPE) ** -0.5
 
 _PAGE = 64
@@ -58,7 +60,8 @@ class Absorbed:
 
     def samples(self, inputs: Inputs, out: Array) -> Samples:
         """The last heads of the first and the last request."""
-        (q_latent, q_rope, cache, table, _), samples = inputs, []
+        q_latent, q_rope, cache, table, _ = inputs
+        samples = []
         for b in (0, -1):
             q = np.concatenate([np.asarray(x[b, :, -2:]) for x in (q_latent, q_rope)], axis=-1)
             k = oracle.wide(cache.kv[table[b]]).reshape(-1, 1, LATENT + ROPE)[: self.kv_lens[b]]
@@ -75,7 +78,9 @@ class LatentAppend:
     lengths: tuple[int, ...]
     heads: int
 
-    donated, ceiling, flops = (3,), "copy", 0
+    donated = (3,)
+    ceiling = "copy"
+    flops = 0
 
     @property
     def bytes(self) -> int:
@@ -83,8 +88,10 @@ class LatentAppend:
 
     def inputs(self) -> Inputs:
         """q_rope, latent, k_rope, the pages, cos, sin, the table, the lengths and the offsets."""
-        count, (cache, *indices) = sum(self.lengths), _pages(self.lengths, "bfloat16")
-        tables, offsets = jattn.rotary_tables(max(self.lengths), ROPE), jnp.cumsum(jnp.array([0, *self.lengths]))
+        count = sum(self.lengths)
+        cache, *indices = _pages(self.lengths, "bfloat16")
+        tables = jattn.rotary_tables(max(self.lengths), ROPE)
+        offsets = jnp.cumsum(jnp.array([0, *self.lengths]))
         return *normals((count, self.heads, ROPE), (count, LATENT), (count, ROPE)), cache.kv, *tables, *indices, offsets
 
     def call(self, q_rope: Array, latent: Array, k_rope: Array, pages: Array, *rest: Array) -> Any:
@@ -107,7 +114,8 @@ class Unabsorbed:
 
     base: Softmax
 
-    donated, ceiling = (), "matmul"
+    donated = ()
+    ceiling = "matmul"
 
     @property
     def flops(self) -> float:

@@ -93,7 +93,8 @@ def _worker() -> ProcessPoolExecutor:
 def _compiled(workload: Workload, inputs: Inputs) -> tuple[Call, Result]:
     started = time.perf_counter()
     compiled = jax.jit(workload.call, donate_argnums=workload.donated).lower(*inputs).compile()
-    seconds, memory = time.perf_counter() - started, compiled.memory_analysis()
+    seconds = time.perf_counter() - started
+    memory = compiled.memory_analysis()
     assert memory is not None
     arguments = [x.copy() if i in workload.donated else x for i, x in enumerate(inputs)]
 

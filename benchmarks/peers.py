@@ -62,7 +62,8 @@ def cudnn(workload: Workload, inputs: Inputs) -> Call | None:
     q, k, v, offsets, *pages = inputs
     options: dict[str, Any] = {"scale": workload.dim**-0.5}
     if pages:
-        table, lengths = pages[0][:, None, :, None], pages[1]
+        table = pages[0][:, None, :, None]
+        lengths = pages[1]
         arrays = q, k, v, jnp.ones_like(lengths), lengths, table, table
         return _jitted(fused.paged_attention, *arrays, mask_type=fused.MaskType.PADDING, **options)
     if not workload.packed:
@@ -114,7 +115,8 @@ def flashinfer(workload: Workload, inputs: Inputs) -> Call | None:
     scales = {}
     if isinstance(workload, Paged) and (scales := _fp8_decode_scales(workload, inputs)):
         q, cache, *pages = inputs
-        workload, inputs = workload.base, (q, cache.k, cache.v, jnp.arange(len(q) + 1), *pages)
+        workload = workload.base
+        inputs = (q, cache.k, cache.v, jnp.arange(len(q) + 1), *pages)
     if not isinstance(workload, Softmax | Merge) or getattr(workload, "dim", 128) not in (64, 128, 256):
         return None
     import flashinfer as library
@@ -148,7 +150,8 @@ def _flashinfer_latent(workload: Absorbed, inputs: Inputs) -> Call:
     import torch
     from flashinfer import mla
 
-    (q_latent, q_rope, cache, table, lengths), counts = inputs, -(-np.array(workload.kv_lens) // inputs[2].page_size)
+    q_latent, q_rope, cache, table, lengths = inputs
+    counts = -(-np.array(workload.kv_lens) // inputs[2].page_size)
     q, kv = _tensors(jnp.concatenate([q_latent, q_rope], axis=-1).reshape(-1, workload.heads, LATENT + ROPE), cache.kv)
     used = np.asarray(table)[np.arange(table.shape[1]) < counts[:, None]]
     indices = np.arange(len(table) + 1) * workload.tokens, np.cumsum([0, *counts]), used, lengths
@@ -174,7 +177,8 @@ def xqa(workload: Workload, inputs: Inputs) -> Call | None:
     import torch
     from flashinfer.decode import xqa_batch_decode_with_kv_cache as decode
 
-    base, (q, k, v, table, lengths) = workload.base, _tensors(inputs[0][:, 0], inputs[1].k, inputs[1].v, *inputs[2:])
+    base = workload.base
+    q, k, v, table, lengths = _tensors(inputs[0][:, 0], inputs[1].k, inputs[1].v, *inputs[2:])
     workspace = torch.zeros(512 << 20, dtype=torch.uint8, device="cuda")
     factors = scales["k_scale"] * base.dim**-0.5, scales["v_scale"]
     return lambda: decode(q, (k, v), workspace, table, lengths, max(base.kv_lens), *factors)[:, None]
@@ -211,7 +215,8 @@ def fla(workload: Workload, inputs: Inputs) -> Call | None:
 
     if workload is forward:
         return output
-    trained, (d_out,) = [x.requires_grad_() for x in (q, k, v, states)], _tensors(inputs[-1])
+    trained = [x.requires_grad_() for x in (q, k, v, states)]
+    (d_out,) = _tensors(inputs[-1])
 
     def both_passes() -> Any:
         # The profiler splits kernels into calls by their order, so all must come from one thread.

@@ -11,7 +11,8 @@ from benchmarks.report import Report
 from benchmarks.suite import GROUPS, MAIN
 
 _TITLES = {"main": "Main workloads", "variants": "Variants", "shapes": "Shapes from real models"}
-_WIN, _LOSS = "#2166ac", "#d6604d"
+_WIN = "#2166ac"
+_LOSS = "#d6604d"
 _TICKS = 0.8, 1, 1.25, 1.5, 2, 3
 
 
@@ -35,7 +36,9 @@ def tables(report: Report) -> str:
 
 
 def _row(report: Report, name: str, peers: Sequence[str]) -> list[str]:
-    result, (rate, unit, share), speeds = report.workloads[name], report.rate(name), report.speeds(name)
+    result = report.workloads[name]
+    rate, unit, share = report.rate(name)
+    speeds = report.speeds(name)
 
     def cell(peer: str) -> str:
         if peer not in speeds:

@@ -46,7 +46,8 @@ class Report:
     def line(self, name: str) -> str:
         if (result := self.workloads[name])["status"] != "ok":
             return f"{name:<{_NAME_WIDTH}}{result['reason']}"
-        (rate, unit, share), speeds = self.rate(name), self.speeds(name)
+        rate, unit, share = self.rate(name)
+        speeds = self.speeds(name)
         peers = [
             f"{peer} {one['microseconds']:.0f} ({speeds[peer]:.2f})" if peer in speeds else f"{peer} {one['status']}"
             for peer, one in result["peers"].items()

@@ -55,13 +55,14 @@ class Paged(_Variant):
     def inputs(self) -> Inputs:
         """q, the cache, the table and the key lengths."""
         q, k, v, _, table, lengths = self.base.inputs()
-        cache, entries = jattn.PagedKVCache(k, v), self.shared // k.shape[1]
+        cache = jattn.PagedKVCache(k, v)
+        entries = self.shared // k.shape[1]
         if self.dtype != "bfloat16":
             names = "k_scale", "v_scale", "k_zero", "v_zero"
             codings: Any = dict.fromkeys(names, "per_token") if self.per_token else jattn.calibrate_kv(k, v, self.dtype)
-            pages, cache = (
-                jnp.arange(len(k)),
-                jattn.PagedKVCache.empty(len(k), k.shape[1], self.base.kv_heads, self.base.dim, self.dtype, **codings),
+            pages = jnp.arange(len(k))
+            cache = jattn.PagedKVCache.empty(
+                len(k), k.shape[1], self.base.kv_heads, self.base.dim, self.dtype, **codings
             )
             cache = jattn.append_kv(cache, k, v, pages[:, None], pages * 0 + k.shape[1])
         return q, cache, table.at[:, :entries].set(table[0, :entries]), lengths
@@ -72,7 +73,8 @@ class Paged(_Variant):
 
     def samples(self, inputs: Inputs, out: Array) -> Samples:
         """The last request's last queries, on the last KV head."""
-        (q, cache, table, _), group = inputs, self.base.heads // self.base.kv_heads
+        q, cache, table, _ = inputs
+        group = self.base.heads // self.base.kv_heads
 
         def own(x: Any) -> Any:
             """Of a leaf of the cache, with a last axis of channels."""
@@ -81,8 +83,10 @@ class Paged(_Variant):
         def values(stored: Any, scale: Any, zero: Any) -> Any:
             return (oracle.stored_values(stored) - (0 if zero is None else zero)) * (1 if scale is None else scale)
 
-        mine, rows = jax.tree.map(own, cache), (-1, slice(-40, None), slice(-group, None))
-        k, v = values(mine.k, mine.k_scale, mine.k_zero), values(mine.v, mine.v_scale, mine.v_zero)
+        mine = jax.tree.map(own, cache)
+        rows = (-1, slice(-40, None), slice(-group, None))
+        k = values(mine.k, mine.k_scale, mine.k_zero)
+        v = values(mine.v, mine.v_scale, mine.v_zero)
         return [(out[rows], oracle.attention(np.asarray(q[rows]), k, v, causal=True)[0])]
 
 
@@ -114,7 +118,8 @@ class Drafts:
     snapshots: bool = False
     tree: bool = False
 
-    ceiling, flops = "copy", 0
+    ceiling = "copy"
+    flops = 0
 
     @property
     def donated(self) -> tuple[int, ...]:
@@ -127,7 +132,9 @@ class Drafts:
 
     def inputs(self) -> Inputs:
         """Those of `Linear`, then the snapshots or a copy of the pool, the mask and what is accepted."""
-        inputs, (batch, length), mask = self.base.inputs(), (self.base.batch, self.base.length), self._mask()
+        inputs = self.base.inputs()
+        batch, length = (self.base.batch, self.base.length)
+        mask = self._mask()
         (snapshots,) = normals((batch, length, *inputs[4].shape[1:]), dtype=jnp.float32) if self.snapshots else (None,)
         accepted = np.tile(np.flatnonzero(mask[-1]), (batch, 1)) if self.tree else np.full(batch, length)
         return (

@@ -18,7 +18,8 @@ _FLASH = {
     "F4": Softmax(_UNEVEN, _UNEVEN),
 }
 
-_P1, _P5 = Softmax((1,) * 64, (4096,) * 64, 64), Softmax((1024,) * 4, (8192,) * 4, 64)
+_P1 = Softmax((1,) * 64, (4096,) * 64, 64)
+_P5 = Softmax((1024,) * 4, (8192,) * 4, 64)
 _P7 = Softmax((1,) * 64, (8448,) * 64, 64)
 _NARROW = {"fp8": "float8_e4m3fn", "int8": "int8", "int4": "int4"}
 

@@ -56,7 +56,9 @@ def card() -> dict[str, Any]:
         raise NoHopperError(f"the benchmark needs a Hopper GPU, and JAX found {device.device_kind}")
     data = jax.random.normal(jax.random.key(0), (2**16, 2**12))
     square = jax.random.normal(jax.random.key(1), (8192, 8192), jnp.bfloat16)
-    copy, read, multiply = jax.jit(jnp.negative), jax.jit(lambda x: x.sum(axis=1)), jax.jit(lambda x: x @ x.T)
+    copy = jax.jit(jnp.negative)
+    read = jax.jit(lambda x: x.sum(axis=1))
+    multiply = jax.jit(lambda x: x @ x.T)
     ceilings = {
         "copy": 2 * data.nbytes / microseconds(lambda: copy(data)) / 1e3,
         "read": data.nbytes / microseconds(lambda: read(data)) / 1e3,

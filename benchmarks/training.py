@@ -46,14 +46,18 @@ class Plain(NamedTuple):
 
     def linear(self, layer: int, q: Array, k: Array, v: Array) -> Array:
         """All chunks at once, but for a scan that carries the float32 state from each to the next."""
-        shape, dtype, token = v.shape, v.dtype, np.arange(_CHUNK)
+        shape = v.shape
+        dtype = v.dtype
+        token = np.arange(_CHUNK)
         q, k, v, document = (x.reshape(-1, _CHUNK, *x.shape[1:]) for x in (q, k, v, self.documents))
         product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
         def faded(distance: Any, connected: Any) -> Array:
             return jnp.where(connected[..., None], jnp.exp(-self.config.decay * np.maximum(distance, 0)[..., None]), 0)
 
-        before, last, gap = jnp.roll(document[:, -1:], 1, axis=0), document[:, -1:], token[:, None] - token
+        before = jnp.roll(document[:, -1:], 1, axis=0)
+        last = document[:, -1:]
+        gap = token[:, None] - token
         weights = product("cthd,cshd->ctsh", q, k) * faded(gap, (gap >= 0) & (document[..., None] == document[:, None]))
         joining = (k * faded(_CHUNK - 1 - token, document == last)[..., None]).astype(dtype)
         steps = faded(np.array(_CHUNK), (before == last)[:, 0])[..., None, None], product("cshd,cshe->chde", joining, v)
@@ -73,11 +77,15 @@ CONTENDERS: dict[str, tuple[str, Any]] = {
 
 def measure(size: str, contender: str, steps: int) -> str:
     """The median wall time of a step, the bytes that XLA sets aside for one, and the mean loss of each fifth."""
-    (config, tokens), mesh = SIZES[size], jax.make_mesh((1, 1), ("data", "sequence"), devices=jax.devices()[:1])
+    config, tokens = SIZES[size]
+    mesh = jax.make_mesh((1, 1), ("data", "sequence"), devices=jax.devices()[:1])
     trainer = train_hybrid.Trainer(config, mesh, steps, *CONTENDERS[contender])
     data = train_hybrid.batches(train_hybrid.documents_of(list(topics.values())), 1, tokens)
-    batches, state = [trainer.place(batch) for batch in itertools.islice(data, steps)], trainer.start()
-    step, seconds, losses = trainer.step.lower(state, batches[0]).compile(), [], []
+    batches = [trainer.place(batch) for batch in itertools.islice(data, steps)]
+    state = trainer.start()
+    step = trainer.step.lower(state, batches[0]).compile()
+    seconds = []
+    losses = []
     for batch in batches:
         started = time.perf_counter()
         state, loss = jax.block_until_ready(step(state, batch))

@@ -71,12 +71,14 @@ class Softmax:
     def inputs(self) -> Inputs:
         """q, k, v, offsets, and with pages the table and the key lengths."""
         tokens = (sum(self.q_lens),) if self.packed else (len(self.q_lens), self.q_lens[0])
-        keys, indices = tokens, [np.array(_offsets(self.q_lens))]
+        keys = tokens
+        indices = [np.array(_offsets(self.q_lens))]
         if self.page_size:
             counts = -(-np.array(self.kv_lens) // self.page_size)
             table = np.zeros((len(counts), counts.max()), int)
             table[np.arange(counts.max()) < counts[:, None]] = np.random.default_rng(0).permutation(counts.sum())
-            keys, indices = (int(counts.sum()), self.page_size), [*indices, table, np.array(self.kv_lens)]
+            keys = (int(counts.sum()), self.page_size)
+            indices = [*indices, table, np.array(self.kv_lens)]
         shapes = (*tokens, self.heads, self.dim), *[(*keys, self.kv_heads, self.dim)] * 2
         return *normals(*shapes), *(jnp.asarray(x, jnp.int32) for x in indices)
 
@@ -91,7 +93,9 @@ class Softmax:
 
     def samples(self, inputs: Inputs, out: Array, *_: Array) -> Samples:
         """The last queries of the first and the last request, on the last KV head."""
-        group, offsets, samples = self.heads // self.kv_heads, _offsets(self.q_lens), []
+        group = self.heads // self.kv_heads
+        offsets = _offsets(self.q_lens)
+        samples = []
         q, out = (x.reshape(-1, self.heads, self.dim) for x in (inputs[0], out))
         for b in {0, len(self.q_lens) - 1}:
             keys = inputs[4][b] if self.page_size else slice(offsets[b], offsets[b + 1]) if self.packed else b
@@ -102,7 +106,8 @@ class Softmax:
 
     def gradient_samples(self, inputs: Inputs, gradients: Inputs) -> Samples:
         """The first request's last rows. Only under a causal mask do those keys' gradients need no other queries."""
-        end, group = self.q_lens[0], self.heads // self.kv_heads
+        end = self.q_lens[0]
+        group = self.heads // self.kv_heads
         q, k, v, d_out, *got = (
             np.asarray(x.reshape(-1, *x.shape[-2:])[:end, -(group if x.shape[-2] == self.heads else 1) :])
             for x in (*inputs[:3], inputs[-1], *gradients)
@@ -115,7 +120,9 @@ class Softmax:
 class Merge:
     shape: tuple[int, ...]
 
-    donated, ceiling, flops = (), "copy", 0
+    donated = ()
+    ceiling = "copy"
+    flops = 0
 
     @property
     def bytes(self) -> int:
@@ -142,7 +149,8 @@ class Linear:
     packed: bool = False
     dim: int = 128
 
-    ceiling, flops = "copy", 0
+    ceiling = "copy"
+    flops = 0
 
     @property
     def donated(self) -> tuple[int, ...]:
@@ -157,7 +165,8 @@ class Linear:
         tokens = (self.batch * self.length,) if self.packed else (self.batch, self.length)
         decay = 2.0 ** (-8.0 * jnp.arange(1, self.heads + 1) / self.heads)
         states = normals((self.batch, self.heads, self.dim, self.dim), dtype=jnp.float32)
-        slots, offsets = jnp.arange(self.batch), jnp.arange(self.batch + 1) * self.length
+        slots = jnp.arange(self.batch)
+        offsets = jnp.arange(self.batch + 1) * self.length
         return *normals(*[(*tokens, self.heads, self.dim)] * 3), decay, *states, slots, offsets
 
     def call(self, q: Array, k: Array, v: Array, decay: Array, states: Array, slots: Array, offsets: Array) -> Any:
@@ -173,7 +182,8 @@ class Linear:
 
     def gradient_samples(self, inputs: Inputs, gradients: Inputs) -> Samples:
         """The gradient of q needs only earlier tokens, and those of k and v only later ones."""
-        samples, state = [], np.asarray(inputs[4][-1, -1:])
+        samples = []
+        state = np.asarray(inputs[4][-1, -1:])
         for name, gradient, tokens in zip("qkv", gradients, (slice(200), *[slice(-200, None)] * 2), strict=True):
             q, k, v, d_out, got = (np.asarray(x[-1, tokens, -1:]) for x in (*inputs[:3], inputs[-1], gradient))
             samples.append((got, oracle.recurrence_gradients(q, k, v, inputs[3][-1:], state, d_out, 0 * state)[name]))

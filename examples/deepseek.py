@@ -54,7 +54,8 @@ def prefill(
     """The new tokens attend to each other at dims 192 and 128, which takes 3.4 times less arithmetic than absorbed."""
     q_nope, q_rope, latent, k_rope, cache = _append(config, layer, cache, batch, backend)
     k, v = (jnp.einsum("tl,hdl->thd", latent, up) for up in _up_projections(config, layer))
-    q, offsets = jnp.concatenate([q_nope, q_rope], axis=-1), batch.cu_seqlens
+    q = jnp.concatenate([q_nope, q_rope], axis=-1)
+    offsets = batch.cu_seqlens
     options = {"scale": config.scale, "return_lse": True, "backend": backend}
     out, lse = jattn.varlen_attention(q, k, v, offsets, offsets, k_rope=k_rope, causal=True, **options)
     if continued:  # every new token sees the whole cached prefix, which may be empty
@@ -81,7 +82,8 @@ def _append(config: Config, layer: Layer, cache: jattn.LatentCache, batch: Batch
     q = _normed(batch.x @ w["q_a_proj"].T, w["q_a_layernorm"]) @ w["q_b_proj"].T
     q_nope, q_rope = jnp.split(q.reshape(len(q), config.heads, -1), [config.nope_dim], axis=-1)
     latent, k_rope = jnp.split(batch.x @ w["kv_a_proj_with_mqa"].T, [config.latent_dim], axis=-1)
-    latent, places = _normed(latent, w["kv_a_layernorm"]), (batch.page_table, batch.kv_lens)
+    latent = _normed(latent, w["kv_a_layernorm"])
+    places = (batch.page_table, batch.kv_lens)
     q_rope, k_rope, cache = jattn.mla_append(
         cache, q_rope, latent, k_rope, *layer.tables, *places, cu_seqlens=batch.cu_seqlens, backend=backend
     )
@@ -93,7 +95,8 @@ def _absorbed(
 ) -> tuple[Array, Array]:
     """K's projection moves onto the queries and V's onto the output, so the cache is never expanded."""
     k_up, v_up = _up_projections(config, layer)
-    q_latent, places = jnp.einsum("thd,hdl->thl", q_nope, k_up), (batch.page_table, batch.kv_lens)
+    q_latent = jnp.einsum("thd,hdl->thl", q_nope, k_up)
+    places = (batch.page_table, batch.kv_lens)
     out, lse = jattn.mla_attention(q_latent, q_rope, cache, *places, cu_seqlens_q=batch.cu_seqlens, **options)
     return jnp.einsum("thl,hdl->thd", out, v_up), lse
 
@@ -120,7 +123,8 @@ def random_weights(config: Config, dtype: Any) -> Weights:
         "kv_b_proj": (config.heads * (config.nope_dim + config.v_dim), config.latent_dim),
         "o_proj": (config.hidden, config.heads * config.v_dim),
     }
-    rng, norms = np.random.default_rng(0), {"q_a_layernorm": config.q_rank, "kv_a_layernorm": config.latent_dim}
+    rng = np.random.default_rng(0)
+    norms = {"q_a_layernorm": config.q_rank, "kv_a_layernorm": config.latent_dim}
     weights = {name: rng.standard_normal(shape, np.float32) * shape[1] ** -0.5 for name, shape in shapes.items()}
     weights |= {name: rng.uniform(0.5, 1.5, size) for name, size in norms.items()}
     return {name: jnp.asarray(x, dtype) for name, x in weights.items()}
@@ -130,15 +134,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--heads", type=int, default=Config.heads)
     parser.add_argument("--hidden", type=int, default=Config.hidden)
-    config, chunks = Config(**vars(parser.parse_args())), (96, 32, 1, 1, 1)
+    config = Config(**vars(parser.parse_args()))
+    chunks = (96, 32, 1, 1, 1)
     layer = Layer(random_weights(config, jnp.bfloat16), jattn.rotary_tables(sum(chunks), config.rope_dim, yarn=YARN))
-    x, table = jax.random.normal(jax.random.key(0), (sum(chunks), config.hidden), jnp.bfloat16), jnp.array([[2, 0, 3]])
+    x = jax.random.normal(jax.random.key(0), (sum(chunks), config.hidden), jnp.bfloat16)
+    table = jnp.array([[2, 0, 3]])
 
     def batch(start: int, end: int) -> Batch:
         return Batch(x[start:end], jnp.array([0, end - start]), jnp.array([end]), table)
 
     whole, _ = prefill(config, layer, jattn.LatentCache.empty(4, 64, jnp.bfloat16), batch(0, len(x)), continued=False)
-    cache, start = jattn.LatentCache.empty(4, 64, jnp.bfloat16), 0
+    cache = jattn.LatentCache.empty(4, 64, jnp.bfloat16)
+    start = 0
     for size in chunks:
         step: Any = decode if size == 1 else functools.partial(prefill, continued=start > 0)
         out, cache = step(config, layer, cache, batch(start, start + size))

@@ -58,11 +58,16 @@ class Engine:
     def __init__(
         self, config: llama.Config, weights: llama.Weights, memory: llama.Memory, slots: int, budget: int, backend: Any
     ) -> None:
-        self.config, self.weights, self.memory, self.backend = config, weights, memory, backend
-        self.slots, self.budget = slots, budget
+        self.config = config
+        self.weights = weights
+        self.memory = memory
+        self.backend = backend
+        self.slots = slots
+        self.budget = budget
         self.free = list(range(memory.cache.num_pages // config.layers))
         self.width = min(len(self.free), len(memory.tables[0]) // PAGE_SIZE)
-        self.waiting, self.running = collections.deque[Request](), list[Request]()
+        self.waiting = collections.deque[Request]()
+        self.running = list[Request]()
 
     def submit(self, request: Request) -> None:
         """It may come at any time, between the steps of `stream` too."""
@@ -88,12 +93,15 @@ class Engine:
 
     def _step(self) -> list[tuple[Request, Any]]:
         self.running.sort(key=lambda request: not request.answer)  # decodes first, so that no prompt holds them up
-        tokens, offsets = np.zeros(self.budget, np.int32), np.zeros(self.slots + 1, np.int32)
-        lengths, table = np.zeros(self.slots, np.int32), np.full((self.slots, self.width), -1, np.int32)
+        tokens = np.zeros(self.budget, np.int32)
+        offsets = np.zeros(self.slots + 1, np.int32)
+        lengths = np.zeros(self.slots, np.int32)
+        table = np.full((self.slots, self.width), -1, np.int32)
         for slot, request in enumerate(self.running):
             new = request.unseen[: self.budget - offsets[slot]]
             offsets[slot + 1 :] += len(new)
-            tokens[offsets[slot] : offsets[slot + 1]], table[slot, : len(request.pages)] = new, request.pages
+            tokens[offsets[slot] : offsets[slot + 1]] = new
+            table[slot, : len(request.pages)] = request.pages
             lengths[slot] = request.cached = request.cached + len(new)
 
         batch = llama.Batch(tokens, offsets, lengths, table)
@@ -125,7 +133,8 @@ def main() -> None:
     chats = [[{"role": "user", "content": prompt}] for prompt in options.prompts]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
     requests = [Request(prompt, options.max_new_tokens, tokenizer.eos_token_id) for prompt in prompts]
-    most, kind = max(request.pages_needed for request in requests), llama.CACHE_TYPES[options.cache]
+    most = max(request.pages_needed for request in requests)
+    kind = llama.CACHE_TYPES[options.cache]
     memory = llama.allocate(
         config,
         weights,
@@ -134,10 +143,8 @@ def main() -> None:
         kind,
         llama.calibration_tokens(tokenizer, most * PAGE_SIZE),
     )
-    engine, printed = (
-        Engine(config, weights, memory, options.slots, options.budget, options.backend),
-        dict.fromkeys(requests, 0),
-    )
+    engine = Engine(config, weights, memory, options.slots, options.budget, options.backend)
+    printed = dict.fromkeys(requests, 0)
     for number, request in enumerate(requests):
         print(f"{number}> {options.prompts[number]}")
         engine.submit(request)

@@ -55,13 +55,20 @@ class Block(nnx.Module):
     def __init__(self, config: Config, layer: int, rngs: nnx.Rngs) -> None:
         linear = functools.partial(nnx.Linear, use_bias=False, dtype=config.dtype, rngs=rngs)
         norm = functools.partial(nnx.RMSNorm, dtype=config.dtype, rngs=rngs)
-        width, kv_width = config.width, config.kv_heads(layer) * config.head_dim
-        self.config, self.layer = config, layer
-        self.before_mixing, self.before_mlp = norm(width), norm(width)
+        width = config.width
+        kv_width = config.kv_heads(layer) * config.head_dim
+        self.config = config
+        self.layer = layer
+        self.before_mixing = norm(width)
+        self.before_mlp = norm(width)
         # A document's first output is q.k times v. With a small epsilon, its gradient explodes where q.k is near 0.
         self.after_mixing = norm(config.head_dim, epsilon=1e-2)
-        self.q, self.k, self.v = linear(width, width), linear(width, kv_width), linear(width, kv_width)
-        self.out, self.up, self.down = linear(width, width), linear(width, 4 * width), linear(4 * width, width)
+        self.q = linear(width, width)
+        self.k = linear(width, kv_width)
+        self.v = linear(width, kv_width)
+        self.out = linear(width, width)
+        self.up = linear(width, 4 * width)
+        self.down = linear(4 * width, width)
 
     def __call__(self, x: Array, mixer: Mixer) -> Array:
         normed = self.before_mixing(x)
@@ -123,7 +130,8 @@ class Requests(NamedTuple):
 
     @staticmethod
     def allocate(config: Config, requests: int, longest: int) -> list[Any]:
-        pages, dim = requests * -(-longest // PAGE_SIZE), config.head_dim
+        pages = requests * -(-longest // PAGE_SIZE)
+        dim = config.head_dim
         return [
             jattn.PagedKVCache.empty(pages, PAGE_SIZE, config.kv_heads(layer), dim, config.dtype)
             if config.is_softmax(layer)
@@ -148,7 +156,9 @@ class Requests(NamedTuple):
 
 def generate(model: Model, prompts: list[bytes], count: int, temperature: float, backend: Any) -> tuple[Any, Any]:
     """Returns `count` more bytes for each prompt, and the logits that they were drawn from."""
-    config, (graph, weights), lengths = model.config, nnx.split(model), np.array([len(x) for x in prompts])
+    config = model.config
+    graph, weights = nnx.split(model)
+    lengths = np.array([len(x) for x in prompts])
     tables = jattn.rotary_tables(longest := int(lengths.max()) + count, config.head_dim)
 
     @functools.partial(jax.jit, donate_argnames="memory")
@@ -157,8 +167,10 @@ def generate(model: Model, prompts: list[bytes], count: int, temperature: float,
         last = logits[offsets[1:] - 1]
         return memory, last, jnp.argmax(last + temperature * jax.random.gumbel(key, last.shape), axis=-1)
 
-    memory, made = Requests.allocate(config, len(prompts), longest), []
-    tokens, offsets = np.array(list(b"".join(prompts))), np.cumsum([0, *lengths])
+    memory = Requests.allocate(config, len(prompts), longest)
+    made = []
+    tokens = np.array(list(b"".join(prompts)))
+    offsets = np.cumsum([0, *lengths])
     for i in range(count):
         memory, logits, tokens = step(weights, memory, tokens, offsets, lengths + i, jax.random.key(i))
         made.append((tokens, logits))

@@ -107,7 +107,8 @@ def forward(config: Config, weights: Weights, memory: Memory, batch: Batch, back
     pages = memory.cache.num_pages // config.layers
 
     def layer(carry: tuple[Array, jattn.PagedKVCache], inputs: Any) -> tuple[Any, None]:
-        (x, shared), (number, w, codings) = carry, inputs
+        x, shared = carry
+        number, w, codings = inputs
         cache = dataclasses.replace(shared, **codings)
         places = jnp.where(batch.page_table < 0, -1, batch.page_table + number * pages), batch.kv_lens
         h = rms_norm(x, w["input_layernorm"], config.norm_epsilon)

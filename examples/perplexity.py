@@ -48,12 +48,15 @@ def main() -> None:
     except (OSError, UnicodeError) as error:
         parser.error(f"cannot read --text: {error}")
     config, weights, tokenizer = llama.from_options(parser, options)
-    tokens, count = tokenizer(text, verbose=False).input_ids, options.windows * options.length
+    tokens = tokenizer(text, verbose=False).input_ids
+    count = options.windows * options.length
     if options.length < 2 or not 0 < count <= len(tokens):
         parser.error(f"--windows of --length 2 or more must fit in the text's {len(tokens)} tokens")
-    windows, pages = np.reshape(tokens[:count], (-1, options.length)), -(-options.length // llama.PAGE_SIZE)
+    windows = np.reshape(tokens[:count], (-1, options.length))
+    pages = -(-options.length // llama.PAGE_SIZE)
     print(f"{count} tokens of a text whose SHA-256 starts {hashlib.sha256(text.encode()).hexdigest()[:12]}")
-    results, sample = list[float](), llama.calibration_tokens(tokenizer, options.length)
+    results = list[float]()
+    sample = llama.calibration_tokens(tokenizer, options.length)
     for name, kind in VARIANTS.items():
         memory = llama.allocate(config, weights, pages, options.length, kind, sample)
         results.append(perplexity(config, weights, memory, windows, options.backend))

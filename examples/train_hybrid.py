@@ -52,17 +52,22 @@ def documents_of(texts: Sequence[str]) -> list[bytes]:
 
 def batches(documents: Sequence[bytes], rows: int, tokens: int) -> Iterator[Batch]:
     """A document that does not fit goes on in the next row."""
-    rng, rest = np.random.default_rng(0), b""
+    rng = np.random.default_rng(0)
+    rest = b""
     shuffled = (documents[i] for _ in itertools.count() for i in rng.permutation(len(documents)))
     while True:
         shapes = *[(rows, tokens)] * 3, (rows, MOST_DOCUMENTS + 1)
         batch = Batch(*(np.full(shape, fill, np.int32) for shape, fill in zip(shapes, (0, -1, 0, 0), strict=True)))
         for row, document in itertools.product(range(rows), range(MOST_DOCUMENTS)):
-            start, rest = batch.offsets[row, document], rest if len(rest) > 1 else next(shuffled)
+            start = batch.offsets[row, document]
+            rest = rest if len(rest) > 1 else next(shuffled)
             text = np.frombuffer(rest[: tokens - start + 1], np.uint8)
-            end, rest = start + len(text) - 1, rest[len(text) - 1 :]
-            batch.tokens[row, start:end], batch.targets[row, start:end] = text[:-1], text[1:]
-            batch.positions[row, start:end], batch.offsets[row, document + 1] = np.arange(end - start), end
+            end = start + len(text) - 1
+            rest = rest[len(text) - 1 :]
+            batch.tokens[row, start:end] = text[:-1]
+            batch.targets[row, start:end] = text[1:]
+            batch.positions[row, start:end] = np.arange(end - start)
+            batch.offsets[row, document + 1] = end
         yield batch
 
 
@@ -77,7 +82,10 @@ class Trainer:
         backend: Any,
         mixer: Callable[..., hybrid.Mixer] = hybrid.Documents,
     ) -> None:
-        self.config, self.mesh, self.backend, self.mixer = config, mesh, backend, mixer
+        self.config = config
+        self.mesh = mesh
+        self.backend = backend
+        self.mixer = mixer
         rates = optax.warmup_cosine_decay_schedule(0.0, 0.25 / config.width, steps // 10 + 1, steps + 2)
         self.optimiser = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rates, b2=0.95))
         self.graph = nnx.graphdef(nnx.eval_shape(self._new_model))
@@ -96,7 +104,8 @@ class Trainer:
 
     def train(self, data: Iterator[Batch], steps: int) -> tuple[hybrid.Model, list[float]]:
         """Returns the model on one device, and each step's loss."""
-        state, losses = self.start(), list[Array]()
+        state = self.start()
+        losses = list[Array]()
         for batch in (bar := tqdm(itertools.islice(data, steps), total=steps, unit="step")):
             state, loss = self.step(state, self.place(batch))
             if losses:  # the step before, so that the devices need not wait for the host

@@ -72,13 +72,13 @@ def _halves(q: Any, k: Any, v: Any, *, backend: Any) -> tuple[Any, ...]:
 
 
 def _cases(batch: int, length: int, heads: int, dim: int, backend: Any) -> Iterator[Case]:
-    (q, k, v), kv_heads, on = _inputs(batch, length, heads, dim), heads // 4, {"backend": backend}
+    q, k, v = _inputs(batch, length, heads, dim)
+    kv_heads = heads // 4
+    on = {"backend": backend}
     last_q, last_k, last_v = _last_head(q, k, v)
-    softmax, size, steps = (
-        _softmax_reference(last_q, last_k, last_v),
-        f"{batch} x {length} tokens",
-        f"{batch} x 1 token",
-    )
+    softmax = _softmax_reference(last_q, last_k, last_v)
+    size = f"{batch} x {length} tokens"
+    steps = f"{batch} x 1 token"
 
     def rows(count: int) -> Callable[[Any, Any], Any]:
         return lambda out, _: out.reshape(-1, heads, dim)[-count:, -1]
@@ -106,7 +106,8 @@ def _cases(batch: int, length: int, heads: int, dim: int, backend: Any) -> Itera
     )
 
     table = jnp.asarray(np.random.default_rng(0).permutation(batch * length // _PAGE).reshape(batch, -1))
-    pages, empty = (table, jnp.full(batch, length)), jattn.PagedKVCache.empty(table.size, _PAGE, kv_heads, dim, _DTYPE)
+    pages = (table, jnp.full(batch, length))
+    empty = jattn.PagedKVCache.empty(table.size, _PAGE, kv_heads, dim, _DTYPE)
     cache = jattn.append_kv(empty, k, v, *pages, **on)
     yield Case(
         "append_kv",
@@ -135,11 +136,14 @@ def _cases(batch: int, length: int, heads: int, dim: int, backend: Any) -> Itera
 
 def _gradient_cases(batch: int, length: int, heads: int, dim: int, backend: Any) -> Iterator[Case]:
     """The loss takes the checked rows. Gradients are compared with float64 differences along random directions."""
-    (q, k, v), on, rng = _inputs(batch, length, heads, dim), {"backend": backend}, np.random.default_rng(0)
+    q, k, v = _inputs(batch, length, heads, dim)
+    on = {"backend": backend}
+    rng = np.random.default_rng(0)
     d_out = jax.random.normal(jax.random.key(3), (_ROWS, dim), _DTYPE)
     sample = _last_head(q, k, v)
     directions = [[rng.standard_normal(x.shape) for x in sample] for _ in range(_DIRECTIONS)]
-    table, lengths = np.arange(batch * length // _PAGE).reshape(batch, -1), np.full(batch, length)
+    table = np.arange(batch * length // _PAGE).reshape(batch, -1)
+    lengths = np.full(batch, length)
 
     def packed(*xs: Any) -> Any:
         offsets = np.arange(batch + 1) * length
@@ -172,7 +176,8 @@ def _gradient_cases(batch: int, length: int, heads: int, dim: int, backend: Any)
             sampled = _last_head(*gradients)
             return [sum(map(np.vdot, sampled, direction)) for direction in directions]
 
-        gradient, expected = jax.grad(loss, (0, 1, 2)), np.array([slope(direction) for direction in directions])
+        gradient = jax.grad(loss, (0, 1, 2))
+        expected = np.array([slope(direction) for direction in directions])
         return Case(name, "gradient", lambda _, *xs: (gradient(*xs), None), None, (q, k, v), project, expected)
 
     yield case("attention", functools.partial(jattn.attention, causal=True, **on), _softmax_reference)
@@ -185,7 +190,8 @@ def _gradient_cases(batch: int, length: int, heads: int, dim: int, backend: Any)
 
 def _measure(case: Case) -> tuple[float, float]:
     """Returns the relative error and the median seconds per call."""
-    function, seconds = jax.jit(case.function, donate_argnums=0), []
+    function = jax.jit(case.function, donate_argnums=0)
+    seconds = []
     out, state = function(case.state, *case.arguments)
     error = np.linalg.norm(_wide(case.sample(out, state)) - case.expected) / np.linalg.norm(case.expected)
     for _ in range(7):

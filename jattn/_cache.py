@@ -93,7 +93,8 @@ class PagedKVCache:
             "page_size": arguments.size("page_size", page_size),
             "heads": arguments.size("num_kv_heads", num_kv_heads),
         }
-        shape, dtype = [sizes[axis] for axis in _axes(layout)], stored_type("dtype", dtype)
+        shape = [sizes[axis] for axis in _axes(layout)]
+        dtype = stored_type("dtype", dtype)
         dims = {"head_dim": head_dim, "v_head_dim": head_dim if v_head_dim is None else v_head_dim}
         widths = [_width(name, arguments.size(name, dim), dtype) for name, dim in dims.items()]
         codings = {}
@@ -222,7 +223,8 @@ def _checked_leaves(leaves: dict[str, Any], layout: Layout) -> dict[str, Any]:
     for name in CODINGS:
         made[name] = None if leaves[name] is None else _checked_coding(name, leaves[name], made[name[0]], layout)
     for name in "kv":
-        scale, zero = made[f"{name}_scale"], made[f"{name}_zero"]
+        scale = made[f"{name}_scale"]
+        zero = made[f"{name}_zero"]
         if zero is not None and (zero.ndim == 3) != (scale is not None and scale.ndim == 3):
             raise ValueError(f"{name}_scale and {name}_zero must both be per token, or neither")
     return made

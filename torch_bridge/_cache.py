@@ -65,7 +65,8 @@ class PagedKVCache(jattn.PagedKVCache):
 
         That is the default for the scales of int8 and int4.
         """
-        sizes, stored = (num_pages, page_size, num_kv_heads, head_dim), _stored_type(dtype)
+        sizes = (num_pages, page_size, num_kv_heads, head_dim)
+        stored = _stored_type(dtype)
         given = with_default_scales(stored, (k_scale, v_scale, k_zero, v_zero))
         named: dict[str, Any] = {name: x for name, x in given.items() if isinstance(x, str)}
         types = jax.eval_shape(

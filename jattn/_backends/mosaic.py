@@ -60,7 +60,8 @@ def input_obstacle(traits: Traits) -> str | None:
     if traits.dtype is not None and traits.dtype not in (jnp.bfloat16, jnp.float16, FP8):
         return f"needs q, k and v in bfloat16 or float16, got {traits.dtype}"
     if traits.latent:
-        latent_dim, rope_dim = traits.head_dims[1], traits.head_dims[0] - traits.head_dims[1]
+        latent_dim = traits.head_dims[1]
+        rope_dim = traits.head_dims[0] - traits.head_dims[1]
         for name, dim, most in (("latent_dim", latent_dim, MAX_LATENT_DIM), ("rope_dim", rope_dim, MAX_ROPE_DIM)):
             if dim % PANEL or dim > most:
                 return f"needs a cache whose {name} is a multiple of {PANEL} up to {most}, got {dim}"
@@ -83,7 +84,8 @@ def attention(target: Target, problem: Attention) -> Results:
 
 
 def attention_gradients(target: Target, backward: Backward) -> Gradients:
-    results, d_out = backward.results._replace(out=_aligned(backward.results.out)), _aligned(backward.d_out)
+    results = backward.results._replace(out=_aligned(backward.results.out))
+    d_out = _aligned(backward.d_out)
     aligned = replace(backward, problem=_aligned_attention(backward.problem), results=results, d_out=d_out)
     gradients = gradient_kernels.attention_gradients(target, aligned)
     return {name: gradients[name][..., : x.shape[-1]] for name, x in backward.gradient_types(backward.wanted).items()}

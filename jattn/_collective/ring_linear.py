@@ -53,8 +53,10 @@ def _advance(problem: Recurrence, axis_name: Hashable, backend: BackendName | No
         return linear_api.advance(problem, None, backend)
 
     def on_device(problem: Recurrence, _: None) -> tuple[Array, Array]:
-        length, (begin, end) = problem.q.shape[-3], sequence.bounds(problem.tokens)
-        start, initial = lax.axis_index(axis_name) * length, problem.initial
+        length = problem.q.shape[-3]
+        begin, end = sequence.bounds(problem.tokens)
+        start = lax.axis_index(axis_name) * length
+        initial = problem.initial
         if lax.axis_size(axis_name) > 1:
             entering = sequence.shifted(_leaving(problem, axis_name, backend), axis_name)
             initial = _choose((begin < start) & (start < end), entering, initial)
@@ -73,7 +75,9 @@ def _leaving(problem: Recurrence, axis_name: Hashable, backend: BackendName | No
 
     Each device finds what its own tokens add. Then it takes in those of 1, 2, 4 and so on more devices at a time.
     """
-    length, begin, initial = problem.q.shape[-3], sequence.bounds(problem.tokens)[0], problem.initial
+    length = problem.q.shape[-3]
+    begin = sequence.bounds(problem.tokens)[0]
+    initial = problem.initial
     start = lax.axis_index(axis_name) * length
     tokens = sequence.within(problem.tokens, start, length)
     if tokens.offsets is not None:
@@ -84,7 +88,8 @@ def _leaving(problem: Recurrence, axis_name: Hashable, backend: BackendName | No
     alone = Recurrence(
         lax.stop_gradient(problem.k), problem.k, problem.v, problem.decay, Constant(1.0), tokens, initial
     )
-    state, decay = linear_api.advance(alone, None, backend)[1], jnp.minimum(problem.decay, FORGETS_ALL)
+    state = linear_api.advance(alone, None, backend)[1]
+    decay = jnp.minimum(problem.decay, FORGETS_ALL)
     for steps in (2**i for i in range((lax.axis_size(axis_name) - 1).bit_length())):
         earlier = _choose(begin < start - (steps - 1) * length, sequence.shifted(state, axis_name, steps))
         state += jnp.exp(-decay * (steps * length))[None, :, None, None] * earlier

@@ -34,7 +34,8 @@ class Passes:
     backend: BackendName | None
 
     def attend(self, problem: Attention) -> tuple[Array, Array | None]:
-        ring, axis = self.ring, problem.q.ndim - 3
+        ring = self.ring
+        axis = problem.q.ndim - 3
         q, k, v = (ring.deal(x, axis) for x in (problem.q, problem.keys.k, problem.keys.v))
         whole = replace(problem, q=None, keys=replace(problem.keys, k=None, v=None))
         dealt = Dealt(whole, q, list(zip(k, v, strict=True)))
@@ -68,7 +69,8 @@ class Passes:
 
     def _pull_back(self, saved: Any, cotangents: Any, wanted: Dealt) -> Dealt:
         """With the final output and LSE, each pair of chunks has a share of the gradients that needs no other's."""
-        (dealt, (outs, lses)), (d_outs, d_lses) = saved, cotangents
+        dealt, (outs, lses) = saved
+        d_outs, d_lses = cotangents
         flags = replace(wanted.whole, q=True, keys=replace(wanted.whole.keys, k=True, v=True))
 
         def absorb(a: int, pair: Attention, sums: Any) -> Any:
@@ -81,9 +83,12 @@ class Passes:
             return *_added(sums[:2], (made.q, (made.keys.k, made.keys.v))), replace(sums[2], **scores)
 
         def visit(step: Any, kv: KV, sums: Any, first: bool = False) -> Any:
-            d_q, d_kv, d_scores = list(sums[0]), _zeros(kv, dealt), sums[1]
+            d_q = list(sums[0])
+            d_kv = _zeros(kv, dealt)
+            d_scores = sums[1]
             for a, b in self.ring.pairs:
-                pair, own = self._pair(dealt, kv, step, a, b, first=first and a == b), (d_q[a], d_kv[b], d_scores)
+                pair = self._pair(dealt, kv, step, a, b, first=first and a == b)
+                own = (d_q[a], d_kv[b], d_scores)
                 if first and a == b:
                     d_q[a], d_kv[b], d_scores = absorb(a, pair, own)
                 else:
@@ -99,7 +104,8 @@ class Passes:
 
     def _pair(self, dealt: Dealt, kv: KV, step: Any, a: int, b: int, *, first: bool = False) -> Attention:
         """Chunk a of the queries against chunk b of the keys that are here. A row's `first` pair has the sinks."""
-        whole, starts = dealt.whole, (self.ring.starts(0)[a], self.ring.starts(step)[b])
+        whole = dealt.whole
+        starts = (self.ring.starts(0)[a], self.ring.starts(step)[b])
         queries, keys = (sequence.within(whole.queries, start, self.ring.chunk) for start in starts)
         begin = sequence.bounds(whole.queries)[0] if queries.is_packed else jnp.zeros(1, jnp.int32)
         token, key = (jnp.maximum(start - begin, 0) for start in starts)

@@ -35,7 +35,8 @@ def spanning(tokens: Segments, axis_name: Hashable, arrays: tuple[Array, ...]) -
 
 def bounds(tokens: Segments) -> tuple[Array, Array]:
     """Where each request begins and ends on the token axis."""
-    tokens, requests = surveyed(tokens), jnp.arange(tokens.count, dtype=jnp.int32)
+    tokens = surveyed(tokens)
+    requests = jnp.arange(tokens.count, dtype=jnp.int32)
     begin = tokens.start(requests) if tokens.is_packed else jnp.zeros_like(requests)
     return begin, begin + tokens.length(requests)
 

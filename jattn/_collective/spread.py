@@ -62,7 +62,8 @@ def spread_paged_attention(
     q is [batch, length, heads, dim], and `page_table` numbers the pages of all devices. All arguments but the cache are
     the same on each device, and so are the results.
     """
-    options, devices = Options.among(locals()), axis_size(axis_name)
+    options = Options.among(locals())
+    devices = axis_size(axis_name)
     dispatch.require_known(backend)
     problem = options.paged(q, cache, page_table, kv_lens, ("", None))
     checks.attention(_on_all_pages(problem, devices))
@@ -106,9 +107,11 @@ def _parts(problem: Any, axis_name: Hashable) -> list[Attention]:
     """
     keys = replace(problem.keys, table=_own_pages(problem.keys.table, len(problem.keys.k), axis_name))
     problem = replace(problem, keys=keys, out_dtype=jnp.dtype(jnp.float32), epilogue=None)
-    request, uneven = problem.request(_requests(problem)), problem.queries.longest - 1
+    request = problem.request(_requests(problem))
+    uneven = problem.queries.longest - 1
     first, end = jnp.broadcast_arrays(*request.live_keys())
-    end, edges = jnp.maximum(first, end), []
+    end = jnp.maximum(first, end)
+    edges = []
     if uneven and request.left is not None:
         edges.append(_edge(problem, first, first := jnp.minimum(first + uneven, end)))
     if uneven and request.right is not None:
@@ -126,7 +129,8 @@ def _requests(problem: Attention) -> Array:
 
 def _closed_up(problem: Any, first: Array, end: Array) -> Attention:
     """Only the first page can lack its early keys, and only the last its late ones."""
-    table, size = problem.keys.table, problem.keys.page_size
+    table = problem.keys.table
+    size = problem.keys.page_size
     starts = jnp.arange(table.shape[1], dtype=jnp.int32)[None] * size
     low, high = (jnp.clip(x - starts, 0, size) for x in (first, end))
     used = (table >= 0) & (low < high)
@@ -137,11 +141,14 @@ def _closed_up(problem: Any, first: Array, end: Array) -> Attention:
 
 def _edge(problem: Any, first: Array, end: Array) -> Attention:
     """On the pages around fewer keys than there are queries, with a mask."""
-    size, tokens = problem.keys.page_size, problem.queries.longest
+    size = problem.keys.page_size
+    tokens = problem.queries.longest
     entry = first // size + jnp.arange((tokens - 3) // size + 2, dtype=jnp.int32)[None]
-    table, base = take(problem.keys.table + 1, (_requests(problem), entry)) - 1, entry[:, :1] * size
+    table = take(problem.keys.table + 1, (_requests(problem), entry)) - 1
+    base = entry[:, :1] * size
     key = base[..., None] + jnp.arange(table.shape[1] * size, dtype=jnp.int32)[None, None]
-    request, token = problem.request(_requests(problem)[..., None]), jnp.arange(tokens, dtype=jnp.int32)[None, :, None]
+    request = problem.request(_requests(problem)[..., None])
+    token = jnp.arange(tokens, dtype=jnp.int32)[None, :, None]
     mask = (key >= request.first_key(token)) & (key < request.end_key(token)) & (table >= 0).repeat(size, 1)[:, None]
     return _on_keys(problem, table, (first - base)[:, 0], (end - base)[:, 0], mask[:, None])
 

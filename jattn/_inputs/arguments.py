@@ -163,10 +163,8 @@ def output(
     dtype: DTypeLike, scale: ArrayLike | None, shift: Values | None, smooth: Values | None, shape: tuple[int, ...]
 ) -> tuple[np.dtype[Any], Epilogue | None]:
     """The type of an output of that shape, and how it is quantised."""
-    dtype, given = (
-        one_of("out_dtype", dtype, (*FLOATS, INT8, FP8)),
-        {"out_scale": scale, "out_shift": shift, "out_smooth": smooth},
-    )
+    dtype = one_of("out_dtype", dtype, (*FLOATS, INT8, FP8))
+    given = {"out_scale": scale, "out_shift": shift, "out_smooth": smooth}
     if dtype in FLOATS:
         if names := [name for name, value in given.items() if value is not None]:
             raise ValueError(f"{names[0]} needs an out_dtype of int8 or float8_e4m3fn, got {dtype}")

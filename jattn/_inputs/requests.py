@@ -38,7 +38,8 @@ def segments(
         )
     more: dict[str, Any] = {}
     if isinstance(spans := offsets[1], Spans):
-        offsets, lengths = (offsets[0], spans.offsets), (lengths[0] or "q_lens", spans.lengths)
+        offsets = (offsets[0], spans.offsets)
+        lengths = (lengths[0] or "q_lens", spans.lengths)
         more = {"sources": spans.sources, "strides": spans.strides}
     edges = optional_integers(*offsets, ("batch + 1" if count is None else count + 1,))
     if edges is not None and edges.size == 0:

@@ -46,7 +46,8 @@ def verify_linear_attention(
     """
     dispatch.require_known(backend)
     problem = linear_api.with_slots(linear_api.recurrence(q, k, v, decay, q_lens, cu_seqlens, scale), slots, has_state)
-    pool, tokens = linear_api.states("pool", pool, ("slots",), problem), problem.tokens
+    pool = linear_api.states("pool", pool, ("slots",), problem)
+    tokens = problem.tokens
     tree = requests.tree(tree_mask, tokens, continues=False)
     if snapshots is None and snapshot_rows is not None:
         raise ValueError("snapshot_rows needs snapshots, got None")
@@ -91,10 +92,8 @@ def commit_linear_attention(
     problem = linear_api.with_slots(
         linear_api.recurrence(k, k, v, decay, q_lens, cu_seqlens, 1.0, "k"), slots, has_state
     )
-    pool, accepted = (
-        linear_api.states("pool", pool, ("slots",), problem),
-        requests.paths(accepted, problem.tokens.count, counts=True),
-    )
+    pool = linear_api.states("pool", pool, ("slots",), problem)
+    accepted = requests.paths(accepted, problem.tokens.count, counts=True)
     checks.replay(problem, pool, accepted)
     if 0 in (problem.tokens.rows, accepted.size, pool.size):
         return linear_api.without_tokens(problem, pool, backend)

@@ -25,7 +25,8 @@ type Operands = tuple[Recurrence, Any]
 
 def advance(problem: Recurrence, pool: Array | None, backend: BackendName | None) -> tuple[Array, Array]:
     traits = Traits(problem.q.dtype, (problem.k.shape[-1], problem.v.shape[-1]))
-    run, state_type = functools.partial(dispatch.run, backend=backend, traits=traits), _state_type(problem, pool)
+    run = functools.partial(dispatch.run, backend=backend, traits=traits)
+    state_type = _state_type(problem, pool)
 
     def forward(operands: Operands) -> tuple[Array, Array]:
         out, final = run("linear", operands, (problem.out_type(), state_type if pool is None else operands[1]))
@@ -75,7 +76,10 @@ def _gradients(run: Callable[..., Any], problem: Recurrence, d_out: Array, d_fin
         changed = replace(problem, q=q, k=k, v=v, returns_states=returns_states, **changes)
         return run("scan", (changed,), (changed.out_type(), changed.final_type()))
 
-    q, k, v, gradients = problem.q, problem.k, problem.v, {}
+    q = problem.q
+    k = problem.k
+    v = problem.v
+    gradients = {}
     if wanted.q:
         gradients["q"] = scan(d_out, v, k, transposed=True)[0]
     if wanted.k:

@@ -119,7 +119,8 @@ def commit_kv(
 
 
 def _new_tokens(cache: PagedKVCache, k: Values, v: Values, q_lens: Values | None, offsets: Values | None) -> NewTokens:
-    axes, dims = requests.token_axes(offsets is not None), _cache.dims(cache)
+    axes = requests.token_axes(offsets is not None)
+    dims = _cache.dims(cache)
     k = arguments.activations("k", k, (*axes, cache.num_kv_heads, dims[0]), _cache.like(cache))
     v = arguments.activations("v", v, (*k.shape[:-1], dims[1]), _cache.like(cache) or ("k", k))
     return NewTokens(k, v, requests.new_tokens(("k", k), ("cu_seqlens", offsets), q_lens))
@@ -150,7 +151,8 @@ def _append(keys: PagedKeys, new: NewTokens, backend: BackendName | None) -> tup
 
 def _write(keys: PagedKeys, new: NewTokens, backend: BackendName | None) -> tuple[Contents, Array | None]:
     run = functools.partial(dispatch.run, backend=backend, traits=_cache.traits(keys, new.k.dtype))
-    types, quantised = (like(keys.k), like(keys.v)), keys.is_quantised
+    types = (like(keys.k), like(keys.v))
+    quantised = keys.is_quantised
 
     def write(operands: tuple[PagedKeys, NewTokens]) -> tuple[Contents, Array | None]:
         return run("append", operands, (operands[0].contents, jax.tree.map(like, operands[1].q)))
@@ -163,9 +165,11 @@ def _write(keys: PagedKeys, new: NewTokens, backend: BackendName | None) -> tupl
     def pull_back(kept: tuple[PagedKeys, NewTokens], cotangents: Any, wanted: Any) -> Any:
         if quantised:
             autodiff.refuse("a quantised cache")
-        (d_contents, d_q), new = cotangents, kept[1]
+        d_contents, d_q = cotangents
+        new = kept[1]
         d_k, d_v = (jnp.zeros_like(x) if d is None else d for x, d in zip(types, d_contents, strict=False))
-        keys, gradients = replace(kept[0], k=d_k, v=d_v), autodiff.no_gradients(wanted[1])
+        keys = replace(kept[0], k=d_k, v=d_v)
+        gradients = autodiff.no_gradients(wanted[1])
         (d_k, d_v), rows = run("extract", (keys, new.tokens), ((d_k, d_v), row_types(keys, new.tokens)))
         gradients = replace(gradients, k=rows[0], v=rows[1])
         if new.rotation is not None:

@@ -64,12 +64,14 @@ def append_attention(
     qkv is [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens`, and has the heads of q, then of k,
     then of v. Its last two axes may be one. Returns (output, cache), or (output, LSE, cache) with `return_lse`.
     """
-    options, cache = Options.among(locals()), _cache.checked(cache)
+    options = Options.among(locals())
+    cache = _cache.checked(cache)
     dispatch.require_known(backend)
     qkv = _fused(qkv, cache, packed=cu_seqlens is not None)
     q, k, v = split(qkv, cache.num_kv_heads, _cache.dims(cache))
     problem = options.paged(q, cache, page_table, kv_lens, ("cu_seqlens", cu_seqlens))
-    keys, new = _for_appending(problem), NewTokens(k, v, problem.queries)
+    keys = _for_appending(problem)
+    new = NewTokens(k, v, problem.queries)
     if cos is not None and sin is not None:
         new = append.rotating(new, q, keys, (cos, sin), positions, problem.visibility.tree, interleaved)
     elif any(x is not None for x in (cos, sin, positions)) or arguments.switch("interleaved", interleaved):
@@ -92,7 +94,9 @@ def split(flat: Any, heads: int, dims: tuple[int, int]) -> list[Any]:
 
 def _fused(qkv: Values, cache: PagedKVCache, *, packed: bool) -> Array:
     """With the heads and their channels on one axis."""
-    axes, heads, (dim, value_dim) = requests.token_axes(packed), cache.num_kv_heads, _cache.dims(cache)
+    axes = requests.token_axes(packed)
+    heads = cache.num_kv_heads
+    dim, value_dim = _cache.dims(cache)
     qkv = arguments.activations("qkv", qkv, ("...",), _cache.like(cache))
     arguments.require_shape("qkv", qkv, *[(*axes, "heads", dim)] * (dim == value_dim), (*axes, "channels"))
     width = math.prod(qkv.shape[len(axes) :])
@@ -113,14 +117,16 @@ def _serve(operands: tuple[Array, NewTokens, Attention], deterministic: bool, ba
     """XLA copies a slice that a kernel reads. So unless there is a gradient to take, the kernels get views."""
 
     def in_steps(qkv: Array, new: NewTokens, problem: Attention) -> Served:
-        (q, k, v), keys = split(qkv, problem.keys.heads, problem.keys.dims), _for_appending(problem)
+        q, k, v = split(qkv, problem.keys.heads, problem.keys.dims)
+        keys = _for_appending(problem)
         contents, turned = append.extend(keys, replace(new, q=new.rotation and q, k=k, v=v), backend)
         problem = _after(problem, q if turned is None else turned, contents)
         out, lse = passes.attend(problem, deterministic, backend)
         return out, lse, contents
 
     def on_views(qkv: Array, new: NewTokens, problem: Attention) -> Served:
-        (q, k, v), keys = _views(qkv, problem.keys.heads, problem.keys.dims[0]), _for_appending(problem)
+        q, k, v = _views(qkv, problem.keys.heads, problem.keys.dims[0])
+        keys = _for_appending(problem)
         run = functools.partial(dispatch.run, backend=backend, traits=_cache.traits(keys, qkv.dtype))
         new = replace(new, q=new.rotation and q, k=k, v=v)
         contents, turned = run("append", (keys, new), (keys.contents, jax.tree.map(like, new.q)))

@@ -54,10 +54,12 @@ def mla_append(
     With `q_descale`, q comes back in fp8. So does `q_latent`, if it is given, as one more result before the others.
     """
     dispatch.require_known(backend)
-    cache, axes = _latent_cache.checked(cache), requests.token_axes(cu_seqlens is not None)
+    cache = _latent_cache.checked(cache)
+    axes = requests.token_axes(cu_seqlens is not None)
     q_rope = arguments.activations("q_rope", q_rope, (*axes, "heads", cache.rope_dim), _like(cache))
     arguments.require_heads(q_rope, "the cache", 1, (), "q_rope")
-    rows, dtype = q_rope.shape[:-2], _like(cache) or ("q_rope", q_rope)
+    rows = q_rope.shape[:-2]
+    dtype = _like(cache) or ("q_rope", q_rope)
     latent = arguments.activations("latent", latent, (*rows, cache.latent_dim), dtype)
     k_rope = arguments.activations("k_rope", k_rope, (*rows, cache.rope_dim), dtype)
     if q_latent is not None:
@@ -101,7 +103,8 @@ def mla_attention(
     dispatch.require_known(backend)
     if scale is None:
         raise TypeError("scale must be the model's own, such as 192 ** -0.5 times YaRN's factor, got None")
-    cache, axes = _latent_cache.checked(cache), requests.token_axes(cu_seqlens_q is not None)
+    cache = _latent_cache.checked(cache)
+    axes = requests.token_axes(cu_seqlens_q is not None)
     q = arguments.activations("q_latent", q_latent, (*axes, "heads", cache.latent_dim), None, _latent_cache.TYPES)
     if q.dtype != FP8:
         arguments.activations("q_latent", q, q.shape, _like(cache))
@@ -111,7 +114,8 @@ def mla_attention(
         "q_rope", q_rope, (*q.shape[:-1], cache.rope_dim), ("q_latent", q), _latent_cache.TYPES
     )
     arguments.require_heads(q, "the cache", 1, (), "q_latent")
-    queries, heads = requests.new_tokens(("q_latent", q), ("cu_seqlens_q", cu_seqlens_q), q_lens), q.shape[-2]
+    queries = requests.new_tokens(("q_latent", q), ("cu_seqlens_q", cu_seqlens_q), q_lens)
+    heads = q.shape[-2]
     keys = _latent_cache.latent_keys(cache, page_table, kv_lens, queries.count)
     dtype = (jnp.bfloat16 if q.dtype == FP8 else q.dtype) if out_dtype is None else out_dtype
     dtype, epilogue = arguments.output(dtype, out_scale, None, None, ())
@@ -154,7 +158,8 @@ def _tables(cos: Values, sin: Values | None, rope_dim: int) -> tuple[Array, Arra
 @functools.partial(jax.jit, static_argnames=("deterministic", "backend"))
 def _attend(problem: Attention, deterministic: bool, backend: BackendName | None) -> tuple[Array, Array | None]:
     """The cache's scale becomes a descale, so that its values widen with no rounding."""
-    keys, descales = problem.keys, problem.descales
+    keys = problem.keys
+    descales = problem.descales
     assert isinstance(keys, LatentKeys) and descales is not None
     scale = keys.k_coding.map(lambda x: x.reshape(1, 1)).scale
     descales = None if scale is None and descales.q is None else replace(descales, k=scale, v=scale)
@@ -166,7 +171,8 @@ def _addressable(keys: LatentKeys) -> LatentKeys:
     """The backends need a page and a table to address, even where there is no key."""
     if keys.capacity and len(keys.k):
         return keys
-    pages, table = jnp.zeros((1, *keys.k.shape[1:]), keys.k.dtype), jnp.full((len(keys.table), 1), -1, jnp.int32)
+    pages = jnp.zeros((1, *keys.k.shape[1:]), keys.k.dtype)
+    table = jnp.full((len(keys.table), 1), -1, jnp.int32)
     return replace(keys, k=pages, table=table)
 
 
@@ -186,11 +192,14 @@ def _append(keys: LatentKeys, new: NewLatents, backend: BackendName | None) -> t
 
 
 def _write(keys: LatentKeys, new: NewLatents, backend: BackendName | None) -> tuple[Array, Rotated]:
-    types, tokens, table = new.result_types(), new.tokens, new.rotation.cos
+    types = new.result_types()
+    tokens = new.tokens
+    table = new.rotation.cos
     q_rope, q_latent = jax.tree.map(requests.flatten_tokens, (new.q_rope, new.q_latent))
     latent, k_rope = (x.reshape(tokens.rows, -1) for x in (new.latent, new.k_rope))
     rotation = replace(new.rotation, cos=table.reshape(len(table), -1))
-    new, used = NewLatents(q_rope, latent, k_rope, tokens, rotation, q_latent, new.q_descale), _addressable(keys)
+    new = NewLatents(q_rope, latent, k_rope, tokens, rotation, q_latent, new.q_descale)
+    used = _addressable(keys)
     pages, rotated = _differentiable_append(used, new, backend)
     return pages if used is keys else keys.k, shaped_like(rotated, types)
 
@@ -207,10 +216,12 @@ def _differentiable_append(keys: LatentKeys, new: NewLatents, backend: BackendNa
         return write(operands), (operands[0].emptied(), replace(operands[1], latent=None))
 
     def pull_back(kept: tuple[LatentKeys, NewLatents], cotangents: Any, wanted: Any) -> Any:
-        (keys, new), (d_pages, d_rotated) = kept, cotangents
+        keys, new = kept
+        d_pages, d_rotated = cotangents
         pairs = (page_type, d_pages), (new.q_rope, d_rotated.q_rope), (new.k_rope, d_rotated.k_rope)
         d_pages, d_q, d_k = (jnp.zeros_like(x) if d is None else d for x, d in pairs)
-        keys, given = replace(keys, k=d_pages), replace(new, q_rope=d_q, k_rope=d_k)
+        keys = replace(keys, k=d_pages)
+        given = replace(new, q_rope=d_q, k_rope=d_k)
         gradients = autodiff.no_gradients(wanted[1])
         if wanted[1].rotation.cos or wanted[1].rotation.sin:
             gradients = replace(gradients, rotation=_table_gradients(keys, new, given))
@@ -226,11 +237,13 @@ def _differentiable_append(keys: LatentKeys, new: NewLatents, backend: BackendNa
 
 def _table_gradients(keys: LatentKeys, new: NewLatents, cotangents: NewLatents) -> Rotation:
     """The key counts as one more head. `keys` holds the cotangent of the pages."""
-    (position, place), table = locate(keys, new), new.rotation.cos
+    position, place = locate(keys, new)
+    table = new.rotation.cos
     d_k = cotangents.k_rope.astype(jnp.float32) + take(keys.k, place)[:, keys.latent_dim :].astype(jnp.float32)
 
     def shares(x: Array, d_x: Array) -> list[Array]:
-        x, d_x = x.astype(jnp.float32), d_x.astype(jnp.float32)
+        x = x.astype(jnp.float32)
+        d_x = d_x.astype(jnp.float32)
         return rotary.table_gradients((x[..., ::2], x[..., 1::2]), jnp.split(d_x, 2, axis=-1), position, len(table))
 
     cos, sin = map(jnp.add, shares(new.q_rope, cotangents.q_rope), shares(new.k_rope[:, None], d_k[:, None]))

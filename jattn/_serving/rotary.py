@@ -47,7 +47,8 @@ def rotary_tables(
 def host_tables(
     length: int, rotary_dim: int, base: float | None, frequencies: Any, magnitude: float, yarn: Any
 ) -> list[Any]:
-    length, pairs = arguments.size("length", length), arguments.size("rotary_dim", rotary_dim) // 2
+    length = arguments.size("length", length)
+    pairs = arguments.size("rotary_dim", rotary_dim) // 2
     if rotary_dim % 2:
         raise ValueError(f"rotary_dim must be even, got {rotary_dim}")
     if frequencies is not None and (base is not None or yarn is not None):
@@ -58,12 +59,14 @@ def host_tables(
             raise ValueError(f"base must be yarn's rope_theta, {yarn['rope_theta']}, or None, got {base}")
         base = yarn.get("rope_theta", base)
     base = 10_000.0 if base is None else base
-    arguments.scalar("base", base, positive=True), arguments.scalar("magnitude", magnitude)
+    arguments.scalar("base", base, positive=True)
+    arguments.scalar("magnitude", magnitude)
     frequencies = np.asarray(float(base) ** (-np.arange(pairs) / pairs) if frequencies is None else frequencies, float)
     arguments.require_shape("frequencies", frequencies, (pairs,))
     arguments.require_finite("frequencies", frequencies)
     if yarn is not None:
-        frequencies, magnitude = frequencies * _yarn.slowing(yarn, base, pairs), magnitude * _yarn.magnitude(yarn)
+        frequencies = frequencies * _yarn.slowing(yarn, base, pairs)
+        magnitude = magnitude * _yarn.magnitude(yarn)
     angles = np.arange(length)[:, None] * frequencies
     return [(function(angles) * float(magnitude)).astype(np.float32) for function in (np.cos, np.sin)]
 
@@ -90,7 +93,8 @@ def apply_rotary(
     one_run = x.ndim == 3 and positions is not None and cu_seqlens is None and q_lens is None
     arguments.require_shape("x", x, (*requests.token_axes(one_run or cu_seqlens is not None), "heads", "dim"))
     tokens = requests.new_tokens(("x", x), ("cu_seqlens", cu_seqlens), q_lens)
-    tokens, turns = replace(tokens, count=1) if one_run else tokens, rotation(x, cos, sin, positions, interleaved)
+    tokens = replace(tokens, count=1) if one_run else tokens
+    turns = rotation(x, cos, sin, positions, interleaved)
     if positions is not None and q_offset is not None:
         raise ValueError("pass positions or q_offset, got both")
     if all(given is None for given in (positions, q_offset, q_lens, cu_seqlens)) and x.shape[1] > len(turns.cos):
@@ -156,13 +160,15 @@ def _table_shares(turns: Rotation, x: Array, tokens: Segments, d_out: Array) -> 
         x, d_out = (rows.pairs_of(turns, y.astype(jnp.float32)) for y in (x, d_out))
         return table_gradients(x, d_out, rows.positions(turns, tokens), len(turns.cos))
 
-    operands, types = (turns, x, tokens, d_out), [jax.ShapeDtypeStruct(turns.cos.shape, jnp.float32)] * 2
+    operands = (turns, x, tokens, d_out)
+    types = [jax.ShapeDtypeStruct(turns.cos.shape, jnp.float32)] * 2
     return primitive.call("table_shares", shares, operands, types, sharding.layout_of("table_shares", operands, types))
 
 
 def table_gradients(x: Sequence[Array], d_out: Sequence[Array], position: Array, rows: int) -> list[Array]:
     """Of cos and sin, in float32, from both channels of each pair of the input and of the output's cotangent."""
-    (a, b), (d_a, d_b) = x, d_out
+    a, b = x
+    d_a, d_b = d_out
     return [_sum_at(position, shares.sum(axis=1), rows) for shares in (a * d_a + b * d_b, a * d_b - b * d_a)]
 
 
@@ -173,7 +179,8 @@ def _sum_at(position: Array, shares: Array, rows: int) -> Array:
         return later[0], later[1] + jnp.where(earlier[0] == later[0], earlier[1], 0.0)
 
     order = jnp.argsort(position)
-    position, (_, sums) = position[order], lax.associative_scan(join, (position[order, None], shares[order]))
+    position = position[order]
+    _, sums = lax.associative_scan(join, (position[:, None], shares[order]))
     return put(
         jnp.zeros((rows, shares.shape[1]), jnp.float32),
         jnp.where(jnp.diff(position, append=-1) != 0, position, -1),

@@ -40,8 +40,10 @@ def slowing(yarn: Mapping[str, Any], base: float, pairs: int) -> np.ndarray[Any,
     turns = np.array([yarn.get("beta_fast", 32), yarn.get("beta_slow", 1)], float)
     fast, slow = pairs * np.log(yarn["original_max_position_embeddings"] / (2 * math.pi * turns)) / math.log(base)
     if yarn.get("truncate", True):
-        fast, slow = math.floor(fast), math.ceil(slow)
-    fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
+        fast = math.floor(fast)
+        slow = math.ceil(slow)
+    fast = max(fast, 0)
+    slow = min(slow, 2 * pairs - 1)
     ramp = np.clip((np.arange(pairs) - fast) / ((slow - fast) or 1e-3), 0, 1)
     return 1 + ramp * (1 / yarn["factor"] - 1)
 

@@ -93,7 +93,8 @@ def flax_attention(
         raise ValueError("qk_attn_weights_einsum and attn_weights_value_einsum need Flax's own attention_fn")
     arrays = {"query": query, "key": key, "value": value}
     q, k, v = (arguments.typed(name, x, ("...", "length", "heads", "dim")) for name, x in arrays.items())
-    batch, dtype = q.shape[:-3], jnp.result_type(q, k, v) if dtype is None else dtype
+    batch = q.shape[:-3]
+    dtype = jnp.result_type(q, k, v) if dtype is None else dtype
     for name, x in (("key", k), ("value", v)):
         arguments.require_shape(name, x, (*batch, "length", "heads", "dim"))
     drops = not arguments.switch("deterministic", deterministic)
@@ -118,7 +119,8 @@ def _one_batch_axis(name: str, value: Values | None, batch: tuple[int, ...]) -> 
     if value is None:
         return None
     array = arguments.typed(name, value, ("...",))
-    own, pairs = array.shape[:-3], array.shape[-3:]
+    own = array.shape[:-3]
+    pairs = array.shape[-3:]
     if len(own) > len(batch) or any(size not in (1, full) for size, full in zip(own[::-1], batch[::-1], strict=False)):
         raise ValueError(
             f"{name} must broadcast to [{', '.join(map(str, batch))}, heads, queries, keys], got {list(array.shape)}"

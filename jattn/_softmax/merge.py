@@ -50,11 +50,13 @@ def merge_states(
             tuple(arguments.activations(f"outs[{i}]", out, first.shape) for i, out in enumerate(outs)),
             tuple(arguments.activations(f"lses[{i}]", lse, first.shape[:-1]) for i, lse in enumerate(lses)),
         )
-        shape, dtype = first.shape, jnp.result_type(*checked[0])
+        shape = first.shape
+        dtype = jnp.result_type(*checked[0])
     else:
         stacked = arguments.activations("outs", outs, ("parts", "...", "dim"))
         checked = stacked, arguments.activations("lses", lses, stacked.shape[:-1])
-        shape, dtype = stacked.shape[1:], stacked.dtype
+        shape = stacked.shape[1:]
+        dtype = stacked.dtype
     if math.prod(shape[:-1]) > _MAX_ROWS:
         raise ValueError(f"a part of outs may have {_MAX_ROWS} rows, got shape {list(shape)}")
     output = arguments.output(dtype if out_dtype is None else out_dtype, out_scale, out_shift, out_smooth, shape)

@@ -95,7 +95,8 @@ class Options:
         queries = requests.new_tokens(("q", q), offsets, self.q_lens)
         keys = _cache.paged_keys(cache, table, kv_lens, queries.count)
         keys = replace(keys, shared=arguments.optional_integers("shared_prefix_len", self.shared_prefix_len, ()))
-        tree, problem = requests.tree(self.tree_mask, queries, continues=True), self.apply(q, queries, keys)
+        tree = requests.tree(self.tree_mask, queries, continues=True)
+        problem = self.apply(q, queries, keys)
         if tree is not None and (self.q_offset is not None or not problem.visibility.causal):
             raise ValueError(
                 "tree_mask sets the queries' positions and replaces causality: leave out q_offset and causal"
@@ -104,7 +105,9 @@ class Options:
         return replace(problem, visibility=replace(problem.visibility, tree=tree), split_size=split_size)
 
     def apply(self, q: Array, queries: Segments, keys: Keys) -> Attention:
-        count, heads, slopes = queries.count, q.shape[-2], self.alibi_slopes
+        count = queries.count
+        heads = q.shape[-2]
+        slopes = self.alibi_slopes
         left, right = self._window_sides()
         visibility = Visibility(
             causal=arguments.switch("causal", self.causal),
@@ -135,7 +138,8 @@ class Options:
 
     def _with_descales(self, problem: Attention) -> Attention:
         """Wide inputs that get descales are rounded to fp8."""
-        names, heads = ("q_descale", "k_descale", "v_descale"), problem.q.shape[-2]
+        names = ("q_descale", "k_descale", "v_descale")
+        heads = problem.q.shape[-2]
         given = self.q_descale, self.k_descale, self.v_descale
         if not arguments.switch("round_to_fp8", self.round_to_fp8) and problem.q.dtype != FP8:
             for name in (name for name, value in zip(names, given, strict=True) if value is not None):
@@ -143,7 +147,8 @@ class Options:
                     f"{name} needs q, k and v in float8_e4m3fn, or round_to_fp8=True, got {problem.q.dtype}"
                 )
             return problem
-        count, kv_heads = problem.queries.count, problem.keys.k.shape[-2]
+        count = problem.queries.count
+        kv_heads = problem.keys.k.shape[-2]
         sizes = (heads, kv_heads), (kv_heads,), (kv_heads,)
         q, k, v = (arguments.descale(name, x, count, *own) for name, x, own in zip(names, given, sizes, strict=True))
         return replace(problem, descales=Descales(q, k, v, heads))

@@ -45,7 +45,8 @@ def gradients_from(problem: Attention, out: Array, lse: Array, d_out: Array, det
     like = {"q": problem.q, "k": problem.keys.k, "v": problem.keys.v, "delta": lse}
     if 0 in (problem.queries.count, problem.q.size, problem.keys.k.size):
         return {name: jnp.zeros_like(x) for name, x in like.items()}
-    problem, (out, d_out) = _flattened(_keeping(problem)), map(requests.flatten_tokens, (out, d_out))
+    problem = _flattened(_keeping(problem))
+    out, d_out = map(requests.flatten_tokens, (out, d_out))
     results = Results(out, lse.reshape(out.shape[:-1]), None)
     backward = Backward(problem, results, d_out, None, frozenset(like), deterministic)
     types = backward.gradient_types(backward.wanted)
@@ -61,7 +62,8 @@ def pull_back_part(
 
     `wanted` is the problem's pytree with booleans for leaves.
     """
-    flat, run = _flattened(problem), functools.partial(dispatch.run, backend=backend, traits=traits_of(problem))
+    flat = _flattened(problem)
+    run = functools.partial(dispatch.run, backend=backend, traits=traits_of(problem))
     out, lse, d_out, d_lse = (
         None if x is None else x.reshape(len(flat.q), *x.shape[problem.q.ndim - 2 :]) for x in (*results, *cotangents)
     )
@@ -80,7 +82,8 @@ def weights_of(problem: Attention, rows: int, columns: int, dtype: Any) -> Array
 
 
 def traits_of(problem: Attention) -> Traits:
-    keys, latent = problem.keys, isinstance(problem.keys, LatentKeys)
+    keys = problem.keys
+    latent = isinstance(problem.keys, LatentKeys)
     dtype = problem.latent_dtype if latent else problem.q.dtype if problem.descales is None else FP8
     return _cache.traits(keys, dtype) if isinstance(keys, PagedKeys) else Traits(dtype, keys.dims)
 
@@ -100,7 +103,8 @@ def _flattened(problem: Attention) -> Attention:
 
 
 def _attend_flat(problem: Attention, deterministic: bool, backend: BackendName | None) -> tuple[Array, Array | None]:
-    keys, latent = problem.keys, isinstance(problem.keys, LatentKeys)
+    keys = problem.keys
+    latent = isinstance(problem.keys, LatentKeys)
     in_fp8 = problem.descales is not None and not latent
     problem = problem.joined() if in_fp8 else problem
     run = functools.partial(dispatch.run, backend=backend, traits=traits_of(problem))
@@ -138,7 +142,8 @@ def _attend_flat(problem: Attention, deterministic: bool, backend: BackendName |
 
 
 def _pull_back(run: Any, deterministic: bool, saved: tuple[Attention, Results], cotangents: Any, wanted: Any) -> Any:
-    (kept, results), (d_out, d_lse) = saved, cotangents
+    kept, results = saved
+    d_out, d_lse = cotangents
     d_out = jnp.zeros_like(results.out, kept.q.dtype) if d_out is None else d_out.astype(kept.q.dtype)
     backward = Backward(kept.joined(), results, d_out, d_lse, _names(kept, wanted), deterministic)
     gradients = run("attention_gradients", (backward,), backward.gradient_types(backward.wanted))
@@ -150,7 +155,8 @@ def _keeping(problem: Attention) -> Attention:
 
 
 def _names(problem: Attention, wanted: Any) -> frozenset[str]:
-    scores, bias = wanted.scores, problem.scores.bias
+    scores = wanted.scores
+    bias = problem.scores.bias
     if scores.dropout is not None and scores.dropout.rate is True:
         raise NotImplementedError("dropout_rate has no gradient: pass it through jax.lax.stop_gradient")
     flags = {"q": wanted.q or wanted.q_rope, "k": wanted.keys.k or wanted.keys.k_rope, "v": wanted.keys.v}

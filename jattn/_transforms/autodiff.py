@@ -105,7 +105,8 @@ def _refuse_forward_mode(*_: Any) -> NoReturn:
 
 # Both primitives are the identity. The guard marks an operand's tangent, and a marked tangent can be transposed
 # but not computed. So forward mode meets the error above, before JAX's own, which does not say what works.
-_guard_p, _tangent_p = Primitive("jattn_operand"), Primitive("jattn_tangent")
+_guard_p = Primitive("jattn_operand")
+_tangent_p = Primitive("jattn_tangent")
 _guard_p.def_impl(lambda x: x)
 _guard_p.def_abstract_eval(lambda x: x)
 mlir.register_lowering(_guard_p, lambda _, x: [x])

@@ -39,7 +39,8 @@ def rewrite(program: Any, arguments: Sequence[Any], rule: Rule = lambda *_: None
 
 
 def _needed(jaxpr: Any) -> list[core.JaxprEqn]:
-    used, steps = set(map(id, jaxpr.outvars)), []
+    used = set(map(id, jaxpr.outvars))
+    steps = []
     for step in reversed(jaxpr.eqns):
         if step.effects or used.intersection(map(id, step.outvars)):
             used.update(map(id, step.invars))

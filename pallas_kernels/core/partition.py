@@ -46,9 +46,11 @@ class Tiling(NamedTuple):
 
     @classmethod
     def joined(cls, tilings: Sequence["Tiling"]) -> "Tiling":
-        ways, index = 1, 0
+        ways = 1
+        index = 0
         for tiling in tilings:
-            ways, index = ways * tiling.ways, index * tiling.ways + tiling.index
+            ways = ways * tiling.ways
+            index = index * tiling.ways + tiling.index
         return cls(ways, index)
 
 
@@ -147,7 +149,8 @@ def _factored(tiling: Tiling, dim: Dim) -> Split | None:
         if axis.size % ways or tiling.ways % ways:
             return None
         outer, inner = divmod(tiling.index, rest := tiling.ways // ways)
-        parts[axis.name], tiling = Tiling(ways, outer), Tiling(rest, inner)
+        parts[axis.name] = Tiling(ways, outer)
+        tiling = Tiling(rest, inner)
     return {name: part for name, part in parts.items() if part.ways > 1} if tiling.ways == 1 else None
 
 

@@ -44,7 +44,8 @@ def automatic_devices(context: Any) -> int:
 
 
 def lower(context: Any, operands: Sequence[Any], layout: Layout, local: Local) -> Any:
-    module, devices = context.module_context, automatic_devices(context)
+    module = context.module_context
+    devices = automatic_devices(context)
     if module.lowering_parameters.for_export:
         raise NotImplementedError(
             "jattn cannot be exported for a mesh with Auto axes, since it is partitioned by a Python callback: use "
@@ -137,7 +138,9 @@ def _sharding(axes: Axes, split: Split, proposed: Any, its_tilings: list[Tiling]
 
 def _rule(inputs: list[Axes], outputs: list[Axes], most: dict[str, int]) -> tuple[str, dict[str, int]]:
     """Shardy's rule. What cannot be split is a factor that no other array has, so no sharding travels along it."""
-    sizes, alone, fresh = dict(most), set[str](), (f"rest{i}" for i in itertools.count())
+    sizes = dict(most)
+    alone = set[str]()
+    fresh = (f"rest{i}" for i in itertools.count())
 
     def factors(size: int, dim: tuple[Axis, ...]) -> str:
         names = [axis.name for axis in dim if axis.name in most]

@@ -108,7 +108,8 @@ def _run_eagerly(*operands: Array, **params: Any) -> Any:
 def _result_types(*operands: Any, types: Any, layout: Layout | None, **_: Any) -> list[Any]:
     """Only what `vmap` adds can have an Explicit sharding here: an op maps itself over the other such axes."""
     varying = frozenset().union(*(operand.manual_axis_type.varying for operand in operands))
-    mesh, specs = operands[0].sharding.mesh if operands else jax.sharding.get_abstract_mesh(), [jax.P()] * len(types)
+    mesh = operands[0].sharding.mesh if operands else jax.sharding.get_abstract_mesh()
+    specs = [jax.P()] * len(types)
     if layout is not None and mesh.explicit_axes:
         pairs = (
             zip(axes.dims, x.sharding.spec, strict=False) for axes, x in zip(layout.operands, operands, strict=True)
@@ -127,7 +128,8 @@ def _result_types(*operands: Any, types: Any, layout: Layout | None, **_: Any) -
 
 
 def _lower(context: Any, *operands: Any, function: Callable[..., Any], layout: Layout | None, **params: Any) -> Any:
-    platforms, client = context.platforms or context.module_context.platforms, context.module_context.backend
+    platforms = context.platforms or context.module_context.platforms
+    client = context.module_context.backend
     attached = client is not None and len(platforms) == 1 and (client.platform == "cpu") == (platforms[0] == "cpu")
     target = Target.of(" and ".join(platforms), client.devices() if attached else ())
     with (
@@ -150,7 +152,8 @@ def _on_share(
 
     shapes = map(share.shape, layout.results)
     types = [jax.ShapeDtypeStruct(shape, dtype) for shape, (_, dtype) in zip(shapes, params["types"], strict=True)]
-    indices, share = share.indices, share.at(dict.fromkeys(share.indices, 0))  # a primitive's function holds no tracer
+    indices = share.indices
+    share = share.at(dict.fromkeys(share.indices, 0))  # a primitive's function holds no tracer
     return call(params["name"], on_share, (indices, list(operands)), types)
 
 
@@ -170,7 +173,8 @@ def _batch(
     size = len(operands[is_mapped.index(True)])
 
     def for_each(target: Target, share: Share | None, *operands: Any) -> list[Array]:
-        operands, mapped = strided.dense(operands), {i for i, flag in enumerate(is_mapped) if flag}
+        operands = strided.dense(operands)
+        mapped = {i for i, flag in enumerate(is_mapped) if flag}
         return lax.map(
             lambda one: function(target, share, *(one.get(i, x) for i, x in enumerate(operands))),
             {i: operands[i] for i in mapped},

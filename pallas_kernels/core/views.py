@@ -57,7 +57,8 @@ class View:
     @classmethod
     def _nested(cls, shape: tuple[int, ...], levels: list[tuple[int | None, int]], shift: int) -> "View | None":
         """`levels` gives each axis of the base its axis of the view, if any, and its stride."""
-        owners, strides = [owner for owner, _ in levels], [stride for _, stride in levels]
+        owners = [owner for owner, _ in levels]
+        strides = [stride for _, stride in levels]
         if any(outer % inner for outer, inner in itertools.pairwise(strides)):
             return None
         outermost = shift // strides[0] + (1 if owners[0] is None else shape[owners[0]])
@@ -137,7 +138,9 @@ class Strided:
 
     def reshaped(self, shape: Sequence[int]) -> "Strided | None":
         """None unless that only flattens neighbouring axes, or adds axes of size 1."""
-        sizes, groups, end = self.view.shape, list[tuple[int, ...]](), len(self.view.shape)
+        sizes = self.view.shape
+        groups = list[tuple[int, ...]]()
+        end = len(self.view.shape)
         for size in reversed(shape):
             start = max(end - 1, 0) if size > 1 or (end and sizes[end - 1] == 1) else end
             while start and math.prod(sizes[start:end]) < size:
@@ -150,7 +153,9 @@ class Strided:
 
     def locate(self, index: Sequence[Int]) -> list[Any]:
         """The index in the base. One outside the view stays outside the base."""
-        place, view, inside = self._place(index), self.view, []
+        place = self._place(index)
+        view = self.view
+        inside = []
         for i, group, size in zip(index, self.groups, self.shape, strict=True):
             axis = view.axes[group[0]] if len(group) == 1 else None
             if axis is None or view.base[axis] != size:
@@ -175,7 +180,8 @@ class _Slicer:
 
     def __getitem__(self, index: tuple[Any, ...]) -> Ref:
         """A run of whole rows, for TMA. It does not follow a flattened axis into the next of its parts."""
-        operand, view = self.operand, self.operand.view
+        operand = self.operand
+        view = self.operand.view
         assert view.has_whole_rows
         place = operand._place([*(i.start if isinstance(i, pl.Slice) else i for i in index), 0])[:-1]
         if not isinstance(index[0], pl.Slice) and view.axes[0] != 0:  # the page past the end must read as zeros

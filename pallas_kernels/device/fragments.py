@@ -14,7 +14,8 @@ from jax.typing import ArrayLike
 
 F32 = jnp.float32
 LOG2E = math.log2(math.e)
-WARPS, LANES = 4, 32
+WARPS = 4
+LANES = 32
 WARP_ROWS = 16
 """A warp's rows in the tensor cores' layout."""
 
@@ -119,7 +120,8 @@ def keep_columns(tile: Array, origin: Array, first: Array | None, end: Array, fi
     # Bounds are taken relative to a thread's own columns, so each strip compares them with a constant.
     strip = Fragment(len(tile), STRIP)
     column = strip.column_numbers() + strip.per_row(origin)
-    first, end = None if first is None else strip.per_row(first) - column, strip.per_row(end) - column
+    first = None if first is None else strip.per_row(first) - column
+    end = strip.per_row(end) - column
     kept = []
     for start, values in zip(range(0, tile.shape[1], STRIP), strips_of(tile), strict=True):
         kept.append(jnp.where(end > start if first is None else (end > start) & (first <= start), values, fill))

@@ -45,7 +45,8 @@ def gather(ref: Ref, index: Sequence[Int], layout: Any, *, runs: bool = False) -
 
     @plgpu.inline_mgpu(arg_types=(_READ_ONLY, *[layout] * len(indices)), return_type=result_type)
     def load(_: Any, memory: ir.Value, *indices: Any) -> Any:
-        element, signed = mgpu.utils.dtype_to_ir_type(dtype), mgpu.utils.is_signed(dtype)
+        element = mgpu.utils.dtype_to_ir_type(dtype)
+        signed = mgpu.utils.is_signed(dtype)
         result = mgpu.FragmentedArray.splat(mgpu.c(0, element), shape, indices[0].layout, is_signed=signed)
         registers = result.registers.copy()
         for register, position, inside, pointer in _accesses(memory, indices, runs):
@@ -146,7 +147,8 @@ def _accesses(memory: ir.Value, indices: Sequence[Any], runs: bool) -> Iterator[
 
     Offsets are taken from a thread's first element, so that the compiler sees constant distances and keeps one address.
     """
-    memory_type, i64 = ir.MemRefType(memory.type), ir.IntegerType.get_signless(64)
+    memory_type = ir.MemRefType(memory.type)
+    i64 = ir.IntegerType.get_signless(64)
     strides, _ = memory_type.get_strides_and_offset()
     element = ir.IntegerType.get_signless(max(8, mgpu.bitwidth(memory_type.element_type)))
 
@@ -204,10 +206,13 @@ def _interpret_scatter(ref: Ref, indices: Sequence[Array], value: Array, add: bo
         return
 
     # Warpgroups run at once, each on leading indices or columns of its own, and must not rewrite each other's.
-    leading, inside, columns = indices[0], (indices[0] >= 0) & (indices[0] < ref.shape[0]), list[Any]()
+    leading = indices[0]
+    inside = (indices[0] >= 0) & (indices[0] < ref.shape[0])
+    columns = list[Any]()
     if runs and value.shape[-1] < ref.shape[-1]:
         first = jnp.clip(indices[-1].min(), 0, ref.shape[-1] - value.shape[-1])
-        indices, columns = [*indices[:-1], indices[-1] - first], [..., pl.ds(first, value.shape[-1])]
+        indices = [*indices[:-1], indices[-1] - first]
+        columns = [..., pl.ds(first, value.shape[-1])]
 
     @pl.loop(jnp.where(inside, leading, ref.shape[0]).min(), jnp.where(inside, leading, -1).max() + 1)
     def _(i: Array) -> None:

@@ -74,7 +74,8 @@ def uniform(value: Array) -> Array:
 
     @plgpu.inline_mgpu(arg_types=(_SCALAR,), return_type=plgpu.ShapeDtypeStruct((), value.dtype, layout=_SCALAR))
     def from_first_lane(_: Any, value: Any) -> Any:
-        ptx, mine = "shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;", value.registers.item()
+        ptx = "shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;"
+        mine = value.registers.item()
         shared = mgpu.utils.inline_ptx(ptx, mine, result_types=mine.type, has_side_effects=True)
         return mgpu.FragmentedArray.splat(shared, (), is_signed=True)
 
@@ -105,7 +106,8 @@ def running_sums(values: Array, layout: Any) -> Array:
             shuffle = f"shfl.sync.up.b32 x|p, $1, {distance}, 0, 0xffffffff;"
             ptx = f"{{ .reg .b32 x; .reg .pred p; {shuffle} selp.b32 x, x, 0, p; add.s32 $0, $1, x; }}"
             total = mgpu.utils.inline_ptx(ptx, total, result_types=total.type, has_side_effects=True)
-        earlier, registers = arith.subi(total, own[-1]), values.registers.copy()
+        earlier = arith.subi(total, own[-1])
+        registers = values.registers.copy()
         registers.flat[0] = vector.from_elements(registers.flat[0].type, [arith.addi(earlier, x) for x in own])
         return mgpu.FragmentedArray(_registers=registers, _layout=values.layout, _is_signed=True)
 
@@ -123,7 +125,8 @@ def fetch_and_increment(counter: Ref, scratch: Ref) -> Array:
     def add(_: Any, counter: ir.Value, scratch: ir.Value) -> None:
         mgpu.warpgroup_barrier()  # every warp has read the value before
         with mgpu.single_thread(scope=mgpu.ThreadSubset.WARPGROUP):
-            ptx, i32 = "atom.relaxed.gpu.add.s32 $0, [$1], 1;", ir.IntegerType.get_signless(32)
+            ptx = "atom.relaxed.gpu.add.s32 $0, [$1], 1;"
+            i32 = ir.IntegerType.get_signless(32)
             old = mgpu.utils.inline_ptx(ptx, mgpu.utils.memref_ptr(counter), result_types=i32, has_side_effects=True)
             memref.store(old, scratch, [mgpu.c(0, ir.IndexType.get())])
         mgpu.warpgroup_barrier()  # every warp sees this one
@@ -139,7 +142,8 @@ def along_own_rows(values: Array, layout: Any) -> Array:
         return jnp.repeat(values.reshape(WARPS, LANES), WARP_ROWS, axis=0)
 
     def spread(values: Any, columns: Any) -> list[list[Any]]:
-        ptx, mine = "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", _runs(values)[0][0]
+        ptx = "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;"
+        mine = _runs(values)[0][0]
         upper = [
             [mgpu.utils.inline_ptx(ptx, mine, lane, result_types=mine.type, has_side_effects=True) for lane in run]
             for run in _runs(columns)[::2]
@@ -204,7 +208,8 @@ def _rearranged(make: Callable[..., list[list[Any]]], tile: Fragment, *operands:
 
 def as_fragment(runs: list[list[Any]], tile: Fragment) -> Any:
     """Makes a float32 tile of a thread's runs, in the order of its registers."""
-    layout, kind = tile.layout.to_mgpu(), ir.VectorType.get((tile.run,), ir.F32Type.get())
+    layout = tile.layout.to_mgpu()
+    kind = ir.VectorType.get((tile.run,), ir.F32Type.get())
     registers = np.empty(layout.registers_shape(tile.shape), object)
     for index, run in zip(np.ndindex(registers.shape), runs, strict=True):
         registers[index] = vector.from_elements(kind, run)

@@ -69,7 +69,8 @@ class QueryRows:
         def take(ref: Ref, index: tuple[Int, ...]) -> Array:
             return indexed.gather_tile(ref, index, tile, runs=ref.shape[-1] % 2 == 0)
 
-        (token, head), first_key = self.token_and_head(), self._own_first_key(first_key, tile.columns)
+        token, head = self.token_and_head()
+        first_key = self._own_first_key(first_key, tile.columns)
         indices = self.request.index, tile.per_row(head), tile.per_row(token), tile.plus_columns(first_key)
         if self.request.tree is None or slopes is None:
             distance = tile.minus_columns(self.request.position + token - first_key)
@@ -79,7 +80,8 @@ class QueryRows:
 
     def hide(self, values: Array, first_key: Array, fill: float) -> Array:
         """Fills the pairs outside each row's range of keys. Only a tile on the range's edge pays for that."""
-        request, tile = self.request, Fragment(*values.shape)
+        request = self.request
+        tile = Fragment(*values.shape)
         end_key = first_key + tile.columns * (ROWS // self.height)
         on_edge = end_key > request.end_key(self.first_token)
         if request.hides_early_keys:
@@ -89,7 +91,8 @@ class QueryRows:
             on_edge |= False if request.left is None else first_key < request.key_end - request.left
 
         def hidden() -> Array:
-            token, origin = self.token_and_head()[0], self._own_first_key(first_key, tile.columns)
+            token = self.token_and_head()[0]
+            origin = self._own_first_key(first_key, tile.columns)
             first = request.first_key(token) if request.hides_early_keys else None
             kept = keep_columns(values, origin, first, request.end_key(token), fill)
             if request.tree is None:
@@ -103,7 +106,8 @@ class QueryRows:
     ) -> tuple[Running, Array, Array]:
         """Takes in one tile of keys. Returns the new state, the tile's weights and the factor for earlier output."""
         tile = Fragment(*products.shape)
-        pairs, logits = self.pairs(tile, first_key, slopes), products
+        pairs = self.pairs(tile, first_key, slopes)
+        logits = products
         if not self.scores.plain_factor:
             logits = self.scores.logits(logits if self.descale is None else logits * tile.per_row(self.descale), pairs)
         logits = self.hide(logits, first_key, -jnp.inf)
@@ -131,7 +135,8 @@ class QueryRows:
 
     def normaliser(self, running: Running, takes_sinks: Array | bool = True) -> tuple[Array, Array, Array]:
         """Each row's factor for `normalised`, its LSE, and that one's remainder."""
-        (token, head), sinks = self.token_and_head(), self._by_row().sinks
+        token, head = self.token_and_head()
+        sinks = self._by_row().sinks
         sink = None if sinks is None else sinks[head] + jnp.where(takes_sinks, 0.0, -jnp.inf)
         factor, lse, remainder = normalise(running.peak * self._factor, running.totals.sum(axis=1), sink)
         live = token < self.request.length

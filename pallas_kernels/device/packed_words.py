@@ -23,10 +23,12 @@ def pairs_of(word: ir.Value, dtype: Any, *, crossed: bool) -> tuple[list[tuple[i
         convert = "mov.b32 {low, high}, word; cvt.rn.f16x2.e4m3x2 $0, low; cvt.rn.f16x2.e4m3x2 $1, high;"
         ptx = f"{{ .reg .b32 word; .reg .b16 low, high; {order} {convert} }}"
         return [(0, 2), (1, 3)] if crossed else [(0, 1), (2, 3)], run_ptx(ptx, [word.type] * 2, [word], "=r,=r,r")
-    fields, pairs = _FIELDS[dtype], []
+    fields = _FIELDS[dtype]
+    pairs = []
     for shift, mask, base in fields:
         embed = f"mov.b32 base, {base * 0x10001}; lop3.b32 sum, $1, {mask * 0x10001}, base, (0xf0 & 0xcc) ^ 0xaa;"
-        ptx, shifted = f"{{ .reg .b32 base, sum; {embed} sub.f16x2 $0, sum, base; }}", split_by(word, 1 << shift)[0]
+        ptx = f"{{ .reg .b32 base, sum; {embed} sub.f16x2 $0, sum, base; }}"
+        shifted = split_by(word, 1 << shift)[0]
         pairs += run_ptx(ptx, [word.type], [shifted], "=r,r")
     return [(i, i + len(fields)) for i in range(len(fields))], pairs
 

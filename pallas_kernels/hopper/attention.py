@@ -20,7 +20,8 @@ from pallas_kernels.problems.trees import with_depths
 def attention(target: Target, problem: Attention) -> Results:
     """Lengths are data, so a batch that may be mixed gets both kernels, and each skips the other's requests."""
     problem = _prepared(problem)
-    queries, splitting = problem.queries, choose_splitting(problem, target)
+    queries = problem.queries
+    splitting = choose_splitting(problem, target)
     all_short = not queries.is_packed and queries.longest <= splitting.tokens
     if isinstance(problem.keys, PagedKeys):
         decodes = all_short or queries.is_packed or queries.lengths is not None
@@ -43,10 +44,12 @@ def _prepared(problem: Attention) -> Attention:
     def widened(x: Any) -> Any:
         return convert(Conversion(x, jnp.dtype(jnp.bfloat16)))
 
-    keys, tree = problem.keys, problem.visibility.tree
+    keys = problem.keys
+    tree = problem.visibility.tree
     if problem.q.dtype == FP8:
         if problem.q.shape[-1] % 16:
-            problem, keys = replace(problem, q=widened(problem.q)), replace(keys, k=widened(keys.k))
+            problem = replace(problem, q=widened(problem.q))
+            keys = replace(keys, k=widened(keys.k))
         problem = replace(problem, keys=replace(keys, v=widened(keys.v)))
     if tree is not None and problem.needs_depths:
         problem = replace(problem, visibility=replace(problem.visibility, tree=with_depths(tree, problem.queries)))

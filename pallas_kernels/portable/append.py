@@ -37,7 +37,8 @@ def append(keys: PagedKeys, new: NewTokens) -> tuple[Contents, Array | None]:
     tile, blocks = _tiling(keys, new.tokens)
 
     def body(inputs: tuple[PagedKeys, NewTokens], outputs: tuple[Contents, Ref], _scratch: None) -> None:
-        keys, new = inputs[0].holding(outputs[0]), inputs[1]
+        keys = inputs[0].holding(outputs[0])
+        new = inputs[1]
 
         @pl.when(block_index() < blocks)
         def _() -> None:
@@ -58,10 +59,12 @@ def append(keys: PagedKeys, new: NewTokens) -> tuple[Contents, Array | None]:
             own = block_index() - blocks
             pl.when(own >= 0)(lambda: rotary.rotate_block(rotation, new.q, new.tokens, outputs[1], own))
 
-    q_type, q_blocks = None, 0
+    q_type = None
+    q_blocks = 0
     if new.rotation is not None:
         new = replace(new, rotation=rotary.prepared(new.rotation, new.tokens))
-        q_type, q_blocks = like(new.q), rotary.blocks_for(new.q)
+        q_type = like(new.q)
+        q_blocks = rotary.blocks_for(new.q)
     return launch("append", body, (keys.emptied(), new), (keys.contents, q_type), blocks=blocks + q_blocks)
 
 
@@ -103,5 +106,6 @@ def _store_quantised(pages: Ref, coding: Coding, place: Any, head: Array, values
     else:
         stored = cache_scales.of_heads(coding, head, tile).encode(values, pages.dtype)
     if pages.dtype == INT4_PAIRS:
-        stored, tile = pack_int4(*intrinsics.deinterleave(stored, tile)), tile.halved()
+        stored = pack_int4(*intrinsics.deinterleave(stored, tile))
+        tile = tile.halved()
     indexed.store_rows(pages, place, stored, tile)

@@ -60,7 +60,8 @@ def arriving(values: Array, is_found: Array) -> Array:
 
 def commit(keys: PagedKeys, paths: Paths) -> Contents:
     """A block has some columns of one head, and all steps: it reads them all before it writes one."""
-    (count, steps), widths = paths.accepted.shape, (keys.k.shape[-1], keys.v.shape[-1])
+    count, steps = paths.accepted.shape
+    widths = (keys.k.shape[-1], keys.v.shape[-1])
     tile = Fragment.streaming(max(widths), run=math.gcd(8, *widths), max_columns=128 if steps <= 32 else 32, rows=steps)
     grid = count, keys.heads, pl.cdiv(max(widths), tile.columns)
 
@@ -73,7 +74,8 @@ def commit(keys: PagedKeys, paths: Paths) -> Contents:
         source, destination = (
             keys.index(*place, head) for place in paths.move(keys, request, tile.row_numbers(), path)
         )
-        page, pages_end = source[0], keys.k.shape[0]
+        page = source[0]
+        pages_end = keys.k.shape[0]
         scales = jax.tree.leaves(contents[2:])
         rows = [indexed.load_rows(pages, source, tile, column) for pages in contents[:2]]
         entries = [indexed.gather(ref, source, tile.row_layout) for ref in scales]

@@ -68,8 +68,10 @@ def fit_descales(x: Array, tokens: Segments) -> Array:
     tile = Fragment.streaming(dim, rows=32)
 
     def body(inputs: tuple[Ref, Segments], result: Ref, _scratch: None) -> None:
-        (x, tokens), (request, head) = inputs, split(block_index(), heads)
-        start, length = tokens.start(request), tokens.length(request)
+        x, tokens = inputs
+        request, head = split(block_index(), heads)
+        start = tokens.start(request)
+        length = tokens.length(request)
 
         def widen(step: Array, peaks: Array) -> Array:
             token = tile.row_numbers() + step * tile.rows

@@ -72,7 +72,8 @@ class NewLatents:
 
 def append(keys: LatentKeys, new: NewLatents) -> tuple[Array, Rotated]:
     """A block takes 16 tokens: their keys, or some heads of their queries."""
-    heads, panels = new.q_rope.shape[1], range(0, keys.latent_dim, PANEL)
+    heads = new.q_rope.shape[1]
+    panels = range(0, keys.latent_dim, PANEL)
 
     def keys_job(block: _Block, pages: Ref, results: Rotated) -> None:
         latents = [indexed.load_rows(block.new.latent, (block.row,), _TILE, column) for column in panels]
@@ -145,7 +146,8 @@ def _launch(name: str, keys: LatentKeys, new: NewLatents, types: Any, keys_job: 
     jobs = 1 + pl.cdiv(heads, together)
 
     def body(inputs: tuple[LatentKeys, NewLatents], outputs: tuple[Ref, Any], _scratch: None) -> None:
-        keys, (tokens, job) = replace(inputs[0], k=outputs[0]), split(block_index(), jobs)
+        keys = replace(inputs[0], k=outputs[0])
+        tokens, job = split(block_index(), jobs)
         row = _TILE.row_numbers() + tokens * _TILE.rows
         keys_by_row, by_row = indexed.with_vector_indexing((keys, inputs[1]), _TILE.row_layout)
         block = _Block(keys, inputs[1], by_row, row, *by_row.locate(keys_by_row, row, lambda ref, i: ref[i]))
@@ -167,7 +169,8 @@ class _Block(NamedTuple):
 
     def rotated(self, source: Ref, heads: list[tuple[Int, ...]]) -> Iterator[tuple[Any, int, Array]]:
         """Reads pairs, and yields (head, column, values) for pieces of both halves."""
-        rotation, pairs = self.new.rotation, source.shape[-1] // 2
+        rotation = self.new.rotation
+        pairs = source.shape[-1] // 2
         for first in range(0, pairs, _HALF.columns):
             loaded = [indexed.load_rows(source, (self.row, *head), _TILE, 2 * first) for head in heads]
             angles = self._angles(first)
@@ -181,9 +184,12 @@ class _Block(NamedTuple):
 
     def rotate_back(self, result: Ref, head: tuple[Int, ...], read: Callable[[int], Array]) -> None:
         """`read` gives the piece of the cotangent that starts at a column."""
-        rotation, pairs = replace(self.new.rotation, inverse=True), result.shape[-1] // 2
+        rotation = replace(self.new.rotation, inverse=True)
+        pairs = result.shape[-1] // 2
         for first in range(0, pairs, _HALF.columns):
-            early, late, angles = read(first), read(pairs + first), self._angles(first)
+            early = read(first)
+            late = read(pairs + first)
+            angles = self._angles(first)
             turned = intrinsics.interleave(
                 rotation.turn(early, -late, *angles), rotation.turn(late, early, *angles), _TILE
             )
@@ -192,7 +198,9 @@ class _Block(NamedTuple):
             )
 
     def _angles(self, first_pair: int) -> tuple[Array, ...]:
-        cos, sin, index = self.new.rotation.cos, self.new.rotation.sin, (self.position,)
+        cos = self.new.rotation.cos
+        sin = self.new.rotation.sin
+        index = (self.position,)
         if sin is None:
             return intrinsics.deinterleave(indexed.load_rows(cos, index, _TILE, 2 * first_pair).astype(F32), _TILE)
         return tuple(indexed.load_rows(table, index, _HALF, first_pair).astype(F32) for table in (cos, sin))

@@ -33,12 +33,15 @@ def walk_chains(problem: Recurrence, results: Any, *, longest: int | None = None
     With `longest`, longer requests and the rows that no token owns are left to `linear_scan`.
     """
     pool: Any = problem.initial
-    tile, gaps = state_tile(*pool.shape[2:]), int(problem.tokens.is_packed and longest is None)
+    tile = state_tile(*pool.shape[2:])
+    gaps = int(problem.tokens.is_packed and longest is None)
     grid = problem.tokens.count + 2 * gaps, problem.heads, pl.cdiv(pool.shape[3], tile.columns)
 
     def body(problem: Recurrence, results: tuple[Ref, Ref | None], staged: Staged) -> None:
-        (out_ref, snapshots), (number, head, strip) = results, unravel(block_index(), grid)
-        sequence, column = problem.sequence(number - gaps, None), strip * tile.columns
+        out_ref, snapshots = results
+        number, head, strip = unravel(block_index(), grid)
+        sequence = problem.sequence(number - gaps, None)
+        column = strip * tile.columns
 
         def write(token: Array, member: Array, out: Array) -> None:
             index = sequence.start + token, head * problem.group + member, tile.column_vector_numbers() + column
@@ -70,8 +73,10 @@ def replay(problem: Recurrence, accepted: Array, pool: Array) -> Array:
     grid = problem.tokens.count, problem.heads, pl.cdiv(pool.shape[3], tile.columns)
 
     def body(inputs: tuple[Recurrence, Ref], pool: Ref, staged: Staged) -> None:
-        (problem, accepted), (number, head, strip) = inputs, unravel(block_index(), grid)
-        sequence, column = problem.sequence(number, pool), strip * tile.columns
+        problem, accepted = inputs
+        number, head, strip = unravel(block_index(), grid)
+        sequence = problem.sequence(number, pool)
+        column = strip * tile.columns
         path = follow(accepted, number, sequence.length, IN_WARP)
         is_bad = sequence.is_bad | path.is_bad
         slot = jnp.where(is_bad, sequence.named_slot, sequence._replace(length=path.length).changed_slot)
@@ -114,15 +119,19 @@ class _Walk(NamedTuple):
 
     def run(self, states: Ref, length: Array, path: tuple[Ref, Array] | None, answer: Any) -> Array:
         """Returns the last state. `answer(token, member, state, query)` follows each step."""
-        problem, staged, tile = self.problem, self.staged, state_tile(*states.shape[2:])
-        members, fade = 1 if answer is None else problem.group, jnp.exp(-problem.decay_of(self.head))
+        problem = self.problem
+        staged = self.staged
+        tile = state_tile(*states.shape[2:])
+        members = 1 if answer is None else problem.group
+        fade = jnp.exp(-problem.decay_of(self.head))
 
         def fetch(ref: Ref, source: Ref, first_step: Array, width: int, first_column: Any) -> list[tuple[Ref, Array]]:
             """Returns pieces of `ref`, and what they are to hold."""
             rows = _vectors(width, source.shape[-1])
             token, member = split(rows.row_numbers() + first_step, members)
             own = token if path is None else indexed.gather(path[0], (path[1], token), rows.row_layout)
-            row, head = jnp.where(token < length, self.sequence.start + own, -1), self.head
+            row = jnp.where(token < length, self.sequence.start + own, -1)
+            head = self.head
             index = row, head * members + member if ref is staged.q else head
             return [
                 (ref.at[:, pl.ds(column, rows.columns)], indexed.load_rows(source, index, rows, first_column + column))
@@ -135,10 +144,8 @@ class _Walk(NamedTuple):
         def some_steps(turn: Array, state: Array) -> Array:
             def step(i: Array, state: Array) -> Array:
                 token, member = split(turn * STEPS + i, members)
-                key, value = (
-                    vector(staged.k, i, tile.rows, tile.row_layout),
-                    vector(staged.v, i, tile.columns, tile.column_layout),
-                )
+                key = vector(staged.k, i, tile.rows, tile.row_layout)
+                value = vector(staged.v, i, tile.columns, tile.column_layout)
 
                 def advanced() -> Array:
                     return state * fade + tile.per_row(key) * tile.per_column(value)

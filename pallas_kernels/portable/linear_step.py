@@ -28,10 +28,13 @@ def linear_step(problem: Recurrence, results: Any) -> tuple[Array, Array]:
     strips = pl.cdiv(results[1].shape[3], tile.columns)
 
     def body(problem: Recurrence, results: tuple[Ref, Ref], _scratch: None) -> None:
-        (out_ref, states), (block, strip) = results, split(block_index(), strips)
+        out_ref, states = results
+        block, strip = split(block_index(), strips)
         number, head = split(block, problem.heads)
-        sequence, column = problem.sequence(number, states), strip * tile.columns
-        channel, value_channel = tile.row_numbers(), tile.column_vector_numbers() + column
+        sequence = problem.sequence(number, states)
+        column = strip * tile.columns
+        channel = tile.row_numbers()
+        value_channel = tile.column_vector_numbers() + column
         stepping = sequence.length == 1
         row = jnp.where(stepping, sequence.start, -1)
 

@@ -50,7 +50,8 @@ class Merged(NamedTuple):
     def absorb(self, parts: Sequence[Part], per_row: Callable[[Array], Array]) -> "Merged":
         peak = functools.reduce(jnp.maximum, (part.lse for part in parts), self.peak)
         rescale = jnp.exp(self.peak - finite(peak))
-        out, total = self.out * per_row(rescale), self.total * rescale
+        out = self.out * per_row(rescale)
+        total = self.total * rescale
         for part in parts:
             exponent = part.lse - finite(peak)
             weight = jnp.exp(exponent if part.remainder is None else exponent + part.remainder)
@@ -89,21 +90,26 @@ class Parts:
 
     def flattened(self) -> "Parts":
         """With one axis of rows. Only a backend may take this step, since it could not follow every sharding."""
-        (out, lse), leading = self.result_types(), self.outs.shape[:1] if self.is_stacked else ()
+        out, lse = self.result_types()
+        leading = self.outs.shape[:1] if self.is_stacked else ()
         outs = jax.tree.map(lambda x: views.reshape(x, (*leading, lse.size, out.shape[-1])), self.outs)
         lses, remainders = jax.tree.map(lambda x: views.reshape(x, (*leading, lse.size)), (self.lses, self.remainders))
         return replace(self, outs=outs, lses=lses, remainders=remainders)
 
 
 def merge(parts: Parts) -> tuple[Array, Array]:
-    types, parts = parts.result_types(), parts.flattened()
+    types = parts.result_types()
+    parts = parts.flattened()
     rows, dim = parts.result_types()[0].shape
     tile = Fragment.streaming(dim)
     strips = pl.cdiv(dim, tile.columns)
 
     def body(parts: Parts, results: tuple[Ref, Ref], _scratch: None) -> None:
-        outs, lses, (block, strip) = parts.outs, parts.lses, split(block_index(), strips)
-        row, column = tile.row_numbers() + block * tile.rows, strip * tile.columns
+        outs = parts.outs
+        lses = parts.lses
+        block, strip = split(block_index(), strips)
+        row = tile.row_numbers() + block * tile.rows
+        column = strip * tile.columns
         if parts.is_stacked:
             stacked = Part(outs, lses, parts.remainders)
             merged = merge_many(tile, outs.shape[0], lambda i: load_part(tile, stacked, (i, row), column))
@@ -144,7 +150,8 @@ class Outlet(NamedTuple):
                 if ref is not None:
                     pl.when(column == 0)(functools.partial(indexed.scatter, ref, index, vector, tile.row_layout))
 
-        partial, final = lambda: store(self.partials, None), lambda: store(self.results, self.epilogue)
+        partial = functools.partial(store, self.partials, None)
+        final = functools.partial(store, self.results, self.epilogue)
         if isinstance(self.is_partial, bool):
             return partial() if self.is_partial else final()
         lax.cond(self.is_partial, partial, final)

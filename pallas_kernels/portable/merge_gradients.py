@@ -59,13 +59,16 @@ class Totals(NamedTuple):
 
 
 def merge_gradients(backward: MergeBackward) -> Parts:
-    types, backward = backward.gradient_types(), backward.flattened()
+    types = backward.gradient_types()
+    backward = backward.flattened()
     rows, dim = backward.d_out.shape
     tile = Fragment.streaming(dim)
     strips = pl.cdiv(dim, tile.columns)
 
     def body(backward: MergeBackward, gradients: Parts, _scratch: None) -> None:
-        parts, row, zeros = backward.parts, tile.row_numbers() + block_index() * tile.rows, tile.row_vector(0.0)
+        parts = backward.parts
+        row = tile.row_numbers() + block_index() * tile.rows
+        zeros = tile.row_vector(0.0)
 
         def for_parts(function: Callable[[Int, Any], Any], carry: Any) -> Any:
             if parts.is_stacked:
@@ -89,7 +92,9 @@ def merge_gradients(backward: MergeBackward) -> Parts:
             return dot, indexed.gather(*locate(parts.lses, i), tile.row_layout)
 
         def write(i: Int, _: None) -> None:
-            (dot, lse), (d_part, index), d_lse = load(i), locate(gradients.outs, i), locate(gradients.lses, i)[0]
+            dot, lse = load(i)
+            d_part, index = locate(gradients.outs, i)
+            d_lse = locate(gradients.lses, i)[0]
             if d_lse is not None:
                 indexed.scatter(d_lse, index, totals.d_part_lse(lse, dot), tile.row_layout)
             if d_part is not None:

@@ -101,7 +101,8 @@ def load_rotated(
     by_row, tokens = indexed.with_vector_indexing((rotation, tokens), tile.row_layout)
     position = by_row.position(tokens.token(index[0]), index[0], lambda ref, i: ref[i])
     pairs = rotation.pairs
-    x, column = indexed.load_rows(source, index, tile, first_column).astype(F32), tile.column_numbers() + first_column
+    x = indexed.load_rows(source, index, tile, first_column).astype(F32)
+    column = tile.column_numbers() + first_column
     if rotation.interleaved and 2 * pairs % tile.run == 0 and tile.run > 1:
         even, odd = intrinsics.deinterleave(x, tile)
         half = tile.halved()

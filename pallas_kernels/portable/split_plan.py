@@ -108,8 +108,10 @@ class Planner:
         """Takes those three in that kernel. If it makes the plan, its first block leaves it in the output."""
         if given is not None:
             return given
-        requests, plan = Requests(problem), Plan(scratch.at[0], scratch.at[1])
-        (numbers, chunk), layout = requests.chunk(0), requests.lanes.column_layout
+        requests = Requests(problem)
+        plan = Plan(scratch.at[0], scratch.at[1])
+        numbers, chunk = requests.chunk(0)
+        layout = requests.lanes.column_layout
         for own, shared, amounts in zip(plan, result, self.rule(requests)(chunk), strict=True):
             sums = intrinsics.running_sums(amounts, layout)
             intrinsics.store_runs(own, sums, layout)
@@ -119,10 +121,12 @@ class Planner:
 
     def _write(self, problem: Attention, plan: Plan, _scratch: None) -> None:
         requests = Requests(problem)
-        amounts, layout = self.rule(requests), requests.lanes.column_layout
+        amounts = self.rule(requests)
+        layout = requests.lanes.column_layout
 
         def write(index: Array, earlier: list[Array]) -> list[Array]:
-            (numbers, chunk), totals = requests.chunk(index), []
+            numbers, chunk = requests.chunk(index)
+            totals = []
             for ref, own, start in zip(plan, amounts(chunk), earlier, strict=True):
                 indexed.scatter(ref, (numbers,), start + intrinsics.running_sums(own, layout), layout)
                 totals.append(start + own.sum())

@@ -71,7 +71,8 @@ def move_states(problem: Recurrence, move: Move, source: Any, destination: Any) 
     tile = Fragment.streaming(columns, run=4, rows=16)
 
     def body(inputs: tuple[Recurrence, Ref | None], destination: Ref, _scratch: None) -> None:
-        (problem, source), (request, head) = inputs, split(block_index(), heads)
+        problem, source = inputs
+        request, head = split(block_index(), heads)
         read, written, is_spoiled = move.choose(request, problem.sequence(request, move))
 
         @pl.loop(0, jnp.where(written >= 0, rows, 0), step=tile.rows)

@@ -83,7 +83,8 @@ class Request:
 
     def tree_allows(self, token: Array, key: Array, take: Take) -> Array:
         assert self.tree is not None
-        node, other = self.position + token - self.root, key - self.root
+        node = self.position + token - self.root
+        other = key - self.root
         allowed = (node < 0) | (other < 0) | self.tree.allows(self.index, node, other, take)
         return allowed if self.left is None else allowed & (self.tree_distance(token, key, take) <= self.left)
 
@@ -103,7 +104,8 @@ class Request:
     def seeing_tokens(self, first_key: Int, end_key: Int) -> tuple[Array, Array]:
         """The range of tokens that see any of the given keys. It is empty if the end is not above the first."""
         first_live, end_live = self.live_keys()
-        first, end = jnp.maximum(first_key, first_live), jnp.minimum(end_key, end_live)
+        first = jnp.maximum(first_key, first_live)
+        end = jnp.minimum(end_key, end_live)
         return self.first_token(first), jnp.where(first < end, self.end_token(end - 1), 0)
 
 
@@ -182,7 +184,9 @@ class Attention(Surveyable):
 
     def request(self, number: Array) -> Request:
         """`number` may be that of a gap, which has no live queries."""
-        queries, visibility, index = self.queries, self.visibility, self.queries.nearest(number)
+        queries = self.queries
+        visibility = self.visibility
+        index = self.queries.nearest(number)
 
         def read(values: Ref | None, low: int, high: int) -> Array | None:
             return None if values is None else clamp(values[index if values.shape[0] > 1 else 0], low, high)
@@ -190,8 +194,10 @@ class Attention(Surveyable):
         def side(values: Ref | None) -> Array | None:
             return None if values is None else choose(values[0] < 0, 2 * MAX_ROWS, jnp.minimum(values[0], 2 * MAX_ROWS))
 
-        length, key_end = queries.length(number), self.keys.length(index)
-        offset, start = read(visibility.q_offset, -MAX_ROWS, MAX_ROWS), queries.start(number)
+        length = queries.length(number)
+        key_end = self.keys.length(index)
+        offset = read(visibility.q_offset, -MAX_ROWS, MAX_ROWS)
+        start = queries.start(number)
         return Request(
             index=index,
             start=start,

@@ -144,7 +144,8 @@ class PagedKeys:
 
     def find(self, request: Int, key: Int) -> Place:
         """A key with no valid page gets the page past the end, where reads give zeros and writes are dropped."""
-        pages, (entry, row) = self.k.shape[0], split(key, self.page_size)
+        pages = self.k.shape[0]
+        entry, row = split(key, self.page_size)
         page = self.page_at(request, entry)
         valid = (page >= 0) & (page < pages) & (key >= 0) & (key < self.capacity)
         return jnp.where(valid, page, pages), row

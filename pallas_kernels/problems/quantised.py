@@ -13,7 +13,8 @@ from pallas_kernels.core.integers import divide
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.problems.scores import Constant, Scalar
 
-FP8, INT8 = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.int8)
+FP8 = jnp.dtype(jnp.float8_e4m3fn)
+INT8 = jnp.dtype(jnp.int8)
 INT4_PAIRS = jnp.dtype(jnp.uint8)
 """A byte holds two int4 in two's complement: the even channel in its low half."""
 
@@ -74,7 +75,9 @@ class Coding:
     @classmethod
     def covering(cls, least: Array, most: Array, dtype: DTypeLike, *, with_zero: bool) -> "Coding":
         """The finest one that holds a range of values, and 0."""
-        (low, high), least, most = RANGES[jnp.dtype(dtype)], jnp.minimum(least, 0.0), jnp.maximum(most, 0.0)
+        low, high = RANGES[jnp.dtype(dtype)]
+        least = jnp.minimum(least, 0.0)
+        most = jnp.maximum(most, 0.0)
         scale = most / (high - low) - least / (high - low) if with_zero else jnp.maximum(most, -least) / high
         scale = jnp.where(scale < _LEAST_SCALE, _LEAST_SCALE, scale)
         return cls(scale, low - least / scale if with_zero else None)

@@ -97,10 +97,12 @@ class Recurrence:
         """`number` may be that of a gap, which is padding. `states` are those that the call returns."""
         pool = self.earlier_states(states)
         slot_count = self.tokens.count if pool is None else pool.shape[0]
-        tokens, index = self.tokens, self.tokens.nearest(number)
+        tokens = self.tokens
+        index = self.tokens.nearest(number)
         named_slot = index if self.slots is None else self.slots[index]
         row = index if self.snapshot_rows is None else self.snapshot_rows[index]
-        length, is_gap = tokens.length(number), tokens.is_gap(number)
+        length = tokens.length(number)
+        is_gap = tokens.is_gap(number)
         is_bad = ((named_slot >= slot_count) & ~is_gap) | tokens.is_bad(number)
         if self.most_tokens is not None:
             is_bad |= length > self.most_tokens

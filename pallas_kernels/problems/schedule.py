@@ -46,7 +46,8 @@ class TileSchedule:
         segments = self.segments
         if segments.is_packed:
             request = search(lambda i: self.first_task(i - 1), segments.count + 2, task) - 1
-            span, place = segments.span(request), task - self.first_task(request)
+            span = segments.span(request)
+            place = task - self.first_task(request)
             tiles = divide_up(span, self.tokens)
             exists = (place >= 0) & (place < tiles * self.heads) & ((span > self.skip) | segments.is_gap(request))
             tiles = jnp.maximum(tiles, 1)

@@ -160,7 +160,8 @@ def normalise(peak: Array, total: Array, sink: Array | None) -> tuple[Array, Arr
 
     Returns the weights' factor, the LSE, and the remainder that rounding took from the LSE.
     """
-    lse, factor = finite(peak) + jnp.log(total), reciprocal(total)
+    lse = finite(peak) + jnp.log(total)
+    factor = reciprocal(total)
     if sink is not None:
         lse, share = join(lse, sink)
         factor *= share

@@ -51,7 +51,9 @@ def with_depths(tree: Tree, tokens: Segments) -> Tree:
     tile = Fragment.streaming(MAX_NODES, run=4, max_columns=MAX_NODES, rows=tree.size)
 
     def body(inputs: tuple[Tree, Segments], depths: Ref, _scratch: None) -> None:
-        (tree, tokens), request, node = inputs, block_index(), tile.row_numbers()
+        tree, tokens = inputs
+        request = block_index()
+        node = tile.row_numbers()
         other = jnp.where(tile.column_numbers() < tree.nodes(tokens.length(request)), tile.column_numbers(), -1)
         seen = tree.allows(request, tile.per_row(node), other, lambda ref, i: indexed.gather_tile(ref, i, tile))
         indexed.scatter(depths, (request, node), choose(seen, 1, 0).sum(axis=1) - 1, tile.row_layout)

@@ -19,9 +19,12 @@ _host_checks: dict[Any, HostChecks] = {}
 
 
 def in_steps(functions: dict[str, Callable[..., Any]], given: dict[str, Any], slots: Slots) -> dict[str, Tensor]:
-    cache, offsets, qkv = given.pop("cache"), given.pop("cu_seqlens", None), slots.tensors["qkv"]
+    cache = given.pop("cache")
+    offsets = given.pop("cu_seqlens", None)
+    qkv = slots.tensors["qkv"]
     rotation = {name: given.pop(name) for name in _OF_ROTATION if name in given}
-    pages, tokens = (given.pop("page_table"), given.pop("kv_lens")), {"q_lens": given.get("q_lens")}
+    pages = (given.pop("page_table"), given.pop("kv_lens"))
+    tokens = {"q_lens": given.get("q_lens")}
     del given["qkv"]
     if not torch.compiler.is_compiling():
         _validate(slots)

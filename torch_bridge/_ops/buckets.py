@@ -43,7 +43,8 @@ class Padding(NamedTuple):
     statics: dict[str, int]  # that are sizes
 
     def apply(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        tensors, device = dict(tensors), next(iter(tensors.values())).device
+        tensors = dict(tensors)
+        device = next(iter(tensors.values())).device
         for slot, most in self.lengths.items():
             if slot in tensors:
                 tensors[slot] = _spoiled_past(tensors[slot], most)
@@ -54,7 +55,8 @@ class Padding(NamedTuple):
         for slot, most in self.offsets.items():
             tensors[slot] = _spoiled_past(tensors[slot], most)
         for slot, shape in self.shapes.items():
-            old, fill = tensors[slot], self.fills[slot]
+            old = tensors[slot]
+            fill = self.fills[slot]
             old = _signed(old) if fill else old
             tensors[slot] = new = old.new_empty(shape) if fill is None else old.new_full(shape, fill)
             new.as_strided(old.shape, new.stride()).copy_(old)
@@ -87,21 +89,25 @@ class Buckets:
     """One pass's memory of the sizes that it has seen. A family is a call without those sizes."""
 
     def __init__(self, pass_: Pass) -> None:
-        self._pass, self._valid = pass_, set[Any]()
+        self._pass = pass_
+        self._valid = set[Any]()
         self._exact: dict[Any, set[int]] = collections.defaultdict(set)
         self._layouts: dict[Any, set[Any]] = collections.defaultdict(set)
 
     def choose(self, slots: Slots) -> Padding | None:
         """None for a call that runs as it is, which includes one whose shapes disagree."""
-        axes, named = self._pass.axes(slots), dict[str, list[str | None]]()
+        axes = self._pass.axes(slots)
+        named = dict[str, list[str | None]]()
         given = {axis: size for axis, size in (axes.sizes or {}).items() if _varies(axis) and size > 0}
         sizes = dict(given)
         for slot, tensor in slots.tensors.items():
-            role, names = self._pass.role(slot), axes.inputs.get(slot, "").split()
+            role = self._pass.role(slot)
+            names = axes.inputs.get(slot, "").split()
             named[slot] = [None] * tensor.ndim
             for i, (axis, size) in enumerate(zip(reversed(names), reversed(tensor.shape), strict=False), start=1):
                 if _varies(axis) and not (size == 1 and isinstance(role, roles.Bias)):
-                    named[slot][-i], size = axis, size - getattr(role, "extra", 0)
+                    named[slot][-i] = axis
+                    size -= getattr(role, "extra", 0)
                     if size < 1 or sizes.setdefault(axis, size) != size:
                         return None
         shapes = {slot: (*map(_named_or_size, named[slot], x.shape), x.dtype) for slot, x in slots.tensors.items()}

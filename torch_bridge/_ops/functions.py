@@ -20,7 +20,10 @@ class Caller:
     """Runs an op on the arguments of its JAX function. A call that needs a gradient may go `in_steps` instead."""
 
     def __init__(self, op: Op, in_steps: Callable[[dict[str, Any], Slots], Tensors] | None = None) -> None:
-        self.op, self.run, self._in_steps, parameters = op, Registered(op), in_steps, op.signature.parameters.values()
+        self.op = op
+        self.run = Registered(op)
+        self._in_steps = in_steps
+        parameters = op.signature.parameters.values()
         self.positional = [x.name for x in parameters if x.kind is not x.KEYWORD_ONLY]
         self._required = [x.name for x in parameters if x.default is REQUIRED]
         self.shortcuts = shortcut.Shortcuts()
@@ -42,7 +45,8 @@ class Caller:
 
 
 def _public_function(call: Caller) -> Callable[..., Any]:
-    name, op = call.op.name, call.op
+    name = call.op.name
+    op = call.op
     updates = op.updates[0] if op.updates else None
     place = call.positional.index(updates) if updates in call.positional else len(call.positional)
 
@@ -54,7 +58,9 @@ def _public_function(call: Caller) -> Callable[..., Any]:
 
     # torch.compile keeps what it has compiled with the code object, so each op gets its own.
     function.__code__ = function.__code__.replace(co_name=name)
-    function.__name__, function.__qualname__, function.__module__ = name, name, "torch_bridge"
+    function.__name__ = name
+    function.__qualname__ = name
+    function.__module__ = "torch_bridge"
     function.__doc__ = f"`jattn.{name}` on tensors, as docs/torch.md describes.\n\n{inspect.getdoc(op.function)}"
     vars(function)["__signature__"] = inspect.Signature(
         [x.replace(annotation=x.empty) for x in op.signature.parameters.values()]
@@ -68,7 +74,8 @@ def _read(
     """`inspect.Signature.bind` is slow, and torch.compile cannot trace it."""
     if len(arguments) > len(positional):
         raise TypeError(f"{op.name}() takes {len(positional)} positional arguments, got {len(arguments)}")
-    slots, rest = Slots({}, {}), required[len(arguments) :]
+    slots = Slots({}, {})
+    rest = required[len(arguments) :]
     for name, value in zip(positional, arguments, strict=False):
         op.parameters[name].split(name, value, slots)
     for name in rest:
@@ -98,7 +105,8 @@ def _draw_key(slots: Slots) -> None:
 
 def _autocast(op: Op, slots: Slots) -> None:
     """q, k and v take the autocast type, or a cache's, since that is never converted."""
-    tensors, kind = slots.tensors, slots.first.device.type
+    tensors = slots.tensors
+    kind = slots.first.device.type
     if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
         pages = tensors.get("cache_k", tensors.get("cache_kv"))
         dtype = pages.dtype if pages is not None and pages.dtype in FLOATS else torch.get_autocast_dtype(kind)

@@ -20,14 +20,13 @@ class Schema:
 
     def __init__(self, types: dict[str, str], defaults: Values) -> None:
         self.names = sorted(types, key=lambda slot: defaults[slot] is not REQUIRED)
-        self.types, self.defaults = types, defaults
+        self.types = types
+        self.defaults = defaults
 
     def text(self, mutated: Sequence[str] = ()) -> str:
         def declare(slot: str) -> str:
-            kind, default = (
-                self.types[slot] + (f"({chr(ord('a') + mutated.index(slot))}!)" if slot in mutated else ""),
-                self.defaults[slot],
-            )
+            kind = self.types[slot] + (f"({chr(ord('a') + mutated.index(slot))}!)" if slot in mutated else "")
+            default = self.defaults[slot]
             if default is REQUIRED:
                 return f"{kind} {slot}"
             literal = json.dumps(default) if isinstance(default, str) else default
@@ -60,7 +59,9 @@ class Registered:
     """
 
     def __init__(self, op: Op) -> None:
-        self.op, self.forward, self._backward = op, Runner(Forward(op)), Runner(Backward(op))
+        self.op = op
+        self.forward = Runner(Forward(op))
+        self._backward = Runner(Backward(op))
         self._schema = Schema(op.types | {"saves": "bool"}, op.defaults | {"saves": True})
         more = dict.fromkeys([*op.keeps, *(f"d_{name}" for name in (*op.outputs, *op.updated))], "Tensor")
         defaults = op.defaults | dict.fromkeys(more) | {"wanted": ""}
@@ -74,7 +75,8 @@ class Registered:
 
         Given a dict of the tensors that outputs go `into`, even an empty one, the call records no gradient.
         """
-        op, tensors = self.op, slots.tensors
+        op = self.op
+        tensors = slots.tensors
         saves = into is None and slots.need_gradient
         if saves:
             slots.statics["saves"] = True
@@ -125,7 +127,8 @@ class Registered:
         return {slot: x if x.device == tensors[slot].device else x.to(tensors[slot].device) for slot, x in made.items()}
 
     def _remember(self, context: Any, slots: Slots, made: Tensors, stand_ins: Tensors) -> None:
-        op, statics = self.op, dict(slots.statics)
+        op = self.op
+        statics = dict(slots.statics)
         if not statics.pop("saves"):
             raise ValueError(f"jattn::{op.name} has no gradient with saves=False")
         if (rate := slots.tensors.get("dropout_rate_tensor")) is not None and rate.requires_grad:
@@ -139,13 +142,17 @@ class Registered:
         context.results, keeps = self._outputs[key]
         kept = slots.tensors | stand_ins | {name: made[name] for name in keeps}
         context.save_for_backward(*kept.values())
-        context.slots, context.statics, context.outputs = list(kept), statics, list(made)
+        context.slots = list(kept)
+        context.statics = statics
+        context.outputs = list(made)
         context.wanted = tuple(s for s, x in slots.tensors.items() if x.requires_grad and op.role(s).differentiable)
         context.mark_non_differentiable(*(x for name, x in made.items() if name not in context.results))
         context.set_materialize_grads(False)
 
     def _register(self) -> None:
-        op, schema, returned = self.op, self._schema, [*self.op.outputs, *self.op.updated]
+        op = self.op
+        schema = self._schema
+        returned = [*self.op.outputs, *self.op.updated]
 
         def define(name: str, runner: Runner, outputs: Sequence[str] | None, mutated: Sequence[str] = ()) -> Any:
             form = self._backward_schema if outputs is None else schema
@@ -195,7 +202,8 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, registered: Registered, slots: Slots, names: list[str], *_: Tensor) -> Any:
         made = registered.run_and_remember(context, slots)
-        context.registered, context.inputs = registered, list(slots.tensors)
+        context.registered = registered
+        context.inputs = list(slots.tensors)
         names += made
         return tuple(made.values())
 

@@ -33,7 +33,8 @@ def modes() -> tuple[Any, ...]:
 
 class Runner:
     def __init__(self, pass_: Pass) -> None:
-        self.pass_, self._buckets = pass_, buckets.Buckets(pass_)
+        self.pass_ = pass_
+        self._buckets = buckets.Buckets(pass_)
         self._prepared: dict[Any, Prepared] = {}
         self._routes: dict[Any, choose.Route] = {}
 
@@ -77,8 +78,11 @@ class Runner:
         return checked if check or buffers else run
 
     def _prepare_padded(self, slots: Slots, padding: buckets.Padding) -> Prepared:
-        names, statics, types = list(slots.tensors), slots.statics | padding.statics, self.pass_.types(slots)
-        device, updates = slots.first.device, bool(self.pass_.updated)
+        names = list(slots.tensors)
+        statics = slots.statics | padding.statics
+        types = self.pass_.types(slots)
+        device = slots.first.device
+        updates = bool(self.pass_.updated)
 
         def run(tensors: list[Tensor]) -> Tensors:
             named = padding.apply(dict(zip(names, tensors, strict=False)))
@@ -90,7 +94,10 @@ class Runner:
         return run
 
     def _prepare_exactly(self, slots: Slots, into: Tensors, buckets: bool) -> Prepared:
-        pass_, device, names, defaults = self.pass_, slots.first.device, sorted(slots.tensors), self.pass_.op.defaults
+        pass_ = self.pass_
+        device = slots.first.device
+        names = sorted(slots.tensors)
+        defaults = self.pass_.op.defaults
         statics = {name: x for name, x in slots.statics.items() if x != defaults.get(name, False)}
         if "deterministic" in defaults and torch.are_deterministic_algorithms_enabled():
             statics["deterministic"] = True
@@ -100,7 +107,8 @@ class Runner:
         if buckets and not self._buckets.allows(call, layout):
             entries = [self._enter(slot, slots.tensors[slot], device, views=self._is_pinned(slot)) for slot in names]
         updated = [slot for slot in pass_.updated if slot in names]
-        outputs, operands = [*pass_.types(slots), *updated], [entry.operand for entry in entries]
+        outputs = [*pass_.types(slots), *updated]
+        operands = [entry.operand for entry in entries]
         updates = {len(outputs) - len(updated) + i: names.index(slot) for i, slot in enumerate(updated)}
         direct = _settings.current.direct_launch
         key = call, *operands, direct, checks.mode()

@@ -77,7 +77,8 @@ class Shortcuts:
         if type(window := given.get("window")) is tuple:
             given = given | dict(zip(Window.SIDES, window, strict=True))
         numbers = {slot: given[slot] for slot in slots.tensors if type(given.get(slot)) in (int, float)}
-        taken, device = [x for slot, x in slots.tensors.items() if slot not in numbers], slots.first.device
+        taken = [x for slot, x in slots.tensors.items() if slot not in numbers]
+        device = slots.first.device
         same = list(map(id, tensors)) == [id(x) for x in (*taken, *into.values())]
         if not same or slots.first.is_meta or not PLAIN_TENSORS.issuperset(map(type, tensors)):
             return
@@ -99,7 +100,8 @@ class Shortcuts:
     def add(self, key: Any, tensors: list[Tensor], repeat: Repeat) -> None:
         self._count += 1
         if self._count > runner.MOST_SIGNATURES:
-            self._forms, self._count = {}, 1
+            self._forms = {}
+            self._count = 1
         if (form := self._form(key, tensors)) is None:
             form = _Form(list(map(private.guard, tensors)), [not x.is_contiguous() for x in tensors], {})
             self._forms[key] = [form, *self._forms.get(key, ())][:_MOST_FORMS]

@@ -30,7 +30,8 @@ def compile_route(
     op: str | None = None,
 ) -> Route:
     """Result i of the program is the new value of operand `updates[i]`. If it is one `op`, that text identifies it."""
-    side, bases = dlpack.side_of(device), [operand.base_type for operand in operands]
+    side = dlpack.side_of(device)
+    bases = [operand.base_type for operand in operands]
     function = rewrite.on_views(program, [operand.view for operand in operands], updates, single_op=op is not None)
     if direct and device.type == "cuda":
         card = side.jax_device.device_kind, side.jax_device.core_count

@@ -31,7 +31,9 @@ class Direct:
     """Results, and blocks that torch's own ops touch, are tensors. All other blocks share one."""
 
     def __init__(self, plan: Plan, operands: Sequence[Operand], device: torch.device) -> None:
-        self._index, self._driver, self._operands = device.index, driver_of(device.index), operands
+        self._index = device.index
+        self._driver = driver_of(device.index)
+        self._operands = operands
         self._leads = [(i, operand.lead) for i, operand in enumerate(operands) if operand.lead]
         self._sizes = [operand.base_type.size * operand.dtype.itemsize for operand in operands]
         own = {x.block: x for step in plan.steps if step.kind not in ("launch", "zero") for x in step.buffers}
@@ -50,7 +52,8 @@ class Direct:
         self._actions = [self._action(step) for step in plan.steps]
 
     def __call__(self, operands: Sequence[Tensor], offered: Mapping[int, Tensor] | None = None) -> list[Tensor]:
-        tensors, addresses = [*operands], list(map(Tensor.data_ptr, operands))
+        tensors = [*operands]
+        addresses = list(map(Tensor.data_ptr, operands))
         if 0 in addresses:
             for tensor in operands:
                 memory.require_memory("a tensor", tensor)
@@ -75,7 +78,8 @@ class Direct:
         own: list[Tensor | None] = [None] * len(self._allocators)
         for i, tensor in offered.items():
             if i in self._offers:
-                (place, nbytes), first = self._offers[i], tensor.data_ptr()
+                place, nbytes = self._offers[i]
+                first = tensor.data_ptr()
                 for address, size in zip(addresses, self._sizes):  # noqa: B905
                     if -nbytes < first - address < size:
                         break
@@ -86,7 +90,8 @@ class Direct:
     def _action(self, step: Step) -> Action:
         places = [self._place[x.block] for x in step.buffers]
         if step.kind == "launch":
-            launch, pack = _kernel(self._index, step.setting), struct.Struct(f"{len(places) + 1}Q").pack
+            launch = _kernel(self._index, step.setting)
+            pack = struct.Struct(f"{len(places) + 1}Q").pack
             pick = operator.itemgetter(*places, 0)  # a tuple, even for one buffer
 
             def start(stream: int, addresses: list[int], _: list[Tensor]) -> None:
@@ -95,7 +100,9 @@ class Direct:
 
             return start
         if step.kind == "zero":
-            zero, place, nbytes = self._driver.zero, places[0], step.buffers[0].nbytes
+            zero = self._driver.zero
+            place = places[0]
+            nbytes = step.buffers[0].nbytes
             return lambda stream, addresses, _: zero(addresses[place], nbytes, stream)
         return lambda _stream, _addresses, tensors: _by_torch(step, *(self._whole(i, tensors[i]) for i in places))
 

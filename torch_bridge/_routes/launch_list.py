@@ -56,7 +56,8 @@ class _Value(NamedTuple):
 def read_plan(module: Any, operands: int, updates: Mapping[int, int]) -> Plan:
     """Result i must end up in the place of operand `updates[i]`. No other operand changes."""
     functions = {op.name.value: op for op in module.body.operations if op.operation.name == "func.func"}
-    count, types = len(functions["main"].arguments), functions["main"].type.results
+    count = len(functions["main"].arguments)
+    types = functions["main"].type.results
     if count != operands:  # JAX puts large constants, and the tokens of effects, before the operands
         raise NeedsXla("an operand that the caller does not have")
     reader = _Reader(functions, set(range(count)) - set(updates.values()), [0] * count)
@@ -82,7 +83,8 @@ class _Reader:
 
     def call(self, name: str, arguments: Sequence[_Value]) -> list[_Value]:
         function = self.functions[name]
-        values, (*body, end) = dict(zip(function.arguments, arguments, strict=True)), function.entry_block.operations
+        values = dict(zip(function.arguments, arguments, strict=True))
+        *body, end = function.entry_block.operations
         for op in body:
             values.update(zip(op.results, self._read(op, [values[x] for x in op.operands]), strict=True))
         return [values[x] for x in end.operands]
@@ -106,7 +108,8 @@ class _Reader:
         return Buffer(len(self.updates) - 1, *_describe(type_))
 
     def _read(self, op: Any, operands: list[_Value]) -> Sequence[_Value]:
-        name, zero = op.operation.name, _Value(None)
+        name = op.operation.name
+        zero = _Value(None)
         if name == "func.call":
             return self.call(op.callee.value, operands)
         if name == "stablehlo.optimization_barrier":
@@ -123,11 +126,14 @@ class _Reader:
         if name in _SAME_BYTES and source.nbytes == result.nbytes and _keeps_order(op):
             return operands
         if name == "stablehlo.convert" and (result.dtype == "float32" or _converts_alike(source.dtype, result.dtype)):
-            kind, setting = "convert", None
+            kind = "convert"
+            setting = None
         elif name == "stablehlo.reduce" and operands[1] == zero and source.dtype == "float32" and _is_sum(op):
-            kind, setting = "sum", tuple(op.dimensions)
+            kind = "sum"
+            setting = tuple(op.dimensions)
         elif _only_resizes(op) and all(x == zero for x in operands[1:]):
-            kind, setting = "resize", None
+            kind = "resize"
+            setting = None
         else:
             raise NeedsXla(name)
         return [_Value(self.apply(kind, self.buffer(operands[0], op.operands[0].type), op.result.type, setting).block)]

@@ -35,7 +35,10 @@ class _Exchange:
         side: dlpack.Side,
         *more: jax.ShapeDtypeStruct,
     ) -> None:
-        self.side, self.operands, self.results, self.updates = side, operands, results, updates
+        self.side = side
+        self.operands = operands
+        self.results = results
+        self.updates = updates
         self.dtypes = [_operands.torch_dtype("a result", x.dtype) for x in results]
         self.computed = [i for i, x in enumerate(results) if x.type.size]
         self.donated = self.computed if self.donates else []
@@ -66,7 +69,8 @@ class OnCpu(_Exchange):
 
     @keeping_context
     def __call__(self, tensors: Sequence[Tensor], _offered: Any) -> list[Tensor]:
-        side, updates = self.side, self.updates
+        side = self.side
+        updates = self.updates
         _require_memory(tensors)
         bases = {i: self.operands[i].base_of(tensors[i]) for i in self.read}
         snapshots = {i: bases[i].clone() for i in updates.values() if i in bases}
@@ -119,7 +123,8 @@ class OnGpu(_Exchange):
 
     @keeping_context
     def __call__(self, tensors: Sequence[Tensor], _offered: Any) -> list[Tensor]:
-        side, updates = self.side, self.updates
+        side = self.side
+        updates = self.updates
         _require_memory(tensors)
         results = [tensors[updates[i]] if i in updates else allocate() for i, allocate in enumerate(self._allocators)]
         side.follow_torch()
@@ -137,7 +142,8 @@ class OnGpu(_Exchange):
 
     def _moved(self, i: int, capsule: Any, wanted: Tensor) -> Tensor:
         """A result that XLA has put in memory of its own. Of a base, only the view's elements count."""
-        tensor, view = self.side.adopt(capsule), self.results[i].view
+        tensor = self.side.adopt(capsule)
+        view = self.results[i].view
         return tensor if view is None else tensor.as_strided(wanted.shape, wanted.stride(), view.shift)
 
 
@@ -151,7 +157,9 @@ class _Arrays:
     """Arrays of one type, which own no memory, by the address of the tensor that they stand for."""
 
     def __init__(self, operand: Operand, side: dlpack.Side) -> None:
-        self._side, self.lead, self._known = side, operand.lead, dict[int, Array]()
+        self._side = side
+        self.lead = operand.lead
+        self._known = dict[int, Array]()
         self._type = operand.base_type.shape, _operands.torch_dtype("an operand", operand.dtype), side.device
 
     def get(self, tensor: Tensor) -> Array:

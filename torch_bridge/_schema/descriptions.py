@@ -43,9 +43,14 @@ class Op:
         roles: dict[str, Role] = ROLES,
         internal: str | None = None,
     ) -> None:
-        self.function, self.axes, self.outputs, self.keeps = function, axes, outputs, keeps
-        self.name, self.internal = internal or function.__name__, internal is not None
-        self.signature, self.updates = inspect.signature(function), updates
+        self.function = function
+        self.axes = axes
+        self.outputs = outputs
+        self.keeps = keeps
+        self.name = internal or function.__name__
+        self.internal = internal is not None
+        self.signature = inspect.signature(function)
+        self.updates = updates
         self.parameters = {name: roles[name] for name in self.signature.parameters}
         self.optional = [name for name, x in self.signature.parameters.items() if x.default is None]
         self.roles: dict[str, Role] = {}
@@ -53,7 +58,9 @@ class Op:
         self.defaults: Values = {}
         for name, role in self.parameters.items():
             for slot, (kind, default) in role.schema(name, self.signature.parameters[name].default).items():
-                self.roles[slot], self.types[slot], self.defaults[slot] = role.of_slot(slot), kind, default
+                self.roles[slot] = role.of_slot(slot)
+                self.types[slot] = kind
+                self.defaults[slot] = default
         owned = [slot for name in updates for slot in roles[name].schema(name, None)]
         self.updated = [slot for slot in owned if self.types[slot] == "Tensor" and isinstance(self.roles[slot], Pool)]
 
@@ -98,7 +105,8 @@ def softmax(slots: Slots, keys: dict[str, str], key_counts: dict[str, str]) -> A
     inputs = {"q": f"{rows} heads _", "alibi_slopes": "batch heads", "kv_starts": "batch", "q_offset": "batch"}
     inputs |= dict.fromkeys(("bias", "mask"), "batch heads queries keys")
     inputs |= dict.fromkeys(("q_descale", "k_descale", "v_descale"), "batch _") | _TREES
-    results, extras = {"out": f"{rows} heads value_dim"}, dict[str, str]()
+    results = {"out": f"{rows} heads value_dim"}
+    extras = dict[str, str]()
     (results if slots.statics.get("return_lse") else extras)["lse"] = f"{rows} heads"
     if "bias" in slots.tensors:
         extras["remainder"] = f"{rows} heads"
@@ -128,12 +136,17 @@ def _rotary_append(slots: Slots) -> Axes:
 
 def _append_attention(slots: Slots) -> Axes:
     offsets = {"cu_seqlens_q": slots.tensors["cu_seqlens"]} if "cu_seqlens" in slots.tensors else {}
-    axes, qkv = softmax(Slots(slots.tensors | offsets, slots.statics), PAGES, {}), slots.tensors["qkv"]
-    rows, k, v = axes.inputs["q"].removesuffix(" heads _"), slots.tensors["cache_k"], slots.tensors["cache_v"]
+    axes = softmax(Slots(slots.tensors | offsets, slots.statics), PAGES, {})
+    qkv = slots.tensors["qkv"]
+    rows = axes.inputs["q"].removesuffix(" heads _")
+    k = slots.tensors["cache_k"]
+    v = slots.tensors["cache_v"]
     inputs = axes.inputs | {"qkv": rows + " _" * (qkv.ndim - len(rows.split())), "positions": rows}
-    counts, sizes = {slot.removesuffix("_q"): axis for slot, axis in axes.counts.items()}, {}
+    counts = {slot.removesuffix("_q"): axis for slot, axis in axes.counts.items()}
+    sizes = {}
     if k.ndim == 4 and k.shape[-1]:
-        heads, per_element = k.shape[1 if slots.statics.get("layout") == "HND" else 2], 1 + (k.dtype == torch.uint8)
+        heads = k.shape[1 if slots.statics.get("layout") == "HND" else 2]
+        per_element = 1 + (k.dtype == torch.uint8)
         width = math.prod(qkv.shape[len(rows.split()) :]) // per_element
         sizes["heads"] = max(width - heads * (k.shape[-1] + v.shape[-1]), 0) // k.shape[-1]
     return Axes(inputs | {"cu_seqlens": "batch"}, axes.results, {}, counts, sizes=sizes)
@@ -158,7 +171,8 @@ def _latent_append(slots: Slots) -> Axes:
 def _rotary(slots: Slots) -> Axes:
     rows, indices, counts = tokens(slots, "cu_seqlens", "q_lens", "queries")
     if slots.tensors["x"].ndim == 3 and "cu_seqlens" not in slots.tensors:
-        rows, counts = "queries", {}
+        rows = "queries"
+        counts = {}
     inputs = {"x": f"{rows} heads dim", "positions": rows, "q_offset": "batch"}
     return Axes(inputs | indices, {"out": inputs["x"]}, {}, counts)
 
@@ -179,7 +193,8 @@ def linear(slots: Slots) -> Axes:
     states = "batch kv_heads dim value_dim"
     inputs = {"q": f"{rows} heads dim", "k": f"{rows} kv_heads dim", "v": f"{rows} kv_heads value_dim"}
     inputs |= {"initial_state": states, "slots": "batch", "has_state": "batch"}
-    results, extras = {"out": f"{rows} heads value_dim"}, dict[str, str]()
+    results = {"out": f"{rows} heads value_dim"}
+    extras = dict[str, str]()
     (extras if "pool" in slots.tensors else results)["states"] = states
     return Axes(inputs | indices, results, extras, counts)
 

@@ -20,14 +20,17 @@ from torch_bridge._tensors.context import keeping_context
 type Types = dict[str, tuple[tuple[Any, ...], torch.dtype]]
 type Arrays = dict[str, Array]
 
-_HEADS, _COMPACT, _UNREAD = roles.Heads(), roles.Compact(), roles.Unread()
+_HEADS = roles.Heads()
+_COMPACT = roles.Compact()
+_UNREAD = roles.Unread()
 
 
 class Forward:
     """With the static `saves`, it also returns the extras."""
 
     def __init__(self, op: Op) -> None:
-        self.op, self.updated = op, op.updated
+        self.op = op
+        self.updated = op.updated
 
     def role(self, slot: str) -> Role:
         return self.op.role(slot)
@@ -86,7 +89,8 @@ class Forward:
         return results
 
     def results(self, arrays: Arrays, slots: Slots) -> Arrays:
-        made, names = self.op.on_arrays(arrays | slots.statics), list(self.op.axes(slots).results)
+        made = self.op.on_arrays(arrays | slots.statics)
+        names = list(self.op.axes(slots).results)
         updated = self.op.updated_among(arrays)
         if self.op.internal:
             return {name: made[name] for name in (*names, *updated)}
@@ -101,7 +105,9 @@ class Backward:
     """Its slots add the kept outputs, "d_" and its name for each cotangent, and the static tuple `wanted`."""
 
     def __init__(self, op: Op) -> None:
-        self.op, self.updated, self._forward = op, list[str](), Forward(op)
+        self.op = op
+        self.updated = list[str]()
+        self._forward = Forward(op)
 
     def role(self, slot: str) -> Role:
         name = slot.removeprefix("d_")

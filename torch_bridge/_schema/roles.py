@@ -113,7 +113,8 @@ class Cache(Pool):
 
     types: tuple[torch.dtype, ...] = Compact.types
     kind: type = jattn.PagedKVCache
-    leaves, static = "k, v", "layout"
+    leaves = "k, v"
+    static = "layout"
 
     def schema(self, name: str, default: Any) -> Declarations:
         codings = dict.fromkeys([*CODINGS, *(f"token_{coding}" for coding in CODINGS)], ("Tensor", None))
@@ -136,7 +137,10 @@ class Cache(Pool):
 
 
 class Latents(Cache):
-    types, kind, leaves, static = Heads.types, jattn.LatentCache, "kv", "rope_dim"
+    types = Heads.types
+    kind = jattn.LatentCache
+    leaves = "kv"
+    static = "rope_dim"
 
     def schema(self, name: str, default: Any) -> Declarations:
         return {"cache_kv": ("Tensor", default), "cache_scale": ("Tensor", None), "rope_dim": ("int", 64)}
@@ -366,4 +370,5 @@ class Backend(Role):
         slots.statics[name] = value
 
 
-_SCALES, _TOKEN_SCALES = Floats(), TokenScales()
+_SCALES = Floats()
+_TOKEN_SCALES = TokenScales()

@@ -40,7 +40,8 @@ def to_jax(tensor: Tensor) -> Array:
         raise TypeError(f"to_jax takes a torch.Tensor, got {type(tensor).__name__}")
     memory.require_not_traced("to_jax")
     tensor = memory.real("the tensor", tensor)
-    side, wide = side_of(tensor.device), jax.config.values["jax_enable_x64"]
+    side = side_of(tensor.device)
+    wide = jax.config.values["jax_enable_x64"]
     if tensor.dtype == torch.uint64 and not wide:
         raise TypeError("to_jax needs jax_enable_x64 for a uint64 tensor")
     dtype = tensor.dtype if wide else _NARROWED.get(tensor.dtype, tensor.dtype)
@@ -65,7 +66,8 @@ def to_torch(array: Array) -> Tensor:
         raise TypeError(f"to_torch takes a jax.Array outside of jit and grad, got {type(array).__name__}")
     if len(array.devices()) != 1:
         raise ValueError(f"to_torch takes an array on one device, got one on {len(array.devices())}")
-    dtype, (device,) = operands.torch_dtype("the array", array.dtype), array.devices()
+    dtype = operands.torch_dtype("the array", array.dtype)
+    (device,) = array.devices()
     side = side_of(torch.device("cpu") if device.platform == "cpu" else torch.device("cuda", device.local_hardware_id))
     if array.size == 0:
         return torch.empty(array.shape, dtype=dtype, device=side.device)
@@ -105,7 +107,8 @@ class Side:
                 f"JAX cannot use {device}: it sees only {known}. List every GPU that this process uses in "
                 "JAX_CUDA_VISIBLE_DEVICES"
             )
-        self.device, self.jax_device = device, found[0]
+        self.device = device
+        self.jax_device = found[0]
         self._ready_stream: Any = None
         self.sharding = jax.sharding.make_single_device_sharding(self.jax_device)
         if device.type == "cuda":
@@ -143,7 +146,8 @@ class Side:
         if self._ready_stream is None:
             return owner
         _release_what_was_read()
-        tensor, first = dlpack.from_dlpack(dlpack.to_dlpack(owner)), torch.cuda.current_stream(self.device)
+        tensor = dlpack.from_dlpack(dlpack.to_dlpack(owner))
+        first = torch.cuda.current_stream(self.device)
 
         def release() -> None:
             streams = {first, torch.cuda.current_stream(self.device)}

@@ -23,8 +23,10 @@ class Driver:
     """As a context manager, it makes the device's context current, which on autograd's threads it may not be."""
 
     def __init__(self, device: int) -> None:
-        self._library, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-        self._context, self._popped = ctypes.c_void_p(), ctypes.pointer(ctypes.c_void_p())
+        self._library = ctypes.CDLL("libcuda.so.1")
+        handle = ctypes.c_int()
+        self._context = ctypes.c_void_p()
+        self._popped = ctypes.pointer(ctypes.c_void_p())
         self._library.cuMemsetD8Async.argtypes = [ctypes.c_uint64, ctypes.c_ubyte, ctypes.c_size_t, ctypes.c_void_p]
         _check(self._library.cuDeviceGet(ctypes.byref(handle), device))
         _check(self._library.cuDevicePrimaryCtxRetain(ctypes.byref(self._context), handle))
@@ -40,7 +42,8 @@ class Driver:
 
     def order(self, earlier: int, later: int) -> None:
         """Makes one stream wait for the work that another has now."""
-        event, library = ctypes.c_void_p(), self._library
+        event = ctypes.c_void_p()
+        library = self._library
         with self:
             _check(library.cuEventCreate(ctypes.byref(event), _WITHOUT_TIMING))
             _check(library.cuEventRecord(event, ctypes.c_void_p(earlier)))
@@ -55,13 +58,15 @@ def with_status(launch: Callable[[int, bytes], None]) -> Callable[[int, bytes], 
         raise NotImplementedError("under this release of JAX, only a driver for CUDA 12.9 or later tells of a failure")
 
     def logged(stream: int, addresses: bytes) -> int:
-        before, after = ctypes.c_uint(), ctypes.c_uint()
+        before = ctypes.c_uint()
+        after = ctypes.c_uint()
         driver.cuLogsCurrent(ctypes.byref(before), 0)
         launch(stream, addresses)
         driver.cuLogsCurrent(ctypes.byref(after), 0)
         if after.value == before.value:
             return 0
-        text, size = ctypes.create_string_buffer(_LOG_BYTES), ctypes.c_size_t(_LOG_BYTES)
+        text = ctypes.create_string_buffer(_LOG_BYTES)
+        size = ctypes.c_size_t(_LOG_BYTES)
         _check(driver.cuLogsDumpToMemory(ctypes.byref(before), text, ctypes.byref(size), 0))
         refusal = re.search(rf"\[{threading.get_ident()}\].*Returning (\d+) ", text.value.decode(errors="replace"))
         return int(refusal[1]) if refusal else 0

@@ -13,7 +13,8 @@ from torch import Tensor
 from pallas_kernels.core.views import View
 from torch_bridge._tensors import memory
 
-GPU_ALIGNMENT, _CPU_ALIGNMENT = 256, 64  # Mosaic compiles for the first, and XLA copies what lacks the second
+GPU_ALIGNMENT = 256  # bytes, which Mosaic compiles for
+_CPU_ALIGNMENT = 64  # XLA copies an array that lacks it
 
 FLOATS = torch.bfloat16, torch.float16, torch.float32
 NARROW = torch.float8_e4m3fn, torch.int8, torch.uint8
@@ -98,11 +99,9 @@ def enter(
         return copy(f"it is {tensor.dtype}, and must become {dtype}")
     if tensor.is_neg() or tensor.is_conj():
         return copy("it is negated or conjugated lazily")
-    offset, size, alignment = (
-        tensor.storage_offset(),
-        tensor.element_size(),
-        GPU_ALIGNMENT if tensor.is_cuda else _CPU_ALIGNMENT,
-    )
+    offset = tensor.storage_offset()
+    size = tensor.element_size()
+    alignment = GPU_ALIGNMENT if tensor.is_cuda else _CPU_ALIGNMENT
 
     def aligned(start: int) -> bool:
         return (tensor.data_ptr() + (start - offset) * size) % alignment == 0

@@ -167,7 +167,9 @@ def version(tensor: torch.Tensor) -> int:
 
 def allocator(device: torch.device, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
     """`torch.empty` on a GPU. On the current one it takes Inductor's way, which is several times faster."""
-    strides, index, current = torch.empty(shape, device="meta").stride(), device.index, torch._C._cuda_getDevice
+    strides = torch.empty(shape, device="meta").stride()
+    index = device.index
+    current = torch._C._cuda_getDevice
     fast = torch._C._dynamo.guards._empty_strided_cuda
     return lambda: fast(shape, strides, dtype) if current() == index else torch.empty(shape, dtype=dtype, device=device)
 

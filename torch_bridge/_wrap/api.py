@@ -70,7 +70,8 @@ def _donated(fn: Callable[..., Any], *choices: Any) -> dict[int | str, str]:
     labels = {label for x in choices for label in ([x] if isinstance(x, int | str) else x)}
     parameters = inspect.signature(fn).parameters.values() if labels else ()
     positional = [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
-    names, kinds = {x.name for x in parameters}, {x.kind for x in parameters}
+    names = {x.name for x in parameters}
+    kinds = {x.kind for x in parameters}
     for label in labels:
         if isinstance(label, int):
             exists = label >= 0 and (label < len(positional) or inspect.Parameter.VAR_POSITIONAL in kinds)

@@ -19,7 +19,9 @@ class Compiled:
     """It is compiled for each way in which its operands lie. It runs on a GPU if any of them is on one."""
 
     def __init__(self, program: Any, updates: Mapping[int, int], *, checks_strictly: bool) -> None:
-        self._program, self._updates, self._checks_strictly = program, updates, checks_strictly
+        self._program = program
+        self._updates = updates
+        self._checks_strictly = checks_strictly
         self._calls: dict[Any, choose.Route] = {}
         self._routes: dict[Any, choose.Route] = {}
 
@@ -39,7 +41,9 @@ class Compiled:
         }
         if len(devices) > 1:
             raise ValueError(f"the tensors must be on one GPU, got {sorted(map(str, devices))}")
-        (device,), settings, entries = devices, _settings.current, []
+        (device,) = devices
+        settings = _settings.current
+        entries = []
         for i, tensor in enumerate(tensors):
             entries.append(_operands.enter(name := f"tensor {i} of the arguments", tensor, device))
             if i in self._updates.values():
@@ -48,7 +52,8 @@ class Compiled:
                     _operands.require_no_copy(name, entries[-1], "which a donated tensor on a GPU never is")
             if settings.strict and self._checks_strictly:
                 _operands.require_no_copy(name, entries[-1], "which strict mode refuses")
-        operands, direct = [entry.operand for entry in entries], settings.direct_launch
+        operands = [entry.operand for entry in entries]
+        direct = settings.direct_launch
         if (key := (device, direct, *operands)) not in self._routes:
             choose.require_not_capturing(device)
             route = choose.compile_route(self._program, operands, self._updates, device, direct=direct)
@@ -64,5 +69,6 @@ def _interleave(tensors: Sequence[Tensor], donated: set[int]) -> bool:
             return True
         x = tensors[i]
         end = start + (1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))) * x.itemsize
-        reach, donated_reach = max(reach, end), max(donated_reach, end * (i in donated))
+        reach = max(reach, end)
+        donated_reach = max(donated_reach, end * (i in donated))
     return False

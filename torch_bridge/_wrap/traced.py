@@ -28,14 +28,17 @@ class Traced:
     ) -> None:
         """`donated` gives the name of the argument that each such tensor is in."""
         self.donated = frozenset(donated)
-        self._function, self._wanted, self._mode = function, wanted, _precision(tensors)
+        self._function = function
+        self._wanted = wanted
+        self._mode = _precision(tensors)
         with self._mode():
             types = _types(tensors)
             program = jax.make_jaxpr(self._with_residuals)(*types)
             if wanted:  # inlined, so that `_sources` sees where each residual comes from
                 program = jax.make_jaxpr(functools.partial(_evaluate, program))(*types)
             self._count = count = self._tree.num_leaves
-            self._result_types, self._residual_types = program.out_avals[:count], program.out_avals[count:]
+            self._result_types = program.out_avals[:count]
+            self._residual_types = program.out_avals[count:]
             self._updates = _match(types, jax.tree.unflatten(self._tree, self._result_types), donated)
             self._sources, stored = _sources(program.jaxpr, count, list(donated))
 
@@ -44,7 +47,8 @@ class Traced:
                 return [*made[:count], *(_as_data(made[i]) for i in stored)]
 
             self._forward = Compiled(jax.make_jaxpr(forward)(*types), self._updates, checks_strictly=True)
-        self._has_effects, self._backward = bool(program.effects), dict[tuple[int, ...], Compiled]()
+        self._has_effects = bool(program.effects)
+        self._backward = dict[tuple[int, ...], Compiled]()
 
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
         if not self._wanted:
@@ -60,7 +64,8 @@ class Traced:
         """Its last result is empty, and ties the gradients to the inputs, so that a second derivative is noticed."""
         stand_ins = {i: autograd.stand_in(tensors[j]) for i, j in self._updates.items()}  # nothing may fail afterwards
         made = self._run(tensors)
-        everything, anchor = [*tensors, *made], torch.empty(0)
+        everything = [*tensors, *made]
+        anchor = torch.empty(0)
         context.save_for_backward(anchor, *(everything[i] for i in self._sources))
         context.set_materialize_grads(False)
         context.devices = [x.device for x in tensors]
@@ -157,7 +162,9 @@ def _match(operands: Sequence[Any], results: Any, donated: Mapping[int, Any]) ->
     """Pairs results with donated tensors of the same type, in order, after those that are named after an argument."""
     paths = jax.tree.leaves_with_path(results)
     keys = [getattr(path[0], "key", None) if path else None for path, _ in paths]
-    named, offered, needed = set(keys) & set(donated.values()), defaultdict(list), defaultdict(list)
+    named = set(keys) & set(donated.values())
+    offered = defaultdict(list)
+    needed = defaultdict(list)
     for i, (key, (_, x)) in enumerate(zip(keys, paths, strict=True)):
         offered[key if key in named else None, x.shape, x.dtype].append(i)
     for j, name in donated.items():
@@ -180,7 +187,9 @@ def _sources(jaxpr: Any, count: int, donated: Sequence[int]) -> tuple[list[int],
     places = {
         origin: i for i, origin in enumerate(known) if not donated or (i < len(jaxpr.invars) and i not in donated)
     }
-    sources, stored, fresh = [], [], itertools.count(len(known))
+    sources = []
+    stored = []
+    fresh = itertools.count(len(known))
     for i, residual in enumerate(jaxpr.outvars[count:], start=count):
         if (origin := origins.get(id(residual), id(residual))) not in places:
             places[origin] = next(fresh)

@@ -26,7 +26,8 @@ class Call(NamedTuple):
     unread: Any  # an argument that has no effect
 
     def for_op(self) -> tuple[tuple[Tensor], dict[str, Any], Tensors]:
-        views, q = self.views, self.q
+        views = self.views
+        q = self.q
         into = {name: views[name](x) if name in views else x for name, x in self.into.items()}
         return (views["q"](q) if "q" in views else q,), self.keywords, into
 
@@ -55,10 +56,12 @@ def _repeat(call: Call, given: list[Tensor]) -> shortcut.Repeat | None:
     key, viewed = shortcut.scan(*call.for_op())
     if key is None or (inner := call.caller.shortcuts.find(key, viewed)) is None:
         return None
-    taken, places = shortcut.scan((call.q,), call.keywords, call.into)[1], {id(x): i for i, x in enumerate(given)}
+    taken = shortcut.scan((call.q,), call.keywords, call.into)[1]
+    places = {id(x): i for i, x in enumerate(given)}
     if not places.keys() >= set(map(id, taken)) or len(given) != len(taken) + isinstance(call.unread, Tensor):
         return None
-    order, finish = [places[id(x)] for x in taken], call.finish
+    order = [places[id(x)] for x in taken]
+    finish = call.finish
     named = {"q": 0} | {name: i for i, name in enumerate(call.into, len(taken) - len(call.into))}
     views = [(named[name], view) for name, view in call.views.items() if name in named]
     buffers = [(name, order[named[name]]) for name in call.into if name in call.views]

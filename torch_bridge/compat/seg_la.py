@@ -52,7 +52,8 @@ def seg_la_fwd(
     With `caches` it verifies chains, and writes their states to `caches[cache_indices]`. With `meta.mask` it verifies
     trees. Neither changes the pool.
     """
-    count, offsets = meta.batch_size, meta.q_offsets
+    count = meta.batch_size
+    offsets = meta.q_offsets
     if offsets is None or offsets.shape[0] != count + 1:
         offsets = _offsets(q, meta)
     arguments = q, k, v, decay_scales, s, _first("s_offsets", meta.s_offsets, count), offsets
@@ -80,7 +81,8 @@ def _first(name: str, entries: Any, count: int) -> Any:
 
 def _offsets(q: Tensor, meta: SegLaMeta) -> Tensor:
     require_axes("q", q, "tokens", "heads", "dim")
-    count, rows = meta.batch_size, q.shape[0]
+    count = meta.batch_size
+    rows = q.shape[0]
     if meta.q_offsets is None:
         if not count or rows % count:
             raise ValueError(f"without q_offsets, q must have a multiple of batch_size={count} tokens, got {rows}")

@@ -30,9 +30,11 @@ def forward(
     _keywords.require_known(module, given)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     if not torch.is_autocast_enabled(q.device.type):  # some models leave q and k in float32 after a norm or a rotation
-        q, k = q.to(v.dtype), k.to(v.dtype)
+        q = q.to(v.dtype)
+        k = k.to(v.dtype)
     keywords = {name: given[name] for name in _PASSED if given.get(name) is not None}
-    offsets_q, offsets_k = given.get("cu_seq_lens_q"), given.get("cu_seq_lens_k")
+    offsets_q = given.get("cu_seq_lens_q")
+    offsets_k = given.get("cu_seq_lens_k")
     if offsets_q is not None or offsets_k is not None or "position_ids" in keywords:
         if _keywords.is_in_tower(module):
             keywords.pop("position_ids", None)
@@ -131,7 +133,8 @@ def _for_packing(
 ) -> tuple[Tensor, Tensor] | None:
     """Returns the offsets for `varlen_attention`, or None if that cannot apply the rest of the mask."""
     length = k.shape[1]
-    kv_starts, kv_lens = description.kv_starts, description.kv_lens
+    kv_starts = description.kv_starts
+    kv_lens = description.kv_lens
     if description.pairs is not None:
         return None
     if kv_starts is None or kv_lens is None:

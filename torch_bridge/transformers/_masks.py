@@ -33,7 +33,9 @@ def make_mask(*, mask_function: Any = None, attention_mask: Tensor | None = None
 def _describe(
     pattern: Pattern, padding: Tensor | None, given: dict[str, Any], device: torch.device
 ) -> Description | None:
-    batch, queries, keys = given["batch_size"], given["q_length"], given["kv_length"]
+    batch = given["batch_size"]
+    queries = given["q_length"]
+    keys = given["kv_length"]
     first_key = given.get("kv_offset", 0)
     if isinstance(first_key, Tensor) or (padding is not None and padding.ndim != 2):
         return None

@@ -20,19 +20,21 @@ from pallas_kernels.problems.trees import Path
 
 def append(_: Target, keys: PagedKeys, new: NewTokens) -> tuple[Contents, Array | None]:
     keys, new = dense_but_pages((keys, new))
-    k, q, index = new.k, None, _index(keys, new.tokens)
+    k = new.k
+    q = None
+    index = _index(keys, new.tokens)
     if new.rotation is not None:
-        k, q = rotated(new.rotation, new.k, new.tokens), rotated(new.rotation, new.q, new.tokens).astype(new.q.dtype)
+        k = rotated(new.rotation, new.k, new.tokens)
+        q = rotated(new.rotation, new.q, new.tokens).astype(new.q.dtype)
     k = jnp.where(keys.excess(_each_token(new.tokens))[..., None] > 0, jnp.nan, k)
-    (k, k_coding), (v, v_coding) = (
-        _encoded(k, keys.k_coding, keys.k.dtype),
-        _encoded(new.v, keys.v_coding, keys.v.dtype),
-    )
+    k, k_coding = _encoded(k, keys.k_coding, keys.k.dtype)
+    v, v_coding = _encoded(new.v, keys.v_coding, keys.v.dtype)
     return jax.tree.map(lambda old, rows: put(old, index, rows), keys.contents, (k, v, k_coding, v_coding)), q
 
 
 def extract(_: Target, keys: PagedKeys, tokens: Segments) -> tuple[Any, Any]:
-    index, pages = _index(*dense_but_pages((keys, tokens))), (keys.k, keys.v)
+    index = _index(*dense_but_pages((keys, tokens)))
+    pages = (keys.k, keys.v)
     return tuple(put(x, index, jnp.zeros(())) for x in pages), tuple(take(x, index) for x in pages)
 
 
@@ -69,7 +71,8 @@ def _encoded(rows: Array, coding: Coding, dtype: Any) -> tuple[Array, Coding | N
     """What to store, and the rows' own coding if the cache keeps one for each."""
     if dtype not in RANGES:
         return rows, None
-    rows, own = rows.astype(jnp.float32), None
+    rows = rows.astype(jnp.float32)
+    own = None
     if coding.per_token:
         own = Coding.covering(rows.min(axis=-1), rows.max(axis=-1), dtype, with_zero=coding.zero is not None)
     stored = (coding.map(lambda x: x.reshape(len(x), -1)) if own is None else own.map(lambda x: x[..., None])).encode(

@@ -19,7 +19,8 @@ from pallas_kernels.problems.survey import surveyed
 
 
 def attention(target: Target, problem: Attention) -> Results:
-    problem, dtype = prepared(surveyed(dense_but_pages(problem.joined()))), problem.out_dtype
+    problem = prepared(surveyed(dense_but_pages(problem.joined())))
+    dtype = problem.out_dtype
     types = replace(problem, out_dtype=dtype if problem.epilogue is None else jnp.float32).result_types()
     blocking = Blocking.choose(target, problem)
 
@@ -47,13 +48,17 @@ def prepared(problem: Attention) -> Attention:
 
 def _attend(tile: QueryTile) -> tuple[Array, Results]:
     """Returns the rows that one tile fills, and their results."""
-    problem, scores, q = tile.problem, tile.problem.scores, tile.q
+    problem = tile.problem
+    scores = tile.problem.scores
+    q = tile.q
 
     def absorb(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        (out, old_peak, total), keys = carry, tile.keys(step, q)
+        out, old_peak, total = carry
+        keys = tile.keys(step, q)
         logits = jnp.where(keys.visible, scores.logits(keys.products, keys.pairs), -jnp.inf)
         peak = jnp.maximum(old_peak, logits.max(axis=-1))
-        weights, rescale = jnp.exp(logits - finite(peak)[..., None]), jnp.exp(old_peak - finite(peak))
+        weights = jnp.exp(logits - finite(peak)[..., None])
+        rescale = jnp.exp(old_peak - finite(peak))
         kept = scores.drop(weights, keys.pairs).astype(q.dtype)
         weighted = careful_product("thgk,khd->thgd", kept, tile.read("v", keys.index), right_axis=0)
         return out * rescale[..., None] + weighted, peak, total * rescale + weights.sum(axis=-1)

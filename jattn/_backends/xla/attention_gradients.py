@@ -20,7 +20,8 @@ type Shares = dict[str, tuple[Any, Array]]
 
 def attention_gradients(target: Target, backward: Backward) -> Gradients:
     backward = surveyed(dense_but_pages(backward))
-    problem, types = backward.problem, backward.gradient_types(backward.wanted)
+    problem = backward.problem
+    types = backward.gradient_types(backward.wanted)
     blocking = Blocking.choose(target, problem)
     if backward.deterministic:  # a GPU adds colliding shares in any order
         blocking = blocking._replace(width=1)
@@ -34,7 +35,8 @@ def attention_gradients(target: Target, backward: Backward) -> Gradients:
             return gradients | {name: add(gradients[name], *share) for name, share in shares.items()}
 
         def of_terms(tile: QueryTile) -> Shares:
-            terms, names = _terms(backward, tile), backward.gradient_types(OF_TERMS)
+            terms = _terms(backward, tile)
+            names = backward.gradient_types(OF_TERMS)
             return {x: (tile.rows, tile.flatten(terms.share(x, problem.scores.sinks, tile.head))) for x in names}
 
         gradients = gradients | {name: put(gradients[name], *share) for name, share in for_tiles(of_terms).items()}
@@ -51,18 +53,24 @@ def _terms(backward: Backward, tile: QueryTile) -> RowTerms:
 
 
 def _shares(backward: Backward, tile: QueryTile, step: Array) -> Shares:
-    problem, scores, dtype = backward.problem, backward.problem.scores, backward.d_out.dtype
+    problem = backward.problem
+    scores = backward.problem.scores
+    dtype = backward.d_out.dtype
     first, end = tile.request.seeing_tokens(0, tile.request.key_end)
     rows = jnp.where((tile.token >= first) & (tile.token < end), tile.rows, -1)  # the others may hold anything
-    q, d_out = tile.take(problem.q, rows), tile.take(backward.d_out, rows)
-    keys, terms = tile.keys(step, q), jax.tree.map(lambda x: x[..., None], _terms(backward, tile))
+    q = tile.take(problem.q, rows)
+    d_out = tile.take(backward.d_out, rows)
+    keys = tile.keys(step, q)
+    terms = jax.tree.map(lambda x: x[..., None], _terms(backward, tile))
     softmax = Softmax.recompute(scores, keys.pairs, keys.products, terms)
     visible = keys.visible & (rows >= 0)[:, None, None, None]
     softmax = softmax._replace(weights=jnp.where(visible, softmax.weights, 0.0))
     k, v = (tile.read(name, keys.index) for name in "kv")
     d_weights = careful_product("thgd,khd->thgk", d_out, v, right_axis=-1)
-    d_logits, d_products = softmax.d_logits(d_weights, terms.delta), softmax.d_products(d_weights, terms.delta)
-    d_products, by_key = d_products.astype(dtype), with_heads(keys.index, k.shape[1])
+    d_logits = softmax.d_logits(d_weights, terms.delta)
+    d_products = softmax.d_products(d_weights, terms.delta)
+    d_products = d_products.astype(dtype)
+    by_key = with_heads(keys.index, k.shape[1])
 
     def share(name: str) -> tuple[Any, Array]:
         if name in PAIR_SUMS:

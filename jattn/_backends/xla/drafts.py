@@ -21,7 +21,8 @@ from pallas_kernels.problems.trees import Tree, follow
 
 
 def verify(target: Target, problem: Recurrence, tree: Tree | None, snapshots: Any) -> tuple[Array, Any]:
-    pool, given = problem.initial, problem
+    pool = problem.initial
+    given = problem
     problem, tree = surveyed(dense((replace(problem, initial=None), tree)))
     sequence = problem.sequence(jnp.arange(problem.tokens.count), pool)
     if tree is not None:
@@ -33,7 +34,9 @@ def verify(target: Target, problem: Recurrence, tree: Tree | None, snapshots: An
 
 def replay(target: Target, problem: Recurrence, accepted: Array, pool: Array) -> Array:
     problem, accepted = surveyed(dense((problem, accepted)))
-    tokens, k, v = problem.tokens, problem.k, problem.v
+    tokens = problem.tokens
+    k = problem.k
+    v = problem.v
     sequence = problem.sequence(jnp.arange(tokens.count), pool)
     requests = jnp.arange(tokens.count)
     path = jax.vmap(lambda request, nodes: follow(accepted, request, nodes, PLAIN))(requests, sequence.length)
@@ -47,8 +50,10 @@ def replay(target: Target, problem: Recurrence, accepted: Array, pool: Array) ->
 
 
 def _on_trees(problem: Recurrence, tree: Tree, sequence: Sequence, states: Array) -> Array:
-    node, mask = jnp.arange(tree.size), live_mask(tree, problem.tokens)
-    rows, depth = jnp.where(node < sequence.length[:, None], sequence.start[:, None] + node, -1), mask.sum(axis=-1) - 1
+    node = jnp.arange(tree.size)
+    mask = live_mask(tree, problem.tokens)
+    rows = jnp.where(node < sequence.length[:, None], sequence.start[:, None] + node, -1)
+    depth = mask.sum(axis=-1) - 1
     q, k, v = (take(x, rows).astype(jnp.float32) for x in (problem.q, problem.k, problem.v))
     q = q.reshape(*rows.shape, problem.heads, problem.group, -1)
 

@@ -16,7 +16,8 @@ from pallas_kernels.problems.survey import surveyed
 
 def latent_append(_: Target, keys: LatentKeys, new: NewLatents) -> tuple[Array, Rotated]:
     keys, new = surveyed(dense_but_pages((keys, new)))
-    (position, place), types = locate(keys, new), new.result_types()
+    position, place = locate(keys, new)
+    types = new.result_types()
 
     def rotated(x: Array) -> Array:
         return jnp.concatenate(_turned(new.rotation, x[..., ::2], x[..., 1::2], position), axis=-1)
@@ -35,7 +36,8 @@ def latent_append(_: Target, keys: LatentKeys, new: NewLatents) -> tuple[Array, 
 
 def latent_extract(_: Target, keys: LatentKeys, cotangents: NewLatents) -> tuple[Array, tuple[Array, Array, Array]]:
     keys, cotangents = surveyed(dense_but_pages((keys, cotangents)))
-    (position, place), back = locate(keys, cotangents), replace(cotangents.rotation, inverse=True)
+    position, place = locate(keys, cotangents)
+    back = replace(cotangents.rotation, inverse=True)
 
     def rotated(x: Array) -> Array:
         early, late = jnp.split(x, 2, axis=-1)
@@ -53,7 +55,8 @@ def locate(keys: LatentKeys, new: NewLatents) -> tuple[Array, tuple[Array, Array
 
 def _turned(rotation: Rotation, first: Array, second: Array, position: Array) -> list[Array]:
     """The two channels of each pair, [rows, heads, pairs], in float32."""
-    rows, (first, second) = take(rotation.cos, position), (x.astype(jnp.float32) for x in (first, second))
+    rows = take(rotation.cos, position)
+    first, second = (x.astype(jnp.float32) for x in (first, second))
     if rotation.sin is None:
         angles = [rows[:, i : 2 * first.shape[-1] : 2] for i in range(2)]
     else:

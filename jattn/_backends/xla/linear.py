@@ -25,7 +25,8 @@ type Results = tuple[Array, Any]
 def linear(target: Target, problem: Recurrence, pool: Array | None) -> Results:
     problem = surveyed(dense(problem))
     states = jax.tree.map(jnp.zeros_like, problem.final_type()) if pool is None else pool
-    count, size = problem.tokens.count, tokens_per_block(problem.tokens, _MOST_TOKENS)
+    count = problem.tokens.count
+    size = tokens_per_block(problem.tokens, _MOST_TOKENS)
     shape = problem.heads, problem.k.shape[-1], problem.v.shape[-1]
     width = blocks_at_once(target, count, problem.heads * problem.group * (size + shape[1]) * (size + shape[2]))
 
@@ -70,7 +71,8 @@ def scan(target: Target, problem: Recurrence) -> Results:
 def decay_gradient(target: Target, problem: Recurrence, d_out: Array, d_final: Array | None) -> Array:
     """Heads do not mix, so one pass in forward mode gives the derivatives of all, and stores no states."""
     problem, d_out, d_final = dense((problem, d_out, d_final))
-    wide, tokens = replace(problem, q=problem.q.astype(jnp.float32)), surveyed(problem.tokens)
+    wide = replace(problem, q=problem.q.astype(jnp.float32))
+    tokens = surveyed(problem.tokens)
     _, (out, final) = jax.jvp(
         lambda decay: scan(target, replace(wide, decay=decay)), (problem.decay,), (jnp.ones_like(problem.decay),)
     )
@@ -100,7 +102,8 @@ def _sequences(problem: Recurrence, move: Move) -> Sequence:
 
 def _chunk(problem: Recurrence, rows: Array, count: Array, state: Array) -> Results:
     """Advances one request by the first `count` of `rows`. Of the groups g and m of heads, one has size 1."""
-    size, decay = len(rows), problem.decay_of(jnp.arange(problem.heads))
+    size = len(rows)
+    decay = problem.decay_of(jnp.arange(problem.heads))
     q, k, v = (
         take(x, rows).astype(jnp.float32).reshape(size, problem.heads, -1, x.shape[-1])
         for x in (problem.q, problem.k, problem.v)
@@ -111,9 +114,12 @@ def _chunk(problem: Recurrence, rows: Array, count: Array, state: Array) -> Resu
         return jnp.exp(-decay * jnp.maximum(distance, 0).astype(jnp.float32)[..., None])[..., None, None]
 
     token = jnp.arange(size)
-    gap, reading, joining = token[:, None] - token, faded(token + 1) * problem.scale[0], faded(count - 1 - token)
+    gap = token[:, None] - token
+    reading = faded(token + 1) * problem.scale[0]
+    joining = faded(count - 1 - token)
     if problem.reverse:
-        gap, reading, joining = -gap, joining, reading
+        gap = -gap
+        reading, joining = joining, reading
     scores = jnp.where(gap[..., None, None, None] >= 0, product("thgd,shmd->tshgm", q, k) * faded(gap), 0.0)
     out = product("tshgm,shme->thge", scores, v) * problem.scale[0] + product("thgd,hde->thge", q, state) * reading
     return out.reshape(size, -1, v.shape[-1]), state * faded(count) + product("shmd,shme->hde", k, v * joining)

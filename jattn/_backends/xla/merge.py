@@ -17,7 +17,8 @@ _UNROLLED_PARTS = 8
 
 
 def merge(_: Target, parts: Parts) -> tuple[Array, Array]:
-    types, parts = parts.result_types(), dense(parts).flattened()
+    types = parts.result_types()
+    parts = dense(parts).flattened()
     rows, dim = parts.result_types()[0].shape
     merged = Merged(jnp.zeros((rows, dim)), jnp.full(rows, -jnp.inf), jnp.zeros(rows))
     if parts.is_stacked and len(parts.outs) > _UNROLLED_PARTS:
@@ -32,8 +33,10 @@ def merge(_: Target, parts: Parts) -> tuple[Array, Array]:
 
 
 def merge_gradients(_: Target, backward: MergeBackward) -> Parts:
-    types, backward = backward.gradient_types(), dense(backward).flattened()
-    parts, d_out = backward.parts, backward.d_out.astype(jnp.float32)
+    types = backward.gradient_types()
+    backward = dense(backward).flattened()
+    parts = backward.parts
+    d_out = backward.d_out.astype(jnp.float32)
     lses = jnp.asarray(parts.lses)
     dots = jnp.asarray(jax.tree.map(lambda out: (out.astype(jnp.float32) * d_out).sum(axis=-1), parts.outs))
     zeros = jnp.zeros(len(d_out))
@@ -43,7 +46,8 @@ def merge_gradients(_: Target, backward: MergeBackward) -> Parts:
         (dots, lses),
     )
     totals = Totals(merged, 0.0 if backward.d_lse is None else backward.d_lse)
-    d_outs, d_lses = totals.d_part(lses, d_out, _per_row), totals.d_part_lse(lses, dots)
+    d_outs = totals.d_part(lses, d_out, _per_row)
+    d_lses = totals.d_part_lse(lses, dots)
     made = replace(parts, outs=d_outs, lses=d_lses)
     made = made if parts.is_stacked else replace(parts, outs=tuple(d_outs), lses=tuple(d_lses))
     return jax.tree.map(

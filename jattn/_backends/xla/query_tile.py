@@ -16,8 +16,10 @@ from pallas_kernels.problems.quantised import stored_values
 from pallas_kernels.problems.schedule import TileSchedule
 from pallas_kernels.problems.scores import Pairs
 
-_MOST_QUERIES, _MOST_KEYS = 128, 256
-_FIXED_QUERIES, _FIXED_WIDTH = 16, 8
+_MOST_QUERIES = 128
+_MOST_KEYS = 256
+_FIXED_QUERIES = 16
+_FIXED_WIDTH = 8
 
 
 class Blocking(NamedTuple):
@@ -63,7 +65,8 @@ class QueryTile:
     @classmethod
     def of(cls, problem: Attention, blocking: Blocking, block: Array) -> "QueryTile":
         work = blocking.schedule.locate(block)
-        request, token = problem.request(work.request), work.first_token + jnp.arange(blocking.schedule.tokens)
+        request = problem.request(work.request)
+        token = work.first_token + jnp.arange(blocking.schedule.tokens)
         return cls(problem, request, token, work.exists & (token < request.length), blocking.keys)
 
     @property
@@ -92,16 +95,19 @@ class QueryTile:
         return array.reshape(len(array), self.problem.heads, *array.shape[3:])
 
     def keys(self, step: Array, q: Array) -> KeyTile:
-        (first, end), keys, request = self._key_range(), self.problem.keys, self.request
-        key, token, head = first + step * self.size + jnp.arange(self.size), self.token[:, None, None, None], self.head
+        first, end = self._key_range()
+        keys = self.problem.keys
+        request = self.request
+        key = first + step * self.size + jnp.arange(self.size)
+        token = self.token[:, None, None, None]
+        head = self.head
         page, row = keys.find(request.index, key)
         index = keys.index(page, jnp.where(key < end, row, -1), slice(None))
-        distance, visible = (
-            request.position + token - key,
-            (key >= request.first_key(token)) & (key < request.end_key(token)),
-        )
+        distance = request.position + token - key
+        visible = (key >= request.first_key(token)) & (key < request.end_key(token))
         if request.tree is not None:
-            distance, visible = request.tree_distance(token, key, take), visible & request.tree_allows(token, key, take)
+            distance = request.tree_distance(token, key, take)
+            visible = visible & request.tree_allows(token, key, take)
         products = careful_product("thgd,khd->thgk", q, self.read("k", index), right_axis=-1)
         if self.problem.descales is not None:
             products *= self.problem.descales.of_products(request.index, head[..., None])
@@ -118,7 +124,8 @@ class QueryTile:
             index = jnp.where(index[0] < 0, -1, index[0] + shift), *index[1:]
         if not keys.is_quantised:
             return take(getattr(keys, name), index)
-        coding, index = getattr(keys, f"{name}_coding"), with_heads(index, keys.heads)
+        coding = getattr(keys, f"{name}_coding")
+        index = with_heads(index, keys.heads)
         coding = coding.map(lambda x: take(x, index)[..., None] if coding.per_token else x.reshape(len(x), -1))
         return coding.decode(stored_values(take(getattr(keys, name), index))).astype(self.problem.q.dtype)
 

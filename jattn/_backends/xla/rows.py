@@ -23,7 +23,8 @@ def convert(_: Target, conversion: Conversion) -> Array:
 
 
 def fit_descales(_: Target, x: Array, tokens: Segments) -> Array:
-    tokens, row = surveyed(dense(tokens)), jnp.arange(tokens.rows)
+    tokens = surveyed(dense(tokens))
+    row = jnp.arange(tokens.rows)
     token = row - tokens.start(request := tokens.owner(row))
     peaks = jnp.abs(dense(x).astype(jnp.float32)).max(axis=-1)
     peaks = jnp.where(((token >= 0) & (token < tokens.length(request)))[:, None], peaks, 0.0)
@@ -36,7 +37,8 @@ def rotate(_: Target, rotation: Rotation, x: Array, tokens: Segments) -> Array:
 
 def rotated(rotation: Rotation, x: Array, tokens: Segments) -> Array:
     """In float32."""
-    position, x = positions(rotation, tokens), x.astype(jnp.float32)
+    position = positions(rotation, tokens)
+    x = x.astype(jnp.float32)
     cos, sin = (take(table, position).astype(jnp.float32)[:, None] for table in (rotation.cos, rotation.sin))
     first, second = pairs_of(rotation, x)
     halves = rotation.turn(first, -second, cos, sin), rotation.turn(second, first, cos, sin)
@@ -45,7 +47,8 @@ def rotated(rotation: Rotation, x: Array, tokens: Segments) -> Array:
 
 
 def pairs_of(rotation: Rotation, x: Array) -> tuple[Array, Array]:
-    pairs, end = rotation.pairs, 2 * rotation.pairs
+    pairs = rotation.pairs
+    end = 2 * rotation.pairs
     return (x[..., :end:2], x[..., 1:end:2]) if rotation.interleaved else (x[..., :pairs], x[..., pairs:end])
 
 

@@ -19,7 +19,8 @@ def signed_weights(_: Target, problem: Attention, *, rows: int, columns: int, dt
 
     Columns count from a request's `kv_starts`. A dropped weight never rounds to -0, which would compare as kept.
     """
-    problem, token = prepared(surveyed(dense_but_pages(problem))), jnp.arange(rows)
+    problem = prepared(surveyed(dense_but_pages(problem)))
+    token = jnp.arange(rows)
     least = 2.0**-24 if dtype == jnp.float16 else jnp.finfo(dtype).tiny
 
     def of_request(number: Array) -> Array:

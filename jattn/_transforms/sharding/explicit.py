@@ -20,13 +20,16 @@ type Names = tuple[Any, ...]
 
 def across_devices[Out](op: str, function: Callable[..., Out], operands: tuple[Any, ...], result_types: Any) -> Out:
     """Returns `function(*operands)`, which has the `result_types`. The function must serve any share of them."""
-    (leaves, tree), (types, result_tree) = jax.tree.flatten(operands), jax.tree.flatten(result_types)
-    layout, mesh = layout_of(op, operands, result_types), _mesh_of(leaves)
+    leaves, tree = jax.tree.flatten(operands)
+    types, result_tree = jax.tree.flatten(result_types)
+    layout = layout_of(op, operands, result_types)
+    mesh = _mesh_of(leaves)
     assert layout is not None
     if not _free_axes(mesh):
         leaves = [guarded(x, axes, layout) for x, axes in zip(leaves, layout.operands, strict=True)]
         return function(*jax.tree.unflatten(tree, leaves))
-    grid, given = _Grid(mesh), list(map(_spec_of, leaves))
+    grid = _Grid(mesh)
+    given = list(map(_spec_of, leaves))
     split = layout.split([list(map(grid.tiling, spec)) for spec in given])
 
     def on_device(*arrays: Array) -> list[Array]:
@@ -87,7 +90,8 @@ class _Grid:
     """Translates between mesh axes and tilings, whose indices have a dimension for each Explicit axis."""
 
     def __init__(self, mesh: Any) -> None:
-        self.mesh, self.sizes = mesh, {name: mesh.shape[name] for name in _free_axes(mesh)}
+        self.mesh = mesh
+        self.sizes = {name: mesh.shape[name] for name in _free_axes(mesh)}
         places = np.indices(tuple(self.sizes.values()))
         self.axes = {name: Tiling(size, x) for (name, size), x in zip(self.sizes.items(), places, strict=True)}
 

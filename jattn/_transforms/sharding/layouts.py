@@ -75,7 +75,8 @@ def _statics(tree: Any) -> str:
 
 def _localised(operands: Any, share: Share) -> Any:
     """Brings static sizes and dropout's indices in line with arrays that are already one device's."""
-    batch, heads = share.along("batch"), share.along("heads", "group")
+    batch = share.along("batch")
+    heads = share.along("heads", "group")
 
     def resized(node: Any) -> Any:
         if isinstance(node, Segments):
@@ -105,7 +106,8 @@ class _Call:
         """A dimension keeps the axes that it spans, so one that is broadcast has none."""
         if array is None or isinstance(array, Constant):
             return array
-        heads, letters = Axis("heads", self.heads), letters.replace("...", "-" * (len(array.shape) + 3 - len(letters)))
+        heads = Axis("heads", self.heads)
+        letters = letters.replace("...", "-" * (len(array.shape) + 3 - len(letters)))
         meanings = {"b": (Axis("batch", self.batch),), "k": (heads,), "h": (heads, Axis("group", self.group)), "-": ()}
         dims = (_spanned(meanings[letter], size) for letter, size in zip(letters, array.shape, strict=True))
         return Axes(array.shape, tuple(dims), name, **kinds)
@@ -154,7 +156,8 @@ class _Call:
         return replace(self.marked(keys, table="b-", lengths="b"), k=k, v=v, k_coding=k_coding, v_coding=v_coding)
 
     def attention(self, problem: Attention) -> Attention:
-        scores, visibility = problem.scores, self.marked(problem.visibility, kv_starts="b", q_offset="b")
+        scores = problem.scores
+        visibility = self.marked(problem.visibility, kv_starts="b", q_offset="b")
         by_request = scores.slopes is not None and len(scores.slopes.shape) == 2
         scores = self.deciding(self.marked(scores, slopes="b" * by_request + "h", sinks="h"), bias="bh--", mask="bh--")
         return replace(
@@ -193,7 +196,8 @@ def _requests(*segments: Any) -> int:
 
 
 def _attending(problem: Attention) -> _Call:
-    keys, heads = problem.keys, problem.keys.heads
+    keys = problem.keys
+    heads = problem.keys.heads
     batch = _requests(problem.queries, *([keys.segments] if isinstance(keys, ContiguousKeys) else []))
     return _Call(batch if keys.shared is None else 1, heads, problem.heads // heads)
 
@@ -204,7 +208,8 @@ def _attention(problem: Attention, results: Any) -> Described:
 
 
 def _attention_gradients(backward: Any, gradients: Any) -> Described:
-    call, keys = _attending(backward.problem), backward.problem.keys
+    call = _attending(backward.problem)
+    keys = backward.problem.keys
     marked = call.marked(backward, d_out="b...h-", d_lse="b...h")
     marked = replace(marked, problem=call.attention(backward.problem), results=call.results(backward.results))
 
@@ -246,12 +251,14 @@ def _new_latents(keys: Any, new: Any) -> tuple[_Call, Any]:
 
 
 def _latent_append(keys: Any, new: Any, results: Any) -> Described:
-    (call, operands), (pages, (*queries, k_rope)) = _new_latents(keys, new), results
+    call, operands = _new_latents(keys, new)
+    pages, (*queries, k_rope) = results
     return operands, (call.pages(keys, pages, "k"), [call.of(x, "...h-") for x in queries], k_rope), _LATENT
 
 
 def _latent_extract(keys: Any, new: Any, results: Any) -> Described:
-    (call, operands), (pages, (d_q, *others)) = _new_latents(keys, new), results
+    call, operands = _new_latents(keys, new)
+    pages, (d_q, *others) = results
     return operands, (pages, call.of(d_q, "...h-"), others), None
 
 
@@ -267,7 +274,8 @@ def _table_shares(rotation: Any, x: Any, tokens: Segments, d_out: Any, tables: A
 
 
 def _convert(conversion: Any, result: Any) -> Described:
-    (rows, heads, _), tokens = conversion.x.shape, conversion.tokens
+    rows, heads, _ = conversion.x.shape
+    tokens = conversion.tokens
     scaled = 1 if conversion.descale is None else conversion.descale.shape[1]
     call = _Call(rows if tokens is None else _requests(tokens), scaled, heads // scaled)
     marked = replace(call.deciding(call.marked(conversion, descale="bk"), x="bh-"), tokens=call.segments(tokens))
@@ -275,7 +283,8 @@ def _convert(conversion: Any, result: Any) -> Described:
 
 
 def _linear(problem: Recurrence, pool: Any, results: Any) -> Described:
-    call, (out, final) = _Call(_requests(problem.tokens) if pool is None else 1, problem.heads), results
+    call = _Call(_requests(problem.tokens) if pool is None else 1, problem.heads)
+    out, final = results
     made = call.of(out, "b...k-"), call.of(final, "bk--") if pool is None else call.pool(final)
     return (call.recurrence(problem), call.pool(pool)), made, _LINEAR if pool is None else _POOL
 
@@ -302,7 +311,8 @@ def _replay(problem: Recurrence, accepted: Any, pool: Any, result: Any) -> Descr
 
 
 def _move_states(problem: Recurrence, move: Any, source: Any, pool: Any, result: Any) -> Described:
-    call, restores = _Call(heads=source.shape[-3]), move.choose is states.snapshot_to_pool
+    call = _Call(heads=source.shape[-3])
+    restores = move.choose is states.snapshot_to_pool
     operands = call.recurrence(problem), move, call.pool(source, "snapshots"), call.pool(pool)
     return operands, call.pool(result), _POOL if restores else None
 
@@ -325,7 +335,8 @@ def _rows_of_parts(parts: Any) -> Callable[..., Any]:
 
 
 def _parts(parts: Any) -> Any:
-    describe, stacked = _rows_of_parts(parts), parts.is_stacked
+    describe = _rows_of_parts(parts)
+    stacked = parts.is_stacked
     heads = ((), *describe(parts.result_types()[1]).dims)[-1]
     epilogue = jax.tree.map(lambda x: Axes(x.shape, (heads, ())) if len(x.shape) == 2 else x, parts.epilogue)
     outs, lses = (describe(getattr(parts, name), stacked=stacked, name=name) for name in ("outs", "lses"))

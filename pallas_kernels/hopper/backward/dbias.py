@@ -34,13 +34,15 @@ class Shared(NamedTuple):
 
 
 def bias_gradient(backward: Backward, table: TermTable) -> Array:
-    problem, bias = backward.problem, like(backward.problem.scores.bias)
+    problem = backward.problem
+    bias = like(backward.problem.scores.bias)
     squares = problem.queries.count, problem.heads, pl.cdiv(problem.queries.longest, ROWS)
     owned = *bias.shape[:2], *(pl.cdiv(size, ROWS) for size in bias.shape[2:])
     summed = tuple(total // own for total, own in zip(squares, owned, strict=False))
 
     def body(inputs: tuple[Backward, TermTable], gradient: Ref, shared: Shared) -> None:
-        (backward, table), (*place, key_tile) = inputs, unravel(block_index(), owned)
+        backward, table = inputs
+        *place, key_tile = unravel(block_index(), owned)
         first_key = key_tile * ROWS
 
         def add(step: Array, total: Array) -> Array:
@@ -73,13 +75,15 @@ def _sources(backward: Backward) -> tuple[Any, ...]:
 
 
 def _d_logits(backward: Backward, table: TermTable, rows: QueryRows, first_key: Array, shared: Shared) -> Array:
-    problem, request = backward.problem, rows.request
+    problem = backward.problem
+    request = rows.request
     queries = pl.ds(request.start + rows.first_token, ROWS), rows.first_head
     keys = pl.ds(problem.keys.find(request.index, first_key)[1], ROWS), divide(rows.first_head, problem.group)
     plgpu.commit_smem()  # every warp has finished with the tiles before they are refilled
     for buffer, source, index in zip(shared.tiles, _sources(backward), (queries, keys) * 2, strict=True):
         buffer.load(0, 0, source.at[index], shared.full)
-    (q, k, d_out, v), terms = shared.tiles, table.of_rows(problem.queries, rows, _SQUARE)
+    q, k, d_out, v = shared.tiles
+    terms = table.of_rows(problem.queries, rows, _SQUARE)
     plgpu.barrier_wait(shared.full)
     softmax = recompute(rows, tiles.row_products(q, 0, k, 0), first_key, rows.slopes(), terms)
     d_logits = softmax.d_logits(tiles.row_products(d_out, 0, v, 0), terms.delta)

@@ -18,7 +18,8 @@ from pallas_kernels.problems.keys import PagedKeys
 
 def attention_gradients(target: Target, backward: Backward) -> Gradients:
     """The fast pass takes five products per pair. A sweep of its own for q takes two more, and repeats its bits."""
-    problem, wanted = backward.problem, backward.wanted
+    problem = backward.problem
+    wanted = backward.wanted
     passes = dkv_tiling.passes(problem, wanted & {"k", "v"})
     fast = "q" in wanted and bool(passes) and dkv_tiling.can_add_query_gradient(problem)
     fast &= not backward.deterministic and not wanted & PAIR_SUMS

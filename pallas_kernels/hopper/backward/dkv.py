@@ -42,7 +42,10 @@ def key_gradients(
     If the tiling has several parts, gradients that are not pages have a leading axis for them.
     """
     problem = backward.problem
-    warpgroups, tokens, stages, dtype = tiling.warpgroups, tiling.tokens, tiling.stages, problem.q.dtype
+    warpgroups = tiling.warpgroups
+    tokens = tiling.tokens
+    stages = tiling.stages
+    dtype = problem.q.dtype
     blocks = tiling.parts * tiling.schedule(problem).tasks // (1 if only is None else problem.queries.count)
 
     def body(inputs: tuple[Backward, TermTable, Ref | None], outputs: Any, shared: Shared) -> None:
@@ -84,7 +87,8 @@ def key_gradients(
 def _walk(
     backward: Backward, table: TermTable, tiling: KeyTiling, work: Work, part: Array, shared: Shared, sums: Any
 ) -> KeyWalk:
-    problem, me = backward.problem, warpgroup_index()
+    problem = backward.problem
+    me = warpgroup_index()
     request = problem.request(work.request)
     first, end = request.seeing_tokens(work.first_token, work.first_token + tiling.warpgroups * ROWS)
     end_tile = divide_up(end, tiling.tokens)
@@ -94,7 +98,11 @@ def _walk(
 
 
 def _serve(walk: KeyWalk, refs: dict[str, Ref]) -> None:
-    problem, shared, sums, steps, me = walk.backward.problem, walk.shared, walk.sums, walk.steps, walk.me
+    problem = walk.backward.problem
+    shared = walk.shared
+    sums = walk.sums
+    steps = walk.steps
+    me = walk.me
 
     def run(gradients: dict[str, Ref]) -> Gradients:
         pl.when(steps > 0)(walk.start)

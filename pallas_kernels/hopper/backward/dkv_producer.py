@@ -12,7 +12,9 @@ REGISTERS = 24, 240
 
 def move(walk: KeyWalk) -> None:
     """A step's squares are staged during the next, just before that one's slot is free."""
-    sums, shared, stages = walk.sums, walk.shared, walk.tiling.stages
+    sums = walk.sums
+    shared = walk.shared
+    stages = walk.tiling.stages
     assert sums is not None
 
     def send(step: Array) -> None:

@@ -68,7 +68,8 @@ class KeyWalk:
         return self.work.first_token + self.me * ROWS
 
     def start(self) -> None:
-        rings, (first, end) = (self.shared.k, self.shared.v), self.request.live_keys()
+        rings = (self.shared.k, self.shared.v)
+        first, end = self.request.live_keys()
         loads = tile_loads(self.backward.problem.keys, self.request.index, self.work.head, self.first_key, ROWS)
         for ring, load in zip(rings, loads, strict=True):
             ring.fill(self.me, load)
@@ -79,7 +80,8 @@ class KeyWalk:
 
     def advance(self, step: Array, gradients: dict[str, Ref]) -> None:
         """The product for q's gradient lags by a step, so that no warpgroup waits for another's softmax."""
-        shared, slot = self.shared, self._receive(step)
+        shared = self.shared
+        slot = self._receive(step)
         logits = [plgpu.ACC((ROWS, self.tiling.tokens), F32)] * (2 if "k" in gradients or self.sums else 1)
         factors = pl.run_scoped(functools.partial(self._differentiate, step, slot), *logits)
 
@@ -115,14 +117,18 @@ class KeyWalk:
         self._add_query_gradient(pl.run_scoped(multiply, plgpu.ACC(_SQUARE.shape, F32)), self.steps - 1)
 
     def write(self, ref: Ref, gradient: Array, staging: Tiles) -> None:
-        tile, keys, work = Fragment(*gradient.shape), self.backward.problem.keys, self.work
-        key, (first, end) = tile.row_numbers() + self.first_key, self.request.live_keys()
+        tile = Fragment(*gradient.shape)
+        keys = self.backward.problem.keys
+        work = self.work
+        key = tile.row_numbers() + self.first_key
+        first, end = self.request.live_keys()
         live = jnp.where((key >= first) & (key < end), key, -1)
         if isinstance(keys, PagedKeys):  # requests may share a page
             place = indexed.with_vector_indexing(keys, tile.row_layout).find(self.request.index, live)
             indexed.store_rows(ref, keys.index(*place, work.head), gradient, tile, add=True)
             return
-        start, span = keys.segments.start(work.request), keys.segments.span(work.request)
+        start = keys.segments.start(work.request)
+        span = keys.segments.span(work.request)
 
         def by_threads() -> None:
             row = jnp.where(key < span, start + key, -1)
@@ -141,7 +147,9 @@ class KeyWalk:
             by_threads()
 
     def fetch(self, step: Array) -> None:
-        shared, problem, (token, head) = self.shared, self.backward.problem, self._locate(step)
+        shared = self.shared
+        problem = self.backward.problem
+        token, head = self._locate(step)
 
         def load(queries: Tiles, slot: Array, barrier: Ref) -> None:
             rows = pl.ds(self.request.start + token, self.tiling.tokens)
@@ -156,7 +164,8 @@ class KeyWalk:
 
     def square_place(self, step: Array, warpgroup: Int) -> tuple[Corner, Array]:
         """Where a warpgroup's share of a step's gradient of q belongs, and its first token."""
-        (band, panel), (token, head) = self._square_of(warpgroup), self._locate(step)
+        band, panel = self._square_of(warpgroup)
+        token, head = self._locate(step)
         token += band * ROWS
         return (head, self.request.start + token, panel * PANEL), token
 
@@ -166,13 +175,15 @@ class KeyWalk:
         Blocks that start from the same tile share it in the L2 cache. Under a window each starts from another, so they
         take one head after the other, and reach a neighbour's tiles while those are still there.
         """
-        number, group = step * self.tiling.parts + self.part, self.backward.problem.group
+        number = step * self.tiling.parts + self.part
+        group = self.backward.problem.group
         tile, member = split(number, group) if self.request.left is None else split(number, self.tiles)[::-1]
         return (self.last_tile - tile) * self.tiling.tokens, self.work.head * group + member
 
     def _receive(self, step: Array) -> Array:
         """Waits for a step's tiles, and zeroes the rows that see no key: they may hold anything."""
-        slot, token = self.shared.queries.wait(step), self._locate(step)[0]
+        slot = self.shared.queries.wait(step)
+        token = self._locate(step)[0]
         first, end = self.request.seeing_tokens(0, self.request.key_end)
         for buffer in (self.shared.queries.tiles, self.shared.d_out):
             buffer.keep_rows(slot, first - token, end - token)
@@ -180,7 +191,9 @@ class KeyWalk:
 
     def _differentiate(self, step: Array, slot: Array, products: Ref, d_weights: Ref | None = None) -> Gradients:
         """Returns the left factors of the gradients of v and of k: the weights, and the products' cotangents."""
-        shared, tile, dtype = self.shared, Fragment(*products.shape), self.shared.d_out.dtype
+        shared = self.shared
+        tile = Fragment(*products.shape)
+        dtype = self.shared.d_out.dtype
 
         def terms() -> RowTerms:
             """Loaded for each use, so that they hold no registers in between."""
@@ -208,14 +221,18 @@ class KeyWalk:
         return factors
 
     def _pairs(self, tile: Fragment, step: Array) -> Pairs:
-        request, (token, head), key = self.request, self._locate(step), tile.row_numbers() + self.first_key
+        request = self.request
+        token, head = self._locate(step)
+        key = tile.row_numbers() + self.first_key
         indices = request.index, head, tile.plus_columns(token), tile.per_row(key)
         distance = tile.minus_columns(key - request.position - token)
         slope = self.backward.problem.scores.slope(request.index, head)
         return Pairs(*indices, distance, slope, lambda ref, index: indexed.gather_tile(ref, index, tile))
 
     def _hide(self, weights: Array, step: Array) -> Array:
-        request, token, (first_live, end_live) = self.request, self._locate(step)[0], self.request.live_keys()
+        request = self.request
+        token = self._locate(step)[0]
+        first_live, end_live = self.request.live_keys()
         on_edge = (self.first_key < first_live) | (self.first_key + ROWS > end_live)
         on_edge |= token < request.first_token(self.first_key + ROWS - 1)
         on_edge |= token + self.tiling.tokens > request.end_token(self.first_key)
@@ -235,13 +252,15 @@ class KeyWalk:
         return (warpgroup, 0) if self.tiling.tokens > ROWS else (0, warpgroup)
 
     def _issue_query_gradient(self, accumulator: Ref, step: Array) -> None:
-        (band, panel), d_products = self._square_of(self.me), self.shared.d_products
+        band, panel = self._square_of(self.me)
+        d_products = self.shared.d_products
         for owner in range(self.tiling.warpgroups):
             left = d_products.panel(self._exchange_slot(step, owner), band).T
             plgpu.wgmma(accumulator, left, self.shared.k.tiles.panel(owner, panel))
 
     def _add_query_gradient(self, square: Array, step: Array) -> None:
-        (place, token), shared = self.square_place(step, self.me), self.shared
+        place, token = self.square_place(step, self.me)
+        shared = self.shared
         first, end = self.request.seeing_tokens(0, self.request.key_end)
         kept = first - token, end - token  # a NaN among the keys must not reach the next request's rows
         assert self.sums is not None

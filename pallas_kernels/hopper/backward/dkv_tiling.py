@@ -46,7 +46,8 @@ class KeyTiling:
 
     @classmethod
     def choose(cls, problem: Attention, *, with_sums: bool = False) -> "KeyTiling":
-        dims, tokens = (problem.q.shape[-1], problem.value_dim), tokens_per_step(problem)
+        dims = (problem.q.shape[-1], problem.value_dim)
+        tokens = tokens_per_step(problem)
         keys, stage = (sum(tile_bytes(rows, dim) for dim in dims) for rows in (ROWS, tokens))
         # The interpreter cannot let two warpgroups add to one page, and pages need no exchange between them.
         alone = isinstance(problem.keys, PagedKeys) or 2 * keys + cls.stages * stage > SHARED_BYTES
@@ -66,7 +67,8 @@ class KeyTiling:
         return replace(self, parts=max(1, min(wanted, queries_per_key, allowed)))
 
     def schedule(self, problem: Attention) -> TileSchedule:
-        keys, count = problem.keys, problem.queries.count
+        keys = problem.keys
+        count = problem.queries.count
         segments = Segments(None, None, count, count * keys.capacity) if isinstance(keys, PagedKeys) else keys.segments
         # Blocks of one head walk its queries in step, so the cache need not hold them all.
         section = section_size(problem, keys.heads, problem.queries.longest * (problem.q.shape[-1] + problem.value_dim))

@@ -35,17 +35,22 @@ def recompute(rows: QueryRows, products: Array, first_key: Array, slopes: Array 
 def _serve(job: Job, inputs: Inputs, refs: dict[str, Ref]) -> None:
     table, segments = inputs.extra
     rows, stream, queries = job[:3]
-    tile, strip, keys = Fragment(ROWS, stream.tiles.size), Fragment(ROWS, STRIP), stream.k.tiles
-    terms, slopes = table.of_rows(segments, rows, tile), rows.slopes()
+    tile = Fragment(ROWS, stream.tiles.size)
+    strip = Fragment(ROWS, STRIP)
+    keys = stream.k.tiles
+    terms = table.of_rows(segments, rows, tile)
+    slopes = rows.slopes()
 
     def step(i: Array, sums: Gradients, panels: tuple[Ref, ...]) -> Gradients:
-        slot, key_slot = intrinsics.uniform(job.slot), stream.cleaned(stream.k, i)
+        slot = intrinsics.uniform(job.slot)
+        key_slot = stream.cleaned(stream.k, i)
 
         def differentiate(products: Ref, d_weights: Ref) -> tuple[Gradients, Array]:
             tiles.issue_row_products(products, queries, slot, keys, key_slot)
             tiles.issue_row_products(d_weights, queries, slot + 1, stream.v.tiles, stream.values(i))
             ready = plgpu.wgmma_accumulator_load(products, wait_n=stream.v.tiles.panels)
-            softmax, ready = recompute(rows, ready, stream.tiles.first_key(i), slopes, terms), d_weights[...]
+            softmax = recompute(rows, ready, stream.tiles.first_key(i), slopes, terms)
+            ready = d_weights[...]
             stream.v.release(stream.first_step + i)
             d_logits = softmax.d_logits(ready, terms.delta)
             shares = {name: add_strips(total, softmax.share(name, d_logits)) for name, total in sums.items()}
@@ -66,7 +71,8 @@ def _serve(job: Job, inputs: Inputs, refs: dict[str, Ref]) -> None:
     job.started()
     sums, panels = pl.run_scoped(run, *[plgpu.ACC((ROWS, PANEL), F32)] * (keys.panels if "q" in refs else 0))
     # Other rows may hold anything, and so may what was computed from them.
-    token, (first, end) = rows.token_and_head()[0], rows.request.seeing_tokens(0, rows.request.key_end)
+    token = rows.token_and_head()[0]
+    first, end = rows.request.seeing_tokens(0, rows.request.key_end)
     kept = choose((token >= first) & (token < end), 1, 0)
     for name, total in sums.items():
         job.write_vector(refs[name], jnp.where(kept == 1, total.sum(axis=1), 0.0))

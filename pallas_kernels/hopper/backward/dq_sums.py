@@ -51,7 +51,8 @@ class QuerySums:
     @staticmethod
     def stage(square: Array, kept: tuple[Array, Array], staging: Ref, slot: Int) -> None:
         """Puts a range of a square's rows where TMA sees them, and zeros for the others, which may hold NaN."""
-        (first, end), tile = kept, Fragment(*square.shape)
+        first, end = kept
+        tile = Fragment(*square.shape)
 
         def store(values: Array) -> None:
             for half in range(_HALVES):
@@ -89,10 +90,12 @@ class QuerySums:
 
     def finish(self, problem: Attention) -> Array:
         """Returns the gradient of q."""
-        (rows, heads, _), tile = problem.q.shape, self._tile(32, run=8)
+        rows, heads, _ = problem.q.shape
+        tile = self._tile(32, run=8)
 
         def body(inputs: tuple[Ref, Scalar], gradient: Ref, _scratch: None) -> None:
-            (sums, scale), (block, head) = inputs, split(block_index(), heads)
+            sums, scale = inputs
+            block, head = split(block_index(), heads)
             row = tile.row_numbers() + block * tile.rows
             values = swizzled.in_order(indexed.load_rows(sums, (head, row), tile), tile)
             indexed.store_rows(gradient, (row, head), values * scale[0], tile)

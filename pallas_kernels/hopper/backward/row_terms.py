@@ -53,9 +53,12 @@ def row_terms(backward: Backward, tokens: int, *, with_sums: bool) -> tuple[Term
         return TileSchedule(queries, tokens, problem.heads, problem.heads)
 
     def body(backward: Backward, outputs: tuple[TermTable, QuerySums | None, Any], _scratch: None) -> None:
-        (table, sums, gradients), queries = outputs, backward.problem.queries
+        table, sums, gradients = outputs
+        queries = backward.problem.queries
         number, head, first_token, exists = schedule(queries).locate(block_index())
-        start, span, length = queries.start(number), queries.span(number), queries.length(number)
+        start = queries.start(number)
+        span = queries.span(number)
+        length = queries.length(number)
 
         def serve(first_token: Array) -> None:
             token = tile.row_numbers() + first_token
@@ -76,6 +79,7 @@ def row_terms(backward: Backward, tokens: int, *, with_sums: bool) -> tuple[Term
         pl.when(exists)(lambda: pl.loop(first_token, first_token + tokens, step=tile.rows)(serve))
 
     shape = problem.heads, 2 + problem.return_remainder, TileSchedule(problem.queries, tokens).tasks * tokens
-    table, sums = TermTable(jax.ShapeDtypeStruct(shape, F32), tokens), QuerySums.of(problem) if with_sums else None
+    table = TermTable(jax.ShapeDtypeStruct(shape, F32), tokens)
+    sums = QuerySums.of(problem) if with_sums else None
     outputs = table, sums, backward.gradient_types(OF_TERMS)
     return launch("row_terms", body, backward, outputs, blocks=schedule(problem.queries).tasks)

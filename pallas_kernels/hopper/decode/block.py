@@ -39,7 +39,8 @@ class Part(NamedTuple):
 
     def is_bad(self) -> Flag:
         """A NaN in one part reaches all of the request's rows in the merge, so each looks at its own pages alone."""
-        problem, request = self.problem, self.stream.request
+        problem = self.problem
+        request = self.stream.request
         lacks_pages = faults.lacks_pages(problem, request, *self.stream.tiles.key_range(), IN_WARP)
         if self.is_shared:
             return lacks_pages
@@ -54,7 +55,9 @@ class Part(NamedTuple):
 
     def scan[Carry](self, step: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
         """Memory is the limit, so one warpgroup both fetches and computes."""
-        stream, stages, steps = self.stream, self.stream.k.stages, self.stream.tiles.total
+        stream = self.stream
+        stages = self.stream.k.stages
+        steps = self.stream.tiles.total
 
         def advance(i: Array, carry: Carry) -> Carry:
             ahead = stream.loads(self.problem.keys, self.head, jnp.minimum(i + stages, steps - 1))
@@ -78,15 +81,18 @@ class WideKeys:
 
     @classmethod
     def allocate(cls, problem: Attention) -> tuple[Ring, Ring, Any]:
-        key_dim, keys = problem.q.shape[-1], cls.keys(problem)
+        key_dim = problem.q.shape[-1]
+        keys = cls.keys(problem)
         room = BLOCK_BYTES - tile_bytes(ROWS, key_dim)
         stages = min(4, max(2, room // sum(tile_bytes(keys, dim) for dim in problem.keys.dims)))
         return *allocate_rings(problem.keys, keys, stages), Tiles.allocate(1, ROWS, key_dim, problem.q.dtype)
 
     @staticmethod
     def attend(part: Part, queries: Tiles) -> None:
-        rows, stream = part.rows, part.stream
-        output, slopes = Fragment(ROWS, stream.v.tiles.panels * PANEL), rows.slopes()
+        rows = part.rows
+        stream = part.stream
+        output = Fragment(ROWS, stream.v.tiles.panels * PANEL)
+        slopes = rows.slopes()
 
         def step(i: Array, carry: tuple[Running, Array]) -> tuple[Running, Array]:
             products = tiles.row_products(queries, 0, stream.k.tiles, stream.keys(i))

@@ -31,7 +31,8 @@ from pallas_kernels.problems.attention import Attention, Request, Results
 _MAX_TOKENS = 8
 _MAX_TREE_TILES = 8  # of rows. Each reads the keys again, from the L2 cache
 _WAVES = 1.8  # under 2, so that equal requests which fill the chip about twice stay whole
-_FEW_PARTS, _FEW_PARTS_IF_FULL = 2, 8  # cutting a request into no more would save less than the merge costs
+_FEW_PARTS = 2  # cutting a request into no more would save less than the merge costs
+_FEW_PARTS_IF_FULL = 8  # likewise, if whole requests already fill the chip
 _MOST_BLOCKS = 2**13  # a wide page table allows far more fixed parts than there are, so blocks take several in turn
 
 
@@ -57,7 +58,8 @@ class _Rows:
         return problem.keys.heads, pl.cdiv(problem.group, _method(problem).height), pl.cdiv(self.count, self.tokens)
 
     def of_block(self, request: Request, head: Array, overflow: Array, turn: Array) -> QueryRows:
-        problem, height = self.problem, _method(self.problem).height
+        problem = self.problem
+        height = _method(self.problem).height
         first_token = turn * self.tokens if self.grid[2] > 1 else 0
         return QueryRows(
             problem.scores, request, first_token, head * problem.group + overflow * height, self.tokens, height
@@ -66,7 +68,9 @@ class _Rows:
 
 def choose_splitting(problem: Attention, target: Target) -> Splitting:
     """One request's parts are equal, and fill the chip once. Uneven ones are cut finer, so that none ends late."""
-    queries, keys, capacity = problem.queries, _method(problem).keys(problem), problem.keys.capacity
+    queries = problem.queries
+    keys = _method(problem).keys(problem)
+    capacity = problem.keys.capacity
     tokens = max(1, min(queries.longest, _MAX_TOKENS, ROWS // problem.group))
     if problem.split_size is not None:
         every = pl.cdiv(problem.split_size, keys)
@@ -74,9 +78,11 @@ def choose_splitting(problem: Attention, target: Target) -> Splitting:
     if problem.visibility.tree is not None and not queries.is_packed:
         idle = queries.rows * problem.heads < ROWS * target.multiprocessors  # `prefill` would fill under half the chip
         tokens = queries.longest if idle and _Rows(problem, queries.longest).grid[2] <= _MAX_TREE_TILES else tokens
-    slots, usual = BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors, 1 if queries.is_packed else tokens
+    slots = BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors
+    usual = 1 if queries.is_packed else tokens
     filling = int((1 if queries.count == 1 else _WAVES) * slots) // math.prod(_Rows(problem, usual).grid)
-    possible, shared = pl.cdiv(capacity, MIN_TILES * keys), 0
+    possible = pl.cdiv(capacity, MIN_TILES * keys)
+    shared = 0
     if problem.keys.shared is not None and problem.scores.slopes is None and problem.scores.dropout is None:
         shared = max(1, min(slots // math.prod(_Rows(problem, queries.count * usual).grid), possible))
     elif queries.is_regular and possible <= (_FEW_PARTS_IF_FULL if queries.count > filling else _FEW_PARTS):
@@ -86,7 +92,8 @@ def choose_splitting(problem: Attention, target: Target) -> Splitting:
 
 def decode(problem: Attention, splitting: Splitting, results: Any) -> tuple[Results, Partials | None, Plan | None]:
     """Writes the results of requests in one part. For the others, returns each part's float32 output and LSE."""
-    count, grid = problem.queries.count, (splitting.most_parts(problem), *_Rows(problem, splitting.tokens).grid)
+    count = problem.queries.count
+    grid = (splitting.most_parts(problem), *_Rows(problem, splitting.tokens).grid)
     shape = splitting.most_rows(problem), problem.heads
     if max(math.prod(grid), shape[0]) >= 2**31:
         raise ValueError(f"split_size={problem.split_size} makes 2**31 parts or more of this page_table: raise it")
@@ -94,7 +101,9 @@ def decode(problem: Attention, splitting: Splitting, results: Any) -> tuple[Resu
     planner = None if splitting.is_trivial else splitting.planner(problem)
 
     def body(inputs: tuple[Attention, Plan | None], outputs: Any, shared: Any) -> None:
-        (problem, given), (results, partials, made), (k, v, scratch) = inputs, outputs, shared[0]
+        problem, given = inputs
+        results, partials, made = outputs
+        k, v, scratch = shared[0]
         plan = None if planner is None else planner.within(problem, given, made, shared[1])
 
         def serve(task: Array, first_step: Int) -> Array:
@@ -131,9 +140,11 @@ def decode_prefix(problem: Attention, splitting: Splitting, plan: Plan, partials
     grid = splitting.shared, *_Rows(problem, count).grid
 
     def body(inputs: tuple[Attention, Plan], partials: Partials, shared: Any) -> None:
-        problem, (part, kv_head, *place) = inputs[0], unravel(block_index(), grid)
+        problem = inputs[0]
+        part, kv_head, *place = unravel(block_index(), grid)
         tiles, parts = splitting.prefix(problem)
-        zero, length = part * 0, part * 0 + count
+        zero = part * 0
+        length = part * 0 + count
         everyone = Request(zero, zero, zero, length, length, zero, None, tiles.total * tiles.size, None, None, None)
         rows = _Rows(problem, count).of_block(everyone, kv_head, *place)
 
@@ -145,7 +156,8 @@ def decode_prefix(problem: Attention, splitting: Splitting, plan: Plan, partials
             return request, token, (token >= 0) & (token < request.length) & splitting.shares(problem, request)
 
         def locate(row: Array, layout: Any) -> tuple[Array, Array, Array]:
-            (slot, head), (by_row, plan_by_row) = rows.token_and_head(row), indexed.with_vector_indexing(inputs, layout)
+            slot, head = rows.token_and_head(row)
+            by_row, plan_by_row = indexed.with_vector_indexing(inputs, layout)
             request, token, live = find(by_row, slot)
             live &= head < (kv_head + 1) * problem.group
             result = plan_by_row.rows[request.index] - (part + 1) * request.length + token
@@ -158,10 +170,8 @@ def decode_prefix(problem: Attention, splitting: Splitting, plan: Plan, partials
             outlet = Outlet(None, None, True, partials)
             _method(problem).attend(Part(problem, rows, kv_head, stream, locate, False, outlet, True), shared[2])
 
-    inputs, scratch = (
-        (replace(problem, scores=replace(problem.scores, sinks=None)), plan),
-        _method(problem).allocate(problem),
-    )
+    inputs = (replace(problem, scores=replace(problem.scores, sinks=None)), plan)
+    scratch = _method(problem).allocate(problem)
     return launch(
         "decode_prefix", body, inputs, partials, blocks=math.prod(grid), scratch=scratch, manual_barriers=True
     )
@@ -171,6 +181,7 @@ def _holds_decodes(problem: Attention, splitting: Splitting, rows: QueryRows) ->
     """False only if the rows lie within one prompt, or after the last request."""
     first = jnp.asarray(rows.first_token)
     number = problem.queries.owner(first)
-    start, length = problem.queries.start(number), problem.queries.length(number)
+    start = problem.queries.start(number)
+    length = problem.queries.length(number)
     within = (length > splitting.tokens) & (first + rows.tokens <= start + length)
     return ~within & (first < problem.queries.start(problem.queries.count))

@@ -28,7 +28,9 @@ def _tile_for(dim: int, parts: int) -> tuple[Fragment, int]:
 
 def merge_splits(partials: merge.Part, plan: Plan, problem: Attention, splitting: Splitting, results: Any) -> Results:
     """Of each request with up to `splitting.tokens` live rows, writes those among so many that `decode` has not."""
-    (_, heads, dim), count, tokens = partials[0].shape, problem.queries.count, splitting.tokens
+    _, heads, dim = partials[0].shape
+    count = problem.queries.count
+    tokens = splitting.tokens
     tile, at_once = _tile_for(dim, 8 if splitting.every else pl.cdiv(splitting.extra, count) + splitting.shared)
     share = 8 if problem.queries.is_packed else 2  # tokens of a block. Most packed decodes have one
     grid = count, pl.cdiv(tokens, share), pl.cdiv(heads, tile.rows), pl.cdiv(dim, tile.columns)
@@ -36,8 +38,11 @@ def merge_splits(partials: merge.Part, plan: Plan, problem: Attention, splitting
     def body(inputs: Any, results: Results, _scratch: None) -> None:
         partials, plan, queries, epilogue = inputs
         request, turn, head_tile, strip = unravel(block_index(), grid)
-        head, column = tile.row_numbers() + head_tile * tile.rows, strip * tile.columns
-        start, length, first_row = queries.start(request), queries.length(request), plan.first_row(request)
+        head = tile.row_numbers() + head_tile * tile.rows
+        column = strip * tile.columns
+        start = queries.start(request)
+        length = queries.length(request)
+        first_row = plan.first_row(request)
         parts = divide(plan.rows[request] - first_row, jnp.maximum(length, 1))
         first = jnp.where(parts == 0, length, 0)
         end = jnp.where(length <= tokens, jnp.minimum(queries.span(request), tokens), 0)

@@ -47,12 +47,16 @@ class NarrowKeys:
     def attend(part: Part, scratch: tuple[Ref, Ref]) -> None:
         part.start()
         keys: Any = part.problem.keys
-        rows, stream, queries, slopes = part.rows, part.stream, _Queries.load(part), part.rows.slopes()
+        rows = part.rows
+        stream = part.stream
+        queries = _Queries.load(part)
+        slopes = part.rows.slopes()
         values: Any = stream.v.tiles
         tile = values.fragment(part.problem.value_dim)
 
         def token_codings(i: Int) -> list[Coding | None]:
-            key, layout = _BY_THREAD.row_numbers() + stream.tiles.first_key(i), _BY_THREAD.row_layout
+            key = _BY_THREAD.row_numbers() + stream.tiles.first_key(i)
+            layout = _BY_THREAD.row_layout
             return [
                 x and cache_scales.of_keys(x, keys, stream.request, part.head, key, layout) for x in keys.contents[2:]
             ]
@@ -86,7 +90,8 @@ class _Queries(NamedTuple):
     @classmethod
     def load(cls, part: Part) -> "_Queries":
         problem: Any = part.problem
-        tile, coding = part.stream.k.tiles.fragment(problem.q.shape[-1]), problem.keys.k_coding  # type: ignore[attr-defined]
+        tile = part.stream.k.tiles.fragment(problem.q.shape[-1])  # type: ignore[attr-defined]
+        coding = problem.keys.k_coding
         q = indexed.load_rows(problem.q, part.locate(part.rows.numbers(), ROW_LAYOUT)[:2], tile).astype(F32)
         fixed = (
             Coding(zero=None if coding.zero is None else 1.0)
@@ -119,7 +124,8 @@ class _Sums(NamedTuple):
         return cls(tile.full(0.0), zeros, _STRIP.row_vector(TINY) if coding.per_token else None)
 
     def add(self, tiles: Any, slot: Array, weights: Array, rescale: Array, by_key: Coding | None) -> "_Sums":
-        tile, (out, zeros, unit) = tiles.fragment(self.out.shape[1]), self
+        tile = tiles.fragment(self.out.shape[1])
+        out, zeros, unit = self
         if by_key is not None and unit is not None:
             unit = jnp.maximum(unit, jnp.abs(by_key.scale).max(axis=1))
             weights *= by_key.scale * PAIRS.per_row(1 / unit)

@@ -71,7 +71,8 @@ class Splitting:
         """The request without the keys that are read once for all."""
         if not self.shared:
             return request
-        start, end = 0 if request.key_start is None else request.key_start, self.prefix(problem)[0].total * self.keys
+        start = 0 if request.key_start is None else request.key_start
+        end = self.prefix(problem)[0].total * self.keys
         return replace(request, key_start=choose(self.shares(problem, request), end, start))
 
     def tiles(self, request: Request) -> KeyTiles:
@@ -84,10 +85,13 @@ class Splitting:
         )
         if plan is None:
             return Share(request, self.tiles(request), True, False, request.start)
-        first, whole = plan.first_part(request.index), self.tiles(request)
-        part, parts = number - first, plan.parts[request.index] - first
+        first = plan.first_part(request.index)
+        whole = self.tiles(request)
+        part = number - first
+        parts = plan.parts[request.index] - first
         tiles = whole.cut(part, self.every) if self.every else whole.part(part, parts)
-        is_partial, row = bool(self.shared) or parts > 1, plan.first_row(request.index) + part * request.length
+        is_partial = bool(self.shared) or parts > 1
+        row = plan.first_row(request.index) + part * request.length
         return Share(request, tiles, part == 0, is_partial, jnp.where(is_partial, row, request.start))
 
     def planner(self, problem: Attention) -> Planner:

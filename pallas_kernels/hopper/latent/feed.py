@@ -29,7 +29,8 @@ def allocate_rings(keys: Keys, dtype: DTypeLike, room: int) -> tuple[Ring, Ring 
         return Ring.allocate(tiles, stages, copies=tile_arrivals(keys, tiles), readers=2), None
     columns = 2 * PANEL if keys.run % 2 or width % (2 * PANEL) == 0 else PANEL  # TMA writes at multiples of 128 bytes
     stages = min(_MOST_STAGES, (room - 2 * tile_bytes(ROWS, width)) // (ROWS * columns * pl.cdiv(width, columns)))
-    narrow, wide = NarrowTiles.in_panels(stages, ROWS, keys.k, columns), Tiles.allocate(2, ROWS, width, dtype)
+    narrow = NarrowTiles.in_panels(stages, ROWS, keys.k, columns)
+    wide = Tiles.allocate(2, ROWS, width, dtype)
     return Ring.allocate(wide, 2, copies=1, readers=2), Ring.allocate(
         narrow, stages, copies=tile_arrivals(keys, narrow)
     )
@@ -43,7 +44,8 @@ class Feed(NamedTuple):
     keys: Keys
 
     def start(self) -> None:
-        ring, stream = self.narrow or self.stream.k, self.stream
+        ring = self.narrow or self.stream.k
+        stream = self.stream
 
         def fill(first: int, end: int) -> None:
             steps = pl.loop(first, jnp.minimum(end, stream.tiles.total))
@@ -77,8 +79,10 @@ class Feed(NamedTuple):
 
     def _refilling[Result](self, ring: Ring, i: Array, read: Callable[[], Result]) -> Result:
         """The next pages are looked up first, so that `read` hides the wait for them."""
-        ahead, total = i + ring.stages, self.stream.tiles.total
-        load, result = self._load(jnp.minimum(ahead, total - 1)), read()
+        ahead = i + ring.stages
+        total = self.stream.tiles.total
+        load = self._load(jnp.minimum(ahead, total - 1))
+        result = read()
         pl.when(ahead < total)(lambda: ring.fill(self.stream.first_step + ahead, load))
         return result
 

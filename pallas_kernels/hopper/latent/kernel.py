@@ -38,7 +38,8 @@ from pallas_kernels.problems.faults import Flag
 from pallas_kernels.problems.quantised import Descales
 from pallas_kernels.problems.survey import IN_WARP
 
-MAX_LATENT_DIM, MAX_ROPE_DIM = 512, 128
+MAX_LATENT_DIM = 512
+MAX_ROPE_DIM = 128
 
 _MOST_SUMS = 448  # columns in one warpgroup
 _MOST_BLOCKS = 2**11  # a wide page table allows far more fixed parts than there are, so blocks take several in turn
@@ -59,13 +60,16 @@ class Shared(NamedTuple):
 
 def latent_attention(target: Target, problem: Attention) -> Results:
     splitting = LatentSplitting.choose(problem, target.multiprocessors)
-    tasks, shape = splitting.most_tasks(problem), (splitting.most_rows(problem), problem.heads)
+    tasks = splitting.most_tasks(problem)
+    shape = (splitting.most_rows(problem), problem.heads)
     if max(tasks, shape[0]) >= 2**31:
         raise ValueError(f"split_size={problem.split_size} makes 2**31 parts or more of this page_table: raise it")
     blocks = min(tasks, _MOST_BLOCKS) if splitting.every else tasks
 
     def body(inputs: tuple[Attention, Plan | None], outputs: Any, scratch: tuple[Shared, Any]) -> None:
-        (problem, given), shared, me = inputs, scratch[0], warpgroup_index()
+        problem, given = inputs
+        shared = scratch[0]
+        me = warpgroup_index()
         plan = planner.within(problem, given, outputs[2], scratch[1])
 
         def each_job(serve: Callable[[_Job], None]) -> None:
@@ -133,12 +137,17 @@ class _Job:
     partials: Part
 
     def weigh(self) -> None:
-        problem, stream, shared, keys = self.problem, self.stream, self.shared, self.stream.k.tiles
-        (queries, rows), top = self._queries(), TOP if problem.keys.is_quantised else 1.0
+        problem = self.problem
+        stream = self.stream
+        shared = self.shared
+        keys = self.stream.k.tiles
+        queries, rows = self._queries()
+        top = TOP if problem.keys.is_quantised else 1.0
         lefts = [*queries, *(shared.q_rope.panel(0, panel) for panel in range(shared.q_rope.panels))]
 
         def step(i: Array, carry: tuple[Running, Array | None]) -> tuple[Running, Array | None]:
-            (running, out), slot = carry, stream.cleaned(stream.k, i)
+            running, out = carry
+            slot = stream.cleaned(stream.k, i)
 
             def multiply(products: Ref) -> Array:
                 for panel, left in enumerate(lefts):
@@ -176,8 +185,11 @@ class _Job:
         self._write(out, factor, _MOST_SUMS, (lse, remainder))
 
     def add_up(self) -> None:
-        problem, stream, shared = self.problem, self.stream, self.shared
-        tile, feed = Fragment(ROWS, min(problem.value_dim, _MOST_SUMS)), Feed(stream, shared.narrow, problem.keys)
+        problem = self.problem
+        stream = self.stream
+        shared = self.shared
+        tile = Fragment(ROWS, min(problem.value_dim, _MOST_SUMS))
+        feed = Feed(stream, shared.narrow, problem.keys)
 
         def add(i: Array, out: Array) -> Array:
             slot = stream.k.slot(stream.first_step + i)
@@ -207,7 +219,8 @@ class _Job:
 
     def _is_bad(self) -> Flag:
         """A NaN in one part reaches the rows in the merge, so each part looks at its own pages alone."""
-        problem, task = self.problem, self.task
+        problem = self.problem
+        task = self.task
         first_key, end_key = task.tiles.key_range()
         end_key = jnp.where(task.is_whole, MAX_ROWS, end_key)  # later rows of the request may see more
         return faults.any_of(
@@ -221,18 +234,22 @@ class _Job:
 
         fp8 widens fastest to float16, so bfloat16 queries are scaled into that one's range.
         """
-        problem, dtype, index = self.problem, self.shared.q_rope.dtype, self._index(self.task.request.start)
+        problem = self.problem
+        dtype = self.shared.q_rope.dtype
+        index = self._index(self.task.request.start)
         squares = [
             indexed.load_rows(q, index, _SQUARE, column)
             for q in (problem.q, problem.q_rope)
             if q is not None
             for column in range(0, q.shape[-1], PANEL)
         ]
-        descale, count = self._descale(Descales.of_products), problem.value_dim // PANEL
+        descale = self._descale(Descales.of_products)
+        count = problem.value_dim // PANEL
         if problem.q.dtype == jnp.bfloat16 != dtype:
             largest = functools.reduce(jnp.maximum, (jnp.abs(x.astype(F32)).max(axis=1) for x in squares))
             inverse = _SQUARE.per_row((1 / (unit := unit_for(largest))).astype(jnp.bfloat16))
-            squares, descale = [x * inverse for x in squares], descale * unit
+            squares = [x * inverse for x in squares]
+            descale = descale * unit
         squares = [x if x.dtype == dtype else x.astype(F32).astype(dtype) for x in squares]
         self.shared.q_rope.write(0, jnp.concatenate(squares[count:], axis=1))
         plgpu.commit_smem()  # the tensor cores see it

@@ -39,14 +39,17 @@ def latent_merge(target: Target, problem: Attention, plan: Plan, partials: merge
         partials, plan, queries, epilogue = inputs
         row, sharer = split(block_index(), sharers)
         request = queries.owner(row)
-        token, length, first = row - queries.start(request), queries.length(request), plan.first_row(request)
+        token = row - queries.start(request)
+        length = queries.length(request)
+        first = plan.first_row(request)
         live = (token >= 0) & (token < length)
         parts = choose(~live, 0, divide(plan.rows[request] - first, jnp.maximum(length, 1)))
 
         @pl.loop(sharer, choose(live & (parts == 0), 0, per_token), step=sharers)
         def _(piece: Array) -> None:
             head_tile, strip = unravel(piece, pieces)
-            head, column = tile.row_numbers() + head_tile * tile.rows, strip * tile.columns
+            head = tile.row_numbers() + head_tile * tile.rows
+            column = strip * tile.columns
 
             def load(part: Int) -> merge.Part:
                 return merge.load_part(tile, partials, (first + part * length + token, head), column)

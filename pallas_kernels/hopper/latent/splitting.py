@@ -46,7 +46,8 @@ class LatentSplitting:
         return cls(multiprocessors, problem.split_size and pl.cdiv(problem.split_size, ROWS))
 
     def most_tasks(self, problem: Attention) -> int:
-        queries, heads = problem.queries, problem.heads
+        queries = problem.queries
+        heads = problem.heads
         whole = queries.count * pl.cdiv(queries.longest * heads, ROWS)
         whole = min(whole, queries.rows * heads // ROWS + queries.count)
         if self.every:
@@ -56,7 +57,8 @@ class LatentSplitting:
 
     def most_rows(self, problem: Attention) -> int:
         """Without fixed cuts, a request has its share of the added tasks, and if it is cut, at most as many again."""
-        queries, tasks = problem.queries, _WAVES * self.multiprocessors
+        queries = problem.queries
+        tasks = _WAVES * self.multiprocessors
         if self.every:
             return min(queries.rows, queries.count * _MOST_CUT_TOKENS) * self._most_cuts(problem)
         added = min(tasks * queries.longest, pl.cdiv(tasks * ROWS, problem.heads))
@@ -65,10 +67,12 @@ class LatentSplitting:
     def task(self, problem: Attention, plan: Plan, number: Array) -> Task:
         """Neighbours read the same keys, and the last rows of a prompt, which see the most, come first."""
         request = problem.request(plan.owner(number, problem.queries.count))
-        row_tiles, first = _row_tiles(problem, request), plan.first_part(request.index)
+        row_tiles = _row_tiles(problem, request)
+        first = plan.first_part(request.index)
         part, back = split(number - first, row_tiles)
         parts = divide(plan.parts[request.index] - first, row_tiles)
-        first_row, is_whole = (row_tiles - 1 - back) * ROWS, parts == 1
+        first_row = (row_tiles - 1 - back) * ROWS
+        is_whole = parts == 1
         tokens = jnp.where(is_whole, divide_up(first_row + ROWS, problem.heads), request.length)
         tiles = KeyTiles.visible(request, 0, tokens, ROWS)
         own = tiles.cut(part, self.every) if self.every else tiles.part(part, parts)
@@ -106,7 +110,8 @@ class LatentSplitting:
             return intrinsics.uniform(jnp.maximum(jnp.minimum(share, MAX_ROWS).astype(jnp.int32) + 1, MIN_TILES))
 
         even = sums(lambda tiles: [tiles])[0] / self.multiprocessors
-        shares, chosen = [whole_tiles(even * x) for x in _STRETCHES], whole_tiles(even * _STRETCHES[1] / _WAVES)
+        shares = [whole_tiles(even * x) for x in _STRETCHES]
+        chosen = whole_tiles(even * _STRETCHES[1] / _WAVES)
         tasks = sums(lambda tiles: [divide_up(tiles, share) for share in shares])
         for share, count in zip(reversed(shares), reversed(tasks), strict=True):
             chosen = jnp.where(count <= self.multiprocessors, share, chosen)

@@ -151,7 +151,8 @@ class Stream(NamedTuple):
     first_column: Int = 0
 
     def fetch(self, step: Int) -> None:
-        (turn, member), chunks = split(step, self.members), self.chunks
+        turn, member = split(step, self.members)
+        chunks = self.chunks
 
         @pl.when(turn < chunks.total)
         def _() -> None:

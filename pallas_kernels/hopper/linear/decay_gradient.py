@@ -37,8 +37,10 @@ def decay_gradient(problem: Recurrence, d_out: Array, d_final: Array | None) -> 
     grid = problem.tokens.count, problem.heads, panels_for(problem.k.shape[-1]), panels_for(problem.v.shape[-1])
 
     def body(inputs: tuple[Recurrence, Ref, Ref | None], shares: Ref, rings: list[Ring]) -> None:
-        (problem, d_out, d_final), (request, head, *panels) = inputs, unravel(block_index(), grid)
-        sequence, (key_column, column) = problem.sequence(request, None), (panel * PANEL for panel in panels)
+        problem, d_out, d_final = inputs
+        request, head, *panels = unravel(block_index(), grid)
+        sequence = problem.sequence(request, None)
+        key_column, column = (panel * PANEL for panel in panels)
         chunks = Chunks.of(problem, sequence.start, sequence.length, head)
         streams = (
             Stream(chunks, rings[0], problem.q, problem.group, key_column),
@@ -57,8 +59,10 @@ def decay_gradient(problem: Recurrence, d_out: Array, d_final: Array | None) -> 
         total = add_strips(total * problem.scale[0], moment * load(d_final)).sum(axis=1)
         indexed.scatter(shares, (block_index(), SQUARE.row_numbers()), total * -CHUNK, SQUARE.row_layout)
 
-    blocks, rings = math.prod(grid), [allocate_ring(PANEL, problem.q.dtype) for _ in range(4)]
-    inputs, result = (problem, d_out, d_final), jax.ShapeDtypeStruct((blocks, SQUARE.rows), F32)
+    blocks = math.prod(grid)
+    rings = [allocate_ring(PANEL, problem.q.dtype) for _ in range(4)]
+    inputs = (problem, d_out, d_final)
+    result = jax.ShapeDtypeStruct((blocks, SQUARE.rows), F32)
     shares = launch("decay_gradient", body, inputs, result, blocks=blocks, scratch=rings, manual_barriers=True)
     return shares.reshape(*grid[:2], -1).sum(axis=(0, 2))
 
@@ -69,7 +73,8 @@ def _scan(chunks: Chunks, state: Array, q: Stream, d_out: Stream, k: Stream, v: 
     within = chunks.faded(gap) * gap * (1 / CHUNK)
 
     def advance(turn: Array, carry: tuple[Array, Array, Array]) -> Any:
-        (total, state, moment), count = carry, chunks.count(turn)
+        total, state, moment = carry
+        count = chunks.count(turn)
         key_slot, _ = (stream.cleaned(turn, count) for stream in (k, v))
 
         def answer(member: Int, total: Array) -> Array:
@@ -86,7 +91,8 @@ def _scan(chunks: Chunks, state: Array, q: Stream, d_out: Stream, k: Stream, v: 
             return total
 
         total = lax.fori_loop(0, q.members, answer, total)
-        weighted, fade = v.transposed(key_slot).astype(F32) * chunks.joining(turn), chunks.faded(count)
+        weighted = v.transposed(key_slot).astype(F32) * chunks.joining(turn)
+        fade = chunks.faded(count)
         aged = weighted * (SQUARE.minus_columns(count - 1) * (1 / CHUNK))
         moment = (moment + state * (count.astype(F32) / CHUNK)) * fade
         moment = add_outer_products(moment, aged, k.ring.tiles, key_slot)

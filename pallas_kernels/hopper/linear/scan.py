@@ -48,7 +48,10 @@ class Shared(NamedTuple):
 
 def linear_scan(target: Target, problem: Recurrence, results: Any, *, shortest: int) -> tuple[Array, Any]:
     """Serves requests of `shortest` tokens or more, and fills the output rows that no token owns."""
-    tokens, dtype, key_dim, size = problem.tokens, problem.q.dtype, problem.q.shape[-1], span_size(target, problem)
+    tokens = problem.tokens
+    dtype = problem.q.dtype
+    key_dim = problem.q.shape[-1]
+    size = span_size(target, problem)
     gaps = int(tokens.is_packed)
     tasks = tokens.count + 2 * gaps if size is None else TileSchedule(tokens, size).tasks
     # Most requests of a packed batch may be single steps. Blocks that skip many each cost less than idle ones.
@@ -56,8 +59,11 @@ def linear_scan(target: Target, problem: Recurrence, results: Any, *, shortest: 
     grid = stride, problem.heads, tiles.panels_for(problem.v.shape[-1])
 
     def body(inputs: tuple[Recurrence, Spans | None], results: tuple[Ref, Ref | None], shared: Shared) -> None:
-        (problem, spans), (out_ref, states), (first, head, strip) = inputs, results, unravel(block_index(), grid)
-        earlier, column = problem.earlier_states(states), strip * PANEL
+        problem, spans = inputs
+        out_ref, states = results
+        first, head, strip = unravel(block_index(), grid)
+        earlier = problem.earlier_states(states)
+        column = strip * PANEL
 
         def store(slot: Array, state: Array) -> None:
             if states is not None:
@@ -126,8 +132,11 @@ class _Scan:
 
     def run(self, state: Array) -> Array:
         """A fence costs about as much as a product, so a chunk's output and the new state leave behind one."""
-        chunks, shared, scale = self.chunks, self.shared, self.chunks.problem.scale[0]
-        (queries, keys, values), reverse = self._streams(), chunks.problem.reverse
+        chunks = self.chunks
+        shared = self.shared
+        scale = self.chunks.problem.scale[0]
+        queries, keys, values = self._streams()
+        reverse = chunks.problem.reverse
 
         def weight(gap: Array) -> Array:
             gap = -gap if reverse else gap
@@ -137,7 +146,9 @@ class _Scan:
         carried = chunks.faded(SQUARE.row_numbers() + 1) * scale
 
         def advance(turn: Array, state: Array) -> Array:
-            count, first_key, last = chunks.count(turn), turn * keys.members, queries.members - 1
+            count = chunks.count(turn)
+            first_key = turn * keys.members
+            last = queries.members - 1
             key_slot, _ = (stream.cleaned(first_key, count) for stream in (keys, values))
             factor = chunks.faded(count - 1 - SQUARE.row_numbers()) if reverse else carried
 
@@ -212,7 +223,9 @@ class _Scan:
         return self.out_ref.shape[1] // self.chunks.problem.heads
 
     def _streams(self) -> tuple[Stream, Stream, Stream]:
-        chunks, problem, shared = self.chunks, self.chunks.problem, self.shared
+        chunks = self.chunks
+        problem = self.chunks.problem
+        shared = self.shared
         members = problem.group // self._out_members
         return (
             Stream(chunks, shared.q, problem.q, self._out_members),
@@ -224,7 +237,9 @@ class _Scan:
         self, out: Array, turn: Array, member: Int, spent: list[tuple[Stream, Int]], state: Array | None
     ) -> None:
         """Also refills the slots of the steps that are `spent`, and publishes a new state."""
-        chunks, first_token, count = self.chunks, self.chunks.first_token(turn), self.chunks.count(turn)
+        chunks = self.chunks
+        first_token = self.chunks.first_token(turn)
+        count = self.chunks.count(turn)
         # The last copy has left the staging tile, and every warp has finished with the slots and the old state.
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         for stream, step in spent:

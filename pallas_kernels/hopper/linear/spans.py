@@ -31,7 +31,8 @@ _FEWEST_TOKENS = 4 * CHUNK
 
 def span_size(target: Target, problem: Recurrence) -> int | None:
     """None if whole sequences do as well."""
-    tokens, blocks = problem.tokens, problem.heads * panels_for(problem.v.shape[-1])
+    tokens = problem.tokens
+    blocks = problem.heads * panels_for(problem.v.shape[-1])
     spans = _BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors // (blocks * (1 if tokens.is_packed else tokens.count))
     spans = min(spans, _MOST_SPANS, tokens.longest // _FEWEST_TOKENS)
     return pl.cdiv(tokens.longest, spans * CHUNK) * CHUNK if spans >= _FEWEST_SPANS else None
@@ -110,26 +111,28 @@ class Span(NamedTuple):
 
 def sum_spans(problem: Recurrence, states: Any, size: int) -> Spans:
     """`states` is the pool, or else what the call returns."""
-    strips, tile, dtype = panels_for(problem.v.shape[-1]), state_tile(problem), problem.k.dtype
+    strips = panels_for(problem.v.shape[-1])
+    tile = state_tile(problem)
+    dtype = problem.k.dtype
     shape = Spans(None, size).schedule(problem).tasks, problem.heads, strips
     members = problem.group if problem.reverse else 1
 
     def body(inputs: tuple[Recurrence, Ref | None], spans: Spans, rings: tuple[Ring, Ring]) -> None:
-        (problem, pool), (task, head, strip) = inputs, unravel(block_index(), shape)
+        problem, pool = inputs
+        task, head, strip = unravel(block_index(), shape)
         work = spans.schedule(problem).locate(task)
         sequence = problem.sequence(work.request, pool)
         span = Span(spans, problem, work.request, sequence, work.first_token, head, strip * PANEL)
         chunks = span.chunks()
-        keys, values = (
-            Stream(chunks, rings[0], problem.k, members),
-            Stream(chunks, rings[1], problem.v, members, span.column),
-        )
+        keys = Stream(chunks, rings[0], problem.k, members)
+        values = Stream(chunks, rings[1], problem.v, members, span.column)
 
         def advance(step: Array, state: Array) -> Array:
             turn, member = unravel(step, (0, members))
             for stream in (keys, values):
                 stream.cleaned(step, chunks.count(turn))
-            slot, fade = keys.ring.slot(step), chunks.faded(jnp.where(member == 0, chunks.count(turn), 0))
+            slot = keys.ring.slot(step)
+            fade = chunks.faded(jnp.where(member == 0, chunks.count(turn), 0))
             weighted = values.transposed(slot).astype(F32) * chunks.joining(turn)
             state = chunks.scaled(state * fade)
             state = add_outer_products(state, weighted, keys.ring.tiles, slot, exact=problem.returns_states)

@@ -31,14 +31,21 @@ class Shared(NamedTuple):
 
 
 def linear_tree(problem: Recurrence, tree: Tree) -> Array:
-    key_dim, dtype, chunks = problem.k.shape[-1], problem.k.dtype, range(pl.cdiv(tree.size, CHUNK))
+    key_dim = problem.k.shape[-1]
+    dtype = problem.k.dtype
+    chunks = range(pl.cdiv(tree.size, CHUNK))
     grid = TileSchedule(problem.tokens, CHUNK).tasks, problem.heads, tiles.panels_for(problem.v.shape[-1])
 
     def body(inputs: tuple[Recurrence, Tree], out_ref: Ref, shared: Shared) -> None:
-        (problem, tree), (task, head, strip) = inputs, unravel(block_index(), grid)
-        work, column, wide = TileSchedule(problem.tokens, CHUNK).locate(task), strip * PANEL, state_tile(problem)
-        sequence, request = problem.sequence(work.request, None), problem.tokens.nearest(work.request)
-        nodes, node = tree.nodes(sequence.length), SQUARE.row_numbers() + work.first_token
+        problem, tree = inputs
+        task, head, strip = unravel(block_index(), grid)
+        work = TileSchedule(problem.tokens, CHUNK).locate(task)
+        column = strip * PANEL
+        wide = state_tile(problem)
+        sequence = problem.sequence(work.request, None)
+        request = problem.tokens.nearest(work.request)
+        nodes = tree.nodes(sequence.length)
+        node = SQUARE.row_numbers() + work.first_token
         faded = Chunks.of(problem, sequence.start, nodes, head).faded
 
         def rows(token: Array, end: Array) -> Array:
@@ -72,7 +79,8 @@ def linear_tree(problem: Recurrence, tree: Tree) -> Array:
                 shared.k.write(chunk, keys[chunk])
                 shared.v.write(chunk, values[chunk])
             shared.state.publish(state)
-            within, carried = [weights(chunk, depth) for chunk in chunks], faded(depth + 1) * problem.scale[0]
+            within = [weights(chunk, depth) for chunk in chunks]
+            carried = faded(depth + 1) * problem.scale[0]
 
             @pl.loop(0, problem.group)
             def _(member: Array) -> None:
@@ -91,5 +99,6 @@ def linear_tree(problem: Recurrence, tree: Tree) -> Array:
 
     k, v = (Tiles.allocate(len(chunks), CHUNK, width, dtype) for width in (key_dim, PANEL))
     shared = Shared(Tiles.allocate(1, CHUNK, key_dim, dtype), k, v, RoundedState.allocate(key_dim, dtype))
-    inputs, blocks = (problem, with_depths(tree, problem.tokens)), grid[0] * grid[1] * grid[2]
+    inputs = (problem, with_depths(tree, problem.tokens))
+    blocks = grid[0] * grid[1] * grid[2]
     return launch("linear_tree", body, inputs, problem.out_type(), blocks=blocks, scratch=shared, manual_barriers=True)

@@ -26,7 +26,9 @@ def fill_widened(stream: KeyStream, narrow: tuple[Ring, Ring], keys: Any, head: 
     """Fills all the stream's steps. Each narrow ring has one slot, which TMA refills while the other is widened."""
 
     def widen(i: Array, source: Any, coding: Coding, wide: Ring, ahead: Any) -> None:
-        tile, bands, step = source.tiles.fragment(PANEL), range(stream.tiles.size // ROWS), stream.first_step + i
+        tile = source.tiles.fragment(PANEL)
+        bands = range(stream.tiles.size // ROWS)
+        step = stream.first_step + i
         if coding.per_token:
             first = tile.row_numbers() + stream.tiles.first_key(i)
             rows = [

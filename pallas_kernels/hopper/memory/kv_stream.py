@@ -78,10 +78,8 @@ def allocate_rings(
 
 def allocate_narrow_rings(keys: Keys, rows: int, stages: int, spare: tuple[int, int] = (1, 1)) -> tuple[Ring, Ring]:
     """For a quantised cache. V's tiles get the `spare` view."""
-    k, v = (
-        NarrowTiles.for_pages(stages, rows, keys.k, keys.run),
-        NarrowTiles.for_pages(stages, rows, keys.v, keys.run, spare),
-    )
+    k = NarrowTiles.for_pages(stages, rows, keys.k, keys.run)
+    v = NarrowTiles.for_pages(stages, rows, keys.v, keys.run, spare)
     k_ring, v_ring = (Ring.allocate(tiles, stages, copies=tile_arrivals(keys, tiles)) for tiles in (k, v))
     return k_ring, v_ring
 
@@ -111,7 +109,9 @@ def tile_loads(keys: Keys, request: Array, head: Array, first_key: Array, size: 
             ]
 
         def copy(piece: Array) -> None:
-            (run, panel), place, own = split(piece, tiles.panels), early[0], source.shape[-1]
+            run, panel = split(piece, tiles.panels)
+            place = early[0]
+            own = source.shape[-1]
             for other in range(1, runs):
                 place = jax.tree.map(functools.partial(jnp.where, run == other), early[other], place)
             load_panel = functools.partial(tiles.load_panel, slot, run * keys.run, panel)
@@ -161,7 +161,8 @@ class KeyStream(NamedTuple):
 
         @pl.loop(1, self.tiles.total)
         def _(i: Array) -> None:
-            k, v = self.loads(keys, head, i)[0], self.loads(keys, head, i - 1)[1]
+            k = self.loads(keys, head, i)[0]
+            v = self.loads(keys, head, i - 1)[1]
             self.k.fill(self.first_step + i, k)
             self.v.fill(self.first_step + i - 1, v)
 
@@ -191,6 +192,7 @@ class KeyStream(NamedTuple):
 
     def cleaned(self, ring: Ring, i: Int) -> Array:
         """Waits for a tile, zeroes such rows, and returns its slot."""
-        slot, first_key = ring.wait(self.first_step + i), self.tiles.first_key(i)
+        slot = ring.wait(self.first_step + i)
+        first_key = self.tiles.first_key(i)
         ring.tiles.keep_rows(slot, *(bound - first_key for bound in self.request.live_keys()))
         return slot

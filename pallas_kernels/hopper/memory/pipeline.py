@@ -61,7 +61,8 @@ class Ring:
         return split(step, self.stages)[1]
 
     def fill(self, step: Int, load: Load) -> None:
-        slot, free = self.slot(step), self.free
+        slot = self.slot(step)
+        free = self.free
         if free is not None:
             pl.when(step >= self.stages)(lambda: plgpu.barrier_wait(free.at[slot]))
         load(self.tiles, slot, self.full.at[slot])

@@ -73,7 +73,8 @@ class NarrowTiles(Tiles):
     def in_panels(
         cls, count: int, rows: int, pages: Ref, columns: int, spare: tuple[int, int] = (1, 1)
     ) -> "NarrowTiles":
-        panels, floats = pl.cdiv(pages.shape[-1], columns), plgpu.SMEM(spare, F32)
+        panels = pl.cdiv(pages.shape[-1], columns)
+        floats = plgpu.SMEM(spare, F32)
         if jax_private.interpreting():
             views = plgpu.SMEM((count, rows, panels * columns), pages.dtype), None, floats
             return cls(views, rows, panels, rows, columns)
@@ -98,7 +99,8 @@ class NarrowTiles(Tiles):
 
     def widened(self, slot: Int, band: Int, panel: int) -> Array:
         """The stored values of 64 rows and 64 channels, in float32."""
-        tile, chunks = self.fragment(PANEL), PANEL // (_CHUNK * per_element(self.dtype))
+        tile = self.fragment(PANEL)
+        chunks = PANEL // (_CHUNK * per_element(self.dtype))
         if jax_private.interpreting():
             return stored_values(self.views[0][slot, pl.ds(band * ROWS, ROWS)])[:, panel * PANEL : (panel + 1) * PANEL]
 
@@ -151,7 +153,8 @@ class NarrowTiles(Tiles):
             return total + (weights.astype(F32).reshape(WARPS, WARP_ROWS, -1) @ values).reshape(tile.shape)
 
         def multiply(place: "_Place", total: Any, weights: Any) -> list[list[Any]]:
-            left, runs = [word_of(x, (0, 1)) for x in weights.registers.flat], []
+            left = [word_of(x, (0, 1)) for x in weights.registers.flat]
+            runs = []
             for chunk, halves in enumerate(total.registers.reshape(-1, 2)):
                 sums = [[vector.extract(x, [], [i]) for i in range(total.layout.vector_length)] for x in halves]
                 unpacked = [
@@ -175,7 +178,8 @@ class NarrowTiles(Tiles):
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[_SCALAR] * 3))
         def zero(_: Any, memory: ir.Value, *scalars: Any) -> None:
             slot, first, end = (x.registers.item() for x in scalars)
-            place, less = _Place(self, memory, slot), arith.CmpIPredicate.slt
+            place = _Place(self, memory, slot)
+            less = arith.CmpIPredicate.slt
             with mgpu.when(arith.cmpi(arith.CmpIPredicate.sge, place.thread, end)):
                 place.zero_row()
             with mgpu.when(arith.cmpi(less, place.thread, first)):
@@ -200,10 +204,8 @@ class NarrowTiles(Tiles):
 
     def _inline(self, make: Callable[..., list[list[Any]]], slot: Int, tile: Fragment, *operands: Any) -> Array:
         """`make` returns the runs of a thread's float32 results: strip by strip, the upper row first."""
-        layouts, result = (
-            [layout for _, layout in operands],
-            plgpu.ShapeDtypeStruct(tile.shape, jnp.dtype(F32), tile.layout),
-        )
+        layouts = [layout for _, layout in operands]
+        result = plgpu.ShapeDtypeStruct(tile.shape, jnp.dtype(F32), tile.layout)
 
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _SCALAR, *layouts), return_type=result)
         def run(_: Any, memory: ir.Value, slot: Any, *arrays: Any) -> Any:
@@ -217,23 +219,27 @@ class _Place:
     """Addresses in one slot."""
 
     def __init__(self, tiles: NarrowTiles, memory: ir.Value, slot: ir.Value) -> None:
-        self.tiles, self.thread = tiles, split_by(mgpu.utils.thread_idx(), WARPS * LANES)[1]
+        self.tiles = tiles
+        self.thread = split_by(mgpu.utils.thread_idx(), WARPS * LANES)[1]
         start = llvm.ptrtoint(slot.type, mgpu.utils.memref_ptr(memory))
         self.start = arith.addi(start, times(slot, tiles.panels * tiles.rows * tiles.columns))
 
     def words(self, row: ir.Value, chunk: int, second: ir.Value | None = None, transposed: bool = False) -> list[Any]:
         """Loads four squares of 8 rows by 16 bytes. Each lane names one row, in `chunk` or the `second` of a pair."""
-        columns, (panel, chunk) = self.tiles.columns, divmod(chunk, self.tiles.columns // _CHUNK)
+        columns = self.tiles.columns
+        panel, chunk = divmod(chunk, self.tiles.columns // _CHUNK)
         turn = split_by(split_by(row, 128 // columns)[0], columns // _CHUNK)[1]
         turn = arith.xori(turn if second is None else arith.xori(turn, second), mgpu.c(chunk, row.type))
         address = arith.addi(self.start, arith.addi(times(row, columns), times(turn, _CHUNK)))
-        form, offset = ".trans" * transposed, panel * self.tiles.rows * columns
+        form = ".trans" * transposed
+        offset = panel * self.tiles.rows * columns
         ptx = f"ldmatrix.sync.aligned.m8n8.x4{form}.shared.b16 {{$0, $1, $2, $3}}, [$4 + {offset}];"
         return run_ptx(ptx, [row.type] * 4, [address], "=r,=r,=r,=r,r,~{memory}")
 
     def widen_into(self, destination: ir.Value, panels: int) -> None:
         """A thread takes the same 8 channels of every panel, in rows 16 apart. Those have the same swizzle."""
-        tiles, (row, eighth) = self.tiles, split_by(self.thread, 8)
+        tiles = self.tiles
+        row, eighth = split_by(self.thread, 8)
         chunk, late = split_by(eighth, 2)
         turn = split_by(split_by(row, 128 // tiles.columns)[0], tiles.columns // _CHUNK)[1]
         source = arith.addi(self.start, arith.addi(times(row, tiles.columns), times(late, 8)))

@@ -17,7 +17,8 @@ from pallas_kernels.core.types import Ref
 from pallas_kernels.device import intrinsics
 from pallas_kernels.device.fragments import STRIP, WARP_ROWS, Fragment
 
-_ROW_BYTES, _CHUNK_BYTES = 128, 16
+_ROW_BYTES = 128
+_CHUNK_BYTES = 16
 
 
 def store(ref: Ref, values: Array) -> None:
@@ -28,11 +29,14 @@ def store(ref: Ref, values: Array) -> None:
     if jax_private.interpreting():
         return ref.set(values)
     assert ref.dtype == values.dtype and values.shape == (64, _ROW_BYTES // values.dtype.itemsize)
-    swizzle, per_register = plgpu.SwizzleTransform(_ROW_BYTES), values.dtype.itemsize // 2  # type: ignore[abstract]
+    swizzle = plgpu.SwizzleTransform(_ROW_BYTES)  # type: ignore[abstract]
+    per_register = values.dtype.itemsize // 2
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType((swizzle,)), plgpu.Layout.WGMMA))
     def run(_: Any, memory: ir.Value, values: Any) -> None:
-        i32, i8, thread = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(8), mgpu.utils.thread_idx()
+        i32 = ir.IntegerType.get_signless(32)
+        i8 = ir.IntegerType.get_signless(8)
+        thread = mgpu.utils.thread_idx()
         registers = [vector.bitcast(ir.VectorType.get((per_register,), i32), x) for x in values.registers.flat]
         words = [vector.extract(x, [], [i]) for x in registers for i in range(per_register)]
 

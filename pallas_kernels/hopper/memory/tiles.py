@@ -63,7 +63,8 @@ class Tiles:
 
     @classmethod
     def allocate(cls, count: int, rows: int, width: int, dtype: DTypeLike, *, banded: bool = False) -> "Tiles":
-        columns, band_rows = 2 * PANEL // jnp.dtype(dtype).itemsize, ROWS if banded else rows
+        columns = 2 * PANEL // jnp.dtype(dtype).itemsize
+        band_rows = ROWS if banded else rows
         panels = pl.cdiv(width, columns)
         stored = count, rows // band_rows, panels, band_rows, columns
         swizzle = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
@@ -186,7 +187,8 @@ def add_own_product(total: Array, tiles: Tiles, slot: Int, left_panel: int) -> A
 
     Pallas takes a right operand that is several panels wide only with a left one in registers.
     """
-    tile, width = tiles.band(slot), total.shape[1]
+    tile = tiles.band(slot)
+    width = total.shape[1]
     if jax_private.interpreting():
         return total + tiles.panel(slot, left_panel)[...].astype(F32) @ tile[:, :width].astype(F32)
     transforms = plgpu.TilingTransform((ROWS, PANEL)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]

@@ -48,8 +48,10 @@ def prefill(target: Target, problem: Attention, *, skip: int = 0) -> Results:
                 job.write_vector(ref, values)
         job.write_tile(refs.out, out)
 
-    problem, slack = _with_exact_keys(problem), _FP8_SLACK if problem.q.dtype == FP8 else 0.0
-    tiling, types = Tiling.choose(target, problem, forward=True), problem.result_types()
+    problem = _with_exact_keys(problem)
+    slack = _FP8_SLACK if problem.q.dtype == FP8 else 0.0
+    tiling = Tiling.choose(target, problem, forward=True)
+    types = problem.result_types()
 
     def run(results: Results, epilogue: Epilogue | None) -> Results:
         return sweep("prefill", target, tiling, serve, Inputs(replace(problem, epilogue=epilogue)), results, skip=skip)
@@ -85,8 +87,11 @@ def _with_exact_keys(problem: Attention) -> Attention:
 def _attend(job: Job) -> Results:
     """Issues each key tile's QK together with the PV of the tile before."""
     rows, stream, queries, tile, started, _, is_first, is_bad = job
-    logits, output = Fragment(ROWS, stream.tiles.size), Fragment(ROWS, stream.v.tiles.panels * PANEL)
-    slopes, dtype, last = rows.slopes(), stream.v.tiles.dtype, stream.tiles.total - 1
+    logits = Fragment(ROWS, stream.tiles.size)
+    output = Fragment(ROWS, stream.v.tiles.panels * PANEL)
+    slopes = rows.slopes()
+    dtype = stream.v.tiles.dtype
+    last = stream.tiles.total - 1
 
     def absorb(i: Int, running: Running, products: Array) -> tuple[Running, Array, Array]:
         stream.k.release(stream.first_step + i)

@@ -85,7 +85,8 @@ class Job(NamedTuple):
             by_threads()
 
     def _index(self) -> tuple[Array, Array]:
-        request, (token, head) = self.rows.request, self.rows.token_and_head()
+        request = self.rows.request
+        token, head = self.rows.token_and_head()
         return jnp.where(token < request.span, request.start + token, -1), head
 
 
@@ -113,9 +114,12 @@ def sweep(
 
     With several parts, the outputs have the rows of each in turn.
     """
-    problem, forward = inputs.problem, inputs.d_out is None
+    problem = inputs.problem
+    forward = inputs.d_out is None
     widths = [source.shape[-1] for source in _sources(inputs)]
-    readers, stages, tasks = tiling.readers, tiling.query_stages, tiling.schedule(problem, skip).tasks
+    readers = tiling.readers
+    stages = tiling.query_stages
+    tasks = tiling.schedule(problem, skip).tasks
     blocks = min(tasks, target.multiprocessors)
 
     def body(inputs: Inputs, outputs: Any, shared: Shared) -> None:
@@ -124,7 +128,8 @@ def sweep(
         compute = functools.partial(block.compute, lambda job: serve(job, inputs, outputs[0]))
         take_roles(block.me, readers, tiling.registers, fetch, compute)
 
-    keys, dtype = problem.keys, problem.q.dtype
+    keys = problem.keys
+    dtype = problem.q.dtype
     queries = Tiles.allocate(
         stages * readers * len(widths), ROWS, max(*widths, 0 if dtype == FP8 else problem.value_dim), dtype
     )
@@ -164,7 +169,8 @@ class _Block:
     forward: bool
 
     def fetch(self, counter: Ref | None, blocks: int) -> None:
-        schedule, shared = self.tiling.schedule(self.problem, self.skip), self.shared
+        schedule = self.tiling.schedule(self.problem, self.skip)
+        shared = self.shared
 
         def serve(work: Work, job: Array, step: Array, cleared: Array) -> tuple[Array, Array, Array]:
             has_bad_rows = self.forward and self.problem.queries.is_bad(work.request)
@@ -195,7 +201,8 @@ class _Block:
         self._post(job, end, self._resolve(end, False)[0], _Verdict())
 
     def compute(self, serve: Callable[[Job], None]) -> None:
-        queries, me = self.shared.queries, self.me
+        queries = self.shared.queries
+        me = self.me
 
         def receive(job: Int) -> Work:
             slot = queries.wait(job)
@@ -205,7 +212,8 @@ class _Block:
             work, job, step = carry
             is_bad, has_bad_rows = self._verdict(queries.slot(job))
             request, key_tiles = self._resolve(work, has_bad_rows)
-            rows, tile = self._rows(work, request, me), self._first_tile(queries.slot(job), me)
+            rows = self._rows(work, request, me)
+            tile = self._first_tile(queries.slot(job), me)
 
             def release_earlier() -> None:
                 """By now the last job's output has left its tile, so this does not stall."""
@@ -248,7 +256,8 @@ class _Block:
         return _Verdict(is_bad, self.problem.queries.may_be_bad and has_bad_rows)
 
     def _resolve(self, work: Work, has_bad_rows: Flag) -> tuple[Request, KeyTiles]:
-        request, tiling = self.problem.request(work.request), self.tiling
+        request = self.problem.request(work.request)
+        tiling = self.tiling
         if self.skip:
             request = replace(request, length=jnp.where(request.length > self.skip, request.length, 0))
         if has_bad_rows is not False:
@@ -257,7 +266,8 @@ class _Block:
         if tiling.parts == 1:
             return request, tiles
         part = split(work.head, tiling.parts)[1]
-        own, start = tiles.part(part, tiling.parts), request.start + part * self.problem.queries.rows
+        own = tiles.part(part, tiling.parts)
+        start = request.start + part * self.problem.queries.rows
         request = replace(request, start=start, length=jnp.where(own.total > 0, request.length, 0))
         return request, tiles.within(own)
 

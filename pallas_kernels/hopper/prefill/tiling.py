@@ -39,7 +39,9 @@ class Tiling:
 
     @classmethod
     def choose(cls, target: Target, problem: Attention, *, forward: bool) -> "Tiling":
-        dims, pack, scores = (problem.q.shape[-1], problem.value_dim), math.gcd(problem.group, 8), problem.scores
+        dims = (problem.q.shape[-1], problem.value_dim)
+        pack = math.gcd(problem.group, 8)
+        scores = problem.scores
         head_bytes = problem.keys.capacity * sum(dims) * 2
         section = section_size(problem, problem.heads // pack, head_bytes, problem.group // pack)
         if forward and _suits_four_readers(target, problem, pack):
@@ -69,7 +71,8 @@ class Tiling:
 
     def schedule(self, problem: Attention, skip: int) -> TileSchedule:
         """Its heads count packs and, within each, parts."""
-        heads, section = problem.heads // self.pack * self.parts, self.section * self.parts
+        heads = problem.heads // self.pack * self.parts
+        section = self.section * self.parts
         return TileSchedule(problem.queries, self.readers * self.tokens, heads, section, skip)
 
     def _spread(self, target: Target, problem: Attention) -> "Tiling":
@@ -78,7 +81,8 @@ class Tiling:
         In a packed batch on pages, all requests but one may be decodes, which are not the sweep's. Their rows are in
         every part all the same, which bounds the parts.
         """
-        queries, height = problem.queries, self.readers * self.tokens
+        queries = problem.queries
+        height = self.readers * self.tokens
         rows = queries.rows - (queries.count - 1) * isinstance(problem.keys, PagedKeys)
         if problem.split_size or problem.return_remainder or rows <= 1:
             return self
@@ -90,7 +94,8 @@ class Tiling:
 
 def _suits_four_readers(target: Target, problem: Attention, pack: int) -> bool:
     """At head dim 64 the softmax is the limit, and more warps hide its waits. They have no registers for options."""
-    queries, scores = problem.queries, problem.scores
+    queries = problem.queries
+    scores = problem.scores
     narrow = max(problem.keys.dims) <= PANEL and problem.q.dtype.itemsize == 2 and not problem.keys.is_quantised
     plain = bool(scores.plain_factor) and scores.dropout is None and problem.visibility.tree is None
     tall = queries.rows // queries.count * pack >= 8 * ROWS
@@ -107,7 +112,8 @@ def _registers(problem: Attention) -> tuple[int, int]:
 
 def _fits(problem: Attention, forward: bool, keys: int, key_stages: int, query_stages: int) -> bool:
     """With two readers."""
-    dims, itemsize = (problem.q.shape[-1], problem.value_dim), problem.q.dtype.itemsize
+    dims = (problem.q.shape[-1], problem.value_dim)
+    itemsize = problem.q.dtype.itemsize
     total = key_stages * (tile_bytes(keys, dims[0], itemsize) + tile_bytes(keys, dims[1]))
     if itemsize == 1:  # the output has tiles of its own
         total += query_stages * tile_bytes(2 * ROWS, dims[0], 1) + tile_bytes(2 * ROWS, dims[1])

@@ -43,7 +43,8 @@ def fwd(
 ) -> Four:
     """Returns (out, softmax_lse, S_dmask, rng_state)."""
     keywords = conventions.scores(softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes)
-    keywords["k"], keywords["v"] = k, v
+    keywords["k"] = k
+    keywords["v"] = v
     if dropout_p:
         conventions.draw_dropout(keywords, dropout_p, q, gen)
     return _forward(q, keywords, out, (descale_q, descale_k, descale_v), descale_o, return_softmax, None)
@@ -79,12 +80,16 @@ def varlen_fwd(
     """`fwd` on packed tokens. An int in place of `descale_q` is `num_splits`, which releases after 2.8.3 pass there."""
     keywords = conventions.scores(softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes)
     keywords |= conventions.packed(k, v, cu_seqlens_q, cu_seqlens_k, block_table)
-    keywords["kv_lens"], keywords["kv_starts"], keywords["zero_tensors"] = seqused_k, leftpad_k, zero_tensors
+    keywords["kv_lens"] = seqused_k
+    keywords["kv_starts"] = leftpad_k
+    keywords["zero_tensors"] = zero_tensors
     if dropout_p:
         conventions.draw_dropout(keywords, dropout_p, q, gen)
     if isinstance(descale_q, int):
-        keywords["num_splits"], descale_q = 0 if block_table is None else max(descale_q, 0), None
-    descales, longest = (descale_q, descale_k, descale_v), (max_seqlen_q, max_seqlen_k)
+        keywords["num_splits"] = 0 if block_table is None else max(descale_q, 0)
+        descale_q = None
+    descales = (descale_q, descale_k, descale_v)
+    longest = (max_seqlen_q, max_seqlen_k)
     return _forward(q, keywords, out, descales, descale_o, return_softmax, longest)
 
 
@@ -190,11 +195,14 @@ def fwd_kvcache(
 ) -> tuple[Tensor, Tensor]:
     """Returns (out, softmax_lse)."""
     keywords = conventions.scores(softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes)
-    keywords["return_lse"], into = True, {}
+    keywords["return_lse"] = True
+    into = {}
     if out is not None:
         require_dtype("out", out, FLOATS)
-        keywords["out_dtype"], into["out"] = out.dtype, out
-    rotary, places = (rotary_cos, rotary_sin, rotary_interleaved), (cache_batch_idx, cache_leftpad, block_table)
+        keywords["out_dtype"] = out.dtype
+        into["out"] = out
+    rotary = (rotary_cos, rotary_sin, rotary_interleaved)
+    places = (cache_batch_idx, cache_leftpad, block_table)
     made = conventions.with_kvcache(
         q, (k_cache, v_cache), (k, v), rotary, cache_seqlens, places, num_splits, keywords, into
     )
@@ -209,7 +217,8 @@ def _forward(
     into: dict[str, Tensor] = {}
     _add_result(keywords, into, "out", out, "descale_o", descale_o)
     keywords["return_lse"] = True
-    made, (weights, state) = FORWARD((q,), keywords, into), _without_dropout(q)
+    made = FORWARD((q,), keywords, into)
+    weights, state = _without_dropout(q)
     _settle_descale(made, "descale_o", descale_o)
     if "dropout_key" in keywords:
         state = keywords["dropout_key"].view(torch.int64)

@@ -51,13 +51,18 @@ def _backward(
     dk_dtype: Any = None,
     dv_dtype: Any = None,
 ) -> dict[str, Array]:
-    options, lses = replace(Options.among(locals()), return_lse=True), []
+    options = replace(Options.among(locals()), return_lse=True)
+    lses = []
     problem: Any = contiguous(options, q, k, v, cu_seqlens_q, cu_seqlens_k)
-    dtype, queries, keys = problem.out_dtype, problem.queries, problem.keys.segments
+    dtype = problem.out_dtype
+    queries = problem.queries
+    keys = problem.keys.segments
     if (descales := problem.descales) is not None:
-        k, v = fp8.rescaled(k, descales.k, keys, dtype), fp8.rescaled(v, descales.v, keys, dtype)
+        k = fp8.rescaled(k, descales.k, keys, dtype)
+        v = fp8.rescaled(v, descales.v, keys, dtype)
         q = fp8.rescaled(q, descales.q, queries, dtype)
-        stored, problem = problem, replace(problem, q=q, keys=replace(problem.keys, k=k, v=v), descales=None)
+        stored = problem
+        problem = replace(problem, q=q, keys=replace(problem.keys, k=k, v=v), descales=None)
         lses = [options.run(x)[1] for x in (stored, problem)]  # rounding the values has moved the logits
 
     def widened(name: str, x: Array, descale_name: str, descale: Array | None, dtype: Any) -> Array:
@@ -81,12 +86,15 @@ def _backward(
 
 
 def _axes(slots: Slots) -> Axes:
-    axes, q = descriptions.contiguous(slots), slots.tensors["q"]
+    axes = descriptions.contiguous(slots)
+    q = slots.tensors["q"]
     inputs = axes.inputs | {"softmax_lse": lse_axes(axes), "descale_o": "batch _", "descale_do": "batch _"}
     inputs |= dict.fromkeys(("out", "dout"), axes.results["out"])
-    inputs["q"], inputs["k"] = inputs["q"].replace("_", "dim"), inputs["k"].replace("_ _", "kv_heads dim")
+    inputs["q"] = inputs["q"].replace("_", "dim")
+    inputs["k"] = inputs["k"].replace("_ _", "kv_heads dim")
     inputs["v"] = inputs["v"].replace("_ value_dim", "kv_heads value_dim")
-    results, usual = {"delta": inputs["softmax_lse"]}, torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
+    results = {"delta": inputs["softmax_lse"]}
+    usual = torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
     dtypes = {name: slots.statics.get(f"{name}_dtype") or usual for name in GRADIENTS}
     for name in GRADIENTS:
         results[name] = inputs[name[1]]

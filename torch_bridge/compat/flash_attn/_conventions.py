@@ -74,7 +74,9 @@ def with_kvcache(
     into: dict[str, Tensor],
 ) -> dict[str, Tensor]:
     """`places` is (cache_batch_idx, cache_leftpad, block_table)."""
-    (k, v), (cos, sin, interleaved), (batch_idx, leftpad, table) = new, rotary, places
+    k, v = new
+    cos, sin, interleaved = rotary
+    batch_idx, leftpad, table = places
     require_axes("q", q, "batch", "length", "heads", "dim")
     require_axes("k_cache", cache[0], "batch or blocks", "length", "heads", "dim")
     if table is not None:

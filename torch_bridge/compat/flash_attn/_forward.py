@@ -54,8 +54,10 @@ def _forward(
     width: int = 0,
 ) -> dict[str, Array]:
     """`height` and `width` are those of S_dmask."""
-    options, usual = Options.among(locals()), jnp.bfloat16 if q.dtype == FP8 else q.dtype
-    dtype, descale = usual if out_dtype is None else out_dtype, None
+    options = Options.among(locals())
+    usual = jnp.bfloat16 if q.dtype == FP8 else q.dtype
+    dtype = usual if out_dtype is None else out_dtype
+    descale = None
     options = replace(options, out_dtype=jnp.float32 if dtype == FP8 else dtype)
     if page_table is None:
         problem = contiguous(options, q, k, v, cu_seqlens_q, cu_seqlens_k)
@@ -94,7 +96,8 @@ def _paged(
         raise ValueError(f"{names[0]} needs k and v in float8_e4m3fn, got {cache.k.dtype}")
     dtype = jnp.bfloat16 if q.dtype == FP8 else q.dtype
     problem = options.paged(q.astype(dtype), cache, table, kv_lens, ("cu_seqlens_q", offsets))
-    tokens, heads = problem.queries, (q.shape[-2], cache.num_kv_heads)
+    tokens = problem.queries
+    heads = (q.shape[-2], cache.num_kv_heads)
     for_q, for_k, for_v = (
         arguments.descale(name, x, tokens.count, *heads[name != "descale_q" :]) for name, x in given.items()
     )
@@ -123,7 +126,8 @@ def _axes(slots: Slots) -> Axes:
 
 def _weight_axes(slots: Slots) -> Axes:
     """Nothing is padded."""
-    q, offsets = slots.tensors["q"], slots.tensors.get("cu_seqlens_q")
+    q = slots.tensors["q"]
+    offsets = slots.tensors.get("cu_seqlens_q")
     sizes = {"count": q.shape[0] if offsets is None else offsets.shape[0] - 1, "heads": q.shape[-2]}
     sizes |= {name: slots.statics.get(name, 0) for name in ("height", "width")}
     dtype = torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype

@@ -47,7 +47,8 @@ def _with_kvcache(
     out_dtype: Any = None,
 ) -> dict[str, Array]:
     """Only bucketing gives `q_lens`, and `new_lens` if k is not as long as q."""
-    cache, (count, length) = jattn.PagedKVCache(cache_k, cache_v), q.shape[:2]
+    cache = jattn.PagedKVCache(cache_k, cache_v)
+    count, length = q.shape[:2]
     before = arguments.integers("cache_seqlens", cache_seqlens, (), (count,))
     if k is not None:
         arguments.require_shape("k", k, (count, "length", "heads", "dim"))
@@ -60,7 +61,8 @@ def _with_kvcache(
         name = "block_table" if cache_batch_idx is None else "cache_batch_idx"
         checks.require(_has_pages, name, page_table, before, 0 if k is None else k.shape[1], cache_k.shape[:2])
     alike = k is not None and new_lens is None and k.shape[1] == length
-    new_lens, in_order = q_lens if alike else new_lens, causal or any(side is not None for side in window)
+    new_lens = q_lens if alike else new_lens
+    in_order = causal or any(side is not None for side in window)
 
     def earlier(before: Any, request: Array) -> Array:
         return clamp(before[request if before.shape[0] > 1 else 0], 0, MAX_ROWS)
@@ -107,7 +109,8 @@ def _has_pages(name: str, table: Host, before: Host, new: int, shape: tuple[int,
 
 
 def _axes(slots: Slots) -> Axes:
-    tensors, indices = slots.tensors, dict.fromkeys(("cache_seqlens", "cache_batch_idx", "new_lens"), "batch")
+    tensors = slots.tensors
+    indices = dict.fromkeys(("cache_seqlens", "cache_batch_idx", "new_lens"), "batch")
     axes = descriptions.softmax(slots, descriptions.PAGES | indices, {})
     results = {"out": axes.results["out"]} | ({"softmax_lse": lse_axes(axes)} if "lse" in axes.results else {})
     alike = "k" not in tensors or ("new_lens" not in tensors and tensors["k"].shape[1] == tensors["q"].shape[1])

@@ -165,7 +165,8 @@ def flash_attn_with_kvcache(
     keywords = conventions.scores(softmax_scale, causal, left, right, softcap, alibi_slopes)
     if return_softmax_lse:
         keywords["return_lse"] = True
-    rotary, places = (rotary_cos, rotary_sin, rotary_interleaved), (cache_batch_idx, cache_leftpad, block_table)
+    rotary = (rotary_cos, rotary_sin, rotary_interleaved)
+    places = (cache_batch_idx, cache_leftpad, block_table)
     made = conventions.with_kvcache(
         q, (k_cache, v_cache), (k, v), rotary, cache_seqlens, places, num_splits, keywords, {}
     )

@@ -35,7 +35,8 @@ def add_options(keywords: Keywords, window_left: int | None, sinks: Tensor | Non
 
 def add_offsets(keywords: Keywords, q: Tensor, v_cache: Tensor, offsets: tuple[Any, ...], in_tokens: bool) -> None:
     """`offsets` are those of q, the output, k, v and the LSE. In elements, they follow their tensor's stride."""
-    k, wide = keywords.get("k"), False
+    k = keywords.get("k")
+    wide = False
     if k is None and in_tokens and keywords["kv_lens"] is None:
         offsets = *offsets[:3], None, *offsets[4:]  # those of k give the lengths
     elif k is None and (offsets[2] is not None or offsets[3] is not None):
@@ -45,19 +46,22 @@ def add_offsets(keywords: Keywords, q: Tensor, v_cache: Tensor, offsets: tuple[A
         )
     for name, given in zip(OFFSETS, offsets):  # noqa: B905
         if given is not None:
-            keywords[name], wide = given, wide or given.dtype is torch.int64
+            keywords[name] = given
+            wide = wide or given.dtype is torch.int64
     if in_tokens or (wide and _count_in_tokens(keywords, q, v_cache)):
         keywords["in_tokens"] = True
         return
     if not q.is_contiguous():
         keywords["q_stride"] = q.stride(0)
     if k is not None and not (k.is_contiguous() and v_cache.is_contiguous()):
-        keywords["k_stride"], keywords["v_stride"] = k.stride(0), v_cache.stride(0)
+        keywords["k_stride"] = k.stride(0)
+        keywords["v_stride"] = v_cache.stride(0)
 
 
 def _count_in_tokens(keywords: Keywords, q: Tensor, v_cache: Tensor) -> bool:
     """Divides the offsets if they may not fit in 32 bits, and says whether it has."""
-    k, heads = keywords.get("k", q), q.shape[1]
+    k = keywords.get("k", q)
+    heads = q.shape[1]
     strides = q.stride(0), heads * v_cache.shape[-1], k.stride(0), keywords.get("v", q).stride(0), heads
     if max(q.shape[0] * max(strides[:2]), k.shape[0] * max(strides[2:4])) < 2**31:
         return False

@@ -64,7 +64,8 @@ def _packed(
 
     Offsets count `in_tokens`, or else in elements, with the given stride if their tensor is not contiguous.
     """
-    given, (q_lens, kv_lens) = dict(locals()), _lengths(q_lens, kv_lens)
+    given = dict(locals())
+    q_lens, kv_lens = _lengths(q_lens, kv_lens)
     count = len(kv_lens) if steps else len(given["batch_offsets_q"]) - 1 if q_lens is None else len(q_lens)
     if kv_lens is not None:
         arguments.require_shape("actual_seq_lens_kv", kv_lens, (count,))
@@ -95,11 +96,13 @@ def _packed(
         q_lens = Table((count,), lambda _: jnp.int32(steps))
     elif q_lens is None and starts["o"] is not None:
         q_lens = _layouts.lengths_between(starts["q"])
-    narrow, (scale, v_scale, *factors) = keys.dtype == FP8, (_number(given, name) for name in _SCALES)
+    narrow = keys.dtype == FP8
+    scale, v_scale, *factors = (_number(given, name) for name in _SCALES)
     product = _product(factors, 1.0 if narrow else q.shape[-1] ** -0.5 if scale is None else scale)
     starts, q_lens, kv_lens, product = tables.computed(starts, q_lens, kv_lens, product)
 
-    product, dtype = None if product is None else product.reshape(()), jnp.bfloat16 if q.dtype == FP8 else q.dtype
+    product = None if product is None else product.reshape(())
+    dtype = jnp.bfloat16 if q.dtype == FP8 else q.dtype
     options = Options(causal=causal, window=window, sinks=sinks, return_lse=return_lse, out_dtype=out_dtype)
     options = replace(options, scale=scale if narrow or product is None else product)
     if v_scale is not None and not narrow:
@@ -143,7 +146,8 @@ def _even(
 ) -> dict[str, Array]:
     """q is [batch, steps, heads, dim], or without its steps."""
     options: Any = {"scale": _number(locals(), "scale"), "window": window, "sinks": sinks, "out_dtype": out_dtype}
-    cache, steps = jattn.PagedKVCache(cache_k, cache_v, layout="HND"), q.shape[1:-2] or (1,)
+    cache = jattn.PagedKVCache(cache_k, cache_v, layout="HND")
+    steps = q.shape[1:-2] or (1,)
     operands = q.reshape(len(q), *steps, *q.shape[-2:]), cache, page_table, _lengths(None, kv_lens)[1]
     results = jattn.paged_attention(*operands, return_lse=return_lse, **options)  # type: ignore[arg-type]
     out = results[0] if return_lse else results
@@ -186,7 +190,8 @@ def _by_request(slots: Slots, *names: str) -> dict[str, str]:
 def _packed_axes(slots: Slots) -> Axes:
     inputs = descriptions.PAGES | {"q": "queries heads _", "k": "keys _ _", "v": "keys _ value_dim"}
     inputs |= _by_request(slots, "q_lens", "kv_lens", *OFFSETS)
-    results, rows = {"out": "queries heads value_dim"}, slots.statics.get("rows")
+    results = {"out": "queries heads value_dim"}
+    rows = slots.statics.get("rows")
     if slots.statics.get("return_lse"):
         by_request = "" if "batch_offsets_stats" in slots.tensors else "batch "
         results["lse"] = "queries heads" if rows is None else f"{by_request}rows heads"

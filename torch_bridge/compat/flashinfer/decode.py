@@ -45,7 +45,8 @@ def cudnn_batch_decode_with_kv_cache(
     if q_len_per_req < 1:
         raise ValueError(f"q_len_per_req must be at least 1, got {q_len_per_req}")
     keywords = conventions.keys(k_cache, v_cache, block_tables, actual_seq_lens_kv, scale)
-    into, count = conventions.add_options(keywords, window_left, sinks, out), actual_seq_lens_kv.shape[0]
+    into = conventions.add_options(keywords, window_left, sinks, out)
+    count = actual_seq_lens_kv.shape[0]
     if return_lse or lse is not None:
         keywords["return_lse"] = True
     if lse is not None:

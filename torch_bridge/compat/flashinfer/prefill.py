@@ -60,7 +60,8 @@ def cudnn_batch_prefill_with_kv_cache(
     if actual_seq_lens_q is None and batch_offsets_q is None:
         raise ValueError("pass actual_seq_lens_q or batch_offsets_q, got neither")
     keywords = conventions.keys(k_cache, v_cache, block_tables, actual_seq_lens_kv, scale)
-    keywords["q_lens"], keywords["causal"] = actual_seq_lens_q, causal
+    keywords["q_lens"] = actual_seq_lens_q
+    keywords["causal"] = causal
     if o_data_type is not None or (out is None and q.dtype is torch.float8_e4m3fn):
         keywords["out_dtype"] = o_data_type or q.dtype
         if keywords["out_dtype"] not in RESULT_TYPES:
@@ -80,11 +81,13 @@ def cudnn_batch_prefill_with_kv_cache(
     shape = None
     if "rows" in keywords and batch_offsets_stats is not None:  # they place the rows, anywhere in the padded shape
         count = batch_offsets_q.shape[0] - 1 if actual_seq_lens_q is None else actual_seq_lens_q.shape[0]
-        shape, keywords["rows"] = (count, keywords["rows"], q.shape[1]), count * keywords["rows"]
+        shape = (count, keywords["rows"], q.shape[1])
+        keywords["rows"] *= count
         if lse is not None:
             if lse.shape != shape or not lse.is_contiguous():
                 raise ValueError(f"lse must be contiguous, and {list(shape)} or [tokens, heads], got {list(lse.shape)}")
-            views["lse"], shape = lambda x: x.flatten(0, 1), None
+            views["lse"] = lambda x: x.flatten(0, 1)
+            shape = None
 
     def finish(made: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
         return made["out"], None if not return_lse else made["lse"] if shape is None else made["lse"].view(shape)
