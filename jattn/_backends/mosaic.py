@@ -10,12 +10,12 @@ from jax import Array
 from jattn._backends.traits import Traits
 from pallas_kernels.core.primitive import Target
 from pallas_kernels.core.views import dense
+from pallas_kernels.device.fragments import PANEL
 from pallas_kernels.hopper import attention as attention_kernels
 from pallas_kernels.hopper.backward import dispatch as gradient_kernels
 from pallas_kernels.hopper.latent.kernel import MAX_LATENT_DIM, MAX_ROPE_DIM, latent_attention
 from pallas_kernels.hopper.linear import decay_gradient as decay_kernel
 from pallas_kernels.hopper.linear import dispatch as linear_kernels
-from pallas_kernels.hopper.memory.tiles import PANEL
 from pallas_kernels.portable import append as append_kernel
 from pallas_kernels.portable import commit as commit_kernel
 from pallas_kernels.portable import convert as convert_kernel
@@ -24,23 +24,20 @@ from pallas_kernels.portable import linear_drafts as walk_kernels
 from pallas_kernels.portable import merge as merge_kernel
 from pallas_kernels.portable import merge_gradients as merge_gradient_kernel
 from pallas_kernels.portable import rotary as rotary_kernel
-from pallas_kernels.portable import states as state_kernels
 from pallas_kernels.portable import tabulate as tabulate_kernel
-from pallas_kernels.portable.append import NewTokens
-from pallas_kernels.portable.commit import Paths
-from pallas_kernels.portable.convert import Conversion
-from pallas_kernels.portable.latent_append import NewLatents, Rotated
-from pallas_kernels.portable.merge import Parts
-from pallas_kernels.portable.merge_gradients import MergeBackward
-from pallas_kernels.portable.rotary import Rotation
-from pallas_kernels.portable.states import Move
-from pallas_kernels.portable.tabulate import Table
+from pallas_kernels.problems import states as state_kernels
+from pallas_kernels.problems.appends import NewLatents, NewTokens, Paths, Rotated
 from pallas_kernels.problems.attention import Attention, Results
 from pallas_kernels.problems.backward import Backward, Gradients
+from pallas_kernels.problems.conversion import Conversion
 from pallas_kernels.problems.keys import Contents, LatentKeys, PagedKeys
+from pallas_kernels.problems.merge import MergeBackward, Parts
 from pallas_kernels.problems.quantised import FP8, per_element
 from pallas_kernels.problems.recurrence import Recurrence
+from pallas_kernels.problems.rotation import Rotation
 from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.states import Move
+from pallas_kernels.problems.table import Table
 from pallas_kernels.problems.trees import Tree
 
 _MAX_HEAD_DIM = 256

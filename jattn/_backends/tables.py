@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jattn._backends import dispatch
 from jattn._backends.traits import Traits
-from pallas_kernels.portable.tabulate import Table
+from pallas_kernels.problems.table import Table
 
 
 def computed(*trees: Any) -> Any:

@@ -16,8 +16,8 @@ from jattn._collective.ring import Ring
 from jattn._collective.ring_passes import Passes
 from jattn._inputs import arguments, checks, requests
 from jattn._inputs.arguments import Values
-from jattn._softmax import passes as _attention_passes
 from jattn._softmax.options import Options, Window
+from jattn._softmax.passes import attend
 from jattn._transforms import sharding
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.keys import ContiguousKeys
@@ -71,5 +71,5 @@ def ring_attention(
 @functools.partial(jax.jit, static_argnames="passes")
 def _attend(problem: Attention, passes: Passes) -> tuple[Array, Array | None]:
     if passes.ring.size == 1 or 0 in (problem.queries.rows, problem.queries.count):
-        return _attention_passes.attend(problem, passes.deterministic, passes.backend)
+        return attend(problem, passes.deterministic, passes.backend)
     return sharding.across_devices("attention", passes.attend, (problem,), problem.result_types()[:2])

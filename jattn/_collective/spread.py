@@ -23,8 +23,8 @@ from jattn._softmax import merge, passes
 from jattn._softmax.options import Options, Window
 from jattn._transforms import sharding
 from pallas_kernels.core import jax_private
-from pallas_kernels.portable.merge import Parts
 from pallas_kernels.problems.attention import Attention, Visibility
+from pallas_kernels.problems.merge import Parts
 
 
 def local_page_table(cache: PagedKVCache, page_table: Values, *, axis_name: Hashable) -> Array:

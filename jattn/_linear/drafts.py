@@ -15,7 +15,7 @@ from jattn._inputs import arguments, checks, requests
 from jattn._inputs.arguments import Values
 from jattn._linear import api as linear_api
 from jattn._transforms import autodiff, sharding
-from pallas_kernels.portable import states
+from pallas_kernels.problems import states
 from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.problems.scores import Constant
 from pallas_kernels.problems.segments import Segments

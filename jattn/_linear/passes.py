@@ -14,10 +14,10 @@ from jattn._backends.dispatch import BackendName
 from jattn._backends.traits import Traits
 from jattn._transforms import autodiff
 from pallas_kernels.core.types import like
-from pallas_kernels.portable import states
-from pallas_kernels.portable.states import Move
+from pallas_kernels.problems import states
 from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.problems.scores import Constant
+from pallas_kernels.problems.states import Move
 
 type Operands = tuple[Recurrence, Any]
 """A call and its pool, if it has one."""

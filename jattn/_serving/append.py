@@ -19,8 +19,7 @@ from jattn._serving import rotary
 from jattn._serving.spread_commit import axes_of_pages, with_moves_between_devices
 from jattn._transforms import autodiff, sharding
 from pallas_kernels.core.types import like
-from pallas_kernels.portable.append import NewTokens, row_types
-from pallas_kernels.portable.commit import Paths
+from pallas_kernels.problems.appends import NewTokens, Paths, row_types
 from pallas_kernels.problems.keys import Contents, PagedKeys
 from pallas_kernels.problems.trees import Tree
 

@@ -22,7 +22,7 @@ from jattn._softmax.options import Options, Window
 from jattn._transforms import autodiff, sharding
 from pallas_kernels.core.types import like
 from pallas_kernels.core.views import Strided, View
-from pallas_kernels.portable.append import NewTokens
+from pallas_kernels.problems.appends import NewTokens
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.keys import Contents
 

@@ -21,11 +21,11 @@ from jattn._serving import rotary
 from jattn._softmax import passes
 from jattn._transforms import autodiff, sharding
 from pallas_kernels.core.types import like, shaped_like
-from pallas_kernels.portable.latent_append import NewLatents, Rotated, gradient_types
-from pallas_kernels.portable.rotary import Rotation
+from pallas_kernels.problems.appends import NewLatents, Rotated, gradient_types
 from pallas_kernels.problems.attention import MAX_ROWS, Attention, Visibility
 from pallas_kernels.problems.keys import LatentKeys
 from pallas_kernels.problems.quantised import FP8, Coding, Descales
+from pallas_kernels.problems.rotation import Rotation
 from pallas_kernels.problems.scores import Scores
 
 

@@ -17,12 +17,12 @@ from jattn._backends.traits import Traits
 from jattn._backends.xla import rows
 from jattn._inputs import arguments, checks, requests
 from jattn._inputs.arguments import Values
-from jattn._serving import yarn as _yarn
+from jattn._serving import yarn as yarn_scaling
 from jattn._transforms import autodiff, sharding
 from pallas_kernels.core import primitive
 from pallas_kernels.core.types import like
 from pallas_kernels.core.views import dense
-from pallas_kernels.portable.rotary import Rotation
+from pallas_kernels.problems.rotation import Rotation
 from pallas_kernels.problems.segments import Segments
 
 
@@ -54,7 +54,7 @@ def host_tables(
     if frequencies is not None and (base is not None or yarn is not None):
         raise ValueError(f"pass {'yarn' if base is None else 'base'} or frequencies, got both")
     if yarn is not None:
-        yarn = _yarn.checked(yarn)
+        yarn = yarn_scaling.checked(yarn)
         if base is not None and yarn.get("rope_theta", base) != base:
             raise ValueError(f"base must be yarn's rope_theta, {yarn['rope_theta']}, or None, got {base}")
         base = yarn.get("rope_theta", base)
@@ -65,8 +65,8 @@ def host_tables(
     arguments.require_shape("frequencies", frequencies, (pairs,))
     arguments.require_finite("frequencies", frequencies)
     if yarn is not None:
-        frequencies = frequencies * _yarn.slowing(yarn, base, pairs)
-        magnitude = magnitude * _yarn.magnitude(yarn)
+        frequencies = frequencies * yarn_scaling.slowing(yarn, base, pairs)
+        magnitude = magnitude * yarn_scaling.magnitude(yarn)
     angles = np.arange(length)[:, None] * frequencies
     return [(function(angles) * float(magnitude)).astype(np.float32) for function in (np.cos, np.sin)]
 

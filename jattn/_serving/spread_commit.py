@@ -9,7 +9,7 @@ from jax import Array, lax
 from jattn._backends.indexing import put, take
 from jattn._backends.xla.append import moves
 from jattn._transforms import sharding
-from pallas_kernels.portable.commit import Paths
+from pallas_kernels.problems.appends import Paths
 from pallas_kernels.problems.keys import Contents, PagedKeys
 
 

@@ -13,8 +13,8 @@ from jattn._backends import dispatch
 from jattn._backends.indexing import sum_by_request
 from jattn._backends.traits import Traits
 from jattn._inputs.requests import flatten_tokens
-from pallas_kernels.portable.convert import Conversion
 from pallas_kernels.problems.attention import Attention
+from pallas_kernels.problems.conversion import Conversion
 from pallas_kernels.problems.quantised import FP8
 from pallas_kernels.problems.segments import Segments
 

@@ -16,8 +16,7 @@ from jattn._backends.traits import Traits
 from jattn._inputs import arguments, checks
 from jattn._inputs.arguments import Values
 from jattn._transforms import autodiff, sharding
-from pallas_kernels.portable.merge import Parts
-from pallas_kernels.portable.merge_gradients import MergeBackward
+from pallas_kernels.problems.merge import MergeBackward, Parts
 from pallas_kernels.problems.quantised import finished
 
 _MAX_ROWS = 2**31 - 2**10

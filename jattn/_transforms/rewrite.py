@@ -9,8 +9,7 @@ from jax.extend import core
 
 from jattn._transforms import autodiff
 from pallas_kernels.core import primitive
-from pallas_kernels.core import views as strided
-from pallas_kernels.core.views import Strided, View
+from pallas_kernels.core.views import Strided, View, dense
 
 type Rule = Callable[[core.JaxprEqn, list[Any]], Sequence[Any] | None]
 """Returns a step's results from its operands, or None to leave it as it is."""
@@ -32,7 +31,7 @@ def rewrite(program: Any, arguments: Sequence[Any], rule: Rule = lambda *_: None
             results: Any = rewrite(step.params[_CALLS[step.primitive]], operands, rule)
         elif (results := rule(step, operands)) is None:
             with step.ctx.manager:
-                results = step.primitive.bind(*strided.dense(operands), **step.primitive.get_bind_params(step.params))
+                results = step.primitive.bind(*dense(operands), **step.primitive.get_bind_params(step.params))
             results = results if step.primitive.multiple_results else [results]
         values.update(zip(step.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
@@ -90,7 +89,7 @@ def on_views(
             reshaped = operands[0] if shape == operands[0].shape else operands[0].reshaped(shape)
             return None if reshaped is None else [reshaped]
         if step.primitive is primitive.call_p:
-            return primitive.call_again([x if addressable(x) else strided.dense(x) for x in operands], **step.params)
+            return primitive.call_again([x if addressable(x) else dense(x) for x in operands], **step.params)
         return None
 
     def run(*bases: Array) -> list[Array]:
@@ -98,11 +97,11 @@ def on_views(
         results = rewrite(program, arguments, rule)
         for i, result in enumerate(results):
             if i not in updates or (view := views[updates[i]]) is None:
-                results[i] = strided.dense(result)
+                results[i] = dense(result)
             elif isinstance(result, Strided) and result.view is view:
                 results[i] = result.base
             else:
-                results[i] = view.write(bases[updates[i]], strided.dense(result))
+                results[i] = view.write(bases[updates[i]], dense(result))
         return results
 
     return run

@@ -17,8 +17,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from pallas_kernels.core import jax_private, partitioner
-from pallas_kernels.core import views as strided
+from pallas_kernels.core import jax_private, partitioner, views
 from pallas_kernels.core.partition import Axes, Layout, Share
 
 
@@ -61,37 +60,37 @@ def call[In, Out](
         return function(INTERPRETER, operands)
     leaves, operand_tree = jax.tree.flatten(operands)
     results, result_tree = jax.tree.flatten(result_types)
-    views = strided.rebased(leaves, [0] * len(leaves))  # without the arrays, which `flat` would keep alive
+    empty_views = views.rebased(leaves, [0] * len(leaves))  # without the arrays, which `flat` would keep alive
 
     def flat(target: Target, share: Share | None, *bases: Array) -> list[Array]:
-        leaves = strided.rebased(views, list(bases))
+        leaves = views.rebased(empty_views, list(bases))
         if share is None or layout is None:
             operands = jax.tree.unflatten(operand_tree, leaves)
         else:
-            own = map(share.cut, strided.dense(leaves), layout.operands)
+            own = map(share.cut, views.dense(leaves), layout.operands)
             operands = layout.localise(jax.tree.unflatten(operand_tree, own), share)
-        return jax.tree.leaves(strided.bases(function(target, operands)))
+        return jax.tree.leaves(views.bases(function(target, operands)))
 
     made = call_p.bind(
-        *strided.bases(leaves),
+        *views.bases(leaves),
         name=name,
         function=flat,
-        types=tuple((result.shape, result.dtype) for result in strided.bases(results)),
+        types=tuple((result.shape, result.dtype) for result in views.bases(results)),
         updates=tuple(next((i for i, x in enumerate(leaves) if x is result), None) for result in results),
         layout=layout and replace(layout, operands=tuple(map(_as_passed, leaves, layout.operands))),
     )
-    return jax.tree.unflatten(result_tree, strided.rebased(results, list(made)))
+    return jax.tree.unflatten(result_tree, views.rebased(results, list(made)))
 
 
 def _as_passed(operand: Any, axes: Axes) -> Axes:
     """Every device gets the whole base of a view, and cuts its share out of that."""
-    return Axes(operand.base.shape, ((),) * operand.base.ndim) if isinstance(operand, strided.Strided) else axes
+    return Axes(operand.base.shape, ((),) * operand.base.ndim) if isinstance(operand, views.Strided) else axes
 
 
 def call_again(operands: list[Any], *, name: str, function: Any, types: Any, updates: Any, **_: Any) -> list[Any]:
     """Repeats a traced `call` on operands of the same shapes, of which some are now `Strided`."""
     results = [jax.ShapeDtypeStruct(*new) if i is None else operands[i] for new, i in zip(types, updates, strict=True)]
-    return call(name, lambda target, given: strided.rebased(results, function(target, None, *given)), operands, results)
+    return call(name, lambda target, given: views.rebased(results, function(target, None, *given)), operands, results)
 
 
 def _run_eagerly(*operands: Array, **params: Any) -> Any:
@@ -173,7 +172,7 @@ def _batch(
     size = len(operands[is_mapped.index(True)])
 
     def for_each(target: Target, share: Share | None, *operands: Any) -> list[Array]:
-        operands = strided.dense(operands)
+        operands = views.dense(operands)
         mapped = {i for i, flag in enumerate(is_mapped) if flag}
         return lax.map(
             lambda one: function(target, share, *(one.get(i, x) for i, x in enumerate(operands))),

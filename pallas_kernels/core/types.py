@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, tree
+
+F32 = jnp.float32
 
 type Int = Array | int
 

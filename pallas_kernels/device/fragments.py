@@ -12,10 +12,15 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import ArrayLike
 
-F32 = jnp.float32
+from pallas_kernels.core.types import F32
+
 LOG2E = math.log2(math.e)
 WARPS = 4
 LANES = 32
+ROWS = 64
+"""The rows of one warpgroup's product."""
+PANEL = 64
+"""The 16-bit columns that fill one 128-byte swizzle row. Tiles are stored and copied in panels this wide."""
 WARP_ROWS = 16
 """A warp's rows in the tensor cores' layout."""
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core import primitive, views
 from pallas_kernels.core.types import Ref
-from pallas_kernels.problems.survey import IN_WARP, surveyed
+from pallas_kernels.device.warp_scan import IN_WARP
+from pallas_kernels.problems.survey import surveyed
 
 
 def block_index() -> jax.Array:
@@ -19,22 +19,6 @@ def block_index() -> jax.Array:
 
 def warpgroup_index() -> jax.Array:
     return lax.axis_index("warpgroup")
-
-
-def take_roles(
-    me: jax.Array, readers: int, registers: tuple[int, int], fetch: Callable[[], None], compute: Callable[[], None]
-) -> None:
-    """The warpgroup after the readers fetches, and gives them registers. `registers` has its count and theirs."""
-
-    @pl.when(me == readers)
-    def _() -> None:
-        plgpu.set_max_registers(registers[0], action="decrease")
-        fetch()
-
-    @pl.when(me < readers)
-    def _() -> None:
-        plgpu.set_max_registers(registers[1], action="increase")
-        compute()
 
 
 def launch(

@@ -9,11 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.core.integers import divide, split
-from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed
-from pallas_kernels.device.fragments import F32, LOG2E, STRIP, Fragment, add_strips, keep_columns, strips_of
+from pallas_kernels.device.fragments import LOG2E, ROWS, STRIP, Fragment, add_strips, keep_columns, strips_of
 from pallas_kernels.device.intrinsics import any_in_warp
-from pallas_kernels.hopper.memory.tiles import ROWS
 from pallas_kernels.problems.attention import Request, Results
 from pallas_kernels.problems.faults import Flag
 from pallas_kernels.problems.scores import Pairs, Scores, finite, normalise

@@ -9,12 +9,13 @@ from pallas_kernels.core.primitive import Target
 from pallas_kernels.hopper.decode.kernel import choose_splitting, decode, decode_prefix
 from pallas_kernels.hopper.decode.merge import merge_splits
 from pallas_kernels.hopper.prefill.kernel import prefill
-from pallas_kernels.portable.convert import Conversion, convert
+from pallas_kernels.portable.convert import convert
 from pallas_kernels.portable.split_plan import MIN_TILES
+from pallas_kernels.portable.trees import with_depths
 from pallas_kernels.problems.attention import Attention, Results
+from pallas_kernels.problems.conversion import Conversion
 from pallas_kernels.problems.keys import PagedKeys
 from pallas_kernels.problems.quantised import FP8
-from pallas_kernels.problems.trees import with_depths
 
 
 def attention(target: Target, problem: Attention) -> Results:

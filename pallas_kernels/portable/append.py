@@ -1,6 +1,6 @@
 """Writes new keys and values into their pages, in place, and takes their cotangents out again."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,27 +9,15 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import split
-from pallas_kernels.core.types import Ref, like
+from pallas_kernels.core.types import F32, Ref, like
 from pallas_kernels.device import cache_scales, indexed, intrinsics
-from pallas_kernels.device.fragments import F32, Fragment
+from pallas_kernels.device.fragments import Fragment
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.portable import rotary
-from pallas_kernels.portable.rotary import Rotation
+from pallas_kernels.problems.appends import NewTokens, row_types
 from pallas_kernels.problems.keys import Contents, PagedKeys
 from pallas_kernels.problems.quantised import INT4_PAIRS, Coding, pack_int4
 from pallas_kernels.problems.segments import Segments
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class NewTokens:
-    """Arrays are [rows, heads, dim]. A rotation turns q and k. Both backends use it."""
-
-    k: Ref
-    v: Ref
-    tokens: Segments
-    q: Ref = None  # with a rotation
-    rotation: Rotation | None = None
 
 
 def append(keys: PagedKeys, new: NewTokens) -> tuple[Contents, Array | None]:
@@ -79,10 +67,6 @@ def extract(keys: PagedKeys, tokens: Segments) -> tuple[tuple[Array, Array], tup
             indexed.store_rows(pages, place, tile.full(0.0), tile)
 
     return launch("extract", body, (keys.emptied(), tokens), ((keys.k, keys.v), row_types(keys, tokens)), blocks=blocks)
-
-
-def row_types(keys: PagedKeys, tokens: Segments) -> tuple[jax.ShapeDtypeStruct, ...]:
-    return tuple(jax.ShapeDtypeStruct((tokens.rows, keys.heads, x.shape[-1]), x.dtype) for x in (keys.k, keys.v))
 
 
 def _tiling(keys: PagedKeys, tokens: Segments) -> tuple[Fragment, int]:

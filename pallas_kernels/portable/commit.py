@@ -1,61 +1,18 @@
 """Moves the keys of an accepted path to the start of their tree, in place."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core.integers import choose, clamp, unravel
-from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.core.integers import unravel
 from pallas_kernels.device import indexed
-from pallas_kernels.device.fragments import F32, Fragment
+from pallas_kernels.device.fragments import Fragment
 from pallas_kernels.device.launch import block_index, launch
-from pallas_kernels.problems.attention import MAX_ROWS
-from pallas_kernels.problems.keys import Contents, PagedKeys, Place
-from pallas_kernels.problems.survey import IN_WARP, Scan
-from pallas_kernels.problems.trees import Path, follow
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Paths:
-    """Both backends use it."""
-
-    accepted: Ref  # [requests, steps]
-    sizes: Ref  # of the trees: one for all, or one each
-
-    def nodes(self, request: Any) -> Array:
-        return clamp(self.sizes[request if self.sizes.shape[0] > 1 else request * 0], 0, MAX_ROWS)
-
-    def follow(self, request: Array, scan: Scan) -> Path:
-        return follow(self.accepted, request, self.nodes(request), scan)
-
-    def move(self, keys: PagedKeys, request: Int, step: Array, path: Path) -> tuple[Place, Place]:
-        """Returns the source and the destination of a step. Either may lack a page.
-
-        A bad request moves nothing. The first key of its tree arrives from no page instead, which makes it NaN.
-        """
-        kv_len = clamp(keys.lengths[request], 0, MAX_ROWS)
-        root = kv_len - self.nodes(request)
-        is_bad = (kv_len > 0) & (path.is_bad | ((root < 0) & (path.length > 0)))
-        node = self.accepted[request, jnp.minimum(step, self.accepted.shape[1] - 1)]
-        moves = (step < choose(is_bad, 0, path.length)) & (node != step)
-        source = jnp.where(moves, root + node, -1)
-        destination = jnp.where(moves, root + step, -1)
-        destination = choose(step < choose(is_bad, 1, 0), jnp.maximum(root, 0), destination)
-        return keys.find(request, source), keys.find(request, destination)
-
-
-def arriving(values: Array, is_found: Array) -> Array:
-    """A key whose page is missing arrives as NaN, so that the rejected key in its place is not taken for it."""
-    if not jnp.issubdtype(values.dtype, jnp.floating):
-        return values
-    return jnp.where(is_found, values.astype(F32), jnp.nan)
+from pallas_kernels.device.warp_scan import IN_WARP
+from pallas_kernels.problems.appends import Paths, arriving
+from pallas_kernels.problems.keys import Contents, PagedKeys
 
 
 def commit(keys: PagedKeys, paths: Paths) -> Contents:

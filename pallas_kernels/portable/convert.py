@@ -1,46 +1,17 @@
 """Converts rows to or from fp8, and finds the descales that fit them."""
 
-from dataclasses import dataclass, field
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import divide_up, split
-from pallas_kernels.core.types import Ref
+from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import indexed
-from pallas_kernels.device.fragments import F32, Fragment
+from pallas_kernels.device.fragments import Fragment
 from pallas_kernels.device.launch import block_index, launch
-from pallas_kernels.problems.quantised import FP8, RANGES, descale_of, saturate
+from pallas_kernels.problems.conversion import Conversion, descale_for
 from pallas_kernels.problems.segments import Segments
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Conversion:
-    """x [rows, heads, dim] times its descale, or over it. Both backends use it."""
-
-    x: Ref
-    dtype: Any = field(metadata={"static": True})
-    descale: Ref | None = None
-    tokens: Segments | None = None
-    divides: bool = field(default=False, metadata={"static": True})
-
-    def result_type(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self.x.shape, self.dtype)
-
-    def factor(self, row: Array, head: Array) -> Any:
-        if self.tokens is None:
-            return 1.0
-        descale = descale_of(self.descale, self.tokens.owner(row), head, self.x.shape[1])
-        return jnp.where(descale == 0, 0.0, 1 / descale) if self.divides else descale
-
-    def apply(self, values: Array, factor: Any) -> Array:
-        """Returns float32, for the caller to round."""
-        values = values.astype(F32) * factor
-        return saturate(values, FP8) if self.dtype == FP8 else values
 
 
 def convert(conversion: Conversion) -> Array:
@@ -55,11 +26,6 @@ def convert(conversion: Conversion) -> Array:
             indexed.store_rows(result, index, values, tile, column)
 
     return launch("convert", body, conversion, conversion.result_type(), blocks=pl.cdiv(rows * heads, tile.rows))
-
-
-def descale_for(peak: Array) -> Array:
-    """The finest for values up to that size."""
-    return jnp.where(peak == 0, 1.0, peak / RANGES[FP8][1])
 
 
 def fit_descales(x: Array, tokens: Segments) -> Array:

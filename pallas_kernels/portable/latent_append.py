@@ -1,73 +1,25 @@
 """Rotates queries and keys for latent attention and appends to its cache, in one pass, and the way back."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import split
-from pallas_kernels.core.types import Int, Ref, like
+from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed, intrinsics
-from pallas_kernels.device.fragments import F32, Fragment
+from pallas_kernels.device.fragments import PANEL, Fragment
 from pallas_kernels.device.launch import block_index, launch
-from pallas_kernels.hopper.memory.tiles import PANEL
-from pallas_kernels.portable.rotary import Rotation
+from pallas_kernels.problems.appends import NewLatents, Rotated, gradient_types
 from pallas_kernels.problems.keys import LatentKeys
-from pallas_kernels.problems.quantised import FP8, Coding, descale_of, positive
-from pallas_kernels.problems.segments import Segments
-from pallas_kernels.problems.trees import Take
+from pallas_kernels.problems.quantised import FP8
 
 _TILE = Fragment.streaming(PANEL, rows=16)  # a token to a row
 _HALF = _TILE.halved()
 _AT_ONCE = 8  # tiles whose loads are in flight together
-
-
-class Rotated(NamedTuple):
-    """What an append returns besides the cache. `q_latent` is there only to be quantised."""
-
-    q_latent: Ref | None
-    q_rope: Ref
-    k_rope: Ref
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class NewLatents:
-    """Queries are [rows, heads, dim], and the others [rows, dim]. Both backends use it."""
-
-    q_rope: Ref
-    latent: Ref
-    k_rope: Ref
-    tokens: Segments
-    rotation: Rotation  # its `sin` is None if `cos` holds (cos, sin) for one pair after another
-    q_latent: Ref | None = None
-    q_descale: Ref | None = None
-
-    def result_types(self) -> Rotated:
-        def stored(q: Ref) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(q.shape, q.dtype if self.q_descale is None else FP8)
-
-        return Rotated(jax.tree.map(stored, self.q_latent), stored(self.q_rope), like(self.k_rope))
-
-    def locate(self, keys: LatentKeys, row: Array, take: Take) -> tuple[Array, tuple[Array, Array]]:
-        """Each row's position, and its place in the pages. One that has no angle has no place."""
-        token = self.tokens.token(row)
-        position = self.rotation.position(token, row, take)
-        page, slot = keys.destination(token)
-        assert page is not None
-        has_angle = (position >= 0) & (position < self.rotation.cos.shape[0])
-        return position, (jnp.where(has_angle, page, keys.k.shape[0]), slot)
-
-    def stored_query(self, q: Array, row: Array, head: Any, per_row: Callable[[Array], Array]) -> Array:
-        if self.q_descale is None:
-            return q
-        descale = descale_of(self.q_descale, self.tokens.owner(row), head, self.q_rope.shape[1])
-        encoded = Coding(per_row(positive(descale))).encode(q, FP8)
-        return jnp.where(q == 0, 0.0, encoded)  # padding may have a descale of 0
 
 
 def append(keys: LatentKeys, new: NewLatents) -> tuple[Array, Rotated]:
@@ -134,10 +86,6 @@ def extract(keys: LatentKeys, cotangents: NewLatents) -> tuple[Array, tuple[Arra
             )
 
     return _launch("latent_extract", keys, cotangents, gradient_types(keys, cotangents), keys_job, queries_job)
-
-
-def gradient_types(keys: LatentKeys, new: NewLatents) -> tuple[jax.ShapeDtypeStruct, ...]:
-    return like(new.q_rope), jax.ShapeDtypeStruct((new.tokens.rows, keys.latent_dim), keys.k.dtype), like(new.k_rope)
 
 
 def _launch(name: str, keys: LatentKeys, new: NewLatents, types: Any, keys_job: Any, queries_job: Any) -> Any:

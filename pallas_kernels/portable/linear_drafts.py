@@ -8,13 +8,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.integers import divide_up, split, unravel
-from pallas_kernels.core.types import Ref
+from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import indexed
-from pallas_kernels.device.fragments import F32, Fragment
+from pallas_kernels.device.fragments import Fragment
 from pallas_kernels.device.launch import block_index, launch
+from pallas_kernels.device.warp_scan import IN_WARP
 from pallas_kernels.portable.linear_step import state_tile
 from pallas_kernels.problems.recurrence import Recurrence, Sequence
-from pallas_kernels.problems.survey import IN_WARP
 from pallas_kernels.problems.trees import follow
 
 STEPS = 8

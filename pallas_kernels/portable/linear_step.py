@@ -7,9 +7,9 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import split
-from pallas_kernels.core.types import Ref
+from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import indexed
-from pallas_kernels.device.fragments import F32, Fragment
+from pallas_kernels.device.fragments import Fragment
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.problems.recurrence import Recurrence
 

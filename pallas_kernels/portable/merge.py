@@ -1,100 +1,22 @@
 """Joins partial attention results by their LSEs."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.typing import DTypeLike
 
-from pallas_kernels.core import views
 from pallas_kernels.core.integers import divide_up, split
 from pallas_kernels.core.types import Int, Ref, shaped_like
 from pallas_kernels.device import indexed
-from pallas_kernels.device.fragments import F32, Fragment
+from pallas_kernels.device.fragments import Fragment
 from pallas_kernels.device.launch import block_index, launch
+from pallas_kernels.problems.merge import Merged, Part, Parts
 from pallas_kernels.problems.quantised import Epilogue
-from pallas_kernels.problems.scores import finite, reciprocal
 
 _BATCH = 8  # parts whose loads are in flight together
-
-
-class Part(NamedTuple):
-    """Partial results, as values or as the arrays that hold them.
-
-    The `remainder` is what rounding took from the LSE. Near -1e9 that is all of log(keys), and without it parts of any
-    size would weigh the same.
-    """
-
-    out: Any
-    lse: Any
-    remainder: Any = None
-
-    @classmethod
-    def types(cls, rows: int, heads: int, dim: int) -> "Part":
-        by_row = jax.ShapeDtypeStruct((rows, heads), F32)
-        return cls(jax.ShapeDtypeStruct((rows, heads, dim), F32), by_row, by_row)
-
-
-class Merged(NamedTuple):
-    """A running merge. Both backends run this code, each with its own way to repeat a vector along rows."""
-
-    out: Array
-    peak: Array
-    total: Array
-
-    def absorb(self, parts: Sequence[Part], per_row: Callable[[Array], Array]) -> "Merged":
-        peak = functools.reduce(jnp.maximum, (part.lse for part in parts), self.peak)
-        rescale = jnp.exp(self.peak - finite(peak))
-        out = self.out * per_row(rescale)
-        total = self.total * rescale
-        for part in parts:
-            exponent = part.lse - finite(peak)
-            weight = jnp.exp(exponent if part.remainder is None else exponent + part.remainder)
-            out += jnp.where(per_row(part.lse) == -jnp.inf, 0.0, part.out.astype(F32)) * per_row(weight)
-            total += weight
-        return Merged(out, peak, total)
-
-    def spoiled(self, is_bad: Array | bool) -> "Merged":
-        """Makes the results NaN if the flag is set."""
-        return self if is_bad is False else self._replace(total=self.total + jnp.where(is_bad, jnp.nan, 0.0))
-
-    def finish(self, per_row: Callable[[Array], Array]) -> Part:
-        lse = finite(self.peak) + jnp.log(self.total)
-        remainder = finite(jnp.log(self.total) - (finite(lse) - finite(self.peak)))
-        return Part(self.out * per_row(reciprocal(self.total)), lse, remainder)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Parts:
-    """Arrays [parts, ..., dim] and [parts, ...], or two tuples of arrays without the first axis."""
-
-    outs: Any
-    lses: Any
-    out_dtype: DTypeLike = field(metadata={"static": True})
-    epilogue: Epilogue | None = None  # its heads repeat along the rows
-    remainders: Ref | None = None  # of stacked LSEs
-
-    @property
-    def is_stacked(self) -> bool:
-        return not isinstance(self.outs, tuple)
-
-    def result_types(self) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
-        shape = self.outs.shape[1:] if self.is_stacked else self.outs[0].shape
-        return jax.ShapeDtypeStruct(shape, self.out_dtype), jax.ShapeDtypeStruct(shape[:-1], F32)
-
-    def flattened(self) -> "Parts":
-        """With one axis of rows. Only a backend may take this step, since it could not follow every sharding."""
-        out, lse = self.result_types()
-        leading = self.outs.shape[:1] if self.is_stacked else ()
-        outs = jax.tree.map(lambda x: views.reshape(x, (*leading, lse.size, out.shape[-1])), self.outs)
-        lses, remainders = jax.tree.map(lambda x: views.reshape(x, (*leading, lse.size)), (self.lses, self.remainders))
-        return replace(self, outs=outs, lses=lses, remainders=remainders)
 
 
 def merge(parts: Parts) -> tuple[Array, Array]:

@@ -1,61 +1,17 @@
 """The gradients of a merge. A first pass over the parts finds each row's totals, and a second one writes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.core import views
-from pallas_kernels.core.types import Int, Ref, like, shaped_like
+from pallas_kernels.core.types import F32, Int, Ref, shaped_like
 from pallas_kernels.device import indexed
-from pallas_kernels.device.fragments import F32, Fragment
+from pallas_kernels.device.fragments import Fragment
 from pallas_kernels.device.launch import block_index, launch
-from pallas_kernels.portable.merge import Merged, Part, Parts
-from pallas_kernels.problems.scores import finite, reciprocal
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class MergeBackward:
-    parts: Parts
-    d_out: Ref
-    d_lse: Ref | None
-    wanted: tuple[tuple[bool, ...], tuple[bool, ...]] = field(metadata={"static": True})  # of outs, and of lses
-
-    def gradient_types(self) -> Parts:
-        def types(arrays: Any, wanted: tuple[bool, ...]) -> Any:
-            leaves, tree = jax.tree.flatten(arrays)
-            return jax.tree.unflatten(tree, [like(x) if flag else None for x, flag in zip(leaves, wanted, strict=True)])
-
-        parts = self.parts
-        return replace(parts, outs=types(parts.outs, self.wanted[0]), lses=types(parts.lses, self.wanted[1]))
-
-    def flattened(self) -> "MergeBackward":
-        parts = self.parts.flattened()
-        out, lse = parts.result_types()
-        d_lse = None if self.d_lse is None else views.reshape(self.d_lse, lse.shape)
-        return replace(self, parts=parts, d_out=views.reshape(self.d_out, out.shape), d_lse=d_lse)
-
-
-class Totals(NamedTuple):
-    """Both backends run this code. A part's `dot` is that of its output and the merged output's cotangent."""
-
-    dots: Merged  # merged like outputs of one column
-    d_lse: Array | float
-
-    def weight(self, lse: Array) -> Array:
-        return jnp.exp(lse - finite(self.dots.peak)) * reciprocal(self.dots.total)
-
-    def d_part(self, lse: Array, d_out: Array, per_row: Callable[[Array], Array]) -> Array:
-        return jnp.where(per_row(lse) == -jnp.inf, 0.0, d_out.astype(F32) * per_row(self.weight(lse)))
-
-    def d_part_lse(self, lse: Array, dot: Array) -> Array:
-        mean = self.dots.out * reciprocal(self.dots.total)
-        return jnp.where(lse == -jnp.inf, 0.0, self.weight(lse) * (dot - mean + self.d_lse))
+from pallas_kernels.problems.merge import MergeBackward, Merged, Part, Parts, Totals
 
 
 def merge_gradients(backward: MergeBackward) -> Parts:

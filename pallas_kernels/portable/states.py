@@ -1,8 +1,7 @@
 """Moves whole states of linear attention, between a pool and its requests or snapshots, or past a scan."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,55 +13,12 @@ from pallas_kernels.core.types import Ref
 from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import Fragment
 from pallas_kernels.device.launch import block_index, launch
-from pallas_kernels.problems.recurrence import Recurrence, Sequence
+from pallas_kernels.problems.recurrence import Recurrence
+from pallas_kernels.problems.states import (
+    Move,
+)
 
 _REQUESTS = Fragment(128, 128)
-
-
-class Route(NamedTuple):
-    """Where one request's state goes."""
-
-    read: Array  # or -1 for zeros
-    written: Array  # or -1 to write nothing
-    is_spoiled: Array | bool = False  # then NaN is written in its place
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class Move:
-    """`choose` gives a request its route. Both backends use it."""
-
-    choose: Callable[[Array, Sequence], Route]
-    slots: int  # that a request may name
-
-    @property
-    def shape(self) -> tuple[int]:
-        """Lets it stand for the pool in `Recurrence.sequence`."""
-        return (self.slots,)
-
-
-def initial_from_pool(request: Array, sequence: Sequence) -> Route:
-    return Route(sequence.source, request)
-
-
-def final_from_pool(request: Array, sequence: Sequence) -> Route:
-    return Route(jnp.where(sequence.length > 0, sequence.slot, -1), request)
-
-
-def initial_to_pool(request: Array, sequence: Sequence) -> Route:
-    return Route(jnp.where(sequence.source >= 0, request, -1), sequence.changed_slot)
-
-
-def snapshot_to_pool(_: Array, sequence: Sequence) -> Route:
-    """A request's span is the steps of its row, and its length those that are accepted."""
-    moves = (sequence.length > 0) & (sequence.snapshot >= 0)
-    read = sequence.snapshot * sequence.span + sequence.length - 1
-    return Route(read, jnp.where(moves | sequence.is_bad, sequence.named_slot, -1), sequence.is_bad)
-
-
-def past_the_scan(request: Array, sequence: Sequence) -> Route:
-    """For the requests without tokens, which a scan skips."""
-    return Route(request, jnp.where(sequence.length == 0, request, -1))
 
 
 def move_states(problem: Recurrence, move: Move, source: Any, destination: Any) -> Any:

@@ -2,11 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
@@ -16,23 +12,7 @@ from pallas_kernels.core.types import Ref
 from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import LANES, Fragment
 from pallas_kernels.device.launch import block_index, launch
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Table:
-    """Its entry at an index is `entry(*operands, *index)`. Both backends use it.
-
-    `entry` gets many indices at once, and may only index its operands. Out of range they read as zero.
-    """
-
-    shape: tuple[int, ...] = field(metadata={"static": True})
-    entry: Callable[..., Any] = field(metadata={"static": True})
-    operands: tuple[Any, ...] = ()
-    dtype: Any = field(default=jnp.int32, metadata={"static": True})
-
-    def result_type(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self.shape, self.dtype)
+from pallas_kernels.problems.table import Table
 
 
 def tabulate(tables: list[Table]) -> list[Array]:

@@ -1,6 +1,5 @@
 """Where keys and values live: in one run of rows per request, in pages, or in pages of latents."""
 
-import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +9,6 @@ from jax import Array
 
 from pallas_kernels.core.integers import choose, clamp, divide, split
 from pallas_kernels.core.types import Int, Ref
-from pallas_kernels.hopper.memory.tiles import ROWS
 from pallas_kernels.problems.quantised import RANGES, Coding, per_element
 from pallas_kernels.problems.segments import Segments, Token
 
@@ -31,7 +29,6 @@ class ContiguousKeys:
     segments: Segments
     k_rope: Ref | None = None
 
-    run = ROWS  # the keys that one copy may take
     is_quantised = False
     shared = None
 
@@ -115,15 +112,6 @@ class PagedKeys:
     @property
     def page_size(self) -> int:
         return self.k.shape[2 if self.heads_first else 1]
-
-    @property
-    def run(self) -> int:
-        """A request's only page may be overrun, since no key follows it."""
-        return ROWS if self.table.shape[1] == 1 and self._is_plain else math.gcd(self.page_size, ROWS)
-
-    @property
-    def _is_plain(self) -> bool:
-        return self.v is not None and not self.is_quantised
 
     @property
     def capacity(self) -> int:

@@ -1,7 +1,7 @@
 """Trees of draft tokens, and the paths that are accepted from them. Both backends use the values here."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
@@ -9,11 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.core.integers import choose, split
-from pallas_kernels.core.types import Int, Ref
-from pallas_kernels.device import indexed
-from pallas_kernels.device.fragments import F32, Fragment
-from pallas_kernels.device.launch import block_index, launch
-from pallas_kernels.problems.segments import Segments
+from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.problems.survey import Scan
 
 MAX_NODES = 128
@@ -44,22 +40,6 @@ class Tree:
     def lift(self, request: Int, node: Array, take: Take) -> Array:
         """What a node's position differs by from its index. It is 0 before the tree."""
         return jnp.where(node >= 0, take(self.depths, (request, node)) - node, 0)
-
-
-def with_depths(tree: Tree, tokens: Segments) -> Tree:
-    """A node's depth is its row's sum, less 1."""
-    tile = Fragment.streaming(MAX_NODES, run=4, max_columns=MAX_NODES, rows=tree.size)
-
-    def body(inputs: tuple[Tree, Segments], depths: Ref, _scratch: None) -> None:
-        tree, tokens = inputs
-        request = block_index()
-        node = tile.row_numbers()
-        other = jnp.where(tile.column_numbers() < tree.nodes(tokens.length(request)), tile.column_numbers(), -1)
-        seen = tree.allows(request, tile.per_row(node), other, lambda ref, i: indexed.gather_tile(ref, i, tile))
-        indexed.scatter(depths, (request, node), choose(seen, 1, 0).sum(axis=1) - 1, tile.row_layout)
-
-    result = jax.ShapeDtypeStruct(tree.mask.shape[:2], jnp.int32)
-    return replace(tree, depths=launch("tree_depths", body, (tree, tokens), result, blocks=tokens.count))
 
 
 class Path(NamedTuple):

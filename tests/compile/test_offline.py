@@ -18,8 +18,8 @@ from jattn._backends import dispatch, tables
 from jattn._softmax import fp8
 from jattn._transforms import rewrite
 from pallas_kernels.core.views import View
-from pallas_kernels.portable.tabulate import Table
 from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.table import Table
 from tests.support import families
 from tests.support.batches import THOROUGH
 from tests.support.offline import array, lower, mesh

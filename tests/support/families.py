@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jattn
-from jattn._backends import tables as _tables
+from jattn._backends.tables import computed
 from jattn._softmax import fp8
-from pallas_kernels.portable.tabulate import Table
 from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.table import Table
 from tests.support.batches import BF16, FP8, FP16, FP32, normal, random_trees
 
 EXTREMES = [-(2**31), -(2**29) - 1, -5, -1, 10**6, 2**29 + 1, 2**31 - 1]
@@ -312,7 +312,7 @@ def rows(draw):
         results["out"] = jattn.varlen_attention(
             x["q"], x["k"], x["v"], starts, starts, round_to_fp8=True, backend=backend
         )
-        (results["table"],) = _tables.computed(Table(starts.shape, lambda starts, i: starts[i] & 15, (starts,)))
+        (results["table"],) = computed(Table(starts.shape, lambda starts, i: starts[i] & 15, (starts,)))
         results["fitted"], results["descales"] = fp8.fitted(x["v"], Segments(starts, None, len(lengths), *shape))
         return results | with_gradients(merge, x, ["outs", "lses"])
 

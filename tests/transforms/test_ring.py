@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jattn
-from jattn._collective import ring as _ring
+from jattn._collective.ring import Ring
 from tests.support import oracle
 from tests.support.batches import BF16, FP32, KERNELS, SLOW, Batch, normal
 from tests.support.gradients import check_gradients
@@ -76,7 +76,7 @@ def test_ring_attention_against_the_oracle(backend, form, lengths, rows, devices
 
 @pytest.mark.parametrize("size", [2, 3, 8])
 def test_a_causal_ring_gives_every_device_the_same_work_at_every_step(size):
-    ring = _ring.Ring("s", size, 2, balanced=True)
+    ring = Ring("s", size, 2, balanced=True)
 
     def work(step):
         """In halves of a pair of chunks."""

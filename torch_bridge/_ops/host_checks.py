@@ -8,14 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from jattn._inputs import checks as _checks
+from jattn._inputs import checks
 from jattn._transforms import rewrite
-from torch_bridge._schema import slots
 from torch_bridge._schema.passes import Forward
 from torch_bridge._schema.roles import Role
-from torch_bridge._schema.slots import Slots
-from torch_bridge._tensors import operands as _operands
+from torch_bridge._schema.slots import Slots, host_value
 from torch_bridge._tensors.context import keeping_context
+from torch_bridge._tensors.operands import jax_dtype
 
 _MOST_REMEMBERED = 16
 _INT32 = np.iinfo(np.int32)
@@ -54,7 +53,7 @@ class HostChecks:
         """Every layer of a model repeats the same values, so those that have passed are remembered."""
         for i, slot, check in self._own:
             check(slot, tensors[i])
-        values = {place: slots.host_value(tensors[place]) for place in self._places}
+        values = {place: host_value(tensors[place]) for place in self._places}
         digest = hash(tuple([x.tobytes() if isinstance(x, np.ndarray) else repr(x) for x in values.values()]))
         if digest in self._passed:
             return
@@ -85,12 +84,12 @@ def _rules(pass_: Forward, slots: Slots) -> list[_Rule]:
 
     def operands_of_checks(*arrays: jax.Array) -> list[jax.Array]:
         values = dict(zip(slots.tensors, arrays, strict=True)) | slots.statics
-        checks = _checks.collected(lambda: pass_.op.on_arrays(values))
-        runs.extend((check.bound(), len(check.device_arrays)) for check in checks)
-        return [array for check in checks for array in check.device_arrays]
+        waiting = checks.collected(lambda: pass_.op.on_arrays(values))
+        runs.extend((check.bound(), len(check.device_arrays)) for check in waiting)
+        return [array for check in waiting for array in check.device_arrays]
 
     types = [
-        jax.ShapeDtypeStruct(x.shape, _operands.jax_dtype(slot, pass_.role(slot).dtype(slot, x)))
+        jax.ShapeDtypeStruct(x.shape, jax_dtype(slot, pass_.role(slot).dtype(slot, x)))
         for slot, x in slots.tensors.items()
     ]
     jaxpr = jax.make_jaxpr(operands_of_checks)(*types).jaxpr

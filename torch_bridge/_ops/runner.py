@@ -14,8 +14,7 @@ from torch_bridge._routes import choose
 from torch_bridge._schema import roles
 from torch_bridge._schema.passes import Backward, Forward, Pass
 from torch_bridge._schema.slots import Slots
-from torch_bridge._tensors import operands
-from torch_bridge._tensors import settings as _settings
+from torch_bridge._tensors import operands, settings
 from torch_bridge._tensors.context import keeping_context
 from torch_bridge._tensors.operands import Entry, signature
 
@@ -28,7 +27,7 @@ type Prepared = Callable[[list[Tensor]], Tensors]
 
 
 def modes() -> tuple[Any, ...]:
-    return _settings.current, checks.mode(), torch.are_deterministic_algorithms_enabled()
+    return settings.current, checks.mode(), torch.are_deterministic_algorithms_enabled()
 
 
 class Runner:
@@ -57,8 +56,8 @@ class Runner:
 
     @keeping_context
     def _prepare(self, slots: Slots, into: Tensors, padded: bool) -> Prepared:
-        settings = _settings.current
-        buckets = settings.bucketing and not settings.strict
+        current = settings.current
+        buckets = current.bucketing and not current.strict
         check = HostChecks(self.pass_, slots) if isinstance(self.pass_, Forward) and not padded else None
         padding = self._buckets.choose(slots) if buckets and not padded and checks.mode() is None else None
         run = self._prepare_exactly(slots, into, buckets) if padding is None else self._prepare_padded(slots, padding)
@@ -110,7 +109,7 @@ class Runner:
         outputs = [*pass_.types(slots), *updated]
         operands = [entry.operand for entry in entries]
         updates = {len(outputs) - len(updated) + i: names.index(slot) for i, slot in enumerate(updated)}
-        direct = _settings.current.direct_launch
+        direct = settings.current.direct_launch
         key = call, *operands, direct, checks.mode()
         if key not in self._routes:
             choose.require_not_capturing(device)
@@ -121,7 +120,7 @@ class Runner:
 
             program = jax.make_jaxpr(function)(*(operand.type for operand in operands))
             op = f"{pass_.op.name} {type(pass_).__name__} {names} {sorted(statics.items())} {checks.mode() is None}"
-            self._routes[key] = choose.compile_route(program, operands, updates, device, direct=direct, op=op)
+            self._routes[key] = choose.compile_route(program, operands, updates, device, direct_launch=direct, op=op)
         run = choose.entering(self._routes[key], entries, updates)
         order, in_place = ([list(slots.tensors).index(slot) for slot in some] for some in (names, updated))
         buffers = enumerate(into.items(), len(names))
@@ -153,6 +152,6 @@ class Runner:
         )
         if isinstance(role, roles.Pool) and tensor.is_cuda:
             operands.require_no_copy(slot, entry, "which a cache or pool on a GPU never is")
-        if _settings.current.strict and not isinstance(self.pass_, Backward):  # autograd chooses how cotangents lie
+        if settings.current.strict and not isinstance(self.pass_, Backward):  # autograd chooses how cotangents lie
             operands.require_no_copy(slot, entry, "which strict mode refuses")
         return entry

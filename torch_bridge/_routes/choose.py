@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from jattn._transforms import rewrite
-from torch_bridge._routes import direct as _direct
-from torch_bridge._routes import launch_list, launch_list_store, through_xla
+from torch_bridge._routes import direct, launch_list, launch_list_store, through_xla
 from torch_bridge._tensors import dlpack, memory
 from torch_bridge._tensors.operands import Entry, Operand
 
@@ -26,22 +25,22 @@ def compile_route(
     updates: Mapping[int, int],
     device: torch.device,
     *,
-    direct: bool,
+    direct_launch: bool,
     op: str | None = None,
 ) -> Route:
     """Result i of the program is the new value of operand `updates[i]`. If it is one `op`, that text identifies it."""
     side = dlpack.side_of(device)
     bases = [operand.base_type for operand in operands]
     function = rewrite.on_views(program, [operand.view for operand in operands], updates, single_op=op is not None)
-    if direct and device.type == "cuda":
+    if direct_launch and device.type == "cuda":
         card = side.jax_device.device_kind, side.jax_device.core_count
         path = None if op is None else launch_list_store.path_for(f"{op} {list(operands)} {card}")
         with contextlib.suppress(launch_list.NeedsXla):
             if (plan := launch_list_store.load(path)) is None:
-                plan = launch_list.read_plan(_direct.lower(function, bases, device), len(bases), updates)
+                plan = launch_list.read_plan(direct.lower(function, bases, device), len(bases), updates)
                 launch_list_store.save(path, plan)
-            if _direct.works(device):
-                return _direct.Direct(plan, operands, device)
+            if direct.works(device):
+                return direct.Direct(plan, operands, device)
     results = [Operand(x.shape, x.dtype) for x in program.out_avals]
     results = [operands[updates[i]] if i in updates else x for i, x in enumerate(results)]
     return (through_xla.OnGpu if device.type == "cuda" else through_xla.OnCpu)(

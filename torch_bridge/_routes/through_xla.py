@@ -13,9 +13,8 @@ from jax import Array
 from torch import Tensor
 
 from torch_bridge._tensors import dlpack, memory, private
-from torch_bridge._tensors import operands as _operands
 from torch_bridge._tensors.context import keeping_context
-from torch_bridge._tensors.operands import Operand
+from torch_bridge._tensors.operands import Operand, torch_dtype
 
 _MOST_ADDRESSES = 512  # for each operand and result
 _on_loan: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -39,7 +38,7 @@ class _Exchange:
         self.operands = operands
         self.results = results
         self.updates = updates
-        self.dtypes = [_operands.torch_dtype("a result", x.dtype) for x in results]
+        self.dtypes = [torch_dtype("a result", x.dtype) for x in results]
         self.computed = [i for i, x in enumerate(results) if x.type.size]
         self.donated = self.computed if self.donates else []
         given_up = {updates.get(i) for i in self.donated}
@@ -160,7 +159,7 @@ class _Arrays:
         self._side = side
         self.lead = operand.lead
         self._known = dict[int, Array]()
-        self._type = operand.base_type.shape, _operands.torch_dtype("an operand", operand.dtype), side.device
+        self._type = operand.base_type.shape, torch_dtype("an operand", operand.dtype), side.device
 
     def get(self, tensor: Tensor) -> Array:
         if (array := self._known.get(tensor.data_ptr())) is None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from jattn._inputs import checks
 from torch_bridge._tensors import autograd, dlpack, memory, private
 from torch_bridge._tensors.context import keeping_context
-from torch_bridge._wrap import statics as _statics
+from torch_bridge._wrap import statics
 from torch_bridge._wrap.traced import Traced
 
 
@@ -40,10 +40,10 @@ def wrap(
         if private.is_in_forward_mode():
             autograd.refuse_tangents(tensors)
         wanted = tuple(i for i, x in enumerate(tensors) if x.requires_grad) if torch.is_grad_enabled() else ()
-        statics = [None if i in places else x for i, x in enumerate(leaves)]
+        static_leaves = [None if i in places else x for i, x in enumerate(leaves)]
         types = ((x.shape, x.dtype) for x in tensors)
-        structure = _statics.key_of_structure(tree)
-        key = structure, wanted, checks.mode(), *places.items(), *map(_statics.key, statics), *types
+        structure = statics.key_of_structure(tree)
+        key = structure, wanted, checks.mode(), *places.items(), *map(statics.key, static_leaves), *types
         if key not in traces:
             given: list[Any] = [*enumerate(arguments), *sorted(keywords.items())]
             names = [donated.get(label) for label, x in given for _ in jax.tree.leaves(x)]
@@ -51,7 +51,7 @@ def wrap(
                 raise TypeError("a donated argument is updated in place, so its arrays must be tensors")
 
             def flat(*arrays: Any) -> Any:
-                given = dict(enumerate(statics))
+                given = dict(enumerate(static_leaves))
                 for (i, key_type), array in zip(places.items(), arrays, strict=True):
                     given[i] = jax.random.wrap_key_data(array, dtype=key_type) if key_type else array
                 arguments, keywords = jax.tree.unflatten(tree, given.values())

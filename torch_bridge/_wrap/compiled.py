@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from torch_bridge._routes import choose
-from torch_bridge._tensors import operands as _operands
-from torch_bridge._tensors import settings as _settings
+from torch_bridge._tensors import settings
 from torch_bridge._tensors.context import keeping_context
-from torch_bridge._tensors.operands import signature
+from torch_bridge._tensors.operands import enter, require_distinct_elements, require_no_copy, signature
 
 _MOST_SIGNATURES = 2**10
 
@@ -28,7 +27,7 @@ class Compiled:
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if self._updates and _interleave(tensors, set(self._updates.values())):
             raise ValueError("a donated tensor must not interleave with another argument: pass their base instead")
-        if (key := (_settings.current, *map(signature, tensors), *map(Tensor.is_conj, tensors))) not in self._calls:
+        if (key := (settings.current, *map(signature, tensors), *map(Tensor.is_conj, tensors))) not in self._calls:
             if len(self._calls) >= _MOST_SIGNATURES:
                 self._calls.clear()
             self._calls[key] = self._prepare(tensors)
@@ -42,21 +41,21 @@ class Compiled:
         if len(devices) > 1:
             raise ValueError(f"the tensors must be on one GPU, got {sorted(map(str, devices))}")
         (device,) = devices
-        settings = _settings.current
+        current = settings.current
         entries = []
         for i, tensor in enumerate(tensors):
-            entries.append(_operands.enter(name := f"tensor {i} of the arguments", tensor, device))
+            entries.append(enter(name := f"tensor {i} of the arguments", tensor, device))
             if i in self._updates.values():
-                _operands.require_distinct_elements(name, tensor)
+                require_distinct_elements(name, tensor)
                 if tensor.is_cuda:
-                    _operands.require_no_copy(name, entries[-1], "which a donated tensor on a GPU never is")
-            if settings.strict and self._checks_strictly:
-                _operands.require_no_copy(name, entries[-1], "which strict mode refuses")
+                    require_no_copy(name, entries[-1], "which a donated tensor on a GPU never is")
+            if current.strict and self._checks_strictly:
+                require_no_copy(name, entries[-1], "which strict mode refuses")
         operands = [entry.operand for entry in entries]
-        direct = settings.direct_launch
+        direct = current.direct_launch
         if (key := (device, direct, *operands)) not in self._routes:
             choose.require_not_capturing(device)
-            route = choose.compile_route(self._program, operands, self._updates, device, direct=direct)
+            route = choose.compile_route(self._program, operands, self._updates, device, direct_launch=direct)
             self._routes[key] = route
         return choose.entering(self._routes[key], entries, self._updates)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pallas_kernels.core.integers import choose
 from pallas_kernels.core.views import View
-from pallas_kernels.portable.tabulate import Table
+from pallas_kernels.problems.table import Table
 from torch_bridge._ops.functions import Caller
 from torch_bridge._schema import roles
 from torch_bridge._schema.descriptions import Axes, Op

@@ -7,10 +7,10 @@ from jax import Array
 
 from jattn._backends.indexing import dense_but_pages, put, take
 from pallas_kernels.core.primitive import Target
-from pallas_kernels.portable.latent_append import NewLatents, Rotated
-from pallas_kernels.portable.rotary import Rotation
+from pallas_kernels.problems.appends import NewLatents, Rotated
 from pallas_kernels.problems.keys import LatentKeys
 from pallas_kernels.problems.quantised import FP8, rounded
+from pallas_kernels.problems.rotation import Rotation
 from pallas_kernels.problems.survey import surveyed
 
 

@@ -13,8 +13,8 @@ from jattn._backends.xla.faults import spoiled
 from pallas_kernels.core.integers import clamp, divide_up
 from pallas_kernels.core.primitive import Target
 from pallas_kernels.core.views import bases, dense, rebased
-from pallas_kernels.portable.states import Move
 from pallas_kernels.problems.recurrence import Recurrence, Sequence
+from pallas_kernels.problems.states import Move
 from pallas_kernels.problems.survey import surveyed
 
 _MOST_TOKENS = 64

@@ -9,8 +9,7 @@ from jax import Array, lax
 from pallas_kernels.core.primitive import Target
 from pallas_kernels.core.types import shaped_like
 from pallas_kernels.core.views import dense
-from pallas_kernels.portable.merge import Merged, Part, Parts
-from pallas_kernels.portable.merge_gradients import MergeBackward, Totals
+from pallas_kernels.problems.merge import MergeBackward, Merged, Part, Parts, Totals
 from pallas_kernels.problems.quantised import finished
 
 _UNROLLED_PARTS = 8

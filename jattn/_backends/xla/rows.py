@@ -8,9 +8,9 @@ from jax import Array
 from jattn._backends.indexing import take
 from pallas_kernels.core.primitive import Target
 from pallas_kernels.core.views import dense
-from pallas_kernels.portable.convert import Conversion, descale_for
-from pallas_kernels.portable.rotary import Rotation
+from pallas_kernels.problems.conversion import Conversion, descale_for
 from pallas_kernels.problems.quantised import rounded
+from pallas_kernels.problems.rotation import Rotation
 from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.survey import surveyed
 from pallas_kernels.problems.trees import Tree

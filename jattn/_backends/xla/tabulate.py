@@ -10,8 +10,8 @@ from jax import Array
 from jattn._backends.indexing import take
 from pallas_kernels.core.primitive import Target
 from pallas_kernels.core.views import dense
-from pallas_kernels.portable.tabulate import Table
 from pallas_kernels.problems.survey import surveyed
+from pallas_kernels.problems.table import Table
 
 
 def tabulate(_: Target, tables: list[Table]) -> list[Array]:

@@ -9,18 +9,16 @@ from typing import Any
 from jax import Array
 
 from jattn._inputs.checks import numbers, pages
-from jattn._inputs.checks import tokens as _tokens
+from jattn._inputs.checks import tokens as token_rules
 from jattn._inputs.checks.modes import of_whole_call, require
 from jattn._inputs.checks.pages import Pages
 from jattn._transforms import sharding
-from pallas_kernels.portable.append import NewTokens
-from pallas_kernels.portable.commit import Paths
-from pallas_kernels.portable.latent_append import NewLatents
-from pallas_kernels.portable.rotary import Rotation
+from pallas_kernels.problems.appends import NewLatents, NewTokens, Paths
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.keys import LatentKeys, PagedKeys
 from pallas_kernels.problems.quantised import Epilogue
 from pallas_kernels.problems.recurrence import Recurrence
+from pallas_kernels.problems.rotation import Rotation
 from pallas_kernels.problems.scores import Constant, Scalar
 from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.trees import Tree
@@ -56,7 +54,7 @@ def merge(epilogue: Epilogue | None) -> None:
 @of_whole_call
 def commit(keys: PagedKeys, paths: Paths) -> None:
     require(pages.lengths_fit, keys.lengths, keys.capacity)
-    require(_tokens.paths_are_in_trees, paths.accepted, paths.sizes)
+    require(token_rules.paths_are_in_trees, paths.accepted, paths.sizes)
     is_local = sharding.varies_more(keys.table, (keys.lengths, paths))
     require(pages.trees_have_pages, Pages.of(keys), paths, is_local)
 
@@ -72,25 +70,25 @@ def drafts(problem: Recurrence, pool: Array, tree: Tree | None, snapshots: Array
     _linear(problem, pool, writes=False)
     if tree is not None:
         _tree(tree, tokens)
-        require(_tokens.are_few_enough, tokens, problem.slots, tree.size, f"tree_mask has {tree.size} nodes")
+        require(token_rules.are_few_enough, tokens, problem.slots, tree.size, f"tree_mask has {tree.size} nodes")
     if snapshots is not None:
         steps = snapshots.shape[1]
-        require(_tokens.are_few_enough, tokens, problem.slots, steps, f"snapshots has {steps} steps")
+        require(token_rules.are_few_enough, tokens, problem.slots, steps, f"snapshots has {steps} steps")
     if problem.snapshot_rows is not None:
         _snapshot_rows(problem)
-        require(_tokens.writers_differ, "snapshot_rows", problem.snapshot_rows, tokens, problem.slots, None)
+        require(token_rules.writers_differ, "snapshot_rows", problem.snapshot_rows, tokens, problem.slots, None)
 
 
 @of_whole_call
 def replay(problem: Recurrence, pool: Array, accepted: Array) -> None:
     _linear(problem, pool, writes=True)
-    require(_tokens.accepted_were_verified, accepted, problem.tokens, problem.slots)
+    require(token_rules.accepted_were_verified, accepted, problem.tokens, problem.slots)
 
 
 @of_whole_call
 def restore(problem: Recurrence, pool: Array) -> None:
     tokens = problem.tokens
-    require(_tokens.accepted_were_verified, tokens.lengths, replace(tokens, lengths=None), problem.slots)
+    require(token_rules.accepted_were_verified, tokens.lengths, replace(tokens, lengths=None), problem.slots)
     _slots(problem, pool, writes=True)
     if problem.snapshot_rows is not None:
         _snapshot_rows(problem)
@@ -160,7 +158,7 @@ def _rotation(turns: Rotation, tokens: Segments) -> None:
     if turns.starts is not None:
         require(numbers.not_negative, "q_offset", turns.starts)
     ends = turns.ends if turns.positions is None else None
-    require(_tokens.positions_have_angles, replace(turns, cos=None, sin=None, ends=ends), tokens, len(turns.cos))
+    require(token_rules.positions_have_angles, replace(turns, cos=None, sin=None, ends=ends), tokens, len(turns.cos))
 
 
 def _linear(problem: Recurrence, pool: Array | None, *, writes: bool) -> None:
@@ -174,7 +172,7 @@ def _linear(problem: Recurrence, pool: Array | None, *, writes: bool) -> None:
 def _slots(problem: Recurrence, pool: Array, *, writes: bool) -> None:
     require(numbers.below, "slots", problem.slots, len(pool), f"pool's {len(pool)} slots")
     if writes:
-        require(_tokens.writers_differ, "slots", problem.slots, problem.tokens, problem.slots, problem.has_state)
+        require(token_rules.writers_differ, "slots", problem.slots, problem.tokens, problem.slots, problem.has_state)
 
 
 def _snapshot_rows(problem: Recurrence) -> None:
@@ -184,13 +182,13 @@ def _snapshot_rows(problem: Recurrence) -> None:
 
 def _segments(tokens: Segments, offsets_name: str, lengths_name: str) -> None:
     if tokens.is_packed:
-        require(_tokens.offsets_fit, offsets_name, replace(tokens, lengths=None, sources=None))
+        require(token_rules.offsets_fit, offsets_name, replace(tokens, lengths=None, sources=None))
     if tokens.lengths is not None:
-        require(_tokens.lengths_fit, lengths_name, replace(tokens, sources=None))
+        require(token_rules.lengths_fit, lengths_name, replace(tokens, sources=None))
 
 
 def _tree(tree: Tree, tokens: Segments) -> None:
-    require(_tokens.is_tree, tree, tokens)
+    require(token_rules.is_tree, tree, tokens)
 
 
 def _epilogue(epilogue: Epilogue | None) -> None:

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jattn._inputs.checks import tokens as _tokens
+from jattn._inputs.checks import tokens as token_rules
 from jattn._inputs.checks.numbers import Host, everywhere
-from pallas_kernels.portable.commit import Paths
+from pallas_kernels.problems.appends import Paths
 from pallas_kernels.problems.attention import Visibility
 from pallas_kernels.problems.keys import PagedKeys
 from pallas_kernels.problems.segments import Segments
@@ -42,12 +42,12 @@ def lengths_fit(lengths: Host, capacity: int) -> None:
 
 
 def lengths_count_new_tokens(lengths: Host, tokens: Segments) -> None:
-    fits = (lengths == 0) | (lengths >= _tokens.lengths(tokens))
+    fits = (lengths == 0) | (lengths >= token_rules.lengths(tokens))
     everywhere("kv_lens", lengths, fits, "must count the new tokens too. If some of those are padding, pass q_lens")
 
 
 def new_tokens_have_places(pages: Pages, tokens: Segments) -> None:
-    first = pages.lengths - _tokens.lengths(tokens)
+    first = pages.lengths - token_rules.lengths(tokens)
     is_used = pages.holding(first, pages.lengths)
     pages.require_in_cache(is_used)
     request, entry = np.nonzero(is_used & (pages.table >= 0))
@@ -62,7 +62,7 @@ def new_tokens_have_places(pages: Pages, tokens: Segments) -> None:
 
 
 def visible_keys_have_pages(pages: Pages, queries: Segments, visibility: Visibility, earlier_nodes: int) -> None:
-    counts = _tokens.lengths(queries)
+    counts = token_rules.lengths(queries)
     position = pages.lengths - counts if visibility.q_offset is None else visibility.q_offset.astype(np.int64)
     first = np.zeros_like(counts) if visibility.kv_starts is None else visibility.kv_starts
     end = np.where(counts > 0, pages.lengths, 0)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jattn._inputs.checks.numbers import Host, everywhere
-from pallas_kernels.portable.rotary import Rotation
+from pallas_kernels.problems.rotation import Rotation
 from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.trees import Tree
 

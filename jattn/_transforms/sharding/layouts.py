@@ -14,7 +14,7 @@ import jax
 
 from jattn._transforms import source_digest
 from pallas_kernels.core.partition import Axes, Axis, Dim, Layout, Share
-from pallas_kernels.portable import states
+from pallas_kernels.problems import states
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.backward import ROW_SUMS
 from pallas_kernels.problems.keys import ContiguousKeys, LatentKeys

@@ -14,13 +14,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.core.integers import divide, unravel
 from pallas_kernels.core.types import Ref, like
 from pallas_kernels.device import indexed
-from pallas_kernels.device.fragments import Fragment
+from pallas_kernels.device.fragments import ROWS, Fragment
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.device.online_softmax import QueryRows
 from pallas_kernels.hopper.backward.dq import recompute
 from pallas_kernels.hopper.backward.row_terms import TermTable
 from pallas_kernels.hopper.memory import tiles
-from pallas_kernels.hopper.memory.tiles import ROWS, Tiles
+from pallas_kernels.hopper.memory.tiles import Tiles
 from pallas_kernels.problems.backward import Backward
 
 _SQUARE = Fragment(ROWS, ROWS)

@@ -13,18 +13,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.integers import divide, divide_up, split
-from pallas_kernels.core.types import Ref
+from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import intrinsics
-from pallas_kernels.device.fragments import F32
-from pallas_kernels.device.launch import block_index, launch, take_roles, warpgroup_index
+from pallas_kernels.device.fragments import PANEL, ROWS
+from pallas_kernels.device.launch import block_index, launch, warpgroup_index
 from pallas_kernels.hopper.backward import dkv_producer
 from pallas_kernels.hopper.backward.dkv_steps import KeyWalk, Shared
 from pallas_kernels.hopper.backward.dkv_tiling import KeyTiling
 from pallas_kernels.hopper.backward.dq_sums import QuerySums
 from pallas_kernels.hopper.backward.row_terms import TermTable
 from pallas_kernels.hopper.memory.kv_stream import allocate_rings
-from pallas_kernels.hopper.memory.pipeline import Ring
-from pallas_kernels.hopper.memory.tiles import PANEL, ROWS, Tiles
+from pallas_kernels.hopper.memory.pipeline import Ring, take_roles
+from pallas_kernels.hopper.memory.tiles import Tiles
 from pallas_kernels.problems.backward import Backward, Gradients
 from pallas_kernels.problems.schedule import Work
 

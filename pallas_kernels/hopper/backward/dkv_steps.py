@@ -14,16 +14,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.integers import choose, split
-from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed
-from pallas_kernels.device.fragments import F32, Fragment, keep_columns
+from pallas_kernels.device.fragments import PANEL, ROWS, Fragment, keep_columns
 from pallas_kernels.hopper.backward.dkv_tiling import KeyTiling
 from pallas_kernels.hopper.backward.dq_sums import Corner, QuerySums
 from pallas_kernels.hopper.backward.row_terms import TermTable
 from pallas_kernels.hopper.memory import tiles
 from pallas_kernels.hopper.memory.kv_stream import tile_loads
 from pallas_kernels.hopper.memory.pipeline import Ring
-from pallas_kernels.hopper.memory.tiles import PANEL, ROWS, Tiles
+from pallas_kernels.hopper.memory.tiles import Tiles
 from pallas_kernels.problems.attention import Request
 from pallas_kernels.problems.backward import Backward, Gradients, RowTerms, Softmax
 from pallas_kernels.problems.keys import PagedKeys

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 
 from pallas_kernels.core.primitive import Target
-from pallas_kernels.hopper.memory.tiles import ROWS, SHARED_BYTES, panels_for, tile_bytes
+from pallas_kernels.device.fragments import ROWS
+from pallas_kernels.hopper.memory.tiles import SHARED_BYTES, panels_for, tile_bytes
 from pallas_kernels.hopper.prefill.tiling import section_size
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.keys import PagedKeys

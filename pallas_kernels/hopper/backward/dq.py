@@ -9,13 +9,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.integers import choose
 from pallas_kernels.core.primitive import Target
-from pallas_kernels.core.types import Ref
+from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import intrinsics
-from pallas_kernels.device.fragments import F32, STRIP, Fragment, add_strips
+from pallas_kernels.device.fragments import PANEL, ROWS, STRIP, Fragment, add_strips
 from pallas_kernels.device.online_softmax import QueryRows
 from pallas_kernels.hopper.backward.row_terms import TermTable
 from pallas_kernels.hopper.memory import tiles
-from pallas_kernels.hopper.memory.tiles import PANEL, ROWS
 from pallas_kernels.hopper.prefill.sweep import Inputs, Job, sweep
 from pallas_kernels.hopper.prefill.tiling import Tiling
 from pallas_kernels.problems.backward import PAIR_SUMS, Backward, Gradients, RowTerms, Softmax

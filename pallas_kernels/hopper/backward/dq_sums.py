@@ -11,12 +11,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core import jax_private
 from pallas_kernels.core.integers import split
-from pallas_kernels.core.types import Int, Ref, like
+from pallas_kernels.core.types import F32, Int, Ref, like
 from pallas_kernels.device import indexed, intrinsics
-from pallas_kernels.device.fragments import F32, WARP_ROWS, Fragment
+from pallas_kernels.device.fragments import PANEL, ROWS, WARP_ROWS, Fragment
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.hopper.memory import swizzled
-from pallas_kernels.hopper.memory.tiles import PANEL, ROWS, panels_for
+from pallas_kernels.hopper.memory.tiles import panels_for
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.scores import Scalar
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_kernels.core.types import Ref
+from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import indexed
-from pallas_kernels.device.fragments import F32, Fragment
+from pallas_kernels.device.fragments import Fragment
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, QueryRows
 from pallas_kernels.hopper.backward.dq_sums import QuerySums

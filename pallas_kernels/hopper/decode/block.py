@@ -9,18 +9,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.device import indexed
-from pallas_kernels.device.fragments import Fragment
+from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, QueryRows, Running
+from pallas_kernels.device.warp_scan import IN_WARP
 from pallas_kernels.hopper.memory import tiles
 from pallas_kernels.hopper.memory.kv_stream import KeyStream, allocate_rings
 from pallas_kernels.hopper.memory.pipeline import Ring
-from pallas_kernels.hopper.memory.tiles import PANEL, ROWS, Tiles, tile_bytes
+from pallas_kernels.hopper.memory.tiles import Tiles, tile_bytes
 from pallas_kernels.portable import merge
 from pallas_kernels.portable.merge import Outlet
 from pallas_kernels.problems import faults
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.faults import Flag
-from pallas_kernels.problems.survey import IN_WARP
 
 BLOCKS_PER_MULTIPROCESSOR = 2
 BLOCK_BYTES = tiles.SHARED_BYTES // BLOCKS_PER_MULTIPROCESSOR

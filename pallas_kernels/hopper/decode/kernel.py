@@ -16,17 +16,17 @@ from pallas_kernels.core.integers import split, unravel
 from pallas_kernels.core.primitive import Target
 from pallas_kernels.core.types import Int
 from pallas_kernels.device import indexed
+from pallas_kernels.device.fragments import ROWS
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.device.online_softmax import QueryRows
 from pallas_kernels.hopper.decode.block import BLOCKS_PER_MULTIPROCESSOR, Part, WideKeys
 from pallas_kernels.hopper.decode.quantised_block import NarrowKeys
 from pallas_kernels.hopper.decode.splitting import Splitting
 from pallas_kernels.hopper.memory.kv_stream import KeyStream
-from pallas_kernels.hopper.memory.tiles import ROWS
 from pallas_kernels.portable.merge import Outlet
-from pallas_kernels.portable.merge import Part as Partials
 from pallas_kernels.portable.split_plan import MIN_TILES, Plan, each_task
 from pallas_kernels.problems.attention import Attention, Request, Results
+from pallas_kernels.problems.merge import Part as Partials
 
 _MAX_TOKENS = 8
 _MAX_TREE_TILES = 8  # of rows. Each reads the keys again, from the L2 cache

@@ -13,15 +13,14 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import cache_scales, indexed, intrinsics
-from pallas_kernels.device.fragments import F32, STRIP, WARP_ROWS, WARPS, Fragment, add_strips
+from pallas_kernels.device.fragments import ROWS, STRIP, WARP_ROWS, WARPS, Fragment, add_strips
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, Running
 from pallas_kernels.hopper.decode.block import BLOCK_BYTES, Part
 from pallas_kernels.hopper.memory.kv_stream import allocate_narrow_rings, narrow_stage_bytes
 from pallas_kernels.hopper.memory.pipeline import Ring
 from pallas_kernels.hopper.memory.quantised_tiles import KEYS, PAIRS, TINY, TOP, unit_for
-from pallas_kernels.hopper.memory.tiles import ROWS
 from pallas_kernels.portable import merge
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.quantised import Coding

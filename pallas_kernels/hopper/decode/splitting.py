@@ -9,9 +9,9 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import choose, divide, divide_up
 from pallas_kernels.device import intrinsics
-from pallas_kernels.hopper.memory.kv_stream import KeyTiles
 from pallas_kernels.portable.split_plan import MIN_TILES, Amounts, Plan, Planner, Requests
 from pallas_kernels.problems.attention import Attention, Request
+from pallas_kernels.problems.key_tiles import KeyTiles
 from pallas_kernels.problems.keys import PagedKeys
 
 

@@ -10,10 +10,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.core.types import Int, Ref
-from pallas_kernels.hopper.memory.kv_stream import KeyStream, tile_arrivals
+from pallas_kernels.device.fragments import PANEL, ROWS
+from pallas_kernels.hopper.memory.kv_stream import KeyStream, keys_per_copy, tile_arrivals
 from pallas_kernels.hopper.memory.pipeline import Load, Ring
 from pallas_kernels.hopper.memory.quantised_tiles import NarrowTiles
-from pallas_kernels.hopper.memory.tiles import PANEL, ROWS, Tiles, tile_bytes
+from pallas_kernels.hopper.memory.tiles import Tiles, tile_bytes
 from pallas_kernels.problems.keys import Keys
 
 _MOST_STAGES = 6
@@ -27,7 +28,9 @@ def allocate_rings(keys: Keys, dtype: DTypeLike, room: int) -> tuple[Ring, Ring 
         stages = min(_MOST_STAGES, room // tile_bytes(ROWS, width))
         tiles = Tiles.allocate(stages, ROWS, width, dtype)
         return Ring.allocate(tiles, stages, copies=tile_arrivals(keys, tiles), readers=2), None
-    columns = 2 * PANEL if keys.run % 2 or width % (2 * PANEL) == 0 else PANEL  # TMA writes at multiples of 128 bytes
+    columns = (
+        2 * PANEL if keys_per_copy(keys) % 2 or width % (2 * PANEL) == 0 else PANEL
+    )  # TMA writes at multiples of 128 bytes
     stages = min(_MOST_STAGES, (room - 2 * tile_bytes(ROWS, width)) // (ROWS * columns * pl.cdiv(width, columns)))
     narrow = NarrowTiles.in_panels(stages, ROWS, keys.k, columns)
     wide = Tiles.allocate(2, ROWS, width, dtype)

@@ -17,11 +17,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.integers import split
 from pallas_kernels.core.primitive import Target
-from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed, intrinsics
-from pallas_kernels.device.fragments import F32, Fragment
+from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.launch import launch, warpgroup_index
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, QueryRows, Running, normalised
+from pallas_kernels.device.warp_scan import IN_WARP
 from pallas_kernels.hopper.latent.feed import Feed, allocate_rings
 from pallas_kernels.hopper.latent.merge import latent_merge
 from pallas_kernels.hopper.latent.splitting import LatentSplitting, Task
@@ -29,14 +30,13 @@ from pallas_kernels.hopper.memory import tiles
 from pallas_kernels.hopper.memory.kv_stream import KeyStream
 from pallas_kernels.hopper.memory.pipeline import Ring
 from pallas_kernels.hopper.memory.quantised_tiles import TOP, unit_for
-from pallas_kernels.hopper.memory.tiles import MOST_BYTES, PANEL, ROWS, Tiles, tile_bytes
-from pallas_kernels.portable.merge import Part
+from pallas_kernels.hopper.memory.tiles import MOST_BYTES, Tiles, tile_bytes
 from pallas_kernels.portable.split_plan import Plan, each_task
 from pallas_kernels.problems import faults
 from pallas_kernels.problems.attention import MAX_ROWS, Attention, Results
 from pallas_kernels.problems.faults import Flag
+from pallas_kernels.problems.merge import Part
 from pallas_kernels.problems.quantised import Descales
-from pallas_kernels.problems.survey import IN_WARP
 
 MAX_LATENT_DIM = 512
 MAX_ROPE_DIM = 128

@@ -9,9 +9,8 @@ from jax.experimental import pallas as pl
 from pallas_kernels.core.integers import choose, divide, split, unravel
 from pallas_kernels.core.primitive import Target
 from pallas_kernels.core.types import Int
-from pallas_kernels.device.fragments import Fragment
+from pallas_kernels.device.fragments import ROWS, Fragment
 from pallas_kernels.device.launch import block_index, launch
-from pallas_kernels.hopper.memory.tiles import ROWS
 from pallas_kernels.portable import merge
 from pallas_kernels.portable.split_plan import Plan
 from pallas_kernels.problems.attention import Attention, Results

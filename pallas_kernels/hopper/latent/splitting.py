@@ -13,12 +13,12 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import choose, divide, divide_up, split
+from pallas_kernels.core.types import F32
 from pallas_kernels.device import intrinsics
-from pallas_kernels.device.fragments import F32
-from pallas_kernels.hopper.memory.kv_stream import KeyTiles
-from pallas_kernels.hopper.memory.tiles import ROWS
+from pallas_kernels.device.fragments import ROWS
 from pallas_kernels.portable.split_plan import MIN_TILES, Amounts, Plan, Planner, Requests
 from pallas_kernels.problems.attention import MAX_ROWS, Attention, Request
+from pallas_kernels.problems.key_tiles import KeyTiles
 
 _STRETCHES = 1.001, 1.12, 1.3  # of an even share. The first with which all tasks run at once is taken
 _WAVES = 2  # otherwise, with the second stretch

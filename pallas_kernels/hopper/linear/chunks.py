@@ -15,11 +15,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.core.integers import divide_up, split
-from pallas_kernels.core.types import Int, Ref
-from pallas_kernels.device.fragments import F32, LOG2E, Fragment
+from pallas_kernels.core.types import F32, Int, Ref
+from pallas_kernels.device.fragments import LOG2E, PANEL, ROWS, Fragment
 from pallas_kernels.hopper.memory import tiles
 from pallas_kernels.hopper.memory.pipeline import Ring
-from pallas_kernels.hopper.memory.tiles import PANEL, ROWS, Tiles
+from pallas_kernels.hopper.memory.tiles import Tiles
 from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.problems.scores import Constant
 

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.core.integers import unravel
-from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed
-from pallas_kernels.device.fragments import F32, STRIP, Fragment, add_strips
+from pallas_kernels.device.fragments import PANEL, STRIP, Fragment, add_strips
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.hopper.linear.chunks import (
     CHUNK,
@@ -28,7 +28,7 @@ from pallas_kernels.hopper.linear.chunks import (
 )
 from pallas_kernels.hopper.memory import tiles
 from pallas_kernels.hopper.memory.pipeline import Ring
-from pallas_kernels.hopper.memory.tiles import PANEL, panels_for
+from pallas_kernels.hopper.memory.tiles import panels_for
 from pallas_kernels.problems.recurrence import Recurrence
 
 

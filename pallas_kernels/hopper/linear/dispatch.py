@@ -9,8 +9,9 @@ from pallas_kernels.hopper.linear.scan import linear_scan
 from pallas_kernels.hopper.linear.tree import linear_tree
 from pallas_kernels.portable.linear_drafts import STEPS, walk_chains
 from pallas_kernels.portable.linear_step import linear_step
-from pallas_kernels.portable.states import Move, move_states, past_the_scan
+from pallas_kernels.portable.states import move_states
 from pallas_kernels.problems.recurrence import Recurrence
+from pallas_kernels.problems.states import Move, past_the_scan
 from pallas_kernels.problems.trees import Tree
 
 

@@ -13,9 +13,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.integers import divide_up, unravel
 from pallas_kernels.core.primitive import Target
-from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed, intrinsics
-from pallas_kernels.device.fragments import F32
+from pallas_kernels.device.fragments import PANEL
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.hopper.linear.chunks import (
     CHUNK,
@@ -33,7 +33,7 @@ from pallas_kernels.hopper.linear.chunks import (
 from pallas_kernels.hopper.linear.spans import Span, Spans, load_state, span_size, state_elements, sum_spans
 from pallas_kernels.hopper.memory import tiles
 from pallas_kernels.hopper.memory.pipeline import Ring
-from pallas_kernels.hopper.memory.tiles import PANEL, Tiles
+from pallas_kernels.hopper.memory.tiles import Tiles
 from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.problems.schedule import TileSchedule
 

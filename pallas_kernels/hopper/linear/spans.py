@@ -13,13 +13,13 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import clamp, divide, divide_up, unravel
 from pallas_kernels.core.primitive import Target
-from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed
-from pallas_kernels.device.fragments import F32, Fragment
+from pallas_kernels.device.fragments import PANEL, Fragment
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.hopper.linear.chunks import CHUNK, Chunks, Stream, add_outer_products, allocate_ring, prime, refill
 from pallas_kernels.hopper.memory.pipeline import Ring
-from pallas_kernels.hopper.memory.tiles import PANEL, panels_for
+from pallas_kernels.hopper.memory.tiles import panels_for
 from pallas_kernels.problems.recurrence import Recurrence, Sequence
 from pallas_kernels.problems.schedule import TileSchedule
 

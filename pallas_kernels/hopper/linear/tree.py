@@ -13,14 +13,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.core.integers import unravel
 from pallas_kernels.core.types import Ref
 from pallas_kernels.device import indexed
+from pallas_kernels.device.fragments import PANEL
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE, Chunks, RoundedState, RoundedWeights
 from pallas_kernels.hopper.linear.spans import load_state, state_tile
 from pallas_kernels.hopper.memory import tiles
-from pallas_kernels.hopper.memory.tiles import PANEL, Tiles
+from pallas_kernels.hopper.memory.tiles import Tiles
+from pallas_kernels.portable.trees import with_depths
 from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.problems.schedule import TileSchedule
-from pallas_kernels.problems.trees import Tree, with_depths
+from pallas_kernels.problems.trees import Tree
 
 
 class Shared(NamedTuple):

@@ -10,9 +10,10 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.core.types import Ref
 from pallas_kernels.device import cache_scales, intrinsics
+from pallas_kernels.device.fragments import PANEL, ROWS
 from pallas_kernels.hopper.memory.kv_stream import KeyStream
 from pallas_kernels.hopper.memory.pipeline import Ring
-from pallas_kernels.hopper.memory.tiles import PANEL, ROWS, Tiles
+from pallas_kernels.hopper.memory.tiles import Tiles
 from pallas_kernels.problems.keys import Keys
 from pallas_kernels.problems.quantised import Coding
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,58 +11,26 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.core.integers import clamp, divide, divide_up, split
+from pallas_kernels.core.integers import split
 from pallas_kernels.core.types import Int, Ref
-from pallas_kernels.device.fragments import WARPS
+from pallas_kernels.device.fragments import ROWS, WARPS
 from pallas_kernels.device.intrinsics import each_warp
 from pallas_kernels.hopper.memory.pipeline import Load, Ring, arrivals, share_out
 from pallas_kernels.hopper.memory.quantised_tiles import NarrowTiles, narrow_bytes
 from pallas_kernels.hopper.memory.tiles import Tiles
 from pallas_kernels.problems.attention import Request
-from pallas_kernels.problems.keys import Keys, Place
+from pallas_kernels.problems.key_tiles import KeyTiles
+from pallas_kernels.problems.keys import Keys, PagedKeys, Place
 
 _LOOKUPS_AT_ONCE = 4
 
 
-class KeyTiles(NamedTuple):
-    """A range of tiles, numbered from its last. There is always one, so rows with no keys need no path of their own."""
-
-    last: Array
-    total: Array
-    size: int
-
-    @classmethod
-    def visible(cls, request: Request, first_token: Int, tokens: Int, size: int) -> "KeyTiles":
-        """Those that some of the given query tokens see."""
-        last_token = jnp.minimum(first_token + tokens, request.length) - 1
-        first = divide(request.first_key(first_token), size)
-        end = jnp.where(first_token < request.length, divide_up(request.end_key(last_token), size), 0)
-        return cls(jnp.maximum(end - 1, 0), jnp.maximum(end - first, 1), size)
-
-    def within(self, other: "KeyTiles") -> "KeyTiles":
-        """Those that the other range has too, or else the nearest one."""
-        first = self.last - self.total + 1
-        last = clamp(other.last, first, self.last)
-        return KeyTiles(last, last - clamp(other.last - other.total + 1, first, last) + 1, self.size)
-
-    def part(self, index: Array, parts: Int) -> "KeyTiles":
-        share = divide_up(self.total, parts)
-        return KeyTiles(self.last - index * share, jnp.minimum(share, self.total - index * share), self.size)
-
-    def cuts(self, every: int) -> Array:
-        """Into how many parts the multiples of `every` tiles cut it."""
-        return divide(self.last, every) - divide(self.last - self.total + 1, every) + 1
-
-    def cut(self, index: Array, every: int) -> "KeyTiles":
-        first = (divide(self.last, every) - index) * every
-        last = jnp.minimum(self.last, first + every - 1)
-        return KeyTiles(last, last - jnp.maximum(first, self.last - self.total + 1) + 1, self.size)
-
-    def first_key(self, index: Int) -> Array:
-        return (self.last - index) * self.size
-
-    def key_range(self) -> tuple[Array, Array]:
-        return self.first_key(self.total - 1), self.first_key(-1)
+def keys_per_copy(keys: Keys) -> int:
+    """Returns how many keys one TMA copy takes. A request's only page may be overrun, since no key follows it."""
+    if not isinstance(keys, PagedKeys):
+        return ROWS
+    is_plain = keys.v is not None and not keys.is_quantised
+    return ROWS if keys.table.shape[1] == 1 and is_plain else math.gcd(keys.page_size, ROWS)
 
 
 def allocate_rings(
@@ -78,26 +47,27 @@ def allocate_rings(
 
 def allocate_narrow_rings(keys: Keys, rows: int, stages: int, spare: tuple[int, int] = (1, 1)) -> tuple[Ring, Ring]:
     """For a quantised cache. V's tiles get the `spare` view."""
-    k = NarrowTiles.for_pages(stages, rows, keys.k, keys.run)
-    v = NarrowTiles.for_pages(stages, rows, keys.v, keys.run, spare)
+    k = NarrowTiles.for_pages(stages, rows, keys.k, keys_per_copy(keys))
+    v = NarrowTiles.for_pages(stages, rows, keys.v, keys_per_copy(keys), spare)
     k_ring, v_ring = (Ring.allocate(tiles, stages, copies=tile_arrivals(keys, tiles)) for tiles in (k, v))
     return k_ring, v_ring
 
 
 def narrow_stage_bytes(keys: Keys, rows: int) -> int:
-    return sum(narrow_bytes(rows, pages.shape[-1], keys.run) for pages in (keys.k, keys.v))
+    return sum(narrow_bytes(rows, pages.shape[-1], keys_per_copy(keys)) for pages in (keys.k, keys.v))
 
 
 def tile_arrivals(keys: Keys, tiles: Tiles) -> int:
-    return arrivals(tiles.rows // keys.run * tiles.panels)
+    return arrivals(tiles.rows // keys_per_copy(keys) * tiles.panels)
 
 
 def tile_loads(keys: Keys, request: Array, head: Array, first_key: Array, size: int) -> tuple[Load, Load]:
     """For a tile of K and one of V. A warp copies panels of a few long runs, or else whole runs."""
-    runs = size // keys.run
+    run_length = keys_per_copy(keys)
+    runs = size // run_length
 
     def find(run: Int) -> Place:
-        return keys.find(request, first_key + run * keys.run)
+        return keys.find(request, first_key + run * run_length)
 
     # A few long runs are looked up now, so that the wait for a free slot hides it.
     early = [find(run) for run in range(runs if runs < WARPS else 0)]
@@ -105,7 +75,7 @@ def tile_loads(keys: Keys, request: Array, head: Array, first_key: Array, size: 
     def load(source: Ref, rest: Ref | None, shift: Array | None, tiles: Tiles, slot: Array, barrier: Ref) -> None:
         def rows_of(array: Ref, place: Place, head: Int) -> Ref:
             return array.at[
-                keys.index(place[0], pl.ds(place[1] if shift is None else place[1] + shift, keys.run), head)
+                keys.index(place[0], pl.ds(place[1] if shift is None else place[1] + shift, run_length), head)
             ]
 
         def copy(piece: Array) -> None:
@@ -114,7 +84,7 @@ def tile_loads(keys: Keys, request: Array, head: Array, first_key: Array, size: 
             own = source.shape[-1]
             for other in range(1, runs):
                 place = jax.tree.map(functools.partial(jnp.where, run == other), early[other], place)
-            load_panel = functools.partial(tiles.load_panel, slot, run * keys.run, panel)
+            load_panel = functools.partial(tiles.load_panel, slot, run * run_length, panel)
             if rest is None:
                 return load_panel(rows_of(source, place, head), barrier)
             lax.cond(
@@ -130,7 +100,7 @@ def tile_loads(keys: Keys, request: Array, head: Array, first_key: Array, size: 
             def _(first: Array) -> None:
                 own = [(first + n) * WARPS + warp for n in range(batch)]
                 for run, place in zip(own, list(map(find, own)), strict=True):
-                    tiles.load(slot, run * keys.run, rows_of(source, place, head), barrier)
+                    tiles.load(slot, run * run_length, rows_of(source, place, head), barrier)
 
         share_out(runs * tiles.panels, copy, barrier) if early else each_warp(by_run)
 

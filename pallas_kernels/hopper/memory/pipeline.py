@@ -76,3 +76,19 @@ class Ring:
     def release(self, step: Int) -> None:
         assert self.free is not None
         plgpu.barrier_arrive(self.free.at[self.slot(step)])
+
+
+def take_roles(
+    me: jax.Array, readers: int, registers: tuple[int, int], fetch: Callable[[], None], compute: Callable[[], None]
+) -> None:
+    """The warpgroup after the readers fetches, and gives them registers. `registers` has its count and theirs."""
+
+    @pl.when(me == readers)
+    def _() -> None:
+        plgpu.set_max_registers(registers[0], action="decrease")
+        fetch()
+
+    @pl.when(me < readers)
+    def _() -> None:
+        plgpu.set_max_registers(registers[1], action="increase")
+        compute()

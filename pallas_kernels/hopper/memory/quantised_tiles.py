@@ -20,11 +20,11 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels.core import jax_private
-from pallas_kernels.core.types import Int, Ref
-from pallas_kernels.device.fragments import F32, LANES, WARP_ROWS, WARPS, Fragment
+from pallas_kernels.core.types import F32, Int, Ref
+from pallas_kernels.device.fragments import LANES, PANEL, ROWS, WARP_ROWS, WARPS, Fragment
 from pallas_kernels.device.intrinsics import as_fragment, store_runs
 from pallas_kernels.device.packed_words import floats_of, mma, pairs_of, run_ptx, split_by, times, word_of
-from pallas_kernels.hopper.memory.tiles import PANEL, ROWS, Tiles
+from pallas_kernels.hopper.memory.tiles import Tiles
 from pallas_kernels.problems.quantised import FP8, INT4_PAIRS, per_element, stored_values
 
 KEYS = WARPS * LANES

@@ -16,16 +16,10 @@ from jaxlib.mlir.dialects import nvvm
 
 from pallas_kernels.core import jax_private
 from pallas_kernels.core.integers import split
-from pallas_kernels.core.types import Int, Ref
-from pallas_kernels.device.fragments import F32, Fragment
+from pallas_kernels.core.types import F32, Int, Ref
+from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.launch import block_index
 from pallas_kernels.hopper.memory import swizzled
-
-PANEL = 64
-"""The 16-bit columns that fill one 128-byte swizzle row. Tiles are stored and copied in panels this wide."""
-
-ROWS = 64
-"""The rows of one warpgroup's product."""
 
 SHARED_BYTES = 220 * 1024
 """What a multiprocessor has for tiles, less room for barriers, scratch and alignment."""

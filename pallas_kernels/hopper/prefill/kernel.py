@@ -9,17 +9,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.primitive import Target
-from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed, intrinsics
-from pallas_kernels.device.fragments import F32, Fragment
+from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, Running
 from pallas_kernels.hopper.memory import tiles
-from pallas_kernels.hopper.memory.tiles import PANEL, ROWS
 from pallas_kernels.hopper.prefill.sweep import Inputs, Job, sweep
 from pallas_kernels.hopper.prefill.tiling import Tiling
-from pallas_kernels.portable.merge import Part, Parts, merge
+from pallas_kernels.portable.merge import merge
 from pallas_kernels.problems.attention import Attention, Results
 from pallas_kernels.problems.keys import PagedKeys
+from pallas_kernels.problems.merge import Part, Parts
 from pallas_kernels.problems.quantised import FP8, Coding, Descales, Epilogue
 
 _FP8_SLACK = 8.0

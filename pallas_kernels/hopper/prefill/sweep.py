@@ -20,20 +20,21 @@ from pallas_kernels.core.integers import divide, split, unravel
 from pallas_kernels.core.primitive import Target
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics
-from pallas_kernels.device.fragments import Fragment
-from pallas_kernels.device.launch import block_index, launch, take_roles, warpgroup_index
+from pallas_kernels.device.fragments import ROWS, Fragment
+from pallas_kernels.device.launch import block_index, launch, warpgroup_index
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, QueryRows
+from pallas_kernels.device.warp_scan import WarpScan
 from pallas_kernels.hopper.memory.dequantise import allocate_wide_rings, fill_widened
-from pallas_kernels.hopper.memory.kv_stream import KeyStream, KeyTiles, allocate_narrow_rings, allocate_rings
-from pallas_kernels.hopper.memory.pipeline import Ring, arrivals, share_out
-from pallas_kernels.hopper.memory.tiles import ROWS, Tiles, panels_for
+from pallas_kernels.hopper.memory.kv_stream import KeyStream, allocate_narrow_rings, allocate_rings
+from pallas_kernels.hopper.memory.pipeline import Ring, arrivals, share_out, take_roles
+from pallas_kernels.hopper.memory.tiles import Tiles, panels_for
 from pallas_kernels.hopper.prefill.tiling import Tiling
 from pallas_kernels.problems import faults
 from pallas_kernels.problems.attention import MAX_ROWS, Attention, Request
 from pallas_kernels.problems.faults import Flag
+from pallas_kernels.problems.key_tiles import KeyTiles
 from pallas_kernels.problems.quantised import FP8
 from pallas_kernels.problems.schedule import Work
-from pallas_kernels.problems.survey import WarpScan
 
 _SCAN = WarpScan(lean=True)
 

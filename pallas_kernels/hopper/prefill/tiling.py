@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.primitive import Target
+from pallas_kernels.device.fragments import PANEL, ROWS
 from pallas_kernels.hopper.memory.kv_stream import narrow_stage_bytes
-from pallas_kernels.hopper.memory.tiles import MOST_BYTES, PANEL, ROWS, SHARED_BYTES, tile_bytes
+from pallas_kernels.hopper.memory.tiles import MOST_BYTES, SHARED_BYTES, tile_bytes
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.keys import PagedKeys
 from pallas_kernels.problems.schedule import TileSchedule

@@ -10,8 +10,8 @@ from jattn._backends import tables
 from jattn._inputs import arguments, checks
 from jattn._inputs.checks.numbers import Host, everywhere
 from pallas_kernels.core.integers import choose, clamp
-from pallas_kernels.portable.tabulate import Table
 from pallas_kernels.problems.attention import MAX_ROWS
+from pallas_kernels.problems.table import Table
 from torch_bridge._schema import descriptions, roles
 from torch_bridge._schema.descriptions import Axes
 from torch_bridge._schema.roles import Role

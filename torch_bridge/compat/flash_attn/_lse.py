@@ -7,9 +7,9 @@ from jax import Array
 
 from jattn._backends import tables
 from jattn._transforms import autodiff
-from pallas_kernels.portable.tabulate import Table
 from pallas_kernels.problems.scores import finite
 from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.table import Table
 
 
 def to_flash(lse: Array, queries: Segments | None = None) -> Array:

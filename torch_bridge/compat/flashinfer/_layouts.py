@@ -9,9 +9,9 @@ from jax import Array, lax
 from jattn._inputs import arguments
 from jattn._inputs.requests import Spans
 from pallas_kernels.core.integers import choose, clamp, search
-from pallas_kernels.portable.tabulate import Table
 from pallas_kernels.problems.attention import MAX_ROWS
 from pallas_kernels.problems.segments import Segments, row_at
+from pallas_kernels.problems.table import Table
 
 
 class Starts(NamedTuple):

@@ -14,8 +14,8 @@ from jattn._backends import tables
 from jattn._inputs import arguments
 from jattn._softmax import fp8
 from jattn._softmax.options import Options
-from pallas_kernels.portable.tabulate import Table
 from pallas_kernels.problems.quantised import FP8
+from pallas_kernels.problems.table import Table
 from torch_bridge._schema import descriptions, roles
 from torch_bridge._schema.descriptions import Axes
 from torch_bridge._schema.roles import Role

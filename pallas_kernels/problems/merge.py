@@ -1,0 +1,130 @@
+"""A merge of partial attention results as a value, and its arithmetic in both passes."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from pallas_kernels.core import views
+from pallas_kernels.core.types import F32, Ref, like
+from pallas_kernels.problems.quantised import Epilogue
+from pallas_kernels.problems.scores import finite, reciprocal
+
+
+class Part(NamedTuple):
+    """Partial results, as values or as the arrays that hold them.
+
+    The `remainder` is what rounding took from the LSE. Near -1e9 that is all of log(keys), and without it parts of any
+    size would weigh the same.
+    """
+
+    out: Any
+    lse: Any
+    remainder: Any = None
+
+    @classmethod
+    def types(cls, rows: int, heads: int, dim: int) -> "Part":
+        by_row = jax.ShapeDtypeStruct((rows, heads), F32)
+        return cls(jax.ShapeDtypeStruct((rows, heads, dim), F32), by_row, by_row)
+
+
+class Merged(NamedTuple):
+    """A running merge. Both backends run this code, each with its own way to repeat a vector along rows."""
+
+    out: Array
+    peak: Array
+    total: Array
+
+    def absorb(self, parts: Sequence[Part], per_row: Callable[[Array], Array]) -> "Merged":
+        peak = functools.reduce(jnp.maximum, (part.lse for part in parts), self.peak)
+        rescale = jnp.exp(self.peak - finite(peak))
+        out = self.out * per_row(rescale)
+        total = self.total * rescale
+        for part in parts:
+            exponent = part.lse - finite(peak)
+            weight = jnp.exp(exponent if part.remainder is None else exponent + part.remainder)
+            out += jnp.where(per_row(part.lse) == -jnp.inf, 0.0, part.out.astype(F32)) * per_row(weight)
+            total += weight
+        return Merged(out, peak, total)
+
+    def spoiled(self, is_bad: Array | bool) -> "Merged":
+        """Makes the results NaN if the flag is set."""
+        return self if is_bad is False else self._replace(total=self.total + jnp.where(is_bad, jnp.nan, 0.0))
+
+    def finish(self, per_row: Callable[[Array], Array]) -> Part:
+        lse = finite(self.peak) + jnp.log(self.total)
+        remainder = finite(jnp.log(self.total) - (finite(lse) - finite(self.peak)))
+        return Part(self.out * per_row(reciprocal(self.total)), lse, remainder)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Parts:
+    """Arrays [parts, ..., dim] and [parts, ...], or two tuples of arrays without the first axis."""
+
+    outs: Any
+    lses: Any
+    out_dtype: DTypeLike = field(metadata={"static": True})
+    epilogue: Epilogue | None = None  # its heads repeat along the rows
+    remainders: Ref | None = None  # of stacked LSEs
+
+    @property
+    def is_stacked(self) -> bool:
+        return not isinstance(self.outs, tuple)
+
+    def result_types(self) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+        shape = self.outs.shape[1:] if self.is_stacked else self.outs[0].shape
+        return jax.ShapeDtypeStruct(shape, self.out_dtype), jax.ShapeDtypeStruct(shape[:-1], F32)
+
+    def flattened(self) -> "Parts":
+        """With one axis of rows. Only a backend may take this step, since it could not follow every sharding."""
+        out, lse = self.result_types()
+        leading = self.outs.shape[:1] if self.is_stacked else ()
+        outs = jax.tree.map(lambda x: views.reshape(x, (*leading, lse.size, out.shape[-1])), self.outs)
+        lses, remainders = jax.tree.map(lambda x: views.reshape(x, (*leading, lse.size)), (self.lses, self.remainders))
+        return replace(self, outs=outs, lses=lses, remainders=remainders)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class MergeBackward:
+    parts: Parts
+    d_out: Ref
+    d_lse: Ref | None
+    wanted: tuple[tuple[bool, ...], tuple[bool, ...]] = field(metadata={"static": True})  # of outs, and of lses
+
+    def gradient_types(self) -> Parts:
+        def types(arrays: Any, wanted: tuple[bool, ...]) -> Any:
+            leaves, tree = jax.tree.flatten(arrays)
+            return jax.tree.unflatten(tree, [like(x) if flag else None for x, flag in zip(leaves, wanted, strict=True)])
+
+        parts = self.parts
+        return replace(parts, outs=types(parts.outs, self.wanted[0]), lses=types(parts.lses, self.wanted[1]))
+
+    def flattened(self) -> "MergeBackward":
+        parts = self.parts.flattened()
+        out, lse = parts.result_types()
+        d_lse = None if self.d_lse is None else views.reshape(self.d_lse, lse.shape)
+        return replace(self, parts=parts, d_out=views.reshape(self.d_out, out.shape), d_lse=d_lse)
+
+
+class Totals(NamedTuple):
+    """Both backends run this code. A part's `dot` is that of its output and the merged output's cotangent."""
+
+    dots: Merged  # merged like outputs of one column
+    d_lse: Array | float
+
+    def weight(self, lse: Array) -> Array:
+        return jnp.exp(lse - finite(self.dots.peak)) * reciprocal(self.dots.total)
+
+    def d_part(self, lse: Array, d_out: Array, per_row: Callable[[Array], Array]) -> Array:
+        return jnp.where(per_row(lse) == -jnp.inf, 0.0, d_out.astype(F32) * per_row(self.weight(lse)))
+
+    def d_part_lse(self, lse: Array, dot: Array) -> Array:
+        mean = self.dots.out * reciprocal(self.dots.total)
+        return jnp.where(lse == -jnp.inf, 0.0, self.weight(lse) * (dot - mean + self.d_lse))

@@ -1,0 +1,25 @@
+"""A small array that is a function of its index, as a value."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Table:
+    """Its entry at an index is `entry(*operands, *index)`. Both backends use it.
+
+    `entry` gets many indices at once, and may only index its operands. Out of range they read as zero.
+    """
+
+    shape: tuple[int, ...] = field(metadata={"static": True})
+    entry: Callable[..., Any] = field(metadata={"static": True})
+    operands: tuple[Any, ...] = ()
+    dtype: Any = field(default=jnp.int32, metadata={"static": True})
+
+    def result_type(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.dtype)
