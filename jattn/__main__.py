@@ -58,7 +58,7 @@ def _inputs(batch: int, length: int, heads: int, dim: int) -> list[Any]:
 
 
 def _last_head(q: Any, k: Any, v: Any) -> tuple[Any, Any, Any]:
-    """What the checked rows depend on."""
+    """Returns the part of q, k and v that the checked rows depend on."""
     return _wide(q[-1, -_ROWS:, -1]), _wide(k[-1, :, -1]), _wide(v[-1, :, -1])
 
 

@@ -17,7 +17,7 @@ from pallas_kernels.problems.attention import MAX_ROWS
 from pallas_kernels.problems.keys import Contents, LatentKeys, PagedKeys
 from pallas_kernels.problems.quantised import FP8, INT4_PAIRS, RANGES, Coding, pack_int4, per_element
 
-type Layout = Literal["NHD", "HND"]
+type PageLayout = Literal["NHD", "HND"]
 
 CODINGS = "k_scale", "v_scale", "k_zero", "v_zero"
 LEAVES = "k", "v", *CODINGS
@@ -39,7 +39,7 @@ class PagedKVCache:
 
     k: Array
     v: Array
-    layout: Layout
+    layout: PageLayout
     k_scale: Array | None
     v_scale: Array | None
     k_zero: Array | None
@@ -50,7 +50,7 @@ class PagedKVCache:
         k: Any,
         v: Any,
         *,
-        layout: Layout = "NHD",
+        layout: PageLayout = "NHD",
         k_scale: Any = None,
         v_scale: Any = None,
         k_zero: Any = None,
@@ -78,7 +78,7 @@ class PagedKVCache:
         dtype: DTypeLike,
         *,
         v_head_dim: int | None = None,
-        layout: Layout = "NHD",
+        layout: PageLayout = "NHD",
         k_scale: Any = None,
         v_scale: Any = None,
         k_zero: Any = None,
@@ -117,11 +117,11 @@ class PagedKVCache:
     def num_kv_heads(self) -> int:
         return self.k.shape[_AXES[self.layout].index("heads") - 4]
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Array]], Layout]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Array]], PageLayout]:
         return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in LEAVES], self.layout
 
     @classmethod
-    def tree_unflatten(cls, layout: Layout, leaves: Any) -> "PagedKVCache":
+    def tree_unflatten(cls, layout: PageLayout, leaves: Any) -> "PagedKVCache":
         """Checks nothing: JAX also puts shardings, and caches stacked over layers, in a pytree's leaves."""
         cache = object.__new__(cls)
         vars(cache).update(zip(LEAVES, leaves, strict=True), layout=layout)
@@ -151,7 +151,7 @@ def dims(cache: PagedKVCache) -> tuple[int, int]:
 
 
 def like(cache: PagedKVCache) -> tuple[str, Array] | None:
-    """What q, k and v share their dtype with. A quantised cache takes any."""
+    """Returns the named array whose dtype q, k and v must have, or None, since a quantised cache takes any."""
     return None if cache.k.dtype in RANGES else ("the cache", cache.k)
 
 
@@ -172,8 +172,8 @@ def table_and_lengths(page_table: Values, kv_lens: Values, count: int | str, pag
 
 
 def holding(cache: PagedKVCache, contents: Contents) -> PagedKVCache:
-    leaves = dict(vars(cache), k=contents[0], v=contents[1])
-    for name, coding in zip("kv", contents[2:], strict=True):
+    leaves = dict(vars(cache), k=contents.k, v=contents.v)
+    for name, coding in zip("kv", contents.codings, strict=True):
         if coding is not None:
             leaves |= {f"{name}_scale": coding.scale, f"{name}_zero": coding.zero}
     return PagedKVCache.tree_unflatten(cache.layout, map(leaves.get, LEAVES))
@@ -210,7 +210,7 @@ def _pages(name: str, value: Values, shape: arguments.Shape) -> Array:
     return pages
 
 
-def _checked_leaves(leaves: dict[str, Any], layout: Layout) -> dict[str, Any]:
+def _checked_leaves(leaves: dict[str, Any], layout: PageLayout) -> dict[str, Any]:
     k = _pages("the cache's k", leaves["k"], (*_axes(layout), "dim"))
     v = _pages("the cache's v", leaves["v"], (*k.shape[:-1], "dim"))
     if v.dtype != k.dtype:
@@ -240,7 +240,7 @@ def _require_scales(leaves: dict[str, Any]) -> None:
             )
 
 
-def _checked_coding(name: str, value: Values, pages: Array, layout: Layout) -> Array:
+def _checked_coding(name: str, value: Values, pages: Array, layout: PageLayout) -> Array:
     if pages.dtype not in RANGES or (name.endswith("zero") and pages.dtype == FP8):
         kinds = "int8 or int4" if name.endswith("zero") else "float8_e4m3fn, int8 or int4"
         raise ValueError(f"{name} needs a cache of {kinds}, got {pages.dtype}")

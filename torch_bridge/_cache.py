@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 import jattn
-from jattn._cache import CODINGS, LEAVES, Layout, with_default_scales
+from jattn._cache import CODINGS, LEAVES, PageLayout, with_default_scales
 from torch_bridge._containers import container
 from torch_bridge._tensors.context import keeping_context
-from torch_bridge._tensors.operands import FLOATS, NARROW, jax_dtype, require_dtype
+from torch_bridge._tensors.operands import FLOATS, QUANTISED, jax_dtype, require_dtype
 from torch_bridge._wrap.api import wrap
 
 
@@ -24,7 +24,7 @@ class PagedKVCache(jattn.PagedKVCache):
         k: Any,
         v: Any,
         *,
-        layout: Layout = "NHD",
+        layout: PageLayout = "NHD",
         k_scale: Any = None,
         v_scale: Any = None,
         k_zero: Any = None,
@@ -34,7 +34,7 @@ class PagedKVCache(jattn.PagedKVCache):
             raise TypeError(f"the cache's k and v must be tensors, got {type(k).__name__} and {type(v).__name__}")
         given = dict(zip(CODINGS, (k_scale, v_scale, k_zero, v_zero), strict=True))
         codings = {name: x for name, x in given.items() if x is not None}
-        usual = k.ndim == 4 and k.shape[:-1] == v.shape[:-1] and k.dtype == v.dtype and k.dtype in (*FLOATS, *NARROW)
+        usual = k.ndim == 4 and k.shape[:-1] == v.shape[:-1] and k.dtype == v.dtype and k.dtype in (*FLOATS, *QUANTISED)
         usual = usual and (k.is_floating_point() or (k_scale is not None and v_scale is not None))
         if not usual or layout not in ("NHD", "HND") or (codings and not torch.compiler.is_compiling()):
             _validate({"k": k, "v": v} | codings, layout)
@@ -54,7 +54,7 @@ class PagedKVCache(jattn.PagedKVCache):
         dtype: Any,
         *,
         v_head_dim: int | None = None,
-        layout: Layout = "NHD",
+        layout: PageLayout = "NHD",
         k_scale: Any = None,
         v_scale: Any = None,
         k_zero: Any = None,
@@ -96,7 +96,7 @@ def _calibration(dtype: Any, per: Any, zero_points: bool, margin: float) -> Any:
 
 def _stored_type(dtype: Any) -> Any:
     dtype = torch.uint8 if dtype is torch.int4 else dtype
-    if dtype not in (*FLOATS, *NARROW):
+    if dtype not in (*FLOATS, *QUANTISED):
         raise TypeError(f"dtype must be torch.bfloat16, float16, float32, float8_e4m3fn, int8 or int4, got {dtype}")
     return jax_dtype("dtype", dtype)
 
@@ -105,13 +105,13 @@ def _stored_type(dtype: Any) -> Any:
 def _validate(leaves: dict[str, Any], layout: Any) -> None:
     """Lets JAX's class say what is wrong. It sees only the types of tensors, and remembers those that it accepts."""
     for name in "kv":
-        require_dtype(f"the cache's {name}", leaves[name], (*FLOATS, *NARROW))
+        require_dtype(f"the cache's {name}", leaves[name], (*FLOATS, *QUANTISED))
     tensors = {name: x for name, x in leaves.items() if isinstance(x, Tensor)}
     others = {name: leaves[name] for name in LEAVES if name in leaves and name not in tensors}
     types = tuple((name, tuple(map(int, x.shape)), x.dtype) for name, x in tensors.items())
-    _check_types.__wrapped__(types, layout, **others) if others or not isinstance(layout, str) else _check_types(
-        types, layout
-    )
+    is_hashable = not others and isinstance(layout, str)
+    check = _check_types if is_hashable else _check_types.__wrapped__
+    check(types, layout, **others)
 
 
 @functools.lru_cache(maxsize=256)

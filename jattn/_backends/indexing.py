@@ -56,7 +56,7 @@ def dense_but_pages[Tree](tree: Tree) -> Tree:
 
 
 def _in_base(array: Strided, index: Any) -> tuple[Any, ...]:
-    """For a view with whole rows, and an index of arrays, or of arrays and full slices that ends before the rows."""
+    """Translates an index into a view with whole rows. It has arrays, and may have full slices before the rows."""
     assert array.view.has_whole_rows
     index = index if isinstance(index, tuple) else (index,)
     if len(index) == len(array.shape):

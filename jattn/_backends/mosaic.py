@@ -24,8 +24,8 @@ from pallas_kernels.portable import linear_drafts as walk_kernels
 from pallas_kernels.portable import merge as merge_kernel
 from pallas_kernels.portable import merge_gradients as merge_gradient_kernel
 from pallas_kernels.portable import rotary as rotary_kernel
+from pallas_kernels.portable import states as state_kernels
 from pallas_kernels.portable import tabulate as tabulate_kernel
-from pallas_kernels.problems import states as state_kernels
 from pallas_kernels.problems.appends import NewLatents, NewTokens, Paths, Rotated
 from pallas_kernels.problems.attention import Attention, Results
 from pallas_kernels.problems.backward import Backward, Gradients

@@ -28,7 +28,7 @@ class Ring:
         return self.length // 2 if self.balanced else self.length
 
     def starts(self, step: Any) -> list[Array]:
-        """Of the chunks that are here after so many steps, in ascending order."""
+        """Returns the first tokens of the chunks that are here after so many steps, in ascending order."""
         source = (lax.axis_index(self.axis_name) - step) % self.size
         if not self.balanced:
             return [source * self.chunk]
@@ -37,7 +37,7 @@ class Ring:
 
     @property
     def pairs(self) -> list[tuple[int, int]]:
-        """Of a chunk of queries and one of keys. No early chunk sees a late one."""
+        """The pairs of a chunk of queries and one of keys that meet. No early chunk sees a late one."""
         return [(0, 0), (1, 1), (1, 0)] if self.balanced else [(0, 0)]
 
     def deal(self, array: Array, axis: int) -> list[Array]:

@@ -34,7 +34,7 @@ def spanning(tokens: Segments, axis_name: Hashable, arrays: tuple[Array, ...]) -
 
 
 def bounds(tokens: Segments) -> tuple[Array, Array]:
-    """Where each request begins and ends on the token axis."""
+    """Returns where each request begins and ends on the token axis."""
     tokens = surveyed(tokens)
     requests = jnp.arange(tokens.count, dtype=jnp.int32)
     begin = tokens.start(requests) if tokens.is_packed else jnp.zeros_like(requests)
@@ -58,6 +58,6 @@ def bad_tokens(tokens: Segments, axis_name: Hashable, length: int) -> Array | bo
 
 
 def shifted[Tree](tree: Tree, axis_name: Hashable, steps: int = 1) -> Tree:
-    """What the device so many steps before has, around the ring."""
+    """Returns what the device so many steps earlier in the ring has."""
     size = lax.axis_size(axis_name)
     return lax.ppermute(tree, axis_name, [(i, (i + steps) % size) for i in range(size)])

@@ -11,8 +11,8 @@ from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.trees import MAX_NODES, Tree
 
 
-class Spans(NamedTuple):
-    """In place of `cu_seqlens`, for callers within the library: the other parts of `Segments` beside the offsets."""
+class RowOffsets(NamedTuple):
+    """Stands in for `cu_seqlens` within the library, and brings the other parts of `Segments` with the offsets."""
 
     offsets: Any
     lengths: Any = None
@@ -37,7 +37,7 @@ def segments(
             f"{array[0]} may have 2**29 tokens and 2**31 - 1 tokens times heads, got {list(array[1].shape)}"
         )
     more: dict[str, Any] = {}
-    if isinstance(spans := offsets[1], Spans):
+    if isinstance(spans := offsets[1], RowOffsets):
         offsets = (offsets[0], spans.offsets)
         lengths = (lengths[0] or "q_lens", spans.lengths)
         more = {"sources": spans.sources, "strides": spans.strides}

@@ -33,12 +33,12 @@ def advance(problem: Recurrence, pool: Array | None, backend: BackendName | None
         return out, final
 
     def move(problem: Recurrence, choose: Any, source: Array, pool: Array | None = None) -> Array:
-        """Into the pool, or without one into a state for each request."""
+        """Moves states into the pool, or without one into a state for each request."""
         operands = problem, Move(choose, state_type.shape[0]), source, pool
         return run("move_states", operands, problem.final_type() if pool is None else pool)
 
     def save(operands: Operands) -> tuple[Any, Recurrence]:
-        """Of a pool it keeps the requests' own states, so that the pool is still updated in place."""
+        """Keeps the requests' own states and not the pool, so that the pool is still updated in place."""
         kept, pool = operands
         if pool is not None:
             kept = replace(kept, initial=autodiff.name_states(move(kept, states.initial_from_pool, pool)))
@@ -70,7 +70,7 @@ def _state_type(problem: Recurrence, pool: Array | None) -> jax.ShapeDtypeStruct
 
 
 def _gradients(run: Callable[..., Any], problem: Recurrence, d_out: Array, d_final: Any, wanted: Any) -> Recurrence:
-    """For a call without a pool."""
+    """Returns the gradients of a call without a pool."""
 
     def scan(q: Array, k: Array, v: Array, returns_states: bool = False, **changes: Any) -> Any:
         changed = replace(problem, q=q, k=k, v=v, returns_states=returns_states, **changes)

@@ -93,7 +93,7 @@ def split(flat: Any, heads: int, dims: tuple[int, int]) -> list[Any]:
 
 
 def _fused(qkv: Values, cache: PagedKVCache, *, packed: bool) -> Array:
-    """With the heads and their channels on one axis."""
+    """Checks qkv, and returns it with the heads and their channels on one axis."""
     axes = requests.token_axes(packed)
     heads = cache.num_kv_heads
     dim, value_dim = _cache.dims(cache)

@@ -157,7 +157,7 @@ def _tables(cos: Values, sin: Values | None, rope_dim: int) -> tuple[Array, Arra
 
 @functools.partial(jax.jit, static_argnames=("deterministic", "backend"))
 def _attend(problem: Attention, deterministic: bool, backend: BackendName | None) -> tuple[Array, Array | None]:
-    """The cache's scale becomes a descale, so that its values widen with no rounding."""
+    """The cache's scale becomes a descale, so that its values are dequantised with no rounding."""
     keys = problem.keys
     descales = problem.descales
     assert isinstance(keys, LatentKeys) and descales is not None

@@ -142,7 +142,7 @@ def rotate(turns: Rotation, x: Array, tokens: Segments, backend: BackendName | N
 def pull_back(
     run: Callable[..., Any], turns: Rotation, tokens: Segments, pairs: Sequence[tuple[Array, Array]], wanted: Any
 ) -> tuple[list[Array], Rotation]:
-    """From pairs of an input and its output's cotangent, to the gradients of the inputs and of the tables."""
+    """Returns the gradients of the inputs and of the tables, from pairs of an input and its output's cotangent."""
     gradients = [run("rotate", (replace(turns, inverse=True), d_out, tokens), like(x)) for x, d_out in pairs]
     d_turns = autodiff.no_gradients(wanted)
     if wanted.cos or wanted.sin:
@@ -166,7 +166,7 @@ def _table_shares(turns: Rotation, x: Array, tokens: Segments, d_out: Array) -> 
 
 
 def table_gradients(x: Sequence[Array], d_out: Sequence[Array], position: Array, rows: int) -> list[Array]:
-    """Of cos and sin, in float32, from both channels of each pair of the input and of the output's cotangent."""
+    """Returns the float32 gradients of cos and sin, from both channels of each pair of x and of the cotangent."""
     a, b = x
     d_a, d_b = d_out
     return [_sum_at(position, shares.sum(axis=1), rows) for shares in (a * d_a + b * d_b, a * d_b - b * d_a)]

@@ -14,7 +14,7 @@ _KNOWN = *_POSITIVE, "mscale", "mscale_all_dim", "truncate", "rope_type", "type"
 
 
 def checked(yarn: Any) -> dict[str, Any]:
-    """Without the entries that are None."""
+    """Returns the entries that are not None."""
     if not isinstance(yarn, Mapping):
         raise TypeError(f"yarn must be a mapping with {' and '.join(_REQUIRED)}, got {yarn!r}")
     entries = {name: value for name, value in yarn.items() if value is not None}
@@ -34,7 +34,7 @@ def checked(yarn: Any) -> dict[str, Any]:
 
 
 def slowing(yarn: Mapping[str, Any], base: float, pairs: int) -> np.ndarray[Any, Any]:
-    """Each frequency's factor: 1 for pairs that turn often within the original length, and 1 / factor for slow ones."""
+    """Returns each frequency's factor: 1 for pairs that turn often in the original length, 1 / factor for slow ones."""
     if base <= 1:
         raise ValueError(f"base must be above 1 with yarn, got {base}")
     turns = np.array([yarn.get("beta_fast", 32), yarn.get("beta_slow", 1)], float)

@@ -43,7 +43,7 @@ def fitted(x: Array, tokens: Segments) -> tuple[Array, Array]:
 
 
 def stored(run: Run, problem: Attention) -> Attention:
-    """With q, k and v in fp8."""
+    """Returns the call with q, k and v in fp8."""
     if problem.q.dtype == FP8:
         return problem
     return _holding(problem, [_convert(run, replace(x, dtype=FP8, divides=True)) for x in _conversions(problem)])
@@ -67,7 +67,7 @@ def needed(problem: Attention, wanted: Any) -> Any:
 
 
 def pull_back(problem: Attention, gradients: Attention, wanted: Any) -> Attention:
-    """From the gradients of the values. They pass straight through a rounding to fp8, whose descales get none."""
+    """Takes the values' gradients straight through a rounding to fp8, or else to the descales of fp8 inputs."""
     if problem.q.dtype != FP8:
         return _holding(gradients, [None if x is None else x.astype(problem.q.dtype) for x in _inputs(gradients)])
     d_descales = {

@@ -115,7 +115,7 @@ def flax_attention(
 
 
 def _one_batch_axis(name: str, value: Values | None, batch: tuple[int, ...]) -> Array | None:
-    """One that is broadcast along only some of the batch axes is repeated along those."""
+    """Flattens the batch axes. An array that is broadcast along only some of them is repeated along those."""
     if value is None:
         return None
     array = arguments.typed(name, value, ("...",))

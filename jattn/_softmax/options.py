@@ -70,7 +70,7 @@ class Options:
 
     @staticmethod
     def with_pairs(problem: Attention, bias: Values | None, mask: Values | None) -> Attention:
-        """For a dense call."""
+        """Adds a bias and a mask to a dense call."""
         batch, length, heads, _ = problem.q.shape
         pairs = batch, heads, length, problem.keys.k.shape[1]
         scores = replace(problem.scores, bias=arguments.bias(bias, pairs), mask=arguments.mask(mask, pairs))

@@ -41,7 +41,7 @@ def attend(problem: Attention, deterministic: bool, backend: BackendName | None)
 
 
 def gradients_from(problem: Attention, out: Array, lse: Array, d_out: Array, deterministic: bool) -> Gradients:
-    """Of q and contiguous k and v, with each row's "delta". `out` and `lse` may be those of more keys than these."""
+    """Returns the gradients of q and contiguous k and v, and each row's "delta". The LSE may cover more keys."""
     like = {"q": problem.q, "k": problem.keys.k, "v": problem.keys.v, "delta": lse}
     if 0 in (problem.queries.count, problem.q.size, problem.keys.k.size):
         return {name: jnp.zeros_like(x) for name, x in like.items()}
@@ -121,8 +121,8 @@ def _attend_flat(problem: Attention, deterministic: bool, backend: BackendName |
 
     def pull_back_fp8(problem: Attention, cotangents: Any, wanted: Any) -> Attention:
         """Rounding the values moves the logits, so their forward pass is run for an output and an LSE that fit."""
-        wide = _keeping(fp8.values(run, problem))
-        gradients = pull_back((wide, forward(wide)), cotangents, fp8.needed(problem, wanted))
+        dequantised = _keeping(fp8.values(run, problem))
+        gradients = pull_back((dequantised, forward(dequantised)), cotangents, fp8.needed(problem, wanted))
         return fp8.pull_back(problem, gradients, wanted)
 
     def results(problem: Attention) -> tuple[Array, Array | None]:

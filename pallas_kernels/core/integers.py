@@ -9,7 +9,7 @@ from pallas_kernels.core.types import Int
 
 
 def divide(a: Int, b: Int) -> Array:
-    """For a >= 0. `//` would spend instructions on the sign."""
+    """Returns a // b for a >= 0. The operator would spend instructions on the sign."""
     return lax.div(jnp.asarray(a, jnp.int32), jnp.asarray(b, jnp.int32))
 
 
@@ -18,7 +18,7 @@ def divide_up(a: Int, b: Int) -> Array:
 
 
 def split(a: Int, b: Int) -> tuple[Array, Array]:
-    """Quotient and remainder, for a >= 0."""
+    """Returns the quotient and the remainder, for a >= 0."""
     quotient = divide(a, b)
     return quotient, a - quotient * b
 
@@ -33,7 +33,7 @@ def choose(condition: Array | bool, scalar: Int, otherwise: Int) -> Array:
 
 
 def search(edge: Callable[[Array], Array], count: int, value: Array) -> Array:
-    """The last i in [0, count) with edge(i) <= value, or 0. It ends in range even if `edge` is not sorted."""
+    """Returns the last i in [0, count) with edge(i) <= value, or 0. It is in range even if `edge` is not sorted."""
     found = value * 0
     for bit in reversed(range((count - 1).bit_length())):
         probe = jnp.minimum(found + (1 << bit), count - 1)

@@ -34,7 +34,7 @@ def spread_over(devices: Sequence[Any]) -> Any:
 
 
 def tiles_of(array: Any) -> list[tuple[int, Any]]:
-    """For each dimension of an array in the partitioner's hands: its parts, and the one that each device has."""
+    """Returns, for each dimension of an array in the partitioner's hands, its parts and the one of each device."""
     sharding = array.sharding._to_xla_hlo_sharding(array.ndim)
     if not sharding.is_tiled():
         return [(1, 0)] * array.ndim
@@ -44,7 +44,7 @@ def tiles_of(array: Any) -> list[tuple[int, Any]]:
 
 
 def tiled_like(sharding: Any, grid: Sequence[int], tile: Any) -> Any:
-    """On the same devices, of which each has that `tile` of the flattened grid."""
+    """Returns a sharding on the same devices, of which each has that `tile` of the flattened grid."""
     tiled = xla_client.HloSharding.replicate()
     if np.ndim(tile):
         order = np.argsort(tile, kind="stable").reshape(*grid, -1)

@@ -23,7 +23,7 @@ type Dim = tuple[Axis, ...]
 
 @dataclass(frozen=True)
 class Axes:
-    """What one operand or result is made of."""
+    """The axes that each dimension of one operand or result runs along."""
 
     shape: tuple[int, ...]
     dims: tuple[Dim, ...]
@@ -32,55 +32,55 @@ class Axes:
     summed: bool = False  # a gradient, of which the pieces along every axis that it lacks hold shares
 
 
-class Tiling(NamedTuple):
+class Cut(NamedTuple):
     """A cut into `ways` equal parts, with the part that each device has."""
 
     ways: int = 1
     index: Any = 0
 
-    def refines(self, other: "Tiling") -> bool:
+    def refines(self, other: "Cut") -> bool:
         return self.ways % other.ways == 0 and bool(np.all(self.index // (self.ways // other.ways) == other.index))
 
-    def equals(self, other: "Tiling") -> bool:
+    def equals(self, other: "Cut") -> bool:
         return self.ways == other.ways and self.refines(other)
 
     @classmethod
-    def joined(cls, tilings: Sequence["Tiling"]) -> "Tiling":
+    def joined(cls, cuts: Sequence["Cut"]) -> "Cut":
         ways = 1
         index = 0
-        for tiling in tilings:
-            ways = ways * tiling.ways
-            index = index * tiling.ways + tiling.index
+        for cut in cuts:
+            ways = ways * cut.ways
+            index = index * cut.ways + cut.index
         return cls(ways, index)
 
 
-type Split = dict[str, Tiling]
+type Split = dict[str, Cut]
 """By the name of an axis. One that is missing is whole."""
 
 
-def tiling_of(dim: Dim, split: Split) -> Tiling:
-    return Tiling.joined([split.get(axis.name, Tiling()) for axis in dim])
+def cut_of(dim: Dim, split: Split) -> Cut:
+    return Cut.joined([split.get(axis.name, Cut()) for axis in dim])
 
 
 @dataclass(frozen=True)
-class Share:
+class DeviceShare:
     """One device's part of a call, while that is traced: for each axis that is split, its parts, and which it has."""
 
     ways: Mapping[str, int]
     indices: Mapping[str, Any]  # int32[1]
 
-    def at(self, indices: Mapping[str, Any]) -> "Share":
-        return Share(self.ways, indices)
+    def at(self, indices: Mapping[str, Any]) -> "DeviceShare":
+        return DeviceShare(self.ways, indices)
 
-    def along(self, *names: str) -> Tiling:
-        return Tiling.joined([Tiling(self.ways[name], self.indices[name]) for name in names if name in self.ways])
+    def along(self, *names: str) -> Cut:
+        return Cut.joined([Cut(self.ways[name], self.indices[name]) for name in names if name in self.ways])
 
     def shape(self, axes: Axes) -> tuple[int, ...]:
         ways = (math.prod(self.ways.get(axis.name, 1) for axis in dim) for dim in axes.dims)
         return tuple(map(operator.floordiv, axes.shape, ways))
 
-    def cut(self, array: Array, axes: Axes) -> Array:
-        """From an array that holds this device's part, and perhaps those of its neighbours."""
+    def slice(self, array: Array, axes: Axes) -> Array:
+        """Returns this device's part of an array, which may also hold those of its neighbours."""
         for i, (size, dim) in enumerate(zip(self.shape(axes), axes.dims, strict=True)):
             if array.shape[i] != size:
                 part = self.along(*(axis.name for axis in dim)).index[0]
@@ -94,7 +94,7 @@ class Layout:
 
     operands: tuple[Axes, ...]
     results: tuple[Axes, ...]
-    localise: Callable[[Any, Share], Any]
+    localise: Callable[[Any, DeviceShare], Any]
     advice: str | None  # which shardings work. Without it, as for cotangents, an operand that does not fit is moved
     identity: str  # all that decides what the call computes, other than its shapes
 
@@ -106,7 +106,7 @@ class Layout:
         return list(dict.fromkeys(axis for x in (*self.operands, *self.results) for dim in x.dims for axis in dim))
 
     def mapped(self, size: int, which: Sequence[bool]) -> "Layout":
-        """With one more axis, before the others of every result and of some operands."""
+        """Returns the layout with one more axis, before the others of every result and of some operands."""
         axis = Axis(f"mapped{len(self.axes)}", size)
 
         def extended(axes: Axes) -> Axes:
@@ -116,24 +116,24 @@ class Layout:
         results = tuple(map(extended, self.results))
         return replace(self, operands=operands, results=results, identity=f"{self.identity} {list(which)}")
 
-    def split(self, tilings: Sequence[Sequence[Tiling]]) -> Split:
-        """Follows the way that the operands lie, given a tiling for each of their dimensions."""
+    def split(self, cuts: Sequence[Sequence[Cut]]) -> Split:
+        """Follows the way that the operands lie, given a cut for each of their dimensions."""
         split: Split = {}
-        deciding = [(axes, own) for axes, own in zip(self.operands, tilings, strict=True) if axes.name]
+        deciding = [(axes, own) for axes, own in zip(self.operands, cuts, strict=True) if axes.name]
         for axes, own in deciding:
-            for i, (dim, tiling) in enumerate(zip(axes.dims, own, strict=True)):
-                if (parts := _factored(tiling, dim)) is None:
-                    self._refuse(f"cannot split {axes.name}{list(axes.shape)} {tiling.ways} ways along its axis {i}")
+            for i, (dim, cut) in enumerate(zip(axes.dims, own, strict=True)):
+                if (parts := _factored(cut, dim)) is None:
+                    self._refuse(f"cannot split {axes.name}{list(axes.shape)} {cut.ways} ways along its axis {i}")
                 elif (together := _together(split, parts)) is None:
                     self._refuse(f"needs {axes.name} sharded over the same devices as the call's other arrays")
                 else:
                     split = together
         for axes, own in deciding:
-            for i, (dim, tiling) in enumerate(zip(axes.dims, own, strict=True)):
-                if axes.held and not tiling.equals(wanted := tiling_of(dim, split)):
+            for i, (dim, cut) in enumerate(zip(axes.dims, own, strict=True)):
+                if axes.held and not cut.equals(wanted := cut_of(dim, split)):
                     self._refuse(
                         f"would copy {axes.name}{list(axes.shape)}, which must be sharded {wanted.ways} ways along its "
-                        f"axis {i} like the call's other arrays, and is sharded {tiling.ways} ways"
+                        f"axis {i} like the call's other arrays, and is sharded {cut.ways} ways"
                     )
         return split
 
@@ -142,25 +142,25 @@ class Layout:
             raise ValueError(f"jattn {fault}. {self.advice}")
 
 
-def _factored(tiling: Tiling, dim: Dim) -> Split | None:
+def _factored(cut: Cut, dim: Dim) -> Split | None:
     parts = {}
     for axis in dim:
-        ways = min(tiling.ways, axis.size)
-        if axis.size % ways or tiling.ways % ways:
+        ways = min(cut.ways, axis.size)
+        if axis.size % ways or cut.ways % ways:
             return None
-        outer, inner = divmod(tiling.index, rest := tiling.ways // ways)
-        parts[axis.name] = Tiling(ways, outer)
-        tiling = Tiling(rest, inner)
-    return {name: part for name, part in parts.items() if part.ways > 1} if tiling.ways == 1 else None
+        outer, inner = divmod(cut.index, rest := cut.ways // ways)
+        parts[axis.name] = Cut(ways, outer)
+        cut = Cut(rest, inner)
+    return {name: part for name, part in parts.items() if part.ways > 1} if cut.ways == 1 else None
 
 
 def _together(split: Split, parts: Split) -> Split | None:
-    """The finer cut of each axis, if then some device has each combination of parts."""
+    """Returns the finer cut of each axis, if some device then has each combination of parts, and else None."""
     split = dict(split)
     for name, part in parts.items():
-        if part.refines(known := split.get(name, Tiling())):
+        if part.refines(known := split.get(name, Cut())):
             split[name] = part
         elif not known.refines(part):
             return None
-    combinations = np.unique(Tiling.joined(list(split.values())).index)
+    combinations = np.unique(Cut.joined(list(split.values())).index)
     return split if len(combinations) == math.prod(x.ways for x in split.values()) else None

@@ -20,14 +20,14 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
 
 from pallas_kernels.core import jax_private
-from pallas_kernels.core.partition import Axes, Axis, Layout, Share, Split, Tiling, tiling_of
+from pallas_kernels.core.partition import Axes, Axis, Cut, DeviceShare, Layout, Split, cut_of
 
-type Local = Callable[[Share, Sequence[Array]], Sequence[Array]]
+type Local = Callable[[DeviceShare, Sequence[Array]], Sequence[Array]]
 """Computes one device's results from its operands."""
 
 
 def with_plain_types(context: Any) -> Any:
-    """Without shardings and varying axes."""
+    """Returns the lowering context without shardings and varying axes in its types."""
 
     def plain(types: Sequence[Any]) -> list[Any]:
         return [jax.core.ShapedArray(type_.shape, type_.dtype) for type_ in types]
@@ -77,9 +77,9 @@ def _partitioned(layout: Layout, local: Local, arrays: Sequence[Array], dtypes: 
     ]
 
     def partition(mesh: Any, given: Any, wanted: Any) -> tuple[Any, ...]:
-        known = [(x.sharding, [Tiling(*tiles) for tiles in jax_private.tiles_of(x)]) for x in (*given, *wanted)]
+        known = [(x.sharding, [Cut(*tiles) for tiles in jax_private.tiles_of(x)]) for x in (*given, *wanted)]
         try:
-            split = layout.split([tilings for _, tilings in known[: len(arrays)]])
+            split = layout.split([cuts for _, cuts in known[: len(arrays)]])
         except ValueError as refusal:
             # Before the message, XLA lists all callers of the innermost frame. That of an idle generator has none.
             idle: Any = (None for _ in ())
@@ -88,7 +88,7 @@ def _partitioned(layout: Layout, local: Local, arrays: Sequence[Array], dtypes: 
         def on_device(*given: Array) -> tuple[Array, ...]:
             own = dict(zip(most, given[len(arrays) :], strict=False))
             with _without_mesh():
-                share = Share({x: split[x].ways for x in split}, {x: own[x][:1] // len(own[x]) for x in split})
+                share = DeviceShare({x: split[x].ways for x in split}, {x: own[x][:1] // len(own[x]) for x in split})
                 results = local(share, given[: len(arrays)])
                 return tuple(_spread(x, axes, split) for x, axes in zip(results, outputs, strict=True))
 
@@ -106,7 +106,7 @@ def _partitioned(layout: Layout, local: Local, arrays: Sequence[Array], dtypes: 
 
 
 def _most_ways(layout: Layout, devices: int) -> dict[str, int]:
-    """For each axis that so many devices could split."""
+    """Returns into how many parts so many devices could cut each axis, if that is more than one."""
     most = {axis.name: math.gcd(axis.size, devices) for axis in layout.axes}
     for dim in (dim for axes in layout.operands for dim in axes.dims):
         for outer, inner in itertools.pairwise(dim):
@@ -125,15 +125,15 @@ def _spread(result: Array, axes: Axes, split: Split) -> Array:
     """Puts a device's share first among its entries of those dimensions."""
     if not (more := len(axes.shape) - result.ndim):
         return result
-    missing = [size // tiling_of(dim, split).ways - 1 for size, dim in zip(axes.shape[:more], axes.dims, strict=False)]
+    missing = [size // cut_of(dim, split).ways - 1 for size, dim in zip(axes.shape[:more], axes.dims, strict=False)]
     return jnp.pad(result.astype(jnp.float32)[(None,) * more], [(0, n) for n in missing + [0] * result.ndim])
 
 
-def _sharding(axes: Axes, split: Split, proposed: Any, its_tilings: list[Tiling]) -> Any:
-    tilings = [tiling_of(dim, split) for dim in axes.dims]
-    if all(map(Tiling.equals, tilings, its_tilings)):
+def _sharding(axes: Axes, split: Split, proposed: Any, its_cuts: list[Cut]) -> Any:
+    cuts = [cut_of(dim, split) for dim in axes.dims]
+    if all(map(Cut.equals, cuts, its_cuts)):
         return proposed
-    return jax_private.tiled_like(proposed, [tiling.ways for tiling in tilings], Tiling.joined(tilings).index)
+    return jax_private.tiled_like(proposed, [cut.ways for cut in cuts], Cut.joined(cuts).index)
 
 
 def _rule(inputs: list[Axes], outputs: list[Axes], most: dict[str, int]) -> tuple[str, dict[str, int]]:

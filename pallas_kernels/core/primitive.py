@@ -18,7 +18,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from pallas_kernels.core import jax_private, partitioner, views
-from pallas_kernels.core.partition import Axes, Layout, Share
+from pallas_kernels.core.partition import Axes, DeviceShare, Layout
 
 
 @dataclass(frozen=True)
@@ -62,12 +62,12 @@ def call[In, Out](
     results, result_tree = jax.tree.flatten(result_types)
     empty_views = views.rebased(leaves, [0] * len(leaves))  # without the arrays, which `flat` would keep alive
 
-    def flat(target: Target, share: Share | None, *bases: Array) -> list[Array]:
+    def flat(target: Target, share: DeviceShare | None, *bases: Array) -> list[Array]:
         leaves = views.rebased(empty_views, list(bases))
         if share is None or layout is None:
             operands = jax.tree.unflatten(operand_tree, leaves)
         else:
-            own = map(share.cut, views.dense(leaves), layout.operands)
+            own = map(share.slice, views.dense(leaves), layout.operands)
             operands = layout.localise(jax.tree.unflatten(operand_tree, own), share)
         return jax.tree.leaves(views.bases(function(target, operands)))
 
@@ -144,7 +144,7 @@ def _lower(context: Any, *operands: Any, function: Callable[..., Any], layout: L
 
 
 def _on_share(
-    function: Callable[..., Any], layout: Layout, params: Any, share: Share, operands: Sequence[Array]
+    function: Callable[..., Any], layout: Layout, params: Any, share: DeviceShare, operands: Sequence[Array]
 ) -> list[Array]:
     def on_share(target: Target, given: tuple[Any, Any]) -> list[Array]:
         return function(target, share.at(given[0]), *given[1])
@@ -171,7 +171,7 @@ def _batch(
     is_mapped = [axis is not None for axis in axes]
     size = len(operands[is_mapped.index(True)])
 
-    def for_each(target: Target, share: Share | None, *operands: Any) -> list[Array]:
+    def for_each(target: Target, share: DeviceShare | None, *operands: Any) -> list[Array]:
         operands = views.dense(operands)
         mapped = {i for i, flag in enumerate(is_mapped) if flag}
         return lax.map(

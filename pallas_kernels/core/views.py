@@ -74,7 +74,7 @@ class View:
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """Of the base."""
+        """The strides of the base, in elements."""
         return tuple(math.prod(self.base[i + 1 :]) for i in range(len(self.base)))
 
     @property
@@ -94,7 +94,7 @@ class View:
         return lax.broadcast_in_dim(part, self.shape, sorted(i for _, i in kept))
 
     def write(self, base: Array, values: Array) -> Array:
-        """For a view in which nothing repeats."""
+        """Returns the base with new values for the view, in which no element may repeat."""
         return lax.dynamic_update_slice(base, values.transpose(_order(self.axes)).reshape(self._sizes()), self.starts)
 
     def _sizes(self) -> list[int]:
@@ -133,11 +133,11 @@ class Strided:
         return _Slicer(self)
 
     def __getitem__(self, index: Any) -> Array:
-        """One element, which must exist."""
+        """Reads one element, which must exist."""
         return self.base[tuple(self._place(index if isinstance(index, tuple) else (index,)))]
 
     def reshaped(self, shape: Sequence[int]) -> "Strided | None":
-        """None unless that only flattens neighbouring axes, or adds axes of size 1."""
+        """Returns the view in a new shape, or None unless that only flattens neighbouring axes or adds unit ones."""
         sizes = self.view.shape
         groups = list[tuple[int, ...]]()
         end = len(self.view.shape)
@@ -194,7 +194,7 @@ class _Slicer:
 
 
 def dense[Tree](tree: Tree) -> Tree:
-    """Plain arrays in place of views. XLA may copy them."""
+    """Returns the tree with plain arrays in place of views. XLA may copy them."""
     return jax.tree.map(lambda x: x.view.read(x.base).reshape(x.shape) if isinstance(x, Strided) else x, tree)
 
 

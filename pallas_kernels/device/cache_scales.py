@@ -14,7 +14,7 @@ from pallas_kernels.problems.quantised import Coding
 
 
 def of_heads(coding: Coding, head: Array, tile: Fragment, first_column: Int = 0) -> Coding:
-    """One that is not per token, for a tile of one head or of a head for each row. Scalars stay scalars."""
+    """Loads a coding that is not per token, for a tile of one head or of a head to each row. Scalars stay scalars."""
 
     def read(ref: Ref) -> Array:
         if len(ref.shape) == 2 and jnp.ndim(head):
@@ -28,7 +28,7 @@ def of_heads(coding: Coding, head: Array, tile: Fragment, first_column: Int = 0)
 
 
 def of_keys(coding: Coding, keys: PagedKeys, request: Request, head: Array, key: Array, layout: Any) -> Coding:
-    """One that is per token, for a vector of keys. Those that no query sees get zeros."""
+    """Loads a coding that is per token, for a vector of keys. Keys that no query sees get zeros."""
     first, end = request.live_keys()
     place = indexed.with_vector_indexing(keys, layout).find(
         request.index, jnp.where((key >= first) & (key < end), key, -1)

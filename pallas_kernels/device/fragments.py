@@ -8,11 +8,11 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import ArrayLike
 
 from pallas_kernels.core.types import F32
+from pallas_kernels.device.mosaic_private import canonical_layout
 
 LOG2E = math.log2(math.e)
 WARPS = 4
@@ -43,7 +43,7 @@ class Fragment:
         columns = min(1 << (width - 1).bit_length(), max_columns, LANES * run)
         warp_rows = LANES * run // columns
         tiling = plgpu.Tiling(((WARPS * warp_rows, columns), (warp_rows, columns), (run,)))
-        canonical = mgpu.TiledLayout(tiling, (-5,), (-3, -2), -1, _check_canonical=False).canonicalize()
+        canonical = canonical_layout(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
         layout = plgpu.Layout.TILED(canonical.tiling, canonical.warp_dims, canonical.lane_dims, canonical.vector_dim)
         return cls(rows + -rows % (WARPS * warp_rows), columns, layout)
 
@@ -53,7 +53,7 @@ class Fragment:
         return self.layout.to_mgpu().vector_length
 
     def halved(self) -> "Fragment":
-        """For a streaming tile: one with an element for each pair of neighbours, in the same thread."""
+        """Returns the streaming tile that has an element for each pair of this one's neighbours, in the same thread."""
         return Fragment.streaming(self.columns // 2, run=self.run // 2, max_columns=self.columns // 2, rows=self.rows)
 
     @property

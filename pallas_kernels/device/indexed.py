@@ -23,6 +23,7 @@ from pallas_kernels.core import jax_private
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.core.views import Strided
 from pallas_kernels.device.fragments import Fragment
+from pallas_kernels.device.mosaic_private import from_registers
 
 # JAX 0.11 takes every ref as written, and allows that. Later releases refuse it for an input.
 _READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
@@ -54,7 +55,7 @@ def gather(ref: Ref, index: Sequence[Int], layout: Any, *, runs: bool = False) -
             registers[register] = (
                 value if position is None else vector.insert(value, registers[register], [], [position])
             )
-        return mgpu.FragmentedArray(_registers=registers, _layout=result.layout, _is_signed=signed)
+        return from_registers(registers, result.layout, is_signed=signed)
 
     return lax.bitcast_convert_type(load(ref, *indices), ref.dtype) if _is_fp8(ref) else load(ref, *indices)
 

@@ -16,6 +16,7 @@ from jaxlib.mlir.dialects import arith, memref, nvvm, vector
 from pallas_kernels.core import jax_private
 from pallas_kernels.core.types import Ref
 from pallas_kernels.device.fragments import LANES, STRIP, WARP_ROWS, WARPS, Fragment
+from pallas_kernels.device.mosaic_private import from_registers
 
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 
@@ -93,7 +94,7 @@ def store_runs(ref: Ref, values: Array, layout: Any) -> None:
 
 
 def running_sums(values: Array, layout: Any) -> Array:
-    """Of an int32 vector that each warp holds whole, as one run in each thread. Each sum includes its own entry."""
+    """Returns the inclusive prefix sums of an int32 vector that each warp holds whole, one run to a thread."""
     if jax_private.interpreting():
         return jnp.cumsum(values)
 
@@ -109,7 +110,7 @@ def running_sums(values: Array, layout: Any) -> Array:
         earlier = arith.subi(total, own[-1])
         registers = values.registers.copy()
         registers.flat[0] = vector.from_elements(registers.flat[0].type, [arith.addi(earlier, x) for x in own])
-        return mgpu.FragmentedArray(_registers=registers, _layout=values.layout, _is_signed=True)
+        return from_registers(registers, values.layout, is_signed=True)
 
     return scan(plgpu.layout_cast(values, layout))
 
@@ -136,7 +137,7 @@ def fetch_and_increment(counter: Ref, scratch: Ref) -> Array:
 
 
 def along_own_rows(values: Array, layout: Any) -> Array:
-    """From one float32 in each thread, a tensor-core tile in which every row holds the 32 values of its own warp."""
+    """Turns one float32 in each thread into a tensor-core tile whose rows hold the 32 values of their own warp."""
     tile = Fragment(WARPS * WARP_ROWS, LANES)
     if jax_private.interpreting():
         return jnp.repeat(values.reshape(WARPS, LANES), WARP_ROWS, axis=0)
@@ -213,4 +214,4 @@ def as_fragment(runs: list[list[Any]], tile: Fragment) -> Any:
     registers = np.empty(layout.registers_shape(tile.shape), object)
     for index, run in zip(np.ndindex(registers.shape), runs, strict=True):
         registers[index] = vector.from_elements(kind, run)
-    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+    return from_registers(registers, layout, is_signed=None)

@@ -51,8 +51,9 @@ def launch(
         params = params.replace(reduction_scratch_bytes=0)
 
     def run(_: primitive.Target, operands: Any) -> Any:
-        leaves, input_tree = jax.tree.flatten(operands[0])
-        in_place = {i: jax.new_ref(x) for i, x in views.bases(operands[1]).items()}
+        read_only, written_in_place = operands
+        leaves, input_tree = jax.tree.flatten(read_only)
+        in_place = {i: jax.new_ref(x) for i, x in views.bases(written_in_place).items()}
 
         def kernel(*refs: Ref) -> None:
             written = in_place | dict(zip(fresh, refs[len(leaves) : -1], strict=True))

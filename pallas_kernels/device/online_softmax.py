@@ -23,7 +23,9 @@ ROW_LAYOUT = _STRIP.row_layout
 
 
 class Running(NamedTuple):
-    peak: Array
+    """Each row's largest logit so far, and its sum of weights as one strip, which threads add up only at the end."""
+
+    row_max: Array
     totals: Array
 
     @classmethod
@@ -50,9 +52,8 @@ class QueryRows:
     tokens: int
     height: int = ROWS
     descale: Array | None = None  # of each row's products
-    slack: float = (
-        0.0  # a peak stays until a weight would pass 2 ** slack. That spares rescaling, and rounds the largest
-    )
+    # A row maximum stays until a weight would pass 2 ** slack. That spares rescaling, but rounds the largest weight.
+    slack: float = 0.0
 
     def token_and_head(self, row: Array | None = None) -> tuple[Array, Array]:
         member, token = split(self.numbers() if row is None else row, self.tokens)
@@ -111,19 +112,23 @@ class QueryRows:
             logits = self.scores.logits(logits if self.descale is None else logits * tile.per_row(self.descale), pairs)
         logits = self.hide(logits, first_key, -jnp.inf)
 
-        peak = jnp.maximum(running.peak, functools.reduce(jnp.maximum, strips_of(logits)).max(axis=1))
+        row_max = jnp.maximum(running.row_max, functools.reduce(jnp.maximum, strips_of(logits)).max(axis=1))
         factor = self._factor * LOG2E
-        peak = jnp.where((peak - running.peak) * factor > self.slack, peak, running.peak) if self.slack else peak
-        shift = finite(peak)
+        row_max = (
+            jnp.where((row_max - running.row_max) * factor > self.slack, row_max, running.row_max)
+            if self.slack
+            else row_max
+        )
+        shift = finite(row_max)
         # logit * factor - shift * factor is one instruction, but leaves the rounding error of the second product in
         # the exponent. In the rare rows where that would show in 16 bits, subtract first.
         large = jnp.abs(shift) > 2**10 / factor if self.descale is None else jnp.abs(shift) * factor > 2**10
         early = jnp.where(large, shift, 0.0)
         logits = lax.cond(any_in_warp(large, ROW_LAYOUT), lambda: logits - tile.per_row(early), lambda: logits)
         weights = jnp.exp2(logits * tile.per_row(factor) - tile.per_row((shift - early) * factor))
-        rescale = jnp.exp2((running.peak - shift) * factor)
+        rescale = jnp.exp2((running.row_max - shift) * factor)
         totals = add_strips(running.totals * _STRIP.per_row(rescale), weights)
-        return Running(peak, totals), self.scores.drop(weights, pairs), rescale
+        return Running(row_max, totals), self.scores.drop(weights, pairs), rescale
 
     def finish(
         self, running: Running, out: Array, *, takes_sinks: Array | bool = True, tile: Fragment | None = None
@@ -133,18 +138,18 @@ class QueryRows:
         return Results(normalised(out, factor, tile or Fragment(*out.shape)), lse, remainder)
 
     def normaliser(self, running: Running, takes_sinks: Array | bool = True) -> tuple[Array, Array, Array]:
-        """Each row's factor for `normalised`, its LSE, and that one's remainder."""
+        """Returns each row's factor for `normalised`, its LSE, and that one's remainder."""
         token, head = self.token_and_head()
         sinks = self._by_row().sinks
         sink = None if sinks is None else sinks[head] + jnp.where(takes_sinks, 0.0, -jnp.inf)
-        factor, lse, remainder = normalise(running.peak * self._factor, running.totals.sum(axis=1), sink)
+        factor, lse, remainder = normalise(running.row_max * self._factor, running.totals.sum(axis=1), sink)
         live = token < self.request.length
         factor = jnp.where(live, self.scores.restore(factor), 0.0)
         return factor, jnp.where(live, lse, -jnp.inf), jnp.where(live, remainder, 0.0)
 
     @property
     def _factor(self) -> Any:
-        """It must be positive: the peak is found before it is applied, and 0 times -inf is NaN."""
+        """It must be positive: the row maximum is found before it is applied, and 0 times -inf is NaN."""
         if self.descale is None or not self.scores.plain_factor:
             return self.scores.plain_factor or 1.0
         return jnp.where(self.descale >= 0, jnp.maximum(self.descale * self.scores.plain_factor, 2.0**-100), jnp.nan)

@@ -1,4 +1,4 @@
-"""One thread's 32-bit words of narrow values: widening them, and multiplying them."""
+"""One thread's 32-bit words of quantised values: dequantising them, and multiplying them."""
 
 from collections.abc import Sequence
 from typing import Any

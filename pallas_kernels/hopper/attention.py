@@ -40,18 +40,18 @@ def attention(target: Target, problem: Attention) -> Results:
 
 
 def _prepared(problem: Attention) -> Attention:
-    """The tensor cores take fp8 only along the summed axis, so V is widened. TMA needs 16 bytes to a row."""
+    """The tensor cores take fp8 only along the summed axis, so V is dequantised. TMA needs 16 bytes to a row."""
 
-    def widened(x: Any) -> Any:
+    def dequantised(x: Any) -> Any:
         return convert(Conversion(x, jnp.dtype(jnp.bfloat16)))
 
     keys = problem.keys
     tree = problem.visibility.tree
     if problem.q.dtype == FP8:
         if problem.q.shape[-1] % 16:
-            problem = replace(problem, q=widened(problem.q))
-            keys = replace(keys, k=widened(keys.k))
-        problem = replace(problem, keys=replace(keys, v=widened(keys.v)))
+            problem = replace(problem, q=dequantised(problem.q))
+            keys = replace(keys, k=dequantised(keys.k))
+        problem = replace(problem, keys=replace(keys, v=dequantised(keys.v)))
     if tree is not None and problem.needs_depths:
         problem = replace(problem, visibility=replace(problem.visibility, tree=with_depths(tree, problem.queries)))
     return problem

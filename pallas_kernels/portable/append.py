@@ -1,7 +1,14 @@
-"""Writes new keys and values into their pages, in place, and takes their cotangents out again."""
+"""Writes new keys and values into their pages, in place, and takes their cotangents out again.
+
+For new token i of request b, whose place among the keys is j = kv_lens[b] - new tokens + i:
+
+    k_pages[table[b, j // page_size], j % page_size] = quantise(rotate(k[i])), and likewise v without the rotation
+
+A block takes a tile of 16 or more rows, each one head of one token. Pages follow PagedAttention (Kwon et al., 2023).
+"""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,17 +27,28 @@ from pallas_kernels.problems.quantised import INT4_PAIRS, Coding, pack_int4
 from pallas_kernels.problems.segments import Segments
 
 
+class _Inputs(NamedTuple):
+    keys: PagedKeys  # without its contents
+    new: NewTokens
+
+
+class _Outputs(NamedTuple):
+    contents: Contents
+    q: Ref | None
+
+
 def append(keys: PagedKeys, new: NewTokens) -> tuple[Contents, Array | None]:
     """Returns the cache's contents and the rotated q, which has blocks of its own."""
     tile, blocks = _tiling(keys, new.tokens)
 
-    def body(inputs: tuple[PagedKeys, NewTokens], outputs: tuple[Contents, Ref], _scratch: None) -> None:
-        keys = inputs[0].holding(outputs[0])
-        new = inputs[1]
+    def body(inputs: _Inputs, outputs: _Outputs, _scratch: None) -> None:
+        keys = inputs.keys.holding(outputs.contents)
+        new = inputs.new
 
         @pl.when(block_index() < blocks)
         def _() -> None:
             index, place, excess = _rows(keys, new.tokens, tile)
+            _, head = index
             if new.rotation is None:
                 k = indexed.load_rows(new.k, index, tile)
             else:
@@ -39,13 +57,13 @@ def append(keys: PagedKeys, new: NewTokens) -> tuple[Contents, Array | None]:
             k = jnp.where(tile.per_row(excess) > 0, jnp.nan, k)
             for pages, coding, values in ((keys.k, keys.k_coding, k), (keys.v, keys.v_coding, v)):
                 if keys.is_quantised:
-                    _store_quantised(pages, coding, place, index[1], values.astype(F32), tile)
+                    _store_quantised(pages, coding, place, head, values.astype(F32), tile)
                 else:
                     indexed.store_rows(pages, place, values, tile)
 
         if (rotation := new.rotation) is not None:
             own = block_index() - blocks
-            pl.when(own >= 0)(lambda: rotary.rotate_block(rotation, new.q, new.tokens, outputs[1], own))
+            pl.when(own >= 0)(lambda: rotary.rotate_block(rotation, new.q, new.tokens, outputs.q, own))
 
     q_type = None
     q_blocks = 0
@@ -53,7 +71,9 @@ def append(keys: PagedKeys, new: NewTokens) -> tuple[Contents, Array | None]:
         new = replace(new, rotation=rotary.prepared(new.rotation, new.tokens))
         q_type = like(new.q)
         q_blocks = rotary.blocks_for(new.q)
-    return launch("append", body, (keys.emptied(), new), (keys.contents, q_type), blocks=blocks + q_blocks)
+    return launch(
+        "append", body, _Inputs(keys.emptied(), new), _Outputs(keys.contents, q_type), blocks=blocks + q_blocks
+    )
 
 
 def extract(keys: PagedKeys, tokens: Segments) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
@@ -61,8 +81,10 @@ def extract(keys: PagedKeys, tokens: Segments) -> tuple[tuple[Array, Array], tup
     tile, blocks = _tiling(keys, tokens)
 
     def body(inputs: tuple[PagedKeys, Segments], outputs: Any, _scratch: None) -> None:
-        index, place, _ = _rows(inputs[0].holding((outputs[0][0], outputs[0][1], None, None)), inputs[1], tile)
-        for pages, rows in zip(*outputs, strict=True):
+        keys, tokens = inputs
+        all_pages, all_rows = outputs
+        index, place, _ = _rows(keys.holding(Contents(*all_pages)), tokens, tile)
+        for pages, rows in zip(all_pages, all_rows, strict=True):
             indexed.store_rows(rows, index, indexed.load_rows(pages, place, tile), tile)
             indexed.store_rows(pages, place, tile.full(0.0), tile)
 

@@ -1,4 +1,9 @@
-"""Moves the keys of an accepted path to the start of their tree, in place."""
+"""Moves the keys of an accepted path to the start of their tree, in place.
+
+    cache[root + i] = cache[root + accepted[i]], where root = kv_len - the tree's nodes
+
+A block holds a tile of [all steps, up to 128 columns] of one request and head.
+"""
 
 import math
 
@@ -33,11 +38,11 @@ def commit(keys: PagedKeys, paths: Paths) -> Contents:
         )
         page = source[0]
         pages_end = keys.k.shape[0]
-        scales = jax.tree.leaves(contents[2:])
-        rows = [indexed.load_rows(pages, source, tile, column) for pages in contents[:2]]
+        scales = jax.tree.leaves(contents.codings)
+        rows = [indexed.load_rows(pages, source, tile, column) for pages in contents.pages]
         entries = [indexed.gather(ref, source, tile.row_layout) for ref in scales]
         plgpu.commit_smem()  # every warp has read
-        for pages, values in zip(contents[:2], rows, strict=True):
+        for pages, values in zip(contents.pages, rows, strict=True):
             indexed.store_rows(pages, destination, arriving(values, tile.per_row(page) < pages_end), tile, column)
 
         @pl.when(strip == 0)
@@ -45,4 +50,4 @@ def commit(keys: PagedKeys, paths: Paths) -> Contents:
             for ref, values in zip(scales, entries, strict=True):
                 indexed.scatter(ref, destination, arriving(values, page < pages_end), tile.row_layout)
 
-    return launch("commit", body, (keys.emptied(), paths), keys.contents, blocks=count * grid[1] * grid[2])
+    return launch("commit", body, (keys.emptied(), paths), keys.contents, blocks=math.prod(grid))

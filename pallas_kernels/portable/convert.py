@@ -1,4 +1,10 @@
-"""Converts rows to or from fp8, and finds the descales that fit them."""
+"""Converts rows to or from fp8, and finds the descales that fit them.
+
+    convert:      result = x * descale, or saturate(x / descale)
+    fit_descales: descale[request, head] = max(abs(x)) / 448
+
+`convert` takes tiles of 64 rows, each one head of one token. `fit_descales` walks one head in tiles of 32 tokens.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -39,16 +45,16 @@ def fit_descales(x: Array, tokens: Segments) -> Array:
         start = tokens.start(request)
         length = tokens.length(request)
 
-        def widen(step: Array, peaks: Array) -> Array:
+        def take_in(step: Array, largest: Array) -> Array:
             token = tile.row_numbers() + step * tile.rows
             for column in range(0, dim, tile.columns):
                 values = indexed.load_rows(x, (jnp.where(token < length, start + token, -1), head), tile, column)
-                peaks = jnp.maximum(peaks, jnp.abs(values.astype(F32)))
-            return peaks
+                largest = jnp.maximum(largest, jnp.abs(values.astype(F32)))
+            return largest
 
-        peak = lax.fori_loop(0, divide_up(length, tile.rows), widen, tile.full(0.0)).max(axis=1).max()
+        largest = lax.fori_loop(0, divide_up(length, tile.rows), take_in, tile.full(0.0)).max(axis=1).max()
         only_first = jnp.where(tile.row_numbers() == 0, tile.row_numbers() + head, -1)
-        indexed.scatter(result, (request, only_first), descale_for(tile.row_vector(peak)), tile.row_layout)
+        indexed.scatter(result, (request, only_first), descale_for(tile.row_vector(largest)), tile.row_layout)
 
     result = jax.ShapeDtypeStruct((tokens.count, heads), F32)
     return launch("fit_descales", body, (x, tokens), result, blocks=tokens.count * heads)

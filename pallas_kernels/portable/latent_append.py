@@ -1,4 +1,11 @@
-"""Rotates queries and keys for latent attention and appends to its cache, in one pass, and the way back."""
+"""Appends to the cache of multi-head latent attention (MLA; DeepSeek-V2, 2024) in one pass, and transposes that.
+
+    pages[place of the token] = concatenate(latent, rotate(k_rope))
+    q_rope = rotate(q_rope)
+
+`rotate` reads interleaved pairs, and writes their first and second channels as two halves. Tiles are [16 tokens, 64
+columns].
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -13,7 +20,7 @@ from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.fragments import PANEL, Fragment
 from pallas_kernels.device.launch import block_index, launch
-from pallas_kernels.problems.appends import NewLatents, Rotated, gradient_types
+from pallas_kernels.problems.appends import LatentGradients, NewLatents, Rotated, gradient_types
 from pallas_kernels.problems.keys import LatentKeys
 from pallas_kernels.problems.quantised import FP8
 
@@ -60,10 +67,10 @@ def append(keys: LatentKeys, new: NewLatents) -> tuple[Array, Rotated]:
     return _launch("latent_append", keys, new, new.result_types(), keys_job, queries_job)
 
 
-def extract(keys: LatentKeys, cotangents: NewLatents) -> tuple[Array, tuple[Array, Array, Array]]:
+def extract(keys: LatentKeys, cotangents: NewLatents) -> tuple[Array, LatentGradients]:
     """The transpose of `append`. From the cotangents of the pages, `q_rope` and `k_rope`, to all four gradients."""
 
-    def keys_job(block: _Block, pages: Ref, results: Any) -> None:
+    def keys_job(block: _Block, pages: Ref, results: LatentGradients) -> None:
         def taken(tile: Fragment, column: int) -> Array:
             values = indexed.load_rows(pages, block.place, tile, column)
             indexed.store_rows(pages, block.place, tile.full(0.0), tile, column)
@@ -73,16 +80,16 @@ def extract(keys: LatentKeys, cotangents: NewLatents) -> tuple[Array, tuple[Arra
             returned = indexed.load_rows(block.new.k_rope, (block.row,), _HALF, column)
             return returned.astype(F32) + taken(_HALF, keys.latent_dim + column).astype(F32)
 
-        block.rotate_back(results[2], (), cotangent)
+        block.rotate_back(results.k_rope, (), cotangent)
         for column in range(0, keys.latent_dim, PANEL):
-            indexed.store_rows(results[1], (block.row,), taken(_TILE, column), _TILE, column)
+            indexed.store_rows(results.latent, (block.row,), taken(_TILE, column), _TILE, column)
 
-    def queries_job(block: _Block, results: Any, own: list[Array]) -> None:
+    def queries_job(block: _Block, results: LatentGradients, own: list[Array]) -> None:
         @pl.loop(own[0], own[-1] + 1)
         def _(head: Array) -> None:
             index = block.row, head
             block.rotate_back(
-                results[0], (head,), lambda x: indexed.load_rows(block.new.q_rope, index, _HALF, x).astype(F32)
+                results.q_rope, (head,), lambda x: indexed.load_rows(block.new.q_rope, index, _HALF, x).astype(F32)
             )
 
     return _launch("latent_extract", keys, cotangents, gradient_types(keys, cotangents), keys_job, queries_job)
@@ -94,13 +101,15 @@ def _launch(name: str, keys: LatentKeys, new: NewLatents, types: Any, keys_job: 
     jobs = 1 + pl.cdiv(heads, together)
 
     def body(inputs: tuple[LatentKeys, NewLatents], outputs: tuple[Ref, Any], _scratch: None) -> None:
-        keys = replace(inputs[0], k=outputs[0])
+        keys, new = inputs
+        pages, results = outputs
+        keys = replace(keys, k=pages)
         tokens, job = split(block_index(), jobs)
         row = _TILE.row_numbers() + tokens * _TILE.rows
-        keys_by_row, by_row = indexed.with_vector_indexing((keys, inputs[1]), _TILE.row_layout)
-        block = _Block(keys, inputs[1], by_row, row, *by_row.locate(keys_by_row, row, lambda ref, i: ref[i]))
-        pl.when(job == 0)(lambda: keys_job(block, *outputs))
-        pl.when(job > 0)(lambda: queries_job(block, outputs[1], [(job - 1) * together + i for i in range(together)]))
+        keys_by_row, by_row = indexed.with_vector_indexing((keys, new), _TILE.row_layout)
+        block = _Block(keys, new, by_row, row, *by_row.locate(keys_by_row, row, lambda ref, i: ref[i]))
+        pl.when(job == 0)(lambda: keys_job(block, pages, results))
+        pl.when(job > 0)(lambda: queries_job(block, results, [(job - 1) * together + i for i in range(together)]))
 
     return launch(
         name, body, (keys.emptied(), new), (keys.k, types), blocks=pl.cdiv(new.tokens.rows, _TILE.rows) * jobs

@@ -1,5 +1,12 @@
-"""Linear attention for draft tokens, one by one: a state stays in registers while a few tokens pass."""
+"""Linear attention for draft tokens, one by one: a state stays in registers while a few tokens pass.
 
+    state [dim, columns] = exp(-decay) * state + outer(k, v)
+    out [columns]        = scale * q @ state
+
+A block holds one strip of one head's state, as in `linear_step`, and fetches the vectors of 8 steps together.
+"""
+
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,7 +21,7 @@ from pallas_kernels.device.fragments import Fragment
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.device.warp_scan import IN_WARP
 from pallas_kernels.portable.linear_step import state_tile
-from pallas_kernels.problems.recurrence import Recurrence, Sequence
+from pallas_kernels.problems.recurrence import LinearRequest, Recurrence
 from pallas_kernels.problems.trees import follow
 
 STEPS = 8
@@ -62,9 +69,7 @@ def walk_chains(problem: Recurrence, results: Any, *, longest: int | None = None
             steps = sequence.length * problem.group, sequence.span * problem.group
             pl.loop(*steps)(lambda step: write(*split(step, problem.group), filler))
 
-    return launch(
-        "walk_chains", body, problem, results, blocks=grid[0] * grid[1] * grid[2], scratch=_allocate(problem, tile)
-    )
+    return launch("walk_chains", body, problem, results, blocks=math.prod(grid), scratch=_allocate(problem, tile))
 
 
 def replay(problem: Recurrence, accepted: Array, pool: Array) -> Array:
@@ -88,13 +93,11 @@ def replay(problem: Recurrence, accepted: Array, pool: Array) -> Array:
             state *= jnp.where(is_bad, jnp.nan, 1.0)
             indexed.store_rows(pool, (slot, head, tile.row_numbers()), state, tile, column)
 
-    return launch(
-        "replay", body, (problem, accepted), pool, blocks=grid[0] * grid[1] * grid[2], scratch=_allocate(problem, tile)
-    )
+    return launch("replay", body, (problem, accepted), pool, blocks=math.prod(grid), scratch=_allocate(problem, tile))
 
 
 def _vectors(width: int, dim: int) -> Fragment:
-    """For the vectors of all steps, cut from rows of `dim`."""
+    """Returns the tile for the vectors of all steps, which are cut from rows of `dim`."""
     return Fragment.streaming(width, run=min(4, dim & -dim), rows=STEPS)
 
 
@@ -112,7 +115,7 @@ def _staged_shape(width: int, source: Ref) -> tuple[int, int]:
 
 class _Walk(NamedTuple):
     problem: Recurrence
-    sequence: Sequence
+    sequence: LinearRequest
     head: Array
     column: Array
     staged: Staged
@@ -129,7 +132,10 @@ class _Walk(NamedTuple):
             """Returns pieces of `ref`, and what they are to hold."""
             rows = _vectors(width, source.shape[-1])
             token, member = split(rows.row_numbers() + first_step, members)
-            own = token if path is None else indexed.gather(path[0], (path[1], token), rows.row_layout)
+            own = token
+            if path is not None:
+                accepted, request = path
+                own = indexed.gather(accepted, (request, token), rows.row_layout)
             row = jnp.where(token < length, self.sequence.start + own, -1)
             head = self.head
             index = row, head * members + member if ref is staged.q else head

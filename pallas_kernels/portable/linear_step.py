@@ -1,4 +1,10 @@
-"""Linear attention for requests of one token or none: each state passes through registers once."""
+"""Linear attention for requests of one token or none: each state passes through registers once.
+
+    state [dim, columns] = exp(-decay) * state + outer(k, v)
+    out [columns]        = scale * q @ state
+
+A block holds one strip of one head's state: all its rows, and about 8,192 elements.
+"""
 
 from typing import Any
 
@@ -24,8 +30,10 @@ def state_tile(key_dim: int, value_dim: int) -> Fragment:
 
 def linear_step(problem: Recurrence, results: Any) -> tuple[Array, Array]:
     """Writes the state and the first output row of each request that has at most one token."""
-    tile = state_tile(*results[1].shape[2:])
-    strips = pl.cdiv(results[1].shape[3], tile.columns)
+    _, states = results
+    key_dim, value_dim = states.shape[2:]
+    tile = state_tile(key_dim, value_dim)
+    strips = pl.cdiv(value_dim, tile.columns)
 
     def body(problem: Recurrence, results: tuple[Ref, Ref], _scratch: None) -> None:
         out_ref, states = results

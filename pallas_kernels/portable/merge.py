@@ -1,4 +1,11 @@
-"""Joins partial attention results by their LSEs."""
+"""Joins partial attention results by their log-sum-exps (LSEs).
+
+    lse = log(sum over parts of exp(part's lse))
+    out = sum over parts of exp(part's lse - lse) * part's out
+
+A block holds a tile of [4 or more rows, up to 256 columns], and takes in up to 8 parts at once by the online softmax
+of Milakov and Gimelshein (2018).
+"""
 
 import functools
 from collections.abc import Callable
@@ -50,11 +57,14 @@ def nothing(tile: Fragment) -> Merged:
 
 def load_part(tile: Fragment, refs: Part, index: tuple[Any, ...], column: Array) -> Part:
     out = indexed.load_rows(refs.out, index, tile, column)
-    return Part(out, *(None if ref is None else indexed.gather(ref, index, tile.row_layout) for ref in refs[1:]))
+    return Part(
+        out,
+        *(None if ref is None else indexed.gather(ref, index, tile.row_layout) for ref in (refs.lse, refs.remainder)),
+    )
 
 
 class Outlet(NamedTuple):
-    """Where finished rows go: to an output and perhaps an LSE, or if `is_partial` to `partials`, unquantised."""
+    """Takes finished rows to an output and perhaps an LSE, or if `is_partial` to `partials`, unquantised."""
 
     results: Any
     epilogue: Epilogue | None = None
@@ -66,9 +76,10 @@ class Outlet(NamedTuple):
             return indexed.load_rows(ref, (split(index[-1], ref.shape[0])[1],), tile, column)
 
         def store(refs: Any, epilogue: Epilogue | None) -> None:
-            values = part.out if epilogue is None else epilogue.apply(part.out, refs[0].dtype, read)
-            indexed.store_rows(refs[0], index, values, tile, column)
-            for ref, vector in zip(refs[1:], part[1:], strict=False):
+            out, *vectors = refs
+            values = part.out if epilogue is None else epilogue.apply(part.out, out.dtype, read)
+            indexed.store_rows(out, index, values, tile, column)
+            for ref, vector in zip(vectors, (part.lse, part.remainder), strict=False):
                 if ref is not None:
                     pl.when(column == 0)(functools.partial(indexed.scatter, ref, index, vector, tile.row_layout))
 

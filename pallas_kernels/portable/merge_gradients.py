@@ -1,4 +1,11 @@
-"""The gradients of a merge. A first pass over the parts finds each row's totals, and a second one writes."""
+"""The gradients of a merge. For a part with weight = exp(its lse - lse) and dot = its out . d_out:
+
+    its d_out = weight * d_out
+    its d_lse = weight * (dot - sum over parts of weight * dot + d_lse)
+
+A block takes 4 or more rows, in strips of up to 256 columns. A first pass over the parts finds each row's totals, and a
+second one writes.
+"""
 
 from collections.abc import Callable
 from typing import Any

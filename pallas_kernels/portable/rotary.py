@@ -1,4 +1,9 @@
-"""Rotary embedding: where each token stands, which both backends use, and the kernel that turns rows."""
+"""Rotary position embedding (RoPE; Su et al., 2021). Each pair of channels (a, b) turns by its position's angle:
+
+    a, b = a * cos - b * sin, b * cos + a * sin
+
+A block takes a tile of 16 or more rows, each one head of one token, in strips of up to 256 columns.
+"""
 
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,9 @@
-"""Numbers the parts of all requests, on the device, since their lengths are data.
+"""Numbers the parts into which requests' keys are split (split-KV), on the device, since their lengths are data.
 
-A small batch is planned by every block of the kernel that needs it, which takes less time than a launch. A larger one
-gets a kernel for it.
+    parts[b] = sum of the parts of requests 0 to b, and likewise `rows` for their partial results
+
+Each warp holds a chunk of up to 256 requests. A small batch is planned by every block of the kernel that needs it,
+which takes less time than a launch. A larger one gets a kernel for it.
 """
 
 from collections.abc import Callable
@@ -27,7 +29,7 @@ MIN_TILES = 4
 _MOST_PER_LANE = 8
 
 
-class Plan(NamedTuple):
+class SplitPlan(NamedTuple):
     """Two running sums over the requests, each of which includes the request's own."""
 
     parts: Ref
@@ -47,6 +49,26 @@ def _before(sums: Ref, request: Int) -> Array:
     return choose(request <= 0, 0, sums[jnp.maximum(request - 1, 0)])
 
 
+class PlannedInputs(NamedTuple):
+    """The inputs of a kernel that splits keys."""
+
+    problem: Attention
+    plan: SplitPlan | None
+
+
+class PlannedOutputs(NamedTuple):
+    """The outputs of such a kernel. A request in one part gets final results, and any other partial ones."""
+
+    results: Any
+    partials: Any
+    plan: SplitPlan | None
+
+
+class PlannedScratch(NamedTuple):
+    own: Any
+    plan: Any
+
+
 @dataclass(frozen=True)
 class Requests:
     """All of a call's requests, in chunks. Every warp holds a whole chunk, so warps exchange nothing."""
@@ -63,7 +85,7 @@ class Requests:
         return pl.cdiv(self.problem.queries.count, self.lanes.columns)
 
     def chunk(self, index: Int) -> tuple[Array, Request]:
-        """With their numbers. Those past the last request have no queries."""
+        """Returns a chunk's numbers and its requests. Those past the last request have no queries."""
         numbers = self.lanes.column_vector_numbers() + index * self.lanes.columns
         return numbers, indexed.with_vector_indexing(self.problem, self.lanes.column_layout).request(numbers)
 
@@ -76,10 +98,14 @@ class Requests:
 
 
 def each_task(tasks: Int, blocks: int, most: int, serve: Callable[[Array, Int], Array]) -> None:
-    """Runs this block's share of the tasks. `serve` takes a task and the rings' next step, and returns that step."""
+    """Runs this block's share of the tasks. `serve` takes a task and the pipelines' next step, and advances that."""
     first = block_index()
     if blocks == most:
-        pl.when(first < tasks)(lambda: (serve(first, 0), None)[1])
+
+        @pl.when(first < tasks)
+        def _() -> None:
+            serve(first, 0)
+
     else:
         turns = divide_up(jnp.maximum(tasks - first, 0), blocks)
         lax.fori_loop(0, turns, lambda turn, step: serve(first + turn * blocks, step), first * 0)
@@ -89,6 +115,14 @@ type Amounts = Callable[[Request], tuple[Array, Array]]
 """The parts and the rows of each request in a chunk."""
 
 
+class PlanRefs(NamedTuple):
+    """The memory for a kernel's plan: either the first field, or else the other two."""
+
+    given: SplitPlan | None = None  # an input, which a kernel of its own has written
+    made: SplitPlan | None = None  # an output, for the merge that follows
+    scratch: Any = None
+
+
 @dataclass(frozen=True)
 class Planner:
     """`rule` looks at all requests, and says how to cut each."""
@@ -96,30 +130,32 @@ class Planner:
     rule: Callable[[Requests], Amounts]
     inline: bool
 
-    def before(self, problem: Attention) -> tuple[Plan | None, Plan | None, Any]:
-        """Returns what the kernel that uses the plan needs for it: an input, an output and scratch."""
+    def before(self, problem: Attention) -> PlanRefs:
+        """Returns the memory that a kernel needs for its plan, and for a large batch launches the planning."""
         sums = jax.ShapeDtypeStruct((problem.queries.count,), jnp.int32)
         if self.inline:
-            return None, Plan(sums, sums), plgpu.SMEM((2, Requests(problem).lanes.columns), jnp.int32)
-        plan = launch("plan", self._write, problem, Plan(sums, sums), blocks=1, manual_barriers=True)
-        return plan, None, None
+            scratch = plgpu.SMEM((2, Requests(problem).lanes.columns), jnp.int32)
+            return PlanRefs(made=SplitPlan(sums, sums), scratch=scratch)
+        plan = launch("plan", self._write, problem, SplitPlan(sums, sums), blocks=1, manual_barriers=True)
+        return PlanRefs(given=plan)
 
-    def within(self, problem: Attention, given: Plan | None, result: Any, scratch: Any) -> Plan:
-        """Takes those three in that kernel. If it makes the plan, its first block leaves it in the output."""
-        if given is not None:
-            return given
+    def within(self, problem: Attention, refs: PlanRefs) -> SplitPlan:
+        """Returns the plan inside that kernel. If it is made there, the first block leaves it in the output."""
+        if refs.given is not None:
+            return refs.given
+        assert refs.made is not None
         requests = Requests(problem)
-        plan = Plan(scratch.at[0], scratch.at[1])
+        plan = SplitPlan(refs.scratch.at[0], refs.scratch.at[1])
         numbers, chunk = requests.chunk(0)
         layout = requests.lanes.column_layout
-        for own, shared, amounts in zip(plan, result, self.rule(requests)(chunk), strict=True):
+        for own, shared, amounts in zip(plan, refs.made, self.rule(requests)(chunk), strict=True):
             sums = intrinsics.running_sums(amounts, layout)
             intrinsics.store_runs(own, sums, layout)
             indexed.scatter(shared, (choose(block_index() > 0, -1, numbers),), sums, layout)
         intrinsics.join_warps()  # one warp has stored them for all
         return plan
 
-    def _write(self, problem: Attention, plan: Plan, _scratch: None) -> None:
+    def _write(self, problem: Attention, plan: SplitPlan, _scratch: None) -> None:
         requests = Requests(problem)
         amounts = self.rule(requests)
         layout = requests.lanes.column_layout

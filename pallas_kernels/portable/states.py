@@ -1,4 +1,9 @@
-"""Moves whole states of linear attention, between a pool and its requests or snapshots, or past a scan."""
+"""Moves whole states of linear attention, between a pool and its requests or snapshots, or past a scan.
+
+    destination[written, head] = source[read, head], where a `Move` gives each request its `read` and `written`
+
+A block copies one head's state, in tiles of [16 or more rows, up to 128 columns].
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -44,7 +49,7 @@ def move_states(problem: Recurrence, move: Move, source: Any, destination: Any) 
 
 
 def live_lengths(problem: Recurrence, move: Move) -> Array:
-    """Each request's tokens, or 0 if its slot makes it padding."""
+    """Returns each request's tokens, or 0 if its slot makes it padding."""
 
     def body(problem: Recurrence, lengths: Ref, _scratch: None) -> None:
         request = _REQUESTS.row_numbers() + block_index() * _REQUESTS.rows

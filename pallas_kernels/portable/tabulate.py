@@ -1,4 +1,9 @@
-"""Computes small arrays entry by entry, so that work on lengths, offsets and LSEs is one kernel and needs no XLA."""
+"""Computes small arrays entry by entry, so that work on lengths, offsets and LSEs is one kernel and needs no XLA.
+
+    result[index] = table.entry(*table.operands, *index)
+
+A block computes 512 entries of one table, as a tile of [16, 32].
+"""
 
 import itertools
 import math

@@ -1,4 +1,7 @@
-"""Finds the depths of a tree's nodes."""
+"""Finds the depths of a tree's nodes: depth[i] = sum(mask[i, :]) - 1.
+
+A block holds one request's whole mask, as a tile of [nodes, 128].
+"""
 
 from dataclasses import replace
 
@@ -15,7 +18,6 @@ from pallas_kernels.problems.trees import MAX_NODES, Tree
 
 
 def with_depths(tree: Tree, tokens: Segments) -> Tree:
-    """A node's depth is its row's sum, less 1."""
     tile = Fragment.streaming(MAX_NODES, run=4, max_columns=MAX_NODES, rows=tree.size)
 
     def body(inputs: tuple[Tree, Segments], depths: Ref, _scratch: None) -> None:

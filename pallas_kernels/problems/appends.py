@@ -22,7 +22,7 @@ from pallas_kernels.problems.trees import Path, Take, follow
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class NewTokens:
-    """Arrays are [rows, heads, dim]. A rotation turns q and k. Both backends use it."""
+    """Arrays are [rows, heads, dim]. A rotation turns q and k."""
 
     k: Ref
     v: Ref
@@ -38,7 +38,7 @@ def row_types(keys: PagedKeys, tokens: Segments) -> tuple[jax.ShapeDtypeStruct, 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Paths:
-    """Both backends use it."""
+    """The nodes that each request has accepted from its tree of draft tokens."""
 
     accepted: Ref  # [requests, steps]
     sizes: Ref  # of the trees: one for all, or one each
@@ -73,7 +73,7 @@ def arriving(values: Array, is_found: Array) -> Array:
 
 
 class Rotated(NamedTuple):
-    """What an append returns besides the cache. `q_latent` is there only to be quantised."""
+    """The results of a latent append, besides the cache. `q_latent` is there only to be quantised."""
 
     q_latent: Ref | None
     q_rope: Ref
@@ -83,7 +83,7 @@ class Rotated(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class NewLatents:
-    """Queries are [rows, heads, dim], and the others [rows, dim]. Both backends use it."""
+    """Queries are [rows, heads, dim], and the others [rows, dim]."""
 
     q_rope: Ref
     latent: Ref
@@ -100,7 +100,7 @@ class NewLatents:
         return Rotated(jax.tree.map(stored, self.q_latent), stored(self.q_rope), like(self.k_rope))
 
     def locate(self, keys: LatentKeys, row: Array, take: Take) -> tuple[Array, tuple[Array, Array]]:
-        """Each row's position, and its place in the pages. One that has no angle has no place."""
+        """Returns each row's position, and its place in the pages. A row that has no angle has no place."""
         token = self.tokens.token(row)
         position = self.rotation.position(token, row, take)
         page, slot = keys.destination(token)
@@ -116,5 +116,12 @@ class NewLatents:
         return jnp.where(q == 0, 0.0, encoded)  # padding may have a descale of 0
 
 
-def gradient_types(keys: LatentKeys, new: NewLatents) -> tuple[jax.ShapeDtypeStruct, ...]:
-    return like(new.q_rope), jax.ShapeDtypeStruct((new.tokens.rows, keys.latent_dim), keys.k.dtype), like(new.k_rope)
+class LatentGradients(NamedTuple):
+    q_rope: Ref
+    latent: Ref
+    k_rope: Ref
+
+
+def gradient_types(keys: LatentKeys, new: NewLatents) -> LatentGradients:
+    latent = jax.ShapeDtypeStruct((new.tokens.rows, keys.latent_dim), keys.k.dtype)
+    return LatentGradients(like(new.q_rope), latent, like(new.k_rope))

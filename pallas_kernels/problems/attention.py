@@ -49,11 +49,11 @@ class Request:
     span: Array
     length: Array
     position: Array  # of token 0
-    key_start: Array | None
     key_end: Array
-    left: Array | None
-    right: Int | None
-    tree: Tree | None
+    key_start: Array | None = None
+    left: Array | None = None
+    right: Int | None = None
+    tree: Tree | None = None
 
     @property
     def hides_early_keys(self) -> bool:
@@ -76,7 +76,7 @@ class Request:
         return end if self.tree is None else choose(self.position + token >= self.root, self.key_end, end)
 
     def tree_distance(self, token: Array, key: Array, take: Take) -> Array:
-        """From a key's position to a query's, where a node's follows its depth."""
+        """Returns a query's position less a key's, where a node's position follows its depth."""
         assert self.tree is not None
         query, key = (j + self.tree.lift(self.index, j - self.root, take) for j in (self.position + token, key))
         return query - key
@@ -89,11 +89,11 @@ class Request:
         return allowed if self.left is None else allowed & (self.tree_distance(token, key, take) <= self.left)
 
     def live_keys(self) -> tuple[Array, Array]:
-        """The range that any query sees. Memory outside it may hold anything."""
+        """Returns the range of keys that any query sees. Memory outside it may hold anything."""
         return self.first_key(0), self.end_key(self.length - 1)
 
     def first_token(self, key: Int) -> Array:
-        """With `end_token`, the range of tokens that see a live key."""
+        """Returns the first token that sees a live key. `end_token` ends that range."""
         return jnp.int32(0) if self.right is None else jnp.maximum(key - self.position - self.right, 0)
 
     def end_token(self, key: Int) -> Array:
@@ -110,7 +110,7 @@ class Request:
 
 
 class Results(NamedTuple):
-    """Those that a call does not return are None."""
+    """An output and its log-sum-exp (LSE). A result that the call does not return is None."""
 
     out: Ref
     lse: Ref

@@ -36,7 +36,7 @@ class Backward:
     deterministic: bool = field(metadata={"static": True})
 
     def gradient_types(self, names: frozenset[str] | set[str]) -> dict[str, jax.ShapeDtypeStruct]:
-        """Of those among `names` that are wanted. Loop over this: the order of a set differs between processes."""
+        """Returns the types of the wanted gradients among `names`, in an order that is the same in every process."""
         problem = self.problem
         arrays = {"q": problem.q, "k": problem.keys.k, "v": problem.keys.v, "bias": problem.scores.bias}
         arrays |= dict.fromkeys(ROW_SUMS, self.results.lse)
@@ -63,7 +63,7 @@ class RowTerms(NamedTuple):
         return jnp.exp(exponent if self.remainder is None else exponent - self.remainder)
 
     def share(self, name: str, sinks: Any, head: Array) -> Array:
-        """Of one among `OF_TERMS`."""
+        """Returns each row's share of a gradient among `OF_TERMS`."""
         return self.delta if name == "delta" else -self.weight(sinks[head]) * self.delta
 
 
@@ -93,7 +93,7 @@ class Softmax(NamedTuple):
         return self._replace(weights=self._through_cap(self.weights)).d_logits(d_weights, delta)
 
     def share(self, name: str, d_logits: Array) -> Array:
-        """Each pair's share of one of the `PAIR_SUMS`."""
+        """Returns each pair's share of one of the `PAIR_SUMS`."""
         scores = self.scores
         if name == "slopes":
             return -d_logits * jnp.abs(self.pairs.distance)

@@ -15,7 +15,7 @@ from pallas_kernels.problems.segments import Segments
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Conversion:
-    """x [rows, heads, dim] times its descale, or over it. Both backends use it."""
+    """x [rows, heads, dim] times its descale, or over it."""
 
     x: Ref
     dtype: Any = field(metadata={"static": True})
@@ -38,6 +38,6 @@ class Conversion:
         return saturate(values, FP8) if self.dtype == FP8 else values
 
 
-def descale_for(peak: Array) -> Array:
-    """The finest for values up to that size."""
-    return jnp.where(peak == 0, 1.0, peak / RANGES[FP8][1])
+def descale_for(largest: Array) -> Array:
+    """Returns the finest descale for values up to that size."""
+    return jnp.where(largest == 0, 1.0, largest / RANGES[FP8][1])

@@ -19,14 +19,14 @@ class KeyTiles(NamedTuple):
 
     @classmethod
     def visible(cls, request: Request, first_token: Int, tokens: Int, size: int) -> "KeyTiles":
-        """Those that some of the given query tokens see."""
+        """Returns the tiles that some of the given query tokens see."""
         last_token = jnp.minimum(first_token + tokens, request.length) - 1
         first = divide(request.first_key(first_token), size)
         end = jnp.where(first_token < request.length, divide_up(request.end_key(last_token), size), 0)
         return cls(jnp.maximum(end - 1, 0), jnp.maximum(end - first, 1), size)
 
     def within(self, other: "KeyTiles") -> "KeyTiles":
-        """Those that the other range has too, or else the nearest one."""
+        """Returns the tiles that the other range has too, or else the nearest one."""
         first = self.last - self.total + 1
         last = clamp(other.last, first, self.last)
         return KeyTiles(last, last - clamp(other.last - other.total + 1, first, last) + 1, self.size)
@@ -36,7 +36,7 @@ class KeyTiles(NamedTuple):
         return KeyTiles(self.last - index * share, jnp.minimum(share, self.total - index * share), self.size)
 
     def cuts(self, every: int) -> Array:
-        """Into how many parts the multiples of `every` tiles cut it."""
+        """Returns into how many parts the multiples of `every` tiles cut the range."""
         return divide(self.last, every) - divide(self.last - self.total + 1, every) + 1
 
     def cut(self, index: Array, every: int) -> "KeyTiles":

@@ -1,7 +1,7 @@
 """Where keys and values live: in one run of rows per request, in pages, or in pages of latents."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,22 @@ from pallas_kernels.problems.segments import Segments, Token
 type Place = tuple[Array | None, Array]
 """A key's page, if there are pages, and its row."""
 
-type Contents = tuple[Ref, Ref, Coding | None, Coding | None]
-"""All of a cache that has an entry for each token: k, v, and their codings if those do."""
+
+class Contents(NamedTuple):
+    """The parts of a cache that have an entry for each token. A coding that is not per token is None here."""
+
+    k: Ref
+    v: Ref
+    k_coding: Coding | None = None
+    v_coding: Coding | None = None
+
+    @property
+    def pages(self) -> tuple[Ref, Ref]:
+        return self.k, self.v
+
+    @property
+    def codings(self) -> tuple[Coding | None, Coding | None]:
+        return self.k_coding, self.v_coding
 
 
 @jax.tree_util.register_dataclass
@@ -92,7 +106,7 @@ class PagedKeys:
     @property
     def contents(self) -> Contents:
         k_coding, v_coding = (coding if coding.per_token else None for coding in (self.k_coding, self.v_coding))
-        return self.k, self.v, k_coding, v_coding
+        return Contents(self.k, self.v, k_coding, v_coding)
 
     def holding(self, contents: Contents) -> "PagedKeys":
         k, v, k_coding, v_coding = contents
@@ -145,13 +159,13 @@ class PagedKeys:
         return (page, head, row) if self.heads_first else (page, row, head)
 
     def destination(self, token: Token) -> Place:
-        """Where a new token belongs: a request's new tokens are its last. Those of a bad request belong nowhere."""
+        """Returns a new token's place among its request's last keys. The tokens of a bad request have none."""
         key = jnp.maximum(self.lengths[token.request], 0) - token.length + token.number
         is_written = token.is_live if token.is_bad is False else token.is_live & ~jnp.asarray(token.is_bad)
         return self.find(token.request, jnp.where(is_written, key, -1))
 
     def excess(self, token: Token) -> Array:
-        """How many more new tokens a request has than keys. If any, the keys that it does write are NaN."""
+        """Returns how many more new tokens a request has than keys. If any, the keys that it does write are NaN."""
         return token.length - jnp.maximum(self.lengths[token.request], 0)
 
 

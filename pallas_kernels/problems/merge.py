@@ -37,28 +37,28 @@ class Merged(NamedTuple):
     """A running merge. Both backends run this code, each with its own way to repeat a vector along rows."""
 
     out: Array
-    peak: Array
+    row_max: Array
     total: Array
 
     def absorb(self, parts: Sequence[Part], per_row: Callable[[Array], Array]) -> "Merged":
-        peak = functools.reduce(jnp.maximum, (part.lse for part in parts), self.peak)
-        rescale = jnp.exp(self.peak - finite(peak))
+        row_max = functools.reduce(jnp.maximum, (part.lse for part in parts), self.row_max)
+        rescale = jnp.exp(self.row_max - finite(row_max))
         out = self.out * per_row(rescale)
         total = self.total * rescale
         for part in parts:
-            exponent = part.lse - finite(peak)
+            exponent = part.lse - finite(row_max)
             weight = jnp.exp(exponent if part.remainder is None else exponent + part.remainder)
             out += jnp.where(per_row(part.lse) == -jnp.inf, 0.0, part.out.astype(F32)) * per_row(weight)
             total += weight
-        return Merged(out, peak, total)
+        return Merged(out, row_max, total)
 
     def spoiled(self, is_bad: Array | bool) -> "Merged":
         """Makes the results NaN if the flag is set."""
         return self if is_bad is False else self._replace(total=self.total + jnp.where(is_bad, jnp.nan, 0.0))
 
     def finish(self, per_row: Callable[[Array], Array]) -> Part:
-        lse = finite(self.peak) + jnp.log(self.total)
-        remainder = finite(jnp.log(self.total) - (finite(lse) - finite(self.peak)))
+        lse = finite(self.row_max) + jnp.log(self.total)
+        remainder = finite(jnp.log(self.total) - (finite(lse) - finite(self.row_max)))
         return Part(self.out * per_row(reciprocal(self.total)), lse, remainder)
 
 
@@ -82,7 +82,7 @@ class Parts:
         return jax.ShapeDtypeStruct(shape, self.out_dtype), jax.ShapeDtypeStruct(shape[:-1], F32)
 
     def flattened(self) -> "Parts":
-        """With one axis of rows. Only a backend may take this step, since it could not follow every sharding."""
+        """Returns the parts with one axis of rows. Only a backend may do so, since not every sharding could follow."""
         out, lse = self.result_types()
         leading = self.outs.shape[:1] if self.is_stacked else ()
         outs = jax.tree.map(lambda x: views.reshape(x, (*leading, lse.size, out.shape[-1])), self.outs)
@@ -120,7 +120,7 @@ class Totals(NamedTuple):
     d_lse: Array | float
 
     def weight(self, lse: Array) -> Array:
-        return jnp.exp(lse - finite(self.dots.peak)) * reciprocal(self.dots.total)
+        return jnp.exp(lse - finite(self.dots.row_max)) * reciprocal(self.dots.total)
 
     def d_part(self, lse: Array, d_out: Array, per_row: Callable[[Array], Array]) -> Array:
         return jnp.where(per_row(lse) == -jnp.inf, 0.0, d_out.astype(F32) * per_row(self.weight(lse)))

@@ -1,4 +1,4 @@
-"""What narrow numbers mean in a cache, an input or an output. Both backends run this code."""
+"""What quantised numbers mean in a cache, an input or an output. Both backends run this code."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -29,7 +29,7 @@ def per_element(dtype: DTypeLike) -> int:
 
 
 def saturate(x: Array, dtype: DTypeLike, *, symmetric: bool = False) -> Array:
-    """Returns float32 that converts to the narrow type without overflow.
+    """Returns float32 that converts to the quantised type without overflow.
 
     An integer type takes NaN as 0, or if it is `symmetric` as its least value, which nothing else becomes.
     """
@@ -50,7 +50,7 @@ def pack_int4(even: Array, odd: Array) -> Array:
 
 
 def stored_values(pages: Array) -> Array:
-    """In float32, outside a kernel."""
+    """Returns the stored numbers in float32, outside a kernel."""
     if pages.dtype == INT4_PAIRS:
         pages = jnp.stack([pages << 4, pages], axis=-1).astype(jnp.int8).reshape(*pages.shape[:-1], -1) >> 4
     return pages.astype(jnp.float32)
@@ -74,7 +74,7 @@ class Coding:
 
     @classmethod
     def covering(cls, least: Array, most: Array, dtype: DTypeLike, *, with_zero: bool) -> "Coding":
-        """The finest one that holds a range of values, and 0."""
+        """Returns the finest coding that holds a range of values, and 0."""
         low, high = RANGES[jnp.dtype(dtype)]
         least = jnp.minimum(least, 0.0)
         most = jnp.maximum(most, 0.0)
@@ -112,12 +112,12 @@ class Epilogue:
 
 
 def finished(out: Array, dtype: DTypeLike, epilogue: Epilogue | None) -> Array:
-    """Outside a kernel, for an output whose last axes are those of the epilogue's arrays."""
+    """Quantises and rounds an output outside a kernel. Its last axes are those of the epilogue's arrays."""
     return rounded(out if epilogue is None else epilogue.apply(out, dtype, lambda x: x).reshape(out.shape), dtype)
 
 
 def rounded(x: Array, dtype: DTypeLike) -> Array:
-    """Outside a kernel. On a GPU, XLA would drop a rounding to fp8 whose result is widened again."""
+    """Rounds outside a kernel. On a GPU, XLA would drop a rounding to fp8 whose result is converted back."""
     return lax.optimization_barrier(x.astype(dtype)) if dtype == FP8 else x.astype(dtype)
 
 

@@ -14,7 +14,7 @@ from pallas_kernels.problems.segments import Segments
 FORGETS_ALL = 1e4  # exp(-decay) is 0 long before this, and an infinite decay times a distance of 0 is NaN
 
 
-class Sequence(NamedTuple):
+class LinearRequest(NamedTuple):
     """One request's numbers, made safe."""
 
     start: Array
@@ -28,12 +28,12 @@ class Sequence(NamedTuple):
 
     @property
     def filler(self) -> Array:
-        """What the output holds in the rows of the span past the length."""
+        """The value that the output holds in the rows of the span past the length."""
         return jnp.where(self.is_bad, jnp.nan, 0.0)
 
     @property
     def changed_slot(self) -> Array:
-        """Its slot, or -1 if that stays as it is. A request that starts from zero changes it even with no token."""
+        """The slot, or -1 if it stays as it is. A request that starts from zero changes it even with no token."""
         return jnp.where((self.length > 0) | (self.source < 0), self.slot, -1)
 
 
@@ -76,24 +76,24 @@ class Recurrence:
         return jax.ShapeDtypeStruct((*self.q.shape[:-1], self.v.shape[-1]), self.q.dtype)
 
     def final_type(self) -> Any:
-        """Of the states that a call without a pool returns."""
+        """Returns the type of the states that a call without a pool returns."""
         shape = self.tokens.count, self.heads, *self.oriented(self.k.shape[-1], self.v.shape[-1])
         return jax.ShapeDtypeStruct(shape, jnp.float32) if self.returns_states else None
 
     def oriented[T](self, key: T, value: T) -> tuple[T, T]:
-        """In the order of a stored state's axes."""
+        """Returns the two in the order of a stored state's axes."""
         return (value, key) if self.transposed else (key, value)
 
     def decay_of(self, head: Array) -> Array:
-        """A negative one becomes NaN, and so do the head's results."""
+        """Returns a head's decay. A negative one becomes NaN, and so do the head's results."""
         decay = self.decay[head if self.decay.shape[0] > 1 else head * 0]
         return jnp.where(decay >= 0, jnp.minimum(decay, FORGETS_ALL), jnp.nan)
 
     def earlier_states(self, states: Ref) -> Ref | None:
-        """What `Sequence.source` indexes, given the states that the call returns."""
+        """Returns the states that `LinearRequest.source` indexes, given those that the call returns."""
         return self.initial if self.slots is None or states is None else states
 
-    def sequence(self, number: Array, states: Ref | None) -> Sequence:
+    def sequence(self, number: Array, states: Ref | None) -> LinearRequest:
         """`number` may be that of a gap, which is padding. `states` are those that the call returns."""
         pool = self.earlier_states(states)
         slot_count = self.tokens.count if pool is None else pool.shape[0]
@@ -116,4 +116,4 @@ class Recurrence:
         source = slot if self.has_state is None else jnp.where(self.has_state[index] != 0, slot, -1)
         length = jnp.where(~is_idle & ~is_bad, length, 0)
         row = jnp.where((row >= 0) & (row < self.snapshot_count), row, -1)
-        return Sequence(tokens.start(number), tokens.span(number), length, slot, source, row, is_bad, named_slot)
+        return LinearRequest(tokens.start(number), tokens.span(number), length, slot, source, row, is_bad, named_slot)

@@ -41,7 +41,7 @@ class Pairs(NamedTuple):
     take: Callable[[Ref, tuple[Int, ...]], Array]
 
     def place(self, shape: tuple[int, ...]) -> tuple[Int, ...]:
-        """Into an array that broadcasts to [requests, heads, tokens, keys]."""
+        """Returns the pairs' index into an array that broadcasts to [requests, heads, tokens, keys]."""
         return tuple(i if size > 1 else 0 for i, size in zip(self[:4], shape, strict=True))
 
     def read(self, ref: Ref) -> Array:
@@ -49,7 +49,7 @@ class Pairs(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """Where a call's indices start within a larger one's. Each is None for 0, or has one entry, or one per request."""
+    """The indices at which a call starts within a larger one. Each is None for 0, or has one entry, or one each."""
 
     request: Ref = None
     head: Ref = None
@@ -155,17 +155,17 @@ class Scores:
         return x if self.dropout is None else x * self.dropout.factor
 
 
-def normalise(peak: Array, total: Array, sink: Array | None) -> tuple[Array, Array, Array]:
-    """Ends a softmax whose weights, exp(logit - peak), sum to `total`.
+def normalise(row_max: Array, total: Array, sink: Array | None) -> tuple[Array, Array, Array]:
+    """Ends a softmax whose weights, exp(logit - row_max), sum to `total`.
 
     Returns the weights' factor, the LSE, and the remainder that rounding took from the LSE.
     """
-    lse = finite(peak) + jnp.log(total)
+    lse = finite(row_max) + jnp.log(total)
     factor = reciprocal(total)
     if sink is not None:
         lse, share = join(lse, sink)
         factor *= share
-    mass = total * jnp.exp(peak - finite(lse)) + (0.0 if sink is None else jnp.exp(sink - finite(lse)))
+    mass = total * jnp.exp(row_max - finite(lse)) + (0.0 if sink is None else jnp.exp(sink - finite(lse)))
     return factor, lse, finite(jnp.log(mass))
 
 
@@ -177,9 +177,9 @@ def join(lse: Array, other: Array) -> tuple[Array, Array]:
     return top + jnp.log(total), weight * reciprocal(total)
 
 
-def finite(peak: Array) -> Array:
-    """A peak that is safe to subtract: -inf minus -inf would be NaN."""
-    return jnp.where(peak == -jnp.inf, 0.0, peak)
+def finite(row_max: Array) -> Array:
+    """A row maximum that is safe to subtract: -inf minus -inf would be NaN."""
+    return jnp.where(row_max == -jnp.inf, 0.0, row_max)
 
 
 def reciprocal(total: Array) -> Array:

@@ -13,7 +13,7 @@ from pallas_kernels.problems.survey import Scan, Surveyable
 
 
 class Token(NamedTuple):
-    """Whose a row is."""
+    """The request that a row belongs to, and the row's place there."""
 
     request: Array
     number: Array  # within its request
@@ -60,7 +60,7 @@ class Segments(Surveyable):
         return self.rows if self.is_packed else self.rows // max(self.count, 1)
 
     def offset(self, i: Any) -> Array:
-        """In rows, as the caller gave it."""
+        """Returns an offset as the caller gave it, in rows."""
         assert self.offsets is not None
         return row_at(self.offsets[i], self.strides[0])
 
@@ -154,7 +154,7 @@ class Segments(Surveyable):
 
 
 def row_at(offset: Array, stride: int) -> Array:
-    """It is negative unless the offset starts a row."""
+    """Returns the row that an offset in elements starts, or -1 if it starts none."""
     if stride == 1:
         return offset
     row, rest = split(jnp.maximum(offset, 0), stride)

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.problems.recurrence import Sequence
+from pallas_kernels.problems.recurrence import LinearRequest
 
 
-class Route(NamedTuple):
-    """Where one request's state goes."""
+class StateRoute(NamedTuple):
+    """The source and the destination of one request's state."""
 
     read: Array  # or -1 for zeros
     written: Array  # or -1 to write nothing
@@ -22,9 +22,9 @@ class Route(NamedTuple):
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Move:
-    """`choose` gives a request its route. Both backends use it."""
+    """`choose` gives a request its route."""
 
-    choose: Callable[[Array, Sequence], Route]
+    choose: Callable[[Array, LinearRequest], StateRoute]
     slots: int  # that a request may name
 
     @property
@@ -33,25 +33,25 @@ class Move:
         return (self.slots,)
 
 
-def initial_from_pool(request: Array, sequence: Sequence) -> Route:
-    return Route(sequence.source, request)
+def initial_from_pool(request: Array, sequence: LinearRequest) -> StateRoute:
+    return StateRoute(sequence.source, request)
 
 
-def final_from_pool(request: Array, sequence: Sequence) -> Route:
-    return Route(jnp.where(sequence.length > 0, sequence.slot, -1), request)
+def final_from_pool(request: Array, sequence: LinearRequest) -> StateRoute:
+    return StateRoute(jnp.where(sequence.length > 0, sequence.slot, -1), request)
 
 
-def initial_to_pool(request: Array, sequence: Sequence) -> Route:
-    return Route(jnp.where(sequence.source >= 0, request, -1), sequence.changed_slot)
+def initial_to_pool(request: Array, sequence: LinearRequest) -> StateRoute:
+    return StateRoute(jnp.where(sequence.source >= 0, request, -1), sequence.changed_slot)
 
 
-def snapshot_to_pool(_: Array, sequence: Sequence) -> Route:
+def snapshot_to_pool(_: Array, sequence: LinearRequest) -> StateRoute:
     """A request's span is the steps of its row, and its length those that are accepted."""
     moves = (sequence.length > 0) & (sequence.snapshot >= 0)
     read = sequence.snapshot * sequence.span + sequence.length - 1
-    return Route(read, jnp.where(moves | sequence.is_bad, sequence.named_slot, -1), sequence.is_bad)
+    return StateRoute(read, jnp.where(moves | sequence.is_bad, sequence.named_slot, -1), sequence.is_bad)
 
 
-def past_the_scan(request: Array, sequence: Sequence) -> Route:
-    """For the requests without tokens, which a scan skips."""
-    return Route(request, jnp.where(sequence.length == 0, request, -1))
+def past_the_scan(request: Array, sequence: LinearRequest) -> StateRoute:
+    """Routes the states of the requests without tokens, which a scan skips."""
+    return StateRoute(request, jnp.where(sequence.length == 0, request, -1))

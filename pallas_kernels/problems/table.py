@@ -11,7 +11,7 @@ import jax.numpy as jnp
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Table:
-    """Its entry at an index is `entry(*operands, *index)`. Both backends use it.
+    """Its entry at an index is `entry(*operands, *index)`.
 
     `entry` gets many indices at once, and may only index its operands. Out of range they read as zero.
     """

@@ -38,12 +38,12 @@ class Tree:
         return take(self.mask, (request, node, other)).astype(F32) != 0
 
     def lift(self, request: Int, node: Array, take: Take) -> Array:
-        """What a node's position differs by from its index. It is 0 before the tree."""
+        """Returns a node's position less its index. That is 0 before the tree."""
         return jnp.where(node >= 0, take(self.depths, (request, node)) - node, 0)
 
 
 class Path(NamedTuple):
-    """What one request has accepted."""
+    """The nodes that one request has accepted."""
 
     length: Array  # 0 for a bad path
     is_bad: Array

@@ -61,7 +61,7 @@ def test_preallocation_is_turned_off_unless_the_user_has_chosen(monkeypatch, giv
 
 def plan_of(function, *arguments, updates=None):
     lowered = jax.jit(function, keep_unused=True).trace(*arguments).lower(lowering_platforms=("cuda",))
-    return launch_list.read_plan(lowered.compiler_ir(), len(arguments), updates or {})
+    return launch_list.read_launches(lowered.compiler_ir(), len(arguments), updates or {})
 
 
 def append(k_pages, v_pages, k, table):
@@ -115,4 +115,4 @@ def test_the_code_in_the_docs_runs(page):
 def test_a_plan_has_no_operand_that_the_caller_lacks():
     lowered = jax.jit(lambda hoisted, x: x + hoisted).lower(1.0, 2.0)
     with pytest.raises(launch_list.NeedsXla, match="an operand that the caller does not have"):
-        launch_list.read_plan(lowered.compiler_ir(), 1, {})
+        launch_list.read_launches(lowered.compiler_ir(), 1, {})

@@ -10,7 +10,7 @@ from jattn._serving.append_attention import split
 from torch_bridge._ops.host_checks import HostChecks
 from torch_bridge._ops.runner import MOST_SIGNATURES, PLAIN_TENSORS
 from torch_bridge._schema.descriptions import OPS
-from torch_bridge._schema.passes import Forward
+from torch_bridge._schema.passes import ForwardPass
 from torch_bridge._schema.slots import Slots
 from torch_bridge._tensors import private
 
@@ -47,6 +47,6 @@ def _validate(slots: Slots) -> None:
     if key not in _host_checks:
         if len(_host_checks) >= MOST_SIGNATURES:
             _host_checks.clear()
-        _host_checks[key] = HostChecks(Forward(OPS["append_attention"]), slots)
+        _host_checks[key] = HostChecks(ForwardPass(OPS["append_attention"]), slots)
     if PLAIN_TENSORS.issuperset(map(type, slots.tensors.values())) and not private.is_traced():
         _host_checks[key](list(slots.tensors.values()))

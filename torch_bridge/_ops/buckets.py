@@ -33,7 +33,7 @@ def _varies(axis: str) -> bool:
 
 
 class Padding(NamedTuple):
-    """What to do to the tensors of one signature."""
+    """The changes that take the tensors of one signature to their buckets."""
 
     shapes: dict[str, tuple[int, ...]]  # of those that are copied
     fills: dict[str, int | None]
@@ -95,7 +95,7 @@ class Buckets:
         self._layouts: dict[Any, set[Any]] = collections.defaultdict(set)
 
     def choose(self, slots: Slots) -> Padding | None:
-        """None for a call that runs as it is, which includes one whose shapes disagree."""
+        """Returns None for a call that runs as it is, which includes one whose shapes disagree."""
         axes = self._pass.axes(slots)
         named = dict[str, list[str | None]]()
         given = {axis: size for axis, size in (axes.sizes or {}).items() if _varies(axis) and size > 0}

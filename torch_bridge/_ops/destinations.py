@@ -9,7 +9,7 @@ from torch_bridge._tensors import operands
 
 
 def signature(name: str, tensor: Any) -> tuple[Any, ...]:
-    """All that `require_fit` and `lies_as_a_result` look at."""
+    """Returns all that `require_fit` and `lies_as_a_result` look at."""
     _require_tensor(name, tensor)
     return name, tensor.requires_grad, *operands.signature(tensor)
 

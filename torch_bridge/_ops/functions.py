@@ -96,7 +96,7 @@ def _read(
 
 
 def _draw_key(slots: Slots) -> None:
-    """From torch's generator, on the device, so checkpointing and CUDA graphs treat it like torch's own dropout."""
+    """Draws from torch's generator on the device, so checkpointing and CUDA graphs treat it like torch's dropout."""
     if "dropout_key" not in slots.tensors and slots.statics.get("dropout_rate") != 0:
         slots.tensors["dropout_key"] = torch.randint(
             -(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=slots.first.device

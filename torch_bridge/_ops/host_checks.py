@@ -10,7 +10,7 @@ from torch import Tensor
 
 from jattn._inputs import checks
 from jattn._transforms import rewrite
-from torch_bridge._schema.passes import Forward
+from torch_bridge._schema.passes import ForwardPass
 from torch_bridge._schema.roles import Role
 from torch_bridge._schema.slots import Slots, host_value
 from torch_bridge._tensors.context import keeping_context
@@ -36,7 +36,7 @@ class _Rule(NamedTuple):
 class HostChecks:
     """Checks the calls with one signature. Making it raises what the op would for their shapes and options."""
 
-    def __init__(self, pass_: Forward, slots: Slots) -> None:
+    def __init__(self, pass_: ForwardPass, slots: Slots) -> None:
         tensors = list(slots.tensors.values())
         self._rules = [
             rule for rule in _rules(pass_, slots) if all(_may_be_known(tensors[x.place]) for x in rule.sources)
@@ -78,7 +78,7 @@ def _as_operand(value: Any, source: _Source) -> NDArray[Any]:
 
 
 @keeping_context
-def _rules(pass_: Forward, slots: Slots) -> list[_Rule]:
+def _rules(pass_: ForwardPass, slots: Slots) -> list[_Rule]:
     """Traces the op as far as its checks. Those that read something computed are left out."""
     runs: list[tuple[Callable[[Sequence[Any]], None], int]] = []
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_bridge._ops import destinations
 from torch_bridge._ops.runner import PLAIN_TENSORS, Runner, Tensors
 from torch_bridge._schema.descriptions import Op
-from torch_bridge._schema.passes import Backward, Forward
+from torch_bridge._schema.passes import BackwardPass, ForwardPass
 from torch_bridge._schema.slots import REQUIRED, Slots, Values, listed
 from torch_bridge._tensors import autograd, private
 
@@ -60,8 +60,8 @@ class Registered:
 
     def __init__(self, op: Op) -> None:
         self.op = op
-        self.forward = Runner(Forward(op))
-        self._backward = Runner(Backward(op))
+        self.forward = Runner(ForwardPass(op))
+        self._backward = Runner(BackwardPass(op))
         self._schema = Schema(op.types | {"saves": "bool"}, op.defaults | {"saves": True})
         more = dict.fromkeys([*op.keeps, *(f"d_{name}" for name in (*op.outputs, *op.updated))], "Tensor")
         defaults = op.defaults | dict.fromkeys(more) | {"wanted": ""}

@@ -12,7 +12,7 @@ from torch_bridge._ops import buckets, destinations
 from torch_bridge._ops.host_checks import HostChecks
 from torch_bridge._routes import choose
 from torch_bridge._schema import roles
-from torch_bridge._schema.passes import Backward, Forward, Pass
+from torch_bridge._schema.passes import BackwardPass, ForwardPass, Pass
 from torch_bridge._schema.slots import Slots
 from torch_bridge._tensors import operands, settings
 from torch_bridge._tensors.context import keeping_context
@@ -43,7 +43,7 @@ class Runner:
         return self.prepared(slots, into)([*slots.tensors.values(), *into.values()])
 
     def prepared(self, slots: Slots, into: Tensors, padded: bool = False) -> Prepared:
-        """For tensors with the signatures of these."""
+        """Returns the pass as a function of tensors with the signatures of these."""
         tensors, statics = slots
         key = padded, modes(), *statics.items(), *tensors, *map(signature, tensors.values())
         if into:
@@ -58,7 +58,7 @@ class Runner:
     def _prepare(self, slots: Slots, into: Tensors, padded: bool) -> Prepared:
         current = settings.current
         buckets = current.bucketing and not current.strict
-        check = HostChecks(self.pass_, slots) if isinstance(self.pass_, Forward) and not padded else None
+        check = HostChecks(self.pass_, slots) if isinstance(self.pass_, ForwardPass) and not padded else None
         padding = self._buckets.choose(slots) if buckets and not padded and checks.mode() is None else None
         run = self._prepare_exactly(slots, into, buckets) if padding is None else self._prepare_padded(slots, padding)
         buffers = list(enumerate(into, len(slots.tensors)))
@@ -152,6 +152,6 @@ class Runner:
         )
         if isinstance(role, roles.Pool) and tensor.is_cuda:
             operands.require_no_copy(slot, entry, "which a cache or pool on a GPU never is")
-        if settings.current.strict and not isinstance(self.pass_, Backward):  # autograd chooses how cotangents lie
+        if settings.current.strict and not isinstance(self.pass_, BackwardPass):  # autograd chooses how cotangents lie
             operands.require_no_copy(slot, entry, "which strict mode refuses")
         return entry

@@ -36,20 +36,19 @@ def compile_route(
         card = side.jax_device.device_kind, side.jax_device.core_count
         path = None if op is None else launch_list_store.path_for(f"{op} {list(operands)} {card}")
         with contextlib.suppress(launch_list.NeedsXla):
-            if (plan := launch_list_store.load(path)) is None:
-                plan = launch_list.read_plan(direct.lower(function, bases, device), len(bases), updates)
-                launch_list_store.save(path, plan)
+            if (launches := launch_list_store.load(path)) is None:
+                launches = launch_list.read_launches(direct.lower(function, bases, device), len(bases), updates)
+                launch_list_store.save(path, launches)
             if direct.works(device):
-                return direct.Direct(plan, operands, device)
+                return direct.Direct(launches, operands, device)
     results = [Operand(x.shape, x.dtype) for x in program.out_avals]
     results = [operands[updates[i]] if i in updates else x for i, x in enumerate(results)]
-    return (through_xla.OnGpu if device.type == "cuda" else through_xla.OnCpu)(
-        function, operands, results, updates, side
-    )
+    route = through_xla.OnGpu if device.type == "cuda" else through_xla.OnCpu
+    return route(function, operands, results, updates, side)
 
 
 def require_not_capturing(device: torch.device) -> None:
-    """For a call that must compile."""
+    """Raises if a call has to compile while a CUDA graph is being captured."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("this call is not compiled yet: make it once before capturing it in a CUDA graph")
 

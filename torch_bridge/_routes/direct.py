@@ -1,4 +1,4 @@
-"""The direct route: a plan's kernels go onto torch's current stream, in torch's memory."""
+"""The direct route: a launch list's kernels go onto torch's current stream, in torch's memory."""
 
 import functools
 import itertools
@@ -16,7 +16,7 @@ from torch import Tensor
 import jattn
 from jattn._backends import dispatch
 from torch_bridge._routes import launch_list
-from torch_bridge._routes.launch_list import Buffer, Plan, Step
+from torch_bridge._routes.launch_list import Buffer, LaunchList, Step
 from torch_bridge._tensors import dlpack, driver, memory, private
 from torch_bridge._tensors.driver import driver_of
 from torch_bridge._tensors.operands import Operand
@@ -30,26 +30,30 @@ type Action = Callable[[int, list[int], list[Tensor]], None]
 class Direct:
     """Results, and blocks that torch's own ops touch, are tensors. All other blocks share one."""
 
-    def __init__(self, plan: Plan, operands: Sequence[Operand], device: torch.device) -> None:
+    def __init__(self, launches: LaunchList, operands: Sequence[Operand], device: torch.device) -> None:
         self._index = device.index
         self._driver = driver_of(device.index)
         self._operands = operands
         self._leads = [(i, operand.lead) for i, operand in enumerate(operands) if operand.lead]
         self._sizes = [operand.base_type.size * operand.dtype.itemsize for operand in operands]
-        own = {x.block: x for step in plan.steps if step.kind not in ("launch", "zero") for x in step.buffers}
-        own = {block: x for block, x in (own | {x.block: x for x in plan.results}).items() if block >= plan.operands}
-        shared = {x.block: x.nbytes for step in plan.steps for x in step.buffers}
-        shared = {block: size for block, size in shared.items() if block >= plan.operands and block not in own}
+        own = {x.block: x for step in launches.steps if step.kind not in ("launch", "zero") for x in step.buffers}
+        own = {
+            block: x
+            for block, x in (own | {x.block: x for x in launches.results}).items()
+            if block >= launches.operands
+        }
+        shared = {x.block: x.nbytes for step in launches.steps for x in step.buffers}
+        shared = {block: size for block, size in shared.items() if block >= launches.operands and block not in own}
         *self._offsets, total = itertools.accumulate((x + -x % _ALIGNMENT for x in shared.values()), initial=0)
         self._allocators = [private.allocator(device, x.shape, getattr(torch, x.dtype)) for x in own.values()]
         self._allocate_shared = private.allocator(device, (total,), torch.uint8)
-        self._place = {block: i for i, block in enumerate([*range(plan.operands), *own, *shared])}
-        self._results = [self._place[x.block] for x in plan.results]
-        self._offers = {i: (self._place[x.block], x.nbytes) for i, x in enumerate(plan.results) if x.block in own}
-        modules = {step.setting for step in plan.steps if step.kind == "launch"}
+        self._place = {block: i for i, block in enumerate([*range(launches.operands), *own, *shared])}
+        self._results = [self._place[x.block] for x in launches.results]
+        self._offers = {i: (self._place[x.block], x.nbytes) for i, x in enumerate(launches.results) if x.block in own}
+        modules = {step.setting for step in launches.steps if step.kind == "launch"}
         with ThreadPoolExecutor() as threads:
             list(threads.map(functools.partial(_kernel, device.index), modules))
-        self._actions = [self._action(step) for step in plan.steps]
+        self._actions = [self._action(step) for step in launches.steps]
 
     def __call__(self, operands: Sequence[Tensor], offered: Mapping[int, Tensor] | None = None) -> list[Tensor]:
         tensors = [*operands]
@@ -142,8 +146,10 @@ def works(device: torch.device) -> bool:
     """Direct launch rests on a private entry point, so its first use on each device runs a merge that it knows."""
     operands = [Operand(shape, np.dtype("float32")) for shape in ((2, 1, 8), (2, 1))]
     try:
-        plan = launch_list.read_plan(lower(jattn.merge_states, [x.type for x in operands], device), len(operands), {})
-        merge = Direct(plan, operands, device)
+        launches = launch_list.read_launches(
+            lower(jattn.merge_states, [x.type for x in operands], device), len(operands), {}
+        )
+        merge = Direct(launches, operands, device)
         with torch.cuda.stream(torch.cuda.Stream(device)):  # reading the result then waits for none of the user's work
             outs = torch.arange(16, dtype=torch.float32, device=device).view(2, 1, 8)
             out = merge([outs, outs.new_zeros(2, 1)])[0].view(-1).tolist()

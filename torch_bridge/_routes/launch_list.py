@@ -40,7 +40,7 @@ class Step(NamedTuple):
     setting: Any = None
 
 
-class Plan(NamedTuple):
+class LaunchList(NamedTuple):
     operands: int
     steps: tuple[Step, ...]
     results: tuple[Buffer, ...]
@@ -53,7 +53,7 @@ class _Value(NamedTuple):
     updates: int = 0
 
 
-def read_plan(module: Any, operands: int, updates: Mapping[int, int]) -> Plan:
+def read_launches(module: Any, operands: int, updates: Mapping[int, int]) -> LaunchList:
     """Result i must end up in the place of operand `updates[i]`. No other operand changes."""
     functions = {op.name.value: op for op in module.body.operations if op.operation.name == "func.func"}
     count = len(functions["main"].arguments)
@@ -71,7 +71,7 @@ def read_plan(module: Any, operands: int, updates: Mapping[int, int]) -> Plan:
         results.append(result)
     if not any(step.kind == "launch" for step in reader.steps):
         raise NeedsXla("no kernel")
-    return Plan(count, tuple(reader.steps), tuple(results))
+    return LaunchList(count, tuple(reader.steps), tuple(results))
 
 
 @dataclass
@@ -176,7 +176,7 @@ def _keeps_order(op: Any) -> bool:
 
 
 def _converts_alike(source: str, result: str) -> bool:
-    """In XLA and in torch. They differ on values that the new type cannot hold."""
+    """Returns whether XLA and torch agree. They differ on values that the new type cannot hold."""
     return result in ("bfloat16", "float16") or (result == "int32" and "float" not in source and source != "uint32")
 
 

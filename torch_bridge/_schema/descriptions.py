@@ -13,7 +13,7 @@ from torch_bridge._schema.roles import Pool, Role
 from torch_bridge._schema.slots import Slots, Values, listed
 
 
-class Axes(NamedTuple):
+class TensorAxes(NamedTuple):
     """Names the axes of a call's tensors. They line up from the right, and "_" is one that nothing shares."""
 
     inputs: dict[str, str]
@@ -35,7 +35,7 @@ class Op:
     def __init__(
         self,
         function: Callable[..., Any],
-        axes: Callable[[Slots], Axes],
+        axes: Callable[[Slots], TensorAxes],
         outputs: tuple[str, ...],
         *,
         keeps: tuple[str, ...] = (),
@@ -100,7 +100,7 @@ def tokens(slots: Slots, offsets: str, lengths: str, axis: str) -> tuple[str, di
     return f"batch {axis}", {lengths: "batch"}, {lengths: axis}
 
 
-def softmax(slots: Slots, keys: dict[str, str], key_counts: dict[str, str]) -> Axes:
+def softmax(slots: Slots, keys: dict[str, str], key_counts: dict[str, str]) -> TensorAxes:
     rows, indices, counts = tokens(slots, "cu_seqlens_q", "q_lens", "queries")
     inputs = {"q": f"{rows} heads _", "alibi_slopes": "batch heads", "kv_starts": "batch", "q_offset": "batch"}
     inputs |= dict.fromkeys(("bias", "mask"), "batch heads queries keys")
@@ -110,10 +110,10 @@ def softmax(slots: Slots, keys: dict[str, str], key_counts: dict[str, str]) -> A
     (results if slots.statics.get("return_lse") else extras)["lse"] = f"{rows} heads"
     if "bias" in slots.tensors:
         extras["remainder"] = f"{rows} heads"
-    return Axes(inputs | indices | keys, results, extras, counts | key_counts)
+    return TensorAxes(inputs | indices | keys, results, extras, counts | key_counts)
 
 
-def contiguous(slots: Slots) -> Axes:
+def contiguous(slots: Slots) -> TensorAxes:
     rows, indices, counts = tokens(slots, "cu_seqlens_k", "kv_lens", "keys")
     return softmax(slots, {"k": f"{rows} _ _", "v": f"{rows} _ value_dim", "k_rope": f"{rows} _"} | indices, counts)
 
@@ -121,12 +121,12 @@ def contiguous(slots: Slots) -> Axes:
 PAGES = {"cache_k": "_ _ _ _", "cache_v": "_ _ _ value_dim", "page_table": "batch entries", "kv_lens": "batch"}
 
 
-def _append(slots: Slots) -> Axes:
+def _append(slots: Slots) -> TensorAxes:
     rows, indices, counts = tokens(slots, "cu_seqlens", "q_lens", "queries")
-    return Axes(PAGES | {"k": f"{rows} _ _", "v": f"{rows} _ _"} | indices, {}, {}, counts)
+    return TensorAxes(PAGES | {"k": f"{rows} _ _", "v": f"{rows} _ _"} | indices, {}, {}, counts)
 
 
-def _rotary_append(slots: Slots) -> Axes:
+def _rotary_append(slots: Slots) -> TensorAxes:
     axes = _append(slots)
     q = axes.inputs["k"].removesuffix("_ _") + "heads dim"
     return axes._replace(
@@ -134,7 +134,7 @@ def _rotary_append(slots: Slots) -> Axes:
     )
 
 
-def _append_attention(slots: Slots) -> Axes:
+def _append_attention(slots: Slots) -> TensorAxes:
     offsets = {"cu_seqlens_q": slots.tensors["cu_seqlens"]} if "cu_seqlens" in slots.tensors else {}
     axes = softmax(Slots(slots.tensors | offsets, slots.statics), PAGES, {})
     qkv = slots.tensors["qkv"]
@@ -149,46 +149,48 @@ def _append_attention(slots: Slots) -> Axes:
         per_element = 1 + (k.dtype == torch.uint8)
         width = math.prod(qkv.shape[len(rows.split()) :]) // per_element
         sizes["heads"] = max(width - heads * (k.shape[-1] + v.shape[-1]), 0) // k.shape[-1]
-    return Axes(inputs | {"cu_seqlens": "batch"}, axes.results, {}, counts, sizes=sizes)
+    return TensorAxes(inputs | {"cu_seqlens": "batch"}, axes.results, {}, counts, sizes=sizes)
 
 
-def _latent(slots: Slots) -> Axes:
+def _latent(slots: Slots) -> TensorAxes:
     axes = softmax(slots, PAGES, {})
     q = axes.inputs["q"]
     return axes._replace(inputs=axes.inputs | {"q_latent": q.removesuffix("_") + "value_dim", "q_rope": q})
 
 
-def _latent_append(slots: Slots) -> Axes:
+def _latent_append(slots: Slots) -> TensorAxes:
     rows, indices, counts = tokens(slots, "cu_seqlens", "q_lens", "queries")
     turned = {"q_latent": f"{rows} heads latent_dim", "q_rope": f"{rows} heads dim", "k_rope": f"{rows} dim"}
     inputs = PAGES | turned | {"latent": f"{rows} _", "positions": rows, "q_descale": "batch _"} | indices
     results = {f"{name}_out": axes for name, axes in turned.items() if name in slots.tensors}
     dtype = slots.tensors["k_rope"].dtype
     dtypes = dict.fromkeys(results, torch.float8_e4m3fn if "q_descale" in slots.tensors else dtype)
-    return Axes(inputs, results, {}, counts, dtypes | {"k_rope_out": dtype})
+    return TensorAxes(inputs, results, {}, counts, dtypes | {"k_rope_out": dtype})
 
 
-def _rotary(slots: Slots) -> Axes:
+def _rotary(slots: Slots) -> TensorAxes:
     rows, indices, counts = tokens(slots, "cu_seqlens", "q_lens", "queries")
     if slots.tensors["x"].ndim == 3 and "cu_seqlens" not in slots.tensors:
         rows = "queries"
         counts = {}
     inputs = {"x": f"{rows} heads dim", "positions": rows, "q_offset": "batch"}
-    return Axes(inputs | indices, {"out": inputs["x"]}, {}, counts)
+    return TensorAxes(inputs | indices, {"out": inputs["x"]}, {}, counts)
 
 
-def _commit(slots: Slots) -> Axes:
+def _commit(slots: Slots) -> TensorAxes:
     accepted = "batch _" if slots.tensors["accepted"].ndim == 2 else "batch"
-    axes = linear(slots) if "k" in slots.tensors else Axes(PAGES | {"tree_sizes": "batch"}, {}, {}, {})
-    return Axes(axes.inputs | {"accepted": accepted, "slots": "batch", "snapshot_rows": "batch"}, {}, {}, axes.counts)
+    axes = linear(slots) if "k" in slots.tensors else TensorAxes(PAGES | {"tree_sizes": "batch"}, {}, {}, {})
+    return TensorAxes(
+        axes.inputs | {"accepted": accepted, "slots": "batch", "snapshot_rows": "batch"}, {}, {}, axes.counts
+    )
 
 
-def verify(slots: Slots) -> Axes:
+def verify(slots: Slots) -> TensorAxes:
     axes = linear(slots)
     return axes._replace(inputs=axes.inputs | _TREES | {"snapshot_rows": "batch"}, extras={})
 
 
-def linear(slots: Slots) -> Axes:
+def linear(slots: Slots) -> TensorAxes:
     rows, indices, counts = tokens(slots, "cu_seqlens", "q_lens", "queries")
     states = "batch kv_heads dim value_dim"
     inputs = {"q": f"{rows} heads dim", "k": f"{rows} kv_heads dim", "v": f"{rows} kv_heads value_dim"}
@@ -196,10 +198,10 @@ def linear(slots: Slots) -> Axes:
     results = {"out": f"{rows} heads value_dim"}
     extras = dict[str, str]()
     (extras if "pool" in slots.tensors else results)["states"] = states
-    return Axes(inputs | indices, results, extras, counts)
+    return TensorAxes(inputs | indices, results, extras, counts)
 
 
-def _merge(slots: Slots) -> Axes:
+def _merge(slots: Slots) -> TensorAxes:
     count = slots.tensors["outs[0]"].ndim - 1 - slots.statics.get("outs_stacked", False)
     by_head = "out_shift" in slots.tensors or "out_smooth" in slots.tensors  # then that axis is never padded
     rows = " ".join("heads" if by_head and i == count - 1 else f"rows{i}" for i in range(count))
@@ -207,7 +209,7 @@ def _merge(slots: Slots) -> Axes:
     for name, last in (("outs", " dim"), ("lses", "")):
         first = "_ " if slots.statics.get(f"{name}_stacked") else ""
         inputs |= {f"{name}[{i}]": first + rows + last for i in range(len(listed(name, slots.tensors)))}
-    return Axes(inputs, {"out": f"{rows} dim", "lse": rows}, {}, {})
+    return TensorAxes(inputs, {"out": f"{rows} dim", "lse": rows}, {}, {})
 
 
 _SOFTMAX = "out", "lse", "remainder"

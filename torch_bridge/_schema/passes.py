@@ -11,7 +11,7 @@ from jax import Array
 
 from jattn._transforms import rewrite
 from torch_bridge._schema import roles
-from torch_bridge._schema.descriptions import CHECKPOINT_NAMES, Axes, Op
+from torch_bridge._schema.descriptions import CHECKPOINT_NAMES, Op, TensorAxes
 from torch_bridge._schema.roles import Role
 from torch_bridge._schema.slots import Slots, Values, listed
 from torch_bridge._tensors import operands
@@ -25,8 +25,8 @@ _COMPACT = roles.Compact()
 _UNREAD = roles.Unread()
 
 
-class Forward:
-    """With the static `saves`, it also returns the extras."""
+class ForwardPass:
+    """An op's forward pass. With the static `saves`, it also returns the extras."""
 
     def __init__(self, op: Op) -> None:
         self.op = op
@@ -35,7 +35,7 @@ class Forward:
     def role(self, slot: str) -> Role:
         return self.op.role(slot)
 
-    def axes(self, slots: Slots) -> Axes:
+    def axes(self, slots: Slots) -> TensorAxes:
         return self.op.axes(slots)
 
     def types(self, slots: Slots) -> Types:
@@ -101,13 +101,13 @@ class Forward:
         return dict(zip(names, made, strict=True)) | {slot: new[slot] for slot in updated}
 
 
-class Backward:
-    """Its slots add the kept outputs, "d_" and its name for each cotangent, and the static tuple `wanted`."""
+class BackwardPass:
+    """An op's backward pass. Its slots add the kept outputs, "d_NAME" for each cotangent, and the static `wanted`."""
 
     def __init__(self, op: Op) -> None:
         self.op = op
         self.updated = list[str]()
-        self._forward = Forward(op)
+        self._forward = ForwardPass(op)
 
     def role(self, slot: str) -> Role:
         name = slot.removeprefix("d_")
@@ -117,7 +117,7 @@ class Backward:
             return _HEADS if name == "out" else _COMPACT
         return self.op.role(slot)
 
-    def axes(self, slots: Slots) -> Axes:
+    def axes(self, slots: Slots) -> TensorAxes:
         axes = self.op.axes(slots)
         outputs = axes.results | axes.extras
         return axes._replace(inputs=axes.inputs | outputs | {f"d_{name}": names for name, names in outputs.items()})
@@ -127,7 +127,7 @@ class Backward:
         return {slot: (tuple(x.shape), self.role(slot).dtype(slot, x)) for slot, x in wanted}
 
     def validate(self, slots: Slots) -> None:
-        """The forward pass has."""
+        """Does nothing, since the forward pass has validated the call."""
 
     def run(self, arrays: Arrays, slots: Slots) -> Arrays:
         """The forward pass is traced again, and drops out because what it names is given."""
@@ -143,7 +143,7 @@ class Backward:
         return _with_outputs(pull_back, lambda name, x: arrays[name].reshape(x.shape) if name in arrays else x)(arrays)
 
 
-type Pass = Forward | Backward
+type Pass = ForwardPass | BackwardPass
 
 
 def _with_outputs(function: Callable[[Values], Arrays], change: Callable[[str, Array], Array]) -> Any:

@@ -20,7 +20,7 @@ from jattn._inputs import arguments
 from pallas_kernels.core.views import View
 from torch_bridge._schema.slots import REQUIRED, Declarations, Slots, Values, from_host, host_value, listed
 from torch_bridge._tensors import operands
-from torch_bridge._tensors.operands import FLOATS, NARROW
+from torch_bridge._tensors.operands import FLOATS, QUANTISED
 
 
 class Role:
@@ -89,7 +89,7 @@ class Fused(Heads):
 
 
 class Compact(Activation):
-    types = *FLOATS, *NARROW
+    types = *FLOATS, *QUANTISED
 
     def accepts(self, view: View) -> bool:
         return False
@@ -352,7 +352,7 @@ class OutputType(Role):
         return {name: ("ScalarType", default)}
 
     def split(self, name: str, value: Any, slots: Slots) -> None:
-        if not isinstance(value, torch.dtype) or value not in (*FLOATS, *NARROW[:2]):
+        if not isinstance(value, torch.dtype) or value not in (*FLOATS, *QUANTISED[:2]):
             raise TypeError(f"{name} must be torch.bfloat16, float16, float32, int8 or float8_e4m3fn, got {value!r}")
         slots.statics[name] = value
 

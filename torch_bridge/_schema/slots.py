@@ -18,7 +18,7 @@ type Declarations = dict[str, tuple[str, Any]]
 
 
 class Slots(NamedTuple):
-    """Those that a call leaves out are absent. The first tensor decides the device."""
+    """A call's slots, without those that it leaves out. The first tensor decides the device."""
 
     tensors: dict[str, Tensor]
     statics: Values

@@ -18,7 +18,7 @@ def refuse_tangents(tensors: Iterable[Tensor]) -> None:
 
 
 def require_updatable(name: str, tensor: Tensor) -> None:
-    """Before the update, so that an error loses nothing."""
+    """Raises before an update that autograd would refuse after it, so that the error loses nothing."""
     if not private.autograd_may_update(tensor):
         raise RuntimeError(
             f"autograd cannot record an update of {name} in place: it is a leaf that requires grad or a view of one, "

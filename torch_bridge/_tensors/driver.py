@@ -12,7 +12,7 @@ _LOG_BYTES = 25600  # the most that the driver keeps
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    """None on a machine with no driver."""
+    """Returns the driver, or None on a machine that has none."""
     try:
         return ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -52,7 +52,7 @@ class Driver:
 
 
 def with_status(launch: Callable[[int, bytes], None]) -> Callable[[int, bytes], int]:
-    """For a launcher that drops the driver's status. From CUDA 12.9 on, the driver keeps a log of its errors."""
+    """Mends a launcher that drops the driver's status. From CUDA 12.9 on, the driver keeps a log of its errors."""
     driver = ctypes.CDLL("libcuda.so.1")
     if not hasattr(driver, "cuLogsCurrent"):
         raise NotImplementedError("under this release of JAX, only a driver for CUDA 12.9 or later tells of a failure")

@@ -17,7 +17,7 @@ GPU_ALIGNMENT = 256  # bytes, which Mosaic compiles for
 _CPU_ALIGNMENT = 64  # XLA copies an array that lacks it
 
 FLOATS = torch.bfloat16, torch.float16, torch.float32
-NARROW = torch.float8_e4m3fn, torch.int8, torch.uint8
+QUANTISED = torch.float8_e4m3fn, torch.int8, torch.uint8
 
 _INT32 = torch.iinfo(torch.int32)
 
@@ -49,7 +49,7 @@ class Operand(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """How the tensors of one `signature` enter."""
+    """The way in which the tensors of one `signature` enter a program."""
 
     operand: Operand
     copy: Callable[[Tensor], Tensor] | None = None
@@ -122,7 +122,7 @@ def require_no_copy(name: str, entry: Entry, rule: str) -> None:
 
 
 def require_distinct_elements(name: str, tensor: Tensor) -> None:
-    """For a tensor that is to be updated in place."""
+    """Raises if a tensor that is to be updated in place has elements that share memory."""
     reach = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride < reach and tensor.numel():
@@ -140,10 +140,8 @@ def copied(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     if tensor.is_cpu and device.type == "cuda":
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a CUDA graph cannot capture values on the host: pass lists and arrays as CUDA tensors")
-        staged = torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=True).copy_(
-            tensor
-        )  # so the host does not wait
-        return staged.to(device, non_blocking=True)
+        pinned = torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=True)  # so the host does not wait
+        return pinned.copy_(tensor).to(device, non_blocking=True)
     return torch.empty(tensor.shape, dtype=dtype, device=device).copy_(tensor)
 
 

@@ -12,7 +12,7 @@ from pallas_kernels.core.views import View
 from pallas_kernels.problems.table import Table
 from torch_bridge._ops.functions import Caller
 from torch_bridge._schema import roles
-from torch_bridge._schema.descriptions import Axes, Op
+from torch_bridge._schema.descriptions import Op, TensorAxes
 from torch_bridge._schema.parameters import ROLES
 from torch_bridge._schema.roles import Role
 from torch_bridge._schema.slots import Slots
@@ -28,7 +28,7 @@ class Pages(roles.Pool):
 
 
 class Reshaped:
-    """For a role whose axes of size 1 the program drops, which it could not do to a view."""
+    """Refuses views, for a role whose axes of size 1 the program drops."""
 
     def accepts(self, view: View) -> bool:
         return False
@@ -44,7 +44,7 @@ _ROLES = ROLES | {"cache_k": Pages(), "cache_v": Pages(), "q_lens": Lengths(), "
 def program(
     name: str,
     function: Callable[..., dict[str, Any]],
-    axes: Callable[[Slots], Axes],
+    axes: Callable[[Slots], TensorAxes],
     outputs: tuple[str, ...],
     roles: dict[str, Role],
     **more: tuple[str, ...],

@@ -15,7 +15,7 @@ type Views = dict[str, Callable[[Tensor], Tensor]]
 
 
 class Call(NamedTuple):
-    """What a drop-in is to do. It records no gradient."""
+    """The op that a drop-in is to run, and its arguments. It records no gradient."""
 
     caller: Caller
     q: Tensor

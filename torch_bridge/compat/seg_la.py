@@ -8,7 +8,7 @@ from jax import Array
 from torch import Tensor
 
 import jattn
-from jattn._inputs.requests import Spans
+from jattn._inputs.requests import RowOffsets
 from torch_bridge._schema import descriptions, roles
 from torch_bridge.compat._common import Reshaped, program, require_axes, vector
 
@@ -105,7 +105,7 @@ def _advance(
     has_state: Array | None = None,
     scale: Any = None,
 ) -> dict[str, Array]:
-    options = {"cu_seqlens": Spans(cu_seqlens, q_lens), "has_state": has_state, "scale": scale}
+    options = {"cu_seqlens": RowOffsets(cu_seqlens, q_lens), "has_state": has_state, "scale": scale}
     out, pool = jattn.segmented_linear_attention(q, k, v, vector("decay_scales", decay), pool, slots, **options)
     return {"out": out, "pool": pool}
 
@@ -126,7 +126,7 @@ def _verify(
     snapshots: Array | None = None,
     snapshot_rows: Array | None = None,
 ) -> dict[str, Array]:
-    options = {"cu_seqlens": Spans(cu_seqlens, q_lens), "has_state": has_state, "scale": scale}
+    options = {"cu_seqlens": RowOffsets(cu_seqlens, q_lens), "has_state": has_state, "scale": scale}
     options |= {"tree_mask": tree_mask, "snapshots": snapshots, "snapshot_rows": snapshot_rows}
     made = jattn.verify_linear_attention(q, k, v, vector("decay_scales", decay), pool, slots, **options)
     return {"out": made} if snapshots is None else {"out": made[0], "snapshots": made[1]}

@@ -185,5 +185,5 @@ def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
 
 
 def _with_four_axes(pairs: Tensor) -> Tensor:
-    """As broadcasting in eager attention reads it."""
+    """Returns the mask as broadcasting in eager attention reads it."""
     return pairs[(None,) * (4 - pairs.ndim)] if pairs.ndim < 4 else pairs

@@ -58,7 +58,7 @@ class Description(NamedTuple):
 
 
 def together(of_queries: Tensor, of_keys: Tensor, batch: int, queries: int, keys: int) -> Tensor:
-    """From the documents' offsets to [batch, 1, queries, keys] flags for the pairs within one."""
+    """Turns the documents' offsets into [batch, 1, queries, keys] flags for the pairs within one document."""
     return _numbers(of_queries, batch, queries)[:, None, :, None] == _numbers(of_keys, batch, keys)[:, None, None, :]
 
 

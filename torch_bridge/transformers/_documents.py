@@ -22,7 +22,7 @@ def is_capturing() -> bool:
 
 
 def offsets_at(starts: Tensor) -> Tensor:
-    """From [batch, length] flags. A row's first token always starts a document. It waits for the device."""
+    """Turns [batch, length] flags into offsets, and waits for the device. Each row starts a document."""
     first = torch.arange(starts.shape[1], device=starts.device) == 0
     return torch.cat([(starts | first).flatten(), first[:1]]).nonzero().view(-1).int()
 

@@ -20,7 +20,7 @@ _TENSORS = Description._fields[1:]
 
 @dataclass
 class State:
-    """What a mask shares with its aliases."""
+    """The state that a mask shares with its aliases."""
 
     description: Description
     built: Tensor | None = None  # once a view of it exists or it was written to, only this tells the truth
@@ -64,7 +64,7 @@ class LazyMask(Tensor):
         return self.dense().numpy(force=force)
 
     def data_ptr(self) -> int:
-        """For a kernel that the model launches itself."""
+        """Builds the mask, for a kernel that the model launches itself."""
         return self.dense(shared=True).data_ptr()
 
     def dense(self, *, shared: bool = False) -> Tensor:

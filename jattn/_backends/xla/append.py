@@ -28,7 +28,7 @@ def append(_: Target, keys: PagedKeys, new: NewTokens) -> tuple[Contents, Array 
     k = jnp.where(keys.excess(_each_token(new.tokens))[..., None] > 0, jnp.nan, k)
     k, k_coding = _encoded(k, keys.k_coding, keys.k.dtype)
     v, v_coding = _encoded(new.v, keys.v_coding, keys.v.dtype)
-    return jax.tree.map(lambda old, rows: put(old, index, rows), keys.contents, (k, v, k_coding, v_coding)), q
+    return jax.tree.map(lambda old, rows: put(old, index, rows), keys.contents, Contents(k, v, k_coding, v_coding)), q
 
 
 def extract(_: Target, keys: PagedKeys, tokens: Segments) -> tuple[Any, Any]:
@@ -67,7 +67,7 @@ def _index(keys: PagedKeys, tokens: Segments) -> Any:
 
 
 def _encoded(rows: Array, coding: Coding, dtype: Any) -> tuple[Array, Coding | None]:
-    """What to store, and the rows' own coding if the cache keeps one for each."""
+    """Returns what to store, and the rows' own coding if the cache keeps one for each."""
     if dtype not in RANGES:
         return rows, None
     rows = rows.astype(jnp.float32)

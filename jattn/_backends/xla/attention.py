@@ -53,20 +53,20 @@ def _attend(tile: QueryTile) -> tuple[Array, Results]:
     q = tile.q
 
     def absorb(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        out, old_peak, total = carry
+        out, old_row_max, total = carry
         keys = tile.keys(step, q)
         logits = jnp.where(keys.visible, scores.logits(keys.products, keys.pairs), -jnp.inf)
-        peak = jnp.maximum(old_peak, logits.max(axis=-1))
-        weights = jnp.exp(logits - finite(peak)[..., None])
-        rescale = jnp.exp(old_peak - finite(peak))
+        row_max = jnp.maximum(old_row_max, logits.max(axis=-1))
+        weights = jnp.exp(logits - finite(row_max)[..., None])
+        rescale = jnp.exp(old_row_max - finite(row_max))
         kept = scores.drop(weights, keys.pairs).astype(q.dtype)
         weighted = careful_product("thgk,khd->thgd", kept, tile.read("v", keys.index), right_axis=0)
-        return out * rescale[..., None] + weighted, peak, total * rescale + weights.sum(axis=-1)
+        return out * rescale[..., None] + weighted, row_max, total * rescale + weights.sum(axis=-1)
 
     shape = q.shape[:-1]
     nothing = jnp.zeros((*shape, problem.value_dim)), jnp.full(shape, -jnp.inf), jnp.zeros(shape)
-    out, peak, total = lax.fori_loop(0, tile.steps, absorb, nothing)
-    factor, lse, remainder = normalise(peak, total, None if scores.sinks is None else scores.sinks[tile.head])
+    out, row_max, total = lax.fori_loop(0, tile.steps, absorb, nothing)
+    factor, lse, remainder = normalise(row_max, total, None if scores.sinks is None else scores.sinks[tile.head])
     if problem.descales is not None:
         factor *= problem.descales.of_output(tile.request.index, tile.head)
     out = jnp.where(factor[..., None] == 0, 0.0, out * scores.restore(factor)[..., None])

@@ -79,9 +79,10 @@ def _shares(backward: Backward, tile: QueryTile, step: Array) -> Shares:
             return rows, tile.flatten(careful_product("thgk,khd->thgd", d_products, k, right_axis=0)) * scores.scale[0]
         if name == "k":
             d_k = product("thgk,thgd->khd", d_products, q) * scores.scale[0]
-            return by_key, d_k.at[..., : v.shape[-1]].add(share("v")[1]) if isinstance(
-                problem.keys, LatentKeys
-            ) else d_k
+            if isinstance(problem.keys, LatentKeys):  # its first columns are the values too
+                _, d_v = share("v")
+                d_k = d_k.at[..., : v.shape[-1]].add(d_v)
+            return by_key, d_k
         if name == "v":
             return by_key, scores.restore(product("thgk,thgd->khd", softmax.dropped().astype(dtype), d_out))
         return _bias_share(scores.bias, keys, jnp.where(softmax.weights == 0, 0.0, d_logits))

@@ -14,7 +14,7 @@ from jattn._backends.xla.linear import bad_rows, linear
 from jattn._backends.xla.rows import live_mask
 from pallas_kernels.core.primitive import Target
 from pallas_kernels.core.views import bases, dense, rebased
-from pallas_kernels.problems.recurrence import Recurrence, Sequence
+from pallas_kernels.problems.recurrence import LinearRequest, Recurrence
 from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.survey import PLAIN, surveyed
 from pallas_kernels.problems.trees import Tree, follow
@@ -49,7 +49,7 @@ def replay(target: Target, problem: Recurrence, accepted: Array, pool: Array) ->
     return put(pool, jnp.where(sequence.is_bad | path.is_bad, sequence.named_slot, -1), jnp.asarray(jnp.nan))
 
 
-def _on_trees(problem: Recurrence, tree: Tree, sequence: Sequence, states: Array) -> Array:
+def _on_trees(problem: Recurrence, tree: Tree, sequence: LinearRequest, states: Array) -> Array:
     node = jnp.arange(tree.size)
     mask = live_mask(tree, problem.tokens)
     rows = jnp.where(node < sequence.length[:, None], sequence.start[:, None] + node, -1)
@@ -58,7 +58,7 @@ def _on_trees(problem: Recurrence, tree: Tree, sequence: Sequence, states: Array
     q = q.reshape(*rows.shape, problem.heads, problem.group, -1)
 
     def faded(distance: Array) -> Array:
-        """With last axes of heads and their groups."""
+        """Returns what is left after a distance, with last axes for the heads and their groups."""
         return jnp.exp(-problem.decay_of(jnp.arange(problem.heads)) * jnp.maximum(distance, 0)[..., None])[..., None]
 
     scores = product("bthgd,bshd->btshg", q, k) * faded(depth[..., None] - depth[:, None])
@@ -67,7 +67,7 @@ def _on_trees(problem: Recurrence, tree: Tree, sequence: Sequence, states: Array
     return put(jnp.zeros_like(problem.out_type()), rows, out.reshape(*rows.shape, -1, v.shape[-1]) * problem.scale[0])
 
 
-def _snapshots(problem: Recurrence, sequence: Sequence, states: Array, snapshots: Any) -> Any:
+def _snapshots(problem: Recurrence, sequence: LinearRequest, states: Array, snapshots: Any) -> Any:
     fade = jnp.exp(-problem.decay_of(jnp.arange(problem.heads)))[:, None, None]
 
     def advance(token: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:

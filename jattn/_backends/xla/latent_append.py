@@ -7,7 +7,7 @@ from jax import Array
 
 from jattn._backends.indexing import dense_but_pages, put, take
 from pallas_kernels.core.primitive import Target
-from pallas_kernels.problems.appends import NewLatents, Rotated
+from pallas_kernels.problems.appends import LatentGradients, NewLatents, Rotated
 from pallas_kernels.problems.keys import LatentKeys
 from pallas_kernels.problems.quantised import FP8, rounded
 from pallas_kernels.problems.rotation import Rotation
@@ -34,7 +34,7 @@ def latent_append(_: Target, keys: LatentKeys, new: NewLatents) -> tuple[Array, 
     return pages, Rotated(q_latent, stored(rotated(new.q_rope)), k_rope.astype(types.k_rope.dtype))
 
 
-def latent_extract(_: Target, keys: LatentKeys, cotangents: NewLatents) -> tuple[Array, tuple[Array, Array, Array]]:
+def latent_extract(_: Target, keys: LatentKeys, cotangents: NewLatents) -> tuple[Array, LatentGradients]:
     keys, cotangents = surveyed(dense_but_pages((keys, cotangents)))
     position, place = locate(keys, cotangents)
     back = replace(cotangents.rotation, inverse=True)
@@ -46,7 +46,7 @@ def latent_extract(_: Target, keys: LatentKeys, cotangents: NewLatents) -> tuple
     d_latent, cached = jnp.split(take(keys.k, place), [keys.latent_dim], axis=-1)
     d_k = rotated((cached.astype(jnp.float32) + cotangents.k_rope.astype(jnp.float32))[:, None])[:, 0]
     d_q = rotated(cotangents.q_rope).astype(cotangents.q_rope.dtype)
-    return put(keys.k, place, jnp.zeros(())), (d_q, d_latent, d_k.astype(cotangents.k_rope.dtype))
+    return put(keys.k, place, jnp.zeros(())), LatentGradients(d_q, d_latent, d_k.astype(cotangents.k_rope.dtype))
 
 
 def locate(keys: LatentKeys, new: NewLatents) -> tuple[Array, tuple[Array, Array]]:

@@ -13,7 +13,7 @@ from jattn._backends.xla.faults import spoiled
 from pallas_kernels.core.integers import clamp, divide_up
 from pallas_kernels.core.primitive import Target
 from pallas_kernels.core.views import bases, dense, rebased
-from pallas_kernels.problems.recurrence import Recurrence, Sequence
+from pallas_kernels.problems.recurrence import LinearRequest, Recurrence
 from pallas_kernels.problems.states import Move
 from pallas_kernels.problems.survey import surveyed
 
@@ -96,7 +96,7 @@ def live_lengths(_: Target, problem: Recurrence, move: Move) -> Array:
     return _sequences(problem, move).length
 
 
-def _sequences(problem: Recurrence, move: Move) -> Sequence:
+def _sequences(problem: Recurrence, move: Move) -> LinearRequest:
     return surveyed(dense(problem)).sequence(jnp.arange(problem.tokens.count), move)
 
 
@@ -110,7 +110,7 @@ def _chunk(problem: Recurrence, rows: Array, count: Array, state: Array) -> Resu
     )
 
     def faded(distance: Array) -> Array:
-        """With last axes of heads, their groups and channels."""
+        """Returns what is left after a distance, with last axes for the heads, their groups and channels."""
         return jnp.exp(-decay * jnp.maximum(distance, 0).astype(jnp.float32)[..., None])[..., None, None]
 
     token = jnp.arange(size)

@@ -71,7 +71,7 @@ class QueryTile:
 
     @property
     def rows(self) -> Array:
-        """With -1 for none."""
+        """The tokens' rows in the output, with -1 for a token that is not live."""
         return jnp.where(self.live, self.request.start + self.token, -1)
 
     @property

@@ -26,9 +26,9 @@ def fit_descales(_: Target, x: Array, tokens: Segments) -> Array:
     tokens = surveyed(dense(tokens))
     row = jnp.arange(tokens.rows)
     token = row - tokens.start(request := tokens.owner(row))
-    peaks = jnp.abs(dense(x).astype(jnp.float32)).max(axis=-1)
-    peaks = jnp.where(((token >= 0) & (token < tokens.length(request)))[:, None], peaks, 0.0)
-    return descale_for(jnp.zeros((tokens.count, x.shape[1]), jnp.float32).at[request].max(peaks))
+    largest = jnp.abs(dense(x).astype(jnp.float32)).max(axis=-1)
+    largest = jnp.where(((token >= 0) & (token < tokens.length(request)))[:, None], largest, 0.0)
+    return descale_for(jnp.zeros((tokens.count, x.shape[1]), jnp.float32).at[request].max(largest))
 
 
 def rotate(_: Target, rotation: Rotation, x: Array, tokens: Segments) -> Array:
@@ -36,7 +36,7 @@ def rotate(_: Target, rotation: Rotation, x: Array, tokens: Segments) -> Array:
 
 
 def rotated(rotation: Rotation, x: Array, tokens: Segments) -> Array:
-    """In float32."""
+    """Returns the rotated rows in float32."""
     position = positions(rotation, tokens)
     x = x.astype(jnp.float32)
     cos, sin = (take(table, position).astype(jnp.float32)[:, None] for table in (rotation.cos, rotation.sin))

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jattn._transforms.sharding.guard import guarded
 from jattn._transforms.sharding.layouts import layout_of
 from pallas_kernels.core import jax_private
-from pallas_kernels.core.partition import Axes, Layout, Share, Split, Tiling, tiling_of
+from pallas_kernels.core.partition import Axes, Cut, DeviceShare, Layout, Split, cut_of
 
 type Names = tuple[Any, ...]
 """The mesh axes of one dimension."""
@@ -30,16 +30,18 @@ def across_devices[Out](op: str, function: Callable[..., Out], operands: tuple[A
         return function(*jax.tree.unflatten(tree, leaves))
     grid = _Grid(mesh)
     given = list(map(_spec_of, leaves))
-    split = layout.split([list(map(grid.tiling, spec)) for spec in given])
+    split = layout.split([list(map(grid.cut, spec)) for spec in given])
 
     def on_device(*arrays: Array) -> list[Array]:
-        share = Share({name: x.ways for name, x in split.items()}, {name: grid.index(x) for name, x in split.items()})
-        own = layout.localise(jax.tree.unflatten(tree, map(share.cut, arrays, layout.operands)), share)
+        share = DeviceShare(
+            {name: x.ways for name, x in split.items()}, {name: grid.index(x) for name, x in split.items()}
+        )
+        own = layout.localise(jax.tree.unflatten(tree, map(share.slice, arrays, layout.operands)), share)
         own_types = (jax.ShapeDtypeStruct(share.shape(x), y.dtype) for x, y in zip(layout.results, types, strict=True))
         return jax.tree.leaves(across_devices(op, function, own, jax.tree.unflatten(result_tree, own_types)))
 
     in_specs = [grid.sharding(grid.kept(*x, split)) for x in zip(given, layout.operands, strict=True)]
-    out_specs = [[grid.names(tiling_of(dim, split)) for dim in axes.dims] for axes in layout.results]
+    out_specs = [[grid.names(cut_of(dim, split)) for dim in axes.dims] for axes in layout.results]
     checks = not mesh.manual_axes or jax_private.checks_varying_axes()
     results = jax.shard_map(
         # JAX cannot lower the residuals of one checked shard_map inside another, so that one keeps none.
@@ -58,7 +60,7 @@ def fitting(op: str, array: Array) -> Array:
     """The only operand of a layout, whose sharding is refused unless it fits."""
     layout = layout_of(op, (array,), None)
     assert layout is not None
-    layout.split([list(map(_Grid(_mesh_of([array])).tiling, _spec_of(array)))])
+    layout.split([list(map(_Grid(_mesh_of([array])).cut, _spec_of(array)))])
     return guarded(array, layout.operands[0], layout)
 
 
@@ -67,7 +69,7 @@ def has_explicit_axes(tree: Any) -> bool:
 
 
 def replicated(array: Any) -> Any:
-    """Over the Explicit axes."""
+    """Replicates an array over the Explicit axes."""
     return jax.sharding.reshard(array, jax.NamedSharding(_mesh_of([array]), jax.P())) if any(_spec_of(array)) else array
 
 
@@ -87,41 +89,40 @@ def _spec_of(array: Any) -> list[Names]:
 
 
 class _Grid:
-    """Translates between mesh axes and tilings, whose indices have a dimension for each Explicit axis."""
+    """Translates between mesh axes and cuts, whose indices have a dimension for each Explicit axis."""
 
     def __init__(self, mesh: Any) -> None:
         self.mesh = mesh
         self.sizes = {name: mesh.shape[name] for name in _free_axes(mesh)}
         places = np.indices(tuple(self.sizes.values()))
-        self.axes = {name: Tiling(size, x) for (name, size), x in zip(self.sizes.items(), places, strict=True)}
+        self.axes = {name: Cut(size, x) for (name, size), x in zip(self.sizes.items(), places, strict=True)}
 
-    def tiling(self, names: Names) -> Tiling:
-        return Tiling.joined([self.axes[name] for name in names])
+    def cut(self, names: Names) -> Cut:
+        return Cut.joined([self.axes[name] for name in names])
 
-    def names(self, tiling: Tiling) -> Names:
-        """Of the finest tiling by whole mesh axes that this one refines."""
+    def names(self, cut: Cut) -> Names:
+        """Returns the mesh axes of the finest cut by whole axes that this one refines."""
         names: Names = ()
-        while more := [x for x, size in self.sizes.items() if size > 1 and tiling.refines(self.tiling((*names, x)))]:
+        while more := [x for x, size in self.sizes.items() if size > 1 and cut.refines(self.cut((*names, x)))]:
             names += (more[0],)
         return names
 
-    def index(self, tiling: Tiling) -> Array:
-        """This device's. It varies only along the mesh axes that the tiling uses."""
-        used = [bool(np.any(np.diff(tiling.index, axis=i))) for i in range(len(self.sizes))]
-        table = tiling.index[tuple(slice(None) if flag else 0 for flag in used)]
+    def index(self, cut: Cut) -> Array:
+        """Returns this device's part of a cut. It varies only along the mesh axes that the cut uses."""
+        used = [bool(np.any(np.diff(cut.index, axis=i))) for i in range(len(self.sizes))]
+        table = cut.index[tuple(slice(None) if flag else 0 for flag in used)]
         place = tuple(lax.axis_index(name) for name, flag in zip(self.sizes, used, strict=True) if flag)
         return jnp.asarray(table, jnp.int32)[place].reshape(1)
 
     def kept(self, spec: list[Names], axes: Axes, split: Split) -> list[Names]:
         """A dimension stays as it lies if each device has its share there."""
-        wanted = [tiling_of(dim, split) for dim in axes.dims]
+        wanted = [cut_of(dim, split) for dim in axes.dims]
         return [
-            self.names(own if x.refines(own := self.tiling(names)) else x)
-            for names, x in zip(spec, wanted, strict=True)
+            self.names(own if x.refines(own := self.cut(names)) else x) for names, x in zip(spec, wanted, strict=True)
         ]
 
     def spelled(self, layout: Layout, given: list[list[Names]], result: Axes, spec: list[Names]) -> list[Names]:
-        """With the mesh axes of size 1 that an operand of its kind names, which count in a type."""
+        """Adds the mesh axes of size 1 that an operand of the result's kind names, since they count in a type."""
         for axes, own in zip(layout.operands, given, strict=True):
             if axes.name and (axes.dims, axes.held) == (result.dims, result.held):
                 return [x if self._ways(x) == self._ways(y) else y for x, y in zip(own, spec, strict=True)]

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from jattn._transforms import source_digest
-from pallas_kernels.core.partition import Axes, Axis, Dim, Layout, Share
+from pallas_kernels.core.partition import Axes, Axis, DeviceShare, Dim, Layout
 from pallas_kernels.problems import states
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.backward import ROW_SUMS
@@ -73,7 +73,7 @@ def _statics(tree: Any) -> str:
     return re.sub(r"(?<=frozenset\(\{)[^}]*", lambda names: str(sorted(names[0].split(", "))), text)
 
 
-def _localised(operands: Any, share: Share) -> Any:
+def _localised(operands: Any, share: DeviceShare) -> Any:
     """Brings static sizes and dropout's indices in line with arrays that are already one device's."""
     batch = share.along("batch")
     heads = share.along("heads", "group")

@@ -1,6 +1,8 @@
 """The gradient of a bias, in the bias's own shape.
 
-A block owns one square of it, and sums over all the pairs that the square is broadcast to.
+    d_bias [64 tokens, 64 keys] = exp(logits(q @ k.T) - lse) * (d_out @ v.T - delta)
+
+A block owns one such square, and sums it over all the requests, heads and tokens that the bias is broadcast to.
 """
 
 import math
@@ -27,7 +29,7 @@ _SQUARE = Fragment(ROWS, ROWS)
 
 
 class Shared(NamedTuple):
-    """One stage: several blocks fit on a multiprocessor, and hide each other's loads."""
+    """There is one stage, since several blocks fit on a multiprocessor and hide each other's loads."""
 
     tiles: list[Tiles]  # of q, k, the output's cotangent and v
     full: Ref  # keeps the products from them until their copies have landed

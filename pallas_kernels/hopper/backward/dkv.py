@@ -1,11 +1,20 @@
 """The gradients of k and v, and in the fast backward pass that of q too.
 
-Each warpgroup keeps 64 keys and their gradients, while the queries of all heads of the group stream past.
+Each consumer warpgroup keeps 64 keys and their gradients, while the queries of all heads of the group stream past in
+steps of 64 or 128 tokens. With keys on the rows, a step computes:
+
+    weights    [64, tokens] = exp(logits(k @ q.T) - lse)
+    d_products [64, tokens] = weights * (v @ d_out.T - delta)
+    d_v [64, value dim] += weights @ d_out
+    d_k [64, dim]       += d_products @ q
+    d_q [tokens, dim]   += d_products.T @ k, which is added to float32 sums in global memory
+
+This is the backward pass of FlashAttention-3 (Shah et al., 2024). `dkv_steps` has the body of a step.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -22,11 +31,16 @@ from pallas_kernels.hopper.backward.dkv_steps import KeyWalk, Shared
 from pallas_kernels.hopper.backward.dkv_tiling import KeyTiling
 from pallas_kernels.hopper.backward.dq_sums import QuerySums
 from pallas_kernels.hopper.backward.row_terms import TermTable
-from pallas_kernels.hopper.memory.kv_stream import allocate_rings
-from pallas_kernels.hopper.memory.pipeline import Ring, take_roles
+from pallas_kernels.hopper.memory.kv_stream import allocate_pipelines
+from pallas_kernels.hopper.memory.pipeline import Pipeline, take_roles
 from pallas_kernels.hopper.memory.tiles import Tiles
 from pallas_kernels.problems.backward import Backward, Gradients
 from pallas_kernels.problems.schedule import Work
+
+
+class _Outputs(NamedTuple):
+    gradients: dict[str, Ref]
+    sums: QuerySums | None
 
 
 def key_gradients(
@@ -48,40 +62,44 @@ def key_gradients(
     dtype = problem.q.dtype
     blocks = tiling.parts * tiling.schedule(problem).tasks // (1 if only is None else problem.queries.count)
 
-    def body(inputs: tuple[Backward, TermTable, Ref | None], outputs: Any, shared: Shared) -> None:
+    def body(inputs: tuple[Backward, TermTable, Ref | None], outputs: _Outputs, shared: Shared) -> None:
         backward, table, only = inputs
         task, part = split(block_index() + (0 if only is None else only[0] * blocks), tiling.parts)
         work = tiling.schedule(backward.problem).locate(task)
 
         def act(role: Callable[[KeyWalk], None]) -> None:
-            pl.when(work.exists)(lambda: role(_walk(backward, table, tiling, work, part, shared, outputs[1])))
+            pl.when(work.exists)(lambda: role(_walk(backward, table, tiling, work, part, shared, outputs.sums)))
 
-        def move() -> None:
-            act(lambda walk: pl.when(walk.steps > 0)(lambda: dkv_producer.move(walk)))
+        def produce() -> None:
+            act(lambda walk: pl.when(walk.steps > 0)(lambda: dkv_producer.produce(walk)))
 
-        def compute() -> None:
-            act(lambda walk: _serve(walk, outputs[0]))
+        def consume() -> None:
+            act(lambda walk: _serve(walk, outputs.gradients))
 
-        if tiling.has_mover:
-            take_roles(warpgroup_index(), warpgroups, dkv_producer.REGISTERS, move, compute)
+        if tiling.has_producer:
+            take_roles(warpgroup_index(), warpgroups, dkv_producer.REGISTERS, produce, consume)
         else:
-            compute()
+            consume()
 
     queries, d_out = (Tiles.allocate(stages, tokens, x.shape[-1], dtype) for x in (problem.q, backward.d_out))
-    readers = warpgroups if tiling.has_mover else None
+    consumers = warpgroups if tiling.has_producer else None
     shared = Shared(
-        *allocate_rings(problem.keys, ROWS, warpgroups),
-        Ring.allocate(queries, stages, copies=queries.panels + d_out.panels + 1, readers=readers),
+        *allocate_pipelines(problem.keys, ROWS, warpgroups),
+        Pipeline.allocate(queries, stages, copies=queries.panels + d_out.panels + 1, consumers=consumers),
         d_out,
         plgpu.SMEM((stages, table.terms, tokens), F32),
         plgpu.Barrier(num_arrivals=warpgroups),
         None if sums is None else Tiles.allocate(2 * warpgroups, ROWS, tokens, dtype),
         None if sums is None else QuerySums.allocate_staging(warpgroups),
-        plgpu.Barrier(num_arrivals=1, num_barriers=warpgroups) if tiling.has_mover else None,
-        plgpu.Barrier(num_arrivals=1) if tiling.has_mover else None,
+        plgpu.Barrier(num_arrivals=1, num_barriers=warpgroups) if tiling.has_producer else None,
+        plgpu.Barrier(num_arrivals=1) if tiling.has_producer else None,
     )
-    options: dict[str, Any] = {"scratch": shared, "warpgroups": warpgroups + tiling.has_mover, "manual_barriers": True}
-    return launch("key_gradients", body, (backward, table, only), (gradients, sums), blocks=blocks, **options)
+    options: dict[str, Any] = {
+        "scratch": shared,
+        "warpgroups": warpgroups + tiling.has_producer,
+        "manual_barriers": True,
+    }
+    return launch("key_gradients", body, (backward, table, only), _Outputs(gradients, sums), blocks=blocks, **options)
 
 
 def _walk(

@@ -1,4 +1,9 @@
-"""The float32 parts of a gradient of k or v, where several blocks share the queries of one tile of keys."""
+"""Sums the float32 parts of a gradient of k or v, where several blocks have shared the queries of one tile of keys.
+
+    gradient [rows, heads, dim] = sum of parts [parts, rows, heads, dim]
+
+A block takes 16 rows of one head.
+"""
 
 import jax
 from jax import Array, lax

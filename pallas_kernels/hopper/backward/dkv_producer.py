@@ -10,7 +10,7 @@ REGISTERS = 24, 240
 """Per thread of this warpgroup, and of the two that compute."""
 
 
-def move(walk: KeyWalk) -> None:
+def produce(walk: KeyWalk) -> None:
     """A step's squares are staged during the next, just before that one's slot is free."""
     sums = walk.sums
     shared = walk.shared

@@ -1,7 +1,7 @@
 """The steps of `key_gradients`.
 
 Products are computed transposed, keys on the rows, so that weights feed the next product from registers.
-Without a mover, the first warpgroup fetches in passing.
+Without a producer, the first warpgroup fetches in passing.
 """
 
 import functools
@@ -22,7 +22,7 @@ from pallas_kernels.hopper.backward.dq_sums import Corner, QuerySums
 from pallas_kernels.hopper.backward.row_terms import TermTable
 from pallas_kernels.hopper.memory import tiles
 from pallas_kernels.hopper.memory.kv_stream import tile_loads
-from pallas_kernels.hopper.memory.pipeline import Ring
+from pallas_kernels.hopper.memory.pipeline import Pipeline
 from pallas_kernels.hopper.memory.tiles import Tiles
 from pallas_kernels.problems.attention import Request
 from pallas_kernels.problems.backward import Backward, Gradients, RowTerms, Softmax
@@ -34,16 +34,16 @@ _SQUARE = Fragment(ROWS, PANEL)
 
 
 class Shared(NamedTuple):
-    k: Ring  # a slot per warpgroup, filled once
-    v: Ring
-    queries: Ring  # its barriers stand for the next two as well
+    k: Pipeline  # a slot per warpgroup, filled once
+    v: Pipeline
+    queries: Pipeline  # its barriers stand for the next two as well
     d_out: Tiles
     terms: Ref
     done: Ref  # keeps a warpgroup from a step's slot and `d_products` until all have finished that step
     d_products: Any  # with sums: tiles for each warpgroup, of even and of odd steps
     staging: Ref
-    staged: Ref  # keeps a mover from a warpgroup's square until it is staged
-    sent: Ref  # keeps both from the staging until the mover's copies have read it
+    staged: Ref  # keeps a producer from a warpgroup's square until it is staged
+    sent: Ref  # keeps both from the staging until the producer's copies have read it
 
 
 @dataclass(frozen=True)
@@ -68,15 +68,15 @@ class KeyWalk:
         return self.work.first_token + self.me * ROWS
 
     def start(self) -> None:
-        rings = (self.shared.k, self.shared.v)
+        pipelines = (self.shared.k, self.shared.v)
         first, end = self.request.live_keys()
         loads = tile_loads(self.backward.problem.keys, self.request.index, self.work.head, self.first_key, ROWS)
-        for ring, load in zip(rings, loads, strict=True):
-            ring.fill(self.me, load)
-        if not self.tiling.has_mover:
+        for pipeline, load in zip(pipelines, loads, strict=True):
+            pipeline.fill(self.me, load)
+        if not self.tiling.has_producer:
             pl.loop(0, self.tiling.stages)(self.fetch)
-        for ring in rings:
-            ring.tiles.keep_rows(ring.wait(self.me), first - self.first_key, end - self.first_key)
+        for pipeline in pipelines:
+            pipeline.tiles.keep_rows(pipeline.wait(self.me), first - self.first_key, end - self.first_key)
 
     def advance(self, step: Array, gradients: dict[str, Ref]) -> None:
         """The product for q's gradient lags by a step, so that no warpgroup waits for another's softmax."""
@@ -105,7 +105,7 @@ class KeyWalk:
             lax.cond(step > 0, lambda: self._add_query_gradient(square, step - 1), plgpu.commit_smem)
         plgpu.wgmma_wait(0)
         plgpu.barrier_arrive(shared.done)
-        if self.tiling.has_mover:
+        if self.tiling.has_producer:
             shared.queries.release(step)
 
     def finish(self) -> None:
@@ -159,11 +159,11 @@ class KeyWalk:
             plgpu.copy_gmem_to_smem(self.table.values.at[head, :, columns], shared.terms.at[slot], barrier)
 
         first_column = self.table.first_column(problem.queries, self.request.index)
-        fetcher = self.tiling.warpgroups if self.tiling.has_mover else 0
+        fetcher = self.tiling.warpgroups if self.tiling.has_producer else 0
         pl.when((self.me == fetcher) & (step < self.steps))(lambda: shared.queries.fill(step, load))
 
     def square_place(self, step: Array, warpgroup: Int) -> tuple[Corner, Array]:
-        """Where a warpgroup's share of a step's gradient of q belongs, and its first token."""
+        """Returns where a warpgroup's share of a step's gradient of q belongs, and its first token."""
         band, panel = self._square_of(warpgroup)
         token, head = self._locate(step)
         token += band * ROWS
@@ -196,12 +196,12 @@ class KeyWalk:
         dtype = self.shared.d_out.dtype
 
         def terms() -> RowTerms:
-            """Loaded for each use, so that they hold no registers in between."""
+            """Loads the terms for each use, so that they hold no registers in between."""
             rows = (shared.terms.at[slot, i] for i in range(self.table.terms))
             return RowTerms(*(tile.per_column(plgpu.load(x, layout=tile.column_layout, optimized=False)) for x in rows))
 
-        # A load waits behind the products issued before it. Only with a mover does that outweigh the registers.
-        early = terms() if self.tiling.has_mover else None
+        # A load waits behind the products issued before it. Only with a producer does that outweigh the registers.
+        early = terms() if self.tiling.has_producer else None
         tiles.issue_row_products(products, shared.k.tiles, self.me, shared.queries.tiles, slot)
         if d_weights is not None:
             tiles.issue_row_products(d_weights, shared.v.tiles, self.me, shared.d_out, slot)
@@ -209,7 +209,7 @@ class KeyWalk:
         @pl.when(step > 0)
         def _() -> None:
             plgpu.barrier_wait(shared.done)
-            if not self.tiling.has_mover:
+            if not self.tiling.has_producer:
                 self.fetch(step - 1 + self.tiling.stages)
 
         ready = plgpu.wgmma_accumulator_load(products, wait_n=0 if d_weights is None else shared.d_out.panels)
@@ -248,7 +248,7 @@ class KeyWalk:
         return (step & 1) * self.tiling.warpgroups + warpgroup
 
     def _square_of(self, warpgroup: Int) -> tuple[Int, Int]:
-        """Its square of a step's gradient of q, counted along tokens and along columns."""
+        """Returns a warpgroup's square of a step's gradient of q, counted along tokens and along columns."""
         return (warpgroup, 0) if self.tiling.tokens > ROWS else (0, warpgroup)
 
     def _issue_query_gradient(self, accumulator: Ref, step: Array) -> None:
@@ -264,7 +264,7 @@ class KeyWalk:
         first, end = self.request.seeing_tokens(0, self.request.key_end)
         kept = first - token, end - token  # a NaN among the keys must not reach the next request's rows
         assert self.sums is not None
-        if not self.tiling.has_mover:
+        if not self.tiling.has_producer:
             return self.sums.add(place, square, kept, shared.staging, self.me)
         pl.when(step > 0)(lambda: plgpu.barrier_wait(shared.sent))
         self.sums.stage(square, kept, shared.staging, self.me)

@@ -41,7 +41,7 @@ class KeyTiling:
     warpgroups: int  # with 64 keys each
     tokens: int
     parts: int = 1  # blocks that hold the same keys, and take the steps over their queries in turn
-    has_mover: bool = False  # whether one more warpgroup moves the queries and their gradient
+    has_producer: bool = False  # whether one more warpgroup moves the queries and their gradient
 
     stages = 2
 
@@ -52,12 +52,12 @@ class KeyTiling:
         keys, stage = (sum(tile_bytes(rows, dim) for dim in dims) for rows in (ROWS, tokens))
         # The interpreter cannot let two warpgroups add to one page, and pages need no exchange between them.
         alone = isinstance(problem.keys, PagedKeys) or 2 * keys + cls.stages * stage > SHARED_BYTES
-        # A mover takes registers that options, or longer steps, would need.
+        # A producer takes registers that options, or longer steps, would need.
         plain = bool(problem.scores.plain_factor) and problem.scores.dropout is None
-        return cls(1 if alone else 2, tokens, has_mover=with_sums and plain and tokens == ROWS)
+        return cls(1 if alone else 2, tokens, has_producer=with_sums and plain and tokens == ROWS)
 
     def spread(self, target: Target, problem: Attention) -> "KeyTiling":
-        """With enough parts to fill the chip, if there are few keys or few KV heads.
+        """Returns the tiling with enough parts to fill the chip, if there are few keys or few KV heads.
 
         Parts take memory. No limit here rises when all lengths grow alike, so that memory stays linear in them.
         """

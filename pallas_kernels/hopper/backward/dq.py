@@ -1,4 +1,13 @@
-"""The gradient of q, and of what sums over a row's pairs, by a sweep. Each row has one owner, so the bits repeat."""
+"""The gradient of q, and of what sums over a row's pairs. Each row has one owner, so the bits repeat.
+
+It is the sweep of the forward pass, with 64 query rows to a warpgroup and 64 or 128 keys to a tile:
+
+    weights    [64, keys] = exp(logits(q @ k.T) - lse)
+    d_products [64, keys] = weights * (d_out @ v.T - delta)
+    d_q [64, dim]        += scale * d_products @ k
+
+The formulas are those of FlashAttention-2 (Dao, 2023).
+"""
 
 from typing import Any
 
@@ -16,13 +25,13 @@ from pallas_kernels.device.online_softmax import QueryRows
 from pallas_kernels.hopper.backward.row_terms import TermTable
 from pallas_kernels.hopper.memory import tiles
 from pallas_kernels.hopper.prefill.sweep import Inputs, Job, sweep
-from pallas_kernels.hopper.prefill.tiling import Tiling
+from pallas_kernels.hopper.prefill.tiling import PrefillTiling
 from pallas_kernels.problems.backward import PAIR_SUMS, Backward, Gradients, RowTerms, Softmax
 
 
 def query_gradient(target: Target, backward: Backward, table: TermTable) -> Gradients:
     inputs = Inputs(backward.problem, backward.d_out, (table, backward.problem.queries))
-    tiling = Tiling.choose(target, backward.problem, forward=False)
+    tiling = PrefillTiling.choose(target, backward.problem, forward=False)
     return sweep("query_gradient", target, tiling, _serve, inputs, backward.gradient_types(PAIR_SUMS | {"q"}))
 
 
@@ -33,7 +42,9 @@ def recompute(rows: QueryRows, products: Array, first_key: Array, slopes: Array 
 
 def _serve(job: Job, inputs: Inputs, refs: dict[str, Ref]) -> None:
     table, segments = inputs.extra
-    rows, stream, queries = job[:3]
+    rows = job.rows
+    stream = job.stream
+    queries = job.tiles
     tile = Fragment(ROWS, stream.tiles.size)
     strip = Fragment(ROWS, STRIP)
     keys = stream.k.tiles

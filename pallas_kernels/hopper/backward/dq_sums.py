@@ -1,4 +1,8 @@
-"""The float32 sums to which all blocks of the fast backward pass add their shares of q's gradient, in any order."""
+"""The float32 sums to which all blocks of the fast backward pass add their shares of q's gradient, in any order.
+
+Shares arrive by TMA, as squares of [64, 64]. The kernel here ends the pass with d_q = round(scale * sums), in tiles of
+32 rows of one head.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -78,7 +82,7 @@ class QuerySums:
                 plgpu.copy_smem_to_gmem(source, destination, reduction_op="add", commit_group=False)
 
     def add(self, place: Corner, square: Array, kept: tuple[Array, Array], staging: Ref, slot: Int) -> None:
-        """Does both, with each warp sending its own rows."""
+        """Stages a square and sends it, with each warp sending its own rows."""
 
         def send_own(warp: Array) -> None:
             self.send(place, staging, slot, warp * WARP_ROWS, WARP_ROWS)

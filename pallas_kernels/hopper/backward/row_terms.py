@@ -1,4 +1,10 @@
-"""The first kernel of the backward pass. It computes each query row's terms, and lays them out for TMA."""
+"""The first kernel of the backward pass. It computes what a pair needs to know about the rest of its query's row.
+
+    delta = sum(out * d_out) - d_lse
+
+A block takes one step's tokens of one head, in tiles of [32, value dim]. It stores delta beside the LSE, laid out so
+that TMA can fetch a step's terms in one copy.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,7 +43,7 @@ class TermTable:
         return TileSchedule(queries, self.tokens).first_task(request) * self.tokens
 
     def of_rows(self, queries: Segments, rows: QueryRows, tile: Fragment) -> RowTerms:
-        """Repeated along the rows of a tile. Past the request's length they mean nothing."""
+        """Loads each row's terms, repeated along that row of a tile. Past the request's length they mean nothing."""
         token, head = rows.token_and_head()
         column = self.first_column(queries, rows.request.index) + token
         vectors = (indexed.gather(self.values, (head, i, column), ROW_LAYOUT) for i in range(self.terms))
@@ -45,7 +51,7 @@ class TermTable:
 
 
 def row_terms(backward: Backward, tokens: int, *, with_sums: bool) -> tuple[TermTable, QuerySums | None, Gradients]:
-    """Also zeroes the sums that the gradient of q is added to, and returns the rows' shares of `OF_TERMS`."""
+    """Returns the terms, zeroed sums for the gradient of q if those are wanted, and the rows' shares of `OF_TERMS`."""
     problem = backward.problem
     tile = Fragment.streaming(max(problem.value_dim, 32), rows=_ROWS_AT_ONCE)
 

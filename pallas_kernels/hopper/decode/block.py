@@ -13,8 +13,8 @@ from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, QueryRows, Running
 from pallas_kernels.device.warp_scan import IN_WARP
 from pallas_kernels.hopper.memory import tiles
-from pallas_kernels.hopper.memory.kv_stream import KeyStream, allocate_rings
-from pallas_kernels.hopper.memory.pipeline import Ring
+from pallas_kernels.hopper.memory.kv_stream import KeyStream, allocate_pipelines
+from pallas_kernels.hopper.memory.pipeline import Pipeline
 from pallas_kernels.hopper.memory.tiles import Tiles, tile_bytes
 from pallas_kernels.portable import merge
 from pallas_kernels.portable.merge import Outlet
@@ -26,7 +26,13 @@ BLOCKS_PER_MULTIPROCESSOR = 2
 BLOCK_BYTES = tiles.SHARED_BYTES // BLOCKS_PER_MULTIPROCESSOR
 
 
-class Part(NamedTuple):
+class Shared(NamedTuple):
+    k: Pipeline
+    v: Pipeline
+    own: Any  # the queries' tile, or with a quantised cache the vectors by which the warps merge
+
+
+class DecodeBlock(NamedTuple):
     problem: Attention
     rows: QueryRows
     head: Array  # of K and V
@@ -69,44 +75,46 @@ class Part(NamedTuple):
         return lax.fori_loop(0, steps, advance, carry)
 
 
-class WideKeys:
+class UnquantisedKeys:
     """Attends to 16-bit keys, with 64 queries on the rows of a warpgroup's products."""
 
     height = ROWS
 
     @staticmethod
     def keys(problem: Attention) -> int:
-        """In a tile."""
+        """Returns the number of keys in a tile."""
         return 2 * ROWS if max(problem.keys.dims) <= PANEL else ROWS
 
     @classmethod
-    def allocate(cls, problem: Attention) -> tuple[Ring, Ring, Any]:
+    def allocate(cls, problem: Attention) -> Shared:
         key_dim = problem.q.shape[-1]
         keys = cls.keys(problem)
         room = BLOCK_BYTES - tile_bytes(ROWS, key_dim)
         stages = min(4, max(2, room // sum(tile_bytes(keys, dim) for dim in problem.keys.dims)))
-        return *allocate_rings(problem.keys, keys, stages), Tiles.allocate(1, ROWS, key_dim, problem.q.dtype)
+        k, v = allocate_pipelines(problem.keys, keys, stages)
+        return Shared(k, v, Tiles.allocate(1, ROWS, key_dim, problem.q.dtype))
 
     @staticmethod
-    def attend(part: Part, queries: Tiles) -> None:
-        rows = part.rows
-        stream = part.stream
+    def attend(block: DecodeBlock, queries: Tiles) -> None:
+        rows = block.rows
+        stream = block.stream
         output = Fragment(ROWS, stream.v.tiles.panels * PANEL)
         slopes = rows.slopes()
 
         def step(i: Array, carry: tuple[Running, Array]) -> tuple[Running, Array]:
+            running, out = carry
             products = tiles.row_products(queries, 0, stream.k.tiles, stream.keys(i))
-            running, weights, rescale = rows.absorb(carry[0], products, stream.tiles.first_key(i), slopes)
-            out = carry[1] * output.per_row(rescale)
+            running, weights, rescale = rows.absorb(running, products, stream.tiles.first_key(i), slopes)
+            out *= output.per_row(rescale)
             return running, tiles.add_weighted_rows(
                 out, weights.astype(queries.dtype), stream.v.tiles, stream.values(i)
             )
 
-        part.start()
-        query_row, head, result_row = part.locate(rows.numbers(), ROW_LAYOUT)
-        q = indexed.load_rows(part.problem.q, (query_row, head), Fragment(ROWS, queries.panels * PANEL))
-        running = Running.empty(part.is_bad())  # while q and the first keys are on their way
+        block.start()
+        query_row, head, result_row = block.locate(rows.numbers(), ROW_LAYOUT)
+        q = indexed.load_rows(block.problem.q, (query_row, head), Fragment(ROWS, queries.panels * PANEL))
+        running = Running.empty(block.is_bad())  # while q and the first keys are on their way
         queries.write(0, q)
         plgpu.commit_smem()  # the tensor cores see the queries
-        results = rows.finish(*part.scan(step, (running, output.full(0.0))), takes_sinks=part.takes_sinks)
-        part.outlet.store(output, (result_row, head), 0, merge.Part(*results))
+        results = rows.finish(*block.scan(step, (running, output.full(0.0))), takes_sinks=block.takes_sinks)
+        block.outlet.store(output, (result_row, head), 0, merge.Part(*results))

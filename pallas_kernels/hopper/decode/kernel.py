@@ -1,7 +1,13 @@
-"""Flash attention for a few queries on many keys.
+"""Flash attention for a few queries on many keys, with the keys split among blocks (split-KV).
 
-A block takes one part of the keys, for one KV head. The query heads of that head share its rows, so each key is read
-once. In `decode` the rows are one request's, and in `decode_prefix` they come from the whole batch.
+A block takes one part of the keys for one KV head, and writes that part's output and log-sum-exp (LSE):
+
+    lse [rows]            = log(sum(exp(logits(q [rows, dim] @ k [part, dim].T))))
+    out [rows, value dim] = exp(logits - lse) @ v [part, value dim]
+
+Its 64 rows, or 16 on a quantised cache, are tokens times the query heads of that KV head (GQA), so each key is read
+once. Tiles have 64 or 128 keys. In `decode` the rows are one request's, as in Flash-Decoding (Dao et al., 2023). In
+`decode_prefix` they come from the whole batch, as in Hydragen (Juravsky et al., 2024). `merge` joins the parts.
 """
 
 import math
@@ -19,13 +25,21 @@ from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import ROWS
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.device.online_softmax import QueryRows
-from pallas_kernels.hopper.decode.block import BLOCKS_PER_MULTIPROCESSOR, Part, WideKeys
-from pallas_kernels.hopper.decode.quantised_block import NarrowKeys
+from pallas_kernels.hopper.decode.block import BLOCKS_PER_MULTIPROCESSOR, DecodeBlock, Shared, UnquantisedKeys
+from pallas_kernels.hopper.decode.quantised_block import QuantisedKeys
 from pallas_kernels.hopper.decode.splitting import Splitting
 from pallas_kernels.hopper.memory.kv_stream import KeyStream
 from pallas_kernels.portable.merge import Outlet
-from pallas_kernels.portable.split_plan import MIN_TILES, Plan, each_task
-from pallas_kernels.problems.attention import Attention, Request, Results
+from pallas_kernels.portable.split_plan import (
+    MIN_TILES,
+    PlannedInputs,
+    PlannedOutputs,
+    PlannedScratch,
+    PlanRefs,
+    SplitPlan,
+    each_task,
+)
+from pallas_kernels.problems.attention import Attention, Request
 from pallas_kernels.problems.merge import Part as Partials
 
 _MAX_TOKENS = 8
@@ -37,7 +51,7 @@ _MOST_BLOCKS = 2**13  # a wide page table allows far more fixed parts than there
 
 
 def _method(problem: Attention) -> Any:
-    return NarrowKeys if problem.keys.is_quantised else WideKeys
+    return QuantisedKeys if problem.keys.is_quantised else UnquantisedKeys
 
 
 @dataclass(frozen=True)
@@ -49,18 +63,24 @@ class _Rows:
 
     @property
     def tokens(self) -> int:
-        """Of one block."""
+        """The number of tokens in one block."""
         return max(1, min(self.count, _method(self.problem).height // self.problem.group))
 
     @property
+    def turns(self) -> int:
+        """The number of blocks that share the tokens of one KV head."""
+        return pl.cdiv(self.count, self.tokens)
+
+    @property
     def grid(self) -> tuple[int, int, int]:
+        """Blocks go by KV head, by tile of a large group's heads, and by tile of tokens."""
         problem = self.problem
-        return problem.keys.heads, pl.cdiv(problem.group, _method(problem).height), pl.cdiv(self.count, self.tokens)
+        return problem.keys.heads, pl.cdiv(problem.group, _method(problem).height), self.turns
 
     def of_block(self, request: Request, head: Array, overflow: Array, turn: Array) -> QueryRows:
         problem = self.problem
         height = _method(self.problem).height
-        first_token = turn * self.tokens if self.grid[2] > 1 else 0
+        first_token = turn * self.tokens if self.turns > 1 else 0
         return QueryRows(
             problem.scores, request, first_token, head * problem.group + overflow * height, self.tokens, height
         )
@@ -77,7 +97,7 @@ def choose_splitting(problem: Attention, target: Target) -> Splitting:
         return Splitting(tokens, keys, queries.count * (pl.cdiv(capacity, every * keys) - 1), every)
     if problem.visibility.tree is not None and not queries.is_packed:
         idle = queries.rows * problem.heads < ROWS * target.multiprocessors  # `prefill` would fill under half the chip
-        tokens = queries.longest if idle and _Rows(problem, queries.longest).grid[2] <= _MAX_TREE_TILES else tokens
+        tokens = queries.longest if idle and _Rows(problem, queries.longest).turns <= _MAX_TREE_TILES else tokens
     slots = BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors
     usual = 1 if queries.is_packed else tokens
     filling = int((1 if queries.count == 1 else _WAVES) * slots) // math.prod(_Rows(problem, usual).grid)
@@ -90,26 +110,26 @@ def choose_splitting(problem: Attention, target: Target) -> Splitting:
     return Splitting(tokens, keys, max(1, min(filling, queries.count * possible)), None, shared)
 
 
-def decode(problem: Attention, splitting: Splitting, results: Any) -> tuple[Results, Partials | None, Plan | None]:
+def decode(problem: Attention, splitting: Splitting, results: Any) -> PlannedOutputs:
     """Writes the results of requests in one part. For the others, returns each part's float32 output and LSE."""
     count = problem.queries.count
-    grid = (splitting.most_parts(problem), *_Rows(problem, splitting.tokens).grid)
+    per_part = _Rows(problem, splitting.tokens)
+    grid = (splitting.most_parts(problem), *per_part.grid)
     shape = splitting.most_rows(problem), problem.heads
     if max(math.prod(grid), shape[0]) >= 2**31:
         raise ValueError(f"split_size={problem.split_size} makes 2**31 parts or more of this page_table: raise it")
     blocks = min(math.prod(grid), _MOST_BLOCKS) if splitting.every else math.prod(grid)
     planner = None if splitting.is_trivial else splitting.planner(problem)
 
-    def body(inputs: tuple[Attention, Plan | None], outputs: Any, shared: Any) -> None:
-        problem, given = inputs
-        results, partials, made = outputs
-        k, v, scratch = shared[0]
-        plan = None if planner is None else planner.within(problem, given, made, shared[1])
+    def body(inputs: PlannedInputs, outputs: PlannedOutputs, scratch: PlannedScratch) -> None:
+        problem = inputs.problem
+        shared: Shared = scratch.own
+        plan = None if planner is None else planner.within(problem, PlanRefs(inputs.plan, outputs.plan, scratch.plan))
 
         def serve(task: Array, first_step: Int) -> Array:
             number, kv_head, *place = unravel(task, grid)
             request, tiles, is_first, is_partial, first_row = splitting.share(problem, plan, number)
-            outlet = Outlet(results, problem.epilogue, is_partial, partials)
+            outlet = Outlet(outputs.results, problem.epilogue, is_partial, outputs.partials)
             rows = _Rows(problem, splitting.tokens).of_block(request, kv_head, *place)
 
             def locate(row: Array, _layout: Any) -> tuple[Array, Array, Array]:
@@ -117,39 +137,49 @@ def decode(problem: Attention, splitting: Splitting, results: Any) -> tuple[Resu
                 live = (token < request.length) & (head < (kv_head + 1) * problem.group)
                 return jnp.where(live, request.source + token, -1), head, jnp.where(live, first_row + token, -1)
 
-            work = Part(problem, rows, kv_head, KeyStream(k, v, request, tiles, first_step), locate, is_first, outlet)
+            stream = KeyStream(shared.k, shared.v, request, tiles, first_step)
+            block = DecodeBlock(problem, rows, kv_head, stream, locate, is_first, outlet)
             exists = rows.first_token < request.length
-            pl.when(True if grid[3] == 1 else exists)(lambda: _method(problem).attend(work, scratch))
+            pl.when(True if per_part.turns == 1 else exists)(lambda: _method(problem).attend(block, shared.own))
             return first_step + jnp.where(exists, tiles.total, 0)
 
-        tasks = (count if plan is None else plan.parts[count - 1]) * math.prod(grid[1:])
+        tasks = (count if plan is None else plan.parts[count - 1]) * math.prod(per_part.grid)
         each_task(tasks, blocks, math.prod(grid), serve)
 
-    given, made, room = (None, None, None) if planner is None else planner.before(problem)
+    refs = PlanRefs() if planner is None else planner.before(problem)
     partials = Partials.types(*shape, problem.value_dim)
-    outputs = None if splitting.shared else results, None if planner is None else partials, made
-    options: dict[str, Any] = {"scratch": (_method(problem).allocate(problem), room), "manual_barriers": True}
-    written, partials, made = launch("decode", body, (problem, given), outputs, blocks=blocks, **options)
-    return written or results, partials, given or made
+    outputs = PlannedOutputs(None if splitting.shared else results, None if planner is None else partials, refs.made)
+    scratch = PlannedScratch(_method(problem).allocate(problem), refs.scratch)
+    inputs = PlannedInputs(problem, refs.given)
+    outputs = launch("decode", body, inputs, outputs, blocks=blocks, scratch=scratch, manual_barriers=True)
+    return PlannedOutputs(outputs.results or results, outputs.partials, refs.given or outputs.plan)
 
 
-def decode_prefix(problem: Attention, splitting: Splitting, plan: Plan, partials: Partials) -> Partials:
+def decode_prefix(problem: Attention, splitting: Splitting, plan: SplitPlan, partials: Partials) -> Partials:
     """Adds the parts of the shared prefix, for the requests that see all of it."""
     packed = problem.queries.is_packed
     count = problem.queries.rows if packed else problem.queries.count * splitting.tokens
     grid = splitting.shared, *_Rows(problem, count).grid
 
-    def body(inputs: tuple[Attention, Plan], partials: Partials, shared: Any) -> None:
-        problem = inputs[0]
+    def body(inputs: PlannedInputs, partials: Partials, shared: Shared) -> None:
+        problem = inputs.problem
         part, kv_head, *place = unravel(block_index(), grid)
         tiles, parts = splitting.prefix(problem)
         zero = part * 0
         length = part * 0 + count
-        everyone = Request(zero, zero, zero, length, length, zero, None, tiles.total * tiles.size, None, None, None)
+        everyone = Request(
+            index=zero,
+            start=zero,
+            source=zero,
+            span=length,
+            length=length,
+            position=zero,
+            key_end=tiles.total * tiles.size,
+        )
         rows = _Rows(problem, count).of_block(everyone, kv_head, *place)
 
         def find(problem: Attention, slot: Array) -> tuple[Request, Array, Array]:
-            """A token's request, its number there, and whether it takes part."""
+            """Returns a token's request, its number there, and whether it takes part."""
             number, token = (problem.queries.owner(slot), slot) if packed else split(slot, splitting.tokens)
             request = problem.request(number)
             token -= request.start if packed else 0
@@ -160,17 +190,21 @@ def decode_prefix(problem: Attention, splitting: Splitting, plan: Plan, partials
             by_row, plan_by_row = indexed.with_vector_indexing(inputs, layout)
             request, token, live = find(by_row, slot)
             live &= head < (kv_head + 1) * problem.group
+            assert plan_by_row is not None
             result = plan_by_row.rows[request.index] - (part + 1) * request.length + token
             return jnp.where(live, request.source + token, -1), head, jnp.where(live, result, -1)
 
         # In a packed batch, most tiles of rows may belong to prompts.
         @pl.when((part < parts) & (_holds_decodes(problem, splitting, rows) if packed else True))
         def _() -> None:
-            stream = KeyStream(shared[0], shared[1], everyone, tiles.part(part, zero + splitting.shared))
-            outlet = Outlet(None, None, True, partials)
-            _method(problem).attend(Part(problem, rows, kv_head, stream, locate, False, outlet, True), shared[2])
+            stream = KeyStream(shared.k, shared.v, everyone, tiles.part(part, zero + splitting.shared))
+            outlet = Outlet(None, is_partial=True, partials=partials)
+            block = DecodeBlock(
+                problem, rows, kv_head, stream, locate, takes_sinks=False, outlet=outlet, is_shared=True
+            )
+            _method(problem).attend(block, shared.own)
 
-    inputs = (replace(problem, scores=replace(problem.scores, sinks=None)), plan)
+    inputs = PlannedInputs(replace(problem, scores=replace(problem.scores, sinks=None)), plan)
     scratch = _method(problem).allocate(problem)
     return launch(
         "decode_prefix", body, inputs, partials, blocks=math.prod(grid), scratch=scratch, manual_barriers=True
@@ -178,7 +212,7 @@ def decode_prefix(problem: Attention, splitting: Splitting, plan: Plan, partials
 
 
 def _holds_decodes(problem: Attention, splitting: Splitting, rows: QueryRows) -> Array:
-    """False only if the rows lie within one prompt, or after the last request."""
+    """Returns false only if the rows lie within one prompt, or after the last request."""
     first = jnp.asarray(rows.first_token)
     number = problem.queries.owner(first)
     start = problem.queries.start(number)

@@ -1,4 +1,10 @@
-"""Ends a decode."""
+"""Ends a decode, by joining the parts of each request that was split.
+
+    lse = log(sum over parts of exp(part's lse))
+    out = sum over parts of exp(part's lse - lse) * part's out
+
+A block holds a tile of [some heads, up to 256 columns] of one token, and loads several parts at once.
+"""
 
 import math
 from typing import Any
@@ -13,22 +19,24 @@ from pallas_kernels.device.fragments import Fragment
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.hopper.decode.splitting import Splitting
 from pallas_kernels.portable import merge
-from pallas_kernels.portable.split_plan import Plan
+from pallas_kernels.portable.split_plan import SplitPlan
 from pallas_kernels.problems.attention import Attention, Results
 
 _MANY_PARTS = 16
 
 
 def _tile_for(dim: int, parts: int) -> tuple[Fragment, int]:
-    """For about so many parts, with how many to load at once. Small tiles spread a long merge over more blocks."""
+    """Returns a tile for about so many parts, and how many to load at once. Small tiles spread a long merge out."""
     if parts < _MANY_PARTS:
         return Fragment.streaming(dim), 4 if parts <= 4 else 8
     return Fragment.streaming(dim, run=1), min(4 * _MANY_PARTS, parts)
 
 
-def merge_splits(partials: merge.Part, plan: Plan, problem: Attention, splitting: Splitting, results: Any) -> Results:
-    """Of each request with up to `splitting.tokens` live rows, writes those among so many that `decode` has not."""
-    _, heads, dim = partials[0].shape
+def merge_splits(
+    partials: merge.Part, plan: SplitPlan, problem: Attention, splitting: Splitting, results: Any
+) -> Results:
+    """Writes the first `splitting.tokens` rows of each request that is no longer, unless `decode` has."""
+    _, heads, dim = partials.out.shape
     count = problem.queries.count
     tokens = splitting.tokens
     tile, at_once = _tile_for(dim, 8 if splitting.every else pl.cdiv(splitting.extra, count) + splitting.shared)

@@ -1,8 +1,11 @@
-"""A decode's part on a quantised cache, whose values go from bytes to the tensor cores without being scaled.
+"""One block's work in a decode on a quantised cache, whose values reach the tensor cores without being scaled.
 
-Each warp has the same 16 queries and its own quarter of every tile, so that a value is widened once. Scales and zero
-points fold into the queries, the logits, the weights or the output. The products are in float16 whatever q's type, so
-queries and weights are first scaled into its range.
+    q @ k.T     = ((q * k_scale) @ stored k.T) - sum(q * k_scale * k_zero)
+    weights @ v = (weights @ stored v - sum(weights) * v_zero) * v_scale
+
+A scale that is per token goes onto the products or the weights instead. Every warp has the same 16 queries, and 32 of
+each tile's 128 keys, so that each value is dequantised once. Its products are `mma.sync` in float16 whatever q's type,
+so queries and weights are first scaled into that range.
 """
 
 import math
@@ -17,9 +20,8 @@ from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import cache_scales, indexed, intrinsics
 from pallas_kernels.device.fragments import ROWS, STRIP, WARP_ROWS, WARPS, Fragment, add_strips
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, Running
-from pallas_kernels.hopper.decode.block import BLOCK_BYTES, Part
-from pallas_kernels.hopper.memory.kv_stream import allocate_narrow_rings, narrow_stage_bytes
-from pallas_kernels.hopper.memory.pipeline import Ring
+from pallas_kernels.hopper.decode.block import BLOCK_BYTES, DecodeBlock, Shared
+from pallas_kernels.hopper.memory.kv_stream import allocate_quantised_pipelines, quantised_stage_bytes
 from pallas_kernels.hopper.memory.quantised_tiles import KEYS, PAIRS, TINY, TOP, unit_for
 from pallas_kernels.portable import merge
 from pallas_kernels.problems.attention import Attention
@@ -29,7 +31,7 @@ _STRIP = Fragment(ROWS, STRIP)
 _BY_THREAD = Fragment.streaming(1, run=1, max_columns=1, rows=KEYS)
 
 
-class NarrowKeys:
+class QuantisedKeys:
     height = WARP_ROWS
 
     @staticmethod
@@ -37,27 +39,29 @@ class NarrowKeys:
         return KEYS
 
     @classmethod
-    def allocate(cls, problem: Attention) -> tuple[Ring, Ring, Any]:
-        stages = min(4, max(2, BLOCK_BYTES // narrow_stage_bytes(problem.keys, KEYS)))
+    def allocate(cls, problem: Attention) -> Shared:
+        stages = min(4, max(2, BLOCK_BYTES // quantised_stage_bytes(problem.keys, KEYS)))
         vectors = plgpu.SMEM((ROWS,), F32), plgpu.SMEM((ROWS,), F32)
-        return *allocate_narrow_rings(problem.keys, KEYS, stages, (ROWS, problem.value_dim)), vectors
+        k, v = allocate_quantised_pipelines(problem.keys, KEYS, stages, (ROWS, problem.value_dim))
+        return Shared(k, v, vectors)
 
     @staticmethod
-    def attend(part: Part, scratch: tuple[Ref, Ref]) -> None:
-        part.start()
-        keys: Any = part.problem.keys
-        rows = part.rows
-        stream = part.stream
-        queries = _Queries.load(part)
-        slopes = part.rows.slopes()
+    def attend(block: DecodeBlock, scratch: tuple[Ref, Ref]) -> None:
+        block.start()
+        keys: Any = block.problem.keys
+        rows = block.rows
+        stream = block.stream
+        queries = _Queries.load(block)
+        slopes = block.rows.slopes()
         values: Any = stream.v.tiles
-        tile = values.fragment(part.problem.value_dim)
+        tile = values.fragment(block.problem.value_dim)
 
         def token_codings(i: Int) -> list[Coding | None]:
             key = _BY_THREAD.row_numbers() + stream.tiles.first_key(i)
             layout = _BY_THREAD.row_layout
             return [
-                x and cache_scales.of_keys(x, keys, stream.request, part.head, key, layout) for x in keys.contents[2:]
+                x and cache_scales.of_keys(x, keys, stream.request, block.head, key, layout)
+                for x in keys.contents.codings
             ]
 
         def step(i: Array, carry: Any) -> Any:
@@ -69,16 +73,16 @@ class NarrowKeys:
             return running, sums.add(values, stream.values(i), weights, rescale, v), ahead
 
         first_codings = token_codings(0)
-        running = Running.empty(part.is_bad())
-        running, sums, _ = part.scan(step, (running, _Sums.empty(tile, keys.v_coding), first_codings))
+        running = Running.empty(block.is_bad())
+        running, sums, _ = block.scan(step, (running, _Sums.empty(tile, keys.v_coding), first_codings))
         out = sums.finish(
-            tile, None if keys.v_coding.per_token else cache_scales.of_heads(keys.v_coding, part.head, tile)
+            tile, None if keys.v_coding.per_token else cache_scales.of_heads(keys.v_coding, block.head, tile)
         )
-        takes_sinks = (_STRIP.row_numbers() < WARP_ROWS) & part.takes_sinks
+        takes_sinks = (_STRIP.row_numbers() < WARP_ROWS) & block.takes_sinks
         out, *vectors = rows.finish(running, out, takes_sinks=takes_sinks, tile=tile)
         for ref, vector in zip(scratch, vectors, strict=True):
             ref[...] = vector
-        _merge_warps(part, merge.Part(values.overwrite(out), *scratch))
+        _merge_warps(block, merge.Part(values.overwrite(out), *scratch))
 
 
 class _Queries(NamedTuple):
@@ -87,15 +91,15 @@ class _Queries(NamedTuple):
     offset: Array | None  # the product with K's zero points, or with ones if those are per token
 
     @classmethod
-    def load(cls, part: Part) -> "_Queries":
-        problem: Any = part.problem
-        tile = part.stream.k.tiles.fragment(problem.q.shape[-1])  # type: ignore[attr-defined]
+    def load(cls, block: DecodeBlock) -> "_Queries":
+        problem: Any = block.problem
+        tile = block.stream.k.tiles.fragment(problem.q.shape[-1])  # type: ignore[attr-defined]
         coding = problem.keys.k_coding
-        q = indexed.load_rows(problem.q, part.locate(part.rows.numbers(), ROW_LAYOUT)[:2], tile).astype(F32)
+        q = indexed.load_rows(problem.q, block.locate(block.rows.numbers(), ROW_LAYOUT)[:2], tile).astype(F32)
         fixed = (
             Coding(zero=None if coding.zero is None else 1.0)
             if coding.per_token
-            else cache_scales.of_heads(coding, part.head, tile)
+            else cache_scales.of_heads(coding, block.head, tile)
         )
         scale = 1.0 if fixed.scale is None else fixed.scale
         q, scale = (q * scale, 1.0) if jnp.ndim(scale) else (q, scale)
@@ -141,22 +145,23 @@ class _Sums(NamedTuple):
         return Coding(fixed.scale if fixed else tile.per_row(self.unit), zero).decode(self.out) * (1 / TOP)
 
 
-def _merge_warps(part: Part, scratch: merge.Part) -> None:
+def _merge_warps(block: DecodeBlock, scratch: merge.Part) -> None:
     """`scratch` holds each warp's results."""
-    dim = scratch[0].shape[1]
+    dim = scratch.out.shape[1]
     columns = math.gcd(dim, 32)
     tile = Fragment.streaming(dim, run=columns // 8, max_columns=columns, rows=WARP_ROWS)
     plgpu.commit_smem()  # every warp sees the others' results
-    _, head, row = part.locate(tile.row_numbers(), tile.row_layout)
+    _, head, row = block.locate(tile.row_numbers(), tile.row_layout)
     own = [pl.ds(warp * WARP_ROWS, WARP_ROWS) for warp in range(WARPS)]
     lses, remainders = (
-        [plgpu.load(ref.at[rows], layout=tile.row_layout, optimized=False) for rows in own] for ref in scratch[1:]
+        [plgpu.load(ref.at[rows], layout=tile.row_layout, optimized=False) for rows in own]
+        for ref in (scratch.lse, scratch.remainder)
     )
     for column in range(0, dim, tile.columns):
         outs = [
-            plgpu.load(scratch[0].at[rows, pl.ds(column, tile.columns)], layout=tile.layout, optimized=False)
+            plgpu.load(scratch.out.at[rows, pl.ds(column, tile.columns)], layout=tile.layout, optimized=False)
             for rows in own
         ]
         merged = merge.nothing(tile).absorb(list(map(merge.Part, outs, lses, remainders)), tile.per_row)
-        part.outlet.store(tile, (row, head), column, merged.finish(tile.per_row))
+        block.outlet.store(tile, (row, head), column, merged.finish(tile.per_row))
     plgpu.commit_smem()  # every warp has read them before TMA writes there again

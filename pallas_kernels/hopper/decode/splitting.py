@@ -9,13 +9,13 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import choose, divide, divide_up
 from pallas_kernels.device import intrinsics
-from pallas_kernels.portable.split_plan import MIN_TILES, Amounts, Plan, Planner, Requests
+from pallas_kernels.portable.split_plan import MIN_TILES, Amounts, Planner, Requests, SplitPlan
 from pallas_kernels.problems.attention import Attention, Request
 from pallas_kernels.problems.key_tiles import KeyTiles
 from pallas_kernels.problems.keys import PagedKeys
 
 
-class Share(NamedTuple):
+class DecodeShare(NamedTuple):
     request: Request
     tiles: KeyTiles
     is_first: Array | bool
@@ -78,13 +78,13 @@ class Splitting:
     def tiles(self, request: Request) -> KeyTiles:
         return KeyTiles.visible(request, 0, request.length, self.keys)
 
-    def share(self, problem: Attention, plan: Plan | None, number: Array) -> Share:
-        """The part with that number."""
+    def share(self, problem: Attention, plan: SplitPlan | None, number: Array) -> DecodeShare:
+        """Returns the part with that number."""
         request = self.own(
             problem, problem.request(number if plan is None else plan.owner(number, problem.queries.count))
         )
         if plan is None:
-            return Share(request, self.tiles(request), True, False, request.start)
+            return DecodeShare(request, self.tiles(request), True, False, request.start)
         first = plan.first_part(request.index)
         whole = self.tiles(request)
         part = number - first
@@ -92,14 +92,14 @@ class Splitting:
         tiles = whole.cut(part, self.every) if self.every else whole.part(part, parts)
         is_partial = bool(self.shared) or parts > 1
         row = plan.first_row(request.index) + part * request.length
-        return Share(request, tiles, part == 0, is_partial, jnp.where(is_partial, row, request.start))
+        return DecodeShare(request, tiles, part == 0, is_partial, jnp.where(is_partial, row, request.start))
 
     def planner(self, problem: Attention) -> Planner:
         return Planner(self._rule, inline=Requests(problem).chunks == 1)
 
     def _rule(self, requests: Requests) -> Amounts:
         def count(request: Request) -> Array:
-            """Its tiles, or its parts if those are fixed."""
+            """Returns a request's tiles, or its parts if those are fixed."""
             tiles = self.tiles(self.own(requests.problem, request))
             return jnp.where(self.decodes(request), tiles.cuts(self.every) if self.every else tiles.total, 0)
 

@@ -1,8 +1,12 @@
-"""Absorbed attention over a latent cache, which reads each tile once, as keys and as values.
+"""Absorbed multi-head latent attention (MLA; DeepSeek-V2, 2024), which reads each tile once, as keys and as values.
 
-One warpgroup keeps the queries in its registers, which leaves room for three tiles, and turns a tile into weights.
-Those take the place of the tile's rotary keys. The other adds up the weighted values and fetches, while the first goes
-on to the next tile. It has registers for 448 columns, so the first adds up the rest.
+    products [64, 64]    = q_latent [64, latent dim] @ latent.T + q_rope [64, rope dim] @ k_rope.T
+    out [64, latent dim] = softmax(scale * products) @ latent [64, latent dim]
+
+The 64 rows are the heads of one token after another's, and a tile has 64 keys. One warpgroup keeps the queries in its
+registers, which leaves room for three tiles, and turns a tile into weights. Those take the place of the tile's rotary
+keys. The other warpgroup adds up the weighted values and fetches, while the first goes on to the next tile. It has
+registers for 448 columns, so the first adds up the rest.
 """
 
 import functools
@@ -23,15 +27,21 @@ from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.launch import launch, warpgroup_index
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, QueryRows, Running, normalised
 from pallas_kernels.device.warp_scan import IN_WARP
-from pallas_kernels.hopper.latent.feed import Feed, allocate_rings
+from pallas_kernels.hopper.latent.feed import Feed, allocate_pipelines
 from pallas_kernels.hopper.latent.merge import latent_merge
 from pallas_kernels.hopper.latent.splitting import LatentSplitting, Task
 from pallas_kernels.hopper.memory import tiles
 from pallas_kernels.hopper.memory.kv_stream import KeyStream
-from pallas_kernels.hopper.memory.pipeline import Ring
+from pallas_kernels.hopper.memory.pipeline import Pipeline
 from pallas_kernels.hopper.memory.quantised_tiles import TOP, unit_for
 from pallas_kernels.hopper.memory.tiles import MOST_BYTES, Tiles, tile_bytes
-from pallas_kernels.portable.split_plan import Plan, each_task
+from pallas_kernels.portable.split_plan import (
+    PlannedInputs,
+    PlannedOutputs,
+    PlannedScratch,
+    PlanRefs,
+    each_task,
+)
 from pallas_kernels.problems import faults
 from pallas_kernels.problems.attention import MAX_ROWS, Attention, Results
 from pallas_kernels.problems.faults import Flag
@@ -47,8 +57,8 @@ _SQUARE = Fragment(ROWS, PANEL)
 
 
 class Shared(NamedTuple):
-    keys: Ring
-    narrow: Ring | None
+    keys: Pipeline
+    quantised: Pipeline | None
     q_rope: Tiles
     weighed: Ref  # keeps the sums from a slot until its weights and its factor are there
     turns: Ref | None  # then holds them until the next softmax, if a third slot can fill meanwhile
@@ -66,17 +76,17 @@ def latent_attention(target: Target, problem: Attention) -> Results:
         raise ValueError(f"split_size={problem.split_size} makes 2**31 parts or more of this page_table: raise it")
     blocks = min(tasks, _MOST_BLOCKS) if splitting.every else tasks
 
-    def body(inputs: tuple[Attention, Plan | None], outputs: Any, scratch: tuple[Shared, Any]) -> None:
-        problem, given = inputs
-        shared = scratch[0]
+    def body(inputs: PlannedInputs, outputs: PlannedOutputs, scratch: PlannedScratch) -> None:
+        problem = inputs.problem
+        shared: Shared = scratch.own
         me = warpgroup_index()
-        plan = planner.within(problem, given, outputs[2], scratch[1])
+        plan = planner.within(problem, PlanRefs(inputs.plan, outputs.plan, scratch.plan))
 
         def each_job(serve: Callable[[_Job], None]) -> None:
             def one(number: Array, step: Int) -> Array:
                 task = splitting.task(problem, plan, number)
                 stream = KeyStream(shared.keys, shared.keys, task.request, task.tiles, step)
-                serve(_Job(problem, task, stream, shared, *outputs[:2]))
+                serve(_Job(problem, task, stream, shared, outputs.results, outputs.partials))
                 if blocks < tasks:
                     plgpu.barrier_arrive(shared.left)
                     plgpu.barrier_wait(shared.left)
@@ -88,22 +98,27 @@ def latent_attention(target: Target, problem: Attention) -> Results:
         pl.when(me == 1)(lambda: each_job(_Job.add_up))
 
     planner = splitting.planner(problem)
-    given, made, room = planner.before(problem)
-    partials = Part.types(*shape, problem.value_dim)
-    options: dict[str, Any] = {"scratch": (_allocate(problem), room), "warpgroups": 2, "manual_barriers": True}
-    results, partials, made = launch(
-        "latent_attention", body, (problem, given), (problem.result_types(), partials, made), blocks=blocks, **options
+    refs = planner.before(problem)
+    outputs = launch(
+        "latent_attention",
+        body,
+        PlannedInputs(problem, refs.given),
+        PlannedOutputs(problem.result_types(), Part.types(*shape, problem.value_dim), refs.made),
+        blocks=blocks,
+        scratch=PlannedScratch(_allocate(problem), refs.scratch),
+        warpgroups=2,
+        manual_barriers=True,
     )
-    return latent_merge(target, problem, given or made, partials, results)
+    return latent_merge(target, problem, refs.given or outputs.plan, outputs.partials, outputs.results)
 
 
 def _allocate(problem: Attention) -> Shared:
     dtype = jnp.float16 if problem.keys.is_quantised else problem.keys.k.dtype
     rope_dim = problem.keys.dims[0] - problem.value_dim
-    keys, narrow = allocate_rings(problem.keys, dtype, MOST_BYTES - tile_bytes(ROWS, rope_dim))
+    keys, quantised = allocate_pipelines(problem.keys, dtype, MOST_BYTES - tile_bytes(ROWS, rope_dim))
     return Shared(
         keys,
-        narrow,
+        quantised,
         Tiles.allocate(1, ROWS, rope_dim, dtype),
         plgpu.Barrier(num_arrivals=1, num_barriers=keys.stages),
         plgpu.Barrier(num_arrivals=1, num_barriers=keys.stages) if keys.stages > 2 else None,
@@ -189,7 +204,7 @@ class _Job:
         stream = self.stream
         shared = self.shared
         tile = Fragment(ROWS, min(problem.value_dim, _MOST_SUMS))
-        feed = Feed(stream, shared.narrow, problem.keys)
+        feed = Feed(stream, shared.quantised, problem.keys)
 
         def add(i: Array, out: Array) -> Array:
             slot = stream.k.slot(stream.first_step + i)
@@ -232,7 +247,7 @@ class _Job:
     def _queries(self) -> tuple[list[Array], _Rows]:
         """Returns the panels of the latent part, and puts the rotary part in shared memory.
 
-        fp8 widens fastest to float16, so bfloat16 queries are scaled into that one's range.
+        fp8 dequantises fastest to float16, so bfloat16 queries are scaled into that one's range.
         """
         problem = self.problem
         dtype = self.shared.q_rope.dtype
@@ -254,9 +269,9 @@ class _Job:
         self.shared.q_rope.write(0, jnp.concatenate(squares[count:], axis=1))
         plgpu.commit_smem()  # the tensor cores see it
         rows = self._rows()
-        return squares[:count], rows if isinstance(descale, float) else replace(
-            rows, descale=_SQUARE.row_vector(1.0) * descale
-        )
+        if not isinstance(descale, float):
+            rows = replace(rows, descale=_SQUARE.row_vector(1.0) * descale)
+        return squares[:count], rows
 
     def _descale(self, which: Callable[[Descales, Array, Array], Any]) -> Any:
         descales = indexed.with_vector_indexing(self.problem.descales, ROW_LAYOUT)
@@ -282,14 +297,14 @@ class _Job:
 
         def store(refs: Any, first_row: Array, epilogue: Any) -> None:
             index = anew._index(first_row)
-            for ref, vector in zip(refs[1:], vectors, strict=False):
+            for ref, vector in zip((refs.lse, refs.remainder), vectors, strict=False):
                 if ref is not None:
                     indexed.scatter(ref, index, vector, ROW_LAYOUT)
             for column in range(0, 0 if sums is None else sums.shape[1], PANEL):
                 assert sums is not None
                 out = normalised(sums[:, column : column + PANEL], factor, _SQUARE)
-                out = out if epilogue is None else epilogue.apply(out, refs[0].dtype, None)
-                indexed.store_rows(refs[0], index, out, _SQUARE, first_column + column)
+                out = out if epilogue is None else epilogue.apply(out, refs.out.dtype, None)
+                indexed.store_rows(refs.out, index, out, _SQUARE, first_column + column)
 
         pl.when(self.task.is_whole)(lambda: store(self.results, self.task.request.start, self.problem.epilogue))
         pl.when(~self.task.is_whole)(lambda: store(self.partials, self.task.partial_row, None))

@@ -1,5 +1,11 @@
-"""Ends attention over a latent cache."""
+"""Ends attention over a latent cache, by joining the parts of each request that was split.
 
+    out = sum over parts of exp(part's lse - lse) * part's out, where lse = log(sum of exp(part's lse))
+
+A block takes tiles of [4 heads, 128 columns] of one token.
+"""
+
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,26 +18,28 @@ from pallas_kernels.core.types import Int
 from pallas_kernels.device.fragments import ROWS, Fragment
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.portable import merge
-from pallas_kernels.portable.split_plan import Plan
+from pallas_kernels.portable.split_plan import SplitPlan
 from pallas_kernels.problems.attention import Attention, Results
 
 _BLOCKS = 8  # for each multiprocessor. With few tokens, several blocks share each one
 
 
 def _parts_at_once(target: Target, problem: Attention) -> int:
-    """How many parts are loaded together. That decides the rounding, so with a `split_size` it ignores the batch."""
+    """Returns how many parts to load together. That decides the rounding, so a `split_size` fixes it."""
     if problem.split_size is not None:
         return 8
     tasks = problem.queries.count * pl.cdiv(problem.heads, ROWS)
     return min(16, max(4, target.multiprocessors // tasks))
 
 
-def latent_merge(target: Target, problem: Attention, plan: Plan, partials: merge.Part, results: Results) -> Results:
+def latent_merge(
+    target: Target, problem: Attention, plan: SplitPlan, partials: merge.Part, results: Results
+) -> Results:
     """Writes the rows that no task has: those of requests in several parts, and padding."""
     tile = Fragment.streaming(problem.value_dim, run=4)
     at_once = _parts_at_once(target, problem)
     pieces = pl.cdiv(problem.heads, tile.rows), pl.cdiv(problem.value_dim, tile.columns)
-    per_token = pieces[0] * pieces[1]
+    per_token = math.prod(pieces)
     sharers = max(1, min(per_token, _BLOCKS * target.multiprocessors // problem.queries.rows))
 
     def body(inputs: Any, results: Results, _scratch: None) -> None:

@@ -16,7 +16,7 @@ from pallas_kernels.core.integers import choose, divide, divide_up, split
 from pallas_kernels.core.types import F32
 from pallas_kernels.device import intrinsics
 from pallas_kernels.device.fragments import ROWS
-from pallas_kernels.portable.split_plan import MIN_TILES, Amounts, Plan, Planner, Requests
+from pallas_kernels.portable.split_plan import MIN_TILES, Amounts, Planner, Requests, SplitPlan
 from pallas_kernels.problems.attention import MAX_ROWS, Attention, Request
 from pallas_kernels.problems.key_tiles import KeyTiles
 
@@ -36,7 +36,7 @@ class Task(NamedTuple):
 
 @dataclass(frozen=True)
 class LatentSplitting:
-    """In its `Plan`, a part is a task."""
+    """In its `SplitPlan`, a part is a task."""
 
     multiprocessors: int
     every: int | None  # tiles between cuts, if those are fixed
@@ -64,7 +64,7 @@ class LatentSplitting:
         added = min(tasks * queries.longest, pl.cdiv(tasks * ROWS, problem.heads))
         return added + min(added, queries.rows)
 
-    def task(self, problem: Attention, plan: Plan, number: Array) -> Task:
+    def task(self, problem: Attention, plan: SplitPlan, number: Array) -> Task:
         """Neighbours read the same keys, and the last rows of a prompt, which see the most, come first."""
         request = problem.request(plan.owner(number, problem.queries.count))
         row_tiles = _row_tiles(problem, request)
@@ -95,10 +95,10 @@ class LatentSplitting:
         return amounts
 
     def _share(self, requests: Requests) -> Array:
-        """The most tiles of keys in a task."""
+        """Returns the most tiles of keys that a task may have."""
 
         def sums(amounts: Callable[[Array], list[Array]]) -> list[Array]:
-            """Over all tiles of rows."""
+            """Sums some functions of a request's key tiles over all tiles of rows."""
 
             def weighted(request: Request) -> list[Array]:
                 rows = _row_tiles(requests.problem, request).astype(F32)

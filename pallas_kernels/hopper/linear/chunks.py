@@ -18,7 +18,7 @@ from pallas_kernels.core.integers import divide_up, split
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device.fragments import LOG2E, PANEL, ROWS, Fragment
 from pallas_kernels.hopper.memory import tiles
-from pallas_kernels.hopper.memory.pipeline import Ring
+from pallas_kernels.hopper.memory.pipeline import Pipeline
 from pallas_kernels.hopper.memory.tiles import Tiles
 from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.problems.scores import Constant
@@ -30,8 +30,8 @@ SQUARE = Fragment(CHUNK, PANEL)
 _LEAST_UNIT = 2.0**-40  # so that a sum divided by it stays within float32
 
 
-def allocate_ring(width: int, dtype: DTypeLike) -> Ring:
-    return Ring.allocate(Tiles.allocate(STAGES, CHUNK, width, dtype), STAGES, copies=tiles.panels_for(width))
+def allocate_pipeline(width: int, dtype: DTypeLike) -> Pipeline:
+    return Pipeline.allocate(Tiles.allocate(STAGES, CHUNK, width, dtype), STAGES, copies=tiles.panels_for(width))
 
 
 class RoundedState(NamedTuple):
@@ -58,7 +58,7 @@ class RoundedState(NamedTuple):
         return self.restored(tiles.row_products(queries, slot, self.tiles, 0))
 
     def restored(self, out: Array) -> Array:
-        """Of the queries' product with the tile."""
+        """Takes the columns' scales out of the queries' product with the tile."""
         if self.scales is None:
             return out
         return out * SQUARE.per_column(plgpu.load(self.scales, layout=SQUARE.column_layout, optimized=False))
@@ -119,7 +119,7 @@ class Chunks:
         return jnp.exp2(self.rate * jnp.maximum(distance.astype(F32), 0))
 
     def joining(self, turn: Int) -> Array:
-        """Along a square's columns, the weight with which each token joins a state that is `scaled`."""
+        """Returns, along a square's columns, the weight with which each token joins a state that is `scaled`."""
         if self.problem.reverse:
             return self.faded(-SQUARE.minus_columns(jnp.int32(-1))) * self.scaled(self.problem.scale[0])
         return self.faded(SQUARE.minus_columns(self.count(turn) - 1))
@@ -145,7 +145,7 @@ class Stream(NamedTuple):
     """One operand's chunks. Each has a step for each of the `members` heads that share the state."""
 
     chunks: Chunks
-    ring: Ring
+    pipeline: Pipeline
     source: Ref
     members: int = 1
     first_column: Int = 0
@@ -159,16 +159,16 @@ class Stream(NamedTuple):
             rows = self.source.at[
                 pl.ds(chunks.start + chunks.first_token(turn), CHUNK), chunks.head * self.members + member
             ]
-            self.ring.fill(step, lambda tiles, slot, barrier: tiles.load(slot, 0, rows, barrier, self.first_column))
+            self.pipeline.fill(step, lambda tiles, slot, barrier: tiles.load(slot, 0, rows, barrier, self.first_column))
 
     def cleaned(self, step: Int, count: Array) -> Array:
         """Waits for a step, zeroes the rows past the run's end, and returns the slot."""
-        slot = self.ring.wait(step)
-        self.ring.tiles.keep_rows(slot, 0, count)
+        slot = self.pipeline.wait(step)
+        self.pipeline.tiles.keep_rows(slot, 0, count)
         return slot
 
     def transposed(self, slot: Array) -> Array:
-        return plgpu.load(self.ring.tiles.panel(slot, 0).T, layout=SQUARE.layout)
+        return plgpu.load(self.pipeline.tiles.panel(slot, 0).T, layout=SQUARE.layout)
 
 
 def prime(streams: Iterable[Stream]) -> None:

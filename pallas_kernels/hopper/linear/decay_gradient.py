@@ -1,11 +1,13 @@
 """The gradient of the decay, by a scan that carries the state and its `moment`: each term times its age.
 
-Getting it from the gradients of q and k would subtract large sums that rounding has already touched.
-The result is bilinear in key and value columns, so a block owns one square of 64 of one head's state.
+    d_decay = -(scale * sum over tokens t of q[t] @ moment[t] . d_out[t]) - sum(moment[last] * d_final)
+
+Getting it from the gradients of q and k would subtract large sums that rounding has already touched. The result is
+bilinear in key and value columns, so a block owns one square of [64, 64] of one head's state, for chunks of 64 tokens.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,31 +24,38 @@ from pallas_kernels.hopper.linear.chunks import (
     Chunks,
     Stream,
     add_outer_products,
-    allocate_ring,
+    allocate_pipeline,
     prime,
     refill,
 )
 from pallas_kernels.hopper.memory import tiles
-from pallas_kernels.hopper.memory.pipeline import Ring
+from pallas_kernels.hopper.memory.pipeline import Pipeline
 from pallas_kernels.hopper.memory.tiles import panels_for
 from pallas_kernels.problems.recurrence import Recurrence
+
+
+class Shared(NamedTuple):
+    q: Pipeline
+    d_out: Pipeline
+    k: Pipeline
+    v: Pipeline
 
 
 def decay_gradient(problem: Recurrence, d_out: Array, d_final: Array | None) -> Array:
     """Returns one number per head, for a call without a pool."""
     grid = problem.tokens.count, problem.heads, panels_for(problem.k.shape[-1]), panels_for(problem.v.shape[-1])
 
-    def body(inputs: tuple[Recurrence, Ref, Ref | None], shares: Ref, rings: list[Ring]) -> None:
+    def body(inputs: tuple[Recurrence, Ref, Ref | None], shares: Ref, pipelines: Shared) -> None:
         problem, d_out, d_final = inputs
         request, head, *panels = unravel(block_index(), grid)
         sequence = problem.sequence(request, None)
         key_column, column = (panel * PANEL for panel in panels)
         chunks = Chunks.of(problem, sequence.start, sequence.length, head)
         streams = (
-            Stream(chunks, rings[0], problem.q, problem.group, key_column),
-            Stream(chunks, rings[1], d_out, problem.group, column),
-            Stream(chunks, rings[2], problem.k, 1, key_column),
-            Stream(chunks, rings[3], problem.v, 1, column),
+            Stream(chunks, pipelines.q, problem.q, problem.group, key_column),
+            Stream(chunks, pipelines.d_out, d_out, problem.group, column),
+            Stream(chunks, pipelines.k, problem.k, 1, key_column),
+            Stream(chunks, pipelines.v, problem.v, 1, column),
         )
 
         def load(states: Ref | None) -> Array:
@@ -60,10 +69,10 @@ def decay_gradient(problem: Recurrence, d_out: Array, d_final: Array | None) -> 
         indexed.scatter(shares, (block_index(), SQUARE.row_numbers()), total * -CHUNK, SQUARE.row_layout)
 
     blocks = math.prod(grid)
-    rings = [allocate_ring(PANEL, problem.q.dtype) for _ in range(4)]
+    pipelines = Shared(*(allocate_pipeline(PANEL, problem.q.dtype) for _ in Shared._fields))
     inputs = (problem, d_out, d_final)
     result = jax.ShapeDtypeStruct((blocks, SQUARE.rows), F32)
-    shares = launch("decay_gradient", body, inputs, result, blocks=blocks, scratch=rings, manual_barriers=True)
+    shares = launch("decay_gradient", body, inputs, result, blocks=blocks, scratch=pipelines, manual_barriers=True)
     return shares.reshape(*grid[:2], -1).sum(axis=(0, 2))
 
 
@@ -80,12 +89,14 @@ def _scan(chunks: Chunks, state: Array, q: Stream, d_out: Stream, k: Stream, v: 
         def answer(member: Int, total: Array) -> Array:
             step = turn * q.members + member
             slot, _ = (stream.cleaned(step, count) for stream in (q, d_out))
-            scores = tiles.row_products(q.ring.tiles, slot, k.ring.tiles, key_slot) * within
-            total = add_strips(total, scores * tiles.row_products(d_out.ring.tiles, slot, v.ring.tiles, key_slot))
+            scores = tiles.row_products(q.pipeline.tiles, slot, k.pipeline.tiles, key_slot) * within
+            total = add_strips(
+                total, scores * tiles.row_products(d_out.pipeline.tiles, slot, v.pipeline.tiles, key_slot)
+            )
             age = -SQUARE.minus_columns(jnp.int32(-1))
             weighted = d_out.transposed(slot).astype(F32) * chunks.faded(age)
             for values, earlier in ((weighted, moment), (weighted * (age * (1 / CHUNK)), state)):
-                products = add_outer_products(SQUARE.full(0.0), values, q.ring.tiles, slot)
+                products = add_outer_products(SQUARE.full(0.0), values, q.pipeline.tiles, slot)
                 total = add_strips(total, products * earlier)
             refill(step, q, d_out)
             return total
@@ -95,8 +106,8 @@ def _scan(chunks: Chunks, state: Array, q: Stream, d_out: Stream, k: Stream, v: 
         fade = chunks.faded(count)
         aged = weighted * (SQUARE.minus_columns(count - 1) * (1 / CHUNK))
         moment = (moment + state * (count.astype(F32) / CHUNK)) * fade
-        moment = add_outer_products(moment, aged, k.ring.tiles, key_slot)
-        state = add_outer_products(state * fade, weighted, k.ring.tiles, key_slot)
+        moment = add_outer_products(moment, aged, k.pipeline.tiles, key_slot)
+        state = add_outer_products(state * fade, weighted, k.pipeline.tiles, key_slot)
         refill(turn, k, v)
         return total, state, moment
 

@@ -37,7 +37,7 @@ def verify(target: Target, problem: Recurrence, tree: Tree | None, snapshots: An
 
 
 def scan(target: Target, problem: Recurrence, final_type: Any) -> tuple[Array, Array | None]:
-    """A recurrence of the backward pass, which has no pool."""
+    """Runs a recurrence of the backward pass, which has no pool."""
     out, final = linear_scan(target, problem, (problem.out_type(), final_type), shortest=1)
     if final is not None and (problem.tokens.is_packed or problem.tokens.lengths is not None):
         final = move_states(problem, Move(past_the_scan, problem.tokens.count), problem.initial, final)

@@ -1,8 +1,16 @@
 """Linear attention for prompts, and for the gradients of q, k and v: a scan over chunks, on the tensor cores.
 
-A block owns 64 value columns of one head, and keeps their state in float32 accumulators.
+With f = exp(-decay), and tokens i and j of a chunk of 64:
+
+    within [64, 64] = f ** (i - j) if i >= j, else 0
+    out    [64, 64] = scale * ((q @ k.T * within) @ v + f ** (i + 1) * (q @ state))
+    state [dim, 64] = f ** 64 * state + k.T @ (f ** (63 - j) * v)
+
+A block owns 64 value columns of one head, and keeps their state, transposed, in float32 accumulators. The chunked form
+is that of Lightning Attention-2 (Qin et al., 2024).
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,23 +33,23 @@ from pallas_kernels.hopper.linear.chunks import (
     RoundedState,
     RoundedWeights,
     Stream,
-    allocate_ring,
+    allocate_pipeline,
     issue_outer_products,
     prime,
     refill,
 )
 from pallas_kernels.hopper.linear.spans import Span, Spans, load_state, span_size, state_elements, sum_spans
 from pallas_kernels.hopper.memory import tiles
-from pallas_kernels.hopper.memory.pipeline import Ring
+from pallas_kernels.hopper.memory.pipeline import Pipeline
 from pallas_kernels.hopper.memory.tiles import Tiles
 from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.problems.schedule import TileSchedule
 
 
 class Shared(NamedTuple):
-    q: Ring
-    k: Ring
-    v: Ring
+    q: Pipeline
+    k: Pipeline
+    v: Pipeline
     state: RoundedState
     out: Tiles
 
@@ -107,14 +115,15 @@ def linear_scan(target: Target, problem: Recurrence, results: Any, *, shortest: 
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     shared = Shared(
-        q=allocate_ring(key_dim, dtype),
-        k=allocate_ring(key_dim, dtype),
-        v=allocate_ring(PANEL, dtype),
+        q=allocate_pipeline(key_dim, dtype),
+        k=allocate_pipeline(key_dim, dtype),
+        v=allocate_pipeline(PANEL, dtype),
         state=RoundedState.allocate(key_dim, dtype),
         out=Tiles.allocate(1, CHUNK, PANEL, dtype),
     )
-    inputs = problem, None if size is None else sum_spans(problem, results[1], size)
-    blocks = stride * grid[1] * grid[2]
+    _, states = results
+    inputs = problem, None if size is None else sum_spans(problem, states, size)
+    blocks = math.prod(grid)
     return launch("linear_scan", body, inputs, results, blocks=blocks, scratch=shared, manual_barriers=True)
 
 
@@ -155,7 +164,7 @@ class _Scan:
             def answer(member: Array) -> None:
                 """Forwards, several heads of queries may read one state."""
                 step = turn * queries.members + member
-                weights, out = self._read(queries.ring.wait(step), key_slot, within, factor)
+                weights, out = self._read(queries.pipeline.wait(step), key_slot, within, factor)
                 out = weights.add_values(out, shared.v.tiles, key_slot)
                 self._write(out, turn, member, [(queries, step)], None)
 
@@ -169,7 +178,7 @@ class _Scan:
 
             if queries.members > 1:
                 pl.loop(0, last)(answer)
-            slot = queries.ring.wait(turn * queries.members + last)
+            slot = queries.pipeline.wait(turn * queries.members + last)
             transposed = values.transposed(key_slot)  # loaded now, so that the first products hide the wait
             weights, out = self._read(slot, key_slot, within, factor)
             sums = self._add((out, state * chunks.faded(count)), weights, transposed, key_slot, turn)
@@ -200,9 +209,10 @@ class _Scan:
         """Adds a chunk's values to its output and to the state."""
 
         def multiply(sums: tuple[Ref, Ref]) -> None:
-            tiles.issue_weighted_rows(sums[0], weights.values, self.shared.v.tiles, slot)
+            out, state = sums
+            tiles.issue_weighted_rows(out, weights.values, self.shared.v.tiles, slot)
             weighted = transposed.astype(F32) * self.chunks.joining(turn)
-            issue_outer_products(sums[1], weighted, self.shared.k.tiles, slot, exact=self.chunks.problem.returns_states)
+            issue_outer_products(state, weighted, self.shared.k.tiles, slot, exact=self.chunks.problem.returns_states)
 
         out, state = sums
         out, state = pl.run_state(multiply)(

@@ -1,8 +1,13 @@
 """Cuts long sequences into spans, so that a few of them fill the chip.
 
-A first kernel computes what each span adds to the state. A scan of any span then starts from the sum of those before.
+The kernel here computes what each span adds to the state, in chunks of 64 tokens and strips of 64 value columns:
+
+    sum [64, dim] = sum over the span's tokens j of exp(-decay * (tokens after j)) * outer(v[j], k[j])
+
+A scan of any span then starts from the faded sums of those before it.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,10 +22,18 @@ from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import PANEL, Fragment
 from pallas_kernels.device.launch import block_index, launch
-from pallas_kernels.hopper.linear.chunks import CHUNK, Chunks, Stream, add_outer_products, allocate_ring, prime, refill
-from pallas_kernels.hopper.memory.pipeline import Ring
+from pallas_kernels.hopper.linear.chunks import (
+    CHUNK,
+    Chunks,
+    Stream,
+    add_outer_products,
+    allocate_pipeline,
+    prime,
+    refill,
+)
+from pallas_kernels.hopper.memory.pipeline import Pipeline
 from pallas_kernels.hopper.memory.tiles import panels_for
-from pallas_kernels.problems.recurrence import Recurrence, Sequence
+from pallas_kernels.problems.recurrence import LinearRequest, Recurrence
 from pallas_kernels.problems.schedule import TileSchedule
 
 _BLOCKS_PER_MULTIPROCESSOR = 2
@@ -30,7 +43,7 @@ _FEWEST_TOKENS = 4 * CHUNK
 
 
 def span_size(target: Target, problem: Recurrence) -> int | None:
-    """None if whole sequences do as well."""
+    """Returns the tokens in a span, or None if whole sequences do as well."""
     tokens = problem.tokens
     blocks = problem.heads * panels_for(problem.v.shape[-1])
     spans = _BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors // (blocks * (1 if tokens.is_packed else tokens.count))
@@ -57,7 +70,7 @@ def state_elements(problem: Recurrence, column: Array) -> tuple[Array, Array]:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Spans:
-    """What each span of the sequences longer than `size` adds. The first that a scan visits includes the start."""
+    """The sum that each span of a sequence longer than `size` adds. The first to be visited includes the initial state."""
 
     sums: Ref  # [spans, heads, value columns, key columns]
     size: int = field(metadata={"static": True})
@@ -72,7 +85,7 @@ class Span(NamedTuple):
     spans: Spans
     problem: Recurrence
     request: Array
-    sequence: Sequence
+    sequence: LinearRequest
     first_token: Array
     head: Array
     column: Array
@@ -83,7 +96,7 @@ class Span(NamedTuple):
 
     @property
     def turn(self) -> Array:
-        """How many spans the scan visits before this one."""
+        """The number of spans that the scan visits before this one."""
         return self._reversed(divide(self.first_token, self.spans.size))
 
     def chunks(self, first_token: Array | None = None) -> Chunks:
@@ -117,25 +130,26 @@ def sum_spans(problem: Recurrence, states: Any, size: int) -> Spans:
     shape = Spans(None, size).schedule(problem).tasks, problem.heads, strips
     members = problem.group if problem.reverse else 1
 
-    def body(inputs: tuple[Recurrence, Ref | None], spans: Spans, rings: tuple[Ring, Ring]) -> None:
+    def body(inputs: tuple[Recurrence, Ref | None], spans: Spans, pipelines: tuple[Pipeline, Pipeline]) -> None:
         problem, pool = inputs
+        key_pipeline, value_pipeline = pipelines
         task, head, strip = unravel(block_index(), shape)
         work = spans.schedule(problem).locate(task)
         sequence = problem.sequence(work.request, pool)
         span = Span(spans, problem, work.request, sequence, work.first_token, head, strip * PANEL)
         chunks = span.chunks()
-        keys = Stream(chunks, rings[0], problem.k, members)
-        values = Stream(chunks, rings[1], problem.v, members, span.column)
+        keys = Stream(chunks, key_pipeline, problem.k, members)
+        values = Stream(chunks, value_pipeline, problem.v, members, span.column)
 
         def advance(step: Array, state: Array) -> Array:
             turn, member = unravel(step, (0, members))
             for stream in (keys, values):
                 stream.cleaned(step, chunks.count(turn))
-            slot = keys.ring.slot(step)
+            slot = keys.pipeline.slot(step)
             fade = chunks.faded(jnp.where(member == 0, chunks.count(turn), 0))
             weighted = values.transposed(slot).astype(F32) * chunks.joining(turn)
             state = chunks.scaled(state * fade)
-            state = add_outer_products(state, weighted, keys.ring.tiles, slot, exact=problem.returns_states)
+            state = add_outer_products(state, weighted, keys.pipeline.tiles, slot, exact=problem.returns_states)
             state = chunks.restored(state)
             refill(step, keys, values)
             return state
@@ -150,6 +164,6 @@ def sum_spans(problem: Recurrence, states: Any, size: int) -> Spans:
 
     spans = Spans(jax.ShapeDtypeStruct((*shape[:2], strips * PANEL, tile.columns), F32), size)
     inputs = problem, None if problem.slots is None else states
-    rings = allocate_ring(tile.columns, dtype), allocate_ring(PANEL, dtype)
-    blocks = shape[0] * problem.heads * strips
-    return launch("sum_spans", body, inputs, spans, blocks=blocks, scratch=rings, manual_barriers=True)
+    pipelines = allocate_pipeline(tile.columns, dtype), allocate_pipeline(PANEL, dtype)
+    blocks = math.prod(shape)
+    return launch("sum_spans", body, inputs, spans, blocks=blocks, scratch=pipelines, manual_barriers=True)

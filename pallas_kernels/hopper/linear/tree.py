@@ -1,8 +1,13 @@
 """Linear attention for a tree of draft tokens: one chunk of the scan, with depths for distances.
 
+With f = exp(-decay), for node i and the nodes j on its path from the root:
+
+    out[i] = scale * (f ** (depth[i] + 1) * q[i] @ state + sum over j of f ** (depth[i] - depth[j]) * q[i].k[j] * v[j])
+
 A block owns 64 nodes and 64 value columns of one head. The pool is `problem.initial`, and is only read.
 """
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -43,7 +48,7 @@ def linear_tree(problem: Recurrence, tree: Tree) -> Array:
         task, head, strip = unravel(block_index(), grid)
         work = TileSchedule(problem.tokens, CHUNK).locate(task)
         column = strip * PANEL
-        wide = state_tile(problem)
+        key_tile = state_tile(problem)
         sequence = problem.sequence(work.request, None)
         request = problem.tokens.nearest(work.request)
         nodes = tree.nodes(sequence.length)
@@ -57,7 +62,7 @@ def linear_tree(problem: Recurrence, tree: Tree) -> Array:
             indexed.store_rows(out_ref, (rows(node, sequence.span), head * problem.group + member), out, SQUARE, column)
 
         def weights(chunk: int, depth: Array) -> Array:
-            """Of each node, for those of a chunk that are on its path."""
+            """Returns each node's weights for the nodes of a chunk, which are zero off its path."""
             other = SQUARE.column_vector_numbers() + chunk * CHUNK
             gap = SQUARE.per_row(depth) - SQUARE.per_column(
                 indexed.gather(tree.depths, (request, other), SQUARE.column_layout)
@@ -74,7 +79,7 @@ def linear_tree(problem: Recurrence, tree: Tree) -> Array:
         def _() -> None:
             state = load_state(problem, problem.initial, sequence.source, head, column)
             indices = [(rows(SQUARE.row_numbers() + chunk * CHUNK, nodes), head) for chunk in chunks]
-            keys = [indexed.load_rows(problem.k, index, wide) for index in indices]
+            keys = [indexed.load_rows(problem.k, index, key_tile) for index in indices]
             values = [indexed.load_rows(problem.v, index, SQUARE, column) for index in indices]
             depth = indexed.gather(tree.depths, (request, node), SQUARE.row_layout)
             for chunk in chunks:
@@ -87,7 +92,7 @@ def linear_tree(problem: Recurrence, tree: Tree) -> Array:
             @pl.loop(0, problem.group)
             def _(member: Array) -> None:
                 shared.q.write(
-                    0, indexed.load_rows(problem.q, (rows(node, nodes), head * problem.group + member), wide)
+                    0, indexed.load_rows(problem.q, (rows(node, nodes), head * problem.group + member), key_tile)
                 )
                 plgpu.commit_smem()  # the tensor cores see the queries
                 out = shared.state.read(shared.q, 0) * SQUARE.per_row(carried)
@@ -102,5 +107,5 @@ def linear_tree(problem: Recurrence, tree: Tree) -> Array:
     k, v = (Tiles.allocate(len(chunks), CHUNK, width, dtype) for width in (key_dim, PANEL))
     shared = Shared(Tiles.allocate(1, CHUNK, key_dim, dtype), k, v, RoundedState.allocate(key_dim, dtype))
     inputs = (problem, with_depths(tree, problem.tokens))
-    blocks = grid[0] * grid[1] * grid[2]
+    blocks = math.prod(grid)
     return launch("linear_tree", body, inputs, problem.out_type(), blocks=blocks, scratch=shared, manual_barriers=True)

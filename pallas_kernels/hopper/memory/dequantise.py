@@ -12,21 +12,25 @@ from pallas_kernels.core.types import Ref
 from pallas_kernels.device import cache_scales, intrinsics
 from pallas_kernels.device.fragments import PANEL, ROWS
 from pallas_kernels.hopper.memory.kv_stream import KeyStream
-from pallas_kernels.hopper.memory.pipeline import Ring
+from pallas_kernels.hopper.memory.pipeline import Pipeline
 from pallas_kernels.hopper.memory.tiles import Tiles
 from pallas_kernels.problems.keys import Keys
 from pallas_kernels.problems.quantised import Coding
 
 
-def allocate_wide_rings(keys: Keys, dtype: DTypeLike, rows: int, stages: int, readers: int) -> tuple[Ring, Ring]:
+def allocate_dequantised_pipelines(
+    keys: Keys, dtype: DTypeLike, rows: int, stages: int, consumers: int
+) -> tuple[Pipeline, Pipeline]:
     k, v = (Tiles.allocate(stages, rows, dim, dtype, banded=bool(i)) for i, dim in enumerate(keys.dims))
-    return Ring.allocate(k, stages, copies=1, readers=readers), Ring.allocate(v, stages, copies=1, readers=readers)
+    return Pipeline.allocate(k, stages, copies=1, consumers=consumers), Pipeline.allocate(
+        v, stages, copies=1, consumers=consumers
+    )
 
 
-def fill_widened(stream: KeyStream, narrow: tuple[Ring, Ring], keys: Any, head: Array) -> None:
-    """Fills all the stream's steps. Each narrow ring has one slot, which TMA refills while the other is widened."""
+def fill_dequantised(stream: KeyStream, quantised: tuple[Pipeline, Pipeline], keys: Any, head: Array) -> None:
+    """Fills all the stream's steps. K and V each have one stored slot, which TMA refills while the other is read."""
 
-    def widen(i: Array, source: Any, coding: Coding, wide: Ring, ahead: Any) -> None:
+    def dequantise(i: Array, source: Any, coding: Coding, destination: Pipeline, ahead: Any) -> None:
         tile = source.tiles.fragment(PANEL)
         bands = range(stream.tiles.size // ROWS)
         step = stream.first_step + i
@@ -38,24 +42,25 @@ def fill_widened(stream: KeyStream, narrow: tuple[Ring, Ring], keys: Any, head: 
             ]
 
         def write(tiles: Tiles, slot: Array, barrier: Ref) -> None:
-            narrow_slot = source.wait(step)
+            quantised_slot = source.wait(step)
             for panel in range(tiles.panels):
                 columns = None if coding.per_token else cache_scales.of_heads(coding, head, tile, panel * PANEL)
                 for band in bands:
-                    stored = source.tiles.widened(narrow_slot, band, panel)
+                    stored = source.tiles.dequantised(quantised_slot, band, panel)
                     values = (columns or rows[band].map(tile.per_row)).decode(stored)
                     tiles.square(slot, band, panel)[...] = values.astype(tiles.dtype)
-            plgpu.commit_smem()  # the tensor cores see the wide tile, and every warp has finished with the narrow one
+            plgpu.commit_smem()  # the tensor cores see the new tile, and every warp has finished with its source
             plgpu.barrier_arrive(barrier)
 
-        wide.fill(step, write)
+        destination.fill(step, write)
         pl.when(i + 1 < stream.tiles.total)(lambda: source.fill(step + 1, ahead))
 
-    stream._replace(k=narrow[0], v=narrow[1]).fill(0, stream.loads(keys, head, 0))
+    k, v = quantised
+    stream._replace(k=k, v=v).fill(0, stream.loads(keys, head, 0))
 
     @pl.loop(0, stream.tiles.total)
     def _(i: Array) -> None:
         i = intrinsics.uniform(i)
         ahead = stream.loads(keys, head, jnp.minimum(i + 1, stream.tiles.total - 1))
-        for arguments in zip(narrow, (keys.k_coding, keys.v_coding), (stream.k, stream.v), ahead, strict=True):
-            widen(i, *arguments)
+        for arguments in zip(quantised, (keys.k_coding, keys.v_coding), (stream.k, stream.v), ahead, strict=True):
+            dequantise(i, *arguments)

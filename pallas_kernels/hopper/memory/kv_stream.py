@@ -15,8 +15,8 @@ from pallas_kernels.core.integers import split
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device.fragments import ROWS, WARPS
 from pallas_kernels.device.intrinsics import each_warp
-from pallas_kernels.hopper.memory.pipeline import Load, Ring, arrivals, share_out
-from pallas_kernels.hopper.memory.quantised_tiles import NarrowTiles, narrow_bytes
+from pallas_kernels.hopper.memory.pipeline import Load, Pipeline, arrivals, share_out
+from pallas_kernels.hopper.memory.quantised_tiles import QuantisedTiles, quantised_bytes
 from pallas_kernels.hopper.memory.tiles import Tiles
 from pallas_kernels.problems.attention import Request
 from pallas_kernels.problems.key_tiles import KeyTiles
@@ -33,36 +33,43 @@ def keys_per_copy(keys: Keys) -> int:
     return ROWS if keys.table.shape[1] == 1 and is_plain else math.gcd(keys.page_size, ROWS)
 
 
-def allocate_rings(
-    keys: Keys, rows: int, stages: int, readers: int | None = None, *, banded_values: bool = True
-) -> tuple[Ring, Ring]:
-    """Rings for tiles of K and of V."""
+def allocate_pipelines(
+    keys: Keys, rows: int, stages: int, consumers: int | None = None, *, banded_values: bool = True
+) -> tuple[Pipeline, Pipeline]:
+    """Returns pipelines for tiles of K and of V."""
 
-    def ring(source: Ref, width: int, banded: bool) -> Ring:
+    def pipeline(source: Ref, width: int, banded: bool) -> Pipeline:
         tiles = Tiles.allocate(stages, rows, width, source.dtype, banded=banded)
-        return Ring.allocate(tiles, stages, copies=tile_arrivals(keys, tiles), readers=readers)
+        return Pipeline.allocate(tiles, stages, copies=tile_arrivals(keys, tiles), consumers=consumers)
 
-    return ring(keys.k, keys.dims[0], False), ring(keys.v, keys.dims[1], banded_values)
-
-
-def allocate_narrow_rings(keys: Keys, rows: int, stages: int, spare: tuple[int, int] = (1, 1)) -> tuple[Ring, Ring]:
-    """For a quantised cache. V's tiles get the `spare` view."""
-    k = NarrowTiles.for_pages(stages, rows, keys.k, keys_per_copy(keys))
-    v = NarrowTiles.for_pages(stages, rows, keys.v, keys_per_copy(keys), spare)
-    k_ring, v_ring = (Ring.allocate(tiles, stages, copies=tile_arrivals(keys, tiles)) for tiles in (k, v))
-    return k_ring, v_ring
+    return pipeline(keys.k, keys.dims[0], False), pipeline(keys.v, keys.dims[1], banded_values)
 
 
-def narrow_stage_bytes(keys: Keys, rows: int) -> int:
-    return sum(narrow_bytes(rows, pages.shape[-1], keys_per_copy(keys)) for pages in (keys.k, keys.v))
+def allocate_quantised_pipelines(
+    keys: Keys, rows: int, stages: int, spare: tuple[int, int] = (1, 1)
+) -> tuple[Pipeline, Pipeline]:
+    """Returns pipelines for the stored tiles of a quantised cache. V's tiles get the `spare` view."""
+    k = QuantisedTiles.for_pages(stages, rows, keys.k, keys_per_copy(keys))
+    v = QuantisedTiles.for_pages(stages, rows, keys.v, keys_per_copy(keys), spare)
+    k_pipeline, v_pipeline = (Pipeline.allocate(tiles, stages, copies=tile_arrivals(keys, tiles)) for tiles in (k, v))
+    return k_pipeline, v_pipeline
+
+
+def quantised_stage_bytes(keys: Keys, rows: int) -> int:
+    return sum(quantised_bytes(rows, pages.shape[-1], keys_per_copy(keys)) for pages in (keys.k, keys.v))
 
 
 def tile_arrivals(keys: Keys, tiles: Tiles) -> int:
     return arrivals(tiles.rows // keys_per_copy(keys) * tiles.panels)
 
 
-def tile_loads(keys: Keys, request: Array, head: Array, first_key: Array, size: int) -> tuple[Load, Load]:
-    """For a tile of K and one of V. A warp copies panels of a few long runs, or else whole runs."""
+class Loads(NamedTuple):
+    k: Load
+    v: Load
+
+
+def tile_loads(keys: Keys, request: Array, head: Array, first_key: Array, size: int) -> Loads:
+    """Returns the copies for a tile of K and of V. A warp copies panels of a few long runs, or else whole runs."""
     run_length = keys_per_copy(keys)
     runs = size // run_length
 
@@ -74,9 +81,8 @@ def tile_loads(keys: Keys, request: Array, head: Array, first_key: Array, size: 
 
     def load(source: Ref, rest: Ref | None, shift: Array | None, tiles: Tiles, slot: Array, barrier: Ref) -> None:
         def rows_of(array: Ref, place: Place, head: Int) -> Ref:
-            return array.at[
-                keys.index(place[0], pl.ds(place[1] if shift is None else place[1] + shift, run_length), head)
-            ]
+            page, row = place
+            return array.at[keys.index(page, pl.ds(row if shift is None else row + shift, run_length), head)]
 
         def copy(piece: Array) -> None:
             run, panel = split(piece, tiles.panels)
@@ -105,47 +111,47 @@ def tile_loads(keys: Keys, request: Array, head: Array, first_key: Array, size: 
         share_out(runs * tiles.panels, copy, barrier) if early else each_warp(by_run)
 
     shift = keys.value_shift(request)
-    return functools.partial(load, keys.k, keys.k_rope, None), functools.partial(load, keys.v, None, shift)
+    return Loads(functools.partial(load, keys.k, keys.k_rope, None), functools.partial(load, keys.v, None, shift))
 
 
 class KeyStream(NamedTuple):
-    """Tile i passes through the rings as step `first_step + i`."""
+    """Tile i passes through the pipelines as step `first_step + i`."""
 
-    k: Ring
-    v: Ring
+    k: Pipeline
+    v: Pipeline
     request: Request
     tiles: KeyTiles
     first_step: Int = 0
 
-    def loads(self, keys: Keys, head: Array, i: Int) -> tuple[Load, Load]:
+    def loads(self, keys: Keys, head: Array, i: Int) -> Loads:
         return tile_loads(keys, self.request.index, head, self.tiles.first_key(i), self.tiles.size)
 
-    def fill(self, i: Int, loads: tuple[Load, Load]) -> None:
-        self.k.fill(self.first_step + i, loads[0])
-        self.v.fill(self.first_step + i, loads[1])
+    def fill(self, i: Int, loads: Loads) -> None:
+        self.k.fill(self.first_step + i, loads.k)
+        self.v.fill(self.first_step + i, loads.v)
 
     def fill_keys_first(self, keys: Keys, head: Array) -> None:
-        """Fills all steps. Each tile of K goes ahead of the V of the step before, and readers must take it so."""
+        """Fills all steps. Each tile of K goes ahead of the V of the step before, and consumers must take it so."""
         last = self.tiles.total - 1
-        self.k.fill(self.first_step, self.loads(keys, head, 0)[0])
+        self.k.fill(self.first_step, self.loads(keys, head, 0).k)
 
         @pl.loop(1, self.tiles.total)
         def _(i: Array) -> None:
-            k = self.loads(keys, head, i)[0]
-            v = self.loads(keys, head, i - 1)[1]
+            k = self.loads(keys, head, i).k
+            v = self.loads(keys, head, i - 1).v
             self.k.fill(self.first_step + i, k)
             self.v.fill(self.first_step + i - 1, v)
 
-        self.v.fill(self.first_step + last, self.loads(keys, head, last)[1])
+        self.v.fill(self.first_step + last, self.loads(keys, head, last).v)
 
     @contextlib.contextmanager
     def seen_by(self, first_token: Int, tokens: int) -> Iterator["KeyStream"]:
-        """Yields the steps that a reader of those tokens needs, and releases the others before and after."""
+        """Yields the steps that a consumer of those tokens needs, and releases the others before and after."""
 
         def release(i: Array) -> None:
-            for ring in (self.k, self.v):
-                ring.wait(self.first_step + i)
-                ring.release(self.first_step + i)
+            for pipeline in (self.k, self.v):
+                pipeline.wait(self.first_step + i)
+                pipeline.release(self.first_step + i)
 
         own = self.tiles.within(KeyTiles.visible(self.request, first_token, tokens, self.tiles.size))
         first = self.tiles.last - own.last
@@ -160,9 +166,9 @@ class KeyStream(NamedTuple):
     def values(self, i: Int) -> Array:
         return self.cleaned(self.v, i)
 
-    def cleaned(self, ring: Ring, i: Int) -> Array:
+    def cleaned(self, pipeline: Pipeline, i: Int) -> Array:
         """Waits for a tile, zeroes such rows, and returns its slot."""
-        slot = ring.wait(self.first_step + i)
+        slot = pipeline.wait(self.first_step + i)
         first_key = self.tiles.first_key(i)
-        ring.tiles.keep_rows(slot, *(bound - first_key for bound in self.request.live_keys()))
+        pipeline.tiles.keep_rows(slot, *(bound - first_key for bound in self.request.live_keys()))
         return slot

@@ -1,4 +1,4 @@
-"""A ring of tiles that TMA fills ahead of their readers."""
+"""A pipeline of tiles that TMA fills ahead of their consumers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,14 +19,14 @@ type Load = Callable[[Tiles, Array, Ref], None]
 
 
 def arrivals(copies: int) -> int:
-    """For a barrier of `share_out`."""
+    """Returns how many arrivals the barrier of a `share_out` of so many copies has to await."""
     return max(WARPS, copies)
 
 
 def share_out(copies: int, copy: Callable[[Array], None], barrier: Ref) -> None:
     """Lets the warps take the copies in turn. If all ran the code for each, they would slow the warps that compute.
 
-    A warp without one arrives all the same, so that it cannot fall a turn of the ring behind.
+    A warp without one arrives all the same, so that it cannot fall a turn of the pipeline behind.
     """
 
     def serve(warp: Array) -> None:
@@ -43,18 +43,18 @@ def share_out(copies: int, copy: Callable[[Array], None], barrier: Ref) -> None:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Ring:
-    """Step s uses slot s % stages. Every step that is filled must be waited for, once, by each reader."""
+class Pipeline:
+    """Step s uses slot s % stages. Every step that is filled must be waited for, once, by each consumer."""
 
     tiles: Tiles
-    full: Ref  # keeps readers from a slot until its copies have landed
-    free: Ref | None  # keeps a producer from a slot until all readers have released it
+    full: Ref  # keeps consumers from a slot until its copies have landed
+    free: Ref | None  # keeps a producer from a slot until all consumers have released it
     stages: int = field(metadata={"static": True})
 
     @classmethod
-    def allocate(cls, tiles: Tiles, stages: int, *, copies: int, readers: int | None = None) -> "Ring":
-        """Without `readers`, one warpgroup fills and reads, and calls `plgpu.commit_smem` before it refills a slot."""
-        free = None if readers is None else plgpu.Barrier(num_arrivals=readers, num_barriers=stages)
+    def allocate(cls, tiles: Tiles, stages: int, *, copies: int, consumers: int | None = None) -> "Pipeline":
+        """Without `consumers`, one warpgroup fills and reads, and calls `plgpu.commit_smem` before a refill."""
+        free = None if consumers is None else plgpu.Barrier(num_arrivals=consumers, num_barriers=stages)
         return cls(tiles, plgpu.Barrier(num_arrivals=copies, num_barriers=stages), free, stages)
 
     def slot(self, step: Int) -> Array:
@@ -79,16 +79,17 @@ class Ring:
 
 
 def take_roles(
-    me: jax.Array, readers: int, registers: tuple[int, int], fetch: Callable[[], None], compute: Callable[[], None]
+    me: Array, consumers: int, registers: tuple[int, int], produce: Callable[[], None], consume: Callable[[], None]
 ) -> None:
-    """The warpgroup after the readers fetches, and gives them registers. `registers` has its count and theirs."""
+    """Makes the warpgroup after the consumers their producer. `registers` has its count per thread, and then theirs."""
+    of_producer, of_consumer = registers
 
-    @pl.when(me == readers)
+    @pl.when(me == consumers)
     def _() -> None:
-        plgpu.set_max_registers(registers[0], action="decrease")
-        fetch()
+        plgpu.set_max_registers(of_producer, action="decrease")
+        produce()
 
-    @pl.when(me < readers)
+    @pl.when(me < consumers)
     def _() -> None:
-        plgpu.set_max_registers(registers[1], action="increase")
-        compute()
+        plgpu.set_max_registers(of_consumer, action="increase")
+        consume()

@@ -1,4 +1,4 @@
-"""Tiles of a quantised cache in shared memory, which widen on their way into registers.
+"""Tiles of a quantised cache in shared memory, which dequantise on their way into registers.
 
 Every stored value is exact in float16. A thread's 32-bit word holds 4 or 8 neighbouring channels, so q and the
 output use layouts with runs that long. Loaded transposed as 16-bit words, a word of V holds the same channels of two
@@ -44,7 +44,7 @@ _SCALAR = plgpu.Layout.WG_SPLAT(())
 
 
 def unit_for(largest: Array) -> Array:
-    """What to divide a row by, given its largest magnitude. It is a power of two, so 16-bit values stay exact."""
+    """Returns what to divide a row by, given its largest magnitude: a power of two, so 16-bit values stay exact."""
     exponent = lax.bitcast_convert_type(jnp.maximum(largest, TINY), jnp.int32) & 0x7F800000
     exponent = jnp.minimum(exponent, 0x7F000000)  # finite even for NaN, so that a row that sees no key stays 0
     return lax.bitcast_convert_type(exponent, F32) * (1 / TOP)
@@ -55,24 +55,26 @@ def _panel_bytes(width: int, run: int) -> int:
     return 64 if width <= 64 and run % 2 == 0 else 128
 
 
-def narrow_bytes(rows: int, width: int, run: int) -> int:
+def quantised_bytes(rows: int, width: int, run: int) -> int:
     return rows * (width + -width % _panel_bytes(width, run))
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class NarrowTiles(Tiles):
+class QuantisedTiles(Tiles):
     """Its views are the one that TMA fills, the plain bytes, and room for float32 values once the tiles are spent."""
 
     @classmethod
-    def for_pages(cls, count: int, rows: int, pages: Ref, run: int, spare: tuple[int, int] = (1, 1)) -> "NarrowTiles":
+    def for_pages(
+        cls, count: int, rows: int, pages: Ref, run: int, spare: tuple[int, int] = (1, 1)
+    ) -> "QuantisedTiles":
         """A copy brings `run` rows."""
         return cls.in_panels(count, rows, pages, _panel_bytes(pages.shape[-1], run), spare)
 
     @classmethod
     def in_panels(
         cls, count: int, rows: int, pages: Ref, columns: int, spare: tuple[int, int] = (1, 1)
-    ) -> "NarrowTiles":
+    ) -> "QuantisedTiles":
         panels = pl.cdiv(pages.shape[-1], columns)
         floats = plgpu.SMEM(spare, F32)
         if jax_private.interpreting():
@@ -97,38 +99,38 @@ class NarrowTiles(Tiles):
         wide_runs = self.dtype == INT4_PAIRS
         return Fragment(ROWS, columns, plgpu.Layout.WGMMA_UPCAST_4X if wide_runs else plgpu.Layout.WGMMA_8BIT)
 
-    def widened(self, slot: Int, band: Int, panel: int) -> Array:
-        """The stored values of 64 rows and 64 channels, in float32."""
+    def dequantised(self, slot: Int, band: Int, panel: int) -> Array:
+        """Returns the stored values of 64 rows and 64 channels, in float32."""
         tile = self.fragment(PANEL)
         chunks = PANEL // (_CHUNK * per_element(self.dtype))
         if jax_private.interpreting():
             return stored_values(self.views[0][slot, pl.ds(band * ROWS, ROWS)])[:, panel * PANEL : (panel + 1) * PANEL]
 
-        def widen(place: "_Place", band: ir.Value) -> list[list[Any]]:
+        def dequantise(place: "_Place", band: ir.Value) -> list[list[Any]]:
             warp, lane = split_by(place.thread, LANES)
             second, row = split_by(lane, WARP_ROWS)
             row = arith.addi(arith.addi(times(band, ROWS), times(warp, WARP_ROWS)), row)
             firsts = range(panel * chunks, (panel + 1) * chunks, 2)
             return [floats_of(word, self.dtype) for first in firsts for word in place.words(row, first, second)]
 
-        return self._inline(widen, slot, tile, (jnp.asarray(band, jnp.int32), _SCALAR))
+        return self._inline(dequantise, slot, tile, (jnp.asarray(band, jnp.int32), _SCALAR))
 
-    def widen_into(self, slot: Int, wide: Tiles, wide_slot: Int) -> None:
+    def dequantise_into(self, slot: Int, tiles: Tiles, tiles_slot: Int) -> None:
         """Copies 64 rows of fp8 into a float16 tile. It needs few registers, beside a large accumulator."""
         if jax_private.interpreting():
-            wide.views[wide_slot] = self.views[0][slot, :, : wide.panels * PANEL].astype(wide.dtype)
+            tiles.views[tiles_slot] = self.views[0][slot, :, : tiles.panels * PANEL].astype(tiles.dtype)
             return
         transforms = plgpu.TilingTransform((ROWS, PANEL)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType(transforms), _SCALAR))
         def copy(_: Any, memory: ir.Value, destination: ir.Value, slot: Any) -> None:
             place = _Place(self, memory, slot.registers.item())
-            place.widen_into(mgpu.utils.memref_ptr(destination), wide.panels)
+            place.dequantise_into(mgpu.utils.memref_ptr(destination), tiles.panels)
 
-        copy(self.views[1], wide.band(wide_slot), jnp.asarray(slot, jnp.int32))
+        copy(self.views[1], tiles.band(tiles_slot), jnp.asarray(slot, jnp.int32))
 
     def products(self, slot: Int, queries: Array) -> Array:
-        """Each warp's float16 queries times its own keys."""
+        """Returns each warp's float16 queries times its own keys."""
         if jax_private.interpreting():
             keys = self._by_warp(slot, queries.shape[1])
             return (queries.astype(F32).reshape(WARPS, WARP_ROWS, -1) @ keys.mT).reshape(PAIRS.shape)
@@ -218,7 +220,7 @@ class NarrowTiles(Tiles):
 class _Place:
     """Addresses in one slot."""
 
-    def __init__(self, tiles: NarrowTiles, memory: ir.Value, slot: ir.Value) -> None:
+    def __init__(self, tiles: QuantisedTiles, memory: ir.Value, slot: ir.Value) -> None:
         self.tiles = tiles
         self.thread = split_by(mgpu.utils.thread_idx(), WARPS * LANES)[1]
         start = llvm.ptrtoint(slot.type, mgpu.utils.memref_ptr(memory))
@@ -236,7 +238,7 @@ class _Place:
         ptx = f"ldmatrix.sync.aligned.m8n8.x4{form}.shared.b16 {{$0, $1, $2, $3}}, [$4 + {offset}];"
         return run_ptx(ptx, [row.type] * 4, [address], "=r,=r,=r,=r,r,~{memory}")
 
-    def widen_into(self, destination: ir.Value, panels: int) -> None:
+    def dequantise_into(self, destination: ir.Value, panels: int) -> None:
         """A thread takes the same 8 channels of every panel, in rows 16 apart. Those have the same swizzle."""
         tiles = self.tiles
         row, eighth = split_by(self.thread, 8)

@@ -60,7 +60,7 @@ def store(ref: Ref, values: Array) -> None:
 
 
 def in_order(values: Array, tile: Fragment) -> Array:
-    """For float32 values that `store` wrote, now in a streaming tile with runs of 8."""
+    """Reorders float32 values that `store` wrote, and that are now in a streaming tile with runs of 8."""
     if jax_private.interpreting():
         return values
     assert tile.run == STRIP and values.dtype == jnp.float32

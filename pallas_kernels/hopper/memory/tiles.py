@@ -19,6 +19,7 @@ from pallas_kernels.core.integers import split
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.launch import block_index
+from pallas_kernels.device.mosaic_private import from_registers
 from pallas_kernels.hopper.memory import swizzled
 
 SHARED_BYTES = 220 * 1024
@@ -202,6 +203,6 @@ def add_own_product(total: Array, tiles: Tiles, slot: Int, left_panel: int) -> A
         nvvm.wgmma_commit_group_sync_aligned()
         nvvm.wgmma_wait_group_sync_aligned(0)
         registers = np.concatenate([mgpu.optimization_barrier(x.value).registers for x in sums], axis=1)
-        return mgpu.FragmentedArray(_registers=registers, _layout=total.layout, _is_signed=None)
+        return from_registers(registers, total.layout, is_signed=None)
 
     return multiply(total, tile)

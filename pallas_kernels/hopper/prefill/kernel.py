@@ -1,4 +1,14 @@
-"""Flash attention for many queries."""
+"""Flash attention for many queries: out = softmax(logits(q @ k.T)) @ v, with the LSE of each row's logits.
+
+A consumer warpgroup holds 64 query rows, and takes the keys in tiles of 64 or 128 (see `tiling`). For each tile:
+
+    products [64, keys] = q [64, dim] @ k [keys, dim].T
+    weights  [64, keys] = exp(logits(products) - row_max)
+    out [64, value dim] = out * exp(old row_max - row_max) + weights @ v [keys, value dim]
+
+The roles of the warpgroups, and one tile's softmax beside the last tile's product with v, follow FlashAttention-3
+(Shah et al., 2024). `sweep` has the loop over tiles of queries and the producer.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -15,7 +25,7 @@ from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, Running
 from pallas_kernels.hopper.memory import tiles
 from pallas_kernels.hopper.prefill.sweep import Inputs, Job, sweep
-from pallas_kernels.hopper.prefill.tiling import Tiling
+from pallas_kernels.hopper.prefill.tiling import PrefillTiling
 from pallas_kernels.portable.merge import merge
 from pallas_kernels.problems.attention import Attention, Results
 from pallas_kernels.problems.keys import PagedKeys
@@ -43,14 +53,14 @@ def prefill(target: Target, problem: Attention, *, skip: int = 0) -> Results:
             out *= tile.per_row(descales.of_output(request, head))
         if epilogue is not None:
             out = epilogue.apply(out, refs.out.dtype, lambda ref: indexed.load_rows(ref, (head,), tile))
-        for ref, values in zip(refs[1:], vectors, strict=True):
+        for ref, values in zip((refs.lse, refs.remainder), vectors, strict=True):
             if ref is not None:
                 job.write_vector(ref, values)
         job.write_tile(refs.out, out)
 
     problem = _with_exact_keys(problem)
     slack = _FP8_SLACK if problem.q.dtype == FP8 else 0.0
-    tiling = Tiling.choose(target, problem, forward=True)
+    tiling = PrefillTiling.choose(target, problem, forward=True)
     types = problem.result_types()
 
     def run(results: Results, epilogue: Epilogue | None) -> Results:
@@ -66,27 +76,28 @@ def prefill(target: Target, problem: Attention, *, skip: int = 0) -> Results:
 
 
 def _with_exact_keys(problem: Attention) -> Attention:
-    """A cache's scale that is one number for a head becomes a descale, so its values widen with no rounding."""
+    """Turns a cache's scale that is one number for a head into a descale, so that dequantising rounds nothing."""
     keys = problem.keys
     if not isinstance(keys, PagedKeys):
         return problem
-    k, v = (
-        x.scale.reshape(1, -1) if x.zero is None and x.scale is not None and len(x.scale.shape) == 1 else None
-        for x in (keys.k_coding, keys.v_coding)
-    )
-    keys = replace(
-        keys, k_coding=keys.k_coding if k is None else Coding(), v_coding=keys.v_coding if v is None else Coding()
-    )
-    return (
-        problem
-        if k is None and v is None
-        else replace(problem, keys=keys, descales=Descales(None, k, v, problem.heads))
-    )
+
+    def as_descale(coding: Coding) -> tuple[Coding, Array | None]:
+        if coding.zero is not None or coding.scale is None or len(coding.scale.shape) > 1:
+            return coding, None
+        return Coding(), coding.scale.reshape(1, -1)
+
+    k_coding, k_descale = as_descale(keys.k_coding)
+    v_coding, v_descale = as_descale(keys.v_coding)
+    if k_descale is None and v_descale is None:
+        return problem
+    keys = replace(keys, k_coding=k_coding, v_coding=v_coding)
+    return replace(problem, keys=keys, descales=Descales(None, k_descale, v_descale, problem.heads))
 
 
 def _attend(job: Job) -> Results:
     """Issues each key tile's QK together with the PV of the tile before."""
-    rows, stream, queries, tile, started, _, is_first, is_bad = job
+    rows = job.rows
+    stream = job.stream
     logits = Fragment(ROWS, stream.tiles.size)
     output = Fragment(ROWS, stream.v.tiles.panels * PANEL)
     slopes = rows.slopes()
@@ -102,15 +113,16 @@ def _attend(job: Job) -> Results:
         keys = stream.keys(i)
 
         def multiply(products: Ref) -> Any:
-            tiles.issue_row_products(products, queries, tile, stream.k.tiles, keys)
+            tiles.issue_row_products(products, job.tiles, job.slot, stream.k.tiles, keys)
             values = stream.values(i - 1)
 
             def meanwhile(refs: tuple[Ref, Any]) -> None:
-                tiles.issue_weighted_rows(refs[0], weights, stream.v.tiles, values)
+                sums, absorbed = refs
+                tiles.issue_weighted_rows(sums, weights, stream.v.tiles, values)
                 ready = plgpu.wgmma_accumulator_load(products, wait_n=stream.v.tiles.bands)
-                jax.tree.map(lambda ref, value: ref.set(value), refs[1], absorb(i, running, ready))
+                jax.tree.map(lambda ref, value: ref.set(value), absorbed, absorb(i, running, ready))
 
-            # Most tiles raise no peak. The branch also keeps ptxas from moving this ahead of QK, which hides it.
+            # Most tiles raise no row maximum. The branch also keeps ptxas from moving this ahead of QK, which hides it.
             raised = intrinsics.any_in_warp(rescale != 1, ROW_LAYOUT)
             rescaled = lax.cond(raised, lambda: out * output.per_row(rescale), lambda: out)
             return pl.run_state(meanwhile)((plgpu.ACC.init(rescaled), (running, logits.full(0.0), rescale)))
@@ -120,11 +132,11 @@ def _attend(job: Job) -> Results:
         return new_out, new_running, new_weights.astype(dtype), new_rescale
 
     running, weights, rescale = absorb(
-        0, Running.empty(is_bad), tiles.row_products(queries, tile, stream.k.tiles, stream.keys(0))
+        0, Running.empty(job.is_bad), tiles.row_products(job.tiles, job.slot, stream.k.tiles, stream.keys(0))
     )
     carry = output.full(0.0), running, weights.astype(dtype), rescale
-    started()
+    job.started()
     out, running, weights, rescale = lax.fori_loop(1, last + 1, advance, carry)
     out = tiles.add_weighted_rows(out * output.per_row(rescale), weights, stream.v.tiles, stream.values(last))
     stream.v.release(stream.first_step + last)
-    return rows.finish(running, out, takes_sinks=is_first)
+    return rows.finish(running, out, takes_sinks=job.is_first)

@@ -1,8 +1,8 @@
 """Takes tiles of queries past the keys that they see: dense, packed or paged.
 
-A block stays on its multiprocessor and works through tiles of queries. One warpgroup claims them and
-fetches their keys, last to first, running ahead into the next tile. The others hold 64 query rows each, and
-while one of them is in its softmax, the other has the tensor cores.
+A block stays on its multiprocessor and works through tiles of queries. The producer warpgroup claims them and
+fetches their keys, last to first, running ahead into the next tile. The consumers hold 64 query rows each, and
+while one of them is in its softmax, another has the tensor cores.
 """
 
 import functools
@@ -24,11 +24,11 @@ from pallas_kernels.device.fragments import ROWS, Fragment
 from pallas_kernels.device.launch import block_index, launch, warpgroup_index
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, QueryRows
 from pallas_kernels.device.warp_scan import WarpScan
-from pallas_kernels.hopper.memory.dequantise import allocate_wide_rings, fill_widened
-from pallas_kernels.hopper.memory.kv_stream import KeyStream, allocate_narrow_rings, allocate_rings
-from pallas_kernels.hopper.memory.pipeline import Ring, arrivals, share_out, take_roles
+from pallas_kernels.hopper.memory.dequantise import allocate_dequantised_pipelines, fill_dequantised
+from pallas_kernels.hopper.memory.kv_stream import KeyStream, allocate_pipelines, allocate_quantised_pipelines
+from pallas_kernels.hopper.memory.pipeline import Pipeline, arrivals, share_out, take_roles
 from pallas_kernels.hopper.memory.tiles import Tiles, panels_for
-from pallas_kernels.hopper.prefill.tiling import Tiling
+from pallas_kernels.hopper.prefill.tiling import PrefillTiling
 from pallas_kernels.problems import faults
 from pallas_kernels.problems.attention import MAX_ROWS, Attention, Request
 from pallas_kernels.problems.faults import Flag
@@ -40,7 +40,7 @@ _SCAN = WarpScan(lean=True)
 
 
 class _Verdict(NamedTuple):
-    """The warpgroup that fetches finds this out. In a reader it would take registers from the loop over the keys."""
+    """The producer finds this out. In a consumer it would take registers from the loop over the keys."""
 
     is_bad: Flag = False
     has_bad_rows: Flag = False  # then all of its span counts as live, and gets NaN
@@ -50,6 +50,11 @@ class Inputs(NamedTuple):
     problem: Attention
     d_out: Ref | None = None  # is fetched like q
     extra: Any = None
+
+
+class _Outputs(NamedTuple):
+    results: Any
+    counter: Ref | None  # of the tasks that blocks have claimed beyond their first
 
 
 class Job(NamedTuple):
@@ -92,19 +97,19 @@ class Job(NamedTuple):
 
 
 class Shared(NamedTuple):
-    queries: Ring  # a slot has a tile per reader and source
+    queries: Pipeline  # a slot has a tile per consumer and source
     work: Ref  # what each slot of queries is for, and the verdict on its request
     claimed: Ref  # passes a claimed task from one thread to its warpgroup
-    k: Ring
-    v: Ring
-    narrow: tuple[Ring, Ring] | None  # a quantised cache's tiles, on their way to `k` and `v`
-    outputs: Tiles | None  # a tile for each reader, if the queries' are too narrow to hold them
+    k: Pipeline
+    v: Pipeline
+    quantised: tuple[Pipeline, Pipeline] | None  # a quantised cache's tiles, on their way to `k` and `v`
+    outputs: Tiles | None  # a tile for each consumer, if the queries' are too narrow to hold them
 
 
 def sweep(
     name: str,
     target: Target,
-    tiling: Tiling,
+    tiling: PrefillTiling,
     serve: Callable[[Job, Inputs, Any], None],
     inputs: Inputs,
     outputs: Any,
@@ -118,39 +123,39 @@ def sweep(
     problem = inputs.problem
     forward = inputs.d_out is None
     widths = [source.shape[-1] for source in _sources(inputs)]
-    readers = tiling.readers
+    consumers = tiling.consumers
     stages = tiling.query_stages
     tasks = tiling.schedule(problem, skip).tasks
     blocks = min(tasks, target.multiprocessors)
 
-    def body(inputs: Inputs, outputs: Any, shared: Shared) -> None:
+    def body(inputs: Inputs, outputs: _Outputs, shared: Shared) -> None:
         block = _Block(inputs.problem, _sources(inputs), tiling, skip, shared, warpgroup_index(), forward)
-        fetch = functools.partial(block.fetch, outputs[1], blocks)
-        compute = functools.partial(block.compute, lambda job: serve(job, inputs, outputs[0]))
-        take_roles(block.me, readers, tiling.registers, fetch, compute)
+        produce = functools.partial(block.produce, outputs.counter, blocks)
+        consume = functools.partial(block.consume, lambda job: serve(job, inputs, outputs.results))
+        take_roles(block.me, consumers, tiling.registers, produce, consume)
 
     keys = problem.keys
     dtype = problem.q.dtype
     queries = Tiles.allocate(
-        stages * readers * len(widths), ROWS, max(*widths, 0 if dtype == FP8 else problem.value_dim), dtype
+        stages * consumers * len(widths), ROWS, max(*widths, 0 if dtype == FP8 else problem.value_dim), dtype
     )
-    copies = sum(arrivals(readers * tiling.pack * panels_for(width, dtype.itemsize)) for width in widths)
+    copies = sum(arrivals(consumers * tiling.pack * panels_for(width, dtype.itemsize)) for width in widths)
     if keys.is_quantised:
-        k, v = allocate_wide_rings(keys, dtype, tiling.keys, tiling.key_stages, readers)
+        k, v = allocate_dequantised_pipelines(keys, dtype, tiling.keys, tiling.key_stages, consumers)
     else:
-        k, v = allocate_rings(keys, tiling.keys, tiling.key_stages, readers, banded_values=forward)
+        k, v = allocate_pipelines(keys, tiling.keys, tiling.key_stages, consumers, banded_values=forward)
     shared = Shared(
-        Ring.allocate(queries, stages, copies=copies, readers=readers),
+        Pipeline.allocate(queries, stages, copies=copies, consumers=consumers),
         plgpu.SMEM((stages, len(Work._fields) + len(_Verdict._fields)), jnp.int32),
         plgpu.SMEM((1,), jnp.int32),
         k,
         v,
-        allocate_narrow_rings(keys, tiling.keys, 1) if keys.is_quantised else None,
-        Tiles.allocate(readers, ROWS, problem.value_dim, keys.v.dtype) if dtype == FP8 else None,
+        allocate_quantised_pipelines(keys, tiling.keys, 1) if keys.is_quantised else None,
+        Tiles.allocate(consumers, ROWS, problem.value_dim, keys.v.dtype) if dtype == FP8 else None,
     )
     counter = jnp.zeros(1, jnp.int32) if tasks > blocks else None
-    options: dict[str, Any] = {"scratch": shared, "warpgroups": readers + 1, "manual_barriers": True}
-    return launch(name, body, inputs, (outputs, counter), blocks=blocks, **options)[0]
+    options: dict[str, Any] = {"scratch": shared, "warpgroups": consumers + 1, "manual_barriers": True}
+    return launch(name, body, inputs, _Outputs(outputs, counter), blocks=blocks, **options).results
 
 
 def _sources(inputs: Inputs) -> list[Ref]:
@@ -163,13 +168,13 @@ class _Block:
 
     problem: Attention
     sources: list[Ref]
-    tiling: Tiling
+    tiling: PrefillTiling
     skip: int
     shared: Shared
     me: Array  # this warpgroup
     forward: bool
 
-    def fetch(self, counter: Ref | None, blocks: int) -> None:
+    def produce(self, counter: Ref | None, blocks: int) -> None:
         schedule = self.tiling.schedule(self.problem, self.skip)
         shared = self.shared
 
@@ -180,8 +185,8 @@ class _Block:
             is_bad, cleared = self._inspect(work, request, cleared)
             self._post(job, work, request, _Verdict(faults.any_of(is_bad, has_bad_rows), has_bad_rows))
             stream = KeyStream(shared.k, shared.v, request, key_tiles, step)
-            if shared.narrow is not None:
-                fill_widened(stream, shared.narrow, self.problem.keys, kv_head)
+            if shared.quantised is not None:
+                fill_dequantised(stream, shared.quantised, self.problem.keys, kv_head)
             elif self.tiling.keys_first:
                 stream.fill_keys_first(self.problem.keys, kv_head)
             else:
@@ -201,7 +206,7 @@ class _Block:
         end = Work(zero, zero, zero, zero)
         self._post(job, end, self._resolve(end, False)[0], _Verdict())
 
-    def compute(self, serve: Callable[[Job], None]) -> None:
+    def consume(self, serve: Callable[[Job], None]) -> None:
         queries = self.shared.queries
         me = self.me
 
@@ -224,11 +229,8 @@ class _Block:
             staging = (queries.tiles, tile) if self.shared.outputs is None else (self.shared.outputs, me)
             is_first = self.tiling.parts == 1 or split(work.head, self.tiling.parts)[1] == 0
             stream = KeyStream(self.shared.k, self.shared.v, request, key_tiles, step)
-            with (
-                stream.seen_by(rows.first_token, rows.tokens)
-                if self.tiling.readers_differ
-                else nullcontext(stream) as own
-            ):
+            differs = self.tiling.consumers_differ
+            with stream.seen_by(rows.first_token, rows.tokens) if differs else nullcontext(stream) as own:
                 serve(Job(rows, own, queries.tiles, tile, release_earlier, staging, is_first, is_bad))
             if queries.stages == 1:
                 self._release(job)
@@ -263,7 +265,7 @@ class _Block:
             request = replace(request, length=jnp.where(request.length > self.skip, request.length, 0))
         if has_bad_rows is not False:
             request = replace(request, length=jnp.where(has_bad_rows, request.span, request.length))
-        tiles = KeyTiles.visible(request, work.first_token, tiling.readers * tiling.tokens, tiling.keys)
+        tiles = KeyTiles.visible(request, work.first_token, tiling.consumers * tiling.tokens, tiling.keys)
         if tiling.parts == 1:
             return request, tiles
         part = split(work.head, tiling.parts)[1]
@@ -275,31 +277,33 @@ class _Block:
     def _first_head(self, work: Work) -> Array:
         return divide(work.head, self.tiling.parts) * self.tiling.pack
 
-    def _rows(self, work: Work, request: Request, reader: Int) -> QueryRows:
+    def _rows(self, work: Work, request: Request, consumer: Int) -> QueryRows:
         tokens = self.tiling.tokens
         return QueryRows(
-            self.problem.scores, request, work.first_token + reader * tokens, self._first_head(work), tokens
+            self.problem.scores, request, work.first_token + consumer * tokens, self._first_head(work), tokens
         )
 
-    def _first_tile(self, slot: Array, reader: Array) -> Array:
-        return (slot * self.tiling.readers + reader) * len(self.sources)
+    def _first_tile(self, slot: Array, consumer: Array) -> Array:
+        return (slot * self.tiling.consumers + consumer) * len(self.sources)
 
     def _post(self, job: Array, work: Work, request: Request, verdict: _Verdict) -> None:
-        """Hands the readers a job. The copies' arrivals publish its description too."""
+        """Hands the consumers a job. The copies' arrivals publish its description too."""
 
         def load(queries: Tiles, slot: Array, barrier: Ref) -> None:
             for i, value in enumerate((*work, *verdict) if self.forward else work):
                 self.shared.work[slot, i] = jnp.asarray(value, jnp.int32)
 
             def copy(i: int, panels: int, piece: Array) -> None:
-                reader, member, panel = unravel(piece, (self.tiling.readers, self.tiling.pack, panels))
-                rows = self._rows(work, request, reader)
+                consumer, member, panel = unravel(piece, (self.tiling.consumers, self.tiling.pack, panels))
+                rows = self._rows(work, request, consumer)
                 source = _of_head(self.sources[i], request.source, rows, member)
-                queries.load_panel(self._first_tile(slot, reader) + i, member * rows.tokens, panel, source, barrier)
+                queries.load_panel(self._first_tile(slot, consumer) + i, member * rows.tokens, panel, source, barrier)
 
             for i, source in enumerate(self.sources):
                 panels = panels_for(source.shape[-1], source.dtype.itemsize)
-                share_out(self.tiling.readers * self.tiling.pack * panels, functools.partial(copy, i, panels), barrier)
+                share_out(
+                    self.tiling.consumers * self.tiling.pack * panels, functools.partial(copy, i, panels), barrier
+                )
 
         self.shared.queries.fill(job, load)
 
@@ -309,5 +313,5 @@ class _Block:
 
 
 def _of_head(ref: Ref, start: Array, rows: QueryRows, member: Int) -> Ref:
-    """One head's piece of a tile, in a [rows, heads, dim] array."""
+    """Returns one head's piece of a tile, in a [rows, heads, dim] array."""
     return ref.at[pl.ds(start + rows.first_token, rows.tokens), rows.first_head + member]

@@ -7,7 +7,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.core.primitive import Target
 from pallas_kernels.device.fragments import PANEL, ROWS
-from pallas_kernels.hopper.memory.kv_stream import narrow_stage_bytes
+from pallas_kernels.hopper.memory.kv_stream import quantised_stage_bytes
 from pallas_kernels.hopper.memory.tiles import MOST_BYTES, SHARED_BYTES, tile_bytes
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.keys import PagedKeys
@@ -27,9 +27,9 @@ def section_size(problem: Attention, heads: int, head_bytes: int, sharers: int =
 
 
 @dataclass(frozen=True)
-class Tiling:
-    readers: int  # warpgroups that compute
-    registers: tuple[int, int]  # per thread of the warpgroup that fetches, and of a reader
+class PrefillTiling:
+    consumers: int  # warpgroups that compute
+    registers: tuple[int, int]  # per thread of the warpgroup that fetches, and of a consumer
     keys: int  # in a tile
     key_stages: int
     query_stages: int
@@ -39,13 +39,13 @@ class Tiling:
     keys_first: bool = False  # whether K is fetched a tile ahead of V, which leaves it time to look up its pages
 
     @classmethod
-    def choose(cls, target: Target, problem: Attention, *, forward: bool) -> "Tiling":
+    def choose(cls, target: Target, problem: Attention, *, forward: bool) -> "PrefillTiling":
         dims = (problem.q.shape[-1], problem.value_dim)
         pack = math.gcd(problem.group, 8)
         scores = problem.scores
         head_bytes = problem.keys.capacity * sum(dims) * 2
         section = section_size(problem, problem.heads // pack, head_bytes, problem.group // pack)
-        if forward and _suits_four_readers(target, problem, pack):
+        if forward and _suits_four_consumers(target, problem, pack):
             return cls(4, (32, 112), ROWS, 4, 2, pack, section)
 
         # A wide result, or more work for each pair, leaves too few registers for 128 keys.
@@ -62,57 +62,57 @@ class Tiling:
 
     @property
     def tokens(self) -> int:
-        """Of one warpgroup."""
+        """The number of tokens in one warpgroup's rows."""
         return ROWS // self.pack
 
     @property
-    def readers_differ(self) -> bool:
-        """Whether a reader often sees none of a tile of keys. Finding that out takes time."""
-        return self.readers > 2 or self.parts > 1
+    def consumers_differ(self) -> bool:
+        """Whether a consumer often sees none of a tile of keys. Finding that out takes time."""
+        return self.consumers > 2 or self.parts > 1
 
     def schedule(self, problem: Attention, skip: int) -> TileSchedule:
-        """Its heads count packs and, within each, parts."""
+        """Returns the schedule. Its heads count packs and, within each pack, parts."""
         heads = problem.heads // self.pack * self.parts
         section = self.section * self.parts
-        return TileSchedule(problem.queries, self.readers * self.tokens, heads, section, skip)
+        return TileSchedule(problem.queries, self.consumers * self.tokens, heads, section, skip)
 
-    def _spread(self, target: Target, problem: Attention) -> "Tiling":
-        """With enough parts to fill the chip, if there are few queries on many keys.
+    def _spread(self, target: Target, problem: Attention) -> "PrefillTiling":
+        """Returns the tiling with enough parts to fill the chip, if there are few queries on many keys.
 
         In a packed batch on pages, all requests but one may be decodes, which are not the sweep's. Their rows are in
         every part all the same, which bounds the parts.
         """
         queries = problem.queries
-        height = self.readers * self.tokens
+        height = self.consumers * self.tokens
         rows = queries.rows - (queries.count - 1) * isinstance(problem.keys, PagedKeys)
         if problem.split_size or problem.return_remainder or rows <= 1:
             return self
         tiles = pl.cdiv(rows, height) if queries.is_packed else queries.count * pl.cdiv(queries.longest, height)
         wanted = target.multiprocessors // (tiles * problem.heads // self.pack)
-        allowed = 2 * target.multiprocessors * self.readers * ROWS // (queries.rows * problem.heads)
+        allowed = 2 * target.multiprocessors * self.consumers * ROWS // (queries.rows * problem.heads)
         return replace(self, parts=max(1, min(wanted, allowed, problem.keys.capacity // _FEWEST_KEYS)))
 
 
-def _suits_four_readers(target: Target, problem: Attention, pack: int) -> bool:
+def _suits_four_consumers(target: Target, problem: Attention, pack: int) -> bool:
     """At head dim 64 the softmax is the limit, and more warps hide its waits. They have no registers for options."""
     queries = problem.queries
     scores = problem.scores
-    narrow = max(problem.keys.dims) <= PANEL and problem.q.dtype.itemsize == 2 and not problem.keys.is_quantised
+    small_heads = max(problem.keys.dims) <= PANEL and problem.q.dtype.itemsize == 2 and not problem.keys.is_quantised
     plain = bool(scores.plain_factor) and scores.dropout is None and problem.visibility.tree is None
     tall = queries.rows // queries.count * pack >= 8 * ROWS
     many = queries.rows * problem.heads >= 8 * ROWS * target.multiprocessors
-    return narrow and plain and tall and many and problem.split_size is None
+    return small_heads and plain and tall and many and problem.split_size is None
 
 
 def _registers(problem: Attention) -> tuple[int, int]:
-    """With two readers. Three warpgroups have 504 between them."""
-    if problem.keys.is_quantised:  # the one that fetches also widens
+    """Returns the registers per thread of the producer and of two consumers, which have 504 between them."""
+    if problem.keys.is_quantised:  # the one that fetches also dequantises
         return 72, 216
     return (40, 232) if problem.keys.k_rope is None else (24, 240)
 
 
 def _fits(problem: Attention, forward: bool, keys: int, key_stages: int, query_stages: int) -> bool:
-    """With two readers."""
+    """Returns whether the tiles for two consumers fit in shared memory."""
     dims = (problem.q.shape[-1], problem.value_dim)
     itemsize = problem.q.dtype.itemsize
     total = key_stages * (tile_bytes(keys, dims[0], itemsize) + tile_bytes(keys, dims[1]))
@@ -121,5 +121,5 @@ def _fits(problem: Attention, forward: bool, keys: int, key_stages: int, query_s
     else:
         total += query_stages * tile_bytes(2 * ROWS, max(dims)) * (1 if forward else 2)
     if problem.keys.is_quantised:
-        return total + narrow_stage_bytes(problem.keys, keys) <= SHARED_BYTES
+        return total + quantised_stage_bytes(problem.keys, keys) <= SHARED_BYTES
     return total <= MOST_BYTES

@@ -12,7 +12,7 @@ from jattn._softmax import fp8, passes
 from jattn._softmax.options import Options
 from pallas_kernels.problems.quantised import FP8
 from torch_bridge._schema import descriptions, roles
-from torch_bridge._schema.descriptions import Axes
+from torch_bridge._schema.descriptions import TensorAxes
 from torch_bridge._schema.roles import Role
 from torch_bridge._schema.slots import Slots
 from torch_bridge.compat._common import program
@@ -65,12 +65,12 @@ def _backward(
         problem = replace(problem, q=q, keys=replace(problem.keys, k=k, v=v), descales=None)
         lses = [options.run(x)[1] for x in (stored, problem)]  # rounding the values has moved the logits
 
-    def widened(name: str, x: Array, descale_name: str, descale: Array | None, dtype: Any) -> Array:
+    def dequantised(name: str, x: Array, descale_name: str, descale: Array | None, dtype: Any) -> Array:
         arguments.require_shape(name, x, (*q.shape[:-1], v.shape[-1]))
         return fp8.rescaled(x, arguments.descale(descale_name, descale, queries.count, q.shape[-2]), queries, dtype)
 
-    out = widened("out", out, "descale_o", descale_o, jnp.float32 if out.dtype == FP8 else out.dtype)
-    dout = widened("dout", dout, "descale_do", descale_do, dtype)
+    out = dequantised("out", out, "descale_o", descale_o, jnp.float32 if out.dtype == FP8 else out.dtype)
+    dout = dequantised("dout", dout, "descale_do", descale_do, dtype)
     if softmax_lse.dtype != jnp.float32:
         raise TypeError(f"softmax_lse must be float32, got {softmax_lse.dtype}")
     arguments.require_shape("softmax_lse", softmax_lse, (*q.shape[:-3], q.shape[-2], q.shape[-3]))
@@ -85,7 +85,7 @@ def _backward(
     return made
 
 
-def _axes(slots: Slots) -> Axes:
+def _axes(slots: Slots) -> TensorAxes:
     axes = descriptions.contiguous(slots)
     q = slots.tensors["q"]
     inputs = axes.inputs | {"softmax_lse": lse_axes(axes), "descale_o": "batch _", "descale_do": "batch _"}
@@ -100,7 +100,7 @@ def _axes(slots: Slots) -> Axes:
         results[name] = inputs[name[1]]
         if dtypes[name] == torch.float8_e4m3fn:
             results[f"descale_{name}"] = "batch heads" if name == "dq" else "batch kv_heads"
-    return Axes(inputs, results, {}, axes.counts, dtypes)
+    return TensorAxes(inputs, results, {}, axes.counts, dtypes)
 
 
 _ROLES: dict[str, Role] = {"out": roles.Heads(), "dout": roles.Heads(), "softmax_lse": roles.Compact()}

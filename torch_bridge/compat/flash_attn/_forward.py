@@ -15,7 +15,7 @@ from jattn._softmax.options import Options
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.quantised import FP8
 from torch_bridge._schema import descriptions, roles
-from torch_bridge._schema.descriptions import Axes
+from torch_bridge._schema.descriptions import TensorAxes
 from torch_bridge._schema.roles import Role
 from torch_bridge._schema.slots import Slots
 from torch_bridge.compat._common import differences, program
@@ -106,12 +106,12 @@ def _paged(
     return problem if for_v is None else replace(problem, out_dtype=jnp.dtype(jnp.float32)), for_v
 
 
-def lse_axes(axes: Axes) -> str:
+def lse_axes(axes: TensorAxes) -> str:
     *batch, rows, _, _ = axes.results["out"].split()
     return " ".join([*batch, "heads", rows])
 
 
-def _axes(slots: Slots) -> Axes:
+def _axes(slots: Slots) -> TensorAxes:
     paged = "page_table" in slots.tensors
     axes = (
         descriptions.softmax(slots, descriptions.PAGES | {"cu_seqlens_k": "batch"}, {})
@@ -124,14 +124,14 @@ def _axes(slots: Slots) -> Axes:
     return axes._replace(results=results, extras={"lse": (axes.results | axes.extras)["lse"]})
 
 
-def _weight_axes(slots: Slots) -> Axes:
+def _weight_axes(slots: Slots) -> TensorAxes:
     """Nothing is padded."""
     q = slots.tensors["q"]
     offsets = slots.tensors.get("cu_seqlens_q")
     sizes = {"count": q.shape[0] if offsets is None else offsets.shape[0] - 1, "heads": q.shape[-2]}
     sizes |= {name: slots.statics.get(name, 0) for name in ("height", "width")}
     dtype = torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
-    return Axes({}, {"S_dmask": "count heads height width"}, {}, {}, {"S_dmask": dtype}, sizes)
+    return TensorAxes({}, {"S_dmask": "count heads height width"}, {}, {}, {"S_dmask": dtype}, sizes)
 
 
 _ROLES: dict[str, Role] = dict.fromkeys(("num_splits", "height", "width"), roles.Size())

@@ -13,7 +13,7 @@ from pallas_kernels.core.integers import choose, clamp
 from pallas_kernels.problems.attention import MAX_ROWS
 from pallas_kernels.problems.table import Table
 from torch_bridge._schema import descriptions, roles
-from torch_bridge._schema.descriptions import Axes
+from torch_bridge._schema.descriptions import TensorAxes
 from torch_bridge._schema.roles import Role
 from torch_bridge._schema.slots import Slots
 from torch_bridge.compat._common import program
@@ -108,14 +108,14 @@ def _has_pages(name: str, table: Host, before: Host, new: int, shape: tuple[int,
     everywhere(name, table, (table < pages) | ~is_used, f"must be below the {pages} rows of k_cache")
 
 
-def _axes(slots: Slots) -> Axes:
+def _axes(slots: Slots) -> TensorAxes:
     tensors = slots.tensors
     indices = dict.fromkeys(("cache_seqlens", "cache_batch_idx", "new_lens"), "batch")
     axes = descriptions.softmax(slots, descriptions.PAGES | indices, {})
     results = {"out": axes.results["out"]} | ({"softmax_lse": lse_axes(axes)} if "lse" in axes.results else {})
     alike = "k" not in tensors or ("new_lens" not in tensors and tensors["k"].shape[1] == tensors["q"].shape[1])
     new = dict.fromkeys("kv", "batch queries _ _" if alike else "batch keys _ _")
-    return Axes(axes.inputs | new, results, {}, axes.counts | ({} if alike else {"new_lens": "keys"}))
+    return TensorAxes(axes.inputs | new, results, {}, axes.counts | ({} if alike else {"new_lens": "keys"}))
 
 
 _ROLES: dict[str, Role] = {"cache_seqlens": roles.Indices(), "new_lens": roles.Indices()}

@@ -34,7 +34,7 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """On [batch, length, heads, dim]. Returns out, or (out, softmax_lse, S_dmask) with `return_attn_probs`."""
+    """Attends on [batch, length, heads, dim]. Returns out, or with `return_attn_probs` (out, softmax_lse, S_dmask)."""
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     return _attend(q, {"k": k, "v": v}, None, *tail)
 

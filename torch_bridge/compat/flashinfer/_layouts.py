@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jattn._inputs import arguments
-from jattn._inputs.requests import Spans
+from jattn._inputs.requests import RowOffsets
 from pallas_kernels.core.integers import choose, clamp, search
 from pallas_kernels.problems.attention import MAX_ROWS
 from pallas_kernels.problems.segments import Segments, row_at
@@ -31,8 +31,8 @@ def starts(name: str, offsets: Array, stride: int, count: int, rows: int) -> Sta
 
 def spans(own: Starts, lengths: Any, sources: Starts | None) -> Any:
     if sources is None:
-        return Spans(own.offsets, lengths, None, (own.stride, 1))
-    return Spans(own.offsets, lengths, sources.offsets, (own.stride, sources.stride))
+        return RowOffsets(own.offsets, lengths, None, (own.stride, 1))
+    return RowOffsets(own.offsets, lengths, sources.offsets, (own.stride, sources.stride))
 
 
 def lengths_between(starts: Starts) -> Table:

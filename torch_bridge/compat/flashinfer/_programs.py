@@ -17,7 +17,7 @@ from jattn._softmax.options import Options
 from pallas_kernels.problems.quantised import FP8
 from pallas_kernels.problems.table import Table
 from torch_bridge._schema import descriptions, roles
-from torch_bridge._schema.descriptions import Axes
+from torch_bridge._schema.descriptions import TensorAxes
 from torch_bridge._schema.roles import Role
 from torch_bridge._schema.slots import Slots
 from torch_bridge.compat._common import Lengths, Reshaped, differences, program, vector
@@ -96,30 +96,30 @@ def _packed(
         q_lens = Table((count,), lambda _: jnp.int32(steps))
     elif q_lens is None and starts["o"] is not None:
         q_lens = _layouts.lengths_between(starts["q"])
-    narrow = keys.dtype == FP8
+    is_quantised = keys.dtype == FP8
     scale, v_scale, *factors = (_number(given, name) for name in _SCALES)
-    product = _product(factors, 1.0 if narrow else q.shape[-1] ** -0.5 if scale is None else scale)
+    product = _product(factors, 1.0 if is_quantised else q.shape[-1] ** -0.5 if scale is None else scale)
     starts, q_lens, kv_lens, product = tables.computed(starts, q_lens, kv_lens, product)
 
     product = None if product is None else product.reshape(())
     dtype = jnp.bfloat16 if q.dtype == FP8 else q.dtype
     options = Options(causal=causal, window=window, sinks=sinks, return_lse=return_lse, out_dtype=out_dtype)
-    options = replace(options, scale=scale if narrow or product is None else product)
-    if v_scale is not None and not narrow:
+    options = replace(options, scale=scale if is_quantised or product is None else product)
+    if v_scale is not None and not is_quantised:
         options = replace(options, out_dtype=jnp.float32)
     queries = _layouts.spans(starts["o"] or starts["q"], q_lens, starts["o"] and starts["q"])
     if k is None:
         cache = jattn.PagedKVCache(
-            keys, values, layout="HND", **{"k_scale": product, "v_scale": v_scale} if narrow else {}
+            keys, values, layout="HND", **{"k_scale": product, "v_scale": v_scale} if is_quantised else {}
         )
         problem = options.paged(q.astype(dtype), cache, given["page_table"], kv_lens, ("batch_offsets_q", queries))
         problem = replace(problem, q=fp8.rescaled(q, None, problem.queries, dtype))
     else:
-        options = replace(options, k_descale=product, v_descale=v_scale) if narrow else options
+        options = replace(options, k_descale=product, v_descale=v_scale) if is_quantised else options
         problem = options.packed(q, keys, values, queries, _layouts.spans(starts["k"], kv_lens, starts["v"]))
     results = options.run(problem)
     out, lse = results if return_lse else (results, None)
-    if v_scale is not None and not narrow:
+    if v_scale is not None and not is_quantised:
         out = fp8.rescaled(out, v_scale.reshape(1, 1), problem.queries, dtype if out_dtype is None else out_dtype)
     if lse is None:
         return {"out": out}
@@ -187,7 +187,7 @@ def _by_request(slots: Slots, *names: str) -> dict[str, str]:
     return {name: "batch" + " _" * (slots.tensors[name].ndim - 1) for name in names if name in slots.tensors}
 
 
-def _packed_axes(slots: Slots) -> Axes:
+def _packed_axes(slots: Slots) -> TensorAxes:
     inputs = descriptions.PAGES | {"q": "queries heads _", "k": "keys _ _", "v": "keys _ value_dim"}
     inputs |= _by_request(slots, "q_lens", "kv_lens", *OFFSETS)
     results = {"out": "queries heads value_dim"}
@@ -199,7 +199,7 @@ def _packed_axes(slots: Slots) -> Axes:
     counts = {slot: axis for name, axis in counted.items() if (slot := f"batch_offsets_{name}") in slots.tensors}
     counts = {slot: axis for slot, axis in counts.items() if axis == "queries" or "k" in slots.tensors}
     units = {slot: _unit(slots, slot[-1]) for slot in counts}
-    return Axes(inputs, results, {}, counts, sizes={} if rows is None else {"rows": rows}, units=units)
+    return TensorAxes(inputs, results, {}, counts, sizes={} if rows is None else {"rows": rows}, units=units)
 
 
 def _unit(slots: Slots, name: str) -> int:
@@ -212,10 +212,10 @@ def _unit(slots: Slots, name: str) -> int:
     return slots.statics.get(f"{name}_stride") or math.prod(tensors[name].shape[1:])
 
 
-def _even_axes(slots: Slots) -> Axes:
+def _even_axes(slots: Slots) -> TensorAxes:
     rows = "batch heads" if slots.tensors["q"].ndim == 3 else "batch steps heads"
     results = {"out": f"{rows} value_dim"} | ({"lse": rows} if slots.statics.get("return_lse") else {})
-    return Axes(descriptions.PAGES | {"q": f"{rows} _"} | _by_request(slots, "kv_lens"), results, {}, {})
+    return TensorAxes(descriptions.PAGES | {"q": f"{rows} _"} | _by_request(slots, "kv_lens"), results, {}, {})
 
 
 class _Scale(Reshaped, roles.Scalar):

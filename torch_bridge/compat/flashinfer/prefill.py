@@ -46,7 +46,7 @@ def cudnn_batch_prefill_with_kv_cache(
     window_left: int | None = None,
     sinks: Tensor | None = None,
 ) -> Call:
-    """From q [tokens, heads, dim] to pages [pages, heads, page_size, dim] or, with no `block_tables`, to ragged keys.
+    """Attends from q [tokens, heads, dim] to pages [pages, heads, page_size, dim], or with no table to ragged keys.
 
     Returns (out, LSE or None). The LSE is [tokens, heads], unless `lse` is [batch, max_token_per_sequence, heads], or
     is absent on the "cubin" backend. Without batch offsets, requests follow each other with no gaps.
