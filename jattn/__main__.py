@@ -14,7 +14,8 @@ import numpy as np
 
 import jattn
 from jattn._backends import dispatch
-from jattn._backends.traits import Traits
+from jattn._backends.family import Call
+from jattn._softmax.options import Options
 from pallas_kernels.core.primitive import Target
 
 _DTYPE = jnp.bfloat16
@@ -205,9 +206,12 @@ def main() -> int:
     device = jax.devices()[0]
     target = Target.of("cuda" if hasattr(device, "compute_capability") else device.platform, [device])
     batch, length, heads, dim = (2, 512, 8, 64) if target.platform == "cpu" else (4, 4096, 32, 128)
-    backend, reason = dispatch.choose(target, Traits(jnp.dtype(_DTYPE), (dim,)))
+    q = jnp.zeros((1, 1, heads, dim), _DTYPE)
+    family, obstacle = dispatch.choose(Call("attention", (Options().dense(q, q, q),)), target)
+    backend = family.backend
+    reason = f"backend 'mosaic' {obstacle}" if obstacle else "this is a Hopper GPU and the inputs are 16-bit"
     print(f"device:  {device.device_kind}, JAX {jax.__version__}")
-    print(f"backend: {backend}, because {reason or 'this is a Hopper GPU and the inputs are 16-bit'}")
+    print(f"backend: {backend}, because {reason}")
     print(f"inputs:  bfloat16, {heads} heads on {heads // 4}, head dim {dim}\n")
     print(f"{'op':<28}{'call':<22}{'error':>9}{'time':>13}")
     errors = []

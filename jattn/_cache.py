@@ -10,11 +10,10 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jattn import _flax
-from jattn._backends.traits import Traits
 from jattn._inputs import arguments
 from jattn._inputs.arguments import Values
 from pallas_kernels.problems.attention import MAX_ROWS
-from pallas_kernels.problems.keys import Contents, LatentKeys, PagedKeys
+from pallas_kernels.problems.keys import Contents, PagedKeys
 from pallas_kernels.problems.quantised import FP8, INT4_PAIRS, RANGES, Coding, pack_int4, per_element
 
 type PageLayout = Literal["NHD", "HND"]
@@ -153,10 +152,6 @@ def dims(cache: PagedKVCache) -> tuple[int, int]:
 def like(cache: PagedKVCache) -> tuple[str, Array] | None:
     """Returns the named array whose dtype q, k and v must have, or None, since a quantised cache takes any."""
     return None if cache.k.dtype in RANGES else ("the cache", cache.k)
-
-
-def traits(keys: PagedKeys, dtype: Any) -> Traits:
-    return Traits(dtype, keys.dims, keys.k.dtype, isinstance(keys, LatentKeys))
 
 
 def paged_keys(cache: PagedKVCache, page_table: Values, kv_lens: Values, count: int | str) -> PagedKeys:

@@ -1,47 +1,22 @@
-"""Chooses a backend when a call is compiled, which is when its device is known.
-
-A backend is a module with a function for each op, and two that say why it cannot serve a call.
-"""
+"""Chooses a family of implementations for each op when its call is compiled, which is when its device is known."""
 
 import os
 import sysconfig
 import warnings
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import jax
 
-from jattn._backends import mosaic, xla
-from jattn._backends.traits import Traits
+from jattn._backends import hopper, portable, xla
+from jattn._backends.family import BackendName, Call, Family
 from jattn._transforms import sharding, source_digest
 from pallas_kernels.core import primitive
 from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.types import like
 
-type BackendName = Literal["mosaic", "xla"]
-type Op = Literal[
-    "attention",
-    "attention_gradients",
-    "append",
-    "extract",
-    "latent_append",
-    "latent_extract",
-    "commit",
-    "rotate",
-    "convert",
-    "fit_descales",
-    "tabulate",
-    "verify",
-    "replay",
-    "merge",
-    "merge_gradients",
-    "linear",
-    "scan",
-    "decay_gradient",
-    "move_states",
-    "live_lengths",
-]
-
-_BACKENDS: dict[str, Any] = {"mosaic": mosaic, "xla": xla}  # fastest first; the last serves everything
+FAMILIES = hopper.FAMILY, portable.FAMILY, xla.FAMILY  # fastest first
+_BACKENDS = tuple(dict.fromkeys(family.backend for family in FAMILIES))
 _warned: set[str] = set()
 
 
@@ -66,34 +41,41 @@ def require_known(backend: BackendName | None) -> None:
         raise ValueError(f"backend must be None, {' or '.join(map(repr, _BACKENDS))}, got {backend!r}")
 
 
-def choose(target: Target, traits: Traits) -> tuple[str, str | None]:
-    """The fastest backend that can serve, and why the one before it cannot."""
-    reason = None
-    for name, backend in _BACKENDS.items():
-        obstacle = backend.device_obstacle(target) or backend.input_obstacle(traits)
-        if obstacle is None:
-            return name, reason
-        reason = f"backend {name!r} {obstacle}"
-    raise AssertionError(reason)
+def choose(call: Call, target: Target | None, backend: BackendName | None = None) -> tuple[Family, str | None]:
+    """Returns the fastest family that can serve a call, and why the one before it cannot.
+
+    A named backend raises instead of giving way. But an op that none of its families has runs on XLA.
+    """
+    obstacle = None
+    for family in FAMILIES:
+        if call.op not in family.ops or (backend == "xla" != family.backend):
+            continue
+        if obstacle is not None and backend not in (None, family.backend):
+            raise ValueError(f"backend={backend!r} {obstacle}")
+        if (own := family.obstacle(call, target)) is None:
+            return family, obstacle
+        obstacle = own
+    raise AssertionError(f"XLA has no op {call.op!r}")
 
 
-def run(op: Op, operands: Any, result_types: Any, *, backend: BackendName | None, traits: Traits) -> Any:
-    if backend is not None and (obstacle := _BACKENDS[backend].input_obstacle(traits)):
-        raise ValueError(f"backend={backend!r} {obstacle}")
+def run(op: str, operands: tuple[Any, ...], result_types: Any, *, backend: BackendName | None) -> Any:
+    """Returns the op's results, which have the `result_types`."""
+    choose(Call(op, operands), None, backend)  # so that inputs which do not suit a named backend raise while tracing
+    types = jax.tree.map(like, result_types)  # without the arrays, which the closure would keep alive
 
-    def compile_for(target: Target, operands: Any) -> Any:
-        name: str | None = backend
-        if name is None:
-            name, reason = choose(target, traits)
-            if reason and target.platform in ("cuda", "rocm") and reason not in _warned:
-                _warned.add(reason)
-                warn_of_fallback(f"jattn is using the slower backend {name!r}: {reason}", f"backend={name!r}")
-        elif target == Target("cuda"):
-            pass  # an export for GPUs that are not attached: the caller has named the backend that they run
-        elif obstacle := _BACKENDS[name].device_obstacle(target):
-            raise ValueError(f"backend={name!r} {obstacle}")
-        return getattr(_BACKENDS[name], op)(target, *operands)
+    def compile_for(target: Target, operands: tuple[Any, ...]) -> Any:
+        # In an export for GPUs that are not attached, a caller who names the backend answers for the device.
+        is_vouched_for = backend is not None and target == Target("cuda")
+        family, obstacle = choose(Call(op, operands, types), None if is_vouched_for else target, backend)
+        if obstacle is not None and family.backend == "xla" and target.platform in ("cuda", "rocm"):
+            _warn_once(obstacle)
+        return family.implementation(op)(target, *operands)
 
-    return primitive.call(
-        op, compile_for, operands, result_types, sharding.layout_of(op, operands, result_types, backend)
-    )
+    layout = sharding.layout_of(op, operands, result_types, backend)
+    return primitive.call(op, compile_for, operands, result_types, layout)
+
+
+def _warn_once(obstacle: str) -> None:
+    if obstacle not in _warned:
+        _warned.add(obstacle)
+        warn_of_fallback(f"jattn is using the slower backend 'xla': backend 'mosaic' {obstacle}", "backend='xla'")

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from jattn._backends import dispatch
-from jattn._backends.traits import Traits
 from pallas_kernels.problems.table import Table
 
 
@@ -17,7 +16,7 @@ def computed(*trees: Any) -> Any:
     made = {i: jnp.zeros(x.shape, x.dtype) for i, x in tables.items() if 0 in x.shape}
     if work := {i: jax.tree.map(_addressable, x) for i, x in tables.items() if i not in made}:
         types = [table.result_type() for table in work.values()]
-        results = dispatch.run("tabulate", (list(work.values()),), types, backend=None, traits=Traits())
+        results = dispatch.run("tabulate", (list(work.values()),), types, backend=None)
         made |= dict(zip(work, results, strict=True))
     return jax.tree.unflatten(tree, [made.get(i, x) for i, x in enumerate(values)])
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jattn._backends.dispatch import BackendName
+from jattn._backends.family import BackendName
 from jattn._backends.xla.faults import spoiled
 from jattn._collective import sequence
 from jattn._collective.ring import Ring

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jattn import _cache
 from jattn._backends import dispatch
-from jattn._backends.dispatch import BackendName
+from jattn._backends.family import BackendName
 from jattn._backends.indexing import put, take
 from jattn._backends.xla import faults
 from jattn._cache import PagedKVCache

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jattn._backends import dispatch
-from jattn._backends.dispatch import BackendName
+from jattn._backends.family import BackendName
 from jattn._inputs import arguments, checks, requests
 from jattn._inputs.arguments import Values
 from jattn._linear import passes as linear_passes

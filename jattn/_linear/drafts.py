@@ -9,8 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jattn._backends import dispatch
-from jattn._backends.dispatch import BackendName
-from jattn._backends.traits import Traits
+from jattn._backends.family import BackendName
 from jattn._inputs import arguments, checks, requests
 from jattn._inputs.arguments import Values
 from jattn._linear import api as linear_api
@@ -131,16 +130,10 @@ def _with_snapshots(problem: Recurrence, snapshots: Array, rows: Values | None) 
     return replace(problem, snapshot_rows=rows, snapshot_count=len(snapshots))
 
 
-def _traits(problem: Recurrence) -> Traits:
-    return Traits(problem.k.dtype, (problem.k.shape[-1], problem.v.shape[-1]))
-
-
 @functools.partial(jax.jit, static_argnames="backend")
 def _verify(problem: Recurrence, tree: Tree | None, snapshots: Any, backend: BackendName | None) -> tuple[Array, Any]:
     def run(operands: Any) -> tuple[Array, Any]:
-        return dispatch.run(
-            "verify", operands, (operands[0].out_type(), operands[2]), backend=backend, traits=_traits(problem)
-        )
+        return dispatch.run("verify", operands, (operands[0].out_type(), operands[2]), backend=backend)
 
     def on_device(problem: Recurrence, *others: Any) -> tuple[Array, Any]:
         out, made = autodiff.without_gradient("verify_linear_attention", (linear_api.flattened(problem), *others), run)
@@ -157,7 +150,7 @@ def _verify(problem: Recurrence, tree: Tree | None, snapshots: Any, backend: Bac
 @functools.partial(jax.jit, static_argnames="backend")
 def _replay(problem: Recurrence, accepted: Array, pool: Array, backend: BackendName | None) -> Array:
     def run(operands: Any) -> Array:
-        return dispatch.run("replay", operands, operands[2], backend=backend, traits=_traits(problem))
+        return dispatch.run("replay", operands, operands[2], backend=backend)
 
     def on_device(problem: Recurrence, *others: Array) -> Array:
         return autodiff.without_gradient("commit_linear_attention", (linear_api.flattened(problem), *others), run)
@@ -168,7 +161,7 @@ def _replay(problem: Recurrence, accepted: Array, pool: Array, backend: BackendN
 @functools.partial(jax.jit, static_argnames="backend")
 def _restore(problem: Recurrence, snapshots: Array, pool: Array, backend: BackendName | None) -> Array:
     def run(operands: Any) -> Array:
-        return dispatch.run("move_states", operands, operands[3], backend=backend, traits=Traits())
+        return dispatch.run("move_states", operands, operands[3], backend=backend)
 
     def on_device(problem: Recurrence, move: states.Move, snapshots: Array, pool: Array) -> Array:
         operands = problem, move, snapshots.reshape(-1, *pool.shape[1:]), pool

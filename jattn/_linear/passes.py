@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jattn._backends import dispatch
-from jattn._backends.dispatch import BackendName
-from jattn._backends.traits import Traits
+from jattn._backends.family import BackendName
 from jattn._transforms import autodiff
 from pallas_kernels.core.types import like
 from pallas_kernels.problems import states
@@ -24,8 +23,7 @@ type Operands = tuple[Recurrence, Any]
 
 
 def advance(problem: Recurrence, pool: Array | None, backend: BackendName | None) -> tuple[Array, Array]:
-    traits = Traits(problem.q.dtype, (problem.k.shape[-1], problem.v.shape[-1]))
-    run = functools.partial(dispatch.run, backend=backend, traits=traits)
+    run = functools.partial(dispatch.run, backend=backend)
     state_type = _state_type(problem, pool)
 
     def forward(operands: Operands) -> tuple[Array, Array]:

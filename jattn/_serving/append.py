@@ -10,8 +10,7 @@ from jax import Array
 
 from jattn import _cache
 from jattn._backends import dispatch
-from jattn._backends.dispatch import BackendName
-from jattn._backends.traits import Traits
+from jattn._backends.family import BackendName
 from jattn._cache import PagedKVCache
 from jattn._inputs import arguments, checks, requests
 from jattn._inputs.arguments import Values
@@ -149,7 +148,7 @@ def _append(keys: PagedKeys, new: NewTokens, backend: BackendName | None) -> tup
 
 
 def _write(keys: PagedKeys, new: NewTokens, backend: BackendName | None) -> tuple[Contents, Array | None]:
-    run = functools.partial(dispatch.run, backend=backend, traits=_cache.traits(keys, new.k.dtype))
+    run = functools.partial(dispatch.run, backend=backend)
     types = (like(keys.k), like(keys.v))
     quantised = keys.is_quantised
 
@@ -185,7 +184,7 @@ def _write(keys: PagedKeys, new: NewTokens, backend: BackendName | None) -> tupl
 @functools.partial(jax.jit, static_argnames="backend")
 def _commit(keys: PagedKeys, paths: Paths, backend: BackendName | None) -> Contents:
     def move(operands: tuple[PagedKeys, Paths]) -> Contents:
-        return dispatch.run("commit", operands, operands[0].contents, backend=backend, traits=Traits())
+        return dispatch.run("commit", operands, operands[0].contents, backend=backend)
 
     def on_device(*operands: Any) -> Contents:
         everywhere = functools.partial(with_moves_between_devices, move, axes_of_pages(*operands))

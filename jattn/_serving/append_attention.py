@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jattn import _cache
 from jattn._backends import dispatch
-from jattn._backends.dispatch import BackendName
+from jattn._backends.family import BackendName
 from jattn._cache import PagedKVCache
 from jattn._inputs import arguments, checks, requests
 from jattn._inputs.arguments import Values
@@ -127,7 +127,7 @@ def _serve(operands: tuple[Array, NewTokens, Attention], deterministic: bool, ba
     def on_views(qkv: Array, new: NewTokens, problem: Attention) -> Served:
         q, k, v = _views(qkv, problem.keys.heads, problem.keys.dims[0])
         keys = _for_appending(problem)
-        run = functools.partial(dispatch.run, backend=backend, traits=_cache.traits(keys, qkv.dtype))
+        run = functools.partial(dispatch.run, backend=backend)
         new = replace(new, q=new.rotation and q, k=k, v=v)
         contents, turned = run("append", (keys, new), (keys.contents, jax.tree.map(like, new.q)))
         problem = _after(problem, q if turned is None else turned, contents)

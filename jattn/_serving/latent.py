@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jattn import _cache, _latent_cache
+from jattn import _latent_cache
 from jattn._backends import dispatch
-from jattn._backends.dispatch import BackendName
+from jattn._backends.family import BackendName
 from jattn._backends.indexing import take
 from jattn._backends.xla.latent_append import locate
 from jattn._inputs import arguments, checks, requests
@@ -205,7 +205,7 @@ def _write(keys: LatentKeys, new: NewLatents, backend: BackendName | None) -> tu
 
 
 def _differentiable_append(keys: LatentKeys, new: NewLatents, backend: BackendName | None) -> tuple[Array, Rotated]:
-    run = functools.partial(dispatch.run, backend=backend, traits=_cache.traits(keys, new.latent.dtype))
+    run = functools.partial(dispatch.run, backend=backend)
     page_type = like(keys.k)
 
     def write(operands: tuple[LatentKeys, NewLatents]) -> tuple[Array, Rotated]:

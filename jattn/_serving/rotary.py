@@ -11,9 +11,8 @@ import numpy as np
 from jax import Array, lax
 
 from jattn._backends import dispatch
-from jattn._backends.dispatch import BackendName
+from jattn._backends.family import BackendName
 from jattn._backends.indexing import put
-from jattn._backends.traits import Traits
 from jattn._backends.xla import rows
 from jattn._inputs import arguments, checks, requests
 from jattn._inputs.arguments import Values
@@ -124,7 +123,7 @@ def places(x: Array, positions: Values | None) -> Any:
 def rotate(turns: Rotation, x: Array, tokens: Segments, backend: BackendName | None) -> Array:
     if 0 in (x.size, tokens.count):
         return jnp.zeros_like(x)
-    run = functools.partial(dispatch.run, backend=backend, traits=Traits())
+    run = functools.partial(dispatch.run, backend=backend)
 
     def back(kept: tuple[Rotation, Array, Segments], d_out: Array | None, wanted: Any) -> Any:
         turns, x, tokens = kept

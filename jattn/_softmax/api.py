@@ -4,7 +4,7 @@ from typing import Any
 
 from jax.typing import ArrayLike, DTypeLike
 
-from jattn._backends.dispatch import BackendName
+from jattn._backends.family import BackendName
 from jattn._cache import PagedKVCache
 from jattn._inputs import arguments
 from jattn._inputs.arguments import Values

@@ -11,7 +11,6 @@ from jax import Array
 
 from jattn._backends import dispatch
 from jattn._backends.indexing import sum_by_request
-from jattn._backends.traits import Traits
 from jattn._inputs.requests import flatten_tokens
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.conversion import Conversion
@@ -20,7 +19,7 @@ from pallas_kernels.problems.segments import Segments
 
 type Run = Callable[..., Any]
 
-_run_anywhere = functools.partial(dispatch.run, backend=None, traits=Traits())
+_run_anywhere = functools.partial(dispatch.run, backend=None)
 
 
 def rescaled(x: Array, descale: Array | None, tokens: Segments, dtype: Any, *, divides: bool = False) -> Array:

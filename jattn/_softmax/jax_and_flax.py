@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jattn._backends.dispatch import BackendName
+from jattn._backends.family import BackendName
 from jattn._inputs import arguments
 from jattn._inputs.arguments import Values
 from jattn._softmax.options import Options

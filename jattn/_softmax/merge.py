@@ -11,8 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn._backends import dispatch
-from jattn._backends.dispatch import BackendName
-from jattn._backends.traits import Traits
+from jattn._backends.family import BackendName
 from jattn._inputs import arguments, checks
 from jattn._inputs.arguments import Values
 from jattn._transforms import autodiff, sharding
@@ -70,7 +69,7 @@ def merge(parts: Parts, backend: BackendName | None) -> tuple[Array, Array]:
     out, lse = parts.result_types()
     if 0 in (out.size, len(parts.outs)):
         return finished(jnp.zeros(out.shape, jnp.float32), out.dtype, parts.epilogue), jnp.full_like(lse, -jnp.inf)
-    run = functools.partial(dispatch.run, backend=backend, traits=Traits())
+    run = functools.partial(dispatch.run, backend=backend)
 
     def pull_back(parts: Parts, cotangents: Any, wanted: Parts) -> Parts:
         if parts.epilogue is not None:

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jattn import _cache
 from jattn._backends import dispatch
-from jattn._backends.dispatch import BackendName
+from jattn._backends.family import BackendName
 from jattn._cache import PagedKVCache
 from jattn._inputs import arguments, checks, requests
 from jattn._inputs.arguments import Values

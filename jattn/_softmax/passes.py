@@ -8,11 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jattn import _cache
 from jattn._backends import dispatch
-from jattn._backends.dispatch import BackendName
+from jattn._backends.family import BackendName
 from jattn._backends.indexing import sum_by_request
-from jattn._backends.traits import Traits
 from jattn._backends.xla.weights import signed_weights
 from jattn._inputs import requests
 from jattn._softmax import fp8
@@ -50,7 +48,7 @@ def gradients_from(problem: Attention, out: Array, lse: Array, d_out: Array, det
     results = Results(out, lse.reshape(out.shape[:-1]), None)
     backward = Backward(problem, results, d_out, None, frozenset(like), deterministic)
     types = backward.gradient_types(backward.wanted)
-    made = dispatch.run("attention_gradients", (backward,), types, backend=None, traits=traits_of(problem))
+    made = dispatch.run("attention_gradients", (backward,), types, backend=None)
     return {name: made[name].reshape(x.shape) for name, x in like.items()}
 
 
@@ -63,7 +61,7 @@ def pull_back_part(
     `wanted` is the problem's pytree with booleans for leaves.
     """
     flat = _flattened(problem)
-    run = functools.partial(dispatch.run, backend=backend, traits=traits_of(problem))
+    run = functools.partial(dispatch.run, backend=backend)
     out, lse, d_out, d_lse = (
         None if x is None else x.reshape(len(flat.q), *x.shape[problem.q.ndim - 2 :]) for x in (*results, *cotangents)
     )
@@ -81,11 +79,8 @@ def weights_of(problem: Attention, rows: int, columns: int, dtype: Any) -> Array
     return primitive.call("signed_weights", function, _flattened(problem), type_)
 
 
-def traits_of(problem: Attention) -> Traits:
-    keys = problem.keys
-    latent = isinstance(problem.keys, LatentKeys)
-    dtype = problem.latent_dtype if latent else problem.q.dtype if problem.descales is None else FP8
-    return _cache.traits(keys, dtype) if isinstance(keys, PagedKeys) else Traits(dtype, keys.dims)
+def _op_of(problem: Attention) -> str:
+    return "latent_attention" if isinstance(problem.keys, LatentKeys) else "attention"
 
 
 def _flattened(problem: Attention) -> Attention:
@@ -107,12 +102,12 @@ def _attend_flat(problem: Attention, deterministic: bool, backend: BackendName |
     latent = isinstance(problem.keys, LatentKeys)
     in_fp8 = problem.descales is not None and not latent
     problem = problem.joined() if in_fp8 else problem
-    run = functools.partial(dispatch.run, backend=backend, traits=traits_of(problem))
-    pull_back = functools.partial(_pull_back, functools.partial(run, backend="xla") if latent else run, deterministic)
+    run = functools.partial(dispatch.run, backend=backend)
+    pull_back = functools.partial(_pull_back, run, deterministic)
 
     def forward(problem: Attention) -> Results:
         problem = fp8.stored(run, problem) if in_fp8 and problem.descales is not None else problem
-        return run("attention", (problem,), problem.result_types())
+        return run(_op_of(problem), (problem,), problem.result_types())
 
     def save(problem: Attention) -> tuple[Any, tuple[Attention, Results]]:
         out, *lse = forward(kept := _keeping(problem))
@@ -146,7 +141,7 @@ def _pull_back(run: Any, deterministic: bool, saved: tuple[Attention, Results], 
     d_out, d_lse = cotangents
     d_out = jnp.zeros_like(results.out, kept.q.dtype) if d_out is None else d_out.astype(kept.q.dtype)
     backward = Backward(kept.joined(), results, d_out, d_lse, _names(kept, wanted), deterministic)
-    gradients = run("attention_gradients", (backward,), backward.gradient_types(backward.wanted))
+    gradients = run(f"{_op_of(kept)}_gradients", (backward,), backward.gradient_types(backward.wanted))
     return _parted(_as_problem(gradients, kept, autodiff.no_gradients(wanted)), kept)
 
 

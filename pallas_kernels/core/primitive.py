@@ -7,6 +7,7 @@ transformations see plain arrays going in and out, never a kernel or a ref.
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,17 +33,17 @@ class Target:
 
     @classmethod
     def of(cls, platform: str, devices: Sequence[Any]) -> "Target":
-        """One program may run on any of the devices, so one that is not a Hopper speaks for all."""
+        """One program may run on any of the devices, so GPUs of several capabilities count as having none."""
         if not devices:
             return cls(platform)
-        if platform != "cuda":
-            return cls(platform, devices[0].device_kind)
-        device = min(devices, key=lambda device: device.compute_capability == "9.0")
-        return cls(platform, device.device_kind, device.compute_capability, device.core_count)
+        kinds = " and ".join(sorted({device.device_kind for device in devices}))
+        if platform != "cuda" or len({device.compute_capability for device in devices}) > 1:
+            return cls(platform, kinds)
+        return cls(platform, kinds, devices[0].compute_capability, devices[0].core_count)
 
-    @property
-    def is_hopper(self) -> bool:
-        return self.capability == "9.0"
+    def __str__(self) -> str:
+        device = self.kind or f"an unknown {self.platform} device"
+        return f"{device} (compute capability {self.capability})" if self.capability else device
 
 
 INTERPRETER = Target("cuda", "the interpreter", "9.0", multiprocessors=4)
@@ -130,8 +131,11 @@ def _lower(context: Any, *operands: Any, function: Callable[..., Any], layout: L
     platforms = context.platforms or context.module_context.platforms
     client = context.module_context.backend
     attached = client is not None and len(platforms) == 1 and (client.platform == "cpu") == (platforms[0] == "cpu")
-    target = Target.of(" and ".join(platforms), client.devices() if attached else ())
+    devices = client.devices() if attached else []
+    target = Target.of(" and ".join(platforms), devices)
     with (
+        # Mosaic chooses instructions for the default device, and for a Hopper if that is no GPU.
+        nullcontext() if target.capability in (None, "9.0") else jax.default_device(devices[0]),
         jax_private.unchecked_varying_axes(),
         jax.enable_x64(False),
         jax.numpy_rank_promotion("allow"),

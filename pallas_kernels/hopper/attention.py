@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from pallas_kernels.core.primitive import Target
 from pallas_kernels.hopper.decode.kernel import choose_splitting, decode, decode_prefix
 from pallas_kernels.hopper.decode.merge import merge_splits
+from pallas_kernels.hopper.memory.alignment import aligned_attention
 from pallas_kernels.hopper.prefill.kernel import prefill
 from pallas_kernels.portable.convert import convert
 from pallas_kernels.portable.split_plan import MIN_TILES
@@ -19,8 +20,12 @@ from pallas_kernels.problems.quantised import FP8
 
 
 def attention(target: Target, problem: Attention) -> Results:
+    results = _attend(target, _prepared(target, aligned_attention(problem)))
+    return results._replace(out=results.out[..., : problem.value_dim])
+
+
+def _attend(target: Target, problem: Attention) -> Results:
     """Lengths are data, so a batch that may be mixed gets both kernels, and each skips the other's requests."""
-    problem = _prepared(problem)
     queries = problem.queries
     splitting = choose_splitting(problem, target)
     all_short = not queries.is_packed and queries.longest <= splitting.tokens
@@ -39,11 +44,11 @@ def attention(target: Target, problem: Attention) -> Results:
     return merge_splits(partials, plan, problem, splitting, results)
 
 
-def _prepared(problem: Attention) -> Attention:
+def _prepared(target: Target, problem: Attention) -> Attention:
     """The tensor cores take fp8 only along the summed axis, so V is dequantised. TMA needs 16 bytes to a row."""
 
     def dequantised(x: Any) -> Any:
-        return convert(Conversion(x, jnp.dtype(jnp.bfloat16)))
+        return convert(target, Conversion(x, jnp.dtype(jnp.bfloat16)))
 
     keys = problem.keys
     tree = problem.visibility.tree

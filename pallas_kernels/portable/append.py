@@ -16,6 +16,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import split
+from pallas_kernels.core.primitive import Target
 from pallas_kernels.core.types import F32, Ref, like
 from pallas_kernels.device import cache_scales, indexed, intrinsics
 from pallas_kernels.device.fragments import Fragment
@@ -37,7 +38,7 @@ class _Outputs(NamedTuple):
     q: Ref | None
 
 
-def append(keys: PagedKeys, new: NewTokens) -> tuple[Contents, Array | None]:
+def append(_target: Target, keys: PagedKeys, new: NewTokens) -> tuple[Contents, Array | None]:
     """Returns the cache's contents and the rotated q, which has blocks of its own."""
     tile, blocks = _tiling(keys, new.tokens)
 
@@ -76,7 +77,7 @@ def append(keys: PagedKeys, new: NewTokens) -> tuple[Contents, Array | None]:
     )
 
 
-def extract(keys: PagedKeys, tokens: Segments) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+def extract(_target: Target, keys: PagedKeys, tokens: Segments) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     """The transpose of a plain `append`. Returns the pages with zeros for the new tokens, and what those held."""
     tile, blocks = _tiling(keys, tokens)
 

@@ -9,10 +9,10 @@ import math
 
 import jax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.integers import unravel
-from pallas_kernels.device import indexed
+from pallas_kernels.core.primitive import Target
+from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.fragments import Fragment
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.device.warp_scan import IN_WARP
@@ -20,7 +20,7 @@ from pallas_kernels.problems.appends import Paths, arriving
 from pallas_kernels.problems.keys import Contents, PagedKeys
 
 
-def commit(keys: PagedKeys, paths: Paths) -> Contents:
+def commit(_target: Target, keys: PagedKeys, paths: Paths) -> Contents:
     """A block has some columns of one head, and all steps: it reads them all before it writes one."""
     count, steps = paths.accepted.shape
     widths = (keys.k.shape[-1], keys.v.shape[-1])
@@ -41,7 +41,7 @@ def commit(keys: PagedKeys, paths: Paths) -> Contents:
         scales = jax.tree.leaves(contents.codings)
         rows = [indexed.load_rows(pages, source, tile, column) for pages in contents.pages]
         entries = [indexed.gather(ref, source, tile.row_layout) for ref in scales]
-        plgpu.commit_smem()  # every warp has read
+        intrinsics.join_warps()  # every warp has read
         for pages, values in zip(contents.pages, rows, strict=True):
             indexed.store_rows(pages, destination, arriving(values, tile.per_row(page) < pages_end), tile, column)
 

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import divide_up, split
+from pallas_kernels.core.primitive import Target
 from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import Fragment
@@ -20,7 +21,7 @@ from pallas_kernels.problems.conversion import Conversion, descale_for
 from pallas_kernels.problems.segments import Segments
 
 
-def convert(conversion: Conversion) -> Array:
+def convert(_target: Target, conversion: Conversion) -> Array:
     rows, heads, dim = conversion.x.shape
     tile = Fragment.streaming(dim, rows=64)
 
@@ -34,7 +35,7 @@ def convert(conversion: Conversion) -> Array:
     return launch("convert", body, conversion, conversion.result_type(), blocks=pl.cdiv(rows * heads, tile.rows))
 
 
-def fit_descales(x: Array, tokens: Segments) -> Array:
+def fit_descales(_target: Target, x: Array, tokens: Segments) -> Array:
     """Returns [requests, heads], each from one block."""
     _, heads, dim = x.shape
     tile = Fragment.streaming(dim, rows=32)

@@ -16,6 +16,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import split
+from pallas_kernels.core.primitive import Target
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.fragments import PANEL, Fragment
@@ -29,7 +30,7 @@ _HALF = _TILE.halved()
 _AT_ONCE = 8  # tiles whose loads are in flight together
 
 
-def append(keys: LatentKeys, new: NewLatents) -> tuple[Array, Rotated]:
+def latent_append(_target: Target, keys: LatentKeys, new: NewLatents) -> tuple[Array, Rotated]:
     """A block takes 16 tokens: their keys, or some heads of their queries."""
     heads = new.q_rope.shape[1]
     panels = range(0, keys.latent_dim, PANEL)
@@ -67,8 +68,8 @@ def append(keys: LatentKeys, new: NewLatents) -> tuple[Array, Rotated]:
     return _launch("latent_append", keys, new, new.result_types(), keys_job, queries_job)
 
 
-def extract(keys: LatentKeys, cotangents: NewLatents) -> tuple[Array, LatentGradients]:
-    """The transpose of `append`. From the cotangents of the pages, `q_rope` and `k_rope`, to all four gradients."""
+def latent_extract(_target: Target, keys: LatentKeys, cotangents: NewLatents) -> tuple[Array, LatentGradients]:
+    """Transposes `latent_append`: turns the cotangents of the pages, `q_rope` and `k_rope` into four gradients."""
 
     def keys_job(block: _Block, pages: Ref, results: LatentGradients) -> None:
         def taken(tile: Fragment, column: int) -> Array:

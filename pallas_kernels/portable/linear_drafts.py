@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.integers import divide_up, split, unravel
+from pallas_kernels.core.primitive import Target
 from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import Fragment
@@ -72,7 +73,7 @@ def walk_chains(problem: Recurrence, results: Any, *, longest: int | None = None
     return launch("walk_chains", body, problem, results, blocks=math.prod(grid), scratch=_allocate(problem, tile))
 
 
-def replay(problem: Recurrence, accepted: Array, pool: Array) -> Array:
+def replay(_target: Target, problem: Recurrence, accepted: Array, pool: Array) -> Array:
     """Advances each state by its accepted tokens, or makes it NaN if the request is bad. There is no q."""
     tile = state_tile(*pool.shape[2:])
     grid = problem.tokens.count, problem.heads, pl.cdiv(pool.shape[3], tile.columns)

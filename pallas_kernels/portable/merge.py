@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import divide_up, split
+from pallas_kernels.core.primitive import Target
 from pallas_kernels.core.types import Int, Ref, shaped_like
 from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import Fragment
@@ -26,7 +27,7 @@ from pallas_kernels.problems.quantised import Epilogue
 _BATCH = 8  # parts whose loads are in flight together
 
 
-def merge(parts: Parts) -> tuple[Array, Array]:
+def merge(_target: Target, parts: Parts) -> tuple[Array, Array]:
     types = parts.result_types()
     parts = parts.flattened()
     rows, dim = parts.result_types()[0].shape

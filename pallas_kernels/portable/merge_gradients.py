@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.core.primitive import Target
 from pallas_kernels.core.types import F32, Int, Ref, shaped_like
 from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import Fragment
@@ -21,7 +22,7 @@ from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.problems.merge import MergeBackward, Merged, Part, Parts, Totals
 
 
-def merge_gradients(backward: MergeBackward) -> Parts:
+def merge_gradients(_target: Target, backward: MergeBackward) -> Parts:
     types = backward.gradient_types()
     backward = backward.flattened()
     rows, dim = backward.d_out.shape

@@ -13,6 +13,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import divide, split
+from pallas_kernels.core.primitive import Target
 from pallas_kernels.core.types import F32, Int, Ref, like
 from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.fragments import Fragment
@@ -30,7 +31,7 @@ def row_tile(dim: int) -> Fragment:
     return Fragment.streaming(dim, rows=16)
 
 
-def rotate(rotation: Rotation, x: Array, tokens: Segments) -> Array:
+def rotate(_target: Target, rotation: Rotation, x: Array, tokens: Segments) -> Array:
     """x is [rows, heads, dim]."""
 
     def body(inputs: tuple[Rotation, Ref, Segments], result: Ref, _scratch: None) -> None:

@@ -14,6 +14,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import split
+from pallas_kernels.core.primitive import Target
 from pallas_kernels.core.types import Ref
 from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import Fragment
@@ -26,8 +27,9 @@ from pallas_kernels.problems.states import (
 _REQUESTS = Fragment(128, 128)
 
 
-def move_states(problem: Recurrence, move: Move, source: Any, destination: Any) -> Any:
-    """`destination` is updated in place, or is the type of a new array. Without a `source`, it gets zeros."""
+def move_states(_target: Target, problem: Recurrence, move: Move, source: Any, pool: Any) -> Any:
+    """Writes to the pool in place or, without one, returns a state for each request. No `source` stands for zeros."""
+    destination = problem.final_type() if pool is None else pool
     _, heads, rows, columns = destination.shape
     tile = Fragment.streaming(columns, run=4, rows=16)
 
@@ -48,7 +50,7 @@ def move_states(problem: Recurrence, move: Move, source: Any, destination: Any) 
     return launch("move_states", body, (_indices(problem), source), destination, blocks=problem.tokens.count * heads)
 
 
-def live_lengths(problem: Recurrence, move: Move) -> Array:
+def live_lengths(_target: Target, problem: Recurrence, move: Move) -> Array:
     """Returns each request's tokens, or 0 if its slot makes it padding."""
 
     def body(problem: Recurrence, lengths: Ref, _scratch: None) -> None:

@@ -13,6 +13,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import unravel
+from pallas_kernels.core.primitive import Target
 from pallas_kernels.core.types import Ref
 from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import LANES, Fragment
@@ -20,7 +21,7 @@ from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.problems.table import Table
 
 
-def tabulate(tables: list[Table]) -> list[Array]:
+def tabulate(_target: Target, tables: list[Table]) -> list[Array]:
     tile = Fragment.streaming(LANES, run=1, rows=16)
     size = tile.rows * tile.columns
     edges = list(itertools.accumulate((pl.cdiv(math.prod(table.shape), size) for table in tables), initial=0))

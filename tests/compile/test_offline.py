@@ -22,7 +22,7 @@ from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.table import Table
 from tests.support import families
 from tests.support.batches import THOROUGH
-from tests.support.offline import array, lower, mesh
+from tests.support.offline import array, kernels_of, lower, mesh
 
 pytestmark = pytest.mark.offline
 
@@ -114,10 +114,6 @@ def test_what_is_donated_is_not_copied(build, function, inputs):
     memory, size = compiled.memory_analysis(), sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(inputs()[0]))
     assert "mosaic_gpu" in compiled.as_text()
     assert memory.alias_size_in_bytes == size and memory.temp_size_in_bytes < size / 10
-
-
-def kernels_of(lowered):
-    return set(re.findall(r"\\00(?!stable)(\w+)_mosaic_gpu\\00", lowered.as_text()))
 
 
 def kernels_for_gradients(function, inputs, wanted):
@@ -267,29 +263,21 @@ def test_under_shard_map_a_pool_stays_in_place():
 
 
 @pytest.mark.parametrize(
-    ("card", "options", "reason"),
+    ("card", "options", "reason", "portable"),
     [
-        ("A100", {}, "compute capability 8.0"),
-        ("H100", {"dtype": jnp.float32}, "got float32"),
-        ("H100", {"dim": 264}, "up to 256"),
+        ("A100", {}, "compute capability 8.0", {"append"}),
+        ("H100", {"dtype": jnp.float32}, "got float32", set()),
+        ("H100", {"dim": 264}, "up to 256", set()),
     ],
 )
-def test_falling_back_to_xla_warns_once(monkeypatch, card, options, reason):
+def test_falling_back_to_xla_warns_once(monkeypatch, card, options, reason, portable):
     monkeypatch.setattr(dispatch, "_warned", set())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for function, inputs in ((serve, serving_inputs), (recur, linear_inputs)):
-            assert "mosaic_gpu" not in lower(function, *inputs(**options), card=card).as_text()
+            assert kernels_of(lower(function, *inputs(**options), card=card)) <= portable
     (warning,) = (warning for warning in caught if warning.category is jattn.FallbackWarning)
     assert reason in str(warning.message)
-
-
-@pytest.mark.filterwarnings("ignore::jattn.FallbackWarning")
-def test_an_a100_merges_with_xla_and_refuses_the_kernels():
-    inputs = array(2, 64, 64), FLOATS(2, 64)
-    assert "mosaic_gpu" not in lower(jattn.merge_states, *inputs, card="A100").as_text()
-    with pytest.raises(ValueError, match=r"backend='mosaic' needs a Hopper GPU.*A100"):
-        lower(functools.partial(jattn.merge_states, backend="mosaic"), *inputs, card="A100")
 
 
 def test_a_named_backend_lowers_for_a_platform_that_is_not_attached():

@@ -31,6 +31,7 @@ def test_the_public_signatures():
 def test_importing_needs_no_torch_touches_no_device_and_changes_no_setting():
     program = """
 import os, sys, jax
+os.environ.pop("MOSAIC_GPU_CUDA_ROOT", None)  # importing Mosaic sets it, as the parent process has done
 settings, environment = dict(jax.config.values), dict(os.environ)
 import jattn
 assert "torch" not in sys.modules
@@ -50,6 +51,8 @@ def test_private_names_stand_in_one_module_of_each_package():
     sources = [path for name in ("jattn", "pallas_kernels", "torch_bridge") for path in ROOT.glob(f"{name}/**/*.py")]
     private = [path.name for path in sources if re.search(r"\b(jax|torch)\._[a-zA-Z]", path.read_text())]
     assert private == ["jax_private.py", "private.py"]
+    constructors = [path.name for path in sources if re.search(r"_registers=|_check_canonical", path.read_text())]
+    assert constructors == ["mosaic_private.py"]
 
 
 def test_private_jax_names_have_not_moved():

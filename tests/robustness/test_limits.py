@@ -12,7 +12,6 @@ import pytest
 from jax.experimental import pallas as pl
 
 import jattn
-from jattn._backends import mosaic
 from pallas_kernels.device.launch import block_index, launch
 from tests.support.batches import BF16, Batch, filled, packed, padded, random_trees
 from tests.support.caches import Quantised
@@ -25,12 +24,6 @@ MOST = 2**29
 
 def zeros(*shape, dtype=BF16):
     return jax.ShapeDtypeStruct(shape, dtype)
-
-
-@pytest.fixture
-def any_device(monkeypatch):
-    """So that a refusal is about the input."""
-    monkeypatch.setattr(mosaic, "device_obstacle", lambda target: None)
 
 
 @pytest.mark.kernels
@@ -46,7 +39,6 @@ def test_the_narrowest_and_widest_quantised_heads(backend, kind, dim):
     Quantised.random(kind, "head token", [1, 20], [300, 70], dims=(dim, dim)).check(packed, backend)
 
 
-@pytest.mark.usefixtures("any_device")
 @pytest.mark.parametrize(
     ("kind", "dim", "message"),
     [
@@ -62,7 +54,6 @@ def test_other_heads_are_refused_by_the_kernels(kind, dim, message):
         jattn.paged_attention(np.zeros((1, 1, 1, dim), BF16), cache, [[0]], [1], backend="mosaic")
 
 
-@pytest.mark.usefixtures("any_device")
 @pytest.mark.parametrize(
     ("latent", "rope", "name"), [(576, 64, "latent"), (96, 64, "latent"), (64, 192, "rope"), (64, 32, "rope")]
 )

@@ -2,26 +2,35 @@
 
 import functools
 import os
+import re
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax._src import lib, xla_bridge  # jax.experimental.topologies needs a live CUDA backend
 
+
+class Card(NamedTuple):
+    name: str
+    capability: str
+    cores: int
+    shared: int  # bytes that a block may have
+
+
 CARDS = {
-    "H100": {
-        "name": "NVIDIA H100 80GB HBM3",
-        "cores": 132,
-        "shared": 232448,
-        "capability": "major: 9 feature_extension: ACCELERATED_FEATURES",
-    },
-    "A100": {"name": "NVIDIA A100-SXM4-80GB", "cores": 108, "shared": 166912, "capability": "major: 8"},
+    "A100": Card("NVIDIA A100-SXM4-80GB", "8.0", 108, 166912),
+    "A10": Card("NVIDIA A10", "8.6", 72, 101376),
+    "L40S": Card("NVIDIA L40S", "8.9", 142, 101376),
+    "H100": Card("NVIDIA H100 80GB HBM3", "9.0", 132, 232448),
+    "B200": Card("NVIDIA B200", "10.0", 148, 232448),
+    "RTX5090": Card("NVIDIA GeForce RTX 5090", "12.0", 170, 101376),
 }
 DESCRIPTION = """
 platform_name: "CUDA"
 device_description_str: "{name}"
 dnn_version_info {{ major: 9 minor: 10 }}
 gpu_device_info {{
-  cuda_compute_capability {{ {capability} }}
+  cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
   core_count: {cores} fpus_per_core: 128 clock_rate_ghz: 1.5
   threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
@@ -38,7 +47,10 @@ def mesh(card="H100", count=1):
         os.environ["PATH"] = os.pathsep.join([os.path.join(lib.cuda_path, "bin"), os.environ["PATH"]])
     jax.devices()  # registers the plugins
     make = xla_bridge._topology_factories["cuda"]
-    topology = make(card, target_config=DESCRIPTION.format(**CARDS[card]), topology=f"1x1x{count}")
+    major, minor = map(int, CARDS[card].capability.split("."))
+    features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
+    description = DESCRIPTION.format(**CARDS[card]._asdict(), major=major, minor=minor, features=features)
+    topology = make(card, target_config=description, topology=f"1x1x{count}")
     return jax.sharding.Mesh(topology._make_compile_only_devices(), ("gpu",))
 
 
@@ -50,3 +62,7 @@ def lower(function, *args, card="H100", **jit_options):
     sharding = jax.NamedSharding(mesh(card), jax.P())
     placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     return jax.jit(function, **jit_options).lower(*placed)
+
+
+def kernels_of(lowered):
+    return set(re.findall(r"\\00(?!stable)(\w+)_mosaic_gpu\\00", lowered.as_text()))

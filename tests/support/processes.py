@@ -7,7 +7,7 @@ import sys
 from tests import ROOT
 
 
-def outputs_of_processes(script, arguments, devices):
+def outputs_of_processes(script, arguments, devices, seconds=280):
     """One for each list of `arguments`, on so many CPU devices. Each has its own seed for the hashes of strings."""
     path = os.pathsep.join([str(ROOT), *sys.path])
     environment = {name: x for name, x in os.environ.items() if not name.lower().endswith("_proxy")}
@@ -18,7 +18,7 @@ def outputs_of_processes(script, arguments, devices):
         for i, own in enumerate(arguments)
     ]
     try:
-        outputs = [process.communicate(timeout=280)[0] for process in processes]
+        outputs = [process.communicate(timeout=seconds)[0] for process in processes]
     finally:
         for process in processes:
             process.kill()

@@ -1,46 +1,30 @@
-"""The backend of blocked plain JAX. It serves every device and input, with memory linear in length."""
+"""The family of blocked plain JAX. It serves every op, device and input, with memory linear in length."""
 
-from jattn._backends.traits import Traits
-from jattn._backends.xla.append import append, commit, extract
-from jattn._backends.xla.attention import attention
-from jattn._backends.xla.attention_gradients import attention_gradients
-from jattn._backends.xla.drafts import replay, verify
-from jattn._backends.xla.latent_append import latent_append, latent_extract
-from jattn._backends.xla.linear import decay_gradient, linear, live_lengths, move_states, scan
-from jattn._backends.xla.merge import merge, merge_gradients
-from jattn._backends.xla.rows import convert, fit_descales, rotate
-from jattn._backends.xla.tabulate import tabulate
-from pallas_kernels.core.primitive import Target
+from jattn._backends.family import Family
 
-__all__ = [
-    "append",
-    "attention",
-    "attention_gradients",
-    "commit",
-    "convert",
-    "decay_gradient",
-    "device_obstacle",
-    "extract",
-    "fit_descales",
-    "input_obstacle",
-    "latent_append",
-    "latent_extract",
-    "linear",
-    "live_lengths",
-    "merge",
-    "merge_gradients",
-    "move_states",
-    "replay",
-    "rotate",
-    "scan",
-    "tabulate",
-    "verify",
-]
+_OPS = {
+    "attention": "jattn._backends.xla.attention:attention",
+    "attention_gradients": "jattn._backends.xla.attention_gradients:attention_gradients",
+    "latent_attention": "jattn._backends.xla.attention:attention",
+    "latent_attention_gradients": "jattn._backends.xla.attention_gradients:attention_gradients",
+    "append": "jattn._backends.xla.append:append",
+    "extract": "jattn._backends.xla.append:extract",
+    "commit": "jattn._backends.xla.append:commit",
+    "latent_append": "jattn._backends.xla.latent_append:latent_append",
+    "latent_extract": "jattn._backends.xla.latent_append:latent_extract",
+    "rotate": "jattn._backends.xla.rows:rotate",
+    "convert": "jattn._backends.xla.rows:convert",
+    "fit_descales": "jattn._backends.xla.rows:fit_descales",
+    "tabulate": "jattn._backends.xla.tabulate:tabulate",
+    "merge": "jattn._backends.xla.merge:merge",
+    "merge_gradients": "jattn._backends.xla.merge:merge_gradients",
+    "linear": "jattn._backends.xla.linear:linear",
+    "scan": "jattn._backends.xla.linear:scan",
+    "decay_gradient": "jattn._backends.xla.linear:decay_gradient",
+    "move_states": "jattn._backends.xla.linear:move_states",
+    "live_lengths": "jattn._backends.xla.linear:live_lengths",
+    "verify": "jattn._backends.xla.drafts:verify",
+    "replay": "jattn._backends.xla.drafts:replay",
+}
 
-
-def device_obstacle(_: Target) -> None:
-    return None
-
-
-def input_obstacle(_: Traits) -> None:
-    return None
+FAMILY = Family("xla", _OPS, obstacle=lambda _call, _target: None)

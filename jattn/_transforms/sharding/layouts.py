@@ -356,6 +356,8 @@ def _merge_gradients(backward: Any, gradients: Any) -> Described:
 _OPS: dict[str, Callable[..., Described]] = {
     "attention": _attention,
     "attention_gradients": _attention_gradients,
+    "latent_attention": _attention,
+    "latent_attention_gradients": _attention_gradients,
     "append": _append,
     "fused": _fused,
     "extract": _extract,

@@ -1,5 +1,7 @@
 """Chooses and runs the kernels for the backward pass of softmax attention."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -12,11 +14,20 @@ from pallas_kernels.hopper.backward.dkv_tiling import KeyTiling
 from pallas_kernels.hopper.backward.dq import query_gradient
 from pallas_kernels.hopper.backward.dq_sums import QuerySums
 from pallas_kernels.hopper.backward.row_terms import TermTable, row_terms
+from pallas_kernels.hopper.memory.alignment import aligned, aligned_attention
 from pallas_kernels.problems.backward import PAIR_SUMS, Backward, Gradients
 from pallas_kernels.problems.keys import PagedKeys
 
 
 def attention_gradients(target: Target, backward: Backward) -> Gradients:
+    results = backward.results._replace(out=aligned(backward.results.out))
+    d_out = aligned(backward.d_out)
+    padded = replace(backward, problem=aligned_attention(backward.problem), results=results, d_out=d_out)
+    gradients = _gradients(target, padded)
+    return {name: gradients[name][..., : x.shape[-1]] for name, x in backward.gradient_types(backward.wanted).items()}
+
+
+def _gradients(target: Target, backward: Backward) -> Gradients:
     """The fast pass takes five products per pair. A sweep of its own for q takes two more, and repeats its bits."""
     problem = backward.problem
     wanted = backward.wanted

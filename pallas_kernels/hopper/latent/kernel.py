@@ -48,9 +48,6 @@ from pallas_kernels.problems.faults import Flag
 from pallas_kernels.problems.merge import Part
 from pallas_kernels.problems.quantised import Descales
 
-MAX_LATENT_DIM = 512
-MAX_ROPE_DIM = 128
-
 _MOST_SUMS = 448  # columns in one warpgroup
 _MOST_BLOCKS = 2**11  # a wide page table allows far more fixed parts than there are, so blocks take several in turn
 _SQUARE = Fragment(ROWS, PANEL)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.core.integers import unravel
+from pallas_kernels.core.primitive import Target
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import PANEL, STRIP, Fragment, add_strips
@@ -29,6 +30,7 @@ from pallas_kernels.hopper.linear.chunks import (
     refill,
 )
 from pallas_kernels.hopper.memory import tiles
+from pallas_kernels.hopper.memory.alignment import aligned, aligned_recurrence
 from pallas_kernels.hopper.memory.pipeline import Pipeline
 from pallas_kernels.hopper.memory.tiles import panels_for
 from pallas_kernels.problems.recurrence import Recurrence
@@ -41,8 +43,10 @@ class Shared(NamedTuple):
     v: Pipeline
 
 
-def decay_gradient(problem: Recurrence, d_out: Array, d_final: Array | None) -> Array:
+def decay_gradient(_target: Target, problem: Recurrence, d_out: Array, d_final: Array | None) -> Array:
     """Returns one number per head, for a call without a pool."""
+    problem = aligned_recurrence(problem)
+    d_out = aligned(d_out)
     grid = problem.tokens.count, problem.heads, panels_for(problem.k.shape[-1]), panels_for(problem.v.shape[-1])
 
     def body(inputs: tuple[Recurrence, Ref, Ref | None], shares: Ref, pipelines: Shared) -> None:

@@ -7,6 +7,7 @@ from jax import Array
 from pallas_kernels.core.primitive import Target
 from pallas_kernels.hopper.linear.scan import linear_scan
 from pallas_kernels.hopper.linear.tree import linear_tree
+from pallas_kernels.hopper.memory.alignment import aligned_recurrence
 from pallas_kernels.portable.linear_drafts import STEPS, walk_chains
 from pallas_kernels.portable.linear_step import linear_step
 from pallas_kernels.portable.states import move_states
@@ -15,30 +16,36 @@ from pallas_kernels.problems.states import Move, past_the_scan
 from pallas_kernels.problems.trees import Tree
 
 
-def linear(target: Target, problem: Recurrence, states: Any) -> tuple[Array, Array]:
-    """`states` is the pool, or the type of the final states. Each kernel skips the other's requests."""
-    tokens = problem.tokens
-    results: Any = problem.out_type(), states
+def linear(target: Target, problem: Recurrence, pool: Array | None) -> tuple[Array, Array]:
+    """Lengths are data, so a batch that may be mixed gets both kernels, and each skips the other's requests."""
+    states = problem.final_type() if pool is None else pool
+    padded = aligned_recurrence(problem)
+    tokens = padded.tokens
+    out: Any = padded.out_type()
     if tokens.is_packed or tokens.longest > 1:
-        results = linear_scan(target, problem, results, shortest=2)
+        out, states = linear_scan(target, padded, (out, states), shortest=2)
     if tokens.is_packed or tokens.lengths is not None or tokens.longest == 1:
-        results = linear_step(problem, results)
-    return results
+        out, states = linear_step(padded, (out, states))
+    return out[..., : problem.v.shape[-1]], states
 
 
 def verify(target: Target, problem: Recurrence, tree: Tree | None, snapshots: Any) -> tuple[Array, Any]:
+    padded = aligned_recurrence(problem)
     if tree is not None:
-        return linear_tree(problem, tree), None
-    if snapshots is not None or problem.tokens.longest <= STEPS:
-        return walk_chains(problem, (problem.out_type(), snapshots))
-    return walk_chains(
-        problem, linear_scan(target, problem, (problem.out_type(), None), shortest=STEPS + 1), longest=STEPS
-    )
+        out = linear_tree(padded, tree)
+    elif snapshots is not None or padded.tokens.longest <= STEPS:
+        out, snapshots = walk_chains(padded, (padded.out_type(), snapshots))
+    else:
+        of_long_chains = linear_scan(target, padded, (padded.out_type(), None), shortest=STEPS + 1)
+        out, _ = walk_chains(padded, of_long_chains, longest=STEPS)
+    return out[..., : problem.v.shape[-1]], snapshots
 
 
-def scan(target: Target, problem: Recurrence, final_type: Any) -> tuple[Array, Array | None]:
+def scan(target: Target, problem: Recurrence) -> tuple[Array, Array | None]:
     """Runs a recurrence of the backward pass, which has no pool."""
-    out, final = linear_scan(target, problem, (problem.out_type(), final_type), shortest=1)
-    if final is not None and (problem.tokens.is_packed or problem.tokens.lengths is not None):
-        final = move_states(problem, Move(past_the_scan, problem.tokens.count), problem.initial, final)
-    return out, final
+    padded = aligned_recurrence(problem)
+    tokens = padded.tokens
+    out, final = linear_scan(target, padded, (padded.out_type(), problem.final_type()), shortest=1)
+    if final is not None and (tokens.is_packed or tokens.lengths is not None):
+        final = move_states(target, padded, Move(past_the_scan, tokens.count), padded.initial, final)
+    return out[..., : problem.v.shape[-1]], final

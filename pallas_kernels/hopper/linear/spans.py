@@ -70,7 +70,7 @@ def state_elements(problem: Recurrence, column: Array) -> tuple[Array, Array]:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Spans:
-    """The sum that each span of a sequence longer than `size` adds. The first to be visited includes the initial state."""
+    """The sum that each span of a sequence longer than `size` adds. The first visited includes the initial state."""
 
     sums: Ref  # [spans, heads, value columns, key columns]
     size: int = field(metadata={"static": True})

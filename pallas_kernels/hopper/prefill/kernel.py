@@ -71,7 +71,7 @@ def prefill(target: Target, problem: Attention, *, skip: int = 0) -> Results:
     rows, heads, dim = types.out.shape
     partials = run(Results(*Part.types(tiling.parts * rows, heads, dim)), None)
     outs, lses, remainders = (x.reshape(tiling.parts, rows, *x.shape[1:]) for x in partials)
-    out, lse = merge(Parts(outs, lses, problem.out_dtype, problem.epilogue, remainders))
+    out, lse = merge(target, Parts(outs, lses, problem.out_dtype, problem.epilogue, remainders))
     return Results(out, lse if problem.return_lse else None, None)
 
 

@@ -1,0 +1,32 @@
+"""The family of kernels that use `wgmma` and TMA, and so need compute capability 9.0."""
+
+from jattn._backends import limits
+from jattn._backends.family import Call, Family
+from pallas_kernels.core.primitive import Target
+
+_OPS = {
+    "attention": "pallas_kernels.hopper.attention:attention",
+    "attention_gradients": "pallas_kernels.hopper.backward.dispatch:attention_gradients",
+    "latent_attention": "pallas_kernels.hopper.latent.kernel:latent_attention",
+    "linear": "pallas_kernels.hopper.linear.dispatch:linear",
+    "verify": "pallas_kernels.hopper.linear.dispatch:verify",
+    "scan": "pallas_kernels.hopper.linear.dispatch:scan",
+    "decay_gradient": "pallas_kernels.hopper.linear.decay_gradient:decay_gradient",
+}
+
+
+def _obstacle(call: Call, target: Target | None) -> str | None:
+    if target is not None and target.capability != "9.0":
+        return f"needs a Hopper GPU (compute capability 9.0), and the call is compiled for {target}"
+    problem = call.operands[0]
+    match call.op:
+        case "attention":
+            return limits.of_keys(problem.keys, problem.q.dtype)
+        case "attention_gradients":
+            return limits.of_keys(problem.problem.keys, problem.problem.q.dtype)
+        case "latent_attention":
+            return limits.of_keys(problem.keys, problem.latent_dtype)
+    return limits.of_recurrence(problem)
+
+
+FAMILY = Family("mosaic", _OPS, _obstacle)

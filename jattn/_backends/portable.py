@@ -1,0 +1,57 @@
+"""The family of kernels that need no tensor cores and no TMA, and so run on every GPU from Ampere on."""
+
+import jax
+
+from jattn._backends import limits
+from jattn._backends.family import Call, Family
+from pallas_kernels.core.primitive import Target
+from pallas_kernels.problems.quantised import FP8
+
+# A wrong instruction aborts the process, so these are only the capabilities that the tests compile for.
+CAPABILITIES = "8.0", "8.6", "8.9", "9.0", "10.0", "12.0"
+_WITHOUT_FP8 = "8.0", "8.6"
+_OPS = {
+    "append": "pallas_kernels.portable.append:append",
+    "extract": "pallas_kernels.portable.append:extract",
+    "commit": "pallas_kernels.portable.commit:commit",
+    "latent_append": "pallas_kernels.portable.latent_append:latent_append",
+    "latent_extract": "pallas_kernels.portable.latent_append:latent_extract",
+    "rotate": "pallas_kernels.portable.rotary:rotate",
+    "convert": "pallas_kernels.portable.convert:convert",
+    "fit_descales": "pallas_kernels.portable.convert:fit_descales",
+    "tabulate": "pallas_kernels.portable.tabulate:tabulate",
+    "merge": "pallas_kernels.portable.merge:merge",
+    "merge_gradients": "pallas_kernels.portable.merge_gradients:merge_gradients",
+    "replay": "pallas_kernels.portable.linear_drafts:replay",
+    "move_states": "pallas_kernels.portable.states:move_states",
+    "live_lengths": "pallas_kernels.portable.states:live_lengths",
+}
+
+
+def _obstacle(call: Call, target: Target | None) -> str | None:
+    return (None if target is None else _device_obstacle(call, target)) or _input_obstacle(call)
+
+
+def _device_obstacle(call: Call, target: Target) -> str | None:
+    if target.capability not in CAPABILITIES:
+        return f"needs a GPU of compute capability {', '.join(CAPABILITIES)}, and the call is compiled for {target}"
+    has_fp8 = any(array.dtype == FP8 for array in jax.tree.leaves((call.operands, call.result_types)))
+    if has_fp8 and target.capability in _WITHOUT_FP8:
+        return f"needs compute capability 8.9 or above for {FP8}, and the call is compiled for {target}"
+    return None
+
+
+def _input_obstacle(call: Call) -> str | None:
+    match call.op, call.operands:
+        case "append", (keys, new):
+            return limits.of_keys(keys, new.k.dtype)
+        case "extract", (keys, _):
+            return limits.of_keys(keys, keys.k.dtype)
+        case "latent_append" | "latent_extract", (keys, new):
+            return limits.of_keys(keys, new.k_rope.dtype)
+        case "replay", (problem, *_):
+            return limits.of_recurrence(problem)
+    return None
+
+
+FAMILY = Family("mosaic", _OPS, _obstacle)
