@@ -49,7 +49,7 @@ def ring_attention(
     q, k and v are one device's [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens`. That and
     `q_lens` count all devices' tokens, and are the same on each. The options are those of `attention`.
     """
-    options = Options.among(locals())
+    options = Options.among(locals(), besides="q k v axis_name cu_seqlens")
     dispatch.require_known(backend)
     q = arguments.activations("q", q, (*requests.token_axes(cu_seqlens is not None), "heads", "dim"))
     k = arguments.activations("k", k, (*q.shape[:-2], "heads", q.shape[-1]), ("q", q))

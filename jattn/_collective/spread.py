@@ -62,7 +62,7 @@ def spread_paged_attention(
     q is [batch, length, heads, dim], and `page_table` numbers the pages of all devices. All arguments but the cache are
     the same on each device, and so are the results.
     """
-    options = Options.among(locals())
+    options = Options.among(locals(), besides="q cache page_table kv_lens axis_name")
     devices = axis_size(axis_name)
     dispatch.require_known(backend)
     problem = options.paged(q, cache, page_table, kv_lens, ("", None))

@@ -64,7 +64,7 @@ def append_attention(
     qkv is [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens`, and has the heads of q, then of k,
     then of v. Its last two axes may be one. Returns (output, cache), or (output, LSE, cache) with `return_lse`.
     """
-    options = Options.among(locals())
+    options = Options.among(locals(), besides="qkv cache page_table kv_lens cos sin positions interleaved cu_seqlens")
     cache = _cache.checked(cache)
     dispatch.require_known(backend)
     qkv = _fused(qkv, cache, packed=cu_seqlens is not None)

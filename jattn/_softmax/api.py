@@ -50,7 +50,7 @@ def attention(
     `bias` and `mask` broadcast to [batch, heads, queries, keys]. `k_rope` [batch, length, dim] holds further channels
     of k, which all its heads share. docs/api.md defines every option.
     """
-    options = Options.among(locals())
+    options = Options.among(locals(), besides="q k v bias mask")
     problem = options.with_pairs(options.dense(q, k, v), bias, mask)
     batch, length, heads, _ = problem.q.shape
     arguments.require_one_reading("mask", mask, batch, heads)
@@ -95,7 +95,7 @@ def varlen_attention(
 
     Sequence b has rows cu_seqlens[b] to cu_seqlens[b + 1]. `kv_lens` and `kv_starts` count from its own first key.
     """
-    options = Options.among(locals())
+    options = Options.among(locals(), besides="q k v cu_seqlens_q cu_seqlens_k")
     return options.run(options.packed(q, k, v, cu_seqlens_q, cu_seqlens_k))
 
 
@@ -137,7 +137,7 @@ def paged_attention(
     depend on the others. The whole pages among every request's first `shared_prefix_len` keys are those in the
     table's first row that is not idle, and are read once. docs/serving.md has more.
     """
-    options = Options.among(locals())
+    options = Options.among(locals(), besides="q cache page_table kv_lens cu_seqlens_q")
     return options.run(options.paged(q, cache, page_table, kv_lens, ("cu_seqlens_q", cu_seqlens_q)))
 
 

@@ -23,11 +23,13 @@ from pallas_kernels.problems.segments import Segments
 type Window = tuple[ArrayLike | None, ArrayLike | None]
 
 _INPUTS = *arguments.FLOATS, FP8
+_OF_CONTIGUOUS_KEYS = "kv_lens", "k_rope", "q_descale", "k_descale", "v_descale", "round_to_fp8"
+_OF_PAGES = "tree_mask", "split_size", "shared_prefix_len"
 
 
 @dataclass(frozen=True)
 class Options:
-    """The keyword options, as the caller gave them. Each method reads those that its public function has."""
+    """The keyword options, as the caller gave them. A way of attending raises for one that it does not read."""
 
     causal: bool = False
     q_lens: Values | None = None
@@ -59,10 +61,15 @@ class Options:
     backend: BackendName | None = None
 
     @classmethod
-    def among(cls, parameters: dict[str, Any]) -> "Options":
-        return cls(**{field.name: parameters[field.name] for field in fields(cls) if field.name in parameters})
+    def among(cls, parameters: dict[str, Any], *, besides: str) -> "Options":
+        """Takes a function's `locals()`. `besides` names those that it reads itself, so that none can go unread."""
+        options = {name: value for name, value in parameters.items() if name not in besides.split()}
+        if unread := options.keys() - {field.name for field in fields(cls)}:
+            raise TypeError(f"nothing reads {sorted(unread)}: make each a field of Options, or name it in `besides`")
+        return cls(**options)
 
     def dense(self, q: Values, k: Values, v: Values) -> Attention:
+        self._require_unset(*_OF_PAGES)
         q, k, v, k_rope = _contiguous_inputs(q, k, v, self.k_rope, packed=False)
         queries = requests.segments(("q", q), ("", None), ("q_lens", self.q_lens))
         keys = ContiguousKeys(k, v, requests.segments(("k", k), ("", None), ("kv_lens", self.kv_lens)), k_rope)
@@ -77,6 +84,7 @@ class Options:
         return replace(problem, scores=scores)
 
     def packed(self, q: Values, k: Values, v: Values, cu_seqlens_q: Values, cu_seqlens_k: Values) -> Attention:
+        self._require_unset("q_lens", *_OF_PAGES)
         q, k, v, k_rope = _contiguous_inputs(q, k, v, self.k_rope, packed=True)
         for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
             if offsets is None:
@@ -88,6 +96,7 @@ class Options:
     def paged(
         self, q: Values, cache: PagedKVCache, table: Values, kv_lens: Values, offsets: tuple[str, Values | None]
     ) -> Attention:
+        self._require_unset(*_OF_CONTIGUOUS_KEYS)
         cache = _cache.checked(cache)
         shape = *requests.token_axes(offsets[1] is not None), "heads", _cache.dims(cache)[0]
         q = arguments.activations("q", q, shape, _cache.like(cache))
@@ -135,6 +144,11 @@ class Options:
         checks.attention(problem)
         out, lse = passes.attend(problem, arguments.switch("deterministic", self.deterministic), self.backend)
         return (out, lse) if problem.return_lse else out
+
+    def _require_unset(self, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) is not getattr(Options, name):
+                raise TypeError(f"this form of attention does not read {name}")
 
     def _with_descales(self, problem: Attention) -> Attention:
         """Wide inputs that get descales are rounded to fp8."""

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.core.axes import ONE_OR_PER_REQUEST, Along
 from pallas_kernels.core.integers import choose, clamp
 from pallas_kernels.core.types import F32, Int, Ref, like
 from pallas_kernels.problems.attention import MAX_ROWS
@@ -24,10 +25,10 @@ from pallas_kernels.problems.trees import Path, Take, follow
 class NewTokens:
     """Arrays are [rows, heads, dim]. A rotation turns q and k."""
 
-    k: Ref
-    v: Ref
+    k: Annotated[Ref, Along("t...k-", "k")]
+    v: Annotated[Ref, Along("t...k-", "v")]
     tokens: Segments
-    q: Ref = None  # with a rotation
+    q: Annotated[Ref, Along("t...h-", "q")] = None  # with a rotation
     rotation: Rotation | None = None
 
 
@@ -40,8 +41,8 @@ def row_types(keys: PagedKeys, tokens: Segments) -> tuple[jax.ShapeDtypeStruct, 
 class Paths:
     """The nodes that each request has accepted from its tree of draft tokens."""
 
-    accepted: Ref  # [requests, steps]
-    sizes: Ref  # of the trees: one for all, or one each
+    accepted: Annotated[Ref, Along("b-")]  # [requests, steps]
+    sizes: Annotated[Ref, ONE_OR_PER_REQUEST]  # of the trees: one for all, or one each
 
     def nodes(self, request: Any) -> Array:
         return clamp(self.sizes[request if self.sizes.shape[0] > 1 else request * 0], 0, MAX_ROWS)
@@ -75,9 +76,9 @@ def arriving(values: Array, is_found: Array) -> Array:
 class Rotated(NamedTuple):
     """The results of a latent append, besides the cache. `q_latent` is there only to be quantised."""
 
-    q_latent: Ref | None
-    q_rope: Ref
-    k_rope: Ref
+    q_latent: Annotated[Ref | None, Along("t...h-")]
+    q_rope: Annotated[Ref, Along("t...h-")]
+    k_rope: Annotated[Ref, Along("t...")]
 
 
 @jax.tree_util.register_dataclass
@@ -85,13 +86,13 @@ class Rotated(NamedTuple):
 class NewLatents:
     """Queries are [rows, heads, dim], and the others [rows, dim]."""
 
-    q_rope: Ref
-    latent: Ref
-    k_rope: Ref
+    q_rope: Annotated[Ref, Along("t...h-", "q_rope")]
+    latent: Annotated[Ref, Along("t...", "latent")]
+    k_rope: Annotated[Ref, Along("t...", "k_rope")]
     tokens: Segments
     rotation: Rotation  # its `sin` is None if `cos` holds (cos, sin) for one pair after another
-    q_latent: Ref | None = None
-    q_descale: Ref | None = None
+    q_latent: Annotated[Ref | None, Along("t...h-", "q_latent")] = None
+    q_descale: Annotated[Ref | None, Along("bh", repeats=True)] = None
 
     def result_types(self) -> Rotated:
         def stored(q: Ref) -> jax.ShapeDtypeStruct:
@@ -117,9 +118,9 @@ class NewLatents:
 
 
 class LatentGradients(NamedTuple):
-    q_rope: Ref
-    latent: Ref
-    k_rope: Ref
+    q_rope: Annotated[Ref, Along("t...h-")]
+    latent: Annotated[Ref, Along("t...")]
+    k_rope: Annotated[Ref, Along("t...")]
 
 
 def gradient_types(keys: LatentKeys, new: NewLatents) -> LatentGradients:

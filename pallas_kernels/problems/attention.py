@@ -1,7 +1,7 @@
 """One call of softmax attention as a value, and which keys each of its queries sees. Both backends use it."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from pallas_kernels.core.axes import ONE_OR_PER_REQUEST, WHOLE, Along
 from pallas_kernels.core.integers import choose, clamp
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.core.views import dense
@@ -26,13 +27,13 @@ MAX_ROWS = 2**29
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Visibility:
-    """Each array has one entry, or one per request. A window side of -1 is open."""
+    """The options that decide which keys a query sees. A window side of -1 is open."""
 
     causal: bool = field(metadata={"static": True})
-    left: Ref | None = None
-    right: Ref | None = None
-    kv_starts: Ref | None = None
-    q_offset: Ref | None = None
+    left: Annotated[Ref | None, WHOLE] = None
+    right: Annotated[Ref | None, WHOLE] = None
+    kv_starts: Annotated[Ref | None, ONE_OR_PER_REQUEST] = None
+    q_offset: Annotated[Ref | None, ONE_OR_PER_REQUEST] = None
     tree: Tree | None = None
 
 
@@ -112,15 +113,16 @@ class Request:
 class Results(NamedTuple):
     """An output and its log-sum-exp (LSE). A result that the call does not return is None."""
 
-    out: Ref
-    lse: Ref
-    remainder: Ref  # what rounding took from the LSE. Under a bias of -1e9, that is all of log(keys)
+    out: Annotated[Ref, Along("t...h-")]
+    lse: Annotated[Ref, Along("t...h")]
+    # What rounding took from the LSE. Under a bias of -1e9, that is all of log(keys).
+    remainder: Annotated[Ref, Along("t...h")] = None
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Attention(Surveyable):
-    q: Ref  # [rows, heads, dim]
+    q: Annotated[Ref, Along("t...h-", "q")]  # [rows, heads, dim]
     queries: Segments
     keys: Keys
     visibility: Visibility
@@ -131,7 +133,7 @@ class Attention(Surveyable):
     split_size: int | None = field(default=None, metadata={"static": True})
     descales: Descales | None = None
     epilogue: Epilogue | None = None
-    q_rope: Ref | None = None  # the columns of q past a latent cache's values
+    q_rope: Annotated[Ref | None, Along("t...h-", "q_rope")] = None  # the columns of q past a latent cache's values
 
     @property
     def heads(self) -> int:

@@ -1,12 +1,13 @@
 """The backward pass of softmax attention as a value, and its arithmetic. Both backends use it."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.core.axes import Along
 from pallas_kernels.core.types import Ref, like
 from pallas_kernels.problems.attention import Attention, Results
 from pallas_kernels.problems.scores import Pairs, Scores
@@ -30,8 +31,8 @@ class Backward:
 
     problem: Attention
     results: Results
-    d_out: Ref  # in the type of q
-    d_lse: Ref | None
+    d_out: Annotated[Ref, Along("t...h-")]  # in the type of q
+    d_lse: Annotated[Ref | None, Along("t...h")]
     wanted: frozenset[str] = field(metadata={"static": True})
     deterministic: bool = field(metadata={"static": True})
 

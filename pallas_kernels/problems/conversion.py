@@ -1,12 +1,13 @@
 """A conversion of rows to or from fp8, as a value."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.core.axes import Along
 from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.problems.quantised import FP8, RANGES, descale_of, saturate
 from pallas_kernels.problems.segments import Segments
@@ -17,9 +18,9 @@ from pallas_kernels.problems.segments import Segments
 class Conversion:
     """x [rows, heads, dim] times its descale, or over it."""
 
-    x: Ref
+    x: Annotated[Ref, Along("th-", "x")]
     dtype: Any = field(metadata={"static": True})
-    descale: Ref | None = None
+    descale: Annotated[Ref | None, Along("bk", repeats=True)] = None
     tokens: Segments | None = None
     divides: bool = field(default=False, metadata={"static": True})
 

@@ -1,12 +1,13 @@
 """Where keys and values live: in one run of rows per request, in pages, or in pages of latents."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.core.axes import PER_REQUEST, WHOLE, Along
 from pallas_kernels.core.integers import choose, clamp, divide, split
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.problems.quantised import RANGES, Coding, per_element
@@ -38,10 +39,10 @@ class Contents(NamedTuple):
 class ContiguousKeys:
     """k and v are [rows, heads, dim]. `k_rope` [rows, 1, dim] continues the keys of every head."""
 
-    k: Ref
-    v: Ref
+    k: Annotated[Ref, Along("t...k-", "k")]
+    v: Annotated[Ref, Along("t...k-", "v")]
     segments: Segments
-    k_rope: Ref | None = None
+    k_rope: Annotated[Ref | None, Along("t...", "k_rope")] = None
 
     is_quantised = False
     shared = None
@@ -75,6 +76,10 @@ class ContiguousKeys:
         return row, head
 
 
+def _along_coding(keys: Any, array: Any) -> Along:
+    return keys.along_pages("scales") if len(array.shape) == 3 else Along("k...")
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PagedKeys:
@@ -83,15 +88,15 @@ class PagedKeys:
     The whole pages among the first `shared[0]` keys of every request are those in the table's row `leader`.
     """
 
-    k: Ref
-    v: Ref
-    table: Ref
-    lengths: Ref
+    k: Annotated[Ref, lambda keys, _: keys.along_pages("k")]
+    v: Annotated[Ref, lambda keys, _: keys.along_pages("v")]
+    table: Annotated[Ref, Along("b-")]
+    lengths: Annotated[Ref, PER_REQUEST]
     heads_first: bool = field(metadata={"static": True})
-    k_coding: Coding = field(default_factory=Coding)
-    v_coding: Coding = field(default_factory=Coding)
-    shared: Ref | None = None
-    leader: Array | None = None
+    k_coding: Annotated[Coding, _along_coding] = field(default_factory=Coding)
+    v_coding: Annotated[Coding, _along_coding] = field(default_factory=Coding)
+    shared: Annotated[Ref | None, WHOLE] = None
+    leader: Annotated[Array | None, WHOLE] = None
 
     k_rope = None
 
@@ -107,6 +112,10 @@ class PagedKeys:
     def contents(self) -> Contents:
         k_coding, v_coding = (coding if coding.per_token else None for coding in (self.k_coding, self.v_coding))
         return Contents(self.k, self.v, k_coding, v_coding)
+
+    def along_pages(self, name: str) -> Along:
+        """Returns the axes of any array that has an entry for each token of the pages."""
+        return Along("-k..." if self.heads_first else "--k...", f"the cache's {name}", held=True)
 
     def holding(self, contents: Contents) -> "PagedKeys":
         k, v, k_coding, v_coding = contents
@@ -183,6 +192,9 @@ class LatentKeys(PagedKeys):
     @property
     def heads(self) -> int:
         return 1
+
+    def along_pages(self, name: str) -> Along:
+        return replace(super().along_pages(name), letters="...")
 
     def index(self, page: Any, row: Any, head: Any) -> tuple[Any, ...]:
         return page, row

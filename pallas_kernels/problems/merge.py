@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.core import views
+from pallas_kernels.core.axes import Along
 from pallas_kernels.core.types import F32, Ref, like
 from pallas_kernels.problems.quantised import Epilogue
 from pallas_kernels.problems.scores import finite, reciprocal
@@ -67,11 +68,11 @@ class Merged(NamedTuple):
 class Parts:
     """Arrays [parts, ..., dim] and [parts, ...], or two tuples of arrays without the first axis."""
 
-    outs: Any
-    lses: Any
+    outs: Annotated[Any, lambda parts, _: Along("-*-" if parts.is_stacked else "*-", "outs")]
+    lses: Annotated[Any, lambda parts, _: Along("-*" if parts.is_stacked else "*", "lses")]
     out_dtype: DTypeLike = field(metadata={"static": True})
     epilogue: Epilogue | None = None  # its heads repeat along the rows
-    remainders: Ref | None = None  # of stacked LSEs
+    remainders: Annotated[Ref | None, Along("-*")] = None  # of stacked LSEs
 
     @property
     def is_stacked(self) -> bool:
@@ -94,8 +95,8 @@ class Parts:
 @dataclass(frozen=True)
 class MergeBackward:
     parts: Parts
-    d_out: Ref
-    d_lse: Ref | None
+    d_out: Annotated[Ref, Along("*-")]
+    d_lse: Annotated[Ref | None, Along("*")]
     wanted: tuple[tuple[bool, ...], tuple[bool, ...]] = field(metadata={"static": True})  # of outs, and of lses
 
     def gradient_types(self) -> Parts:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from pallas_kernels.core.axes import WHOLE, Along
 from pallas_kernels.core.integers import divide
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.problems.scores import Constant, Scalar
@@ -99,9 +100,9 @@ class Coding:
 class Epilogue:
     """Quantises an output. `shift` and `smooth` are [heads, dim]."""
 
-    scale: Scalar
-    shift: Ref | None = None
-    smooth: Ref | None = None
+    scale: Annotated[Scalar, WHOLE]
+    shift: Annotated[Ref | None, Along("h-")] = None
+    smooth: Annotated[Ref | None, Along("h-")] = None
 
     def apply(self, out: Array, dtype: DTypeLike, read: Callable[[Ref], Array]) -> Array:
         """`read` gives each element of the output its entry."""
@@ -126,9 +127,9 @@ def rounded(x: Array, dtype: DTypeLike) -> Array:
 class Descales:
     """x = stored * descale, for fp8 inputs. Each is [1 or requests, a divisor of the heads]."""
 
-    q: Ref | None
-    k: Ref | None
-    v: Ref | None
+    q: Annotated[Ref | None, Along("bh", repeats=True)]
+    k: Annotated[Ref | None, Along("bh", repeats=True)]
+    v: Annotated[Ref | None, Along("bh", repeats=True)]
     heads: int = field(metadata={"static": True})
 
     def of_products(self, request: Int, head: Array) -> Any:

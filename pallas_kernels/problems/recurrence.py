@@ -1,17 +1,20 @@
 """One call of linear attention as a value. Both backends use it."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.core.axes import PER_REQUEST, WHOLE, Along
 from pallas_kernels.core.types import Ref
 from pallas_kernels.problems.scores import Scalar
 from pallas_kernels.problems.segments import Segments
 
 FORGETS_ALL = 1e4  # exp(-decay) is 0 long before this, and an infinite decay times a distance of 0 is NaN
+ALONG_STATES = Along("bk--", "initial_state")
+ALONG_POOL = Along("...k--", "pool", held=True)
 
 
 class LinearRequest(NamedTuple):
@@ -48,19 +51,19 @@ class Recurrence:
     that may have more heads. `transposed` states are [value dim, key dim].
     """
 
-    q: Ref  # [rows, query heads, key dim]
-    k: Ref
-    v: Ref
-    decay: Ref  # [heads], or [1] for all
-    scale: Scalar
+    q: Annotated[Ref, Along("t...k-", "q")]  # [rows, query heads, key dim]
+    k: Annotated[Ref, Along("t...k-", "k")]
+    v: Annotated[Ref, Along("t...k-", "v")]
+    decay: Annotated[Ref, Along("k")]  # [heads], or [1] for all
+    scale: Annotated[Scalar, WHOLE]
     tokens: Segments
-    initial: Ref | None = None
-    slots: Ref | None = None
-    has_state: Ref | None = None
+    initial: Annotated[Ref | None, lambda problem, _: ALONG_STATES if problem.slots is None else ALONG_POOL] = None
+    slots: Annotated[Ref | None, PER_REQUEST] = None
+    has_state: Annotated[Ref | None, PER_REQUEST] = None
     reverse: bool = field(default=False, metadata={"static": True})
     transposed: bool = field(default=False, metadata={"static": True})
     returns_states: bool = field(default=True, metadata={"static": True})
-    snapshot_rows: Ref | None = None
+    snapshot_rows: Annotated[Ref | None, PER_REQUEST] = None
     snapshot_count: int = field(default=0, metadata={"static": True})
     most_tokens: int | None = field(default=None, metadata={"static": True})  # that a tree or the snapshots hold
 

@@ -1,12 +1,13 @@
 """Rotary position embedding (RoPE) as a value: where each token stands, and how a pair of channels turns."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.core.axes import ONE_OR_PER_REQUEST, PER_REQUEST, WHOLE, Along
 from pallas_kernels.core.integers import choose, split
 from pallas_kernels.core.types import Ref
 from pallas_kernels.problems.attention import MAX_ROWS
@@ -19,12 +20,12 @@ from pallas_kernels.problems.trees import Take, Tree
 class Rotation:
     """A request's tokens stand at `positions`, or else from its entry of `starts` on, or up to its entry of `ends`."""
 
-    cos: Ref  # [positions, pairs]
-    sin: Ref
+    cos: Annotated[Ref, WHOLE]  # [positions, pairs]
+    sin: Annotated[Ref, WHOLE]
     interleaved: bool = field(metadata={"static": True})
-    positions: Ref | None = None  # one for each row, or for each row of a request
-    starts: Ref | None = None
-    ends: Ref | None = None
+    positions: Annotated[Ref | None, Along("t", repeats=True)] = None  # one for each row, or for each row of a request
+    starts: Annotated[Ref | None, ONE_OR_PER_REQUEST] = None
+    ends: Annotated[Ref | None, PER_REQUEST] = None
     tree: Tree | None = None
     inverse: bool = field(default=False, metadata={"static": True})
 

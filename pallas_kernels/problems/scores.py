@@ -3,13 +3,14 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pallas_kernels.core.axes import ONE_OR_PER_REQUEST, WHOLE, Along
 from pallas_kernels.core.types import Int, Ref
 
 
@@ -51,10 +52,10 @@ class Pairs(NamedTuple):
 class Origin(NamedTuple):
     """The indices at which a call starts within a larger one. Each is None for 0, or has one entry, or one each."""
 
-    request: Ref = None
-    head: Ref = None
-    token: Ref = None
-    key: Ref = None
+    request: Annotated[Ref, ONE_OR_PER_REQUEST] = None
+    head: Annotated[Ref, ONE_OR_PER_REQUEST] = None
+    token: Annotated[Ref, ONE_OR_PER_REQUEST] = None
+    key: Annotated[Ref, ONE_OR_PER_REQUEST] = None
 
     def moved(self, **steps: Array) -> "Origin":
         known = self._asdict()
@@ -72,8 +73,8 @@ class Origin(NamedTuple):
 class Dropout:
     """The pattern is a hash of the key and a pair's four indices, so it does not depend on how pairs are tiled."""
 
-    rate: Scalar
-    key: Ref  # uint32 words
+    rate: Annotated[Scalar, WHOLE]
+    key: Annotated[Ref, WHOLE]  # uint32 words
     origin: Origin = field(default_factory=Origin)
     broadcast: bool = field(default=False, metadata={"static": True})  # one pattern for all requests and heads
 
@@ -102,12 +103,14 @@ def _absorb(state: Array, word: Array) -> Array:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Scores:
-    scale: Scalar
-    softcap: Scalar | None = None
-    slopes: Ref | None = None  # [heads] or [requests, heads]
-    sinks: Ref | None = None  # [heads]
-    bias: Ref | None = None  # [requests, heads, tokens, keys], where any axis may have size 1
-    mask: Ref | None = None  # likewise
+    """`bias` and `mask` are [requests, heads, tokens, keys], where any axis may have size 1."""
+
+    scale: Annotated[Scalar, WHOLE]
+    softcap: Annotated[Scalar | None, WHOLE] = None
+    slopes: Annotated[Ref | None, lambda _, slopes: Along("h" if len(slopes.shape) == 1 else "bh")] = None
+    sinks: Annotated[Ref | None, Along("h")] = None
+    bias: Annotated[Ref | None, Along("bh--", "bias", repeats=True)] = None
+    mask: Annotated[Ref | None, Along("bh--", "mask", repeats=True)] = None
     dropout: Dropout | None = None
 
     @property

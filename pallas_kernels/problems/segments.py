@@ -1,12 +1,13 @@
 """Which rows of a flat buffer belong to which request."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.core.axes import PER_REQUEST, WHOLE
 from pallas_kernels.core.integers import choose, clamp, divide, search, split
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.problems.survey import Scan, Surveyable
@@ -36,14 +37,14 @@ class Segments(Surveyable):
     Offsets and sources count in `strides` to a row, and are bad unless they start one.
     """
 
-    offsets: Ref | None
-    lengths: Ref | None
+    offsets: Annotated[Ref | None, WHOLE]
+    lengths: Annotated[Ref | None, PER_REQUEST]
     count: int = field(metadata={"static": True})
     rows: int = field(metadata={"static": True})
-    trusted: Array | None = None
-    sources: Ref | None = None
+    trusted: Annotated[Array | None, WHOLE] = None
+    sources: Annotated[Ref | None, PER_REQUEST] = None
     strides: tuple[int, int] = field(default=(1, 1), metadata={"static": True})
-    first_bad: Array | None = None
+    first_bad: Annotated[Array | None, WHOLE] = None
 
     @property
     def is_packed(self) -> bool:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
+
+from pallas_kernels.core.axes import WHOLE
 
 
 @jax.tree_util.register_dataclass
@@ -18,7 +20,7 @@ class Table:
 
     shape: tuple[int, ...] = field(metadata={"static": True})
     entry: Callable[..., Any] = field(metadata={"static": True})
-    operands: tuple[Any, ...] = ()
+    operands: Annotated[tuple[Any, ...], WHOLE] = ()
     dtype: Any = field(default=jnp.int32, metadata={"static": True})
 
     def result_type(self) -> jax.ShapeDtypeStruct:

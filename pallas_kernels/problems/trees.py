@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.core.axes import Along
 from pallas_kernels.core.integers import choose, split
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.problems.survey import Scan
@@ -23,9 +24,9 @@ type Take = Callable[[Ref, tuple[Int, ...]], Array]
 class Tree:
     """mask[b, i, j] says that node j is i or an ancestor of i. A request with fewer nodes uses the first ones."""
 
-    mask: Ref
+    mask: Annotated[Ref, Along("b--")]
     earlier: int = field(default=0, metadata={"static": True})  # nodes before the call's own tokens
-    depths: Ref | None = None  # [requests, nodes], where positions matter
+    depths: Annotated[Ref | None, Along("b-")] = None  # [requests, nodes], where positions matter
 
     @property
     def size(self) -> int:

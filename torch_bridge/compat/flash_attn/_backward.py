@@ -21,6 +21,8 @@ from torch_bridge.compat.flash_attn._forward import contiguous, lse_axes
 
 GRADIENTS = "dq", "dk", "dv"
 
+_NOT_OPTIONS = "q k v out softmax_lse dout cu_seqlens_q cu_seqlens_k descale_o descale_do dq_dtype dk_dtype dv_dtype"
+
 
 def _backward(
     q: Array,
@@ -51,7 +53,7 @@ def _backward(
     dk_dtype: Any = None,
     dv_dtype: Any = None,
 ) -> dict[str, Array]:
-    options = replace(Options.among(locals()), return_lse=True)
+    options = replace(Options.among(locals(), besides=_NOT_OPTIONS), return_lse=True)
     lses = []
     problem: Any = contiguous(options, q, k, v, cu_seqlens_q, cu_seqlens_k)
     dtype = problem.out_dtype

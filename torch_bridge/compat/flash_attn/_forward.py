@@ -21,6 +21,8 @@ from torch_bridge._schema.slots import Slots
 from torch_bridge.compat._common import differences, program
 from torch_bridge.compat.flash_attn import _lse
 
+_NOT_OPTIONS = "q k v cache_k cache_v page_table cu_seqlens_q cu_seqlens_k num_splits zero_tensors height width"
+
 
 def _forward(
     q: Array,
@@ -54,7 +56,7 @@ def _forward(
     width: int = 0,
 ) -> dict[str, Array]:
     """`height` and `width` are those of S_dmask."""
-    options = Options.among(locals())
+    options = Options.among(locals(), besides=_NOT_OPTIONS)
     usual = jnp.bfloat16 if q.dtype == FP8 else q.dtype
     dtype = usual if out_dtype is None else out_dtype
     descale = None
@@ -95,6 +97,7 @@ def _paged(
     if cache.k.dtype != FP8 and (names := [name for name, x in given.items() if x is not None]):
         raise ValueError(f"{names[0]} needs k and v in float8_e4m3fn, got {cache.k.dtype}")
     dtype = jnp.bfloat16 if q.dtype == FP8 else q.dtype
+    options = replace(options, kv_lens=None, q_descale=None, k_descale=None, v_descale=None)
     problem = options.paged(q.astype(dtype), cache, table, kv_lens, ("cu_seqlens_q", offsets))
     tokens = problem.queries
     heads = (q.shape[-2], cache.num_kv_heads)
