@@ -16,7 +16,7 @@ import jattn
 from jattn._backends import dispatch
 from jattn._backends.family import Call
 from jattn._softmax.options import Options
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 
 _DTYPE = jnp.bfloat16
 _MOST_ERROR = 1e-2

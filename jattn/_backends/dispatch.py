@@ -1,5 +1,6 @@
 """Chooses a family of implementations for each op when its call is compiled, which is when its device is known."""
 
+import functools
 import os
 import sysconfig
 import warnings
@@ -10,9 +11,9 @@ import jax
 
 from jattn._backends import hopper, portable, xla
 from jattn._backends.family import BackendName, Call, Family
-from jattn._transforms import sharding, source_digest
+from jattn._transforms import folding, sharding, source_digest
 from pallas_kernels.core import primitive
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import like
 
 FAMILIES = hopper.FAMILY, portable.FAMILY, xla.FAMILY  # fastest first
@@ -72,7 +73,7 @@ def run(op: str, operands: tuple[Any, ...], result_types: Any, *, backend: Backe
         return family.implementation(op)(target, *operands)
 
     layout = sharding.layout_of(op, operands, result_types, backend)
-    return primitive.call(op, compile_for, operands, result_types, layout)
+    return primitive.call(op, compile_for, operands, result_types, layout, functools.partial(folding.fold, op))
 
 
 def _warn_once(obstacle: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 
 type BackendName = Literal["mosaic", "xla"]
 

@@ -2,7 +2,7 @@
 
 from jattn._backends import limits
 from jattn._backends.family import Call, Family
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 
 _OPS = {
     "attention": "pallas_kernels.hopper.attention:attention",

@@ -13,8 +13,6 @@ from pallas_kernels.problems.keys import PagedKeys
 from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.survey import surveyed
 
-_REQUESTS_AT_ONCE = 16
-
 
 def take(array: Any, index: Any) -> Array:
     """array[index], with zeros for indices out of range, negative ones too."""
@@ -36,12 +34,26 @@ def add(array: Array, index: Any, value: Array) -> Array:
 
 
 def sum_by_request(shares: Array, queries: Segments) -> Array:
-    """A scatter would be shorter, but its bits do not repeat on a GPU."""
+    """Sums the shares [rows, heads] of each request. The rows that belong to none must hold zeros."""
     if not queries.is_packed:
         return shares.reshape(queries.count, -1, shares.shape[-1]).sum(axis=1)
-    owner = surveyed(queries).owner(jnp.arange(queries.rows))[:, None]
-    requests = jnp.arange(queries.count)
-    return lax.map(lambda b: jnp.where(owner == b, shares, 0.0).sum(axis=0), requests, batch_size=_REQUESTS_AT_ONCE)
+    return sum_at(surveyed(queries).owner(jnp.arange(queries.rows)), shares, queries.count)
+
+
+def sum_at(places: Array, shares: Array, count: int) -> Array:
+    """Returns `count` rows, each the sum of the shares with that place. The places must be sorted.
+
+    A scatter that adds would be shorter, but its bits do not repeat on a GPU.
+    """
+
+    def join(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
+        earlier_place, earlier_sum = earlier
+        place, total = later
+        return place, total + jnp.where(earlier_place == place, earlier_sum, 0.0)
+
+    _, sums = lax.associative_scan(join, (places[:, None], shares))
+    is_last = jnp.diff(places, append=-1) != 0
+    return put(jnp.zeros((count, shares.shape[1]), jnp.float32), jnp.where(is_last, places, -1), sums)
 
 
 def dense_but_pages[Tree](tree: Tree) -> Tree:

@@ -4,7 +4,7 @@ import jax
 
 from jattn._backends import limits
 from jattn._backends.family import Call, Family
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.problems.quantised import FP8
 
 # A wrong instruction aborts the process, so these are only the capabilities that the tests compile for.

@@ -85,7 +85,8 @@ def _gradients(run: Callable[..., Any], problem: Recurrence, d_out: Array, d_fin
     if wanted.v or wanted.initial:
         gradients["v"], gradients["initial"] = scan(k, q, d_out, bool(wanted.initial), initial=d_final, reverse=True)
     if wanted.decay:
-        by_head = run("decay_gradient", (problem, d_out, d_final), jax.ShapeDtypeStruct((problem.heads,), jnp.float32))
+        by_request = jax.ShapeDtypeStruct((problem.tokens.count, problem.heads), jnp.float32)
+        by_head = run("decay_gradient", (problem, d_out, d_final), by_request).sum(axis=0)
         gradients["decay"] = by_head if len(problem.decay) > 1 else by_head.sum(keepdims=True)
     if wanted.scale is True:
         unscaled = scan(q, k, v, scale=Constant(1.0))[0].astype(jnp.float32)

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jattn._backends import dispatch
 from jattn._backends.family import BackendName
-from jattn._backends.indexing import put
+from jattn._backends.indexing import sum_at
 from jattn._backends.xla import rows
 from jattn._inputs import arguments, checks, requests
 from jattn._inputs.arguments import Values
@@ -168,20 +168,6 @@ def table_gradients(x: Sequence[Array], d_out: Sequence[Array], position: Array,
     """Returns the float32 gradients of cos and sin, from both channels of each pair of x and of the cotangent."""
     a, b = x
     d_a, d_b = d_out
-    return [_sum_at(position, shares.sum(axis=1), rows) for shares in (a * d_a + b * d_b, a * d_b - b * d_a)]
-
-
-def _sum_at(position: Array, shares: Array, rows: int) -> Array:
-    """A scatter that adds would be shorter, but its bits do not repeat on a GPU."""
-
-    def join(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
-        return later[0], later[1] + jnp.where(earlier[0] == later[0], earlier[1], 0.0)
-
     order = jnp.argsort(position)
-    position = position[order]
-    _, sums = lax.associative_scan(join, (position[:, None], shares[order]))
-    return put(
-        jnp.zeros((rows, shares.shape[1]), jnp.float32),
-        jnp.where(jnp.diff(position, append=-1) != 0, position, -1),
-        sums,
-    )
+    of_tables = a * d_a + b * d_b, a * d_b - b * d_a
+    return [sum_at(position[order], shares.sum(axis=1)[order], rows) for shares in of_tables]

@@ -15,10 +15,8 @@ from jattn._backends.family import BackendName
 from jattn._inputs import arguments, checks
 from jattn._inputs.arguments import Values
 from jattn._transforms import autodiff, sharding
-from pallas_kernels.problems.merge import MergeBackward, Parts
+from pallas_kernels.problems.merge import MAX_MERGED_ROWS, MergeBackward, Parts
 from pallas_kernels.problems.quantised import finished
-
-_MAX_ROWS = 2**31 - 2**10
 
 
 def merge_states(
@@ -55,8 +53,8 @@ def merge_states(
         checked = stacked, arguments.activations("lses", lses, stacked.shape[:-1])
         shape = stacked.shape[1:]
         dtype = stacked.dtype
-    if math.prod(shape[:-1]) > _MAX_ROWS:
-        raise ValueError(f"a part of outs may have {_MAX_ROWS} rows, got shape {list(shape)}")
+    if math.prod(shape[:-1]) > MAX_MERGED_ROWS:
+        raise ValueError(f"a part of outs may have {MAX_MERGED_ROWS} rows, got shape {list(shape)}")
     output = arguments.output(dtype if out_dtype is None else out_dtype, out_scale, out_shift, out_smooth, shape)
     checks.merge(output[1])
     if shape[-1] == 0:
@@ -67,7 +65,7 @@ def merge_states(
 @functools.partial(jax.jit, static_argnames="backend")
 def merge(parts: Parts, backend: BackendName | None) -> tuple[Array, Array]:
     out, lse = parts.result_types()
-    if 0 in (out.size, len(parts.outs)):
+    if 0 in (out.size, parts.count):
         return finished(jnp.zeros(out.shape, jnp.float32), out.dtype, parts.epilogue), jnp.full_like(lse, -jnp.inf)
     run = functools.partial(dispatch.run, backend=backend)
 

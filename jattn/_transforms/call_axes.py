@@ -161,7 +161,7 @@ def _scan(problem: Recurrence, results: Any) -> CallAxes:
 
 def _decay_gradient(problem: Recurrence, d_out: Any, d_final: Any, gradient: Any) -> CallAxes:
     operands = declared(problem) + declared(d_out, _BY_KV_HEAD) + declared(d_final, Along("bk--"))
-    return CallAxes(Sizes(_batch(problem.tokens), problem.heads), operands, declared(gradient, Along("k", summed=True)))
+    return CallAxes(Sizes(_batch(problem.tokens), problem.heads), operands, declared(gradient, Along("bk")))
 
 
 def _verify(problem: Recurrence, tree: Tree | None, snapshots: Any, results: Any) -> CallAxes:

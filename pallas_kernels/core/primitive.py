@@ -20,67 +20,112 @@ from jax.interpreters import ad, batching, mlir
 
 from pallas_kernels.core import jax_private, partitioner, views
 from pallas_kernels.core.partition import Axes, DeviceShare, Layout
+from pallas_kernels.core.target import INTERPRETER, Target
+from pallas_kernels.core.types import like
 
+type Fold = Callable[[Any, Sequence[bool], Any, Callable[[Any, Any], Any]], list[Array] | None]
+"""Makes one call of many, for `vmap`, or returns None if it cannot.
 
-@dataclass(frozen=True)
-class Target:
-    """The device that a program is compiled for."""
-
-    platform: str
-    kind: str | None = None  # None when exporting for a platform that is not attached
-    capability: str | None = None
-    multiprocessors: int = 132  # an H100's; a wrong number costs only speed
-
-    @classmethod
-    def of(cls, platform: str, devices: Sequence[Any]) -> "Target":
-        """One program may run on any of the devices, so GPUs of several capabilities count as having none."""
-        if not devices:
-            return cls(platform)
-        kinds = " and ".join(sorted({device.device_kind for device in devices}))
-        if platform != "cuda" or len({device.compute_capability for device in devices}) > 1:
-            return cls(platform, kinds)
-        return cls(platform, kinds, devices[0].compute_capability, devices[0].core_count)
-
-    def __str__(self) -> str:
-        device = self.kind or f"an unknown {self.platform} device"
-        return f"{device} (compute capability {self.capability})" if self.capability else device
-
-
-INTERPRETER = Target("cuda", "the interpreter", "9.0", multiprocessors=4)
+It takes the operands, which of their leaves have a leading mapped axis, one call's result types, and a function that
+makes a call from its operands and result types. It returns the leaves of the results, each with that leading axis.
+"""
 
 
 def call[In, Out](
-    name: str, function: Callable[[Target, In], Out], operands: In, result_types: Any, layout: Layout | None = None
+    name: str,
+    function: Callable[[Target, In], Out],
+    operands: In,
+    result_types: Any,
+    layout: Layout | None = None,
+    fold: Fold | None = None,
 ) -> Out:
     """Returns `function(target, operands)`, a pytree with the shapes and types of `result_types`.
 
     An operand that stands among `result_types` is one that the function updates. Operands may be `Strided`.
-    With a `layout`, the compiler may run the function on each device's share of the operands.
+    With a `layout`, the compiler may run the function on each device's share of the operands. Without a `fold`,
+    `vmap` makes a loop of calls.
     """
     if jax_private.interpreting():  # its callbacks are ordered effects, which cannot hide behind a primitive
         return function(INTERPRETER, operands)
     leaves, operand_tree = jax.tree.flatten(operands)
     results, result_tree = jax.tree.flatten(result_types)
-    empty_views = views.rebased(leaves, [0] * len(leaves))  # without the arrays, which `flat` would keep alive
-
-    def flat(target: Target, share: DeviceShare | None, *bases: Array) -> list[Array]:
-        leaves = views.rebased(empty_views, list(bases))
-        if share is None or layout is None:
-            operands = jax.tree.unflatten(operand_tree, leaves)
-        else:
-            own = map(share.slice, views.dense(leaves), layout.operands)
-            operands = layout.localise(jax.tree.unflatten(operand_tree, own), share)
-        return jax.tree.leaves(views.bases(function(target, operands)))
-
+    empty_views = views.rebased(leaves, [0] * len(leaves))  # without the arrays, which the program would keep alive
     made = call_p.bind(
         *views.bases(leaves),
         name=name,
-        function=flat,
+        function=_Single(name, function, operand_tree, empty_views, jax.tree.map(like, result_types), layout, fold),
         types=tuple((result.shape, result.dtype) for result in views.bases(results)),
         updates=tuple(next((i for i, x in enumerate(leaves) if x is result), None) for result in results),
         layout=layout and replace(layout, operands=tuple(map(_as_passed, leaves, layout.operands))),
     )
     return jax.tree.unflatten(result_tree, views.rebased(results, list(made)))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Single:
+    """A call's function, as the primitive holds it: on flat arrays, which may be one device's share."""
+
+    name: str
+    function: Callable[[Target, Any], Any]
+    operand_tree: Any
+    views: list[Any]
+    result_types: Any
+    layout: Layout | None
+    fold: Fold | None
+
+    def __call__(self, target: Target, share: DeviceShare | None, *bases: Array) -> list[Array]:
+        return jax.tree.leaves(views.bases(self.function(target, self._operands(share, bases))))
+
+    def mapped(self, is_mapped: Sequence[bool]) -> "_Mapped":
+        """Only a device's own share can be folded, since folding hides the axes along which the call is sharded."""
+        if self.layout is not None:
+            return _Mapped(self._call_on_share).mapped(is_mapped)
+        return _Mapped(functools.partial(self._fold_or_loop, is_mapped))
+
+    def _operands(self, share: DeviceShare | None, bases: Sequence[Array]) -> Any:
+        leaves = views.rebased(self.views, list(bases))
+        if share is None or self.layout is None:
+            return jax.tree.unflatten(self.operand_tree, leaves)
+        own = map(share.slice, views.dense(leaves), self.layout.operands)
+        return self.layout.localise(jax.tree.unflatten(self.operand_tree, own), share)
+
+    def _call_on_share(self, _: Target, share: DeviceShare | None, *bases: Array) -> list[Array]:
+        types, tree = jax.tree.flatten(self.result_types)
+        if share is not None and self.layout is not None:
+            types = [x.update(shape=share.shape(axes)) for x, axes in zip(types, self.layout.results, strict=True)]
+        return jax.tree.leaves(self._call(views.dense(self._operands(share, bases)), jax.tree.unflatten(tree, types)))
+
+    def _call(self, operands: Any, result_types: Any) -> Any:
+        return call(self.name, self.function, operands, result_types, fold=self.fold)
+
+    def _fold_or_loop(self, is_mapped: Sequence[bool], target: Target, _: None, *arrays: Array) -> list[Array]:
+        """The loop shares an operand that is not mapped, such as a cache, and does not repeat it."""
+        if self.fold is not None:
+            operands = jax.tree.unflatten(self.operand_tree, arrays)
+            if (results := self.fold(operands, is_mapped, self.result_types, self._call)) is not None:
+                return results
+
+        def one_call(own: dict[int, Array]) -> list[Array]:
+            return self._call_on_share(target, None, *(own.get(i, x) for i, x in enumerate(arrays)))
+
+        return lax.map(one_call, {i: x for i, x in enumerate(arrays) if is_mapped[i]})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Mapped:
+    """The function of a call under `vmap`. It makes further calls, so a further `vmap` can go through it."""
+
+    function: Callable[..., list[Array]]
+
+    def __call__(self, target: Target, share: DeviceShare | None, *arrays: Any) -> list[Array]:
+        return self.function(target, share, *views.dense(arrays))
+
+    def mapped(self, is_mapped: Sequence[bool]) -> "_Mapped":
+        def for_all(target: Target, share: DeviceShare | None, *arrays: Array) -> list[Array]:
+            in_axes = tuple(0 if flag else None for flag in is_mapped)
+            return jax.vmap(functools.partial(self.function, target, share), in_axes)(*arrays)
+
+        return _Mapped(for_all)
 
 
 def _as_passed(operand: Any, axes: Axes) -> Axes:
@@ -165,28 +210,18 @@ def _batch(
     axes: Sequence[int | None],
     *,
     name: str,
-    function: Any,
+    function: _Single | _Mapped,
     types: Any,
     layout: Any,
     **_: Any,
 ) -> tuple[Any, list[int]]:
-    """Runs the function once per index, so an unbatched cache is shared rather than repeated."""
     operands = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)]
     is_mapped = [axis is not None for axis in axes]
     size = len(operands[is_mapped.index(True)])
-
-    def for_each(target: Target, share: DeviceShare | None, *operands: Any) -> list[Array]:
-        operands = views.dense(operands)
-        mapped = {i for i, flag in enumerate(is_mapped) if flag}
-        return lax.map(
-            lambda one: function(target, share, *(one.get(i, x) for i, x in enumerate(operands))),
-            {i: operands[i] for i in mapped},
-        )
-
     results = call_p.bind(
         *operands,
         name=name,
-        function=for_each,
+        function=function.mapped(is_mapped),
         types=tuple(((size, *shape), dtype) for shape, dtype in types),
         updates=(None,) * len(types),
         layout=layout.mapped(size, is_mapped) if layout and size else None,

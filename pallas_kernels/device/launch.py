@@ -8,6 +8,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core import primitive, views
+from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import Ref
 from pallas_kernels.device.warp_scan import IN_WARP
 from pallas_kernels.problems.survey import surveyed
@@ -50,7 +51,7 @@ def launch(
     if manual_barriers:
         params = params.replace(reduction_scratch_bytes=0)
 
-    def run(_: primitive.Target, operands: Any) -> Any:
+    def run(_: Target, operands: Any) -> Any:
         read_only, written_in_place = operands
         leaves, input_tree = jax.tree.flatten(read_only)
         in_place = {i: jax.new_ref(x) for i, x in views.bases(written_in_place).items()}

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.hopper.decode.kernel import choose_splitting, decode, decode_prefix
 from pallas_kernels.hopper.decode.merge import merge_splits
 from pallas_kernels.hopper.memory.alignment import aligned_attention

@@ -16,7 +16,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import split
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Ref, like
 from pallas_kernels.device import cache_scales, indexed, intrinsics
 from pallas_kernels.device.fragments import Fragment

@@ -11,7 +11,7 @@ import jax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import unravel
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.fragments import Fragment
 from pallas_kernels.device.launch import block_index, launch

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import divide_up, split
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import Fragment

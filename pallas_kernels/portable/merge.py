@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import divide_up, split
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import Int, Ref, shaped_like
 from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import Fragment
@@ -30,7 +30,7 @@ _BATCH = 8  # parts whose loads are in flight together
 def merge(_target: Target, parts: Parts) -> tuple[Array, Array]:
     types = parts.result_types()
     parts = parts.flattened()
-    rows, dim = parts.result_types()[0].shape
+    rows, dim = parts.flat_result_types()[0].shape
     tile = Fragment.streaming(dim)
     strips = pl.cdiv(dim, tile.columns)
 
@@ -42,13 +42,13 @@ def merge(_target: Target, parts: Parts) -> tuple[Array, Array]:
         column = strip * tile.columns
         if parts.is_stacked:
             stacked = Part(outs, lses, parts.remainders)
-            merged = merge_many(tile, outs.shape[0], lambda i: load_part(tile, stacked, (i, row), column))
+            merged = merge_many(tile, parts.count, lambda i: load_part(tile, stacked, parts.index(i, row), column))
         else:
             loaded = [load_part(tile, Part(out, lse), (row,), column) for out, lse in zip(outs, lses, strict=True)]
             merged = nothing(tile).absorb(loaded, tile.per_row)
         Outlet(results, parts.epilogue).store(tile, (row,), column, merged.finish(tile.per_row))
 
-    made = launch("merge", body, parts, parts.result_types(), blocks=pl.cdiv(rows, tile.rows) * strips)
+    made = launch("merge", body, parts, parts.flat_result_types(), blocks=pl.cdiv(rows, tile.rows) * strips)
     return shaped_like(made, types)
 
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Int, Ref, shaped_like
 from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import Fragment
@@ -36,13 +36,13 @@ def merge_gradients(_target: Target, backward: MergeBackward) -> Parts:
 
         def for_parts(function: Callable[[Int, Any], Any], carry: Any) -> Any:
             if parts.is_stacked:
-                return lax.fori_loop(0, parts.outs.shape[0], function, carry)
-            for i in range(len(parts.outs)):
+                return lax.fori_loop(0, parts.count, function, carry)
+            for i in range(parts.count):
                 carry = function(i, carry)
             return carry
 
         def locate(arrays: Any, i: Any) -> tuple[Ref, tuple[Any, ...]]:
-            return (arrays, (i, row)) if parts.is_stacked else (arrays[i], (row,))
+            return (arrays, parts.index(i, row)) if parts.is_stacked else (arrays[i], (row,))
 
         def d_out(strip: Array) -> Array:
             return indexed.load_rows(backward.d_out, (row,), tile, strip * tile.columns).astype(F32)

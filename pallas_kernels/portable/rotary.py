@@ -13,7 +13,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import divide, split
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Int, Ref, like
 from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.fragments import Fragment

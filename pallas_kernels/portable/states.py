@@ -14,7 +14,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import split
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import Ref
 from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import Fragment

@@ -1,6 +1,7 @@
 """A merge of partial attention results as a value, and its arithmetic in both passes."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, NamedTuple
@@ -12,9 +13,12 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.core import views
 from pallas_kernels.core.axes import Along
-from pallas_kernels.core.types import F32, Ref, like
+from pallas_kernels.core.integers import split
+from pallas_kernels.core.types import F32, Int, Ref, like
 from pallas_kernels.problems.quantised import Epilogue
 from pallas_kernels.problems.scores import finite, reciprocal
+
+MAX_MERGED_ROWS = 2**31 - 2**10
 
 
 class Part(NamedTuple):
@@ -66,29 +70,55 @@ class Merged(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Parts:
-    """Arrays [parts, ..., dim] and [parts, ...], or two tuples of arrays without the first axis."""
+    """Arrays [parts, ..., dim] and [parts, ...], or two tuples of arrays without the first axis.
+
+    Under `vmap`, the mapped axes come before that of the parts, which is then `stack_axis`.
+    """
 
     outs: Annotated[Any, lambda parts, _: Along("-*-" if parts.is_stacked else "*-", "outs")]
     lses: Annotated[Any, lambda parts, _: Along("-*" if parts.is_stacked else "*", "lses")]
     out_dtype: DTypeLike = field(metadata={"static": True})
     epilogue: Epilogue | None = None  # its heads repeat along the rows
     remainders: Annotated[Ref | None, Along("-*")] = None  # of stacked LSEs
+    stack_axis: int = field(default=0, metadata={"static": True})
 
     @property
     def is_stacked(self) -> bool:
         return not isinstance(self.outs, tuple)
 
+    @property
+    def count(self) -> int:
+        return self.outs.shape[self.stack_axis] if self.is_stacked else len(self.outs)
+
     def result_types(self) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
-        shape = self.outs.shape[1:] if self.is_stacked else self.outs[0].shape
+        if self.is_stacked:
+            shape = self.outs.shape[: self.stack_axis] + self.outs.shape[self.stack_axis + 1 :]
+        else:
+            shape = self.outs[0].shape
         return jax.ShapeDtypeStruct(shape, self.out_dtype), jax.ShapeDtypeStruct(shape[:-1], F32)
 
-    def flattened(self) -> "Parts":
-        """Returns the parts with one axis of rows. Only a backend may do so, since not every sharding could follow."""
+    def flat_result_types(self) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
         out, lse = self.result_types()
-        leading = self.outs.shape[:1] if self.is_stacked else ()
-        outs = jax.tree.map(lambda x: views.reshape(x, (*leading, lse.size, out.shape[-1])), self.outs)
-        lses, remainders = jax.tree.map(lambda x: views.reshape(x, (*leading, lse.size)), (self.lses, self.remainders))
-        return replace(self, outs=outs, lses=lses, remainders=remainders)
+        return out.update(shape=(lse.size, out.shape[-1])), lse.update(shape=(lse.size,))
+
+    def flattened(self) -> "Parts":
+        """Returns the parts with one axis of rows, and one for the mapped axes before the parts if there are any.
+
+        Only a backend may take this step, since not every sharding could follow it.
+        """
+        out, lse = self.result_types()
+        mapped = [math.prod(lse.shape[: self.stack_axis])] if self.stack_axis else []
+        shape = *mapped, *([self.count] if self.is_stacked else []), math.prod(lse.shape[self.stack_axis :])
+        outs = jax.tree.map(lambda x: views.reshape(x, (*shape, out.shape[-1])), self.outs)
+        lses, remainders = jax.tree.map(lambda x: views.reshape(x, shape), (self.lses, self.remainders))
+        return replace(self, outs=outs, lses=lses, remainders=remainders, stack_axis=len(mapped))
+
+    def index(self, part: Int, row: Array) -> tuple[Any, ...]:
+        """Returns the index of a part's row in the stacked and flattened arrays."""
+        if self.stack_axis == 0:
+            return part, row
+        call, own_row = split(row, self.lses.shape[-1])
+        return call, part, own_row
 
 
 @jax.tree_util.register_dataclass
@@ -109,7 +139,7 @@ class MergeBackward:
 
     def flattened(self) -> "MergeBackward":
         parts = self.parts.flattened()
-        out, lse = parts.result_types()
+        out, lse = parts.flat_result_types()
         d_lse = None if self.d_lse is None else views.reshape(self.d_lse, lse.shape)
         return replace(self, parts=parts, d_out=views.reshape(self.d_out, out.shape), d_lse=d_lse)
 

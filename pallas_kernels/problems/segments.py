@@ -35,6 +35,8 @@ class Segments(Surveyable):
 
     In a forward pass of softmax attention, q may lie elsewhere than the results, and v than k: from `sources` on.
     Offsets and sources count in `strides` to a row, and are bad unless they start one.
+
+    Evenly spaced keys may have a `period`: request i + period then reads the same rows as request i.
     """
 
     offsets: Annotated[Ref | None, WHOLE]
@@ -45,6 +47,7 @@ class Segments(Surveyable):
     sources: Annotated[Ref | None, PER_REQUEST] = None
     strides: tuple[int, int] = field(default=(1, 1), metadata={"static": True})
     first_bad: Annotated[Array | None, WHOLE] = None
+    period: int | None = field(default=None, metadata={"static": True})
 
     @property
     def is_packed(self) -> bool:
@@ -67,7 +70,7 @@ class Segments(Surveyable):
 
     def start(self, request: Int) -> Array:
         if self.offsets is None:
-            return jnp.asarray(request * self.longest)
+            return jnp.asarray((request if self.period is None else split(request, self.period)[1]) * self.longest)
         last = self.count if self.trusted is None else self.trusted
         offset = clamp(self.offset(clamp(request, 0, last)), 0, self.rows)
         return choose(request < 0, 0, choose(request > self.count, self.rows, offset))

@@ -8,7 +8,7 @@ from jax import Array
 
 from jattn._backends.indexing import dense_but_pages, put, take
 from jattn._backends.xla.rows import rotated
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.problems.appends import NewTokens, Paths, arriving
 from pallas_kernels.problems.keys import Contents, PagedKeys
 from pallas_kernels.problems.quantised import INT4_PAIRS, RANGES, Coding, pack_int4

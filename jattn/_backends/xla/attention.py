@@ -11,7 +11,7 @@ from jattn._backends.xla import faults
 from jattn._backends.xla.blocks import careful_product
 from jattn._backends.xla.query_tile import Blocking, QueryTile
 from jattn._backends.xla.rows import with_depths
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.problems.attention import Attention, Results
 from pallas_kernels.problems.quantised import FP8, finished
 from pallas_kernels.problems.scores import finite, normalise

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jattn._backends.indexing import add, dense_but_pages, put
 from jattn._backends.xla.blocks import careful_product, product
 from jattn._backends.xla.query_tile import Blocking, KeyTile, QueryTile, with_heads
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.problems.backward import OF_TERMS, PAIR_SUMS, Backward, Gradients, RowTerms, Softmax
 from pallas_kernels.problems.keys import LatentKeys
 from pallas_kernels.problems.survey import surveyed

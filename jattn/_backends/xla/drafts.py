@@ -12,7 +12,7 @@ from jattn._backends.xla.blocks import product
 from jattn._backends.xla.faults import spoiled
 from jattn._backends.xla.linear import bad_rows, linear
 from jattn._backends.xla.rows import live_mask
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.core.views import bases, dense, rebased
 from pallas_kernels.problems.recurrence import LinearRequest, Recurrence
 from pallas_kernels.problems.segments import Segments

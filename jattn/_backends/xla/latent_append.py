@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jattn._backends.indexing import dense_but_pages, put, take
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.problems.appends import LatentGradients, NewLatents, Rotated
 from pallas_kernels.problems.keys import LatentKeys
 from pallas_kernels.problems.quantised import FP8, rounded

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jattn._backends.indexing import put, take
+from jattn._backends.indexing import put, sum_by_request, take
 from jattn._backends.xla.blocks import blocks_at_once, product, tokens_per_block
 from jattn._backends.xla.faults import spoiled
 from pallas_kernels.core.integers import clamp, divide_up
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.core.views import bases, dense, rebased
 from pallas_kernels.problems.recurrence import LinearRequest, Recurrence
 from pallas_kernels.problems.states import Move
@@ -79,11 +79,13 @@ def decay_gradient(target: Target, problem: Recurrence, d_out: Array, d_final: A
     row = jnp.arange(tokens.rows)
     token = row - tokens.start(request := tokens.owner(row))
     live = ((token >= 0) & (token < tokens.length(request)))[:, None, None]
-    gradient = jnp.where(live, out * d_out, 0.0).sum(axis=(0, 2)).reshape(problem.heads, -1).sum(axis=1)
+    gradient = sum_by_request(
+        jnp.where(live, out * d_out, 0.0).reshape(len(row), problem.heads, -1).sum(axis=2), tokens
+    )
     if d_final is None:
         return gradient
     moved = (tokens.length(jnp.arange(tokens.count)) > 0)[:, None, None, None]
-    return gradient + jnp.where(moved, final * d_final, 0.0).sum(axis=(0, 2, 3))
+    return gradient + jnp.where(moved, final * d_final, 0.0).sum(axis=(2, 3))
 
 
 def move_states(_: Target, problem: Recurrence, move: Move, source: Array, pool: Array | None) -> Array:

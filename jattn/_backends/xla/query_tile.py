@@ -9,7 +9,7 @@ from jax import Array
 from jattn._backends.indexing import take
 from jattn._backends.xla.blocks import blocks_at_once, careful_product, tokens_per_block
 from pallas_kernels.core.integers import divide_up
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.problems.attention import Attention, Request
 from pallas_kernels.problems.keys import LatentKeys
 from pallas_kernels.problems.quantised import stored_values

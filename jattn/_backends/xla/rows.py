@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jattn._backends.indexing import take
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.core.views import dense
 from pallas_kernels.problems.conversion import Conversion, descale_for
 from pallas_kernels.problems.quantised import rounded

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jattn._backends.indexing import dense_but_pages
 from jattn._backends.xla.attention import prepared
 from jattn._backends.xla.query_tile import QueryTile
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.scores import finite
 from pallas_kernels.problems.survey import surveyed

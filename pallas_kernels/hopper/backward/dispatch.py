@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.hopper.backward import dkv_tiling
 from pallas_kernels.hopper.backward.dbias import bias_gradient
 from pallas_kernels.hopper.backward.dkv import key_gradients

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.device.fragments import ROWS
 from pallas_kernels.hopper.memory.tiles import SHARED_BYTES, panels_for, tile_bytes
 from pallas_kernels.hopper.prefill.tiling import section_size

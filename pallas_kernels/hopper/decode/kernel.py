@@ -19,7 +19,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import split, unravel
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import Int
 from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import ROWS

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import choose, divide, split, unravel
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import Int
 from pallas_kernels.device.fragments import ROWS, Fragment
 from pallas_kernels.device.launch import block_index, launch

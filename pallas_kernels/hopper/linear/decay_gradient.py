@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.core.integers import unravel
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import PANEL, STRIP, Fragment, add_strips
@@ -44,7 +44,7 @@ class Shared(NamedTuple):
 
 
 def decay_gradient(_target: Target, problem: Recurrence, d_out: Array, d_final: Array | None) -> Array:
-    """Returns one number per head, for a call without a pool."""
+    """Returns [requests, heads], for a call without a pool."""
     problem = aligned_recurrence(problem)
     d_out = aligned(d_out)
     grid = problem.tokens.count, problem.heads, panels_for(problem.k.shape[-1]), panels_for(problem.v.shape[-1])
@@ -77,7 +77,7 @@ def decay_gradient(_target: Target, problem: Recurrence, d_out: Array, d_final: 
     inputs = (problem, d_out, d_final)
     result = jax.ShapeDtypeStruct((blocks, SQUARE.rows), F32)
     shares = launch("decay_gradient", body, inputs, result, blocks=blocks, scratch=pipelines, manual_barriers=True)
-    return shares.reshape(*grid[:2], -1).sum(axis=(0, 2))
+    return shares.reshape(*grid[:2], -1).sum(axis=2)
 
 
 def _scan(chunks: Chunks, state: Array, q: Stream, d_out: Stream, k: Stream, v: Stream) -> tuple[Array, Array]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import Array
 
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.hopper.linear.scan import linear_scan
 from pallas_kernels.hopper.linear.tree import linear_tree
 from pallas_kernels.hopper.memory.alignment import aligned_recurrence

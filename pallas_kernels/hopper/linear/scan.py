@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.integers import divide_up, unravel
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.fragments import PANEL

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import clamp, divide, divide_up, unravel
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import PANEL, Fragment

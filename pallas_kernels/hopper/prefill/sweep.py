@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.integers import divide, split, unravel
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.fragments import ROWS, Fragment

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from jax.experimental import pallas as pl
 
-from pallas_kernels.core.primitive import Target
+from pallas_kernels.core.target import Target
 from pallas_kernels.device.fragments import PANEL, ROWS
 from pallas_kernels.hopper.memory.kv_stream import quantised_stage_bytes
 from pallas_kernels.hopper.memory.tiles import MOST_BYTES, SHARED_BYTES, tile_bytes

@@ -1,0 +1,30 @@
+"""The device that a program is compiled for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Target:
+    platform: str
+    kind: str | None = None  # None when exporting for a platform that is not attached
+    capability: str | None = None
+    multiprocessors: int = 132  # an H100's; a wrong number costs only speed
+
+    @classmethod
+    def of(cls, platform: str, devices: Sequence[Any]) -> "Target":
+        """One program may run on any of the devices, so GPUs of several capabilities count as having none."""
+        if not devices:
+            return cls(platform)
+        kinds = " and ".join(sorted({device.device_kind for device in devices}))
+        if platform != "cuda" or len({device.compute_capability for device in devices}) > 1:
+            return cls(platform, kinds)
+        return cls(platform, kinds, devices[0].compute_capability, devices[0].core_count)
+
+    def __str__(self) -> str:
+        device = self.kind or f"an unknown {self.platform} device"
+        return f"{device} (compute capability {self.capability})" if self.capability else device
+
+
+INTERPRETER = Target("cuda", "the interpreter", "9.0", multiprocessors=4)
