@@ -70,7 +70,7 @@ def run(op: str, operands: tuple[Any, ...], result_types: Any, *, backend: Backe
         family, obstacle = choose(Call(op, operands, types), None if is_vouched_for else target, backend)
         if obstacle is not None and family.backend == "xla" and target.platform in ("cuda", "rocm"):
             _warn_once(obstacle)
-        return family.implementation(op)(target, *operands)
+        return family.run(op, target, operands)
 
     layout = sharding.layout_of(op, operands, result_types, backend)
     return primitive.call(op, compile_for, operands, result_types, layout, functools.partial(folding.fold, op))

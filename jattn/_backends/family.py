@@ -28,6 +28,9 @@ class Family:
     backend: BackendName
     ops: Mapping[str, str]
     obstacle: Callable[[Call, Target | None], str | None]
+    prepare: str | None = None  # names a function that the operands of every op go through first
 
-    def implementation(self, op: str) -> Callable[..., Any]:
-        return pkgutil.resolve_name(self.ops[op])
+    def run(self, op: str, target: Target, operands: tuple[Any, ...]) -> Any:
+        if self.prepare is not None:
+            operands = pkgutil.resolve_name(self.prepare)(operands)
+        return pkgutil.resolve_name(self.ops[op])(target, *operands)

@@ -29,4 +29,4 @@ def _obstacle(call: Call, target: Target | None) -> str | None:
     return limits.of_recurrence(problem)
 
 
-FAMILY = Family("mosaic", _OPS, _obstacle)
+FAMILY = Family("mosaic", _OPS, _obstacle, prepare="pallas_kernels.portable.summary:summarised")

@@ -54,4 +54,4 @@ def _input_obstacle(call: Call) -> str | None:
     return None
 
 
-FAMILY = Family("mosaic", _OPS, _obstacle)
+FAMILY = Family("mosaic", _OPS, _obstacle, prepare="pallas_kernels.portable.summary:summarised")

@@ -41,6 +41,19 @@ def search(edge: Callable[[Array], Array], count: int, value: Array) -> Array:
     return found
 
 
+def search_from(edge: Callable[[Array], Array], first: Array, width: Array, last: int, value: Array) -> Array:
+    """Like `search`, for an answer in [first, first + width] and at most `last`. `width` is a scalar."""
+
+    def halve(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        found, width = carry
+        half = divide_up(width, 2)
+        probe = jnp.minimum(found + half, last)
+        return jnp.where(edge(probe) <= value, probe, found), width - half
+
+    found, _ = lax.while_loop(lambda carry: carry[1] > 0, halve, (clamp(first, 0, last), jnp.minimum(width, last)))
+    return found
+
+
 def unravel(number: Array, shape: tuple[int, ...]) -> list[Array]:
     """The index of an element of a row-major array."""
     index = []

@@ -181,7 +181,9 @@ class Attention(Surveyable):
     def surveyed(self, scan: Scan) -> "Attention":
         problem = replace(self, queries=self.queries.surveyed(scan), keys=surveyed(self.keys, scan))
         if isinstance(problem.keys, PagedKeys) and problem.keys.shared is not None:
-            return replace(problem, keys=replace(problem.keys, leader=_leader(problem.queries, problem.keys, scan)))
+            known = problem.keys.leader
+            leader = known[0] if known is not None and known.shape else _leader(problem.queries, problem.keys, scan)
+            return replace(problem, keys=replace(problem.keys, leader=leader))
         return problem
 
     def request(self, number: Array) -> Request:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.core.integers import divide, divide_up, search, split
+from pallas_kernels.core.integers import choose, divide, divide_up, search, search_from, split
 from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.summary import Shortcut, Summary
 
 
 class Work(NamedTuple):
@@ -45,7 +46,7 @@ class TileSchedule:
     def locate(self, task: Array) -> Work:
         segments = self.segments
         if segments.is_packed:
-            request = search(lambda i: self.first_task(i - 1), segments.count + 2, task) - 1
+            request = self._owner(task)
             span = segments.span(request)
             place = task - self.first_task(request)
             tiles = divide_up(span, self.tokens)
@@ -67,3 +68,38 @@ class TileSchedule:
         start = self.segments.start(request)
         partial_tiles = jnp.minimum(request, divide(start, self.skip + 1)) + 1
         return (divide(start, self.tokens) + partial_tiles) * self.heads
+
+    def shortcut(self) -> Shortcut | None:
+        """Returns a numbering that leaves out most of the tasks that `skip` makes empty, if the batch has a summary."""
+        segments = self.segments
+        if segments.summary is None or not self.skip:
+            return None
+        long = Summary.read(segments.summary).longer_than(self.skip, segments.count)
+        return Shortcut.of(long, segments.count, self.first_task)
+
+    def _owner(self, task: Array) -> Array:
+        """Returns the packed request or the gap that has a task. For a spare number it may return any."""
+        count = self.segments.count
+        if self.segments.summary is None:
+            return search(lambda i: self.first_task(i - 1), count + 2, task) - 1
+        first, end = self._candidates(Summary.read(self.segments.summary), task)
+        found = search_from(self.first_task, first, end - 1 - first, count - 1, task)
+        zero = task * 0
+        return choose(task < self.first_task(zero), -1, choose(task >= self.first_task(zero + count), count, found))
+
+    def _candidates(self, summary: Summary, task: Array) -> tuple[Array, Array]:
+        """Returns a range of requests that holds a task's.
+
+        Without drift, request i would have the tile 1 + i + i // tokens. Drift moves that by a known amount at most.
+        """
+        if self.skip:
+            return summary.longer_than(self.skip, self.segments.count)
+
+        def without_drift(tile: Array) -> Array:
+            tile = jnp.maximum(tile, 1)
+            return tile - 1 - divide(tile, self.tokens + 1)
+
+        least, most = summary.drifts()
+        tile = divide(task, self.heads)
+        first = without_drift(tile - 1 - divide(jnp.maximum(most, 0), self.tokens))
+        return first, without_drift(tile) + jnp.maximum(-least, 0) + 1

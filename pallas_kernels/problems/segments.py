@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.core.axes import PER_REQUEST, WHOLE
-from pallas_kernels.core.integers import choose, clamp, divide, search, split
+from pallas_kernels.core.integers import choose, clamp, divide, search, search_from, split
 from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.problems.summary import Summary
 from pallas_kernels.problems.survey import Scan, Surveyable
 
 
@@ -48,6 +49,7 @@ class Segments(Surveyable):
     strides: tuple[int, int] = field(default=(1, 1), metadata={"static": True})
     first_bad: Annotated[Array | None, WHOLE] = None
     period: int | None = field(default=None, metadata={"static": True})
+    summary: Annotated[Ref | None, WHOLE] = None  # the numbers of a `Summary`, for the kernels of a large batch
 
     @property
     def is_packed(self) -> bool:
@@ -105,7 +107,11 @@ class Segments(Surveyable):
         """The request whose span holds the row, if any does."""
         if self.offsets is None:
             return self.nearest(divide(row, self.longest))
-        return search(self.start, self.count, row)
+        if self.summary is None:
+            return search(self.start, self.count, row)
+        least, most = Summary.read(self.summary).drifts()
+        found = search_from(self.start, row - most, most - least, self.count - 1, row)
+        return choose(row < self.start(0), 0, choose(row >= self.start(self.count), self.count - 1, found))
 
     def token(self, row: Array) -> Token:
         request = self.owner(row)
@@ -138,6 +144,11 @@ class Segments(Surveyable):
             return self
         offsets = self.offsets
         count = self.count
+        if self.summary is not None:
+            summary = Summary.read(self.summary)
+            is_mistake = -summary.minus_last_positive >= summary.first_fault
+            bad = jnp.where(is_mistake, summary.first_fault - 1, count + 1)
+            return replace(self, trusted=jnp.maximum(summary.first_fault - 1, 0), first_bad=bad)
         first_fault = scan.least(Segments._fault_numbers, self, count + 1)
 
         def first_bad() -> Array:
@@ -149,6 +160,13 @@ class Segments(Surveyable):
             trusted=jnp.maximum(first_fault - 1, 0),
             first_bad=lax.cond(first_fault <= count, first_bad, lambda: first_fault),
         )
+
+    def summary_terms(self, numbers: Array) -> Summary:
+        """Returns the terms of the offsets with those numbers. A number past the end stands for the last."""
+        assert self.offsets is not None
+        number = jnp.minimum(numbers, self.count)
+        start, end = (clamp(self.offset(i), 0, self.rows) for i in (number, jnp.minimum(number + 1, self.count)))
+        return Summary.terms(number, self._fault_numbers(number), self.offsets[number] > 0, start, end)
 
     def _fault_numbers(self, numbers: Array) -> Array:
         """Keeps the numbers of offsets that decrease or leave the buffer, and gives `count + 1` for the rest."""

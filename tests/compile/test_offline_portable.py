@@ -20,6 +20,7 @@ pytestmark = pytest.mark.offline
 
 KERNELS = {"append", "extract", "commit", "rotate", "tree_depths", "latent_append", "latent_extract", "merge"}
 KERNELS |= {"merge_gradients", "replay", "move_states", "live_lengths", "tabulate", "fit_descales"}
+KERNELS |= {"summarise", "join_summaries"}
 PROGRAMS = {
     "serving": (0, 1, 3),
     "paged_training": (0,),
@@ -27,6 +28,7 @@ PROGRAMS = {
     "drafts": (0,),
     "latent": (0, 2),
     "rows": (0,),
+    "crowd": (0,),
 }
 OTHER_CARDS = [card for card in CARDS if card != "H100"]
 

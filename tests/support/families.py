@@ -319,7 +319,38 @@ def rows(draw):
     return Program(run, values, {"offsets": offsets(lengths)})
 
 
-FAMILIES = {f.__name__: f for f in (dense, packed, serving, decoding, paged_training, linear, drafts, latent, rows)}
+def crowd(draw):
+    """So many packed requests that their offsets are summarised first. Most are single tokens."""
+    count, keys, prefix = draw.rotating(
+        (1500, 64, {}), (300, 700, {"shared_prefix_len": np.array(128)}), (2100, 900, {})
+    )
+    q_lens = draw.rng.choice([0, 1, 3], count, p=draw.rotating([0, 1, 0], [0.1, 0.8, 0.1], [0.01, 0.99, 0]))
+    q_lens[draw.rng.integers(count // 3, count // 2, 3)] = 2, 9, 40
+    (table, pages), rows = draw.table(count, keys, 32), (q_lens.sum() + 3,)
+    values = {name: x / x.dtype.type(2) for name, x in _qkv(draw, rows, rows, 2, 1, (32, 32)).items()}
+    values |= {"cache": _pages(draw, pages, 32, 1, 32), "pool": draw.normal(count, 1, 32, 32, dtype=FP32)}
+    indices = {"table": table, "lengths": np.maximum(q_lens, draw.lengths(count, keys)), "offsets": offsets(q_lens)}
+    indices |= {"slots": draw.rng.permutation(count)} | prefix
+
+    def run(backend, x, indices):
+        places, starts, on = (indices["table"], indices["lengths"]), indices["offsets"], {"backend": backend}
+
+        def attend(x):
+            return {"packed": jattn.varlen_attention(x["q"], x["k"], x["v"], starts, starts, causal=True, **on)}
+
+        cache = jattn.append_kv(x["cache"], x["k"], x["v"], *places, cu_seqlens=starts, **on)
+        shared = indices.get("shared_prefix_len")
+        out = jattn.paged_attention(x["q"], cache, *places, cu_seqlens_q=starts, shared_prefix_len=shared, **on)
+        recurrence = x["q"], x["k"], x["v"], 0.1, x["pool"], indices["slots"]
+        linear, pool = jattn.segmented_linear_attention(*recurrence, cu_seqlens=starts, **on)
+        return {"out": out, "cache": cache, "linear": linear, "pool": pool} | with_gradients(attend, x, "qkv")
+
+    return Program(run, values, indices, ("d_q",))
+
+
+FAMILIES = {
+    f.__name__: f for f in (dense, packed, serving, decoding, paged_training, linear, drafts, latent, rows, crowd)
+}
 SEEDS = range(3)
 """Enough to take every branch above that decides between kernels."""
 

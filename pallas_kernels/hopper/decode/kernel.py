@@ -41,8 +41,9 @@ from pallas_kernels.portable.split_plan import (
 )
 from pallas_kernels.problems.attention import Attention, Request
 from pallas_kernels.problems.merge import Part as Partials
+from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.summary import SHORT
 
-_MAX_TOKENS = 8
 _MAX_TREE_TILES = 8  # of rows. Each reads the keys again, from the L2 cache
 _WAVES = 1.8  # under 2, so that equal requests which fill the chip about twice stay whole
 _FEW_PARTS = 2  # cutting a request into no more would save less than the merge costs
@@ -91,7 +92,7 @@ def choose_splitting(problem: Attention, target: Target) -> Splitting:
     queries = problem.queries
     keys = _method(problem).keys(problem)
     capacity = problem.keys.capacity
-    tokens = max(1, min(queries.longest, _MAX_TOKENS, ROWS // problem.group))
+    tokens = max(1, min(queries.longest, SHORT, ROWS // problem.group))
     if problem.split_size is not None:
         every = pl.cdiv(problem.split_size, keys)
         return Splitting(tokens, keys, queries.count * (pl.cdiv(capacity, every * keys) - 1), every)
@@ -105,9 +106,17 @@ def choose_splitting(problem: Attention, target: Target) -> Splitting:
     shared = 0
     if problem.keys.shared is not None and problem.scores.slopes is None and problem.scores.dropout is None:
         shared = max(1, min(slots // math.prod(_Rows(problem, queries.count * usual).grid), possible))
-    elif queries.is_regular and possible <= (_FEW_PARTS_IF_FULL if queries.count > filling else _FEW_PARTS):
+    elif _needs_no_plan(queries) and possible <= (_FEW_PARTS_IF_FULL if queries.count > filling else _FEW_PARTS):
         return Splitting(tokens, keys, 0)
     return Splitting(tokens, keys, max(1, min(filling, queries.count * possible)), None, shared)
+
+
+def _needs_no_plan(queries: Segments) -> bool:
+    """Returns whether each request can have a block, with no rows of padding left for a merge to write.
+
+    A small packed batch is planned all the same, since its decodes may be too few to fill the chip.
+    """
+    return queries.is_regular or (queries.summary is not None and queries.lengths is None and queries.sources is None)
 
 
 def decode(problem: Attention, splitting: Splitting, results: Any) -> PlannedOutputs:
@@ -120,6 +129,7 @@ def decode(problem: Attention, splitting: Splitting, results: Any) -> PlannedOut
         raise ValueError(f"split_size={problem.split_size} makes 2**31 parts or more of this page_table: raise it")
     blocks = min(math.prod(grid), _MOST_BLOCKS) if splitting.every else math.prod(grid)
     planner = None if splitting.is_trivial else splitting.planner(problem)
+    meets_prompts = planner is None and problem.queries.is_packed  # a plan would give those no part
 
     def body(inputs: PlannedInputs, outputs: PlannedOutputs, scratch: PlannedScratch) -> None:
         problem = inputs.problem
@@ -140,7 +150,11 @@ def decode(problem: Attention, splitting: Splitting, results: Any) -> PlannedOut
             stream = KeyStream(shared.k, shared.v, request, tiles, first_step)
             block = DecodeBlock(problem, rows, kv_head, stream, locate, is_first, outlet)
             exists = rows.first_token < request.length
-            pl.when(True if per_part.turns == 1 else exists)(lambda: _method(problem).attend(block, shared.own))
+            if meets_prompts:
+                exists &= splitting.decodes(request)
+            pl.when(exists if meets_prompts or per_part.turns > 1 else True)(
+                lambda: _method(problem).attend(block, shared.own)
+            )
             return first_step + jnp.where(exists, tiles.total, 0)
 
         tasks = (count if plan is None else plan.parts[count - 1]) * math.prod(per_part.grid)

@@ -44,6 +44,8 @@ from pallas_kernels.hopper.memory.pipeline import Pipeline
 from pallas_kernels.hopper.memory.tiles import Tiles
 from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.problems.schedule import TileSchedule
+from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.summary import Shortcut, Summary
 
 
 class Shared(NamedTuple):
@@ -108,9 +110,13 @@ def linear_scan(target: Target, problem: Recurrence, results: Any, *, shortest: 
             end = jnp.where(work.exists, jnp.minimum(sequence.span - work.first_token, spans.size), 0)
             scan.fill_rows(end, sequence.filler)
 
-        @pl.loop(0, divide_up(tasks - first, stride))
+        shortcut = _past_single_steps(problem.tokens, size) if shortest == 2 else None
+        remaining = tasks - first if shortcut is None else jnp.maximum(tasks - shortcut.left_out - first, 0)
+
+        @pl.loop(0, divide_up(remaining, stride))
         def _(turn: Array) -> None:
-            whole(first + turn * stride) if spans is None else one_span(spans, first + turn * stride)
+            task = first + turn * stride if shortcut is None else shortcut.task(first + turn * stride)
+            whole(task) if spans is None else one_span(spans, task)
 
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
@@ -125,6 +131,14 @@ def linear_scan(target: Target, problem: Recurrence, results: Any, *, shortest: 
     inputs = problem, None if size is None else sum_spans(problem, states, size)
     blocks = math.prod(grid)
     return launch("linear_scan", body, inputs, results, blocks=blocks, scratch=shared, manual_barriers=True)
+
+
+def _past_single_steps(tokens: Segments, size: int | None) -> Shortcut | None:
+    """`linear_step` writes all that belongs to a request of one row, so a large batch need not visit those."""
+    if tokens.summary is None:
+        return None
+    first_task = (lambda request: request + 1) if size is None else TileSchedule(tokens, size).first_task
+    return Shortcut.of(Summary.read(tokens.summary).longer_than(1, tokens.count), tokens.count, first_task)
 
 
 @dataclass(frozen=True)

@@ -176,7 +176,11 @@ class _Block:
 
     def produce(self, counter: Ref | None, blocks: int) -> None:
         schedule = self.tiling.schedule(self.problem, self.skip)
+        shortcut = schedule.shortcut()
         shared = self.shared
+
+        def nth_task(number: Array) -> Array:
+            return number if shortcut is None else shortcut.task(number)
 
         def serve(work: Work, job: Array, step: Array, cleared: Array) -> tuple[Array, Array, Array]:
             has_bad_rows = self.forward and self.problem.queries.is_bad(work.request)
@@ -198,10 +202,10 @@ class _Block:
             work = schedule.locate(task)
             after = lax.cond(work.exists, lambda: serve(work, *progress), lambda: tuple(progress))
             taken = task if counter is None else intrinsics.fetch_and_increment(counter, shared.claimed)
-            return blocks + taken, *after
+            return nth_task(blocks + taken), *after
 
         zero = block_index() * 0
-        start: tuple[Array, ...] = block_index(), zero, zero, zero - 1
+        start: tuple[Array, ...] = nth_task(block_index()), zero, zero, zero - 1
         _, job, _, _ = lax.while_loop(lambda carry: carry[0] < schedule.tasks, advance, start)
         end = Work(zero, zero, zero, zero)
         self._post(job, end, self._resolve(end, False)[0], _Verdict())
