@@ -32,18 +32,18 @@ _prepared: list[tuple[Call, Result]] = []  # in a worker: jattn's first, and the
 
 def in_a_process[Value](function: Callable[[], Value]) -> Value:
     """The calling process stays off the GPU."""
-    with _worker() as worker:
-        return worker.submit(function).result()
+    with worker() as process:
+        return process.submit(function).result()
 
 
 def measure(names: Sequence[str], peers: Sequence[str], *, jobs: int, rounds: int) -> Iterator[tuple[str, Result]]:
     for batch in itertools.batched(names, jobs):
         with contextlib.ExitStack() as stack:
-            workers = [stack.enter_context(_worker()) for _ in batch]
-            futures = [worker.submit(prepare, name, peers) for worker, name in zip(workers, batch, strict=True)]
+            workers = [stack.enter_context(worker()) for _ in batch]
+            futures = [process.submit(prepare, name, peers) for process, name in zip(workers, batch, strict=True)]
             errors = [future.exception() for future in futures]
-            for name, worker, error in zip(batch, workers, errors, strict=True):
-                yield name, _failure(error) if error else worker.submit(time_prepared, rounds).result()
+            for name, process, error in zip(batch, workers, errors, strict=True):
+                yield name, _failure(error) if error else process.submit(time_prepared, rounds).result()
 
 
 @contextlib.contextmanager
@@ -84,7 +84,7 @@ def time_prepared(rounds: int) -> Result:
     return _prepared[0][1] | {"kernels": taken[-1][0][1]}
 
 
-def _worker() -> ProcessPoolExecutor:
+def worker() -> ProcessPoolExecutor:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "torch"])
     return ProcessPoolExecutor(1, context)

@@ -49,11 +49,20 @@ class NoHopperError(RuntimeError):
     pass
 
 
-def card() -> dict[str, Any]:
-    """Its name and its ceilings: copy and read in GB/s, and matmul in TFLOP/s."""
+def hopper() -> Any:
     device = jax.devices()[0]
     if getattr(device, "compute_capability", None) != "9.0":
         raise NoHopperError(f"the benchmark needs a Hopper GPU, and JAX found {device.device_kind}")
+    return device
+
+
+def setting() -> str:
+    return f"{hopper().device_kind} with JAX {jax.__version__}"
+
+
+def card() -> dict[str, Any]:
+    """Returns the card's name and its ceilings: copy and read in GB/s, and matmul in TFLOP/s."""
+    device = hopper()
     data = jax.random.normal(jax.random.key(0), (2**16, 2**12))
     square = jax.random.normal(jax.random.key(1), (8192, 8192), jnp.bfloat16)
     copy = jax.jit(jnp.negative)
