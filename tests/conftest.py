@@ -57,7 +57,8 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        metafunc.parametrize("backend", ["xla"] + ["interpreter"] * INTERPRETER + ["mosaic"] * HOPPER, indirect=True)
+        plain = [] if "kernels" in metafunc.fixturenames else ["xla"]
+        metafunc.parametrize("backend", plain + ["interpreter"] * INTERPRETER + ["mosaic"] * HOPPER, indirect=True)
     if "place" in metafunc.fixturenames:
         metafunc.parametrize("place", ["direct", "dlpack"] if HOPPER else ["cpu"], indirect=True)
 
@@ -106,6 +107,12 @@ def backend(request):
     with plgpu.force_gpu_interpret_mode():
         yield "mosaic"
     reset_gpu_interpret_mode_state()  # a kernel that raised would leave its memory to the next test
+
+
+@pytest.fixture
+def kernels(backend):
+    """Is `backend` for a test that has no meaning on XLA."""
+    return backend
 
 
 @pytest.fixture

@@ -73,7 +73,8 @@ def run(op: str, operands: tuple[Any, ...], result_types: Any, *, backend: Backe
         return family.run(op, target, operands)
 
     layout = sharding.layout_of(op, operands, result_types, backend)
-    return primitive.call(op, compile_for, operands, result_types, layout, functools.partial(folding.fold, op))
+    fold = functools.partial(folding.fold, op, functools.partial(run, backend=backend))
+    return primitive.call(op, compile_for, operands, result_types, layout, fold)
 
 
 def _warn_once(obstacle: str) -> None:

@@ -20,6 +20,7 @@ _OPS = {
     "convert": "pallas_kernels.portable.convert:convert",
     "fit_descales": "pallas_kernels.portable.convert:fit_descales",
     "tabulate": "pallas_kernels.portable.tabulate:tabulate",
+    "join_offsets": "pallas_kernels.portable.join_offsets:join_offsets",
     "merge": "pallas_kernels.portable.merge:merge",
     "merge_gradients": "pallas_kernels.portable.merge_gradients:merge_gradients",
     "replay": "pallas_kernels.portable.linear_drafts:replay",

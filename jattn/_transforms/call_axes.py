@@ -14,6 +14,7 @@ from pallas_kernels.problems.attention import Attention, Results
 from pallas_kernels.problems.backward import ROW_SUMS, Backward
 from pallas_kernels.problems.conversion import Conversion
 from pallas_kernels.problems.keys import ContiguousKeys, LatentKeys, PagedKeys
+from pallas_kernels.problems.mapped_offsets import MappedOffsets
 from pallas_kernels.problems.merge import MergeBackward, Parts
 from pallas_kernels.problems.recurrence import ALONG_POOL, ALONG_STATES, Recurrence
 from pallas_kernels.problems.rotation import Rotation
@@ -58,7 +59,7 @@ class Sizes(NamedTuple):
     heads: int = 1  # of K and V
     group: int = 1  # query heads to each of those
     tokens: int = 0  # of all requests, if some array may repeat along them
-    rows: tuple[int, ...] = ()  # of a merge, which has these in place of all others
+    rows: tuple[int, ...] = ()  # that "*" stands for. An op that has these has no others
 
 
 class CallAxes(NamedTuple):
@@ -202,6 +203,10 @@ def _merge_gradients(backward: MergeBackward, gradients: Parts) -> CallAxes:
     return CallAxes(_merge_sizes(backward.parts), declared(backward), declared(gradients))
 
 
+def _join_offsets(batches: list[MappedOffsets], joined: Any) -> CallAxes:
+    return CallAxes(Sizes(rows=batches[0].offsets.shape[:-2]), declared(batches), declared(joined))
+
+
 _OPS: dict[str, Callable[..., CallAxes]] = {
     "attention": _attention,
     "attention_gradients": _attention_gradients,
@@ -223,6 +228,7 @@ _OPS: dict[str, Callable[..., CallAxes]] = {
     "replay": _replay,
     "move_states": _move_states,
     "live_lengths": _live_lengths,
+    "join_offsets": _join_offsets,
     "merge": _merge,
     "merge_gradients": _merge_gradients,
 }

@@ -18,15 +18,14 @@ from pallas_kernels.core.axes import Along, Declared
 from pallas_kernels.problems.attention import MAX_ROWS
 from pallas_kernels.problems.backward import Backward
 from pallas_kernels.problems.keys import ContiguousKeys, PagedKeys
+from pallas_kernels.problems.mapped_offsets import GAPS, Joined, MappedOffsets
 from pallas_kernels.problems.merge import MAX_MERGED_ROWS, Parts
 from pallas_kernels.problems.scores import Dropout, Scores
 from pallas_kernels.problems.segments import Segments
-from pallas_kernels.problems.survey import surveyed
 
 # Folding repeats some operands. It may add this many bytes, and so many times the bytes that are mapped anyway.
 _SPARE_BYTES = 2**24
 _MOST_GROWTH = 4
-_GAPS = 2
 
 
 class _CannotFold(Exception):
@@ -34,9 +33,14 @@ class _CannotFold(Exception):
 
 
 def fold(
-    op: str, operands: Any, is_mapped: Sequence[bool], result_types: Any, run: Callable[[Any, Any], Any]
+    op: str,
+    run_op: Callable[..., Any],
+    operands: Any,
+    is_mapped: Sequence[bool],
+    result_types: Any,
+    run: Callable[[Any, Any], Any],
 ) -> list[Array] | None:
-    """With its op given, this is the primitive's `Fold`."""
+    """With the first two given, this is the primitive's `Fold`. `run_op` runs another op on the same backend."""
     arrays, tree = jax.tree.flatten(operands)
     calls = len(arrays[is_mapped.index(True)])
     types = [jax.ShapeDtypeStruct(x.shape[flag:], x.dtype) for x, flag in zip(arrays, is_mapped, strict=True)]
@@ -45,10 +49,11 @@ def fold(
     if axes is None or calls == 0:
         return None
     leaves = [_Operand(x, flag, own.along) for x, flag, own in zip(arrays, is_mapped, axes.operands, strict=True)]
-    folder = _Folder.of(calls, one_call)
+    described = jax.tree.unflatten(tree, leaves)
+    folder = _Folder.of(calls, described, run_op)
     try:
         folded_types = [folder.result_type(result) for result in axes.results]
-        folded = folder.fold(jax.tree.unflatten(tree, leaves))
+        folded = folder.fold(described)
     except _CannotFold:
         return None
     mapped_bytes = _bytes([leaf.array for leaf in leaves if leaf.is_mapped]) + calls * _bytes(result_types)
@@ -86,18 +91,25 @@ class _Folder:
     rows: int
     is_packed: bool
     wanted: frozenset[str]  # gradients. Each call has its own, so their operands cannot stay shared
+    joined: dict[int, Joined]  # by the identity of a packed batch's offsets
 
     @classmethod
-    def of(cls, calls: int, one_call: tuple[Any, ...]) -> "_Folder":
-        nodes = jax.tree.leaves(one_call, is_leaf=lambda node: isinstance(node, Segments))
-        tokens = next((node for node in nodes if isinstance(node, Segments)), Segments(None, None, 1, 0))
-        wanted = one_call[0].wanted if isinstance(one_call[0], Backward) else frozenset()
-        return cls(calls, tokens.count, tokens.rows, tokens.is_packed, wanted)
+    def of(cls, calls: int, operands: tuple[Any, ...], run_op: Callable[..., Any]) -> "_Folder":
+        nodes = jax.tree.leaves(operands, is_leaf=lambda node: isinstance(node, Segments))
+        batches = [node for node in nodes if isinstance(node, Segments)]
+        first = batches[0] if batches else Segments(None, None, 1, 0)
+        wanted = operands[0].wanted if isinstance(operands[0], Backward) else frozenset()
+        packed = [tokens for tokens in batches if tokens.is_packed]
+        mapped = [MappedOffsets(tokens.offsets, tokens.lengths, tokens.rows) for tokens in packed]
+        mapped = jax.tree.map(lambda operand: operand.stacked(calls), mapped)
+        made = run_op("join_offsets", (mapped,), [batch.result_types() for batch in mapped]) if mapped else []
+        joined = {id(tokens.offsets): own for tokens, own in zip(packed, made, strict=True)}
+        return cls(calls, first.count, first.rows, first.is_packed, wanted, joined)
 
     @property
     def requests(self) -> int:
         """The requests that one call has after folding."""
-        return self.count + _GAPS * self.is_packed
+        return self.count + GAPS * self.is_packed
 
     def result_type(self, result: Declared) -> jax.ShapeDtypeStruct:
         shape = result.array.shape
@@ -178,9 +190,8 @@ class _Folder:
         rows = self.calls * tokens.rows
         if not tokens.is_packed:
             return replace(self._children(tokens), count=count, rows=rows)
-        starts, lengths = jax.vmap(_with_gaps)(jax.tree.map(lambda operand: operand.stacked(self.calls), tokens))
-        starts += jnp.arange(self.calls)[:, None] * tokens.rows
-        return Segments(jnp.append(starts, rows), lengths.ravel(), count, rows)
+        offsets, lengths = self.joined[id(tokens.offsets)]
+        return Segments(offsets, lengths, count, rows, calls=self.calls)
 
     def _contiguous_keys(self, keys: Any) -> ContiguousKeys:
         """Dense keys that all calls share stay as they are, and the requests go through them again and again."""
@@ -209,13 +220,3 @@ class _Folder:
 def _repeated(stacked: Array, length: int) -> Array:
     """Repeats what each call has until it is that long."""
     return jnp.tile(stacked, (1, length // stacked.shape[1], *[1] * (stacked.ndim - 2)))
-
-
-def _with_gaps(tokens: Segments) -> tuple[Array, Array]:
-    """Returns the starts and lengths of one call's requests and both its gaps.
-
-    A bad offset would spoil all later calls too. So it becomes a good one, and its requests get the bad length -1.
-    """
-    tokens = surveyed(tokens)
-    number = jnp.arange(-1, tokens.count + 1)
-    return tokens.start(number), jnp.where(tokens.is_bad(number), -1, tokens.length(number))

@@ -21,7 +21,7 @@ class Along:
     - "b" runs along the requests, and "t" along their tokens, whether as [batch, length] or flattened into rows.
     - "k" runs along the KV heads, and "h" along the query heads.
     - "-" is never split. "..." stands for any number of such dimensions.
-    - "*" stands for the dimensions of a merge's rows, which are all independent.
+    - "*" stands for any number of dimensions that are all independent, such as those of a merge's rows.
     """
 
     letters: str

@@ -2,10 +2,10 @@
 
     summary[j] = min over offsets i of term j of offset i
 
-A block holds a tile of [8 terms, 256 offsets], and takes about 1,024 offsets. A second launch joins several blocks.
+A block holds a tile of [8 terms, 128 offsets] of one batch. A second launch joins what the blocks have found.
 """
 
-from collections.abc import Callable
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.core.integers import choose
-from pallas_kernels.core.types import Ref
+from pallas_kernels.core.integers import choose, split
+from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import Fragment
 from pallas_kernels.device.launch import block_index, launch
@@ -25,14 +25,14 @@ from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.summary import MOST_WITHOUT_SUMMARY, Summary
 
 _TERMS = len(Summary._fields)
-_TILE = Fragment.streaming(256, rows=_TERMS)
-_STEPS = 4  # of a block, unless there would be more blocks than the second launch takes in one step
+_TILE = Fragment.streaming(128, run=4, rows=_TERMS)
+_MOST_BLOCKS = 512  # of one batch. Beyond that, each takes several tiles
 
 
 def summarised[Operands](operands: Operands) -> Operands:
     """Returns an op's operands with a summary in each large packed batch, and the leader of a large shared prefix."""
     nodes, tree = jax.tree.flatten(operands, is_leaf=lambda node: isinstance(node, Segments))
-    large = {i: node for i, node in enumerate(nodes) if _is_large(node) and node.is_packed}
+    large = {i: node for i, node in enumerate(nodes) if _is_large(node) and node.is_packed and node.calls is None}
     if large:
         for i, summary in zip(large, _summaries(list(large.values())), strict=True):
             nodes[i] = replace(nodes[i], summary=summary)
@@ -45,48 +45,56 @@ def _is_large(node: Any) -> bool:
 
 
 def _summaries(batches: list[Segments]) -> list[Array]:
-    chunks = pl.cdiv(max(tokens.count for tokens in batches) + 1, _TILE.columns)
-    blocks = min(pl.cdiv(chunks, _STEPS), _TILE.columns)
-    steps = pl.cdiv(chunks, blocks)
+    tiles = pl.cdiv(max(tokens.count for tokens in batches) + 1, _TILE.columns)
+    blocks = min(tiles, _MOST_BLOCKS)
+    steps = pl.cdiv(tiles, blocks)
 
-    def summarise(offsets: list[Ref], results: list[Ref], _scratch: None) -> None:
-        for tokens, own, result in zip(bare, offsets, results, strict=True):
-            _store_least(result, steps, _terms_of(replace(tokens, offsets=own), steps))
+    def summarise(offsets: list[Ref], shares: list[Ref], _scratch: None) -> None:
+        batch, block = split(block_index(), blocks)
 
-    def join(shares: list[Ref], results: list[Ref], _scratch: None) -> None:
-        index = _TILE.per_row(_TILE.row_numbers()), jnp.minimum(_TILE.column_numbers(), blocks - 1)
-        for own, result in zip(shares, results, strict=True):
-            _store_least(result, 1, lambda _, own=own: indexed.gather(own, index, _TILE.layout))  # type: ignore[misc]
+        def serve(i: int) -> None:
+            tokens = replace(bare[i], offsets=offsets[i])
+
+            def take_in(step: Array, least: Array) -> Array:
+                return jnp.minimum(least, _terms(tokens, block * steps + step))
+
+            least = lax.fori_loop(1, steps, take_in, _terms(tokens, block * steps))
+            _store(shares[i], block, least)
+
+        for i in range(len(batches)):
+            pl.when(batch == i)(functools.partial(serve, i))
+
+    def join(shares: list[Ref], summaries: list[Ref], _scratch: None) -> None:
+        term = _TILE.per_row(_TILE.row_numbers())
+        firsts = range(0, blocks, _TILE.columns)
+        columns = [jnp.minimum(_TILE.column_numbers() + first, blocks - 1) for first in firsts]
+        for own, summary in zip(shares, summaries, strict=True):
+            loaded = [indexed.gather(own, (term, column), _TILE.layout) for column in columns]
+            _store(summary, 0, functools.reduce(jnp.minimum, loaded))
 
     def types(blocks: int) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct((_TERMS, blocks), jnp.int32) for _ in batches]
 
     # The kernel gets plain offsets, since `launch` would have each of its blocks survey a `Segments`.
     bare = [Segments(None, None, tokens.count, tokens.rows, strides=tokens.strides) for tokens in batches]
-    shares = launch("summarise", summarise, [tokens.offsets for tokens in batches], types(blocks), blocks=blocks)
-    return shares if blocks == 1 else launch("join_summaries", join, shares, types(1), blocks=1)
+    offsets = [tokens.offsets for tokens in batches]
+    shares = launch("summarise", summarise, offsets, types(blocks), blocks=len(batches) * blocks)
+    return launch("join_summaries", join, shares, types(1), blocks=1)
 
 
-def _terms_of(tokens: Segments, steps: int) -> Callable[[Any], Array]:
-    """Returns a function from a step to its tile, in which each row has one of the terms."""
-    tokens = indexed.with_vector_indexing(tokens, _TILE.column_layout)
+def _terms(tokens: Segments, index: Array) -> Array:
+    """Returns the tile with that index, in which each row has one of the terms of its offsets."""
+    numbers = _TILE.column_vector_numbers() + index * _TILE.columns
+    terms = indexed.with_vector_indexing(tokens, _TILE.column_layout).summary_terms(numbers)
     row = _TILE.per_row(_TILE.row_numbers())
-
-    def tile_at(step: Any) -> Array:
-        terms = tokens.summary_terms(_TILE.column_vector_numbers() + (block_index() * steps + step) * _TILE.columns)
-        tile = _TILE.per_column(terms[0])
-        for i in range(1, _TERMS):
-            tile = jnp.where(row == i, _TILE.per_column(terms[i]), tile)
-        return tile
-
-    return tile_at
+    tile = _TILE.per_column(terms[0])
+    for i in range(1, _TERMS):
+        tile = jnp.where(row == i, _TILE.per_column(terms[i]), tile)
+    return tile
 
 
-def _store_least(result: Ref, steps: int, tile_at: Callable[[Any], Array]) -> None:
-    least = tile_at(0)
-    if steps > 1:
-        least = lax.fori_loop(1, steps, lambda step, least: jnp.minimum(least, tile_at(step)), least)
-    indexed.scatter(result, (_TILE.row_numbers(), block_index()), least.min(axis=1), _TILE.row_layout)
+def _store(result: Ref, column: Int, tile: Array) -> None:
+    indexed.scatter(result, (_TILE.row_numbers(), column), tile.min(axis=1), _TILE.row_layout)
 
 
 def _with_leader(node: Any) -> Any:

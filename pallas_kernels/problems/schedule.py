@@ -1,5 +1,7 @@
 """Numbers the tiles of rows, with no planning pass."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -40,13 +42,22 @@ class TileSchedule:
         segments = self.segments
         if not segments.is_packed:
             return segments.count * -(-segments.longest // self.tokens) * self.heads
+        if segments.calls is not None:
+            return segments.calls * self._tiles_per_call * self.heads
         partial_tiles = min(segments.count, segments.rows // (self.skip + 1)) + 2
         return (segments.rows // self.tokens + partial_tiles) * self.heads
 
     def locate(self, task: Array) -> Work:
+        return self.locator()(task)
+
+    def locator(self) -> Callable[[Array], Work]:
+        """Returns `locate` for a loop, having read once what all tasks share."""
+        return functools.partial(self._locate, self._owner_finder() if self.segments.is_packed else None)
+
+    def _locate(self, owner_of: Callable[[Array], Array] | None, task: Array) -> Work:
         segments = self.segments
-        if segments.is_packed:
-            request = self._owner(task)
+        if owner_of is not None:
+            request = owner_of(task)
             span = segments.span(request)
             place = task - self.first_task(request)
             tiles = divide_up(span, self.tokens)
@@ -65,6 +76,9 @@ class TileSchedule:
         """Leaves room for the whole tiles before a request, and a partial one per span that can be long enough."""
         if not self.segments.is_packed:
             return request * (-(-self.segments.longest // self.tokens) * self.heads)
+        if self.segments.calls is not None:
+            call, own = split(request, self._requests_per_call)
+            return (call * self._tiles_per_call + self._first_tile_in(call, own)) * self.heads
         start = self.segments.start(request)
         partial_tiles = jnp.minimum(request, divide(start, self.skip + 1)) + 1
         return (divide(start, self.tokens) + partial_tiles) * self.heads
@@ -77,29 +91,64 @@ class TileSchedule:
         long = Summary.read(segments.summary).longer_than(self.skip, segments.count)
         return Shortcut.of(long, segments.count, self.first_task)
 
-    def _owner(self, task: Array) -> Array:
-        """Returns the packed request or the gap that has a task. For a spare number it may return any."""
-        count = self.segments.count
-        if self.segments.summary is None:
-            return search(lambda i: self.first_task(i - 1), count + 2, task) - 1
-        first, end = self._candidates(Summary.read(self.segments.summary), task)
-        found = search_from(self.first_task, first, end - 1 - first, count - 1, task)
-        zero = task * 0
-        return choose(task < self.first_task(zero), -1, choose(task >= self.first_task(zero + count), count, found))
+    def _owner_finder(self) -> Callable[[Array], Array]:
+        """Returns a function from a task to its packed request or gap. For a spare number, that may give any."""
+        segments = self.segments
+        count = segments.count
+        if segments.calls is not None:
+            return self._owner_among_calls
+        if segments.summary is None:
+            return lambda task: search(lambda i: self.first_task(i - 1), count + 2, task) - 1
+        summary = Summary.read(segments.summary)
+        candidates = self._candidates(summary)
+        zero = summary.first_fault * 0
+        head_end = self.first_task(zero)
+        tail_start = self.first_task(zero + count)
 
-    def _candidates(self, summary: Summary, task: Array) -> tuple[Array, Array]:
-        """Returns a range of requests that holds a task's.
+        def owner_of(task: Array) -> Array:
+            first, end = candidates(task)
+            found = search_from(self.first_task, first, end - 1 - first, count - 1, task)
+            return choose(task < head_end, -1, choose(task >= tail_start, count, found))
+
+        return owner_of
+
+    def _candidates(self, summary: Summary) -> Callable[[Array], tuple[Array, Array]]:
+        """Returns a function from a task to a range of requests that holds its own.
 
         Without drift, request i would have the tile 1 + i + i // tokens. Drift moves that by a known amount at most.
         """
         if self.skip:
-            return summary.longer_than(self.skip, self.segments.count)
+            long = summary.longer_than(self.skip, self.segments.count)
+            return lambda _: long
+        least, most = summary.drifts()
+        tiles_behind = 1 + divide(jnp.maximum(most, 0), self.tokens)
+        requests_ahead = 1 + jnp.maximum(-least, 0)
 
         def without_drift(tile: Array) -> Array:
             tile = jnp.maximum(tile, 1)
             return tile - 1 - divide(tile, self.tokens + 1)
 
-        least, most = summary.drifts()
-        tile = divide(task, self.heads)
-        first = without_drift(tile - 1 - divide(jnp.maximum(most, 0), self.tokens))
-        return first, without_drift(tile) + jnp.maximum(-least, 0) + 1
+        def candidates(task: Array) -> tuple[Array, Array]:
+            tile = divide(task, self.heads)
+            return without_drift(tile - tiles_behind), without_drift(tile) + requests_ahead
+
+        return candidates
+
+    def _owner_among_calls(self, task: Array) -> Array:
+        call, tile = split(divide(task, self.heads), self._tiles_per_call)
+        own = search(lambda i: self._first_tile_in(call, i), self._requests_per_call, tile)
+        return call * self._requests_per_call + own
+
+    @property
+    def _requests_per_call(self) -> int:
+        return self.segments.count // (self.segments.calls or 1)
+
+    @property
+    def _tiles_per_call(self) -> int:
+        rows = self.segments.longest
+        return max(1, rows // self.tokens + min(self._requests_per_call, rows // (self.skip + 1)))
+
+    def _first_tile_in(self, call: Array, request: Array) -> Array:
+        """Numbers the tiles within one of the calls that `vmap` has folded, as `first_task` does within a batch."""
+        start = self.segments.start(call * self._requests_per_call + request) - call * self.segments.longest
+        return divide(start, self.tokens) + jnp.minimum(request, divide(start, self.skip + 1))

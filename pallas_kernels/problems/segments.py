@@ -37,7 +37,8 @@ class Segments(Surveyable):
     In a forward pass of softmax attention, q may lie elsewhere than the results, and v than k: from `sources` on.
     Offsets and sources count in `strides` to a row, and are bad unless they start one.
 
-    Evenly spaced keys may have a `period`: request i + period then reads the same rows as request i.
+    Two fields serve `vmap`. Evenly spaced keys may have a `period`: request i + period reads the rows of request i.
+    Packed requests may come in `calls`, which have equal shares of the requests and of the rows, and no bad offset.
     """
 
     offsets: Annotated[Ref | None, WHOLE]
@@ -49,6 +50,7 @@ class Segments(Surveyable):
     strides: tuple[int, int] = field(default=(1, 1), metadata={"static": True})
     first_bad: Annotated[Array | None, WHOLE] = None
     period: int | None = field(default=None, metadata={"static": True})
+    calls: int | None = field(default=None, metadata={"static": True})
     summary: Annotated[Ref | None, WHOLE] = None  # the numbers of a `Summary`, for the kernels of a large batch
 
     @property
@@ -63,7 +65,7 @@ class Segments(Surveyable):
     @property
     def longest(self) -> int:
         """The most rows that a request can own."""
-        return self.rows if self.is_packed else self.rows // max(self.count, 1)
+        return self.rows // (self.calls or 1) if self.is_packed else self.rows // max(self.count, 1)
 
     def offset(self, i: Any) -> Array:
         """Returns an offset as the caller gave it, in rows."""
@@ -107,6 +109,10 @@ class Segments(Surveyable):
         """The request whose span holds the row, if any does."""
         if self.offsets is None:
             return self.nearest(divide(row, self.longest))
+        if self.calls is not None:
+            requests = self.count // self.calls
+            first = clamp(divide(row, self.longest), 0, self.calls - 1) * requests
+            return first + search(lambda i: self.start(first + i), requests, row)
         if self.summary is None:
             return search(self.start, self.count, row)
         least, most = Summary.read(self.summary).drifts()
@@ -140,7 +146,7 @@ class Segments(Surveyable):
         return is_bad
 
     def surveyed(self, scan: Scan) -> "Segments":
-        if self.offsets is None or self.trusted is not None:
+        if self.offsets is None or self.trusted is not None or self.calls is not None:
             return self
         offsets = self.offsets
         count = self.count

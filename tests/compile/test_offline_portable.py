@@ -20,7 +20,7 @@ pytestmark = pytest.mark.offline
 
 KERNELS = {"append", "extract", "commit", "rotate", "tree_depths", "latent_append", "latent_extract", "merge"}
 KERNELS |= {"merge_gradients", "replay", "move_states", "live_lengths", "tabulate", "fit_descales"}
-KERNELS |= {"summarise", "join_summaries"}
+KERNELS |= {"summarise", "join_summaries", "join_offsets"}
 PROGRAMS = {
     "serving": (0, 1, 3),
     "paged_training": (0,),

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jattn._backends import dispatch
 from pallas_kernels.core import primitive
 from pallas_kernels.portable.summary import summarised
+from pallas_kernels.problems.mapped_offsets import MappedOffsets
 from pallas_kernels.problems.schedule import TileSchedule
 from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.survey import surveyed
@@ -62,15 +64,23 @@ def test_rows_and_tasks_have_the_same_owners_with_a_summary(tile, skip):
 
 
 @pytest.mark.parametrize("count", [257, 1024, pytest.param(300_000, marks=pytest.mark.compiled)])
-def test_the_kernel_finds_the_summary(backend, count):
+def test_the_kernel_finds_the_summary(kernels, count):
     offsets = np.cumsum([3, *np.random.default_rng(0).choice([0, 1, 2, 9], count, p=[0.1, 0.88, 0.01, 0.01])])
     offsets[-9:] = -1
     tokens = Segments(on_device(offsets), None, count, 2 * count)
     want = plain_summary(tokens)
     assert want[0, 0] == count - 8
-    if backend == "mosaic":
-        got = primitive.call("summarise", lambda _, tokens: summarised(tokens).summary, tokens, want)
-        np.testing.assert_array_equal(got, want)
+    got = primitive.call("summarise", lambda _, tokens: summarised(tokens).summary, tokens, want)
+    np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize("leading", [(), (2,)])
+def test_the_kernel_joins_the_offsets_of_mapped_calls_as_xla_does(kernels, leading):
+    offsets = jnp.stack([random_offsets(seed) for seed in range(8)]).reshape(*leading, -1, COUNT + 1)
+    mapped = [MappedOffsets(offsets, lengths, ROWS) for lengths in (None, jnp.ones_like(offsets[..., 1:]))]
+    types = [batch.result_types() for batch in mapped]
+    got, want = (dispatch.run("join_offsets", (mapped,), types, backend=name) for name in (kernels, "xla"))
+    jax.tree.map(np.testing.assert_array_equal, got, want)
 
 
 def mixed_lengths(count):

@@ -313,6 +313,10 @@ def rows(draw):
             x["q"], x["k"], x["v"], starts, starts, round_to_fp8=True, backend=backend
         )
         (results["table"],) = computed(Table(starts.shape, lambda starts, i: starts[i] & 15, (starts,)))
+        twice = jnp.stack([x["q"], -x["q"]]), jnp.stack([starts, starts // 2])
+        results["mapped"] = jax.vmap(lambda q, own: jattn.apply_rotary(q, *tables, cu_seqlens=own, backend=backend))(
+            *twice
+        )
         results["fitted"], results["descales"] = fp8.fitted(x["v"], Segments(starts, None, len(lengths), *shape))
         return results | with_gradients(merge, x, ["outs", "lses"])
 

@@ -16,6 +16,7 @@ _OPS = {
     "convert": "jattn._backends.xla.rows:convert",
     "fit_descales": "jattn._backends.xla.rows:fit_descales",
     "tabulate": "jattn._backends.xla.tabulate:tabulate",
+    "join_offsets": "jattn._backends.xla.join_offsets:join_offsets",
     "merge": "jattn._backends.xla.merge:merge",
     "merge_gradients": "jattn._backends.xla.merge:merge_gradients",
     "linear": "jattn._backends.xla.linear:linear",

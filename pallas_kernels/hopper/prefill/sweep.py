@@ -177,6 +177,7 @@ class _Block:
     def produce(self, counter: Ref | None, blocks: int) -> None:
         schedule = self.tiling.schedule(self.problem, self.skip)
         shortcut = schedule.shortcut()
+        locate = schedule.locator()
         shared = self.shared
 
         def nth_task(number: Array) -> Array:
@@ -199,7 +200,7 @@ class _Block:
 
         def advance(carry: tuple[Array, ...]) -> tuple[Array, ...]:
             task, *progress = carry
-            work = schedule.locate(task)
+            work = locate(task)
             after = lax.cond(work.exists, lambda: serve(work, *progress), lambda: tuple(progress))
             taken = task if counter is None else intrinsics.fetch_and_increment(counter, shared.claimed)
             return nth_task(blocks + taken), *after
