@@ -19,11 +19,6 @@ VENV = $(or $(PYTHON),$(error jattn needs Python 3.12 or newer: pass PYTHON=/pat
 	&& $(@D)/bin/python -m pip install --quiet --constraint constraints.txt uv
 INSTALL = $(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --constraint constraints.txt
 PYTEST := -m pytest --quiet --numprocesses auto --maxprocesses 12 --dist worksteal $(if $(THOROUGH),--thorough)
-# Offline tests that compile every kernel between them.
-LARGEST := other_gradients or training_with or speculation
-EACH_KERNEL := $(LARGEST) or F5b or L2 or replay or a100 or F2/fp8 or M2 or latent or tables
-# Left to the newest JAX: what needs Flax or runs long, and by default the largest programs and most of the docs' code.
-NEWEST_ONLY := demo or models or meshes$(if $(THOROUGH),, or $(LARGEST) or (docs_runs and not README))
 
 # Without bytecode, every test process compiles JAX and torch anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -41,7 +36,7 @@ lint: .venv/dev
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
-contract: .venv/dev
+contract: .venv/dev $(if $(findstring torch,$(TEST_EXTRAS)),activations.npz)
 	.venv/bin/python $(PYTEST) -m 'not offline'
 
 # The pinned huggingface-hub declares a plugin for pytest that the older one in front of it lacks.
@@ -49,8 +44,8 @@ oldest-transformers: .venv/dev .venv-transformers/installed
 	PYTHONPATH=.venv-transformers .venv/bin/python $(PYTEST) -p no:huggingface_hub tests/bridge/test_torch_models.py
 
 offline: .venv-oldest/plugin .venv-newest/plugin
-	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) tests/compile/test_offline*.py tests/project/test_package.py -k "not ($(NEWEST_ONLY))"
-	JAX_PLATFORMS=cpu .venv-newest/bin/python $(PYTEST) $(if $(THOROUGH),tests/compile/test_offline*.py,tests/compile/test_offline.py -k "$(EACH_KERNEL)")
+	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) tests/compile tests/project/test_package.py
+	JAX_PLATFORMS=cpu .venv-newest/bin/python $(PYTEST) -m offline tests/compile
 
 package: .venv/dev
 	.venv/bin/python $(PYTEST) --thorough tests/project/test_installing.py
@@ -83,8 +78,9 @@ bench-training: .venv/examples
 figures: .venv/dev
 	.venv/bin/python -m benchmarks.publish benchmarks/results/h200.json docs
 
+# Without a network this fails, and the tests that read the file are skipped.
 activations.npz: | .venv/dev
-	.venv/bin/python -m tests.support.record_activations $@
+	-.venv/bin/python -m tests.support.record_activations $@
 
 .venv/base: pyproject.toml constraints.txt
 	$(VENV)

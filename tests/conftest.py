@@ -22,6 +22,8 @@ from jax.experimental.mosaic.gpu import FragmentedArray
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 pytest.register_assert_rewrite("tests.support")
+from tests.support.selection import Selection
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -51,8 +53,12 @@ FragmentedArray.select = keeping_signs(FragmentedArray.select)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="also run the tests that are marked so")
-    parser.addoption("--trust", action="store_true", help="likewise; they need a Hopper")
+    parser.addoption("--thorough", action="store_true", help="also run the cases that are marked slow")
+    parser.addoption("--trust", action="store_true", help="also run the tests that are marked so")
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(Selection(config, HOPPER))
 
 
 def pytest_generate_tests(metafunc):
@@ -63,29 +69,17 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("place", ["direct", "dlpack"] if HOPPER else ["cpu"], indirect=True)
 
 
-def pytest_collection_modifyitems(config, items):
-    def left_out(item):
-        params = item.callspec.params if hasattr(item, "callspec") else {}
-        costly = item.get_closest_marker("thorough") and params.get("backend", "interpreter") == "interpreter"
-        if (costly or (item.get_closest_marker("slow") and not HOPPER)) and not config.getoption("thorough"):
-            return True
-        if item.get_closest_marker("trust"):
-            return not config.getoption("trust")
-        if item.get_closest_marker("direct"):
-            return params["place"] != "direct"
-        if item.get_closest_marker("kernels"):
-            return params.get("backend") != "mosaic" and params.get("place") not in ("direct", "dlpack")
-        return params.get("backend") == "interpreter" and item.get_closest_marker("compiled")
-
-    items[:] = [item for item in items if not left_out(item)]
-
-
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("hopper") and not HOPPER:
-        pytest.skip("needs a Hopper GPU")
     # On a CPU, most programs are small and run once, so optimising them would take longer than it saves.
-    optimised = item.get_closest_marker("offline") or item.get_closest_marker("optimised")
-    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu" and not optimised)
+    jax.config.update(
+        "jax_disable_most_optimizations", jax.default_backend() == "cpu" and not item.get_closest_marker("offline")
+    )
+
+
+@pytest.fixture
+def optimised():
+    """Is for a test that runs long enough on a CPU for XLA's optimisations to pay."""
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(autouse=True, scope="module")

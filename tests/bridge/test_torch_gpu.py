@@ -30,7 +30,7 @@ from torch_bridge import PagedKVCache, configure, to_jax, to_torch
 from torch_bridge._routes import direct
 from torch_bridge._tensors import private
 
-pytestmark = pytest.mark.hopper
+pytestmark = pytest.mark.gpu
 
 from tests import ROOT
 

@@ -75,7 +75,7 @@ def test_a_compiled_step_updates_the_halves_of_a_cache_for_any_number_of_tokens(
             assert_equal((compiled(whole, **dict(rest)), whole), (step(expected, **dict(rest)), expected))
 
 
-@pytest.mark.kernels
+@pytest.mark.slow
 def test_a_compiled_step_updates_the_right_layer_of_a_pool(place):
     def step(layers, layer, **arguments):
         return torch_bridge.segmented_linear_attention(**arguments, pool=layers[layer])[0]
@@ -87,7 +87,7 @@ def test_a_compiled_step_updates_the_right_layer_of_a_pool(place):
         assert_equal((compiled(layers, layer, **arguments), layers), (step(expected, layer, **arguments), expected))
 
 
-@pytest.mark.kernels
+@pytest.mark.slow
 def test_a_compiled_step_on_the_halves_of_one_layer_is_right_or_refused(place):
     def step(layer, cache, **arguments):
         torch_bridge.append_kv(PagedKVCache(layer[:, 0], layer[:, 1]), **arguments)
@@ -103,7 +103,7 @@ def test_a_compiled_step_on_the_halves_of_one_layer_is_right_or_refused(place):
     assert_equal(layers, expected)
 
 
-@pytest.mark.kernels
+@pytest.mark.slow
 def test_a_compiled_step_does_not_copy_its_cache(place):
     def step(whole, k, table, lengths):
         cache = torch_bridge.append_kv(PagedKVCache(whole[:, 0], whole[:, 1]), k, k, table, lengths)

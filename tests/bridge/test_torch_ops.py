@@ -28,8 +28,6 @@ from tests.support.tensors import (
 )
 from torch_bridge import PagedKVCache, configure
 
-gpu_only = pytest.mark.kernels
-
 
 @pytest.mark.parametrize("name", OPS)
 def test_values_and_gradients_are_those_of_jax(place, name):
@@ -66,11 +64,11 @@ def cut_from_nan(device, batch, length):
     ("make", "batch", "length"),
     [(fused, 2, 70), SLOW(cut_from_nan, 2, 70)]
     + [
-        pytest.param(*case, marks=gpu_only)
+        pytest.param(*case, marks=pytest.mark.slow)
         for case in ((heads_first, 3, 300), (grouped, 2, 131), (fused, 5, 1), (grouped, 1, 1), (cut_from_nan, 1, 200))
     ],
 )
-@pytest.mark.parametrize("name", ["attention", pytest.param("linear_attention", marks=gpu_only)])
+@pytest.mark.parametrize("name", ["attention", pytest.param("linear_attention", marks=pytest.mark.slow)])
 def test_views_are_not_copied_and_give_the_bits_of_packed_copies(place, name, make, batch, length):
     arguments = dict(zip("qkv", make(place.device, batch, length), strict=True))
     arguments |= {"causal": True, "deterministic": True} if name == "attention" else {"decay": 0.1}
@@ -79,7 +77,7 @@ def test_views_are_not_copied_and_give_the_bits_of_packed_copies(place, name, ma
         assert_equal(viewed, with_gradients(getattr(torch_bridge, name), clone(arguments), viewed[2]))
 
 
-@gpu_only
+@pytest.mark.slow
 @pytest.mark.parametrize("dim", [64, 128])
 def test_the_fast_backward_pass_takes_views_of_packed_input_and_of_the_cotangent(place, dim):
     offsets = ints([0, 150, 151, 400], place.device)
@@ -91,7 +89,7 @@ def test_the_fast_backward_pass_takes_views_of_packed_input_and_of_the_cotangent
     assert_close(viewed, with_gradients(torch_bridge.varlen_attention, clone(arguments), [clone(cotangent)]))
 
 
-@gpu_only
+@pytest.mark.slow
 def test_views_of_masks_biases_parts_and_states_are_not_copied(place):
     q, k, v = heads_first(place.device, 2, 70)
     options = {"bias": normal(90, 4, 71, device=q.device)[4:74, :, 1:].permute(1, 2, 0)}
@@ -116,7 +114,7 @@ CACHES = {
 }
 
 
-@pytest.mark.parametrize("form", [pytest.param(x, marks=[gpu_only] * (i > 0)) for i, x in enumerate(CACHES)])
+@pytest.mark.parametrize("form", [pytest.param(x, marks=[pytest.mark.slow] * (i > 0)) for i, x in enumerate(CACHES)])
 def test_a_cache_that_is_part_of_a_tensor_is_updated_in_place(place, form):
     whole = normal(9 * 2 * 16 * 2 * 64, device=place.device)
     halves, layout = CACHES[form](whole)
@@ -256,7 +254,7 @@ def test_empty_tensors(place, shape):
     assert not q.grad.any() and k.grad.shape == k.shape
 
 
-@gpu_only
+@pytest.mark.slow
 @pytest.mark.parametrize(("dim", "dtype"), [(59, torch.float16), (64, torch.bfloat16)])
 def test_against_the_oracle(place, dim, dtype):
     q, k, v = (normal(1, heads, 150, dim, dtype=dtype, device=place.device).transpose(1, 2) for heads in (6, 2, 2))
@@ -271,7 +269,7 @@ def test_against_the_oracle(place, dim, dtype):
         oracle.check_gradient(numpy(gradient[0]), exact[name], naive[name])
 
 
-@gpu_only
+@pytest.mark.slow
 def test_an_odd_head_dim_is_padded_on_either_route(place):
     arguments = arguments_of("varlen_attention", place.device, dim=59)
     results, gradients, cotangents = with_gradients(torch_bridge.varlen_attention, arguments)

@@ -105,7 +105,7 @@ def test_a_static_object_that_has_changed_is_traced_again():
     assert [*results, scaled(x, rates).item()] == [2, 3, 6]
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 def test_a_large_constant_does_not_shift_the_operands_of_a_launch():
     """JAX 0.12.1 passes such a constant as an operand, and these variables make 0.11.2 do the same."""
     program = """
@@ -199,7 +199,7 @@ def test_which_of_four_gpus_jax_opens(monkeypatch, environment, opened, visible)
         jax.config.update("jax_cuda_visible_devices", "all")
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 def test_a_fallback_warning_points_at_the_callers_line(monkeypatch):
     q = torch.ones(1, 3, 1, 24, device="cuda")
     for call in (lambda: torch_bridge.attention(q, q, q), lambda: jattn.attention(*[jnp.ones((1, 5, 1, 24))] * 3)):

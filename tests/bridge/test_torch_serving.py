@@ -141,7 +141,7 @@ CASES = [
 
 
 def on_a_gpu_but(*cases):
-    return [case if case in cases else pytest.param(case, marks=pytest.mark.kernels) for case in CASES]
+    return [case if case in cases else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
 
 
 def assert_alike(got, want):
@@ -199,7 +199,7 @@ def test_compiling_and_padding_change_nothing(place, deterministic_algorithms, c
         "step",
         "mla_append",
         "mla",
-        *(pytest.param(x, marks=pytest.mark.kernels) for x in ("round", "k_rope")),
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("round", "k_rope")),
     ],
 )
 def test_the_gradients_are_those_of_jax(place, case):

@@ -63,7 +63,7 @@ def models(name, place):
 def cases(variants, on_a_cpu):
     """Every model with every variant on a GPU."""
     pairs = itertools.product(MODELS, variants)
-    return [pytest.param(*pair, marks=[pytest.mark.kernels] * (pair not in on_a_cpu)) for pair in pairs]
+    return [pytest.param(*pair, marks=[pytest.mark.slow] * (pair not in on_a_cpu)) for pair in pairs]
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -219,7 +219,7 @@ def test_the_ways_to_train(place, how):
     models.check(lambda model: trained(model, model(models.tokens, models.padding, use_cache=False).logits[live]))
 
 
-@pytest.mark.kernels
+@pytest.mark.slow
 def test_compiled_generation_from_a_static_cache(place):
     models = Models("mistral", place.device)
     options = {"attention_mask": models.padding, "max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}

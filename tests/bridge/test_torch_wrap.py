@@ -172,7 +172,7 @@ def test_what_has_no_derivative_raises(device):
         sin(torch.autograd.forward_ad.make_dual(x.detach(), x.detach()))
 
 
-@pytest.mark.kernels
+@pytest.mark.slow
 def test_wrapped_kernels_take_the_same_route_and_save_no_copies(place):
     arguments, saved = arguments_of("varlen_attention", place.device), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
@@ -183,7 +183,7 @@ def test_wrapped_kernels_take_the_same_route_and_save_no_copies(place):
     }
 
 
-@pytest.mark.kernels
+@pytest.mark.slow
 def test_a_wrapped_step_updates_a_cache_and_reads_it(place):
     arguments = arguments_of("append_kv", place.device)
     expected = torch_bridge.append_kv(**clone(arguments))
@@ -201,7 +201,7 @@ def test_a_wrapped_step_updates_a_cache_and_reads_it(place):
     assert_equal((out, cache), (want, expected))
 
 
-@pytest.mark.kernels
+@pytest.mark.slow
 def test_requests_may_cross_the_rows_of_a_view_that_a_wrapped_function_flattens(device):
     def attend(x):
         return jattn.varlen_attention(*[x.reshape(-1, 2, 64)] * 3, [0, 90], [0, 90])

@@ -21,7 +21,7 @@ from pallas_kernels.core.views import View
 from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.table import Table
 from tests.support import families
-from tests.support.batches import THOROUGH
+from tests.support.batches import SLOW
 from tests.support.offline import array, kernels_of, lower, mesh
 
 pytestmark = pytest.mark.offline
@@ -64,7 +64,7 @@ def assert_only_kernels(compiled):
         assert line.startswith("s32[1]"), line  # the work counter starts at zero
 
 
-@pytest.mark.parametrize("name", [name if name in CORE else THOROUGH(name) for name in WORKLOADS])
+@pytest.mark.parametrize("name", [name if name in CORE else SLOW(name) for name in WORKLOADS])
 def test_the_benchmark_is_lean_and_has_no_copies_or_large_temporaries(build, name):
     workload = WORKLOADS[name]
     inputs = jax.eval_shape(workload.inputs)
@@ -77,7 +77,7 @@ def test_the_benchmark_is_lean_and_has_no_copies_or_large_temporaries(build, nam
     assert memory.alias_size_in_bytes == sum(inputs[i].size * inputs[i].dtype.itemsize for i in workload.donated)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_the_parts_of_few_keys_keep_memory_linear_in_length():
     def d_v(q, k):
         return jax.vjp(lambda v: jattn.attention(q, k, v, backend="mosaic"), k)[1](q)
@@ -156,7 +156,7 @@ def test_the_other_gradients_are_kernels_too():
     assert "mosaic_gpu" in lowered.compile().as_text()
 
 
-@pytest.mark.parametrize("dtype", [THOROUGH("float8_e4m3fn"), THOROUGH("int8"), "int4"])
+@pytest.mark.parametrize("dtype", [SLOW("float8_e4m3fn"), SLOW("int8"), "int4"])
 def test_speculation_on_a_quantised_cache_and_a_pool_copies_neither(build, dtype):
     def step(cache, pool, q, k, tables, table, lengths, offsets, trees):
         places, tokens = (table, lengths), {"tree_mask": trees, "cu_seqlens": offsets}
@@ -190,7 +190,7 @@ def latent_inputs(pages, dtype):
     return cache, q, q, INTS(5, pages // 8), INTS(5), INTS(6), (FLOATS(99, 32),) * 2
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_latent_cache_is_not_copied_and_no_temporary_grows_with_it(build):
     small, large = (
         build(serve_latents, *latent_inputs(pages, jnp.float8_e4m3fn), donate_argnums=0)[0].memory_analysis()
@@ -199,7 +199,7 @@ def test_a_latent_cache_is_not_copied_and_no_temporary_grows_with_it(build):
     assert large.alias_size_in_bytes == 2**18 * 16 * 128 and large.temp_size_in_bytes == small.temp_size_in_bytes
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", THOROUGH("float8_e4m3fn")])
+@pytest.mark.parametrize("dtype", ["bfloat16", SLOW("float8_e4m3fn")])
 def test_latent_weights_do_not_overwrite_the_queries(build, monkeypatch, dtype):
     """ptxas has given one set of registers to two left operands, of which one had to last for the whole loop."""
     monkeypatch.setenv("MOSAIC_GPU_DUMP_SASS", "1")
@@ -211,7 +211,7 @@ def test_latent_weights_do_not_overwrite_the_queries(build, monkeypatch, dtype):
     assert (len(queries), len(weights)) == (32, 4) and not queries & weights
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_short_prompt_among_many_decodes_has_few_parts(build):
     def step(cache, q, table, lengths, offsets):
         return jattn.paged_attention(q, cache, table, lengths, cu_seqlens_q=offsets)
@@ -229,7 +229,7 @@ def test_the_gradient_of_a_latent_append_is_a_kernel():
     assert kernels == {"latent_append", "latent_extract"} and "mosaic_gpu" in lowered.compile().as_text()
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_every_option_at_the_largest_dims(build):
     options = {"window": (9, 9), "softcap": 3.0, "alibi_slopes": [1] * 6, "sinks": [1] * 6, "return_lse": True}
     for function, inputs in (
@@ -240,7 +240,7 @@ def test_every_option_at_the_largest_dims(build):
 
 
 @pytest.mark.parametrize(
-    ("function", "inputs"), [THOROUGH(serve, serving_inputs), (recur, linear_inputs)], ids=["cache", "pool"]
+    ("function", "inputs"), [SLOW(serve, serving_inputs), (recur, linear_inputs)], ids=["cache", "pool"]
 )
 def test_in_a_loop_no_slice_is_fused_into_a_kernel_that_works_in_place(build, function, inputs):
     """XLA would send the result to the slice, while the kernel writes to its operand."""
@@ -298,7 +298,7 @@ def test_views_cost_no_copy_and_no_register(build):
     assert_only_kernels(compiled)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_training_through_a_donated_pool_does_not_copy_it(build):
     def train(pool, x, slots, offsets):
         (out, pool), back = jax.vjp(lambda x: recur(pool, x, slots, offsets), x)
@@ -319,7 +319,7 @@ def test_a_serving_step_copies_neither_the_cache_nor_the_fused_projection(build)
     assert compiled.memory_analysis().alias_size_in_bytes == 2 * cache.k.size * 2
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_families_launch_every_kernel():
     source = "".join(path.read_text() for path in Path(pallas_kernels.__file__).parent.rglob("*.py"))

@@ -12,15 +12,15 @@ import pytest
 import jattn
 from jattn._backends import portable
 from tests.support import families
-from tests.support.batches import THOROUGH
+from tests.support.batches import SLOW
 from tests.support.offline import CARDS, array, kernels_of, lower
 from tests.support.processes import outputs_of_processes
 
 pytestmark = pytest.mark.offline
 
-KERNELS = {"append", "extract", "commit", "rotate", "tree_depths", "latent_append", "latent_extract", "merge"}
-KERNELS |= {"merge_gradients", "replay", "move_states", "live_lengths", "tabulate", "fit_descales"}
-KERNELS |= {"summarise", "join_summaries", "join_offsets"}
+PORTABLE = {"append", "extract", "commit", "rotate", "tree_depths", "latent_append", "latent_extract", "merge"}
+PORTABLE |= {"merge_gradients", "replay", "move_states", "live_lengths", "tabulate", "fit_descales"}
+PORTABLE |= {"summarise", "join_summaries", "join_offsets"}
 PROGRAMS = {
     "serving": (0, 1, 3),
     "paged_training": (0,),
@@ -38,11 +38,11 @@ def test_there_is_a_card_for_each_capability():
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("card", [card if card == "A100" else THOROUGH(card) for card in OTHER_CARDS])
+@pytest.mark.parametrize("card", [card if card == "A100" else SLOW(card) for card in OTHER_CARDS])
 def test_a_card_without_wgmma_gets_the_portable_kernels_and_no_others(card):
     (output,) = outputs_of_processes(__file__, [[card]], devices=1, seconds=580)
     has_fp8 = float(CARDS[card].capability) >= 8.9
-    assert set(output.splitlines()[-1].split()) == KERNELS | ({"convert"} if has_fp8 else set())
+    assert set(output.splitlines()[-1].split()) == PORTABLE | ({"convert"} if has_fp8 else set())
 
 
 def test_a_named_backend_refuses_what_the_card_cannot_run():

@@ -9,7 +9,7 @@ import pytest
 
 import jattn
 from tests.support import offline
-from tests.support.batches import THOROUGH
+from tests.support.batches import SLOW
 from tests.support.meshes import collectives, mesh_of, spec_of
 from tests.support.sharded_calls import ALONG_AN_AXIS, CALLS, EVERY, UNDER_JIT
 
@@ -29,7 +29,7 @@ def on(mesh, x, letters):
     return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, spec_of(letters)))
 
 
-@pytest.mark.parametrize(("name", "kind"), [case if case in CORE else THOROUGH(*case) for case in CASES])
+@pytest.mark.parametrize(("name", "kind"), [case if case in CORE else SLOW(*case) for case in CASES])
 def test_only_the_expected_collectives_and_no_copy_of_a_cache_or_pool(name, kind):
     call, mesh = EVERY[name], h100s("Auto" if kind in ("Auto", "some axes") else "Explicit", b=2, h=4)
     inputs = jax.tree.map(lambda own, part: jax.tree.map(lambda x: on(mesh, x, own), part), call.letters, call.values)
@@ -68,6 +68,6 @@ def test_a_rings_memory_follows_one_devices_share():
     assert training(8).memory_analysis().temp_size_in_bytes < 12 * 8192 * 32 * 128 * 2
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_rings_memory_does_not_grow_with_its_devices():
     assert len({training(devices).memory_analysis().temp_size_in_bytes for devices in (4, 8)}) == 1

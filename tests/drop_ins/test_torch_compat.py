@@ -128,7 +128,7 @@ def test_installing_late_warns(own_imports):
     assert sys.modules["flash_attn"] is flash_attn and "flash_attn.losses" not in sys.modules
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 def test_transformers_takes_it_for_flash_attention_2():
     pytest.importorskip("transformers")
     program = """
@@ -146,7 +146,7 @@ torch.testing.assert_close(got[mask], model(tokens, attention_mask=mask).logits[
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=False).returncode == 0
 
 
-@pytest.mark.direct
+@pytest.mark.gpu("direct")
 def test_a_result_goes_straight_to_its_buffer(place):
     with torch.inference_mode():
         q, out = normal(2, 4, 2048, 8, 64, device="cuda")

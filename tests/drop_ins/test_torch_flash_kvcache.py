@@ -100,7 +100,7 @@ def test_it_compiles(place):
     assert_equal(compiled(*clone(caches)), step(*caches))
 
 
-@pytest.mark.direct
+@pytest.mark.gpu("direct")
 def test_a_graph_replays_as_lengths_grow_and_no_cache_is_copied(place):
     caches, (q, k, v) = normal(2, 4, 20_001, 2, 128, device="cuda"), normal(3, 4, 1, 2, 128, device="cuda")
     lengths, tables = ints([0, 7, 300, 19_000], "cuda"), torch_bridge.rotary_tables(20_001, 64, device="cuda")
@@ -119,7 +119,7 @@ def test_a_graph_replays_as_lengths_grow_and_no_cache_is_copied(place):
         assert_close((got, caches), (step(copies), copies))
 
 
-@pytest.mark.kernels
+@pytest.mark.slow
 def test_a_request_whose_cache_is_full_gets_nan(place):
     q, keys, values = (normal(2, length, 2, 16, device=place.device) for length in (1, 8, 8))
     before = keys.clone()

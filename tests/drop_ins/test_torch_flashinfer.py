@@ -221,7 +221,7 @@ def test_fp8_inputs_give_an_fp8_output_by_default(place):
     assert_equal(narrow.float(), wide.to(FP8).float())
 
 
-@pytest.mark.direct
+@pytest.mark.gpu("direct")
 def test_offsets_past_32_bits(place):
     k = torch.full((2**21 + 8, 8, 128), torch.nan, dtype=BF16, device="cuda")
     q, k[-5:], lengths = normal(5, 8, 128, device="cuda"), normal(5, 8, 128, device="cuda"), ints([5], "cuda")
@@ -231,7 +231,7 @@ def test_offsets_past_32_bits(place):
     reference.check_attention(out, q, k[-5:], k[-5:], scale=0.1, causal=True)
 
 
-@pytest.mark.direct
+@pytest.mark.gpu("direct")
 @pytest.mark.parametrize("function", ["paged", "ragged", "decode"])
 def test_a_graph_replays_with_new_lengths(place, function):
     def arguments(seed):

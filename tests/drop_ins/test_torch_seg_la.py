@@ -113,7 +113,7 @@ def test_a_decode_needs_only_its_slots(place):
     call.check(*call.run(seg_la_fwd))
 
 
-@pytest.mark.direct
+@pytest.mark.gpu("direct")
 @pytest.mark.parametrize("mode", MODES)
 def test_it_matches_the_original_kernel(place, mode):
     original = pytest.importorskip("seg_la")
@@ -128,7 +128,7 @@ def test_it_matches_the_original_kernel(place, mode):
             torch.testing.assert_close(got, want, rtol=0, atol=2**-9 * want.abs().max().item())
 
 
-@pytest.mark.direct
+@pytest.mark.gpu("direct")
 @pytest.mark.parametrize("mode", MODES)
 def test_a_graph_replays(place, mode):
     call = Call(Draw(0, "cuda"), mode, [1] * 3 if mode == "decode" else [4] * 3)

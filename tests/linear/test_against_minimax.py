@@ -46,7 +46,7 @@ def test_minimax_agrees_with_our_oracle_and_with_float32(minimax):
     np.testing.assert_allclose(jattn.linear_attention(q, k, v, decay, scale=1, backend="xla")[0], want, atol=2e-5)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_minimax_as_a_prompt_and_then_a_step(backend, minimax):
     (*inputs, decay), want, *_ = minimax
     outs, state = [], None

@@ -15,8 +15,7 @@ from tests.support.batches import (
     FP16,
     FP32,
     FURTHER,
-    KERNELS,
-    THOROUGH,
+    SLOW_TO_INTERPRET,
     assert_same_bits,
     packed,
     padded,
@@ -25,12 +24,12 @@ from tests.support.recurrences import Sequences
 
 
 @pytest.mark.parametrize(("lay_out", "dtype"), [(padded, BF16), (packed, FP16)])
-@pytest.mark.parametrize("initial", [THOROUGH(False), True])
+@pytest.mark.parametrize("initial", [SLOW_TO_INTERPRET(False), True])
 def test_prompts_steps_and_empty_requests(backend, lay_out, dtype, initial):
     Sequences.random([200, 1, 0, 64, 2], dtype=dtype).check(lay_out, backend, initial=initial)
 
 
-@pytest.mark.parametrize("lay_out", [THOROUGH(padded), packed])
+@pytest.mark.parametrize("lay_out", [SLOW_TO_INTERPRET(padded), packed])
 def test_a_pool(backend, lay_out):
     sequences = Sequences.random([70, 1, 0, 5, 1, 9, 1, 0], heads=(2, 1))
     sequences.check_pool(lay_out, backend, slots=[3, 0, 7, 5, 6, -1, -1, 2], has_state=[1, 1, 1, 0, 0, 1, 1, 0])
@@ -44,7 +43,7 @@ def test_float32():
     ("heads", "dims"),
     [
         ((6, 2), (16, 16)),
-        THOROUGH((1, 1), (128, 136)),
+        SLOW_TO_INTERPRET((1, 1), (128, 136)),
         ((2, 1), (20, 59)),
         *(
             FURTHER((4, 2), dims)
@@ -57,7 +56,7 @@ def test_heads_and_dims(backend, heads, dims):
     Sequences.random([131, 1], heads=heads, dims=dims).check(packed, backend, initial=True, scale=0.3)
 
 
-@pytest.mark.parametrize("lengths", [THOROUGH((2, 0)), (3, 1, 0, 0)], ids=str)
+@pytest.mark.parametrize("lengths", [SLOW_TO_INTERPRET((2, 0)), (3, 1, 0, 0)], ids=str)
 def test_lengths_are_not_inferred_from_their_mean(backend, lengths):
     Sequences.random(lengths, heads=(1, 1)).check_pool(packed, backend, slots=range(len(lengths)), rows=sum(lengths))
 
@@ -131,7 +130,7 @@ def test_a_donated_pool_keeps_its_memory(backend, tokens):
     assert pool[:, 0, 0, 0].tolist() == [0, 0, tokens, 0]
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 def test_a_pool_past_2_to_the_32_elements():
     slots, inputs = 2**18 + 4, [jnp.ones((71, 1, 128), BF16)] * 3
     step = functools.partial(jattn.segmented_linear_attention, *inputs, 0, cu_seqlens=[0, 70, 71], backend="mosaic")
@@ -139,7 +138,7 @@ def test_a_pool_past_2_to_the_32_elements():
     assert (pool[-2] == 70).all() and (pool[-1] == 1).all() and not pool[:8].any()
 
 
-@pytest.mark.parametrize("length", [COMPILED(1), COMPILED(2), KERNELS(200)])
+@pytest.mark.parametrize("length", [COMPILED(1), COMPILED(2), FURTHER(200)])
 def test_float16_with_a_product_beyond_its_range(backend, length):
     """scale * q.k is 131,072, and each token adds 128 to the output."""
     q, v = (np.full((1, length, 1, 64), x, FP16) for x in (128, 2**-10))

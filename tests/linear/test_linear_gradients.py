@@ -7,7 +7,7 @@ import pytest
 
 import jattn
 from tests.support import oracle
-from tests.support.batches import BF16, FP16, FP32, FURTHER, KERNELS, normal, packed, padded
+from tests.support.batches import BF16, FP16, FP32, FURTHER, normal, packed, padded
 from tests.support.recurrences import Sequences
 
 
@@ -24,13 +24,13 @@ def test_the_oracle_agrees_with_finite_differences():
         assert 2 * np.vdot(got[name], step) == pytest.approx(change, rel=1e-6)
 
 
-@pytest.mark.parametrize(("lay_out", "dtype"), [(padded, BF16), FURTHER(packed, FP16), KERNELS(packed, BF16)])
+@pytest.mark.parametrize(("lay_out", "dtype"), [(padded, BF16), FURTHER(packed, FP16), FURTHER(packed, BF16)])
 def test_prompts_steps_and_empty_requests(backend, lay_out, dtype):
     Sequences.random([140, 1, 0], dtype=dtype, heads=(2, 1), dims=(32, 48)).check_gradients(lay_out, backend)
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("lay_out", [packed, KERNELS(padded)])
+@pytest.mark.parametrize("lay_out", [packed, FURTHER(padded)])
 def test_a_pool(backend, lay_out):
     sequences = Sequences.random([70, 1, 0, 5, 1, 9, 1, 0], heads=(4, 2), dims=(32, 32))
     sequences.check_gradients(lay_out, backend, slots=[3, 0, 7, 5, 6, -1, -1, 2], has_state=[1, 1, 1, 0, 0, 1, 1, 0])
@@ -41,13 +41,15 @@ def test_float32():
     Sequences.random([150, 1, 0], dtype=FP32, heads=(4, 2)).check_gradients(packed, "xla")
 
 
-@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.slow
 @pytest.mark.parametrize("dims", [(128, 128), (256, 256), (192, 32), (20, 59), (72, 136), (3, 2)], ids=str)
 def test_heads_and_dims(backend, dims):
     Sequences.random([131, 1], heads=(6, 2), dims=dims).check_gradients(packed, backend, scale=0.3)
 
 
-@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["q", "k", "v", "decay", "state"])
 def test_one_gradient(backend, name):
     Sequences.random([1, 1]).check_gradients(padded, backend, slots=[2, 0], wanted=[name])
@@ -56,10 +58,10 @@ def test_one_gradient(backend, name):
 @pytest.mark.parametrize(
     ("lay_out", "lengths", "heads", "dim", "dtype"),
     [
-        pytest.param(packed, [700, 1, 0, 70], (1, 1), 16, BF16, marks=pytest.mark.thorough),
-        KERNELS(packed, [3, 2500, 1, 0, 1030, 256], (4, 2), 128, BF16),
-        KERNELS(padded, [2000, 700, 0], (4, 2), 72, FP16),
-        KERNELS(padded, [2048], (2, 2), 128, BF16),
+        pytest.param(packed, [700, 1, 0, 70], (1, 1), 16, BF16, marks=pytest.mark.slow("interpreter")),
+        FURTHER(packed, [3, 2500, 1, 0, 1030, 256], (4, 2), 128, BF16),
+        FURTHER(padded, [2000, 700, 0], (4, 2), 72, FP16),
+        FURTHER(padded, [2048], (2, 2), 128, BF16),
     ],
 )
 def test_a_long_sequence_that_is_cut_into_spans(backend, lay_out, lengths, heads, dim, dtype):

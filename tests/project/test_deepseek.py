@@ -96,7 +96,8 @@ def test_prefill_chunked_prefill_and_decode_in_float32(rope):
 
 
 @ROPES
-@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.slow
 def test_prefill_chunked_prefill_and_decode_in_bfloat16(backend, rope):
     got, exact, rounded = both(rope, BF16, backend)
     for results in zip(got, exact, rounded(torch.bfloat16), strict=True):
@@ -123,7 +124,7 @@ def test_the_examples_scale_is_deepseeks():
     assert theirs.DeepseekV3Attention(configured(YARN | deepseek.YARN), 0).scaling == pytest.approx(SIZES.scale)
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 def test_the_example_runs_at_full_size(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["deepseek"])
     deepseek.main()

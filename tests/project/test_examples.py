@@ -55,7 +55,7 @@ def test_a_calibrated_cache_is_close(model, monkeypatch):
     assert 1e-3 < serve(model, FP32, "xla", "int8") < 0.1
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 @pytest.mark.parametrize("cache", llama.CACHE_TYPES)
 def test_the_kernels_err_no_more_than_xla(model, cache):
     rounding = serve(model, BF16, "xla", cache)  # what bfloat16 and the cache's type cost the whole model

@@ -30,7 +30,7 @@ def test_packing_predicts_every_byte_but_a_documents_first():
         assert positions.tolist() == [i for length in np.diff(offsets) for i in range(length)]
 
 
-@pytest.mark.optimised
+@pytest.mark.usefixtures("optimised")
 def test_the_loss_falls_and_generating_computes_what_training_does():
     trainer = trainer_on(steps=40)
     with jax.default_matmul_precision("highest"):
@@ -61,7 +61,7 @@ def test_a_mesh_has_the_gradients_of_plain_jax_on_one_device():
     jax.tree.map(close, gradients(trainer_on(data=2, sequence=4)), gradients(trainer_on(mixer=Plain)))
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 def test_the_curve_on_the_kernels_follows_that_on_xla():
     """Training amplifies the last bits of sums, whose order varies on a GPU.
 

@@ -8,9 +8,14 @@ import pytest
 
 from tests import ROOT
 
-pytestmark = [pytest.mark.thorough, pytest.mark.timeout(900)]
-
 UV = Path(sys.executable).with_name("uv")
+CAN_INSTALL = UV.exists() and (ROOT / ".git").exists()
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(900),
+    pytest.mark.skipif(not CAN_INSTALL, reason="needs a git checkout, and the environment that make creates"),
+]
 
 BRIDGE = """
 import torch_bridge, torch

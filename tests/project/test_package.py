@@ -82,7 +82,7 @@ def test_the_demo_reports_a_wrong_result(capsys, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.optimised
+@pytest.mark.usefixtures("optimised")
 def test_the_demo(capsys):
     assert demo.main() == 0
     printed = capsys.readouterr().out
@@ -95,6 +95,8 @@ def test_the_demo(capsys):
     ["README.md", *(f"docs/{name}.md" for name in ("api", "training", "serving", "quantisation", "latent", "models"))],
 )
 def test_the_code_in_the_docs_runs(page):
+    if page == "docs/models.md":
+        pytest.importorskip("flax")
     run_samples(page)
 
 

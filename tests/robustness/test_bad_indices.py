@@ -13,8 +13,7 @@ from tests.support.batches import (
     FP8,
     FP32,
     FURTHER,
-    KERNELS,
-    THOROUGH,
+    SLOW_TO_INTERPRET,
     Batch,
     assert_same_bits,
     filled,
@@ -38,12 +37,12 @@ def all_nan(*arrays):
 @pytest.mark.parametrize(
     ("tokens", "keys", "options"),
     [
-        THOROUGH(1, 300, {}),
+        SLOW_TO_INTERPRET(1, 300, {}),
         COMPILED(12, 300, {}),
-        KERNELS(200, 300, {}),
-        KERNELS(1, 9000, {}),
-        KERNELS(3, 900, {"split_size": 128}),
-        KERNELS(3, 900, {"shared_prefix_len": 0}),
+        FURTHER(200, 300, {}),
+        FURTHER(1, 9000, {}),
+        FURTHER(3, 900, {"split_size": 128}),
+        FURTHER(3, 900, {"shared_prefix_len": 0}),
     ],
     ids=str,
 )
@@ -64,7 +63,7 @@ def test_a_bad_length_or_page_spoils_only_its_request(backend, tokens, keys, opt
         assert all_nan(out[1:6], lse[1:6])
 
 
-@pytest.mark.parametrize("dtype", [FURTHER("int8"), KERNELS("int4"), KERNELS(FP8)])
+@pytest.mark.parametrize("dtype", [FURTHER("int8"), FURTHER("int4"), FURTHER(FP8)])
 def test_a_missing_page_of_a_quantised_cache(backend, dtype):
     cache = jattn.append_kv(jattn.PagedKVCache.empty(2, 2, 1, 32, dtype), ZEROS, RAMP, [[0, 1]], [4], backend=backend)
     q = np.zeros((2, 1, 1, 32), BF16)
@@ -80,7 +79,7 @@ def test_a_page_that_holds_no_visible_key_may_be_anything(backend):
         assert (jattn.paged_attention(ZEROS[:, :1], cache, table, [4], **hiding, backend=backend) == 3.5).all()
 
 
-@pytest.mark.parametrize("bad", [*map(THOROUGH, BAD[:-1]), BAD[-1], THOROUGH(7)])
+@pytest.mark.parametrize("bad", [*map(SLOW_TO_INTERPRET, BAD[:-1]), BAD[-1], SLOW_TO_INTERPRET(7)])
 def test_the_requests_from_a_bad_offset_on_are_nan(backend, bad):
     batch = Batch.random([20, 30, 40], [20, 30, 40], dims=(16, 16))
     inputs, first = [packed(x)[0] for x in (batch.q, batch.k, batch.v)], Batch(batch.q[:1], batch.k[:1], batch.v[:1])
@@ -159,7 +158,7 @@ def test_attention_after_an_append_that_lost_tokens_is_nan(backend, table, lengt
     assert all_nan(jattn.paged_attention(ZEROS[:, :1], cache, *places, backend=backend))
 
 
-@pytest.mark.parametrize("tokens", [1, COMPILED(3), KERNELS(100)])
+@pytest.mark.parametrize("tokens", [1, COMPILED(3), FURTHER(100)])
 def test_a_slot_past_the_pool_is_nan_and_a_negative_one_idle(backend, tokens):
     x, pool = np.ones((4, tokens, 1, 16), BF16), np.zeros((3, 1, 16, 16), FP32)
     out, after = jattn.segmented_linear_attention(x, x, x, 0, pool, on_device([3, 2**32 + 1, -9, 1]), backend=backend)
@@ -183,7 +182,7 @@ def paths_of(steps, *rows):
     return on_device([[*row, *[-1] * (steps - len(row))] for row in rows])
 
 
-@pytest.mark.parametrize(("dtype", "steps"), [(BF16, 3), FURTHER("int8", 128), KERNELS(FP8, 20)])
+@pytest.mark.parametrize(("dtype", "steps"), [(BF16, 3), FURTHER("int8", 128), FURTHER(FP8, 20)])
 def test_attention_after_a_commit_of_a_bad_path_is_nan(backend, dtype, steps):
     """The paths are a good one, then too far, padded with zeros, in too large a tree, and those of idle requests."""
     table = np.arange(6)[:, None]
@@ -238,7 +237,7 @@ def test_a_negative_decay_spoils_its_head(backend, tokens):
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("queries", [1, KERNELS(200)])
+@pytest.mark.parametrize("queries", [1, FURTHER(200)])
 def test_a_cache_whose_scales_were_reset_to_zero(backend, queries):
     cache = jax.tree.map(jnp.zeros_like, jattn.PagedKVCache.empty(2, 2, 1, 32, "int8", k_scale=0.05, v_scale=0.05))
 

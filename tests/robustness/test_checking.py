@@ -170,7 +170,7 @@ def test_checking_works_where_rank_promotion_raises():
     assert cache.k.sum() == X.size
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 def test_no_value_is_read_back_by_default():
     x, decay, lengths = jnp.asarray(X), jnp.array([0.1]), on_device([4, 2])
     with jax.transfer_guard_device_to_host("disallow"):

@@ -26,14 +26,16 @@ def zeros(*shape, dtype=BF16):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.slow
 def test_the_widest_heads(backend):
     check_gradients(Batch.random([70, 1], [70, 200], dims=(256, 256)), "packed", backend, causal=True)
     Sequences.random([70, 1], dims=(256, 256)).check(packed, backend)
     Latents.random((1, 9), (200, 70), dims=(512, 128)).check(packed, backend)
 
 
-@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "dim"), [("int8", 16), ("int8", 256), ("int4", 32), ("int4", 256)])
 def test_the_narrowest_and_widest_quantised_heads(backend, kind, dim):
     Quantised.random(kind, "head token", [1, 20], [300, 70], dims=(dim, dim)).check(packed, backend)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.batches import BF16, FP16, Batch, packed, padded, random_trees
+from tests.support.batches import BF16, FP16, FURTHER, Batch, packed, padded, random_trees
 from tests.support.caches import Quantised
 from tests.support.gradients import check_gradients
 from tests.support.recurrences import Sequences
@@ -24,7 +24,7 @@ def examples(request):
     return settings(max_examples=4 if request.node.callspec.params["backend"] == "interpreter" else 40)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_packed_attention(backend, request):
     @examples(request)
     @given(three(130), three(160), st.integers(0, 200), st.integers(0, 200), three(100), SEEDS)
@@ -37,7 +37,7 @@ def test_packed_attention(backend, request):
     check()
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_paged_attention(backend, request):
     @examples(request)
     @given(three(70), three(640), st.integers(0, 700), SEEDS)
@@ -51,7 +51,7 @@ def test_paged_attention(backend, request):
     check()
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_linear_attention(backend, request):
     @examples(request)
     @given(three(130), st.permutations(range(-1, 5)), three(1), SEEDS)
@@ -67,8 +67,8 @@ def test_linear_attention(backend, request):
     ("form", "dim", "deterministic"),
     [
         ("packed", 64, False),
-        *(pytest.param(*x, marks=pytest.mark.kernels) for x in [("packed", 128, False), ("packed", 128, True)]),
-        pytest.param("paged-packed", 64, False, marks=pytest.mark.kernels),
+        *(FURTHER(*x) for x in [("packed", 128, False), ("packed", 128, True)]),
+        FURTHER("paged-packed", 64, False),
     ],
 )
 @pytest.mark.slow
@@ -97,7 +97,8 @@ def test_linear_gradients(backend):
     check()
 
 
-@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(32))
 def test_any_mix_of_the_options_for_serving(backend, seed):
     """Each case compiles its own kernels, so they are separate tests, which run side by side."""

@@ -29,13 +29,15 @@ def test_packed_attention(backend, batch):
     batch.check("packed", backend, causal=True)
 
 
-@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.slow
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_gradients(backend, batch, deterministic):
     check_gradients(batch, "packed", backend, causal=True, deterministic=deterministic)
 
 
-@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.slow
 def test_linear_gradients(backend, batch):
     Sequences(batch.q, batch.k, batch.v).check_gradients(packed, backend)
 
@@ -85,7 +87,8 @@ def test_linear_attention(backend, batch):
     sequences.check_pool(packed, backend, slots=range(len(sequences.q)))
 
 
-@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "per", "zero_points"),
     [("float8_e4m3fn", "head", False), ("int8", "head", True), ("int4", "channel", True)],

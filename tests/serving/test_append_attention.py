@@ -12,7 +12,6 @@ from tests.support import caches, oracle
 from tests.support.batches import (
     BF16,
     FURTHER,
-    KERNELS,
     SLOW,
     Batch,
     bits,
@@ -49,9 +48,9 @@ def filled_cache(kind, dims=(64, 64), **options):
     [
         ("int8", packed, True, 32, "int8"),
         FURTHER("bfloat16", padded, False, 0, None),
-        KERNELS("int4", packed, False, 64, "float8_e4m3fn"),
-        KERNELS("float8_e4m3fn", padded, True, 0, None),
-        KERNELS("bfloat16", packed, False, 64, None),
+        FURTHER("int4", packed, False, 64, "float8_e4m3fn"),
+        FURTHER("float8_e4m3fn", padded, True, 0, None),
+        FURTHER("bfloat16", packed, False, 64, None),
     ],
 )
 def test_a_mixed_batch(backend, kind, lay_out, flat, rotary_dim, out_dtype):

@@ -11,8 +11,7 @@ from tests.support.batches import (
     FP16,
     FP32,
     FURTHER,
-    KERNELS,
-    THOROUGH,
+    SLOW_TO_INTERPRET,
     Batch,
     assert_same_bits,
     offsets_of,
@@ -30,10 +29,10 @@ from tests.support.recurrences import Sequences
     ("form", "sizes", "options"),
     [
         ("paged", [20, 3], {}),
-        THOROUGH("paged-packed", [70, 8, 0, 1], {"window": (2, None), "alibi_slopes": [0.5, 0.1]}),
+        SLOW_TO_INTERPRET("paged-packed", [70, 8, 0, 1], {"window": (2, None), "alibi_slopes": [0.5, 0.1]}),
         FURTHER("paged-packed", [128, 5], {"softcap": 3.0, "sinks": [1.0, 2.0]}),
-        KERNELS("paged", [128, 100], {"window": (140, 0), "kv_starts": [3, 70]}),
-        KERNELS("paged", [64, 9], {"split_size": 128, "alibi_slopes": [0.5, 0.1]}),
+        FURTHER("paged", [128, 100], {"window": (140, 0), "kv_starts": [3, 70]}),
+        FURTHER("paged", [64, 9], {"split_size": 128, "alibi_slopes": [0.5, 0.1]}),
     ],
     ids=lambda x: getattr(x, "__name__", str(x)),
 )
@@ -42,7 +41,8 @@ def test_a_node_sees_its_ancestors_and_all_earlier_keys(backend, form, sizes, op
     batch.check(form, backend, causal=True, tree_mask=random_trees(sizes, shuffled=True), **options)
 
 
-@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["paged", "paged-packed"])
 def test_a_tree_may_end_anywhere_in_a_tile(backend, form):
     sizes = [8] + [3] * 20
@@ -74,7 +74,7 @@ def deepest_paths(trees, sizes, steps=None):
 
 @pytest.mark.parametrize(
     ("kind", "specs", "sizes"),
-    [("int4", "token+zero token", [9, 0, 4]), KERNELS("float8_e4m3fn", "head token", [128, 1, 70])],
+    [("int4", "token+zero token", [9, 0, 4]), FURTHER("float8_e4m3fn", "head token", [128, 1, 70])],
     ids=lambda x: getattr(x, "__name__", str(x)),
 )
 def test_commit_moves_the_path_and_nothing_else(backend, kind, specs, sizes):
@@ -95,7 +95,8 @@ def test_commit_moves_the_path_and_nothing_else(backend, kind, specs, sizes):
         assert_same_bits(new, want)
 
 
-@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.slow
 def test_commit_takes_any_dims(backend):
     k, v = (np.arange(3 * dim, dtype=FP32).reshape(1, 3, 1, dim) for dim in (16, 7))
     cache = jattn.commit_kv(jattn.PagedKVCache(k, v), [[0]], [3], 3, [[2, 0]], backend=backend)
@@ -103,7 +104,7 @@ def test_commit_takes_any_dims(backend):
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("kind", ["bfloat16", KERNELS("int8")])
+@pytest.mark.parametrize("kind", ["bfloat16", FURTHER("int8")])
 def test_verify_and_commit_equal_decoding_one_at_a_time(backend, kind):
     batch, tables, table = (
         Batch.random([50] * 2, [50] * 2, heads=(4, 2)),
@@ -173,11 +174,11 @@ class Drafts:
     ("sizes", "lay_out", "options"),
     [
         ([4, 2, 0, 3], padded, {"heads": (6, 2), "dims": (32, 40)}),
-        THOROUGH([70, 9, 8, 0, 5], packed, {"heads": (1, 1)}),
-        KERNELS([3, 1, 20, 2], padded, {"dims": (256, 256), "dtype": FP16}),
-        KERNELS([3, 1, 4, 2], padded, {"dims": (128, 128)}),
-        KERNELS([3, 1, 4, 2], packed, {"dims": (59, 7)}),
-        THOROUGH([3, 1, 4, 2], packed, {"dims": (96, 80)}),
+        SLOW_TO_INTERPRET([70, 9, 8, 0, 5], packed, {"heads": (1, 1)}),
+        FURTHER([3, 1, 20, 2], padded, {"dims": (256, 256), "dtype": FP16}),
+        FURTHER([3, 1, 4, 2], padded, {"dims": (128, 128)}),
+        FURTHER([3, 1, 4, 2], packed, {"dims": (59, 7)}),
+        SLOW_TO_INTERPRET([3, 1, 4, 2], packed, {"dims": (96, 80)}),
     ],
     ids=lambda x: getattr(x, "__name__", str(x)),
 )
@@ -195,7 +196,7 @@ def test_a_chain_is_verified_and_replayed(backend, sizes, lay_out, options):
     [
         (packed, [2, 4, 0, -1, 1], {"heads": (2, 1)}),
         FURTHER(padded, None, {"dims": (128, 128)}),
-        KERNELS(padded, None, {"dims": (59, 7)}),
+        FURTHER(padded, None, {"dims": (59, 7)}),
     ],
 )
 def test_snapshots_hold_each_state_and_commit_one(backend, lay_out, rows, options):
@@ -221,7 +222,7 @@ def test_snapshots_hold_each_state_and_commit_one(backend, lay_out, rows, option
     [
         ([20, 5, 0, 3], packed, {"heads": (2, 1), "dims": (64, 72)}),
         FURTHER([128, 65, 2], padded, {"heads": (1, 1), "dims": (32, 32), "dtype": FP16}),
-        KERNELS([70, 9, 2], packed, {"heads": (1, 1), "dims": (256, 59)}),
+        FURTHER([70, 9, 2], packed, {"heads": (1, 1), "dims": (256, 59)}),
     ],
     ids=lambda x: getattr(x, "__name__", str(x)),
 )

@@ -8,8 +8,7 @@ import jattn
 from tests.support.batches import (
     BF16,
     FURTHER,
-    KERNELS,
-    THOROUGH,
+    SLOW_TO_INTERPRET,
     Batch,
     assert_same_bits,
     filled,
@@ -24,14 +23,15 @@ from tests.support.caches import Quantised
 
 
 @pytest.mark.parametrize(
-    ("size", "options"), [THOROUGH(100, {}), KERNELS(1, {"window": (300, None), "sinks": [1.0, 2]})]
+    ("size", "options"), [SLOW_TO_INTERPRET(100, {}), FURTHER(1, {"window": (300, None), "sinks": [1.0, 2]})]
 )
 def test_fixed_splits_give_the_unsplit_value(backend, size, options):
     batch = Batch.random([1, 8, 0, 20], [700, 130, 5, 300])
     batch.check("paged-packed", backend, causal=True, split_size=size, **options)
 
 
-@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["int4", "float8_e4m3fn"])
 def test_blocks_take_several_parts_in_turn(backend, kind):
     lengths = [1, 5] * 12, np.random.default_rng(0).integers(3000, 7000, 24)
@@ -39,9 +39,9 @@ def test_blocks_take_several_parts_in_turn(backend, kind):
     Batch.random(*lengths, heads=(8, 8), dims=(32, 32)).check("paged", backend, causal=True, split_size=64)
 
 
-@pytest.mark.optimised
+@pytest.mark.usefixtures("optimised")
 @pytest.mark.parametrize(
-    ("kind", "tokens"), [FURTHER(None, 1), KERNELS(None, 40), KERNELS("int8", 1), KERNELS("int4", 3)]
+    ("kind", "tokens"), [FURTHER(None, 1), FURTHER(None, 40), FURTHER("int8", 1), FURTHER("int4", 3)]
 )
 def test_with_split_size_the_bits_do_not_depend_on_the_batch(backend, kind, tokens):
     lengths = [1, 9, tokens, *[1] * 29], [50, 300, 8192, *range(10, 2910, 100)]
@@ -74,13 +74,13 @@ def sharing(q_lens, kv_lens, shared, **options):
     [
         (packed, (4, 2), {"sinks": [1.0, 2, 3, 4]}),
         FURTHER(padded, (3, 1), {"window": (650, None), "kv_starts": [0, 0, 0, 5, 0, 0], "softcap": 2.0}),
-        KERNELS(padded, (2, 1), {"tree_mask": random_trees([1, 3, 0, 8, 20, 2])}),
-        KERNELS(packed, (2, 1), {"alibi_slopes": [0.01, 0.1]}),
-        KERNELS(packed, (72, 1), {"causal": False}),
+        FURTHER(padded, (2, 1), {"tree_mask": random_trees([1, 3, 0, 8, 20, 2])}),
+        FURTHER(packed, (2, 1), {"alibi_slopes": [0.01, 0.1]}),
+        FURTHER(packed, (72, 1), {"causal": False}),
     ],
     ids=["plain", "window", "tree", "alibi", "large group"],
 )
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_a_shared_prefix(backend, lay_out, heads, options):
     """One request has no key of its own, one is a prompt, and the last ends within the prefix."""
     q_lens, options = [1, 3, 0, 8, 20, 2], {"causal": True} | options
@@ -104,7 +104,7 @@ def test_a_shared_prefix(backend, lay_out, heads, options):
 
 
 @pytest.mark.parametrize(
-    ("kind", "specs"), [THOROUGH("int4", "channel+zero token+zero"), KERNELS("float8_e4m3fn", "head head")]
+    ("kind", "specs"), [SLOW_TO_INTERPRET("int4", "channel+zero token+zero"), FURTHER("float8_e4m3fn", "head head")]
 )
 def test_a_shared_prefix_in_a_quantised_cache(backend, kind, specs):
     data = Quantised.random(kind, specs, [1] * 6 + [150, 2], np.arange(8) * 20 + 600, heads=(4, 1), shared=600)

@@ -16,8 +16,7 @@ from tests.support.batches import (
     FP16,
     FP32,
     FURTHER,
-    KERNELS,
-    THOROUGH,
+    SLOW_TO_INTERPRET,
     assert_same_bits,
     normal,
     on_device,
@@ -113,10 +112,10 @@ MIXED = (21, 0, 1, 4, 9), (21, 7, 40, 18, 33)  # a prompt, nothing, a decode, dr
     ("lay_out", "heads", "dims", "options"),
     [
         (packed, 9, (64, 64), {}),
-        THOROUGH(padded, 1, (128, 128), {"dtype": FP16, "page_size": 3}),
+        SLOW_TO_INTERPRET(padded, 1, (128, 128), {"dtype": FP16, "page_size": 3}),
         FURTHER(packed, 2, (64, 64), {"scale": 0.005}),
-        KERNELS(packed, 128, (512, 64), {"page_size": 64}),
-        KERNELS(padded, 16, (512, 64), {"scale": 0.005, "page_size": 1}),
+        FURTHER(packed, 128, (512, 64), {"page_size": 64}),
+        FURTHER(padded, 16, (512, 64), {"scale": 0.005, "page_size": 1}),
     ],
 )
 def test_any_mix_of_lengths(backend, lay_out, heads, dims, options):
@@ -134,14 +133,14 @@ def test_two_new_tokens_after_four_cached_ones_beside_an_empty_request(backend):
     case.check(packed, backend)
 
 
-@pytest.mark.parametrize("rope_dim", [THOROUGH(64), KERNELS(128)])
+@pytest.mark.parametrize("rope_dim", [SLOW_TO_INTERPRET(64), FURTHER(128)])
 def test_tensorrts_table_and_given_positions(backend, rope_dim):
     case, where = Case.random((3, 2), (9, 20), dims=(64, rope_dim)), [np.array([7, 0, 19]), np.array([1, 1])]
     table = tensorrt_table(*case.tables)
     case.check(padded, backend, where, cos=table, sin=None, positions=[[7, 0, 19], [1, 1, 99]])
 
 
-@pytest.mark.parametrize(("dims", "heads"), [((64, 64), 2), KERNELS((512, 64), 20)])
+@pytest.mark.parametrize(("dims", "heads"), [((64, 64), 2), FURTHER((512, 64), 20)])
 def test_quantising_the_queries(backend, dims, heads):
     case, descales = (
         Case.random((3, 2), (9, 20), heads, dims),
@@ -200,7 +199,7 @@ def test_nowhere_or_nothing_to_append(pages, count):
 
 @pytest.mark.parametrize(
     ("tensorrt", "dims", "heads"),
-    [THOROUGH(False, (64, 64), 2), COMPILED(True, (64, 64), 2), KERNELS(False, (512, 128), 11)],
+    [SLOW_TO_INTERPRET(False, (64, 64), 2), COMPILED(True, (64, 64), 2), FURTHER(False, (512, 128), 11)],
 )
 def test_the_gradients(backend, tensorrt, dims, heads):
     case, rng = Case.random((5, 0, 2), (5, 3, 4), heads, dims), np.random.default_rng(1)

@@ -15,8 +15,7 @@ from tests.support.batches import (
     FP16,
     FP32,
     FURTHER,
-    KERNELS,
-    THOROUGH,
+    SLOW_TO_INTERPRET,
     Batch,
     assert_same_bits,
     normal,
@@ -32,7 +31,7 @@ from tests.support.latents import SCALE, Latents
 MIXED = (1, 0, 3, 1, 30), (700, 9, 2, 0, 130)  # the third request has more queries than keys
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_a_mixed_batch(backend):
     Latents.random(*MIXED).check(packed, backend)
 
@@ -41,7 +40,8 @@ def test_deepseeks_widths_on_split_keys(backend):
     Latents.random((1,), (330,), 16, (512, 64), page_size=64).check(padded, backend)
 
 
-@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.slow
 @pytest.mark.parametrize("heads", [1, 2, 5, 16, 40, 64, 65, 96, 127, 128])
 def test_any_head_count(backend, heads):
     Latents.random((1, 4, 0, 2, 37), (3000, 4, 50, 65, 200), heads, (512, 64), page_size=64).check(packed, backend)
@@ -50,19 +50,19 @@ def test_any_head_count(backend, heads):
 @pytest.mark.parametrize(
     ("dims", "page_size", "dtype", "scale"),
     [
-        THOROUGH((192, 128), 3, FP16, 0.02),
-        KERNELS((512, 64), 1, BF16, None),
-        KERNELS((512, 64), 16, FP16, None),
-        KERNELS((512, 64), 32, BF16, None),
-        KERNELS((512, 64), 200, BF16, None),
-        KERNELS((512, 128), 128, BF16, None),
-        KERNELS((448, 64), 64, BF16, None),
-        KERNELS((256, 64), 24, BF16, None),
-        KERNELS((512, 64), 64, BF16, 0.02),
-        KERNELS((512, 64), 2, FP16, 0.02),
-        KERNELS((512, 64), 7, BF16, 3.0),
-        KERNELS((512, 128), 16, BF16, 0.02),
-        KERNELS((64, 64), 64, BF16, 0.02),
+        SLOW_TO_INTERPRET((192, 128), 3, FP16, 0.02),
+        FURTHER((512, 64), 1, BF16, None),
+        FURTHER((512, 64), 16, FP16, None),
+        FURTHER((512, 64), 32, BF16, None),
+        FURTHER((512, 64), 200, BF16, None),
+        FURTHER((512, 128), 128, BF16, None),
+        FURTHER((448, 64), 64, BF16, None),
+        FURTHER((256, 64), 24, BF16, None),
+        FURTHER((512, 64), 64, BF16, 0.02),
+        FURTHER((512, 64), 2, FP16, 0.02),
+        FURTHER((512, 64), 7, BF16, 3.0),
+        FURTHER((512, 128), 16, BF16, 0.02),
+        FURTHER((64, 64), 64, BF16, 0.02),
     ],
 )
 def test_widths_pages_and_types(backend, dims, page_size, dtype, scale):
@@ -73,7 +73,7 @@ def test_float32_and_any_widths_on_xla():
     Latents.random(*MIXED, 3, (20, 6), dtype=FP32).check(packed, "xla")
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_without_causality_and_with_a_float32_output(backend):
     case = Latents.random((5, 2), (400, 3))
     assert (
@@ -89,7 +89,7 @@ def test_a_scale_that_is_data_and_negative(backend):
         oracle.check(out, *(case.batch.expected(b, x, causal=True, scale=-0.2)[0] for x in (None, BF16)))
 
 
-@pytest.mark.parametrize(("scale", "dims"), [(0.013, (64, 64)), KERNELS(0.013, (512, 64)), KERNELS(None, (512, 64))])
+@pytest.mark.parametrize(("scale", "dims"), [(0.013, (64, 64)), FURTHER(0.013, (512, 64)), FURTHER(None, (512, 64))])
 def test_fp8_queries(backend, scale, dims):
     descales = np.random.default_rng(0).uniform(0.01, 0.05, (2, 3)).astype(FP32)
     Latents.random((2, 1), (300, 20), 3, dims, scale=scale, q_descale=descales).check(packed, backend)
@@ -97,7 +97,7 @@ def test_fp8_queries(backend, scale, dims):
 
 @pytest.mark.parametrize(
     ("kind", "dims"),
-    [FURTHER("float8_e4m3fn", (64, 64)), KERNELS("float8_e4m3fn", (512, 64)), KERNELS("int8", (512, 64))],
+    [FURTHER("float8_e4m3fn", (64, 64)), FURTHER("float8_e4m3fn", (512, 64)), FURTHER("int8", (512, 64))],
 )
 @pytest.mark.slow
 def test_a_quantised_output_saturates(backend, kind, dims):
@@ -109,8 +109,8 @@ def test_a_quantised_output_saturates(backend, kind, dims):
     assert got.dtype == kind and oracle.wide(got).max() == limit
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize(("keys", "others"), [(500, 0), KERNELS(5000, 40)])
+@pytest.mark.slow("interpreter")
+@pytest.mark.parametrize(("keys", "others"), [(500, 0), FURTHER(5000, 40)])
 def test_with_a_split_size_a_request_has_the_same_bits_in_any_batch(backend, keys, others):
     case = Latents.random((1, 9, 3, *[1] * others), (keys, 200, 257, *[70] * others))
     options = {"split_size": 128, "out_dtype": FP32}
@@ -121,7 +121,8 @@ def test_with_a_split_size_a_request_has_the_same_bits_in_any_batch(backend, key
         assert_same_bits(alone.run(padded, backend, **options)[0][0], together[b])
 
 
-@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.slow
 @pytest.mark.parametrize(("scale", "split_size"), [(None, None), (None, 64), (0.02, 64)])
 def test_more_tasks_than_blocks_or_multiprocessors(backend, scale, split_size):
     rng = np.random.default_rng(0)
@@ -131,7 +132,8 @@ def test_more_tasks_than_blocks_or_multiprocessors(backend, scale, split_size):
     ).check(packed, backend, split_size=split_size)
 
 
-@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.slow
 def test_a_long_context_a_long_prompt_and_rising_logits(backend):
     Latents.random((1,), (70000,), 4, (512, 64), page_size=64).check(padded, backend)
     case = Latents.random((600, 1), (900, 5000), 8, (512, 64), page_size=64)
@@ -140,17 +142,17 @@ def test_a_long_context_a_long_prompt_and_rising_logits(backend):
     case.check(packed, backend)
 
 
-@pytest.mark.kernels
-def test_a_cache_past_2_to_the_32_elements(backend):
+@pytest.mark.gpu
+def test_a_cache_past_2_to_the_32_elements(kernels):
     cache, ones = jattn.LatentCache.empty(2**32 // (64 * 576) + 2, 64, FP8), np.ones((1, 1, 2, 576), BF16)
     places, tables = ([[cache.num_pages - 1]], [1]), jattn.rotary_tables(1, 64)
 
     @functools.partial(jax.jit, donate_argnums=0)
     def step(cache):
         q, _, cache = jattn.mla_append(
-            cache, ones[..., :64], 3 * ones[:, 0, :1, :512], ones[:, 0, :1, :64], *tables, *places, backend=backend
+            cache, ones[..., :64], 3 * ones[:, 0, :1, :512], ones[:, 0, :1, :64], *tables, *places, backend=kernels
         )
-        return jattn.mla_attention(ones[..., :512], q, cache, *places, scale=1, backend=backend), cache
+        return jattn.mla_attention(ones[..., :512], q, cache, *places, scale=1, backend=kernels), cache
 
     out, cache = step(cache)
     assert (out == 3).all() and not np.asarray(cache.kv[:4], FP32).any()
@@ -168,7 +170,8 @@ def test_bad_indices_harm_only_their_own_requests(backend):
     assert np.isnan(oracle.wide(out[1:])).all() and np.isnan(lse[1:]).all()
 
 
-@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.slow
 @pytest.mark.parametrize(("scale", "split_size"), [(None, None), (None, 64), (0.02, 64)])
 def test_a_missing_page_in_any_part_spoils_every_column(backend, scale, split_size):
     """Two warpgroups share the columns, and with a `split_size` a block serves good and bad parts in turn."""
@@ -191,7 +194,7 @@ def test_nothing_to_attend_to(pages, entries, count):
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize(("dims", "deterministic"), [((64, 64), False), KERNELS((512, 64), True)])
+@pytest.mark.parametrize(("dims", "deterministic"), [((64, 64), False), FURTHER((512, 64), True)])
 def test_the_gradients(backend, dims, deterministic):
     case = Latents.random((3, 0, 20), (300, 4, 20), 3, dims)
     (arguments, places), batch = case.arguments(packed), case.batch
@@ -223,7 +226,7 @@ def test_the_gradients(backend, dims, deterministic):
         oracle.check_gradient(*gradients)
 
 
-@pytest.mark.optimised
+@pytest.mark.usefixtures("optimised")
 def test_no_temporary_of_the_xla_backend_grows_with_the_cache():
     def temporaries(pages):
         q, cache = (
@@ -266,8 +269,8 @@ def parted(call, dim):
     [
         ("packed", (70, 0, 9), (128, 64, 128)),
         FURTHER("dense", (20, 0, 9), (24, 6, 16)),
-        KERNELS("dense", (1, 0, 2), (128, 64, 128)),
-        KERNELS("dense", (300, 0, 9), (64, 40, 64)),
+        FURTHER("dense", (1, 0, 2), (128, 64, 128)),
+        FURTHER("dense", (300, 0, 9), (64, 40, 64)),
     ],
 )
 def test_a_rotary_key_for_all_heads(backend, form, q_lens, dims):
@@ -278,7 +281,7 @@ def test_a_rotary_key_for_all_heads(backend, form, q_lens, dims):
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("options", [{}, KERNELS({"round_to_fp8": True})])
+@pytest.mark.parametrize("options", [{}, FURTHER({"round_to_fp8": True})])
 def test_the_shared_key_gets_the_gradients_of_all_heads(backend, options):
     batch = with_shared_rope((40, 9), (60, 9), (128, 64, 128))
     (q, k, v), offsets = (np.concatenate(x) for x in vars(batch).values()), (offsets_of(batch.q), offsets_of(batch.k))

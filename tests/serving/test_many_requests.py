@@ -89,7 +89,7 @@ def mixed_lengths(count):
     return lengths.tolist()
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 @pytest.mark.parametrize(("form", "keys"), [("packed", 0), ("paged-packed", 20), ("paged-packed", 600)])
 def test_softmax_attention_on_many_requests(backend, form, keys):
     q_lens = mixed_lengths(260)
@@ -97,20 +97,20 @@ def test_softmax_attention_on_many_requests(backend, form, keys):
     Batch.random(q_lens, kv_lens, dims=(16, 16)).check(form, backend, causal=True)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_linear_attention_on_many_requests(backend):
     Sequences.random(mixed_lengths(260), dims=(16, 16)).check(packed, backend)
 
 
-@pytest.mark.kernels
+@pytest.mark.gpu
 @pytest.mark.parametrize("seed", families.SEEDS)
 @pytest.mark.parametrize("fault", [None, "padding", "mistake"])
-def test_a_serving_step_on_many_requests_is_that_of_xla(backend, seed, fault):
+def test_a_serving_step_on_many_requests_is_that_of_xla(kernels, seed, fault):
     program = families.program("crowd", seed)
     indices = program.indices | {"offsets": program.indices["offsets"].copy()}
     if fault is not None:
         indices["offsets"][-30 : None if fault == "padding" else -29] = -1
-    got, want = (program.jitted(name)(program.values, indices) for name in (backend, "xla"))
+    got, want = (program.jitted(name)(program.values, indices) for name in (kernels, "xla"))
     assert np.isnan(np.asarray(want["out"], FP32)).any() == (fault == "mistake")
     for name in ("out", "cache", "linear", "pool", "packed", *(("d_q", "d_k", "d_v") if fault != "mistake" else ())):
         for a, b in zip(jax.tree.leaves(got[name]), jax.tree.leaves(want[name]), strict=True):

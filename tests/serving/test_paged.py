@@ -12,7 +12,7 @@ from tests.support.batches import (
     BF16,
     FP16,
     FURTHER,
-    THOROUGH,
+    SLOW_TO_INTERPRET,
     Batch,
     assert_same_bits,
     channel0,
@@ -30,8 +30,8 @@ from tests.support.batches import (
     ("form", "page_size", "layout"),
     [
         FURTHER("paged", 16, "NHD"),
-        THOROUGH("paged-packed", 64, "HND"),
-        THOROUGH("paged-packed", 12, "NHD"),
+        SLOW_TO_INTERPRET("paged-packed", 64, "HND"),
+        SLOW_TO_INTERPRET("paged-packed", 12, "NHD"),
         *(
             FURTHER("paged-packed", size, layout)
             for size, layout in [
@@ -52,7 +52,9 @@ def test_prompts_continued_prompts_and_decodes_in_one_call(backend, form, page_s
 
 
 @pytest.mark.parametrize(
-    "dims", [THOROUGH((128, 128)), (72, 40), *map(FURTHER, [(8, 8), (192, 128), (256, 256), (64, 256)])], ids=str
+    "dims",
+    [SLOW_TO_INTERPRET((128, 128)), (72, 40), *map(FURTHER, [(8, 8), (192, 128), (256, 256), (64, 256)])],
+    ids=str,
 )
 def test_a_long_decode_is_split_and_merged(backend, dims):
     batch = Batch.random([1, 1], [1100, 40], heads=(4, 1), dims=dims, dtype=FP16)
@@ -69,7 +71,7 @@ def test_many_uneven_requests(backend):
     )
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_without_query_lengths(backend):
     for tokens in (1, 20):
         batch = Batch.random([tokens] * 2, [100, 31])
@@ -79,12 +81,12 @@ def test_without_query_lengths(backend):
         batch.compare(*results, causal=True)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_empty_requests_between_decodes(backend):
     Batch.random([0, 1, 0, 1], [0, 3, 0, 5], heads=(9, 3)).check("paged-packed", backend, causal=True)
 
 
-@pytest.mark.parametrize("tokens", [1, THOROUGH(13)])
+@pytest.mark.parametrize("tokens", [1, SLOW_TO_INTERPRET(13)])
 def test_bytes_past_the_length_do_not_count(backend, tokens):
     batch = Batch([channel0([1] * tokens)], [channel0([0] * 13)], [filled([1] * 13)])
     outs = [batch.run("paged", backend, pages={"fill": fill})[0][0] for fill in (0, np.nan, np.inf)]
@@ -92,7 +94,7 @@ def test_bytes_past_the_length_do_not_count(backend, tokens):
     assert_same_bits(outs[1:], [outs[0]] * 2)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_pages_before_the_window_may_be_missing(backend):
     batch = Batch.random([1, 20], [500, 300])
     batch.hide(0, slice(499 - 70))
@@ -152,7 +154,7 @@ def test_a_donated_cache_keeps_its_memory(backend):
     assert cache.k.sum() == new.size
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 def test_a_cache_past_2_to_the_32_elements():
     pages = 2**16 + 8
     new, table = jnp.full((1, 64, 8, 128), 3, BF16), [[pages - 1]]

@@ -13,8 +13,7 @@ from tests.support.batches import (
     FP16,
     FP32,
     FURTHER,
-    KERNELS,
-    THOROUGH,
+    SLOW_TO_INTERPRET,
     Batch,
     assert_same_bits,
     channel0,
@@ -34,16 +33,16 @@ E4M3 = "float8_e4m3fn"
 @pytest.mark.parametrize(
     ("kind", "specs", "dims", "dtype", "pages"),
     [
-        THOROUGH(E4M3, "head head", (128, 128), BF16, {"page_size": 64}),
-        THOROUGH("int8", "token+zero channel+zero", (64, 128), FP16, {"layout": "HND"}),
+        SLOW_TO_INTERPRET(E4M3, "head head", (128, 128), BF16, {"page_size": 64}),
+        SLOW_TO_INTERPRET("int8", "token+zero channel+zero", (64, 128), FP16, {"layout": "HND"}),
         ("int4", "channel+zero token+zero", (64, 32), BF16, {"page_size": 64}),
-        KERNELS(E4M3, "none none", (64, 64), FP16, {"page_size": 1}),
-        KERNELS(E4M3, "token channel", (80, 16), BF16, {"page_size": 12}),
-        KERNELS(E4M3, "channel token", (256, 256), BF16, {"page_size": 256, "layout": "HND"}),
-        KERNELS("int8", "head tensor", (128, 128), BF16, {}),
-        KERNELS("int8", "tensor+zero head+zero", (192, 48), BF16, {"page_size": 7}),
-        KERNELS("int4", "head+zero tensor+zero", (128, 128), BF16, {}),
-        KERNELS("int4", "token token", (256, 96), FP16, {"page_size": 3, "layout": "HND"}),
+        FURTHER(E4M3, "none none", (64, 64), FP16, {"page_size": 1}),
+        FURTHER(E4M3, "token channel", (80, 16), BF16, {"page_size": 12}),
+        FURTHER(E4M3, "channel token", (256, 256), BF16, {"page_size": 256, "layout": "HND"}),
+        FURTHER("int8", "head tensor", (128, 128), BF16, {}),
+        FURTHER("int8", "tensor+zero head+zero", (192, 48), BF16, {"page_size": 7}),
+        FURTHER("int4", "head+zero tensor+zero", (128, 128), BF16, {}),
+        FURTHER("int4", "token token", (256, 96), FP16, {"page_size": 3, "layout": "HND"}),
     ],
     ids=str,
 )
@@ -52,27 +51,28 @@ def test_prompts_and_decodes_match_the_dequantised_values(backend, kind, specs, 
     Quantised.random(kind, specs, *lengths, heads=(6, 2), dims=dims, dtype=dtype, pages=pages).check(packed, backend)
 
 
-@pytest.mark.parametrize("heads", [KERNELS((1, 1)), KERNELS((16, 2)), KERNELS((40, 2)), FURTHER((71, 1))], ids=str)
+@pytest.mark.parametrize("heads", [FURTHER((1, 1)), FURTHER((16, 2)), FURTHER((40, 2)), FURTHER((71, 1))], ids=str)
 def test_any_group_of_heads(backend, heads):
     Quantised.random("int8", "head token", [1, 3, 2], [3000, 130, 1], heads=heads).check(padded, backend)
 
 
-@pytest.mark.parametrize("kind", [THOROUGH(E4M3), KERNELS("int4")])
+@pytest.mark.parametrize("kind", [SLOW_TO_INTERPRET(E4M3), FURTHER("int4")])
 def test_options_and_garbage_before_the_window(backend, kind):
     data = Quantised.random(kind, "token token", [2, 20], [700, 300], hidden=[698 - 190, 280 - 190])
     options = {"softcap": 2.0, "alibi_slopes": [0.01, 0.1], "sinks": [3.0, -1], "scale": 0.2}
     data.check(padded, backend, window=(190, None), **options)
 
 
-@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.slow
 def test_dropout_and_trees(backend):
     data = Quantised.random("int8", "head+zero head+zero", [5, 20], [200, 150], heads=(4, 1))
     data.check(padded, backend, dropout_rate=0.3, dropout_key=jax.random.key(0))
     data.check(packed, backend, tree_mask=random_trees([5, 20]), alibi_slopes=[0.1] * 4)
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize(("q", "k", "v"), [(1e20, 1e-21, 1e30), KERNELS(1e-20, 1e19, 1e-30)])
+@pytest.mark.slow("interpreter")
+@pytest.mark.parametrize(("q", "k", "v"), [(1e20, 1e-21, 1e30), FURTHER(1e-20, 1e19, 1e-30)])
 def test_values_beyond_float16_and_small_weights(backend, q, k, v):
     """The second key has a weight of exp(-18), and the only value."""
     keys, values = channel0([100, -80], dtype=np.int8)[None], filled([0, 100], dtype=np.int8)[None]
@@ -112,8 +112,8 @@ def appended(kind, specs, dims, layout, backend, lay_out=packed):
         (E4M3, "channel token", (64, 48), "NHD"),
         FURTHER("int8", "token+zero tensor+zero", (128, 256), "HND"),
         ("int4", "head+zero token+zero", (96, 32), "HND"),
-        KERNELS("int4", "token channel+zero", (128, 128), "NHD"),
-        KERNELS("int8", "none head", (16, 16), "NHD"),
+        FURTHER("int4", "token channel+zero", (128, 128), "NHD"),
+        FURTHER("int8", "none head", (16, 16), "NHD"),
     ],
     ids=str,
 )
@@ -147,7 +147,7 @@ def test_append_rounds_to_nearest_and_changes_only_the_new_rows(backend, kind, s
     [
         (FP8, [448, 465, 1000, -1000, np.inf, 17], [448, 448, 448, -448, 448, 16]),
         (jnp.int8, [127.5, -1000, 0.5, 1.5, -np.inf, np.nan], [127, -128, 0, 2, -128, 0]),
-        KERNELS(jnp.int4, [7.5, -9, 2.5, -1.5, np.inf, np.nan], [7, -8, 2, -2, 7, 0]),
+        FURTHER(jnp.int4, [7.5, -9, 2.5, -1.5, np.inf, np.nan], [7, -8, 2, -2, 7, 0]),
     ],
 )
 def test_stores_saturate(backend, dtype, given, stored):

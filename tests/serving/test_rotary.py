@@ -12,7 +12,6 @@ from tests.support.batches import (
     FP16,
     FP32,
     FURTHER,
-    KERNELS,
     Batch,
     assert_same_bits,
     lengths_of,
@@ -39,11 +38,11 @@ def check(got, exact):
         (64, 64, False, BF16),
         (80, 32, True, FP16),
         FURTHER(59, 10, True, FP32),
-        KERNELS(24, 20, False, BF16),
-        KERNELS(24, 20, True, BF16),
-        KERNELS(6, 6, True, BF16),
-        KERNELS(576, 512, False, FP32),
-        KERNELS(576, 512, True, BF16),
+        FURTHER(24, 20, False, BF16),
+        FURTHER(24, 20, True, BF16),
+        FURTHER(6, 6, True, BF16),
+        FURTHER(576, 512, False, FP32),
+        FURTHER(576, 512, True, BF16),
     ],
 )
 def test_rotation_and_its_gradient(backend, dim, rotary_dim, interleaved, dtype):
@@ -114,7 +113,7 @@ def test_the_tables_have_gradients():
         ("int4", packed, 32, True, "lengths"),
         ("bfloat16", padded, 64, False, "tree"),
         FURTHER("float8_e4m3fn", padded, 20, False, "positions"),
-        KERNELS("int8", packed, 10, True, "tree"),
+        FURTHER("int8", packed, 10, True, "tree"),
     ],
 )
 def test_the_fused_append(backend, kind, lay_out, rotary_dim, interleaved, placed_by):

@@ -13,9 +13,8 @@ from tests.support.batches import (
     FP16,
     FP32,
     FURTHER,
-    KERNELS,
     SLOW,
-    THOROUGH,
+    SLOW_TO_INTERPRET,
     Batch,
     assert_same_bits,
     channel0,
@@ -32,14 +31,14 @@ from tests.support.batches import (
         ("dense", True, BF16),
         FURTHER("dense", False, FP16),
         FURTHER("packed", True, FP16),
-        THOROUGH("packed", False, BF16),
+        SLOW_TO_INTERPRET("packed", False, BF16),
     ],
 )
 def test_uneven_lengths(backend, form, causal, dtype):
     Batch.random([130, 0, 70, 5, 3], [300, 9, 33, 128, 0], dtype=dtype).check(form, backend, causal=causal)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_no_lengths_and_no_lse(backend):
     batch = Batch.random([129] * 2, [260] * 2, heads=(1, 1), dims=(128, 128))
     out = jattn.attention(*map(np.stack, (batch.q, batch.k, batch.v)), causal=True, backend=backend)
@@ -69,7 +68,7 @@ OPTIONS = {
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("form", ["dense", KERNELS("paged-packed")])
+@pytest.mark.parametrize("form", ["dense", FURTHER("paged-packed")])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_each_option_matters(backend, form, name):
     batch = Batch.random([70, 2, 1], [400, 700, 0])
@@ -80,9 +79,9 @@ def test_each_option_matters(backend, form, name):
 
 @pytest.mark.parametrize(
     ("form", "causal"),
-    [FURTHER("dense", False), THOROUGH("packed", True), FURTHER("paged", True), ("paged-packed", False)],
+    [FURTHER("dense", False), SLOW_TO_INTERPRET("packed", True), FURTHER("paged", True), ("paged-packed", False)],
 )
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_all_options_together(backend, form, causal):
     batch, rng = Batch.random([40, 2, 9], [420, 700, 3], heads=(4, 2)), np.random.default_rng(0)
     batch.hide(0, slice(133))
@@ -96,13 +95,13 @@ def test_all_options_together(backend, form, causal):
     batch.check(form, backend, causal=causal, scale=0.2, window=(290, 7), softcap=4.0, out_dtype=FP32, **options)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_scale_and_softcap_as_arrays(backend):
     batch = Batch.random([20], [150])
     batch.compare(*batch.run("dense", backend, scale=jnp.float32(0.3), softcap=jnp.float32(2)), scale=0.3, softcap=2)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_other_16_bit_output(backend):
     Batch.random([70], [70]).check("dense", backend, out_dtype=FP16)
 
@@ -111,11 +110,11 @@ def test_other_16_bit_output(backend):
     "dims",
     [
         (59, 59),
-        THOROUGH((136, 72)),
+        SLOW_TO_INTERPRET((136, 72)),
         FURTHER((192, 128)),
-        THOROUGH((256, 256)),
+        SLOW_TO_INTERPRET((256, 256)),
         *(
-            KERNELS(dims)
+            FURTHER(dims)
             for dims in [
                 (1, 3),
                 (8, 8),
@@ -139,8 +138,8 @@ def test_head_dims_with_signal_in_the_last_columns(backend, dims):
     batch.check("packed", backend, causal=True, scale=0.5)
 
 
-@pytest.mark.parametrize("ratio", [3, *map(FURTHER, (7, 16)), *map(KERNELS, (5, 8, 12, 71))])
-@pytest.mark.parametrize("form", [THOROUGH("dense"), "paged"])
+@pytest.mark.parametrize("ratio", [3, *map(FURTHER, (7, 16)), *map(FURTHER, (5, 8, 12, 71))])
+@pytest.mark.parametrize("form", [SLOW_TO_INTERPRET("dense"), "paged"])
 def test_head_ratios(backend, ratio, form):
     batch = Batch.random([2], [20], heads=(2 * ratio, 2), dims=(16, 16))
     batch.v[0][:] = np.arange(2)[:, None]
@@ -148,12 +147,12 @@ def test_head_ratios(backend, ratio, form):
     np.testing.assert_allclose(oracle.wide(out[0, :, 0]), np.arange(2 * ratio) // ratio, rtol=2**-8)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_few_queries_on_a_long_contiguous_cache(backend):
     Batch.random([2, 1, 0], [900, 300, 5], heads=(6, 2), dims=(40, 20)).check("dense", backend, causal=True)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_packed_lengths_and_starts_count_from_each_offset(backend):
     batch = Batch.random([5, 9], [30, 150])
     batch.hide(1, slice(4))
@@ -201,18 +200,18 @@ def test_a_masked_key_has_no_weight_beside_a_very_low_logit(backend):
     assert small(backend, [250], [-240, 0], [1, 7], FP16, causal=True, q_offset=0)[0] == [1]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_huge_logits_do_not_overflow(backend):
     q = [3e5, -7e5, 1.1e6, 1.3e9, -1.7e12, 1.9e17]
     assert small(backend, q, [3.3e6, 1.7e6], [2, 3])[0] == [2, 3, 2, 2, 3, 2]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_softcap_of_one(backend):
     assert small(backend, [1], [2, 4], [0, 1], softcap=1, out_dtype=FP32)[0] == pytest.approx([0.5088], abs=1e-3)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_a_window_of_one_key(backend):
     assert small(backend, [0, 0, 0], [0, 0, 0], [1, 2, 6], window=(0, 0))[0] == [1, 2, 6]
 
@@ -229,14 +228,14 @@ def test_an_empty_row_has_its_sink_as_lse(backend):
     )
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_lengths_around_a_tile(backend):
     lengths = [1, 63, 65, 192]
     batch = Batch([channel0([0])] * 4, [channel0([1] * n) for n in lengths], [filled(range(n)) for n in lengths])
     assert [out[0, 0, 0] for out in batch.run("packed", backend)[0]] == [(n - 1) / 2 for n in lengths]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_sides_and_offsets_of_any_size(backend):
     batch, huge = Batch.random([4, 4], [9, 9]), 2**40
     batch.check("dense", backend, window=(huge, huge), q_offset=[2, 2])
@@ -256,13 +255,13 @@ def test_empty_axes(backend, q_shape, k_shape):
     ("form", "dims"),
     [
         SLOW("packed", (64, 64)),
-        KERNELS("paged-packed", (128, 128)),
-        KERNELS("packed", (192, 128)),
-        KERNELS("paged", (256, 256)),
+        FURTHER("paged-packed", (128, 128)),
+        FURTHER("packed", (192, 128)),
+        FURTHER("paged", (256, 256)),
     ],
     ids=str,
 )
-@pytest.mark.optimised
+@pytest.mark.usefixtures("optimised")
 def test_long_sequences_repeat_bit_for_bit(backend, form, dims):
     """There are more tiles than a GPU has multiprocessors, so blocks take several, in any order."""
     batch = Batch.random([1500, 1, 700, 3], [2100, 9000, 700, 4000], heads=(12, 2), dims=dims)
@@ -271,7 +270,7 @@ def test_long_sequences_repeat_bit_for_bit(backend, form, dims):
         assert_same_bits(np.concatenate(batch.run(form, backend, causal=True)[0]), first)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_hidden_tiles_are_skipped(backend):
     """A value that was read and given no weight would still spread its NaN."""
     batch = Batch.random([640], [640], heads=(1, 1), dims=(16, 16))
@@ -280,7 +279,7 @@ def test_hidden_tiles_are_skipped(backend):
     assert np.isnan(out[[0, -1]]).all() and np.isfinite(out[256:512]).all()
 
 
-@pytest.mark.parametrize("queries", [COMPILED(3), KERNELS(200)])
+@pytest.mark.parametrize("queries", [COMPILED(3), FURTHER(200)])
 def test_a_window_side_of_minus_one_is_open_and_a_cap_of_zero_is_none(backend, queries):
     batch = Batch.random([queries], [300], dims=(32, 32))
     q, k, v = (x[0][None] for x in (batch.q, batch.k, batch.v))
@@ -292,7 +291,7 @@ def test_a_window_side_of_minus_one_is_open_and_a_cap_of_zero_is_none(backend, q
         batch.compare(*function(-1, 0.0))
 
 
-@pytest.mark.parametrize("queries", [COMPILED(2), KERNELS(130)])
+@pytest.mark.parametrize("queries", [COMPILED(2), FURTHER(130)])
 @pytest.mark.parametrize("fill", [-1e9, float(jnp.finfo(BF16).min), float(jnp.finfo(jnp.float32).min)])
 def test_a_row_that_a_bias_fills_is_the_mean_of_the_values(backend, queries, fill):
     """The fill absorbs the logits, and the logarithm of each part's count of keys too."""

@@ -15,9 +15,8 @@ from tests.support.batches import (
     FP16,
     FP32,
     FURTHER,
-    KERNELS,
     SLOW,
-    THOROUGH,
+    SLOW_TO_INTERPRET,
     Batch,
     assert_same_bits,
     channel0,
@@ -46,13 +45,13 @@ def test_the_oracle_agrees_with_finite_differences():
     ("form", "causal", "dtype", "dim", "deterministic"),
     [
         ("packed", True, BF16, 128, False),
-        THOROUGH("dense", False, FP16, 64, False),
+        SLOW_TO_INTERPRET("dense", False, FP16, 64, False),
         FURTHER("packed", False, FP16, 64, True),
         COMPILED("paged-packed", True, BF16, 64, False),
         FURTHER("paged", False, FP16, 128, True),
-        KERNELS("dense", True, BF16, 128, True),
-        KERNELS("dense", False, FP16, 128, False),
-        KERNELS("packed", True, BF16, 64, False),
+        FURTHER("dense", True, BF16, 128, True),
+        FURTHER("dense", False, FP16, 128, False),
+        FURTHER("packed", True, BF16, 64, False),
     ],
 )
 def test_uneven_lengths(backend, form, causal, dtype, dim, deterministic):
@@ -79,7 +78,8 @@ OPTIONS = {
 }
 
 
-@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.slow
 @pytest.mark.parametrize(("form", "dim"), [("dense", 128), ("paged-packed", 64)])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_each_option(backend, form, dim, name):
@@ -90,12 +90,12 @@ def test_each_option(backend, form, dim, name):
     ("form", "wanted"),
     [
         ("packed", "q k v alibi_slopes sinks scale softcap"),
-        KERNELS("packed", "q k v sinks"),
+        FURTHER("packed", "q k v sinks"),
         FURTHER("paged-packed", "q k v alibi_slopes sinks scale softcap"),
-        KERNELS("dense", "q k v alibi_slopes sinks scale softcap"),
+        FURTHER("dense", "q k v alibi_slopes sinks scale softcap"),
     ],
 )
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_all_options_together(backend, form, wanted):
     batch, rng = Batch.random([40, 2, 9], [150, 200, 3], heads=(4, 2), dims=(32, 32)), np.random.default_rng(0)
     batch.hide(0, slice(33))
@@ -106,7 +106,7 @@ def test_all_options_together(backend, form, wanted):
     check_gradients(batch, form, backend, wanted.split(), scale=0.2, window=(90, 7), softcap=2.0, **options)
 
 
-@pytest.mark.parametrize("wanted", ["v", FURTHER("q"), *map(KERNELS, ["k", "kv", "qk", "qv"])])
+@pytest.mark.parametrize("wanted", ["v", FURTHER("q"), *map(FURTHER, ["k", "kv", "qk", "qv"])])
 def test_some_gradients(backend, wanted):
     check_gradients(Batch.random([70], [150], heads=(1, 1), dims=(80, 80)), "dense", backend, wanted, causal=True)
 
@@ -121,10 +121,10 @@ def test_only_the_gradient_of_an_option(backend, name):
 @pytest.mark.parametrize(
     "dims",
     [
-        THOROUGH((200, 136)),
+        SLOW_TO_INTERPRET((200, 136)),
         FURTHER((59, 59)),
-        *map(KERNELS, [(1, 3), (72, 72), (80, 80), (96, 96), (136, 136), (128, 40), (40, 128), (192, 128), (192, 64)]),
-        *map(KERNELS, [(64, 256), (256, 64), (192, 192), (256, 256)]),
+        *map(FURTHER, [(1, 3), (72, 72), (80, 80), (96, 96), (136, 136), (128, 40), (40, 128), (192, 128), (192, 64)]),
+        *map(FURTHER, [(64, 256), (256, 64), (192, 192), (256, 256)]),
     ],
     ids=str,
 )
@@ -137,20 +137,22 @@ def test_head_dims_with_signal_in_the_last_columns(backend, dims):
         check_gradients(batch, "packed", backend, causal=True, scale=0.5, deterministic=True)
 
 
-@pytest.mark.parametrize(("ratio", "deterministic"), [FURTHER(3, False), *(KERNELS(n, n != 5) for n in (5, 7, 16, 71))])
+@pytest.mark.parametrize(("ratio", "deterministic"), [FURTHER(3, False), *(FURTHER(n, n != 5) for n in (5, 7, 16, 71))])
 def test_head_ratios(backend, ratio, deterministic):
     batch = Batch.random([70], [90], heads=(2 * ratio, 2), dims=(16, 16))
     check_gradients(batch, "dense", backend, causal=True, deterministic=deterministic)
 
 
-@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.slow
 @pytest.mark.parametrize(("page_size", "layout", "dim"), [(1, "NHD", 64), (24, "HND", 80), (256, "HND", 256)])
 def test_page_sizes_and_layouts(backend, page_size, layout, dim):
     batch = Batch.random([70, 1], [300, 130], heads=(4, 2), dims=(dim, dim))
     check_gradients(batch, "paged", backend, causal=True, pages={"page_size": page_size, "layout": layout})
 
 
-@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.slow
 @pytest.mark.parametrize(("page_size", "layout"), [(5, "NHD"), (201, "HND")])
 def test_one_page_for_each_request(backend, page_size, layout):
     """Its copies run past the end of the page."""
@@ -160,7 +162,7 @@ def test_one_page_for_each_request(backend, page_size, layout):
 
 
 @pytest.mark.parametrize("deterministic", [FURTHER(False), True])
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_a_shared_page_gets_the_sum(backend, deterministic):
     batch = Batch.random([5, 1, 2], [40, 33, 37], heads=(1, 1), dims=(16, 16))
     for x in (*batch.k[1:], *batch.v[1:]):
@@ -201,7 +203,7 @@ def test_append_sends_each_cotangent_to_the_row_that_it_came_from(backend):
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("layout", ["NHD", KERNELS("HND")])
+@pytest.mark.parametrize("layout", ["NHD", FURTHER("HND")])
 def test_append_then_attend_has_the_gradient_of_attention(backend, layout):
     batch = Batch.random([20, 1], [30, 17], heads=(2, 2), dims=(16, 24))
     cache, table = paged(batch.k, batch.v, 16, layout=layout)  # its rows of the new tokens get overwritten
@@ -225,7 +227,7 @@ def test_append_then_attend_has_the_gradient_of_attention(backend, layout):
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize(("dim", "deterministic"), [(64, False), KERNELS(128, False), KERNELS(128, True)])
+@pytest.mark.parametrize(("dim", "deterministic"), [(64, False), FURTHER(128, False), FURTHER(128, True)])
 def test_a_sequence_of_nan_leaves_its_neighbours_alone(backend, dim, deterministic):
     batch = Batch.random([33, 11, 20], [33, 11, 20], dims=(dim, dim))
     clean = check_gradients(batch, "packed", backend, deterministic=deterministic)
@@ -272,7 +274,8 @@ def test_empty_axes(backend, q_shape, k_shape):
     assert all(x.shape == inputs[name].shape and not x.any() for name, x in got.items())
 
 
-@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.slow
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize(("form", "dim"), [("packed", 64), ("packed", 128), ("paged-packed", 128)])
 def test_more_tiles_than_the_chip_takes_at_once(backend, form, dim, deterministic):
@@ -280,7 +283,8 @@ def test_more_tiles_than_the_chip_takes_at_once(backend, form, dim, deterministi
     check_gradients(batch, form, backend, causal=True, deterministic=deterministic)
 
 
-@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "q_lens", "kv_lens", "heads", "dims", "options"),
     [
@@ -296,7 +300,7 @@ def test_few_keys_share_their_queries_among_blocks(backend, form, q_lens, kv_len
     check_gradients(Batch.random(q_lens, kv_lens, heads=heads, dims=dims), form, backend, **options)
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 @pytest.mark.parametrize("backend_name", ["mosaic", "xla"])
 def test_deterministic_gradients_repeat_bit_for_bit(backend_name):
     q, k, v, d_out = jnp.asarray(normal(np.random.default_rng(0), 4, 4, 2048, 8, 128))

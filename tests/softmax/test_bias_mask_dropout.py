@@ -13,8 +13,7 @@ from tests.support.batches import (
     FP16,
     FP32,
     FURTHER,
-    KERNELS,
-    THOROUGH,
+    SLOW_TO_INTERPRET,
     Batch,
     assert_same_bits,
     dropout_pattern,
@@ -31,9 +30,9 @@ KEY = jax.random.key(7)
         ((1, 4, 70, 131), FP32),
         FURTHER((2, 1, 1, 131), BF16),
         COMPILED((4, 70, 1), FP32),
-        *(KERNELS(shape, BF16) for shape in [(2, 4, 70, 131), (70, 130), (130,), (2, 1, 70, 130), (2, 4, 1, 1)]),
-        KERNELS((2, 4, 70, 130), FP32),
-        KERNELS((4, 1, 130), FP16),
+        *(FURTHER(shape, BF16) for shape in [(2, 4, 70, 131), (70, 130), (130,), (2, 1, 70, 130), (2, 4, 1, 1)]),
+        FURTHER((2, 4, 70, 130), FP32),
+        FURTHER((4, 1, 130), FP16),
     ],
     ids=str,
 )
@@ -46,13 +45,13 @@ def test_a_bias_of_any_shape(backend, shape, dtype):
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [
-        THOROUGH((2, 1, 70, 130), bool),
+        SLOW_TO_INTERPRET((2, 1, 70, 130), bool),
         FURTHER((70, 131), jnp.int8),
-        KERNELS((2, 2, 70, 131), bool),
-        KERNELS((2, 1, 1, 130), jnp.int32),
-        KERNELS((1, 2, 70, 130), jnp.uint8),
-        KERNELS((70, 1), jnp.uint16),
-        KERNELS((130,), jnp.int16),
+        FURTHER((2, 2, 70, 131), bool),
+        FURTHER((2, 1, 1, 130), jnp.int32),
+        FURTHER((1, 2, 70, 130), jnp.uint8),
+        FURTHER((70, 1), jnp.uint16),
+        FURTHER((130,), jnp.int16),
     ],
     ids=str,
 )
@@ -66,7 +65,7 @@ def test_a_mask_of_any_shape_and_type(backend, shape, dtype):
     check_gradients(batch, "dense", backend, mask=jnp.asarray(mask < 0.6, dtype))
 
 
-@pytest.mark.parametrize(("q_len", "dim"), [FURTHER(2, 64), KERNELS(200, 128), KERNELS(70, 256)])
+@pytest.mark.parametrize(("q_len", "dim"), [FURTHER(2, 64), FURTHER(200, 128), FURTHER(70, 256)])
 def test_every_option_with_nan_in_the_padding_and_under_the_mask(backend, q_len, dim):
     batch, rng = Batch.random([q_len, 1], [400, 300], heads=(4, 2), dims=(dim, dim)), np.random.default_rng(5)
     bias, mask = normal(rng, 2, 4, q_len, 400, dtype=FP32), rng.random((q_len, 400)) < 0.8
@@ -87,7 +86,7 @@ def test_a_row_whose_bias_swamps_its_lse(backend):
     assert (out == 1).all() and (back(jnp.ones_like(out))[0] == 3 / 8).all()
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_every_backend_draws_the_same_pattern(backend):
     shape = 2, 2, 70, 136
     assert (dropout_pattern(shape, 0.4, KEY, backend) == dropout_pattern(shape, 0.4, KEY, "xla")).all()
@@ -117,9 +116,9 @@ def test_weights_are_dropped_independently_at_the_rate(rate):
     ("form", "dim", "deterministic"),
     [
         FURTHER("dense", 64, False),
-        KERNELS("packed", 128, False),
-        KERNELS("packed", 128, True),
-        KERNELS("paged", 64, False),
+        FURTHER("packed", 128, False),
+        FURTHER("packed", 128, True),
+        FURTHER("paged", 64, False),
     ],
 )
 def test_dropout_in_both_passes(backend, form, dim, deterministic):

@@ -11,7 +11,7 @@ from flax import linen, nnx
 
 import jattn
 from tests.support import oracle
-from tests.support.batches import BF16, FP32, KERNELS, SLOW, normal
+from tests.support.batches import BF16, FP32, FURTHER, SLOW, normal
 
 pytestmark = pytest.mark.compiled
 
@@ -48,10 +48,10 @@ def test_the_signature_is_that_of_jax():
     [
         ((2,), {"is_causal": True, "query_seq_lengths": np.int32([9, 4]), "key_value_seq_lengths": np.int32([6, 20])}),
         SLOW((), {"local_window_size": 3, "scale": 0.4, "return_residual": True}),
-        KERNELS(
+        FURTHER(
             (2,), {"local_window_size": (4, 1), "mask": (RNG.random((4, 9, 20)) < 0.7) | np.eye(9, 20, dtype=bool)}
         ),
-        KERNELS((2,), {"key_value_seq_lengths": np.int32([6, 20]), "is_causal": True, "return_residual": True}),
+        FURTHER((2,), {"key_value_seq_lengths": np.int32([6, 20]), "is_causal": True, "return_residual": True}),
     ],
 )
 def test_against_jax(backend, batch, options):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jattn
-from tests.support.batches import FP16, FURTHER, KERNELS, THOROUGH, Batch, packed, paged, random_trees
+from tests.support.batches import FP16, FURTHER, SLOW_TO_INTERPRET, Batch, packed, paged, random_trees
 from tests.support.caches import Quantised, check_output, smoothing
 from tests.support.gradients import check_gradients
 from tests.support.latents import Latents
@@ -16,17 +16,18 @@ SINKS = {"sinks": [9.0, -1.0]}
     ("form", "q_lens", "kv_lens", "options"),
     [
         ("dense", [20], [2100], SINKS),
-        THOROUGH("paged-packed", [1, 20, 0], [70, 2100, 9], SINKS),
-        KERNELS("paged", [20, 3, 130], [9000, 5000, 130], SINKS | {"window": (2000, None)}),
-        KERNELS("packed", [130, 0, 9], [5000, 3, 100], {"kv_starts": [4000, 0, 0], "alibi_slopes": [1e-3, 0]}),
-        KERNELS("paged-packed", [90, 4], [4100, 3000], {"tree_mask": random_trees([90, 4]), "softcap": 3.0}),
+        SLOW_TO_INTERPRET("paged-packed", [1, 20, 0], [70, 2100, 9], SINKS),
+        FURTHER("paged", [20, 3, 130], [9000, 5000, 130], SINKS | {"window": (2000, None)}),
+        FURTHER("packed", [130, 0, 9], [5000, 3, 100], {"kv_starts": [4000, 0, 0], "alibi_slopes": [1e-3, 0]}),
+        FURTHER("paged-packed", [90, 4], [4100, 3000], {"tree_mask": random_trees([90, 4]), "softcap": 3.0}),
     ],
 )
 def test_few_queries_on_many_keys(backend, form, q_lens, kv_lens, options):
     Batch.random(q_lens, kv_lens, dims=(32, 32)).check(form, backend, causal=True, **options)
 
 
-@pytest.mark.kernels
+@pytest.mark.compiled
+@pytest.mark.slow
 def test_few_queries_on_many_keys_in_narrow_types_and_in_training(backend):
     Quantised.random("int8", "head token", [40, 1], [5000, 3000]).check(packed, backend)
     batch, options = Batch.random([40], [5000]), smoothing(2, 64)
@@ -37,7 +38,7 @@ def test_few_queries_on_many_keys_in_narrow_types_and_in_training(backend):
 
 
 @pytest.mark.parametrize(
-    ("count", "tokens", "longest"), [(3, 2, 100), *(KERNELS(*x) for x in [(1, 8, 490), (600, 1, 2000), (1, 1, 70000)])]
+    ("count", "tokens", "longest"), [(3, 2, 100), *(FURTHER(*x) for x in [(1, 8, 490), (600, 1, 2000), (1, 1, 70000)])]
 )
 def test_decodes_of_equal_size(backend, count, tokens, longest):
     """Short rows of the page table are not cut at all, and one long row into hundreds of parts."""
@@ -48,7 +49,7 @@ def test_decodes_of_equal_size(backend, count, tokens, longest):
     batch.compare(*map(np.asarray, results), causal=True, **SINKS)
 
 
-@pytest.mark.parametrize("count", [FURTHER(33), *map(KERNELS, [32, 128, 129, 256, 257, 700])])
+@pytest.mark.parametrize("count", [FURTHER(33), *map(FURTHER, [32, 128, 129, 256, 257, 700])])
 def test_each_size_of_plan(backend, count):
     rng = np.random.default_rng(count)
     q_lens, kv_lens = (

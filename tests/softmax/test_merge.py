@@ -7,20 +7,31 @@ import pytest
 
 import jattn
 from tests.support import oracle
-from tests.support.batches import BF16, FP16, FP32, THOROUGH, Batch, assert_same_bits, channel0, filled, normal
+from tests.support.batches import (
+    BF16,
+    FP16,
+    FP32,
+    FURTHER,
+    SLOW_TO_INTERPRET,
+    Batch,
+    assert_same_bits,
+    channel0,
+    filled,
+    normal,
+)
 from tests.support.gradients import cotangents_for, pull_back
 
 
 @pytest.mark.parametrize(
     ("parts", "shape", "dtype"),
     [
-        THOROUGH(1, (8,), BF16),
+        SLOW_TO_INTERPRET(1, (8,), BF16),
         (3, (5, 3, 128), BF16),
-        THOROUGH(8, (37, 72), FP16),
+        SLOW_TO_INTERPRET(8, (37, 72), FP16),
         (19, (9, 59), FP32),
         (2, (3, 520), FP32),
         (2, (150, 1), BF16),
-        THOROUGH(2, (70, 2), FP32),
+        SLOW_TO_INTERPRET(2, (70, 2), FP32),
         (2, (70, 12), FP16),
     ],
     ids=str,
@@ -58,7 +69,7 @@ def test_no_parts_and_no_rows(backend):
     assert jattn.merge_states(np.zeros((2, 0, 8), BF16), np.zeros((2, 0)), backend=backend)[0].shape == (0, 8)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 @pytest.mark.parametrize(
     ("values", "dtype", "want"),
     [(([1], [0] * 3), BF16, 0.25), (([32] * 1024, [32] * 1024), FP16, 32)],
@@ -70,7 +81,7 @@ def test_parts_weigh_by_their_keys(backend, values, dtype, want):
     assert (jattn.merge_states(outs, lses, backend=backend)[0] == want).all()
 
 
-@pytest.mark.thorough
+@pytest.mark.slow("interpreter")
 def test_split_then_merge_is_unsplit(backend):
     batch, cuts = Batch.random([30], [200]), [(0, 77), (77, 77), (77, 190), (190, 200)]
     parts = Batch(batch.q * 4, *([x[0][a:b] for a, b in cuts] for x in (batch.k, batch.v)))
@@ -82,7 +93,7 @@ def test_split_then_merge_is_unsplit(backend):
 
 @pytest.mark.parametrize(
     ("stacked", "dim", "dtype"),
-    [(True, 300, BF16), (False, 20, FP32), pytest.param(True, 128, FP16, marks=pytest.mark.kernels)],
+    [(True, 300, BF16), (False, 20, FP32), FURTHER(True, 128, FP16)],
 )
 def test_gradients_with_empty_parts(backend, stacked, dim, dtype):
     rng = np.random.default_rng(0)

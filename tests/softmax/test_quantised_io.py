@@ -15,8 +15,7 @@ from tests.support.batches import (
     FP8,
     FP32,
     FURTHER,
-    KERNELS,
-    THOROUGH,
+    SLOW_TO_INTERPRET,
     Batch,
     assert_same_bits,
     filled,
@@ -30,7 +29,7 @@ from tests.support.caches import check_output, smoothing
 
 @pytest.mark.parametrize(
     ("form", "dtype", "dim"),
-    [THOROUGH("paged-packed", jnp.int8, 64), FURTHER("dense", FP8, 59), KERNELS("paged", FP8, 128)],
+    [SLOW_TO_INTERPRET("paged-packed", jnp.int8, 64), FURTHER("dense", FP8, 59), FURTHER("paged", FP8, 128)],
 )
 def test_attention_quantises_its_output(backend, form, dtype, dim):
     call, inputs, *_ = Batch.random([40, 1, 0], [40, 600, 3], heads=(4, 2), dims=(64, dim)).lay_out(form)
@@ -79,10 +78,10 @@ def in_fp8(batch, q_heads):
     [
         ("packed", (128, 128), 4, {"causal": True}),
         FURTHER("dense", (72, 40), 2, {"softcap": 3.0, "window": (50, 9)}),
-        KERNELS("dense", (64, 64), 2, {"sinks": [1.0, 2, 3, 4]}),
-        KERNELS("packed", (192, 128), 4, {"causal": True, "alibi_slopes": [0.1] * 4}),
-        KERNELS("packed", (256, 256), 4, {}),
-        KERNELS("dense", (59, 7), 4, {}),
+        FURTHER("dense", (64, 64), 2, {"sinks": [1.0, 2, 3, 4]}),
+        FURTHER("packed", (192, 128), 4, {"causal": True, "alibi_slopes": [0.1] * 4}),
+        FURTHER("packed", (256, 256), 4, {}),
+        FURTHER("dense", (59, 7), 4, {}),
     ],
     ids=str,
 )
@@ -105,7 +104,7 @@ def test_a_descale_of_zero_gives_equal_weights(backend):
     assert out[0, :, 0, 0].tolist() == [2, 4]
 
 
-@pytest.mark.parametrize(("form", "rounds"), [THOROUGH("packed", False), COMPILED("dense", True)])
+@pytest.mark.parametrize(("form", "rounds"), [SLOW_TO_INTERPRET("packed", False), COMPILED("dense", True)])
 def test_fp8_gradients(backend, form, rounds):
     """Wide inputs get the gradients of the values. With fp8 ones, only the descales have gradients."""
     stored, descales, values = in_fp8(Batch.random([70, 3], [90, 20], heads=(4, 2)), 4)

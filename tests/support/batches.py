@@ -14,10 +14,9 @@ from tests.support import oracle
 
 FP8, BF16, FP16, FP32 = jnp.float8_e4m3fn, jnp.bfloat16, jnp.float16, jnp.float32
 COMPILED = functools.partial(pytest.param, marks=pytest.mark.compiled)
-THOROUGH = functools.partial(pytest.param, marks=pytest.mark.thorough)
+SLOW_TO_INTERPRET = functools.partial(pytest.param, marks=pytest.mark.slow("interpreter"))
 SLOW = functools.partial(pytest.param, marks=pytest.mark.slow)
 FURTHER = functools.partial(pytest.param, marks=[pytest.mark.compiled, pytest.mark.slow])
-KERNELS = functools.partial(pytest.param, marks=pytest.mark.kernels)
 
 
 def normal(rng, *shape, dtype=BF16):

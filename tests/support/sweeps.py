@@ -67,7 +67,7 @@ def rows_of(table, size):
 
 def seeds(quick, anywhere, on_a_gpu):
     """How many run by default on a CPU, by every route, and by direct launch."""
-    direct = (pytest.param(seed, marks=pytest.mark.direct) for seed in range(anywhere, on_a_gpu))
+    direct = (pytest.param(seed, marks=pytest.mark.gpu("direct")) for seed in range(anywhere, on_a_gpu))
     return [*range(quick), *map(SLOW, range(quick, anywhere)), *direct]
 
 

@@ -11,7 +11,7 @@ import pytest
 import jattn
 from jattn._collective.ring import Ring
 from tests.support import oracle
-from tests.support.batches import BF16, FP32, KERNELS, SLOW, Batch, normal
+from tests.support.batches import BF16, FP32, FURTHER, SLOW, Batch, normal
 from tests.support.gradients import check_gradients
 from tests.support.meshes import along_axis, exchanges, mesh_of
 
@@ -62,12 +62,12 @@ LEARNED = ("q", "k", "v", "alibi_slopes", "sinks", "scale", "softcap")
     [
         ("packed", [5, 0, 61, 1, 24], 96, 8, {"causal": True} | EVERYTHING, LEARNED),
         SLOW("dense", [45, 0, 13], None, 3, {"window": (9, 17)} | DROPOUT, "qkv"),
-        KERNELS("dense", [240, 7, 130], None, 3, {"causal": True} | EVERYTHING, LEARNED),
-        KERNELS("packed", [700, 3, 300], 1024, 4, {"causal": True}, "qkv"),
-        KERNELS("packed", [100, 31, 200], 335, 5, {"alibi_slopes": PER_HEAD, "deterministic": True}, "qkv"),
-        KERNELS("dense", [1200], None, 2, {"causal": True, "out_dtype": FP32}, "qkv"),
-        KERNELS("dense", [64, 30], None, 8, {"causal": True}, "qkv"),
-        KERNELS("packed", [5, 20], 27, 1, {"causal": True}, "qkv"),
+        FURTHER("dense", [240, 7, 130], None, 3, {"causal": True} | EVERYTHING, LEARNED),
+        FURTHER("packed", [700, 3, 300], 1024, 4, {"causal": True}, "qkv"),
+        FURTHER("packed", [100, 31, 200], 335, 5, {"alibi_slopes": PER_HEAD, "deterministic": True}, "qkv"),
+        FURTHER("dense", [1200], None, 2, {"causal": True, "out_dtype": FP32}, "qkv"),
+        FURTHER("dense", [64, 30], None, 8, {"causal": True}, "qkv"),
+        FURTHER("packed", [5, 20], 27, 1, {"causal": True}, "qkv"),
     ],
 )
 def test_ring_attention_against_the_oracle(backend, form, lengths, rows, devices, options, wanted):
@@ -107,10 +107,10 @@ def test_a_linear_ring_exchanges_only_states():
     [
         ("packed", [0, 70, 2, 0, 12, 9], 8, True),
         SLOW("dense", [30, 0, 7, 10], 3, True),
-        KERNELS("packed", [500, 12, 509], 8, False),
-        KERNELS("dense", [1000, 333], 5, False),
-        KERNELS("dense", [4, 2], 4, True),
-        KERNELS("packed", [9, 4], 1, True),
+        FURTHER("packed", [500, 12, 509], 8, False),
+        FURTHER("dense", [1000, 333], 5, False),
+        FURTHER("dense", [4, 2], 4, True),
+        FURTHER("packed", [9, 4], 1, True),
     ],
 )
 def test_ring_linear_attention_equals_that_on_one_device(backend, form, lengths, devices, with_state):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jattn
-from tests.support.batches import BF16, FP8, FP32, KERNELS, Batch, assert_same_bits, lengths_of, normal, paged
+from tests.support.batches import BF16, FP8, FP32, FURTHER, Batch, assert_same_bits, lengths_of, normal, paged
 from tests.support.gradients import check_gradients
 from tests.support.meshes import along_axis, mesh_of, placed
 
@@ -45,12 +45,12 @@ SINKS = np.array([0.5, -1, 2, 0], FP32)
     [
         ([1, 1, 0, 1], [61, 1, 9, 16], 4, {"causal": True, "kv_starts": [5, 0, 0, 16], "sinks": SINKS}),
         ([7, 2, 7, 1], [61, 2, 9, 30], 4, {"causal": True, "window": (13, None), "softcap": 2.0}),
-        KERNELS([1] * 4, [1000, 1, 64, 517], 64, {"causal": True, "split_size": 128}),
-        KERNELS([4, 1, 3, 4], [250, 1, 66, 17], 16, {"causal": True, "window": (40, None), "sinks": SINKS}),
-        KERNELS([2, 2], [15, 4], 1, {"window": (2, 0), "deterministic": True}),
-        KERNELS([150, 20], [400, 33], 32, {"causal": True, "out_dtype": FP32}),
-        KERNELS([5, 3], [100, 7], 8, {"window": (None, 1), "kv_starts": [19, 2]}),
-        KERNELS([5, 3], [100, 7], 8, {}),
+        FURTHER([1] * 4, [1000, 1, 64, 517], 64, {"causal": True, "split_size": 128}),
+        FURTHER([4, 1, 3, 4], [250, 1, 66, 17], 16, {"causal": True, "window": (40, None), "sinks": SINKS}),
+        FURTHER([2, 2], [15, 4], 1, {"window": (2, 0), "deterministic": True}),
+        FURTHER([150, 20], [400, 33], 32, {"causal": True, "out_dtype": FP32}),
+        FURTHER([5, 3], [100, 7], 8, {"window": (None, 1), "kv_starts": [19, 2]}),
+        FURTHER([5, 3], [100, 7], 8, {}),
     ],
 )
 def test_against_the_oracle(backend, q_lens, kv_lens, page_size, options):
@@ -63,7 +63,7 @@ def test_against_the_oracle(backend, q_lens, kv_lens, page_size, options):
     check_gradients(batch, "paged", backend, ["q", "k", "v", *{"sinks"} & set(options)], pages=pages, **options)
 
 
-@pytest.mark.parametrize(("dtype", "tokens"), [("int8", 3), KERNELS(FP8, 1), KERNELS("int4", 4), KERNELS(FP8, 40)])
+@pytest.mark.parametrize(("dtype", "tokens"), [("int8", 3), FURTHER(FP8, 1), FURTHER("int4", 4), FURTHER(FP8, 40)])
 def test_appending_to_a_quantised_cache_and_reading_it(backend, dtype, tokens):
     rng = np.random.default_rng(0)
     cache = jattn.PagedKVCache.empty(16, 16, 2, 32, dtype, k_scale="per_token", v_scale="per_token")

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jattn
-from tests.support.batches import BF16, FP32, KERNELS, SLOW, assert_same_bits, normal, random_trees
+from tests.support.batches import BF16, FP32, FURTHER, SLOW, assert_same_bits, normal, random_trees
 
 pytestmark = pytest.mark.compiled
 
@@ -70,7 +70,7 @@ TRANSFORMATIONS = {
 @pytest.mark.parametrize(
     ("name", "op"),
     [
-        (pytest.param if op != "drafts" else SLOW if name == "shard_map" else KERNELS)(name, op)
+        (pytest.param if op != "drafts" else SLOW if name == "shard_map" else FURTHER)(name, op)
         for name in TRANSFORMATIONS
         for op in ops(None)
     ],
@@ -119,7 +119,6 @@ def test_inputs_as_people_hold_them(backend):
         jax.tree.map(assert_same_bits, got, want)
 
 
-@pytest.mark.compiled
 @pytest.mark.parametrize("case", ["eager", "jit", "linear", "infinity"])
 def test_the_debugging_flags_raise_their_own_error(backend, case):
     ones = jnp.ones((1, 8, 1, 64), BF16)
