@@ -103,7 +103,7 @@ def test_a_compiled_step_on_the_halves_of_one_layer_is_right_or_refused(place):
     assert_equal(layers, expected)
 
 
-@pytest.mark.slow
+@pytest.mark.gpu
 def test_a_compiled_step_does_not_copy_its_cache(place):
     def step(whole, k, table, lengths):
         cache = torch_bridge.append_kv(PagedKVCache(whole[:, 0], whole[:, 1]), k, k, table, lengths)

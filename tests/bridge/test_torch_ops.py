@@ -254,7 +254,7 @@ def test_empty_tensors(place, shape):
     assert not q.grad.any() and k.grad.shape == k.shape
 
 
-@pytest.mark.slow
+@pytest.mark.gpu
 @pytest.mark.parametrize(("dim", "dtype"), [(59, torch.float16), (64, torch.bfloat16)])
 def test_against_the_oracle(place, dim, dtype):
     q, k, v = (normal(1, heads, 150, dim, dtype=dtype, device=place.device).transpose(1, 2) for heads in (6, 2, 2))

@@ -119,7 +119,7 @@ def test_a_graph_replays_as_lengths_grow_and_no_cache_is_copied(place):
         assert_close((got, caches), (step(copies), copies))
 
 
-@pytest.mark.slow
+@pytest.mark.gpu
 def test_a_request_whose_cache_is_full_gets_nan(place):
     q, keys, values = (normal(2, length, 2, 16, device=place.device) for length in (1, 8, 8))
     before = keys.clone()
