@@ -28,12 +28,19 @@ _AXES = {"NHD": ("pages", "page_size", "heads"), "HND": ("pages", "heads", "page
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, init=False, eq=False)
 class PagedKVCache:
-    """Pages of keys and values: a pytree whose leaves are `k`, `v` and the scales and zero points that it has.
+    """Pages of keys and values: a pytree whose leaves are `k`, `v`, and the scales and zero points that it has.
 
-    "NHD" is [pages, page_size, heads, dim] and "HND" is [pages, heads, page_size, dim]. V's dim may differ from K's.
-    Pages of float8_e4m3fn, int8 or uint8 (two int4 to a byte) are quantised: x = (stored - zero) * scale. A scale or
-    zero point is a number, [heads], [heads, dim], or per token in the shape of the pages without their last axis.
-    Integer pages need scales.
+    Pages of float8_e4m3fn, int8 or uint8 (two int4 to a byte) are quantised: x = (stored - zero) * scale.
+
+    Args:
+        k: The pages of keys.
+        v: The pages of values. Their last dim may differ from that of k.
+        layout: "NHD" for pages of [pages, page_size, heads, dim], or "HND" for [pages, heads, page_size, dim].
+        k_scale: K's scale: a number, [heads], [heads, dim], or per token in the shape of the pages without their last
+            axis. Integer pages need one.
+        v_scale: V's scale.
+        k_zero: K's zero point, for int8 and int4, in any form that a scale may have. The default is 0.
+        v_zero: V's zero point.
     """
 
     k: Array
@@ -83,9 +90,24 @@ class PagedKVCache:
         k_zero: Any = None,
         v_zero: Any = None,
     ) -> "PagedKVCache":
-        """A cache of zeros. A scale or zero point given as "per_token" is computed by each append.
+        """Makes a cache of zeros.
 
-        That is the default for the scales of int8 and int4.
+        Args:
+            num_pages: The number of pages.
+            page_size: The tokens in a page. Multiples of 8 are fastest.
+            num_kv_heads: The heads of k and v.
+            head_dim: The channels of a key.
+            dtype: That of q, k and v, or float8_e4m3fn, int8 or int4 to quantise them.
+            v_head_dim: The channels of a value, by default `head_dim`.
+            layout: "NHD" for pages of [pages, page_size, heads, dim], or "HND" for [pages, heads, page_size, dim].
+            k_scale: K's scale: a number, [heads], [heads, dim], or "per_token" to have each append compute it. That is
+                the default for int8 and int4.
+            v_scale: V's scale.
+            k_zero: K's zero point, for int8 and int4, in any form that a scale may have. The default is 0.
+            v_zero: V's zero point.
+
+        Returns:
+            The cache.
         """
         sizes = {
             "pages": arguments.size("num_pages", num_pages, least=0),

@@ -23,9 +23,18 @@ def calibrate_kv(
     zero_points: bool = False,
     margin: float = 1.0,
 ) -> dict[str, Array]:
-    """Returns the scales and zero points that hold `margin` times the samples' range, as keywords for `PagedKVCache`.
+    """Chooses a quantised cache's scales and zero points from sample keys and values.
 
-    The samples are [..., heads, dim], with the keys as they will be stored: rotated. NaN and infinities do not count.
+    Args:
+        k: [..., heads, dim], as they will be stored, so after RoPE. NaN and infinities do not count.
+        v: [..., heads, value dim].
+        dtype: float8_e4m3fn, int8 or int4.
+        per: What gets a scale of its own: the "tensor", each "head", or each "channel" of each head.
+        zero_points: Whether to find zero points too, for int8 and int4.
+        margin: The cache holds this many times the range of the samples.
+
+    Returns:
+        Keywords for `PagedKVCache` and its `empty`.
     """
     stored = _cache.stored_type("dtype", dtype)
     if stored not in RANGES:

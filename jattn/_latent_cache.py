@@ -21,9 +21,12 @@ TYPES = *arguments.FLOATS, FP8
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, init=False, eq=False)
 class LatentCache:
-    """Pages [pages, page_size, latent_dim + rope_dim]: a pytree whose leaves are `kv`, and `scale` if it has one.
+    """The paged cache of multi-head latent attention (MLA): a pytree whose leaves are `kv`, and `scale` if any.
 
-    A row is a token's latent, and then its rotated key. Pages of float8_e4m3fn stand for stored * scale.
+    Args:
+        kv: [pages, page_size, latent dim + rope_dim]. A row is a token's latent, and then its rotated key.
+        rope_dim: The channels of the rotated key.
+        scale: For pages of float8_e4m3fn, which stand for stored * scale. The default is 1.
     """
 
     kv: Array
@@ -53,7 +56,19 @@ class LatentCache:
         rope_dim: int = 64,
         scale: Any = None,
     ) -> "LatentCache":
-        """A cache of zeros."""
+        """Makes a cache of zeros.
+
+        Args:
+            num_pages: The number of pages.
+            page_size: The tokens in a page. Multiples of 8 are fastest.
+            dtype: That of the inputs, or float8_e4m3fn to quantise them.
+            latent_dim: The channels of a latent.
+            rope_dim: The channels of the rotated key.
+            scale: For pages of float8_e4m3fn, which stand for stored * scale. The default is 1.
+
+        Returns:
+            The cache.
+        """
         width = arguments.size("latent_dim", latent_dim) + arguments.size("rope_dim", rope_dim)
         shape = arguments.size("num_pages", num_pages, least=0), arguments.size("page_size", page_size), width
         own = scale.copy() if isinstance(scale, Array) else scale  # donating the cache must not delete the caller's

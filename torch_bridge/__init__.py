@@ -1,7 +1,9 @@
 """jattn's ops, and any JAX function, as differentiable torch functions that copy nothing."""
 
+from collections.abc import Callable
+
 try:
-    import torch  # noqa: F401
+    from torch import Tensor
 except ImportError as error:
     raise ImportError("torch_bridge needs PyTorch: pip install 'jattn[torch]'", name="torch") from error
 
@@ -9,6 +11,7 @@ from torch_bridge import compat as compat
 from torch_bridge import transformers as transformers
 from torch_bridge._cache import PagedKVCache, calibrate_kv
 from torch_bridge._latent_cache import LatentCache
+from torch_bridge._ops import result_types
 from torch_bridge._ops.functions import FUNCTIONS
 from torch_bridge._ops.rotary import rotary_tables
 from torch_bridge._tensors import context, settings
@@ -16,22 +19,22 @@ from torch_bridge._tensors.dlpack import to_jax, to_torch
 from torch_bridge._tensors.settings import configure
 from torch_bridge._wrap.api import wrap
 
-attention = FUNCTIONS["attention"]
-varlen_attention = FUNCTIONS["varlen_attention"]
-paged_attention = FUNCTIONS["paged_attention"]
-append_kv = FUNCTIONS["append_kv"]
-append_attention = FUNCTIONS["append_attention"]
-merge_states = FUNCTIONS["merge_states"]
-linear_attention = FUNCTIONS["linear_attention"]
-segmented_linear_attention = FUNCTIONS["segmented_linear_attention"]
-apply_rotary = FUNCTIONS["apply_rotary"]
-rotary_append_kv = FUNCTIONS["rotary_append_kv"]
-commit_kv = FUNCTIONS["commit_kv"]
-verify_linear_attention = FUNCTIONS["verify_linear_attention"]
-commit_linear_attention = FUNCTIONS["commit_linear_attention"]
-commit_snapshots = FUNCTIONS["commit_snapshots"]
-mla_append = FUNCTIONS["mla_append"]
-mla_attention = FUNCTIONS["mla_attention"]
+attention: result_types.Attention = FUNCTIONS["attention"]
+varlen_attention: result_types.Attention = FUNCTIONS["varlen_attention"]
+paged_attention: result_types.Attention = FUNCTIONS["paged_attention"]
+append_kv: Callable[..., PagedKVCache] = FUNCTIONS["append_kv"]
+append_attention: result_types.AppendAttention = FUNCTIONS["append_attention"]
+merge_states: Callable[..., tuple[Tensor, Tensor]] = FUNCTIONS["merge_states"]
+linear_attention: Callable[..., tuple[Tensor, Tensor]] = FUNCTIONS["linear_attention"]
+segmented_linear_attention: Callable[..., tuple[Tensor, Tensor]] = FUNCTIONS["segmented_linear_attention"]
+apply_rotary: Callable[..., Tensor] = FUNCTIONS["apply_rotary"]
+rotary_append_kv: Callable[..., tuple[Tensor, PagedKVCache]] = FUNCTIONS["rotary_append_kv"]
+commit_kv: Callable[..., PagedKVCache] = FUNCTIONS["commit_kv"]
+verify_linear_attention: result_types.Verify = FUNCTIONS["verify_linear_attention"]
+commit_linear_attention: Callable[..., Tensor] = FUNCTIONS["commit_linear_attention"]
+commit_snapshots: Callable[..., Tensor] = FUNCTIONS["commit_snapshots"]
+mla_append: result_types.LatentAppend = FUNCTIONS["mla_append"]
+mla_attention: result_types.Attention = FUNCTIONS["mla_attention"]
 
 __all__ = [
     "LatentCache",

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
+from typing import Literal, Unpack, overload
 
 import jax
 from jax import Array
@@ -16,6 +16,7 @@ from jattn._collective.ring import Ring
 from jattn._collective.ring_passes import Passes
 from jattn._inputs import arguments, checks, requests
 from jattn._inputs.arguments import Values
+from jattn._softmax import keywords
 from jattn._softmax.options import Options, Window
 from jattn._softmax.passes import attend
 from jattn._transforms import sharding
@@ -23,6 +24,24 @@ from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.keys import ContiguousKeys
 
 
+@overload
+def ring_attention(
+    q: Values,
+    k: Values,
+    v: Values,
+    *,
+    axis_name: Hashable,
+    return_lse: Literal[False] = ...,
+    **options: Unpack[keywords.Ring],
+) -> Array: ...
+@overload
+def ring_attention(
+    q: Values, k: Values, v: Values, *, axis_name: Hashable, return_lse: Literal[True], **options: Unpack[keywords.Ring]
+) -> tuple[Array, Array]: ...
+@overload
+def ring_attention(
+    q: Values, k: Values, v: Values, *, axis_name: Hashable, return_lse: bool, **options: Unpack[keywords.Ring]
+) -> Array | tuple[Array, Array]: ...
 def ring_attention(
     q: Values,
     k: Values,
@@ -43,11 +62,34 @@ def ring_attention(
     return_lse: bool = False,
     out_dtype: DTypeLike | None = None,
     backend: BackendName | None = None,
-) -> Any:
-    """Self-attention inside `jax.shard_map`, where each device of `axis_name` holds the next run of the tokens.
+) -> Array | tuple[Array, Array]:
+    """Computes self-attention on a sequence that is sharded along a mesh axis (context parallelism).
 
-    q, k and v are one device's [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens`. That and
-    `q_lens` count all devices' tokens, and are the same on each. The options are those of `attention`.
+    Call it inside `jax.shard_map`, where each device holds the next run of the tokens.
+
+    Args:
+        q: One device's [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens`.
+        k: Like q, with KV heads that divide its heads.
+        v: Like k, with a last dim of its own.
+        axis_name: The axis of the surrounding `jax.shard_map`.
+        causal: Whether a query sees only the keys up to its own position.
+        q_lens: [batch], the tokens of each right-padded sequence on all devices together.
+        cu_seqlens: [batch + 1], the offsets of packed sequences among the tokens of all devices.
+        scale: The factor on q.k. The default is dim ** -0.5.
+        window: (left, right), a sliding window: a query at position p sees the keys from p - left to p + right. None or
+            -1 leaves a side open.
+        softcap: A number c that turns each logit into c * tanh(logit / c). 0 or None for no cap.
+        alibi_slopes: [heads] or [batch, heads]. ALiBi: a logit loses slope * the distance from query to key.
+        sinks: [heads]. Attention sinks: one more logit for each head, whose value is zero.
+        dropout_rate: The share of the weights to drop. The rest are scaled by 1 / (1 - rate).
+        dropout_key: A key from `jax.random`, which dropout needs.
+        deterministic: Whether the gradients must repeat bit for bit, which is slower. It does not turn dropout off.
+        return_lse: Whether to return each row's log-sum-exp (LSE) too, as `merge_states` takes it.
+        out_dtype: A floating type for the output, by default that of the queries.
+        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+
+    Returns:
+        This device's rows of the output, or with `return_lse` a pair of those and their float32 LSE.
     """
     options = Options.among(locals(), besides="q k v axis_name cu_seqlens")
     dispatch.require_known(backend)

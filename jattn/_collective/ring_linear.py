@@ -36,9 +36,24 @@ def ring_linear_attention(
     scale: ArrayLike | None = None,
     backend: BackendName | None = None,
 ) -> tuple[Array, Array]:
-    """`linear_attention` inside `jax.shard_map`, where each device of `axis_name` holds the next run of the tokens.
+    """Computes `linear_attention` on a sequence that is sharded along a mesh axis. Only states cross devices.
 
-    `q_lens` and `cu_seqlens` count all devices' tokens. They and both states are the same on each device.
+    Call it inside `jax.shard_map`, where each device holds the next run of the tokens.
+
+    Args:
+        q: One device's [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens`.
+        k: Like q, with KV heads that divide its heads.
+        v: Like k, with a last dim of its own.
+        decay: A number or [KV heads], at least 0. Each token multiplies the state by exp(-decay).
+        axis_name: The axis of the surrounding `jax.shard_map`.
+        q_lens: [batch], the tokens of each right-padded sequence on all devices together.
+        cu_seqlens: [batch + 1], the offsets of packed sequences among the tokens of all devices.
+        initial_state: float32 [batch, KV heads, dim, value dim]. The default is zero.
+        scale: The factor on the output. The default is dim ** -0.5.
+        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+
+    Returns:
+        This device's rows of the output, and the final states, which are the same on each device.
     """
     dispatch.require_known(backend)
     problem = linear_api.with_initial(linear_api.recurrence(q, k, v, decay, q_lens, cu_seqlens, scale), initial_state)

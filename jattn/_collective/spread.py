@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from jattn._cache import PagedKVCache
 from jattn._collective.sequence import axis_size
 from jattn._inputs import arguments, checks
 from jattn._inputs.arguments import Values
-from jattn._softmax import merge, passes
+from jattn._softmax import keywords, merge, passes
 from jattn._softmax.options import Options, Window
 from jattn._transforms import sharding
 from pallas_kernels.core import jax_private
@@ -28,12 +28,54 @@ from pallas_kernels.problems.merge import Parts
 
 
 def local_page_table(cache: PagedKVCache, page_table: Values, *, axis_name: Hashable) -> Array:
-    """The table with which a device appends to its own pages of a spread cache. Other devices' pages are -1 in it."""
+    """Makes the table with which a device appends to its own pages of a cache that is sharded by pages.
+
+    Args:
+        cache: This device's pages.
+        page_table: [batch, pages per request], which numbers the pages of all devices.
+        axis_name: The axis of the surrounding `jax.shard_map`.
+
+    Returns:
+        The table in this device's numbers, with -1 for the pages of other devices.
+    """
     axis_size(axis_name)
     table = arguments.integers("page_table", page_table, ("batch", "pages per request"))
     return _own_pages(table, _cache.checked(cache).num_pages, axis_name)
 
 
+@overload
+def spread_paged_attention(
+    q: Values,
+    cache: PagedKVCache,
+    page_table: Values,
+    kv_lens: Values,
+    *,
+    axis_name: Hashable,
+    return_lse: Literal[False] = ...,
+    **options: Unpack[keywords.Spread],
+) -> Array: ...
+@overload
+def spread_paged_attention(
+    q: Values,
+    cache: PagedKVCache,
+    page_table: Values,
+    kv_lens: Values,
+    *,
+    axis_name: Hashable,
+    return_lse: Literal[True],
+    **options: Unpack[keywords.Spread],
+) -> tuple[Array, Array]: ...
+@overload
+def spread_paged_attention(
+    q: Values,
+    cache: PagedKVCache,
+    page_table: Values,
+    kv_lens: Values,
+    *,
+    axis_name: Hashable,
+    return_lse: bool,
+    **options: Unpack[keywords.Spread],
+) -> Array | tuple[Array, Array]: ...
 def spread_paged_attention(
     q: Values,
     cache: PagedKVCache,
@@ -56,11 +98,38 @@ def spread_paged_attention(
     out_shift: Values | None = None,
     out_smooth: Values | None = None,
     backend: BackendName | None = None,
-) -> Any:
-    """`paged_attention` inside `jax.shard_map`, where each device of `axis_name` holds the next run of the pages.
+) -> Array | tuple[Array, Array]:
+    """Computes `paged_attention` on a cache whose pages are sharded along a mesh axis.
 
-    q is [batch, length, heads, dim], and `page_table` numbers the pages of all devices. All arguments but the cache are
-    the same on each device, and so are the results.
+    Call it inside `jax.shard_map`. All arguments but the cache are the same on each device, and so are the results.
+
+    Args:
+        q: [batch, length, heads, dim].
+        cache: This device's pages, which follow those of the device before.
+        page_table: [batch, pages per request], which numbers the pages of all devices.
+        kv_lens: [batch], the keys of each request, including the new tokens.
+        axis_name: The axis of the surrounding `jax.shard_map`.
+        causal: Whether a query sees only the keys up to its own position.
+        q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
+        split_size: The keys in each part of a decode (split-KV). With it, a request's bits do not depend on the rest of
+            the batch.
+        scale: The factor on q.k. The default is dim ** -0.5.
+        window: (left, right), a sliding window: a query at position p sees the keys from p - left to p + right. None or
+            -1 leaves a side open.
+        softcap: A number c that turns each logit into c * tanh(logit / c). 0 or None for no cap.
+        sinks: [heads]. Attention sinks: one more logit for each head, whose value is zero.
+        kv_starts: [batch], each request's first visible key, as after left padding.
+        deterministic: Whether the gradients must repeat bit for bit, which is slower. It does not turn dropout off.
+        return_lse: Whether to return each row's log-sum-exp (LSE) too, as `merge_states` takes it.
+        out_dtype: The output's type, by default that of the queries. int8 and float8_e4m3fn quantise it.
+        out_scale: For a quantised output, which is (out + out_shift) * out_smooth / out_scale. int8 needs it.
+        out_shift: [heads, value dim], for a quantised output.
+        out_smooth: [heads, value dim], for a quantised output.
+        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+
+    Returns:
+        The output, shaped like q with the value dim last. With `return_lse` a pair of it and the float32 LSE, which
+        lacks that last axis. A row that sees no key has the output 0 and the LSE -inf.
     """
     options = Options.among(locals(), besides="q cache page_table kv_lens axis_name")
     devices = axis_size(axis_name)

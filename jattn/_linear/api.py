@@ -30,10 +30,23 @@ def linear_attention(
     scale: ArrayLike | None = None,
     backend: BackendName | None = None,
 ) -> tuple[Array, Array]:
-    """Runs S = exp(-decay) * S + k.T @ v and out = scale * q @ S for each token. Returns (out, final state).
+    """Computes linear attention with a decay for each head (lightning attention).
 
-    q, k and v are [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens`. `decay` is a number
-    or [KV heads]. States are float32 [batch, KV heads, key dim, value dim].
+    For each token, state = exp(-decay) * state + outer(k, v), and out = scale * q @ state.
+
+    Args:
+        q: [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens`.
+        k: Like q, with KV heads that divide its heads.
+        v: Like k, with a last dim of its own.
+        decay: A number or [KV heads], at least 0. Each token multiplies the state by exp(-decay).
+        q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
+        cu_seqlens: [batch + 1], for packed input: request b has the rows cu_seqlens[b] to cu_seqlens[b + 1].
+        initial_state: float32 [batch, KV heads, dim, value dim]. The default is zero.
+        scale: The factor on the output. The default is dim ** -0.5.
+        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+
+    Returns:
+        The output, shaped like q with the value dim last, and each request's final state.
     """
     return _run(with_initial(recurrence(q, k, v, decay, q_lens, cu_seqlens, scale), initial_state), None, backend)
 
@@ -52,10 +65,25 @@ def segmented_linear_attention(
     scale: ArrayLike | None = None,
     backend: BackendName | None = None,
 ) -> tuple[Array, Array]:
-    """`linear_attention` where request b keeps its state in pool[slots[b]]. Returns (out, pool).
+    """Computes `linear_attention` with each request's state kept in a pool, for any mix of prompts and decodes.
 
-    A request whose `has_state` is false starts from zero, and one with a negative slot is padding.
-    Under `jax.jit` with the pool donated, nothing is copied.
+    Args:
+        q: [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens`.
+        k: Like q, with KV heads that divide its heads.
+        v: Like k, with a last dim of its own.
+        decay: A number or [KV heads], at least 0. Each token multiplies the state by exp(-decay).
+        pool: float32 [slots, KV heads, dim, value dim], the states of all requests. Donate it under `jax.jit` to update
+            it in place.
+        slots: [batch], each request's slot in the pool. A negative one marks padding.
+        q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
+        cu_seqlens: [batch + 1], for packed input: request b has the rows cu_seqlens[b] to cu_seqlens[b + 1].
+        has_state: [batch]. A request whose flag is false starts from zero, whatever its slot holds. The default is
+            true.
+        scale: The factor on the output. The default is dim ** -0.5.
+        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+
+    Returns:
+        The output, shaped like q with the value dim last, and the new pool.
     """
     problem = recurrence(q, k, v, decay, q_lens, cu_seqlens, scale)
     return _run(with_slots(problem, slots, has_state), states("pool", pool, ("slots",), problem), backend)

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
 import jax
 from jax import Array
@@ -21,6 +21,40 @@ from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.trees import Tree
 
 
+class _Keywords(TypedDict, total=False):
+    q_lens: Values | None
+    cu_seqlens: Values | None
+    has_state: Values | None
+    tree_mask: Values | None
+    snapshot_rows: Values | None
+    scale: ArrayLike | None
+    backend: BackendName | None
+
+
+@overload
+def verify_linear_attention(
+    q: Values,
+    k: Values,
+    v: Values,
+    decay: Values,
+    pool: Values,
+    slots: Values,
+    *,
+    snapshots: None = ...,
+    **options: Unpack[_Keywords],
+) -> Array: ...
+@overload
+def verify_linear_attention(
+    q: Values,
+    k: Values,
+    v: Values,
+    decay: Values,
+    pool: Values,
+    slots: Values,
+    *,
+    snapshots: Values,
+    **options: Unpack[_Keywords],
+) -> tuple[Array, Array]: ...
 def verify_linear_attention(
     q: Values,
     k: Values,
@@ -37,11 +71,29 @@ def verify_linear_attention(
     snapshot_rows: Values | None = None,
     scale: ArrayLike | None = None,
     backend: BackendName | None = None,
-) -> Any:
-    """`segmented_linear_attention` that leaves the pool as it is. Returns the output, or (output, snapshots).
+) -> Array | tuple[Array, Array]:
+    """Computes `segmented_linear_attention` on draft tokens, for speculative decoding. The pool does not change.
 
-    With `tree_mask`, each token follows its ancestors alone. Without, request b may also write the state after its
-    token i to snapshots[snapshot_rows[b], i]. The rows default to the requests' numbers.
+    Args:
+        q: [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens`.
+        k: Like q, with KV heads that divide its heads.
+        v: Like k, with a last dim of its own.
+        decay: A number or [KV heads], at least 0. Each token multiplies the state by exp(-decay).
+        pool: float32 [slots, KV heads, dim, value dim], the states of all requests.
+        slots: [batch], each request's slot in the pool. A negative one marks padding.
+        q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
+        cu_seqlens: [batch + 1], for packed input: request b has the rows cu_seqlens[b] to cu_seqlens[b + 1].
+        has_state: [batch]. A request whose flag is false starts from zero, whatever its slot holds. The default is
+            true.
+        tree_mask: [batch, nodes, nodes], true at [b, i, j] if node j is i or an ancestor of i. Without it the tokens
+            are a chain.
+        snapshots: float32 [rows, steps, KV heads, dim, value dim], to receive the state after each token of a chain.
+        snapshot_rows: [batch], each request's row of `snapshots`. The default is its own number.
+        scale: The factor on the output. The default is dim ** -0.5.
+        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+
+    Returns:
+        The output, or with `snapshots` a pair of it and the new snapshots.
     """
     dispatch.require_known(backend)
     problem = linear_api.with_slots(linear_api.recurrence(q, k, v, decay, q_lens, cu_seqlens, scale), slots, has_state)
@@ -81,10 +133,24 @@ def commit_linear_attention(
     has_state: Values | None = None,
     backend: BackendName | None = None,
 ) -> Array:
-    """Returns the pool, advanced by the accepted ones among the k and v that were verified.
+    """Advances each request's state by the draft tokens that were accepted.
 
-    `accepted` is [batch] with each chain's count, or [batch, steps] with each tree's nodes from the root down, ending
-    at the first negative entry.
+    Args:
+        k: The keys that were verified: [batch, length, KV heads, dim], or [tokens, KV heads, dim] with `cu_seqlens`.
+        v: Their values.
+        decay: A number or [KV heads], at least 0. Each token multiplies the state by exp(-decay).
+        pool: float32 [slots, KV heads, dim, value dim], the states of all requests.
+        slots: [batch], each request's slot in the pool. A negative one marks padding.
+        accepted: [batch] with each chain's count, or [batch, steps] with each tree's nodes from the root down, up to
+            the first negative entry.
+        q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
+        cu_seqlens: [batch + 1], for packed input: request b has the rows cu_seqlens[b] to cu_seqlens[b + 1].
+        has_state: [batch]. A request whose flag is false starts from zero, whatever its slot holds. The default is
+            true.
+        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+
+    Returns:
+        The new pool.
     """
     dispatch.require_known(backend)
     k = arguments.activations("k", k, (*requests.token_axes(cu_seqlens is not None), "heads", "dim"))
@@ -108,7 +174,19 @@ def commit_snapshots(
     snapshot_rows: Values | None = None,
     backend: BackendName | None = None,
 ) -> Array:
-    """Returns the pool, where request b's slot holds its snapshot after `accepted[b]` tokens, unless that is 0."""
+    """Sets each request's state to its snapshot after the draft tokens that were accepted.
+
+    Args:
+        snapshots: float32 [rows, steps, KV heads, dim, value dim], from `verify_linear_attention`.
+        pool: float32 [slots, KV heads, dim, value dim], the states of all requests.
+        slots: [batch], each request's slot in the pool. A negative one marks padding.
+        accepted: [batch], the accepted tokens of each chain. With 0, the slot stays as it is.
+        snapshot_rows: [batch], each request's row of `snapshots`. The default is its own number.
+        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+
+    Returns:
+        The new pool.
+    """
     dispatch.require_known(backend)
     pool = linear_api.float32("pool", pool, ("slots", "heads", "dim", "value dim"))
     snapshots = linear_api.float32("snapshots", snapshots, ("rows", "steps", *pool.shape[1:]))

@@ -34,10 +34,21 @@ def append_kv(
     cu_seqlens: Values | None = None,
     backend: BackendName | None = None,
 ) -> PagedKVCache:
-    """Returns the cache with each request's new tokens written as its last ones, quantised if the cache is.
+    """Writes each request's new keys and values to a paged KV cache as its last ones, quantised if the cache is.
 
-    k and v are [batch, length, heads, dim], right-padded if there are `q_lens`, or [tokens, heads, dim] with
-    `cu_seqlens`. `kv_lens` counts the new tokens too. Under `jax.jit` with the cache donated, nothing is copied.
+    Args:
+        cache: The cache. Donate it under `jax.jit` to update it in place.
+        k: [batch, length, KV heads, dim], or [tokens, KV heads, dim] with `cu_seqlens`.
+        v: Like k, with the cache's value dim.
+        page_table: [batch, pages per request]. Key j of request b is row j % page_size of the page page_table[b, j //
+            page_size]. Unused entries may be negative.
+        kv_lens: [batch], the keys of each request, including the new tokens.
+        q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
+        cu_seqlens: [batch + 1], for packed input: request b has the rows cu_seqlens[b] to cu_seqlens[b + 1].
+        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+
+    Returns:
+        The new cache.
     """
     cache = _cache.checked(cache)
     new = _new_tokens(cache, k, v, q_lens, cu_seqlens)
@@ -61,9 +72,29 @@ def rotary_append_kv(
     interleaved: bool = False,
     backend: BackendName | None = None,
 ) -> tuple[Array, PagedKVCache]:
-    """`apply_rotary` on q and k, and `append_kv`, in one kernel. Returns (rotated q, cache).
+    """Applies rotary embedding (RoPE) to q and k, and appends k and v to the cache, in one kernel.
 
-    A token's position is its place among its request's keys, unless `positions` gives it, or `tree_mask` its depth.
+    Args:
+        cache: The cache. Donate it under `jax.jit` to update it in place.
+        q: [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens`.
+        k: Like q, with the cache's KV heads.
+        v: Like k, with the cache's value dim.
+        cos: [positions, pairs], as from `rotary_tables`. The leading 2 * pairs channels turn.
+        sin: Like `cos`.
+        page_table: [batch, pages per request]. Key j of request b is row j % page_size of the page page_table[b, j //
+            page_size]. Unused entries may be negative.
+        kv_lens: [batch], the keys of each request, including the new tokens.
+        q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
+        cu_seqlens: [batch + 1], for packed input: request b has the rows cu_seqlens[b] to cu_seqlens[b + 1].
+        positions: [batch, length], [length] or [tokens], for RoPE. By default a token stands at its place among its
+            request's keys.
+        tree_mask: [batch, nodes, nodes], for a tree of draft tokens. A node then stands at its depth after the earlier
+            keys.
+        interleaved: Whether pair i is the channels (2i, 2i + 1), and not (i, i + pairs).
+        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+
+    Returns:
+        The rotated q, and the new cache.
     """
     cache = _cache.checked(cache)
     new = _new_tokens(cache, k, v, q_lens, cu_seqlens)
@@ -100,10 +131,19 @@ def commit_kv(
     *,
     backend: BackendName | None = None,
 ) -> PagedKVCache:
-    """Returns the cache with node accepted[b, i] of request b's tree moved to the place of node i.
+    """Moves the accepted nodes of each request's tree of draft tokens to the start of that tree.
 
-    The tree is the last `tree_sizes` (a number or [batch]) of the request's `kv_lens` keys. A row of `accepted` goes
-    from the root down, and ends at its first negative entry.
+    Args:
+        cache: The cache. Donate it under `jax.jit` to update it in place.
+        page_table: [batch, pages per request]. Key j of request b is row j % page_size of the page page_table[b, j //
+            page_size]. Unused entries may be negative.
+        kv_lens: [batch], the keys of each request, including all of its nodes.
+        tree_sizes: A number or [batch], the nodes, which are a request's last keys.
+        accepted: [batch, steps], the nodes from the root down, up to the first negative entry.
+        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+
+    Returns:
+        The new cache, in which node accepted[b, i] has the place of node i.
     """
     dispatch.require_known(backend)
     cache = _cache.checked(cache)

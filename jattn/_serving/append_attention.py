@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
 import jax
 from jax import Array
@@ -17,7 +17,7 @@ from jattn._cache import PagedKVCache
 from jattn._inputs import arguments, checks, requests
 from jattn._inputs.arguments import Values
 from jattn._serving import append
-from jattn._softmax import passes
+from jattn._softmax import keywords, passes
 from jattn._softmax.options import Options, Window
 from jattn._transforms import autodiff, sharding
 from pallas_kernels.core.types import like
@@ -29,6 +29,36 @@ from pallas_kernels.problems.keys import Contents
 type Served = tuple[Array, Array | None, Contents]
 
 
+@overload
+def append_attention(
+    qkv: Values,
+    cache: PagedKVCache,
+    page_table: Values,
+    kv_lens: Values,
+    *,
+    return_lse: Literal[False] = ...,
+    **options: Unpack[keywords.AppendAttention],
+) -> tuple[Array, PagedKVCache]: ...
+@overload
+def append_attention(
+    qkv: Values,
+    cache: PagedKVCache,
+    page_table: Values,
+    kv_lens: Values,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[keywords.AppendAttention],
+) -> tuple[Array, Array, PagedKVCache]: ...
+@overload
+def append_attention(
+    qkv: Values,
+    cache: PagedKVCache,
+    page_table: Values,
+    kv_lens: Values,
+    *,
+    return_lse: bool,
+    **options: Unpack[keywords.AppendAttention],
+) -> tuple[Array, PagedKVCache] | tuple[Array, Array, PagedKVCache]: ...
 def append_attention(
     qkv: Values,
     cache: PagedKVCache,
@@ -58,11 +88,48 @@ def append_attention(
     out_shift: Values | None = None,
     out_smooth: Values | None = None,
     backend: BackendName | None = None,
-) -> Any:
-    """`rotary_append_kv`, or `append_kv` if there is no `cos`, and then `paged_attention`.
+) -> tuple[Array, PagedKVCache] | tuple[Array, Array, PagedKVCache]:
+    """Runs a whole serving step on a fused projection: `rotary_append_kv` or `append_kv`, and `paged_attention`.
 
-    qkv is [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens`, and has the heads of q, then of k,
-    then of v. Its last two axes may be one. Returns (output, cache), or (output, LSE, cache) with `return_lse`.
+    Args:
+        qkv: [batch, length, all heads, dim], or [tokens, all heads, dim] with `cu_seqlens`, with the heads of q, then
+            of k, then of v. Its last two axes may be one.
+        cache: The cache. Donate it under `jax.jit` to update it in place.
+        page_table: [batch, pages per request]. Key j of request b is row j % page_size of the page page_table[b, j //
+            page_size]. Unused entries may be negative.
+        kv_lens: [batch], the keys of each request, including the new tokens.
+        cos: [positions, pairs], as from `rotary_tables`. The leading 2 * pairs channels turn. Without it nothing is
+            rotated.
+        sin: Like `cos`.
+        positions: [batch, length], [length] or [tokens], for RoPE. By default a token stands at its place among its
+            request's keys.
+        interleaved: Whether pair i is the channels (2i, 2i + 1), and not (i, i + pairs).
+        causal: Whether a query sees only the keys up to its own position.
+        q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
+        cu_seqlens: [batch + 1], for packed input: request b has the rows cu_seqlens[b] to cu_seqlens[b + 1].
+        tree_mask: [batch, nodes, nodes], for a tree of draft tokens at the end of each request: true at [b, i, j] if
+            node j is i or an ancestor of i.
+        split_size: The keys in each part of a decode (split-KV). With it, a request's bits do not depend on the rest of
+            the batch.
+        shared_prefix_len: The number of leading keys that all requests share. Their whole pages are read once, from the
+            table's first row that is not idle.
+        scale: The factor on q.k. The default is dim ** -0.5.
+        window: (left, right), a sliding window: a query at position p sees the keys from p - left to p + right. None or
+            -1 leaves a side open.
+        softcap: A number c that turns each logit into c * tanh(logit / c). 0 or None for no cap.
+        alibi_slopes: [heads] or [batch, heads]. ALiBi: a logit loses slope * the distance from query to key.
+        sinks: [heads]. Attention sinks: one more logit for each head, whose value is zero.
+        kv_starts: [batch], each request's first visible key, as after left padding.
+        deterministic: Whether the gradients must repeat bit for bit, which is slower. It does not turn dropout off.
+        return_lse: Whether to return each row's log-sum-exp (LSE) too, as `merge_states` takes it.
+        out_dtype: The output's type, by default that of the queries. int8 and float8_e4m3fn quantise it.
+        out_scale: For a quantised output, which is (out + out_shift) * out_smooth / out_scale. int8 needs it.
+        out_shift: [heads, value dim], for a quantised output.
+        out_smooth: [heads, value dim], for a quantised output.
+        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+
+    Returns:
+        (output, new cache), or with `return_lse` (output, LSE, new cache).
     """
     options = Options.among(locals(), besides="qkv cache page_table kv_lens cos sin positions interleaved cu_seqlens")
     cache = _cache.checked(cache)
@@ -79,7 +146,8 @@ def append_attention(
     checks.append_and_attention(keys, new, problem)
     operands = qkv, replace(new, q=None, k=None, v=None), replace(problem, q=None)
     out, lse, contents = _serve(operands, arguments.switch("deterministic", deterministic), backend)
-    return out, *([lse] if problem.return_lse else []), _cache.holding(cache, contents)
+    cache = _cache.holding(cache, contents)
+    return (out, lse, cache) if problem.return_lse else (out, cache)
 
 
 def split(flat: Any, heads: int, dims: tuple[int, int]) -> list[Any]:

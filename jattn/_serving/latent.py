@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jattn._inputs import arguments, checks, requests
 from jattn._inputs.arguments import Values
 from jattn._latent_cache import LatentCache
 from jattn._serving import rotary
-from jattn._softmax import passes
+from jattn._softmax import keywords, passes
 from jattn._transforms import autodiff, sharding
 from pallas_kernels.core.types import like, shaped_like
 from pallas_kernels.problems.appends import NewLatents, Rotated, gradient_types
@@ -29,6 +29,42 @@ from pallas_kernels.problems.rotation import Rotation
 from pallas_kernels.problems.scores import Scores
 
 
+class _Keywords(TypedDict, total=False):
+    q_lens: Values | None
+    cu_seqlens: Values | None
+    positions: Values | None
+    q_descale: Values | None
+    backend: BackendName | None
+
+
+@overload
+def mla_append(
+    cache: LatentCache,
+    q_rope: Values,
+    latent: Values,
+    k_rope: Values,
+    cos: Values,
+    sin: Values | None,
+    page_table: Values,
+    kv_lens: Values,
+    *,
+    q_latent: None = ...,
+    **options: Unpack[_Keywords],
+) -> tuple[Array, Array, LatentCache]: ...
+@overload
+def mla_append(
+    cache: LatentCache,
+    q_rope: Values,
+    latent: Values,
+    k_rope: Values,
+    cos: Values,
+    sin: Values | None,
+    page_table: Values,
+    kv_lens: Values,
+    *,
+    q_latent: Values,
+    **options: Unpack[_Keywords],
+) -> tuple[Array, Array, Array, LatentCache]: ...
 def mla_append(
     cache: LatentCache,
     q_rope: Values,
@@ -45,13 +81,30 @@ def mla_append(
     q_descale: Values | None = None,
     q_latent: Values | None = None,
     backend: BackendName | None = None,
-) -> Any:
-    """Rotates `q_rope` and `k_rope`, and appends `latent` and the rotated key. Returns (q_rope, k_rope, cache).
+) -> tuple[Array, Array, LatentCache] | tuple[Array, Array, Array, LatentCache]:
+    """Rotates the rotary parts of multi-head latent attention (MLA), and appends to its cache, in one kernel.
 
-    `q_rope` is [batch, length, heads, rope_dim], or [tokens, heads, rope_dim] with `cu_seqlens`, and the other two lack
-    the heads. `kv_lens` counts the new tokens too. `cos` may be TensorRT-LLM's table, with None for `sin`.
+    Args:
+        cache: The cache. Donate it under `jax.jit` to update it in place.
+        q_rope: [batch, length, heads, rope dim], or [tokens, heads, rope dim] with `cu_seqlens`. Interleaved pairs go
+            in, and two halves come out.
+        latent: The new latents, like `q_rope` without its heads and with the latent dim.
+        k_rope: The new rotary keys, like `q_rope` without its heads.
+        cos: [positions, rope dim / 2] as from `rotary_tables`, or TensorRT-LLM's table [positions, rope dim, 2].
+        sin: Like `cos`, or None beside TensorRT-LLM's table.
+        page_table: [batch, pages per request]. Key j of request b is row j % page_size of the page page_table[b, j //
+            page_size]. Unused entries may be negative.
+        kv_lens: [batch], the keys of each request, including the new tokens.
+        q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
+        cu_seqlens: [batch + 1], for packed input: request b has the rows cu_seqlens[b] to cu_seqlens[b + 1].
+        positions: [batch, length], [length] or [tokens], for RoPE. By default a token stands at its place among its
+            request's keys.
+        q_descale: A number, [heads] or [batch, heads]. With it, the queries come back in fp8, as q / q_descale.
+        q_latent: The rest of the queries, to be quantised too. It needs `q_descale`.
+        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
 
-    With `q_descale`, q comes back in fp8. So does `q_latent`, if it is given, as one more result before the others.
+    Returns:
+        (rotated q_rope, rotated k_rope, new cache), after the quantised `q_latent` if that is given.
     """
     dispatch.require_known(backend)
     cache = _latent_cache.checked(cache)
@@ -73,9 +126,48 @@ def mla_append(
     new = NewLatents(q_rope, latent, k_rope, tokens, rotation, q_latent, descale)
     checks.append(keys, new)
     pages, rotated = _append(keys, new, backend)
-    return *rotated[q_latent is None :], LatentCache.tree_unflatten(cache.rope_dim, (pages, cache.scale))
+    cache = LatentCache.tree_unflatten(cache.rope_dim, (pages, cache.scale))
+    if rotated.q_latent is None:
+        return rotated.q_rope, rotated.k_rope, cache
+    return rotated.q_latent, rotated.q_rope, rotated.k_rope, cache
 
 
+@overload
+def mla_attention(
+    q_latent: Values,
+    q_rope: Values,
+    cache: LatentCache,
+    page_table: Values,
+    kv_lens: Values,
+    *,
+    scale: ArrayLike,
+    return_lse: Literal[False] = ...,
+    **options: Unpack[keywords.Latent],
+) -> Array: ...
+@overload
+def mla_attention(
+    q_latent: Values,
+    q_rope: Values,
+    cache: LatentCache,
+    page_table: Values,
+    kv_lens: Values,
+    *,
+    scale: ArrayLike,
+    return_lse: Literal[True],
+    **options: Unpack[keywords.Latent],
+) -> tuple[Array, Array]: ...
+@overload
+def mla_attention(
+    q_latent: Values,
+    q_rope: Values,
+    cache: LatentCache,
+    page_table: Values,
+    kv_lens: Values,
+    *,
+    scale: ArrayLike,
+    return_lse: bool,
+    **options: Unpack[keywords.Latent],
+) -> Array | tuple[Array, Array]: ...
 def mla_attention(
     q_latent: Values,
     q_rope: Values,
@@ -94,11 +186,33 @@ def mla_attention(
     out_dtype: DTypeLike | None = None,
     out_scale: ArrayLike | None = None,
     backend: BackendName | None = None,
-) -> Any:
-    """Absorbed attention: a logit is scale * (q_latent . latent + q_rope . key), and the values are the latents.
+) -> Array | tuple[Array, Array]:
+    """Computes absorbed multi-head latent attention (MLA) on a paged cache of latents.
 
-    `q_latent` is [batch, length, heads, latent_dim], or [tokens, heads, latent_dim] with `cu_seqlens_q`, and the output
-    has its shape. `scale` is the model's, which the cache's widths do not give. The rest is as in `paged_attention`.
+    A logit is scale * (q_latent . latent + q_rope . rotary key), and the values are the latents.
+
+    Args:
+        q_latent: [batch, length, heads, latent dim], or [tokens, heads, latent dim] with `cu_seqlens_q`.
+        q_rope: The rotated part of the queries, like `q_latent` with the rope dim.
+        cache: The latents and rotary keys. Append the new tokens first.
+        page_table: [batch, pages per request]. Key j of request b is row j % page_size of the page page_table[b, j //
+            page_size]. Unused entries may be negative.
+        kv_lens: [batch], the keys of each request, including the new tokens.
+        scale: The model's own factor on the logits, which the cache's widths do not give.
+        causal: Whether a query sees only the keys up to its own position.
+        q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
+        cu_seqlens_q: [batch + 1], for packed queries: request b has the rows cu_seqlens_q[b] to cu_seqlens_q[b + 1].
+        split_size: The keys in each part of a decode (split-KV). With it, a request's bits do not depend on the rest of
+            the batch.
+        q_descale: For fp8 queries, where q = stored * descale: a number, [heads] or [batch, heads].
+        deterministic: Whether the gradients must repeat bit for bit, which is slower. It does not turn dropout off.
+        return_lse: Whether to return each row's log-sum-exp (LSE) too, as `merge_states` takes it.
+        out_dtype: The output's type, by default that of the queries. int8 and float8_e4m3fn quantise it.
+        out_scale: For a quantised output, which is out / out_scale. int8 needs it.
+        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+
+    Returns:
+        The output, shaped like `q_latent`, or with `return_lse` a pair of it and the float32 LSE.
     """
     dispatch.require_known(backend)
     if scale is None:

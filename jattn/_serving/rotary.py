@@ -34,10 +34,18 @@ def rotary_tables(
     magnitude: float = 1.0,
     yarn: Mapping[str, Any] | None = None,
 ) -> tuple[Array, Array]:
-    """Returns float32 (cos, sin) of shape [length, rotary_dim / 2], computed in float64.
+    """Computes the tables of rotary position embedding (RoPE), in float64.
 
-    Pair i turns by `frequencies[i]` for each position: by default base ** (-2 * i / rotary_dim), with a base of 10,000.
-    `yarn` stretches them as YaRN does, and takes a transformers configuration's `rope_parameters`.
+    Args:
+        length: The number of positions.
+        rotary_dim: The channels that turn, which must be even.
+        base: Pair i turns by base ** (-2 * i / rotary_dim) for each position. The default is 10,000.
+        frequencies: [rotary_dim / 2], the angle that each pair turns by, in place of `base`.
+        magnitude: A factor on both tables.
+        yarn: YaRN's settings, such as the `rope_parameters` of a transformers configuration.
+
+    Returns:
+        cos and sin, each float32 [length, rotary_dim / 2].
     """
     cos, sin = map(jnp.asarray, host_tables(length, rotary_dim, base, frequencies, magnitude, yarn))
     return cos, sin
@@ -82,10 +90,21 @@ def apply_rotary(
     interleaved: bool = False,
     backend: BackendName | None = None,
 ) -> Array:
-    """Turns the leading 2 * cos.shape[1] channels of x, as two halves or as `interleaved` pairs.
+    """Applies rotary position embedding (RoPE).
 
-    x is [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens` or `positions`. Token i of a sequence
-    stands at `q_offset` + i, unless `positions` says where.
+    Args:
+        x: [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens` or `positions`.
+        cos: [positions, pairs], as from `rotary_tables`. The leading 2 * pairs channels turn.
+        sin: Like `cos`.
+        positions: [batch, length], [length] or [tokens], each token's position. A negative one marks padding.
+        q_offset: A number or [batch], in place of `positions`: token i of a sequence stands at q_offset + i.
+        q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
+        cu_seqlens: [batch + 1], for packed input: request b has the rows cu_seqlens[b] to cu_seqlens[b + 1].
+        interleaved: Whether pair i is the channels (2i, 2i + 1), and not (i, i + pairs).
+        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+
+    Returns:
+        The rotated x, with zeros for padding.
     """
     dispatch.require_known(backend)
     x = arguments.activations("x", x, ("...", "heads", "dim"))

@@ -1,16 +1,30 @@
 """Softmax attention over dense, packed and paged keys."""
 
-from typing import Any
+from typing import Literal, Unpack, overload
 
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn._backends.family import BackendName
 from jattn._cache import PagedKVCache
 from jattn._inputs import arguments
 from jattn._inputs.arguments import Values
+from jattn._softmax import keywords
 from jattn._softmax.options import Options, Window
 
 
+@overload
+def attention(
+    q: Values, k: Values, v: Values, *, return_lse: Literal[False] = ..., **options: Unpack[keywords.Dense]
+) -> Array: ...
+@overload
+def attention(
+    q: Values, k: Values, v: Values, *, return_lse: Literal[True], **options: Unpack[keywords.Dense]
+) -> tuple[Array, Array]: ...
+@overload
+def attention(
+    q: Values, k: Values, v: Values, *, return_lse: bool, **options: Unpack[keywords.Dense]
+) -> Array | tuple[Array, Array]: ...
 def attention(
     q: Values,
     k: Values,
@@ -42,13 +56,47 @@ def attention(
     out_shift: Values | None = None,
     out_smooth: Values | None = None,
     backend: BackendName | None = None,
-) -> Any:
-    """Attention over [batch, length, heads, dim] arrays. Returns the output, or (output, LSE) with `return_lse`.
+) -> Array | tuple[Array, Array]:
+    """Computes softmax(scale * q @ k.T) @ v on a batch, by flash attention.
 
-    A sequence's last query lines up with its last key, unless `q_offset` gives the position of its first.
-    `q_lens` and `kv_lens` mark right padding, and `kv_starts` left padding. A row that sees no key is zero.
-    `bias` and `mask` broadcast to [batch, heads, queries, keys]. `k_rope` [batch, length, dim] holds further channels
-    of k, which all its heads share. docs/api.md defines every option.
+    With fewer KV heads than query heads, this is grouped-query attention (GQA or MQA).
+
+    Args:
+        q: [batch, queries, heads, dim], in bfloat16, float16, float32 or float8_e4m3fn.
+        k: [batch, keys, KV heads, dim]. The KV heads divide the heads.
+        v: [batch, keys, KV heads, value dim].
+        causal: Whether a query sees only the keys up to its own position.
+        q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
+        kv_lens: [batch], the keys of each sequence in a right-padded batch.
+        bias: Is added to the logits, and broadcasts to [batch, heads, queries, keys].
+        mask: Is true where a key is visible, and broadcasts likewise. Unlike `causal` and `window`, it skips no work.
+        k_rope: [batch, keys, rope dim], the last channels of every head's key, which k then lacks (MLA).
+        q_descale: For fp8, where q = stored * descale: a number, [heads] or [batch, heads], or the same by KV heads.
+        k_descale: The same for k: a number, [KV heads] or [batch, KV heads].
+        v_descale: The same for v.
+        round_to_fp8: Whether to round q, k and v to fp8 first, with gradients that pass straight through.
+        scale: The factor on q.k. The default is dim ** -0.5.
+        window: (left, right), a sliding window: a query at position p sees the keys from p - left to p + right. None or
+            -1 leaves a side open.
+        softcap: A number c that turns each logit into c * tanh(logit / c). 0 or None for no cap.
+        alibi_slopes: [heads] or [batch, heads]. ALiBi: a logit loses slope * the distance from query to key.
+        sinks: [heads]. Attention sinks: one more logit for each head, whose value is zero.
+        kv_starts: [batch], each request's first visible key, as after left padding.
+        q_offset: A number or [batch], the position of the first query. By default the last query lines up with the last
+            key.
+        dropout_rate: The share of the weights to drop. The rest are scaled by 1 / (1 - rate).
+        dropout_key: A key from `jax.random`, which dropout needs.
+        deterministic: Whether the gradients must repeat bit for bit, which is slower. It does not turn dropout off.
+        return_lse: Whether to return each row's log-sum-exp (LSE) too, as `merge_states` takes it.
+        out_dtype: The output's type, by default that of the queries. int8 and float8_e4m3fn quantise it.
+        out_scale: For a quantised output, which is (out + out_shift) * out_smooth / out_scale. int8 needs it.
+        out_shift: [heads, value dim], for a quantised output.
+        out_smooth: [heads, value dim], for a quantised output.
+        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+
+    Returns:
+        The output, shaped like q with the value dim last. With `return_lse` a pair of it and the float32 LSE, which
+        lacks that last axis. A row that sees no key has the output 0 and the LSE -inf.
     """
     options = Options.among(locals(), besides="q k v bias mask")
     problem = options.with_pairs(options.dense(q, k, v), bias, mask)
@@ -60,6 +108,39 @@ def attention(
     return options.run(problem)
 
 
+@overload
+def varlen_attention(
+    q: Values,
+    k: Values,
+    v: Values,
+    cu_seqlens_q: Values,
+    cu_seqlens_k: Values,
+    *,
+    return_lse: Literal[False] = ...,
+    **options: Unpack[keywords.Varlen],
+) -> Array: ...
+@overload
+def varlen_attention(
+    q: Values,
+    k: Values,
+    v: Values,
+    cu_seqlens_q: Values,
+    cu_seqlens_k: Values,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[keywords.Varlen],
+) -> tuple[Array, Array]: ...
+@overload
+def varlen_attention(
+    q: Values,
+    k: Values,
+    v: Values,
+    cu_seqlens_q: Values,
+    cu_seqlens_k: Values,
+    *,
+    return_lse: bool,
+    **options: Unpack[keywords.Varlen],
+) -> Array | tuple[Array, Array]: ...
 def varlen_attention(
     q: Values,
     k: Values,
@@ -90,15 +171,79 @@ def varlen_attention(
     out_shift: Values | None = None,
     out_smooth: Values | None = None,
     backend: BackendName | None = None,
-) -> Any:
-    """`attention` over packed [tokens, heads, dim] arrays.
+) -> Array | tuple[Array, Array]:
+    """Computes `attention` on sequences of any lengths that are packed one after another.
 
-    Sequence b has rows cu_seqlens[b] to cu_seqlens[b + 1]. `kv_lens` and `kv_starts` count from its own first key.
+    Args:
+        q: [query tokens, heads, dim].
+        k: [key tokens, KV heads, dim]. The KV heads divide the heads (GQA).
+        v: [key tokens, KV heads, value dim].
+        cu_seqlens_q: [batch + 1]. Sequence b has the queries cu_seqlens_q[b] to cu_seqlens_q[b + 1].
+        cu_seqlens_k: [batch + 1], the same for the keys.
+        causal: Whether a query sees only the keys up to its own position.
+        kv_lens: [batch], if a sequence uses only the first of its keys.
+        k_rope: [key tokens, rope dim], the last channels of every head's key, which k then lacks (MLA).
+        q_descale: For fp8, where q = stored * descale: a number, [heads] or [batch, heads], or the same by KV heads.
+        k_descale: The same for k: a number, [KV heads] or [batch, KV heads].
+        v_descale: The same for v.
+        round_to_fp8: Whether to round q, k and v to fp8 first, with gradients that pass straight through.
+        scale: The factor on q.k. The default is dim ** -0.5.
+        window: (left, right), a sliding window: a query at position p sees the keys from p - left to p + right. None or
+            -1 leaves a side open.
+        softcap: A number c that turns each logit into c * tanh(logit / c). 0 or None for no cap.
+        alibi_slopes: [heads] or [batch, heads]. ALiBi: a logit loses slope * the distance from query to key.
+        sinks: [heads]. Attention sinks: one more logit for each head, whose value is zero.
+        kv_starts: [batch], each request's first visible key, as after left padding.
+        q_offset: A number or [batch], the position of the first query. By default the last query lines up with the last
+            key.
+        dropout_rate: The share of the weights to drop. The rest are scaled by 1 / (1 - rate).
+        dropout_key: A key from `jax.random`, which dropout needs.
+        deterministic: Whether the gradients must repeat bit for bit, which is slower. It does not turn dropout off.
+        return_lse: Whether to return each row's log-sum-exp (LSE) too, as `merge_states` takes it.
+        out_dtype: The output's type, by default that of the queries. int8 and float8_e4m3fn quantise it.
+        out_scale: For a quantised output, which is (out + out_shift) * out_smooth / out_scale. int8 needs it.
+        out_shift: [heads, value dim], for a quantised output.
+        out_smooth: [heads, value dim], for a quantised output.
+        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+
+    Returns:
+        The output, shaped like q with the value dim last. With `return_lse` a pair of it and the float32 LSE, which
+        lacks that last axis. A row that sees no key has the output 0 and the LSE -inf.
     """
     options = Options.among(locals(), besides="q k v cu_seqlens_q cu_seqlens_k")
     return options.run(options.packed(q, k, v, cu_seqlens_q, cu_seqlens_k))
 
 
+@overload
+def paged_attention(
+    q: Values,
+    cache: PagedKVCache,
+    page_table: Values,
+    kv_lens: Values,
+    *,
+    return_lse: Literal[False] = ...,
+    **options: Unpack[keywords.Paged],
+) -> Array: ...
+@overload
+def paged_attention(
+    q: Values,
+    cache: PagedKVCache,
+    page_table: Values,
+    kv_lens: Values,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[keywords.Paged],
+) -> tuple[Array, Array]: ...
+@overload
+def paged_attention(
+    q: Values,
+    cache: PagedKVCache,
+    page_table: Values,
+    kv_lens: Values,
+    *,
+    return_lse: bool,
+    **options: Unpack[keywords.Paged],
+) -> Array | tuple[Array, Array]: ...
 def paged_attention(
     q: Values,
     cache: PagedKVCache,
@@ -127,15 +272,46 @@ def paged_attention(
     out_shift: Values | None = None,
     out_smooth: Values | None = None,
     backend: BackendName | None = None,
-) -> Any:
-    """`attention` over a paged cache, for any mix of prompts, continued prompts and decodes.
+) -> Array | tuple[Array, Array]:
+    """Computes `attention` on a paged KV cache, for any mix of prompts, continued prompts and decodes.
 
-    q is [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`. Key j of request b is row
-    j % page_size of page page_table[b, j // page_size]. `kv_lens` counts the new tokens too: append them first.
+    Args:
+        q: [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`.
+        cache: The keys and values. Append the new tokens first.
+        page_table: [batch, pages per request]. Key j of request b is row j % page_size of the page page_table[b, j //
+            page_size]. Unused entries may be negative.
+        kv_lens: [batch], the keys of each request, including the new tokens.
+        causal: Whether a query sees only the keys up to its own position.
+        q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
+        cu_seqlens_q: [batch + 1], for packed queries: request b has the rows cu_seqlens_q[b] to cu_seqlens_q[b + 1].
+        tree_mask: [batch, nodes, nodes], for a tree of draft tokens at the end of each request: true at [b, i, j] if
+            node j is i or an ancestor of i.
+        split_size: The keys in each part of a decode (split-KV). With it, a request's bits do not depend on the rest of
+            the batch.
+        shared_prefix_len: The number of leading keys that all requests share. Their whole pages are read once, from the
+            table's first row that is not idle.
+        scale: The factor on q.k. The default is dim ** -0.5.
+        window: (left, right), a sliding window: a query at position p sees the keys from p - left to p + right. None or
+            -1 leaves a side open.
+        softcap: A number c that turns each logit into c * tanh(logit / c). 0 or None for no cap.
+        alibi_slopes: [heads] or [batch, heads]. ALiBi: a logit loses slope * the distance from query to key.
+        sinks: [heads]. Attention sinks: one more logit for each head, whose value is zero.
+        kv_starts: [batch], each request's first visible key, as after left padding.
+        q_offset: A number or [batch], the position of the first query. By default the last query lines up with the last
+            key.
+        dropout_rate: The share of the weights to drop. The rest are scaled by 1 / (1 - rate).
+        dropout_key: A key from `jax.random`, which dropout needs.
+        deterministic: Whether the gradients must repeat bit for bit, which is slower. It does not turn dropout off.
+        return_lse: Whether to return each row's log-sum-exp (LSE) too, as `merge_states` takes it.
+        out_dtype: The output's type, by default that of the queries. int8 and float8_e4m3fn quantise it.
+        out_scale: For a quantised output, which is (out + out_shift) * out_smooth / out_scale. int8 needs it.
+        out_shift: [heads, value dim], for a quantised output.
+        out_smooth: [heads, value dim], for a quantised output.
+        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
 
-    `tree_mask` [batch, nodes, nodes] replaces causality among the last keys. With `split_size`, a request's bits do not
-    depend on the others. The whole pages among every request's first `shared_prefix_len` keys are those in the
-    table's first row that is not idle, and are read once. docs/serving.md has more.
+    Returns:
+        The output, shaped like q with the value dim last. With `return_lse` a pair of it and the float32 LSE, which
+        lacks that last axis. A row that sees no key has the output 0 and the LSE -inf.
     """
     options = Options.among(locals(), besides="q cache page_table kv_lens cu_seqlens_q")
     return options.run(options.paged(q, cache, page_table, kv_lens, ("cu_seqlens_q", cu_seqlens_q)))

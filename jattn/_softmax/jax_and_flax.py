@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,48 @@ from jattn._softmax.options import Options
 _BACKENDS: dict[str | None, BackendName | None] = {None: None, "cudnn": None, "xla": "xla", "mosaic": "mosaic"}
 
 
+class _Keywords(TypedDict, total=False):
+    scale: ArrayLike | None
+    is_causal: bool
+    query_seq_lengths: Values | None
+    key_value_seq_lengths: Values | None
+    local_window_size: int | tuple[int, int] | None
+    implementation: Literal["xla", "cudnn", "mosaic"] | None
+
+
+@overload
+def dot_product_attention(
+    query: Values,
+    key: Values,
+    value: Values,
+    bias: Values | None = ...,
+    mask: Values | None = ...,
+    *,
+    return_residual: Literal[False] = ...,
+    **options: Unpack[_Keywords],
+) -> Array: ...
+@overload
+def dot_product_attention(
+    query: Values,
+    key: Values,
+    value: Values,
+    bias: Values | None = ...,
+    mask: Values | None = ...,
+    *,
+    return_residual: Literal[True],
+    **options: Unpack[_Keywords],
+) -> tuple[Array, Array]: ...
+@overload
+def dot_product_attention(
+    query: Values,
+    key: Values,
+    value: Values,
+    bias: Values | None = ...,
+    mask: Values | None = ...,
+    *,
+    return_residual: bool,
+    **options: Unpack[_Keywords],
+) -> Array | tuple[Array, Array]: ...
 def dot_product_attention(
     query: Values,
     key: Values,
@@ -32,10 +74,25 @@ def dot_product_attention(
     local_window_size: int | tuple[int, int] | None = None,
     implementation: Literal["xla", "cudnn", "mosaic"] | None = None,
     return_residual: bool = False,
-) -> Any:
-    """`jax.nn.dot_product_attention`: the first query lines up with the first key, and the batch axis is optional.
+) -> Array | tuple[Array, Array]:
+    """Replaces `jax.nn.dot_product_attention`. As there, the first query lines up with the first key.
 
-    `implementation` names a backend, and "cudnn" stands for the fastest. A row that sees no key is zero.
+    Args:
+        query: [batch, queries, heads, dim]. The batch axis is optional.
+        key: [batch, keys, KV heads, dim]. The KV heads divide the heads (GQA).
+        value: [batch, keys, KV heads, value dim].
+        bias: Is added to the logits, and broadcasts to [batch, heads, queries, keys].
+        mask: Is true where a key is visible, and broadcasts likewise.
+        scale: The factor on q.k. The default is dim ** -0.5.
+        is_causal: Whether a query sees only the keys up to its own position.
+        query_seq_lengths: [batch], the queries of each sequence in a right-padded batch.
+        key_value_seq_lengths: [batch], the same for the keys.
+        local_window_size: A sliding window's (left, right) sides, or one number for both.
+        implementation: "mosaic" for the GPU kernels, "xla" for plain JAX, and None or "cudnn" for the fastest.
+        return_residual: Whether to return each row's log-sum-exp too, in the inputs' type and with no gradient.
+
+    Returns:
+        The output, or a pair of it and the residual. A row that sees no key is zero.
     """
     if not isinstance(implementation, str | None) or implementation not in _BACKENDS:
         raise ValueError(f"implementation must be one of {list(_BACKENDS)}, got {implementation!r}")
@@ -82,10 +139,29 @@ def flax_attention(
     attn_weights_value_einsum: Callable[..., Array] | None = None,
     backend: BackendName | None = None,
 ) -> Array:
-    """An `attention_fn` for `MultiHeadAttention` in Flax's Linen and NNX, on [batch..., length, heads, dim] arrays.
+    """Serves as the `attention_fn` of `MultiHeadAttention`, in Flax's Linen and NNX.
 
-    As in Flax, `deterministic` turns dropout off. Products have the highest precision and the softmax is in float32,
-    which meets whatever `precision` and `force_fp32_for_softmax` ask for.
+    Args:
+        query: [batch..., queries, heads, dim].
+        key: [batch..., keys, KV heads, dim].
+        value: [batch..., keys, KV heads, value dim].
+        bias: Is added to the logits, and broadcasts to [batch..., heads, queries, keys].
+        mask: Is not zero where a key is visible, and broadcasts likewise.
+        broadcast_dropout: Whether all sequences and heads share one pattern of dropout.
+        dropout_rng: A key from `jax.random`, which dropout needs.
+        dropout_rate: The share of the weights to drop. The rest are scaled by 1 / (1 - rate).
+        deterministic: Turns dropout off, as in Flax.
+        dtype: The type to compute in, by default that of the inputs.
+        precision: Has no effect, since products always have the highest precision.
+        module: Must be None, since jattn never holds the weights that Flax would sow.
+        is_causal: Whether query i sees only the keys up to i.
+        force_fp32_for_softmax: Has no effect, since the softmax is always in float32.
+        qk_attn_weights_einsum: Must be None.
+        attn_weights_value_einsum: Must be None.
+        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+
+    Returns:
+        The output, [batch..., queries, heads, value dim].
     """
     if module is not None:
         raise ValueError("sow_weights needs Flax's own attention_fn: jattn never holds the weights")

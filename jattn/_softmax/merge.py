@@ -29,10 +29,20 @@ def merge_states(
     out_smooth: Values | None = None,
     backend: BackendName | None = None,
 ) -> tuple[Array, Array]:
-    """Returns the (output, LSE) of attention over the keys of all parts together.
+    """Merges attention results over different keys into the result over all of them.
 
-    `outs` is [parts, ..., dim] and `lses` is [parts, ...], or both are sequences with an array per part.
-    A part whose LSE is -inf is ignored, whatever its output holds.
+    Args:
+        outs: The parts' outputs, stacked as [parts, ..., dim] or as a sequence.
+        lses: Their log-sum-exps (LSEs), as [parts, ...] or as a sequence. A part whose LSE is -inf is ignored, whatever
+            its output holds.
+        out_dtype: The output's type, by default that of the parts. int8 and float8_e4m3fn quantise it.
+        out_scale: For a quantised output, which is (out + out_shift) * out_smooth / out_scale. int8 needs it.
+        out_shift: [heads, value dim], for a quantised output.
+        out_smooth: [heads, value dim], for a quantised output.
+        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+
+    Returns:
+        The output [..., dim], and its float32 LSE [...].
     """
     dispatch.require_known(backend)
     checked: tuple[Any, Any]

@@ -1,9 +1,11 @@
 """What programs written against a release rely on."""
 
 import functools
+import inspect
 import re
 import subprocess
 import sys
+import typing
 
 import jax
 import numpy as np
@@ -26,6 +28,20 @@ def test_the_public_signatures():
         signature(jattn.LatentCache.empty)
         == "(num_pages, page_size, dtype, *, latent_dim=512, rope_dim=64, scale=None)"
     )
+
+
+PUBLIC = [getattr(jattn, name) for name in SIGNATURES] + [jattn.PagedKVCache.empty, jattn.LatentCache.empty]
+
+
+@pytest.mark.parametrize("function", PUBLIC, ids=lambda function: function.__qualname__)
+def test_a_public_function_explains_each_argument_and_has_a_real_type(function):
+    declared = inspect.signature(function)
+    assert re.findall(r"^    (\w+): ", inspect.getdoc(function), re.MULTILINE) == list(declared.parameters)
+    assert declared.return_annotation is not typing.Any
+    for overload in typing.get_overloads(function):
+        *named, options = inspect.signature(overload).parameters.values()
+        (keywords,) = typing.get_args(options.annotation)
+        assert {parameter.name for parameter in named} | keywords.__annotations__.keys() == declared.parameters.keys()
 
 
 def test_importing_needs_no_torch_touches_no_device_and_changes_no_setting():

@@ -15,6 +15,8 @@ from torch_bridge._schema.slots import REQUIRED, Slots
 from torch_bridge._tensors import private
 from torch_bridge._tensors.operands import FLOATS
 
+_IN_PLACE = " It needs no donation: it updates the argument in place, and returns that same object."
+
 
 class Caller:
     """Runs an op on the arguments of its JAX function. A call that needs a gradient may go `in_steps` instead."""
@@ -61,7 +63,7 @@ def _public_function(call: Caller) -> Callable[..., Any]:
     function.__name__ = name
     function.__qualname__ = name
     function.__module__ = "torch_bridge"
-    function.__doc__ = f"`jattn.{name}` on tensors, as docs/torch.md describes.\n\n{inspect.getdoc(op.function)}"
+    function.__doc__ = f"{inspect.getdoc(op.function)}\n\nThis is `jattn.{name}` on tensors.{_IN_PLACE * bool(updates)}"
     vars(function)["__signature__"] = inspect.Signature(
         [x.replace(annotation=x.empty) for x in op.signature.parameters.values()]
     )

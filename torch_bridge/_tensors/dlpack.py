@@ -32,9 +32,14 @@ _releasing = threading.Lock()
 
 @keeping_context
 def to_jax(tensor: Tensor) -> Array:
-    """Returns an array in the tensor's memory, ordered after the work on the current stream. Autograd ends here.
+    """Shares a tensor's memory with JAX, ordered after the work on the current stream. Autograd ends here.
 
-    Do not change the tensor while the array is in use. One that is not compact, or needs a narrower type, is copied.
+    Args:
+        tensor: Do not change it while the array is in use. One that is not compact, or that needs a narrower type, is
+            copied.
+
+    Returns:
+        The array.
     """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"to_jax takes a torch.Tensor, got {type(tensor).__name__}")
@@ -61,7 +66,14 @@ def to_jax(tensor: Tensor) -> Array:
 
 @keeping_context
 def to_torch(array: Array) -> Tensor:
-    """Returns a tensor in the array's memory, which the current stream may use at once. Clone it before changing it."""
+    """Shares an array's memory with torch.
+
+    Args:
+        array: An array on one device, outside of `jax.jit` and `jax.grad`.
+
+    Returns:
+        A tensor that the current stream may use at once. Clone it before changing it.
+    """
     if not isinstance(array, Array) or isinstance(array, jax.core.Tracer):
         raise TypeError(f"to_torch takes a jax.Array outside of jit and grad, got {type(array).__name__}")
     if len(array.devices()) != 1:

@@ -32,9 +32,12 @@ _changing = threading.Lock()
 class configure:
     """Changes settings from now on or, as a context manager, until the block ends. None leaves one as it is.
 
-    `strict` refuses a tensor that the bridge would have to copy, and turns `bucketing` off. `bucketing` pads sizes that
-    keep changing, to spare compilations. Without `direct_launch` every call goes through DLPack. Settings hold for all
-    threads, because autograd runs backward passes on its own.
+    Settings hold for all threads, because autograd runs backward passes on its own.
+
+    Args:
+        strict: Whether to refuse a tensor that the bridge would have to copy. It turns `bucketing` off.
+        bucketing: Whether to pad sizes that keep changing, to spare compilations.
+        direct_launch: Whether to launch kernels on torch's stream. Without it every call goes through DLPack.
     """
 
     def __init__(

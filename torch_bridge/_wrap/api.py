@@ -20,10 +20,16 @@ from torch_bridge._wrap.traced import Traced
 def wrap(
     fn: Callable[..., Any], *, donate_argnums: int | Sequence[int] = (), donate_argnames: str | Sequence[str] = ()
 ) -> Callable[..., Any]:
-    """Returns `fn` as a function of pytrees of tensors, compiled once per signature.
+    """Turns a JAX function into a differentiable torch function, which is compiled once per signature.
 
-    Leaves that are not arrays are static. The tensors of donated arguments are updated in place, with the results of
-    their shapes and types, in order. If `fn` returns a dict, the entry under an argument's name is its new value.
+    Args:
+        fn: A function of pytrees. Leaves that are not arrays are static.
+        donate_argnums: The positions of arguments whose tensors are updated in place, with the results of their shapes
+            and types, in order. If `fn` returns a dict, the entry under an argument's name is its new value.
+        donate_argnames: The same by name.
+
+    Returns:
+        The function on pytrees of tensors.
     """
     donated = _donated(fn, donate_argnums, donate_argnames)
     traces: dict[Any, Traced] = {}

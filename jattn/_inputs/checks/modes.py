@@ -48,7 +48,7 @@ class _Collected(Exception):
 
 @contextlib.contextmanager
 def checking() -> Iterator[None]:
-    """Also checks the values on the device, in every jattn call that this thread makes inside the block.
+    """Makes every jattn call of this thread within the block check the values on the device too, and name a bad one.
 
     A call on concrete values raises `ValueError` before it runs. Under `jax.jit` the program runs to its
     end, so that a donated cache comes back, and the error is raised on leaving the block.

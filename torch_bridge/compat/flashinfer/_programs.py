@@ -149,7 +149,7 @@ def _even(
     cache = jattn.PagedKVCache(cache_k, cache_v, layout="HND")
     steps = q.shape[1:-2] or (1,)
     operands = q.reshape(len(q), *steps, *q.shape[-2:]), cache, page_table, _lengths(None, kv_lens)[1]
-    results = jattn.paged_attention(*operands, return_lse=return_lse, **options)  # type: ignore[arg-type]
+    results: Any = jattn.paged_attention(*operands, return_lse=return_lse, **options)  # type: ignore[arg-type]
     out = results[0] if return_lse else results
     made = {"out": out.reshape(*q.shape[:-1], out.shape[-1])}
     if return_lse:
