@@ -23,13 +23,13 @@ PYTEST := -m pytest --quiet --numprocesses auto --maxprocesses 12 --dist workste
 # Without bytecode, every test process compiles JAX and torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint contract oldest-transformers offline package models trust generate train bench bench-torch bench-training figures
+.PHONY: demo test lint contract oldest-transformers offline package models trust generate train reference bench bench-batching bench-torch bench-training figures
 .NOTPARALLEL:
 
 demo: .venv/base
 	.venv/bin/python -m jattn
 
-test: lint contract $(if $(findstring torch,$(TEST_EXTRAS)),oldest-transformers) $(if $(filter Linux,$(shell uname)),offline)
+test: lint contract $(if $(findstring torch,$(TEST_EXTRAS)),oldest-transformers reference) $(if $(filter Linux,$(shell uname)),offline)
 
 lint: .venv/dev
 	.venv/bin/ruff check .
@@ -60,6 +60,9 @@ trust: .venv/dev
 	.venv/bin/python $(PYTEST) --trust tests/robustness/test_races_and_bounds.py
 	XLA_PYTHON_CLIENT_ALLOCATOR=platform .venv/bin/python -m pytest --quiet --trust -m trust tests/robustness/test_limits.py
 
+reference: .venv/dev
+	.venv/bin/pdoc --docformat google --no-show-source --output-directory build/reference jattn torch_bridge
+
 generate: .venv/examples
 	.venv/bin/python -m examples.generate
 
@@ -68,6 +71,9 @@ train: .venv/examples
 
 bench: .venv/base
 	.venv/bin/python -m benchmarks
+
+bench-batching: .venv/base
+	.venv/bin/python -m benchmarks.batching
 
 bench-torch: .venv/dev
 	.venv/bin/python -m benchmarks.bridge

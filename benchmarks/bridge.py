@@ -3,7 +3,6 @@
 import argparse
 import functools
 import itertools
-import json
 import os
 import statistics
 import subprocess
@@ -15,14 +14,17 @@ from typing import Any
 
 import jax
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import jattn
 import torch_bridge
 from benchmarks import compat, timing
 from benchmarks.host import Call, host_microseconds
 from benchmarks.suite import WORKLOADS
-from benchmarks.workloads import Softmax, Training
+from benchmarks.tables import Rows, Tables
+from benchmarks.workloads import Softmax, Training, with_gradients
 
-ROUTES = {"direct": True, "DLPack": False}
+ROUTES = {"Direct launch": True, "DLPack": False}
 _LAYOUTS: dict[str, Callable[..., Any]] = {
     "fused": lambda *qkv: torch.cat(qkv, 2).split([x.shape[2] for x in qkv], 2),
     "transposed": lambda *qkv: [x.transpose(1, 2).contiguous().transpose(1, 2) for x in qkv],
@@ -69,7 +71,7 @@ def small_calls() -> tuple[dict[str, Call], dict[str, Call]]:
     return ours, softmax_calls(sdpa, lambda x: x.transpose(1, 2))
 
 
-def measure_host() -> dict[str, dict[str, float]]:
+def measure_host() -> Rows:
     ours, sdpa = small_calls()
     results = dict[str, dict[str, float]]()
     for name, call in ours.items():
@@ -102,9 +104,8 @@ def paced_microseconds(call: Call) -> float:
 
 
 def device_microseconds(call: Call) -> float:
-    with torch.autograd.set_multithreading_enabled(
-        False
-    ):  # the profiler needs the kernels in order, so from one thread
+    """The profiler needs the kernels in order, so they come from one thread."""
+    with torch.autograd.set_multithreading_enabled(False):
         return timing.microseconds(call)
 
 
@@ -130,7 +131,32 @@ def checked_calls(name: str) -> dict[str, Call]:
     return calls
 
 
-def measure_growth() -> dict[str, dict[str, float]]:
+def measure_fallback() -> Rows:
+    """Times F1 on the XLA backend, which GPUs other than a Hopper get, beside the FlashAttention-2 that torch has."""
+    q, k, v = WORKLOADS["F1"].inputs()[:3]
+    attend = functools.partial(jattn.attention, causal=True, backend="xla")
+    forward = jax.jit(attend)
+    both_passes = jax.jit(functools.partial(with_gradients, attend, (0, 1, 2)))
+    tensors = [torch_bridge.to_torch(x).transpose(1, 2).requires_grad_() for x in (q, k, v)]
+
+    @sdpa_kernel(SDPBackend.FLASH_ATTENTION)
+    def flash() -> Any:
+        return torch.nn.functional.scaled_dot_product_attention(*tensors, is_causal=True, enable_gqa=True)
+
+    pairs: dict[str, tuple[Call, Call]] = {
+        "F1": (lambda: forward(q, k, v), flash),
+        "F1b": (lambda: both_passes(q, k, v, q), lambda: torch.autograd.grad(flash(), tensors, tensors[0].detach())),
+    }
+    times = {name: list(map(wall_microseconds, calls)) for name, calls in pairs.items()}
+    return {name: {"XLA backend": a, "FlashAttention-2": b, "Ratio": a / b} for name, (a, b) in times.items()}
+
+
+def wall_microseconds(call: Call) -> float:
+    jax.block_until_ready(call())
+    return statistics.median(paced_microseconds(call) for _ in range(3))
+
+
+def measure_growth() -> Rows:
     """In KiB, over 10,000 calls of each pass that follow 1,000."""
     call = small_calls()[0]["attention and its backward"]
     results = {}
@@ -166,32 +192,26 @@ torch.empty(60 * 10**9, dtype=torch.uint8, device="cuda")
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.bridge", description=__doc__)
-    parts = ["room", "host", "drop-ins", "growth", "device"]
+    parts = ["room", "host", "drop-ins", "growth", "fallback", "device"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--output", type=Path, default=Path("benchmark-results-bridge.json"))
     options = parser.parse_args()
-    report = dict[str, Any]()
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         parser.error("the benchmark needs a Hopper GPU")
 
-    def show(title: str, rows: dict[str, dict[str, float]]) -> None:
-        report[title] = rows
-        print(title)
-        for name, row in rows.items():
-            print(f"  {name:<32}" + "".join(f"{column:>12} {value:<8.1f}" for column, value in row.items()), flush=True)
-        options.output.write_text(json.dumps(report, indent=1) + "\n")
-
-    report["setting"] = f"{torch.cuda.get_device_name()}, JAX {jax.__version__}, torch {torch.__version__}"
-    print(report["setting"])
+    report = Tables(parser.prog, f"{timing.setting()} and torch {torch.__version__.partition('+')[0]}")
+    show = functools.partial(report.add, path=options.output)
     if "room" in options.parts:
-        report["room"] = {x: leaves_room(x) for x in ("torch, torch_bridge, jax", "jax, torch, torch_bridge")}
-        print(f"torch can still allocate 60 GB: {report['room']}")
+        room = {x: leaves_room(x) for x in ("torch, torch_bridge, jax", "jax, torch, torch_bridge")}
+        print(f"torch can still allocate 60 GB: {room}")
     if "host" in options.parts:  # before the profiler has started, which slows every launch
         show("Host time per warm call, µs", measure_host())
     if "drop-ins" in options.parts:
         show("Host time of the drop-ins, µs", compat.measure())
     if "growth" in options.parts:
         show("Growth of memory over 10,000 calls, KiB", measure_growth())
+    if "fallback" in options.parts:
+        show("Wall time of the fallback, µs", measure_fallback())
     if "device" in options.parts:
         calls = {name: checked_calls(name) for name in ("F1", "F1b", "P1/16")}
         for title, timer in (("Wall time in a row, µs", paced_microseconds), ("Device time, µs", device_microseconds)):

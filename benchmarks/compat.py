@@ -50,15 +50,15 @@ def _flash_attn() -> Pairs:
 
     return {
         "flash_attn_func": (lambda: flash_attn.flash_attn_func(q, k, v, causal=True), lambda: attend(q, k, v)),
-        "  with a window": (
+        "… with a window": (
             lambda: flash_attn.flash_attn_func(q, k, v, causal=True, window_size=(64, 0)),
             lambda: attend(q, k, v, window=(64, None)),
         ),
-        "  with dropout": (
+        "… with dropout": (
             lambda: flash_attn.flash_attn_func(q, k, v, 0.1, causal=True),
             lambda: attend(q, k, v, dropout_rate=0.1),
         ),
-        "  requiring grad": (lambda: flash_attn.flash_attn_func(*leaves, causal=True), lambda: attend(*leaves)),
+        "… requiring grad": (lambda: flash_attn.flash_attn_func(*leaves, causal=True), lambda: attend(*leaves)),
         "flash_attn_qkvpacked_func": (
             lambda: flash_attn.flash_attn_qkvpacked_func(qkv, causal=True),
             lambda: attend(*parts),
@@ -109,7 +109,7 @@ def _kvcache() -> Pairs:
             lambda: decode(q, *caches, cache_seqlens=lengths, causal=True),
             lambda: bridge.paged_attention(q, cache, table, lengths),
         ),
-        "  with rotary and append": (lambda: decode(q, *caches, new, new, *tables, lengths, block_table=table), step),
+        "… with rotary and append": (lambda: decode(q, *caches, new, new, *tables, lengths, block_table=table), step),
         "fwd_kvcache": (
             lambda: flash_attn.fwd_kvcache(*inputs, None, *options),
             lambda: bridge.paged_attention(q, cache, table, lengths, return_lse=True),
@@ -143,11 +143,11 @@ def _seg_la() -> Pairs:
             lambda: seg_la.seg_la_fwd(*qkv, pool, scales, meta),
             lambda: bridge.segmented_linear_attention(*operands, **options),
         ),
-        "  on chains": (
+        "… on chains": (
             lambda: seg_la.seg_la_fwd(*qkv, pool, scales, meta, caches, slots),
             lambda: bridge.verify_linear_attention(*operands, **options, snapshots=caches, snapshot_rows=slots),
         ),
-        "  on trees": (
+        "… on trees": (
             lambda: seg_la.seg_la_fwd(*qkv, pool, scales, tree),
             lambda: bridge.verify_linear_attention(*operands, **options, tree_mask=tree.mask),
         ),
@@ -232,5 +232,5 @@ def measure() -> dict[str, dict[str, float]]:
         for name, calls in (_flash_attn() | _kvcache() | _seg_la() | _cudnn_prefill() | _cudnn_decode()).items():
             rounds = [list(map(host_microseconds, calls)) for _ in range(3)]
             ours, beneath = map(statistics.median, zip(*rounds, strict=True))
-            results[name] = {"drop-in": ours, "beneath": beneath, "added": ours - beneath}
+            results[name] = {"Drop-in": ours, "Ops beneath": beneath, "Added": ours - beneath}
     return results

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,30 +10,58 @@ from typing import Any
 from benchmarks.peers import PEERS
 from benchmarks.report import Report
 from benchmarks.suite import GROUPS, MAIN
+from benchmarks.tables import Tables, markdown
 
 _TITLES = {"main": "Main workloads", "variants": "Variants", "shapes": "Shapes from real models"}
 _WIN = "#2166ac"
+_TIE = "#999999"
 _LOSS = "#d6604d"
+_NOISE = 0.03  # by which most times change between runs
+_OTHERS = {"batching": "vmap and packing", "bridge": "From PyTorch", "training": "A whole model"}
 _TICKS = 0.8, 1, 1.25, 1.5, 2, 3
+
+
+def outcome(speed: float) -> str:
+    """Returns the colour of a win, a tie or a loss."""
+    return _WIN if speed >= 1 + _NOISE else _LOSS if speed <= 1 - _NOISE else _TIE
+
+
+def page(results: Path) -> str:
+    """Returns the tables of the main benchmark's results, and of the others' that lie beside those."""
+    text = tables(Report(**json.loads(results.read_text())))
+    for name, title in _OTHERS.items():
+        if (path := results.with_name(f"{name}.json")).exists():
+            saved = Tables.load(path)
+            text += f"\n## {title}\n\nFrom one run of `{saved.command}` on an {saved.setting}.\n"
+            text += "".join(f"\n### {heading}\n\n{markdown(rows)}\n" for heading, rows in saved.tables.items())
+    return text
 
 
 def tables(report: Report) -> str:
     lines = [
         "# Results",
         "",
-        f"From one run on an {report.card}.",
         "`make figures` writes this page, and [Benchmarks](benchmarks.md) has the workloads and the method.",
         "",
+        f"The kernels' times are from one run on an {report.card}.",
         "A peer's cell gives its time in µs and, in brackets, its time over ours: above 1, jattn is faster. The",
-        "fastest peer is in bold where it beats jattn. An empty cell was not run.",
+        f"fastest peer is in bold where it beats jattn by {_NOISE:.0%} or more, and less is a tie.",
+        "An empty cell was not run.",
     ]
     for group, title in _TITLES.items():
         if names := report.measured(GROUPS[group]):
             peers = [peer for peer in PEERS if any(peer in report.workloads[name]["peers"] for name in names)]
             rows = [["Name", "µs", "Rate", "Of ceiling", *peers], ["---"] * (4 + len(peers))]
-            lines += ["", f"## {title}", ""]
+            lines += ["", f"## {title}", "", _score(report, names), ""]
             lines += [f"| {' | '.join(row)} |" for row in rows + [_row(report, name, peers) for name in names]]
     return "\n".join(lines) + "\n"
+
+
+def _score(report: Report, names: Sequence[str]) -> str:
+    speeds = [min(report.speeds(name).values()) for name in names if report.speeds(name)]
+    ahead, level, behind = (list(map(outcome, speeds)).count(colour) for colour in (_WIN, _TIE, _LOSS))
+    text = f"Against the fastest peer, jattn is ahead on {ahead}, level on {level} and behind on {behind}."
+    return f"{text} The median is {statistics.median(speeds):.2f}." if speeds else "No peer ran."
 
 
 def _row(report: Report, name: str, peers: Sequence[str]) -> list[str]:
@@ -44,7 +73,7 @@ def _row(report: Report, name: str, peers: Sequence[str]) -> list[str]:
         if peer not in speeds:
             return str(result["peers"].get(peer, {}).get("status", ""))
         text = f"{_time(result['peers'][peer])} ({speeds[peer]:.2f})"
-        return f"**{text}**" if speeds[peer] == min(speeds.values()) < 1 else text
+        return f"**{text}**" if speeds[peer] == min(speeds.values()) and outcome(speeds[peer]) == _LOSS else text
 
     label = f"{name}: {MAIN[name]}" if name in MAIN else name
     return [label, _time(result), f"{rate:.0f} {unit}", f"{share:.0%}", *map(cell, peers)]
@@ -55,7 +84,7 @@ def _time(result: dict[str, Any]) -> str:
 
 
 def draw(report: Report, path: Path) -> None:
-    """Every main workload and every shape that has a peer, against its fastest one."""
+    """Draws every main workload and every shape that has a peer, against its fastest one."""
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -72,11 +101,11 @@ def draw(report: Report, path: Path) -> None:
     bars.set_title(f"Speed over that of the fastest peer, on an {report.device}", loc="left")
     for name, (peer, speed) in main.items():
         label = f"{name}: {MAIN[name]}"
-        bars.barh(label, speed - 1, left=1, color=_WIN if speed >= 1 else _LOSS)
+        bars.barh(label, speed - 1, left=1, color=outcome(speed))
         bars.annotate(f"{speed:.2f} of {peer}", (max(speed, 1), label), (4, -3), textcoords="offset points", fontsize=8)
     dots.set_title(f"{len(shapes)} shapes from real models", loc="left")
     for name, (_, speed) in shapes.items():
-        dots.scatter(speed, name.split("/")[0], s=22, alpha=0.7, color=_WIN if speed >= 1 else _LOSS)
+        dots.scatter(speed, name.split("/")[0], s=22, alpha=0.7, color=outcome(speed))
     speeds = [speed for _, speed in (main | shapes).values()]
     for axes in (bars, dots):
         axes.set_xscale("log")
@@ -100,7 +129,7 @@ def main() -> None:
     except (OSError, TypeError, ValueError) as error:
         parser.error(f"{options.results} holds no results of the benchmark: {error}")
     options.folder.mkdir(parents=True, exist_ok=True)
-    (options.folder / "results.md").write_text(tables(report))
+    (options.folder / "results.md").write_text(page(options.results))
     draw(report, options.folder / "speed.svg")
 
 

@@ -5,6 +5,7 @@ import functools
 import itertools
 import statistics
 import time
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from benchmarks.tables import Tables
 from examples import hybrid, train_hybrid
 
 SIZES = {"default": (hybrid.Config(), 2048), "large": (hybrid.Config(layers=8, heads=8, head_dim=128), 8192)}
@@ -75,8 +77,8 @@ CONTENDERS: dict[str, tuple[str, Any]] = {
 }
 
 
-def measure(size: str, contender: str, steps: int) -> str:
-    """The median wall time of a step, the bytes that XLA sets aside for one, and the mean loss of each fifth."""
+def measure(size: str, contender: str, steps: int) -> dict[str, float]:
+    """Returns a step's median wall time, the memory that XLA sets aside for one, and the mean loss of each fifth."""
     config, tokens = SIZES[size]
     mesh = jax.make_mesh((1, 1), ("data", "sequence"), devices=jax.devices()[:1])
     trainer = train_hybrid.Trainer(config, mesh, steps, *CONTENDERS[contender])
@@ -93,22 +95,24 @@ def measure(size: str, contender: str, steps: int) -> str:
         losses.append(float(loss))
     memory: Any = step.memory_analysis()
     peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
-    curve = ", ".join(f"{part.mean():.3f}" for part in np.array_split(np.array(losses), 5))
-    cells = f"{statistics.median(seconds) * 1e3:.2f}", f"{(peak - memory.alias_size_in_bytes) / 2**20:.0f}", curve
-    return f"| {size} | {contender} | {' | '.join(cells)} |"
+    curve = {f"Loss {i + 1}/5": float(part.mean()) for i, part in enumerate(np.array_split(np.array(losses), 5))}
+    mebibytes = (peak - memory.alias_size_in_bytes) / 2**20
+    return {"Step, ms": statistics.median(seconds) * 1e3, "Peak, MiB": mebibytes} | curve
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.training", description=__doc__)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=["default"])
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--output", type=Path, default=Path("benchmark-results-training.json"))
     options = parser.parse_args()
     if options.steps < 5:
         parser.error("--steps must be at least 5")
-    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}\n\n| Size | Mixer | Step, ms | Peak, MiB | Loss |")
-    for size, contender in itertools.product(options.sizes, options.contenders):
-        print(measure(size, contender, options.steps), flush=True)
+    report = Tables(parser.prog, f"{jax.devices()[0].device_kind} with JAX {jax.__version__}")
+    for size in options.sizes:
+        rows = {contender: measure(size, contender, options.steps) for contender in options.contenders}
+        report.add(f"The {size} size, over {options.steps} steps", rows, options.output)
 
 
 if __name__ == "__main__":

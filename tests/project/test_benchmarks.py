@@ -18,7 +18,7 @@ def report():
 
 def test_the_tables_are_those_of_a_whole_run(report):
     assert report.measured(EVERY_WORKLOAD) == list(EVERY_WORKLOAD)
-    assert (ROOT / "docs/results.md").read_text() == publish.tables(report)
+    assert (ROOT / "docs/results.md").read_text() == publish.page(ROOT / "benchmarks/results/h200.json")
 
 
 def test_the_chart_has_every_main_workload_against_its_fastest_peer(report, tmp_path):
