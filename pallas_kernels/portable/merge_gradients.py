@@ -8,6 +8,7 @@ second one writes.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -77,4 +78,4 @@ def merge_gradients(_target: Target, backward: MergeBackward) -> Parts:
         for_parts(write, None)
 
     made = launch("merge_gradients", body, backward, backward.gradient_types(), blocks=pl.cdiv(rows, tile.rows))
-    return shaped_like(made, types)
+    return shaped_like(replace(made, stack_axis=types.stack_axis), types)
