@@ -18,10 +18,10 @@ from pallas_kernels.core.axes import Along, Declared
 from pallas_kernels.problems.attention import MAX_ROWS
 from pallas_kernels.problems.backward import Backward
 from pallas_kernels.problems.keys import ContiguousKeys, PagedKeys
-from pallas_kernels.problems.mapped_offsets import GAPS, Joined, MappedOffsets
+from pallas_kernels.problems.mapped_offsets import Joined, MappedOffsets
 from pallas_kernels.problems.merge import MAX_MERGED_ROWS, Parts
 from pallas_kernels.problems.scores import Dropout, Scores
-from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.segments import GAPS, Segments
 
 # Folding repeats some operands. It may add this many bytes, and so many times the bytes that are mapped anyway.
 _SPARE_BYTES = 2**24

@@ -19,8 +19,8 @@ from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import Fragment
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.device.warp_scan import IN_WARP
-from pallas_kernels.problems.mapped_offsets import GAPS, Joined, MappedOffsets, start_and_length
-from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.mapped_offsets import Joined, MappedOffsets, start_and_length
+from pallas_kernels.problems.segments import GAPS, Segments
 
 _REQUESTS = Fragment.streaming(128, run=4)
 

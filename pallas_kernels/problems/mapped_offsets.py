@@ -10,10 +10,7 @@ from jax import Array
 from pallas_kernels.core.axes import Along
 from pallas_kernels.core.integers import choose
 from pallas_kernels.core.types import Ref
-from pallas_kernels.problems.segments import Segments
-
-GAPS = 2
-"""The unused rows before and after a call's requests become two more requests, of length 0."""
+from pallas_kernels.problems.segments import GAPS, Segments
 
 
 class Joined(NamedTuple):
@@ -24,7 +21,10 @@ class Joined(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class MappedOffsets:
-    """Each call has `rows` rows. The leading axes are those of further `vmap`s, and are not joined."""
+    """Each call has `rows` rows, and its two gaps become requests of length 0.
+
+    The leading axes are those of further `vmap`s, and are not joined.
+    """
 
     offsets: Annotated[Ref, Along("*--")]  # [..., calls, count + 1]
     lengths: Annotated[Ref | None, Along("*--")]  # [..., calls, count]

@@ -13,6 +13,9 @@ from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.problems.summary import Summary
 from pallas_kernels.problems.survey import Scan, Surveyable
 
+GAPS = 2
+"""A packed batch may leave rows unused before its requests, and after them."""
+
 
 class Token(NamedTuple):
     """The request that a row belongs to, and the row's place there."""

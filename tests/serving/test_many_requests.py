@@ -45,7 +45,7 @@ def tasks_of(schedule):
     work = jax.vmap(schedule.locate)(tasks)
     shortcut = schedule.shortcut()
     is_kept = True if shortcut is None else jnp.isin(tasks, shortcut.task(tasks))
-    return jnp.where(work.exists & is_kept, jnp.stack(work[:3]), -2)
+    return jnp.where(work.exists & is_kept, jnp.stack(work[:3]), -2).T
 
 
 @pytest.mark.parametrize(("tile", "skip"), [(1, 0), (4, 0), (32, 0), (16, 3), (16, 8)])
@@ -61,6 +61,20 @@ def test_rows_and_tasks_have_the_same_owners_with_a_summary(tile, skip):
     for seed in range(300):
         without, with_summary = findings(random_offsets(seed))
         jax.tree.map(np.testing.assert_array_equal, with_summary, without)
+
+
+@pytest.mark.parametrize(("tile", "skip"), [(1, 0), (4, 0), (32, 0), (16, 3), (8, 8)])
+def test_each_tile_of_each_span_has_one_task(tile, skip):
+    @jax.jit
+    def spans_and_tasks(offsets):
+        tokens = surveyed(Segments(offsets, None, COUNT, ROWS))
+        return tokens.span(jnp.arange(-1, COUNT + 1)), tasks_of(TileSchedule(tokens, tile, skip=skip))
+
+    for seed in range(300):
+        spans, tasks = jax.device_get(spans_and_tasks(random_offsets(seed)))
+        served = [(i, span) for i, span in enumerate(spans, -1) if span > skip or i in (-1, COUNT)]
+        want = [[i, 0, first] for i, span in served for first in range(0, span, tile)]
+        assert sorted(tasks[tasks[:, 0] > -2].tolist()) == want
 
 
 @pytest.mark.parametrize("count", [257, 1024, pytest.param(300_000, marks=pytest.mark.compiled)])
