@@ -306,7 +306,8 @@ def test_running_out_of_memory_leaves_the_pool_as_it_was():
             torch.cuda.empty_cache()
             torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + room * 2**20) / total)
             try:
-                torch_bridge.segmented_linear_attention(x, x, x, 0.0, pool, slots)
+                with torch.cuda.use_mem_pool(torch.cuda.MemPool()):  # other tests leave free room in reserved memory
+                    torch_bridge.segmented_linear_attention(x, x, x, 0.0, pool, slots)
                 ran = True
             except torch.OutOfMemoryError:
                 ran = False
