@@ -119,7 +119,7 @@ def spread_paged_attention(
         softcap: A number c that turns each logit into c * tanh(logit / c). 0 or None for no cap.
         sinks: [heads]. Attention sinks: one more logit for each head, whose value is zero.
         kv_starts: [batch], each request's first visible key, as after left padding.
-        deterministic: Whether the gradients must repeat bit for bit, which is slower. It does not turn dropout off.
+        deterministic: Whether the gradients must repeat bit for bit, which is slower.
         return_lse: Whether to return each row's log-sum-exp (LSE) too, as `merge_states` takes it.
         out_dtype: The output's type, by default that of the queries. int8 and float8_e4m3fn quantise it.
         out_scale: For a quantised output, which is (out + out_shift) * out_smooth / out_scale. int8 needs it.

@@ -205,7 +205,7 @@ def mla_attention(
         split_size: The keys in each part of a decode (split-KV). With it, a request's bits do not depend on the rest of
             the batch.
         q_descale: For fp8 queries, where q = stored * descale: a number, [heads] or [batch, heads].
-        deterministic: Whether the gradients must repeat bit for bit, which is slower. It does not turn dropout off.
+        deterministic: Whether the gradients must repeat bit for bit, which is slower.
         return_lse: Whether to return each row's log-sum-exp (LSE) too, as `merge_states` takes it.
         out_dtype: The output's type, by default that of the queries. int8 and float8_e4m3fn quantise it.
         out_scale: For a quantised output, which is out / out_scale. int8 needs it.
