@@ -44,7 +44,8 @@ class TileSchedule:
             return segments.count * -(-segments.longest // self.tokens) * self.heads
         if segments.calls is not None:
             return segments.calls * self._tiles_per_call * self.heads
-        return (self._most_tiles(segments.count, segments.rows) + GAPS) * self.heads
+        partial_tiles = min(segments.count, segments.rows // (self.skip + 1)) + GAPS
+        return (segments.rows // self.tokens + partial_tiles) * self.heads
 
     def locate(self, task: Array) -> Work:
         return self.locator()(task)
@@ -72,13 +73,15 @@ class TileSchedule:
         return Work(request, section * self.section + member, tile * self.tokens, exists)
 
     def first_task(self, request: Array) -> Array:
-        """Leaves room for as many tiles as the spans before a request can have."""
+        """Leaves room for the whole tiles before a request, and a partial one per span that can be long enough."""
         if not self.segments.is_packed:
             return request * (-(-self.segments.longest // self.tokens) * self.heads)
         if self.segments.calls is not None:
             call, own = split(request, self._requests_per_call)
             return (call * self._tiles_per_call + self._first_tile_in(call, own)) * self.heads
-        return (self._tiles_before(request, self.segments.start(request)) + 1) * self.heads
+        start = self.segments.start(request)
+        partial_tiles = jnp.minimum(request, divide(start, self.skip + 1)) + 1
+        return (divide(start, self.tokens) + partial_tiles) * self.heads
 
     def shortcut(self) -> Shortcut | None:
         """Returns a numbering that leaves out most of the tasks that `skip` makes empty, if the batch has a summary."""
@@ -112,18 +115,22 @@ class TileSchedule:
     def _candidates(self, summary: Summary) -> Callable[[Array], tuple[Array, Array]]:
         """Returns a function from a task to a range of requests that holds its own.
 
-        Without drift, request i would have the tile i + 1. Drift moves that by a known amount at most.
+        Without drift, request i would have the tile 1 + i + i // tokens. Drift moves that by a known amount at most.
         """
         if self.skip:
             long = summary.longer_than(self.skip, self.segments.count)
             return lambda _: long
         least, most = summary.drifts()
-        behind = divide(jnp.maximum(most, 0), self.tokens)
-        ahead = jnp.maximum(-least, 0)
+        tiles_behind = 1 + divide(jnp.maximum(most, 0), self.tokens)
+        requests_ahead = 1 + jnp.maximum(-least, 0)
+
+        def without_drift(tile: Array) -> Array:
+            tile = jnp.maximum(tile, 1)
+            return tile - 1 - divide(tile, self.tokens + 1)
 
         def candidates(task: Array) -> tuple[Array, Array]:
-            without_drift = divide(task, self.heads) - 1
-            return without_drift - behind, without_drift + ahead + 1
+            tile = divide(task, self.heads)
+            return without_drift(tile - tiles_behind), without_drift(tile) + requests_ahead
 
         return candidates
 
@@ -138,19 +145,16 @@ class TileSchedule:
 
     @property
     def _tiles_per_call(self) -> int:
-        return max(1, self._most_tiles(self._requests_per_call, self.segments.longest))
+        """Each span that is long enough opens a tile with its first row. Any further tile takes `tokens` more rows."""
+        rows = self.segments.longest
+        spans = min(self._requests_per_call, rows // (self.skip + 1))
+        return max(1, spans + (rows - spans) // self.tokens)
 
     def _first_tile_in(self, call: Array, request: Array) -> Array:
-        """Numbers the tiles within one of the calls that `vmap` has folded, as `first_task` does within a batch."""
+        """Numbers the tiles within one of the calls that `vmap` has folded.
+
+        The bound is tighter than that of `first_task`, since a spare number would be spare in every call.
+        """
         start = self.segments.start(call * self._requests_per_call + request) - call * self.segments.longest
-        return self._tiles_before(request, start)
-
-    def _most_tiles(self, requests: int, rows: int) -> int:
-        """Each span that is long enough opens a tile with its first row. Any further tile takes `tokens` more rows."""
-        spans = min(requests, rows // (self.skip + 1))
-        return spans + (rows - spans) // self.tokens
-
-    def _tiles_before(self, request: Array, start: Array) -> Array:
-        """Returns `_most_tiles` for the requests before one that begins at the row `start`."""
         spans = jnp.minimum(request, divide(start, self.skip + 1))
         return spans + divide(start - spans, self.tokens)
