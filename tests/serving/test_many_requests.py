@@ -16,6 +16,7 @@ from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.survey import surveyed
 from tests.support import families
 from tests.support.batches import FP32, Batch, on_device, packed
+from tests.support.gradients import check_gradients
 from tests.support.recurrences import Sequences
 
 COUNT, ROWS = 60, 300
@@ -109,6 +110,16 @@ def test_softmax_attention_on_many_requests(backend, form, keys):
     q_lens = mixed_lengths(260)
     kv_lens = [n + (keys if i % 50 == 0 else i % 3) for i, n in enumerate(q_lens)]
     Batch.random(q_lens, kv_lens, dims=(16, 16)).check(form, backend, causal=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "dim"), [((2, 1), 64), ((4, 2), 128), ((1, 1), 256)], ids=str)
+def test_both_passes_on_many_short_prompts(kernels, heads, dim):
+    """Prompts end in each consumer's rows and on their edges. Most are so short that the second one sits out."""
+    q_lens = [length for n in range(1, 131) for length in (n, 1, 2, 1)]
+    kv_lens = [n + 300 * (i % 9 == 0) for i, n in enumerate(q_lens)]
+    batch = Batch.random(q_lens, kv_lens, heads=heads, dims=(dim, dim))
+    check_gradients(batch, "packed", kernels, causal=True, deterministic=True)
 
 
 @pytest.mark.slow("interpreter")

@@ -144,20 +144,23 @@ class KeyStream(NamedTuple):
 
         self.v.fill(self.first_step + last, self.loads(keys, head, last).v)
 
-    @contextlib.contextmanager
-    def seen_by(self, first_token: Int, tokens: int) -> Iterator["KeyStream"]:
-        """Yields the steps that a consumer of those tokens needs, and releases the others before and after."""
+    def pass_over(self, first: Int, end: Int) -> None:
+        """Releases a range of tiles that a consumer does not need."""
 
-        def release(i: Array) -> None:
+        @pl.loop(first, end)
+        def _(i: Array) -> None:
             for pipeline in (self.k, self.v):
                 pipeline.wait(self.first_step + i)
                 pipeline.release(self.first_step + i)
 
+    @contextlib.contextmanager
+    def seen_by(self, first_token: Int, tokens: int) -> Iterator["KeyStream"]:
+        """Yields the steps that a consumer of those tokens needs, and releases the others before and after."""
         own = self.tiles.within(KeyTiles.visible(self.request, first_token, tokens, self.tiles.size))
         first = self.tiles.last - own.last
-        pl.loop(0, first)(release)
+        self.pass_over(0, first)
         yield self._replace(tiles=own, first_step=self.first_step + first)
-        pl.loop(first + own.total, self.tiles.total)(release)
+        self.pass_over(first + own.total, self.tiles.total)
 
     def keys(self, i: Int) -> Array:
         """Waits for a tile of K, and returns its slot. Rows outside the request's keys may hold anything."""

@@ -234,15 +234,33 @@ class _Block:
             staging = (queries.tiles, tile) if self.shared.outputs is None else (self.shared.outputs, me)
             is_first = self.tiling.parts == 1 or split(work.head, self.tiling.parts)[1] == 0
             stream = KeyStream(self.shared.k, self.shared.v, request, key_tiles, step)
-            differs = self.tiling.consumers_differ
-            with stream.seen_by(rows.first_token, rows.tokens) if differs else nullcontext(stream) as own:
-                serve(Job(rows, own, queries.tiles, tile, release_earlier, staging, is_first, is_bad))
+
+            def take_part() -> None:
+                differs = self.tiling.consumers_differ
+                with stream.seen_by(rows.first_token, rows.tokens) if differs else nullcontext(stream) as own:
+                    serve(Job(rows, own, queries.tiles, tile, release_earlier, staging, is_first, is_bad))
+
+            def sit_out() -> None:
+                release_earlier()
+                stream.pass_over(0, key_tiles.total)
+
+            if self._has_short_spans:
+                lax.cond(rows.first_token < request.span, take_part, sit_out)
+            else:
+                take_part()
             if queries.stages == 1:
                 self._release(job)
             return receive(job + 1), job + 1, step + key_tiles.total
 
         lax.while_loop(lambda carry: carry[0].exists != 0, advance, (receive(0), me * 0, me * 0))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    @property
+    def _has_short_spans(self) -> bool:
+        """Whether this is a large packed batch whose mean span ends within the first consumer's rows."""
+        queries = self.problem.queries
+        is_large = queries.summary is not None
+        return is_large and not self.skip and queries.rows <= queries.count * self.tiling.tokens
 
     def _inspect(self, work: Work, request: Request, cleared: Array) -> tuple[Flag, Array]:
         """Returns whether a request has bad keys or options, and the last request whose pages were all found.
