@@ -17,7 +17,12 @@ _WIN = "#2166ac"
 _TIE = "#999999"
 _LOSS = "#d6604d"
 _NOISE = 0.03  # by which most times change between runs
-_OTHERS = {"batching": "vmap and packing", "bridge": "From PyTorch", "training": "A whole model"}
+_OTHERS = {
+    "batching": "vmap and packing",
+    "bridge": "From PyTorch",
+    "fallback": "The XLA fallback",
+    "training": "A whole model",
+}
 _TICKS = 0.8, 1, 1.25, 1.5, 2, 3
 
 
