@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.hybrid import Gated
 from benchmarks.latent import LATENT, ROPE, SCALE, Absorbed
 from benchmarks.serving import Drafts, Paged
 from benchmarks.suite import Workload
@@ -200,7 +201,34 @@ def tokamax(workload: Workload, inputs: Inputs) -> Call | None:
     return _jitted(packed, *(x[None] for x in inputs[:3]), jnp.repeat(inputs[3][:-1], np.array(workload.q_lens)))
 
 
+def _gated_fla(workload: Gated, inputs: Inputs) -> Call:
+    """FLA's simple GLA has no weights and no groups, so Mamba-2's v is weighted and its q and k repeated beforehand."""
+    from fla.ops import gated_delta_rule, kda, simple_gla
+
+    q, k, v, decay, strength, states, _, offsets = _tensors(*inputs)
+    form = "fused_recurrent" if workload.length == 1 else "chunk"
+    options = {"initial_state": states, "output_final_state": True, "state_v_first": workload.transposed}
+    if workload.packed:
+        q, k, v, decay, strength = (x[None] for x in (q, k, v, decay, strength))
+        options["cu_seqlens"] = offsets.long()
+    if workload.family == "mamba2":
+        q, k = (x.repeat_interleave(workload.heads // workload.key_heads, dim=2) for x in (q, k))
+        run = getattr(simple_gla, f"{form}_simple_gla")
+        v = (v * strength[..., None]).to(v.dtype)
+    else:
+        run = (
+            getattr(kda, f"{form}_kda")
+            if workload.family == "kda"
+            else getattr(gated_delta_rule, f"{form}_gated_delta_rule")
+        )
+        options |= {"beta": strength, "use_qk_l2norm_in_kernel": True}
+    options["g"] = -decay
+    return lambda: run(q, k, v, **options)[0]
+
+
 def fla(workload: Workload, inputs: Inputs) -> Call | None:
+    if isinstance(workload, Gated):
+        return _gated_fla(workload, inputs)
     forward = workload.forward if isinstance(workload, Training) else workload
     if not isinstance(forward, Linear) or forward.packed:
         return None

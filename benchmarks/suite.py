@@ -2,12 +2,26 @@
 
 from dataclasses import replace
 
+from benchmarks.hybrid import Gated, ShortConv
 from benchmarks.latent import Absorbed, LatentAppend, Unabsorbed
 from benchmarks.serving import Drafts, Fp8, Paged
 from benchmarks.shapes import SHAPES
 from benchmarks.workloads import Linear, Merge, Softmax, Training
 
-type Workload = Softmax | Merge | Linear | Training | Paged | Fp8 | Drafts | Absorbed | LatentAppend | Unabsorbed
+type Workload = (
+    Softmax
+    | Merge
+    | Linear
+    | Training
+    | Paged
+    | Fp8
+    | Drafts
+    | Absorbed
+    | LatentAppend
+    | Unabsorbed
+    | Gated
+    | ShortConv
+)
 
 _UNEVEN = 8192, 4096, 2048, 1024, 512, 256, 128, 77, 33, 18
 
@@ -66,6 +80,20 @@ WORKLOADS: dict[str, Workload] = {
     "L4/tree": Drafts(Linear(64, 63, 32), tree=True),
 }
 
+HYBRID: dict[str, Workload] = {
+    "D1": Gated("gated_delta", 8, 4096),
+    "D1/packed": Gated("gated_delta", 8, 4096, packed=True),
+    "D2": Gated("gated_delta", 1, 32768),
+    "D3": Gated("gated_delta", 256, 1),
+    "D3/transposed": Gated("gated_delta", 256, 1, transposed=True),
+    "K1": Gated("kda", 8, 4096),
+    "K3": Gated("kda", 256, 1, transposed=True),
+    "S1": Gated("mamba2", 8, 4096, key_heads=8, heads=64, dims=(128, 64)),
+    "S3": Gated("mamba2", 256, 1, key_heads=8, heads=64, dims=(128, 64), transposed=True),
+    "C1": ShortConv(8, 4096),
+    "C3": ShortConv(256, 1),
+}
+
 MAIN = {
     "F1": "causal, 4 x 4096",
     "F2": "full, 2 x 8192, 16 heads on 16",
@@ -88,5 +116,10 @@ MAIN = {
     "L4": "linear drafts, 64 chains of 4",
 }
 
-EVERY_WORKLOAD: dict[str, Workload] = WORKLOADS | SHAPES
-GROUPS = {"main": list(MAIN), "variants": [name for name in WORKLOADS if name not in MAIN], "shapes": list(SHAPES)}
+EVERY_WORKLOAD: dict[str, Workload] = WORKLOADS | SHAPES | HYBRID
+GROUPS = {
+    "main": list(MAIN),
+    "variants": [name for name in WORKLOADS if name not in MAIN],
+    "shapes": list(SHAPES),
+    "hybrid": list(HYBRID),
+}

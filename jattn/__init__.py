@@ -9,6 +9,7 @@ from jattn._collective.spread import local_page_table, spread_paged_attention
 from jattn._inputs.checks import checking
 from jattn._latent_cache import LatentCache
 from jattn._linear.api import linear_attention, segmented_linear_attention
+from jattn._linear.convolution import causal_conv, segmented_causal_conv
 from jattn._linear.drafts import commit_linear_attention, commit_snapshots, verify_linear_attention
 from jattn._serving.append import append_kv, commit_kv, rotary_append_kv
 from jattn._serving.append_attention import append_attention
@@ -29,6 +30,7 @@ __all__ = [
     "apply_rotary",
     "attention",
     "calibrate_kv",
+    "causal_conv",
     "checking",
     "commit_kv",
     "commit_linear_attention",
@@ -45,6 +47,7 @@ __all__ = [
     "ring_linear_attention",
     "rotary_append_kv",
     "rotary_tables",
+    "segmented_causal_conv",
     "segmented_linear_attention",
     "spread_paged_attention",
     "varlen_attention",

@@ -27,6 +27,8 @@ append_attention: result_types.AppendAttention = FUNCTIONS["append_attention"]
 merge_states: Callable[..., tuple[Tensor, Tensor]] = FUNCTIONS["merge_states"]
 linear_attention: Callable[..., tuple[Tensor, Tensor]] = FUNCTIONS["linear_attention"]
 segmented_linear_attention: Callable[..., tuple[Tensor, Tensor]] = FUNCTIONS["segmented_linear_attention"]
+causal_conv: Callable[..., tuple[Tensor, Tensor]] = FUNCTIONS["causal_conv"]
+segmented_causal_conv: Callable[..., tuple[Tensor, Tensor]] = FUNCTIONS["segmented_causal_conv"]
 apply_rotary: Callable[..., Tensor] = FUNCTIONS["apply_rotary"]
 rotary_append_kv: Callable[..., tuple[Tensor, PagedKVCache]] = FUNCTIONS["rotary_append_kv"]
 commit_kv: Callable[..., PagedKVCache] = FUNCTIONS["commit_kv"]
@@ -44,6 +46,7 @@ __all__ = [
     "apply_rotary",
     "attention",
     "calibrate_kv",
+    "causal_conv",
     "commit_kv",
     "commit_linear_attention",
     "commit_snapshots",
@@ -55,6 +58,7 @@ __all__ = [
     "paged_attention",
     "rotary_append_kv",
     "rotary_tables",
+    "segmented_causal_conv",
     "segmented_linear_attention",
     "to_jax",
     "to_torch",

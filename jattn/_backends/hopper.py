@@ -8,10 +8,9 @@ _OPS = {
     "attention": "pallas_kernels.hopper.attention:attention",
     "attention_gradients": "pallas_kernels.hopper.backward.dispatch:attention_gradients",
     "latent_attention": "pallas_kernels.hopper.latent.kernel:latent_attention",
-    "linear": "pallas_kernels.hopper.linear.dispatch:linear",
-    "verify": "pallas_kernels.hopper.linear.dispatch:verify",
-    "scan": "pallas_kernels.hopper.linear.dispatch:scan",
-    "decay_gradient": "pallas_kernels.hopper.linear.decay_gradient:decay_gradient",
+    "linear": "pallas_kernels.hopper.recurrent:linear",
+    "verify": "pallas_kernels.hopper.recurrent:verify",
+    "linear_gradients": "pallas_kernels.hopper.linear.gradients:linear_gradients",
 }
 
 
@@ -26,6 +25,8 @@ def _obstacle(call: Call, target: Target | None) -> str | None:
             return limits.of_keys(problem.problem.keys, problem.problem.q.dtype)
         case "latent_attention":
             return limits.of_keys(problem.keys, problem.latent_dtype)
+        case "linear_gradients":
+            return limits.of_linear_backward(problem)
     return limits.of_recurrence(problem)
 
 

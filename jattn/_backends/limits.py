@@ -5,11 +5,13 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from pallas_kernels.problems.convolution import Convolution
 from pallas_kernels.problems.keys import ContiguousKeys, Keys, LatentKeys
 from pallas_kernels.problems.quantised import FP8, per_element
-from pallas_kernels.problems.recurrence import Recurrence
+from pallas_kernels.problems.recurrence import LinearBackward, Recurrence
 
 _MAX_HEAD_DIM = 256
+_MAX_TAPS = 8
 _MAX_LATENT_DIM = 512
 _MAX_ROPE_DIM = 128
 _LATENT_STEP = 64  # channels, which the latent kernels take at a time
@@ -26,7 +28,17 @@ def of_keys(keys: Keys, dtype: Any) -> str | None:
 
 
 def of_recurrence(problem: Recurrence) -> str | None:
-    return _of_type(problem.k.dtype) or _of_head_dims((problem.k.shape[-1], problem.v.shape[-1]))
+    return _of_head_dims((problem.k.shape[-1], problem.v.shape[-1]))
+
+
+def of_linear_backward(backward: LinearBackward) -> str | None:
+    return _of_type(backward.problem.k.dtype) or of_recurrence(backward.problem)
+
+
+def of_convolution(problem: Convolution) -> str | None:
+    if problem.width > _MAX_TAPS:
+        return f"needs a kernel of width up to {_MAX_TAPS}, got {problem.width}"
+    return None
 
 
 def _of_type(dtype: Any) -> str | None:

@@ -23,7 +23,8 @@ _OPS = {
     "join_offsets": "pallas_kernels.portable.join_offsets:join_offsets",
     "merge": "pallas_kernels.portable.merge:merge",
     "merge_gradients": "pallas_kernels.portable.merge_gradients:merge_gradients",
-    "replay": "pallas_kernels.portable.linear_drafts:replay",
+    "replay": "pallas_kernels.portable.linear_walks:replay",
+    "convolution": "pallas_kernels.portable.short_conv:short_conv",
     "move_states": "pallas_kernels.portable.states:move_states",
     "live_lengths": "pallas_kernels.portable.states:live_lengths",
 }
@@ -52,6 +53,8 @@ def _input_obstacle(call: Call) -> str | None:
             return limits.of_keys(keys, new.k_rope.dtype)
         case "replay", (problem, *_):
             return limits.of_recurrence(problem)
+        case "convolution", (problem, _):
+            return limits.of_convolution(problem)
     return None
 
 

@@ -16,8 +16,10 @@ from jattn._collective import sequence
 from jattn._inputs import checks
 from jattn._inputs.arguments import Values
 from jattn._linear import api as linear_api
+from jattn._linear import calls
 from jattn._transforms import sharding
-from pallas_kernels.problems.recurrence import FORGETS_ALL, Recurrence
+from pallas_kernels.problems.recurrence import Recurrence
+from pallas_kernels.problems.rules import FORGETS_ALL, HeadDecay
 from pallas_kernels.problems.scores import Constant
 from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.survey import surveyed
@@ -56,9 +58,16 @@ def ring_linear_attention(
         This device's rows of the output, and the final states, which are the same on each device.
     """
     dispatch.require_known(backend)
-    problem = linear_api.with_initial(linear_api.recurrence(q, k, v, decay, q_lens, cu_seqlens, scale), initial_state)
+    problem = calls.with_initial(
+        calls.recurrence(q, k, v, calls.Gates(decay), q_lens, cu_seqlens, scale), initial_state
+    )
+    if not isinstance(problem.rule, HeadDecay):
+        raise ValueError(
+            f"ring_linear_attention needs one decay for each head, and v with the {problem.k.shape[-2]} heads of k, "
+            f"got a decay of shape {list(problem.rule.decay.shape)} and {problem.heads} heads"
+        )
     problem = replace(problem, tokens=sequence.spanning(problem.tokens, axis_name, (problem.q, problem.k, problem.v)))
-    checks.linear(problem, None)
+    checks.linear(problem)
     return _advance(problem, axis_name, backend)
 
 
@@ -100,11 +109,9 @@ def _leaving(problem: Recurrence, axis_name: Hashable, backend: BackendName | No
         begin, initial = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, last, 1), (begin, initial))
         tokens = Segments(lax.dynamic_slice_in_dim(tokens.offsets, last, 2), None, 1, length)
     initial = None if initial is None else _choose(begin >= start, initial)
-    alone = Recurrence(
-        lax.stop_gradient(problem.k), problem.k, problem.v, problem.decay, Constant(1.0), tokens, initial
-    )
+    alone = Recurrence(lax.stop_gradient(problem.k), problem.k, problem.v, problem.rule, Constant(1.0), tokens, initial)
     state = linear_api.advance(alone, None, backend)[1]
-    decay = jnp.minimum(problem.decay, FORGETS_ALL)
+    decay = jnp.minimum(problem.rule.decay, FORGETS_ALL)
     for steps in (2**i for i in range((lax.axis_size(axis_name) - 1).bit_length())):
         earlier = _choose(begin < start - (steps - 1) * length, sequence.shifted(state, axis_name, steps))
         state += jnp.exp(-decay * (steps * length))[None, :, None, None] * earlier

@@ -88,6 +88,13 @@ def floats(name: str, value: Values, *shapes: Shape, keep_shape: bool = False) -
     return array.astype(np.float32) if keep_shape else _at_least_1d(array.astype(np.float32))
 
 
+def floats_as_given(name: str, value: Values, *shapes: Shape) -> Any:
+    """An array that keeps its type if kernels can read that, since a converted copy would take a launch."""
+    array = as_array(name, value)
+    require_shape(name, array, *shapes)
+    return array if array.dtype in FLOATS else floats(name, array, *shapes, keep_shape=True)
+
+
 def flags(name: str, value: Values, shape: Shape) -> Any:
     """Booleans or 0/1 values, as an int32 array."""
     array = as_array(name, value)

@@ -13,15 +13,22 @@ from jattn._backends.family import BackendName
 from jattn._inputs import arguments, checks, requests
 from jattn._inputs.arguments import Values
 from jattn._linear import api as linear_api
+from jattn._linear import calls
+from jattn._linear.calls import Gates
 from jattn._transforms import autodiff, sharding
 from pallas_kernels.problems import states
 from pallas_kernels.problems.recurrence import Recurrence
-from pallas_kernels.problems.scores import Constant
 from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.state_pool import StatePool
 from pallas_kernels.problems.trees import Tree
 
 
 class _Keywords(TypedDict, total=False):
+    beta: Values | None
+    weight: Values | None
+    normalize: bool
+    transposed: bool
+    round_states: bool
     q_lens: Values | None
     cu_seqlens: Values | None
     has_state: Values | None
@@ -63,9 +70,14 @@ def verify_linear_attention(
     pool: Values,
     slots: Values,
     *,
+    beta: Values | None = None,
+    weight: Values | None = None,
+    normalize: bool = False,
+    transposed: bool = False,
     q_lens: Values | None = None,
     cu_seqlens: Values | None = None,
     has_state: Values | None = None,
+    round_states: bool = False,
     tree_mask: Values | None = None,
     snapshots: Values | None = None,
     snapshot_rows: Values | None = None,
@@ -76,18 +88,24 @@ def verify_linear_attention(
 
     Args:
         q: [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens`.
-        k: Like q, with KV heads that divide its heads.
-        v: Like k, with a last dim of its own.
-        decay: A number or [KV heads], at least 0. Each token multiplies the state by exp(-decay).
-        pool: float32 [slots, KV heads, dim, value dim], the states of all requests.
+        k: Like q, with heads that divide its heads.
+        v: Like k, with a last dim of its own. If q has the heads of k, v may have a multiple of them.
+        decay: At least 0. Each token multiplies the state by exp(-decay). A number, [value heads], [tokens...,
+            value heads], or [tokens..., value heads, dim] for each row of the state.
+        pool: float32 [slots, value heads, dim, value dim], the states of all requests.
         slots: [batch], each request's slot in the pool. A negative one marks padding.
+        beta: [tokens..., value heads], at least 0. It selects the delta rule.
+        weight: [tokens..., value heads], a factor on what each token adds. It excludes `beta`.
+        normalize: Whether q and k are first multiplied by rsqrt(sum(x ** 2) + 1e-6), in float32.
+        transposed: Whether states are stored as [value dim, dim].
         q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
         cu_seqlens: [batch + 1], for packed input: request b has the rows cu_seqlens[b] to cu_seqlens[b + 1].
         has_state: [batch]. A request whose flag is false starts from zero, whatever its slot holds. The default is
             true.
+        round_states: Whether a bfloat16 or float16 pool is accepted. Rounding at each call loses slow decays.
         tree_mask: [batch, nodes, nodes], true at [b, i, j] if node j is i or an ancestor of i. Without it the tokens
             are a chain.
-        snapshots: float32 [rows, steps, KV heads, dim, value dim], to receive the state after each token of a chain.
+        snapshots: float32 [rows, steps, value heads, dim, value dim], to receive the state after each token of a chain.
         snapshot_rows: [batch], each request's row of `snapshots`. The default is its own number.
         scale: The factor on the output. The default is dim ** -0.5.
         backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
@@ -96,27 +114,29 @@ def verify_linear_attention(
         The output, or with `snapshots` a pair of it and the new snapshots.
     """
     dispatch.require_known(backend)
-    problem = linear_api.with_slots(linear_api.recurrence(q, k, v, decay, q_lens, cu_seqlens, scale), slots, has_state)
-    pool = linear_api.states("pool", pool, ("slots",), problem)
+    problem = calls.recurrence(q, k, v, Gates(decay, beta, weight, normalize), q_lens, cu_seqlens, scale, transposed)
     tokens = problem.tokens
+    pool = calls.states("pool", pool, ("slots",), problem, round_states)
+    places = calls.state_pool(pool, tokens.count, slots, has_state)
     tree = requests.tree(tree_mask, tokens, continues=False)
     if snapshots is None and snapshot_rows is not None:
         raise ValueError("snapshot_rows needs snapshots, got None")
     if snapshots is not None:
         if tree is not None:
             raise ValueError("snapshots are for chains, got a tree_mask: commit a tree with commit_linear_attention")
-        snapshots = linear_api.states("snapshots", snapshots, ("rows", "steps"), problem)
-        problem = _with_snapshots(problem, snapshots, snapshot_rows)
+        snapshots = calls.states("snapshots", snapshots, ("rows", "steps"), problem, round_states)
+        places = _with_snapshots(places, snapshots, snapshot_rows)
         if not tokens.is_packed and tokens.longest > snapshots.shape[1]:
             raise ValueError(
                 f"snapshots must have a step for each of q's {tokens.longest} tokens, got {snapshots.shape[1]}"
             )
     if tokens.is_packed and tree is not None:
-        problem = replace(problem, most_tokens=tree.size)
+        places = replace(places, most_tokens=tree.size)
     if tokens.is_packed and snapshots is not None:
-        problem = replace(problem, most_tokens=snapshots.shape[1])
-    checks.drafts(problem, pool, tree, snapshots)
-    out, made = _verify(replace(problem, initial=pool, returns_states=False), tree, snapshots, backend)
+        places = replace(places, most_tokens=snapshots.shape[1])
+    problem = replace(problem, initial=pool, pool=places, returns_states=False)
+    checks.drafts(problem, tree, snapshots)
+    out, made = _verify(problem, tree, snapshots, backend)
     return out if snapshots is None else (out, made)
 
 
@@ -128,25 +148,36 @@ def commit_linear_attention(
     slots: Values,
     accepted: Values,
     *,
+    beta: Values | None = None,
+    weight: Values | None = None,
+    normalize: bool = False,
+    transposed: bool = False,
     q_lens: Values | None = None,
     cu_seqlens: Values | None = None,
     has_state: Values | None = None,
+    round_states: bool = False,
     backend: BackendName | None = None,
 ) -> Array:
     """Advances each request's state by the draft tokens that were accepted.
 
     Args:
-        k: The keys that were verified: [batch, length, KV heads, dim], or [tokens, KV heads, dim] with `cu_seqlens`.
-        v: Their values.
-        decay: A number or [KV heads], at least 0. Each token multiplies the state by exp(-decay).
-        pool: float32 [slots, KV heads, dim, value dim], the states of all requests.
+        k: The keys that were verified: [batch, length, heads, dim], or [tokens, heads, dim] with `cu_seqlens`.
+        v: Their values. The decay and the other gates are also those that were verified.
+        decay: At least 0. Each token multiplies the state by exp(-decay). A number, [value heads], [tokens...,
+            value heads], or [tokens..., value heads, dim] for each row of the state.
+        pool: float32 [slots, value heads, dim, value dim], the states of all requests.
         slots: [batch], each request's slot in the pool. A negative one marks padding.
         accepted: [batch] with each chain's count, or [batch, steps] with each tree's nodes from the root down, up to
             the first negative entry.
+        beta: [tokens..., value heads], at least 0. It selects the delta rule.
+        weight: [tokens..., value heads], a factor on what each token adds. It excludes `beta`.
+        normalize: Whether q and k are first multiplied by rsqrt(sum(x ** 2) + 1e-6), in float32.
+        transposed: Whether states are stored as [value dim, dim].
         q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
         cu_seqlens: [batch + 1], for packed input: request b has the rows cu_seqlens[b] to cu_seqlens[b + 1].
         has_state: [batch]. A request whose flag is false starts from zero, whatever its slot holds. The default is
             true.
+        round_states: Whether a bfloat16 or float16 pool is accepted. Rounding at each call loses slow decays.
         backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
 
     Returns:
@@ -154,12 +185,12 @@ def commit_linear_attention(
     """
     dispatch.require_known(backend)
     k = arguments.activations("k", k, (*requests.token_axes(cu_seqlens is not None), "heads", "dim"))
-    problem = linear_api.with_slots(
-        linear_api.recurrence(k, k, v, decay, q_lens, cu_seqlens, 1.0, "k"), slots, has_state
-    )
-    pool = linear_api.states("pool", pool, ("slots",), problem)
+    gates = Gates(decay, beta, weight, normalize)
+    problem = calls.recurrence(k, k, v, gates, q_lens, cu_seqlens, 1.0, transposed, "k")
+    pool = calls.states("pool", pool, ("slots",), problem, round_states)
+    problem = replace(problem, pool=calls.state_pool(pool, problem.tokens.count, slots, has_state))
     accepted = requests.paths(accepted, problem.tokens.count, counts=True)
-    checks.replay(problem, pool, accepted)
+    checks.replay(problem, accepted)
     if 0 in (problem.tokens.rows, accepted.size, pool.size):
         return linear_api.without_tokens(problem, pool, backend)
     return _replay(replace(problem, q=None), accepted, pool, backend)
@@ -172,40 +203,42 @@ def commit_snapshots(
     accepted: Values,
     *,
     snapshot_rows: Values | None = None,
+    round_states: bool = False,
     backend: BackendName | None = None,
 ) -> Array:
     """Sets each request's state to its snapshot after the draft tokens that were accepted.
 
     Args:
-        snapshots: float32 [rows, steps, KV heads, dim, value dim], from `verify_linear_attention`.
-        pool: float32 [slots, KV heads, dim, value dim], the states of all requests.
+        snapshots: float32 [rows, steps, value heads, dim, value dim], from `verify_linear_attention`.
+        pool: float32 [slots, value heads, dim, value dim], the states of all requests.
         slots: [batch], each request's slot in the pool. A negative one marks padding.
         accepted: [batch], the accepted tokens of each chain. With 0, the slot stays as it is.
         snapshot_rows: [batch], each request's row of `snapshots`. The default is its own number.
+        round_states: Whether a bfloat16 or float16 pool is accepted. Rounding at each call loses slow decays.
         backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
 
     Returns:
         The new pool.
     """
     dispatch.require_known(backend)
-    pool = linear_api.float32("pool", pool, ("slots", "heads", "dim", "value dim"))
-    snapshots = linear_api.float32("snapshots", snapshots, ("rows", "steps", *pool.shape[1:]))
+    pool = calls.stored("pool", pool, ("slots", "heads", "dim", "value dim"), round_states)
+    snapshots = calls.stored("snapshots", snapshots, ("rows", "steps", *pool.shape[1:]), round_states)
     slots = arguments.integers("slots", slots, ("batch",))
     count = len(slots)
     tokens = Segments(None, arguments.integers("accepted", accepted, (count,)), count, count * snapshots.shape[1])
-    problem = _with_snapshots(
-        Recurrence(None, None, None, None, Constant(1.0), tokens, slots=slots), snapshots, snapshot_rows
-    )
-    checks.restore(problem, pool)
-    return pool if 0 in (count, snapshots.size, pool.size) else _restore(problem, snapshots, pool, backend)
+    places = _with_snapshots(StatePool(slots, len(pool)), snapshots, snapshot_rows)
+    checks.restore(tokens, places)
+    if 0 in (count, snapshots.size, pool.size):
+        return pool
+    return _restore(states.Move(tokens, places, states.snapshot_to_pool), snapshots, pool, backend)
 
 
-def _with_snapshots(problem: Recurrence, snapshots: Array, rows: Values | None) -> Recurrence:
-    count = problem.tokens.count
+def _with_snapshots(pool: StatePool, snapshots: Array, rows: Values | None) -> StatePool:
+    count = len(pool.slots)
     if rows is None and len(snapshots) < count:
         raise ValueError(f"snapshots must have a row for each of the {count} requests, got {len(snapshots)}")
     rows = arguments.optional_integers("snapshot_rows", rows, (count,))
-    return replace(problem, snapshot_rows=rows, snapshot_count=len(snapshots))
+    return replace(pool, snapshot_rows=rows, snapshot_count=len(snapshots))
 
 
 @functools.partial(jax.jit, static_argnames="backend")
@@ -237,13 +270,11 @@ def _replay(problem: Recurrence, accepted: Array, pool: Array, backend: BackendN
 
 
 @functools.partial(jax.jit, static_argnames="backend")
-def _restore(problem: Recurrence, snapshots: Array, pool: Array, backend: BackendName | None) -> Array:
+def _restore(move: states.Move, snapshots: Array, pool: Array, backend: BackendName | None) -> Array:
     def run(operands: Any) -> Array:
-        return dispatch.run("move_states", operands, operands[3], backend=backend)
+        return dispatch.run("move_states", operands, operands[2], backend=backend)
 
-    def on_device(problem: Recurrence, move: states.Move, snapshots: Array, pool: Array) -> Array:
-        operands = problem, move, snapshots.reshape(-1, *pool.shape[1:]), pool
-        return autodiff.without_gradient("commit_snapshots", operands, run)
+    def on_device(move: states.Move, snapshots: Array, pool: Array) -> Array:
+        return autodiff.without_gradient("commit_snapshots", (move, snapshots.reshape(-1, *pool.shape[1:]), pool), run)
 
-    operands = problem, states.Move(states.snapshot_to_pool, len(pool)), snapshots, pool
-    return sharding.across_devices("move_states", on_device, operands, pool)
+    return sharding.across_devices("move_states", on_device, (move, snapshots, pool), pool)

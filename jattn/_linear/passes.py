@@ -14,7 +14,8 @@ from jattn._backends.family import BackendName
 from jattn._transforms import autodiff
 from pallas_kernels.core.types import like
 from pallas_kernels.problems import states
-from pallas_kernels.problems.recurrence import Recurrence
+from pallas_kernels.problems.recurrence import LinearBackward, Recurrence
+from pallas_kernels.problems.rules import HeadDecay
 from pallas_kernels.problems.scores import Constant
 from pallas_kernels.problems.states import Move
 
@@ -24,7 +25,7 @@ type Operands = tuple[Recurrence, Any]
 
 def advance(problem: Recurrence, pool: Array | None, backend: BackendName | None) -> tuple[Array, Array]:
     run = functools.partial(dispatch.run, backend=backend)
-    state_type = _state_type(problem, pool)
+    state_type = problem.final_type() if pool is None else like(pool)
 
     def forward(operands: Operands) -> tuple[Array, Array]:
         out, final = run("linear", operands, (problem.out_type(), state_type if pool is None else operands[1]))
@@ -32,7 +33,7 @@ def advance(problem: Recurrence, pool: Array | None, backend: BackendName | None
 
     def move(problem: Recurrence, choose: Any, source: Array, pool: Array | None = None) -> Array:
         """Moves states into the pool, or without one into a state for each request."""
-        operands = problem, Move(choose, state_type.shape[0]), source, pool
+        operands = Move(problem.tokens, problem.pool, choose), source, pool
         return run("move_states", operands, problem.final_type() if pool is None else pool)
 
     def save(operands: Operands) -> tuple[Any, Recurrence]:
@@ -46,11 +47,10 @@ def advance(problem: Recurrence, pool: Array | None, backend: BackendName | None
     def pull_back(kept: Recurrence, cotangents: Any, wanted: Operands) -> Operands:
         d_out, d_states = cotangents
         d_out = jnp.zeros_like(kept.out_type()) if d_out is None else d_out
-        if kept.slots is None:
+        if kept.pool is None:
             return _gradients(run, kept, d_out, d_states, wanted[0]), None
-        lengths = jax.ShapeDtypeStruct((kept.tokens.count,), jnp.int32)
-        lengths = run("live_lengths", (kept, Move(states.initial_from_pool, state_type.shape[0])), lengths)
-        alone = replace(kept, tokens=replace(kept.tokens, lengths=lengths), slots=None, has_state=None)
+        lengths = run("live_lengths", (kept.tokens, kept.pool), jax.ShapeDtypeStruct((kept.tokens.count,), jnp.int32))
+        alone = replace(kept, tokens=replace(kept.tokens, lengths=lengths), pool=None)
         d_final = None if d_states is None else move(kept, states.final_from_pool, d_states)
         gradients = _gradients(run, alone, d_out, d_final, replace(wanted[0], initial=wanted[1]))
         d_pool = None
@@ -60,35 +60,24 @@ def advance(problem: Recurrence, pool: Array | None, backend: BackendName | None
             d_pool = move(kept, states.initial_to_pool, gradients.initial, d_pool)
         return replace(gradients, initial=None), d_pool
 
+    if problem.checkpoints is not None:
+        return autodiff.without_gradient("checkpoint_at", (problem, pool), forward)
     return autodiff.differentiable((problem, pool), forward, pull_back, save)
-
-
-def _state_type(problem: Recurrence, pool: Array | None) -> jax.ShapeDtypeStruct:
-    return problem.final_type() if pool is None else like(pool)
 
 
 def _gradients(run: Callable[..., Any], problem: Recurrence, d_out: Array, d_final: Any, wanted: Any) -> Recurrence:
     """Returns the gradients of a call without a pool."""
-
-    def scan(q: Array, k: Array, v: Array, returns_states: bool = False, **changes: Any) -> Any:
-        changed = replace(problem, q=q, k=k, v=v, returns_states=returns_states, **changes)
-        return run("scan", (changed,), (changed.out_type(), changed.final_type()))
-
-    q = problem.q
-    k = problem.k
-    v = problem.v
-    gradients = {}
-    if wanted.q:
-        gradients["q"] = scan(d_out, v, k, transposed=True)[0]
-    if wanted.k:
-        gradients["k"] = scan(v, d_out, q, initial=d_final, reverse=True, transposed=True)[0]
-    if wanted.v or wanted.initial:
-        gradients["v"], gradients["initial"] = scan(k, q, d_out, bool(wanted.initial), initial=d_final, reverse=True)
-    if wanted.decay:
-        by_request = jax.ShapeDtypeStruct((problem.tokens.count, problem.heads), jnp.float32)
-        by_head = run("decay_gradient", (problem, d_out, d_final), by_request).sum(axis=0)
-        gradients["decay"] = by_head if len(problem.decay) > 1 else by_head.sum(keepdims=True)
+    rule = problem.rule
+    flags = {name: getattr(wanted, name) for name in ("q", "k", "v", "initial")} | vars(wanted.rule)
+    backward = LinearBackward(problem, d_out, d_final, frozenset(name for name, flag in flags.items() if flag is True))
+    op = "linear_gradients" if isinstance(rule, HeadDecay) else "gated_gradients"
+    gradients = dict(run(op, (backward,), backward.gradient_types())) if backward.wanted else {}
+    d_decay = gradients.pop("decay", None)
+    if d_decay is not None and rule.form == "head":
+        d_decay = d_decay.sum(axis=0) if len(rule.decay) > 1 else d_decay.sum().reshape(1)
+    gradients["rule"] = replace(rule, decay=d_decay, strength=gradients.pop("strength", None))
     if wanted.scale is True:
-        unscaled = scan(q, k, v, scale=Constant(1.0))[0].astype(jnp.float32)
-        gradients["scale"] = jnp.where(unscaled == 0, 0.0, unscaled * d_out.astype(jnp.float32)).sum().reshape(1)
+        unscaled, _ = run("linear", (replace(problem, scale=Constant(1.0)), None), (d_out, problem.final_type()))
+        shares = jnp.where(unscaled == 0, 0.0, unscaled.astype(jnp.float32) * d_out.astype(jnp.float32))
+        gradients["scale"] = shares.sum().reshape(1)
     return replace(autodiff.no_gradients(wanted), **gradients)

@@ -13,12 +13,14 @@ from pallas_kernels.problems.appends import NewLatents, NewTokens, Paths
 from pallas_kernels.problems.attention import Attention, Results
 from pallas_kernels.problems.backward import ROW_SUMS, Backward
 from pallas_kernels.problems.conversion import Conversion
+from pallas_kernels.problems.convolution import ALONG_WINDOW_POOL, ALONG_WINDOWS, Convolution
 from pallas_kernels.problems.keys import ContiguousKeys, LatentKeys, PagedKeys
 from pallas_kernels.problems.mapped_offsets import MappedOffsets
 from pallas_kernels.problems.merge import MergeBackward, Parts
-from pallas_kernels.problems.recurrence import ALONG_POOL, ALONG_STATES, Recurrence
+from pallas_kernels.problems.recurrence import ALONG_POOL, ALONG_STATES, LinearBackward, Recurrence
 from pallas_kernels.problems.rotation import Rotation
 from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.state_pool import StatePool
 from pallas_kernels.problems.trees import Tree
 
 # What to tell a caller whose sharding does not fit.
@@ -33,13 +35,17 @@ _SOFTMAX = (
 _WRITING = "For a batch that is split, give each device its own {} in jax.shard_map."
 _CACHE = "Shard the cache and the new tokens alike over heads. " + _GROUPS + " " + _WRITING.format("cache")
 _LATENT = "Shard q over heads, and replicate the cache and the new latents. " + _WRITING.format("cache")
-_POOL = "Shard the pool and q, k and v alike over a divisor of the KV heads. " + _WRITING.format("pool")
+_STATES = "If v has more heads than k, it and its states may also go to a multiple of those that divides its own. "
+_POOL = "Shard the pool and q, k and v alike over a divisor of the KV heads. " + _STATES + _WRITING.format("pool")
 _LINEAR = (
-    "Shard over a divisor of the KV heads, or over the batch unless it is packed. Inside jax.shard_map, "
-    "ring_linear_attention splits a sequence."
+    "Shard over a divisor of the KV heads, or over the batch unless it is packed. " + _STATES + "Inside "
+    "jax.shard_map, ring_linear_attention splits a sequence."
 )
 _ROTARY = (
     "Shard over heads, or over the batch unless it is packed. Inside jax.shard_map, give each shard its positions."
+)
+_CONVOLUTION = (
+    "Shard x and its states alike over channels. Without a pool, a batch that is not packed may be split too."
 )
 _MERGE = "Shard the parts alike over any axes but the last, and not across parts."
 _FUSED = (
@@ -149,42 +155,58 @@ def _convert(conversion: Conversion, result: Any) -> CallAxes:
     return CallAxes(sizes, declared(conversion), declared(result, _BY_QUERY_HEAD))
 
 
+def _linear_sizes(problem: Recurrence, *, splits_batch: bool) -> Sizes:
+    """The heads of v that share a key are a group, as those of q are in softmax attention."""
+    return Sizes(_batch(problem.tokens) if splits_batch else 1, problem.k.shape[-2], problem.states_per_key)
+
+
 def _linear(problem: Recurrence, pool: Any, results: Any) -> CallAxes:
     out, final = results
-    made = declared(out, _BY_KV_HEAD) + declared(final, ALONG_STATES if pool is None else ALONG_POOL)
-    sizes = Sizes(_batch(problem.tokens) if pool is None else 1, problem.heads)
+    made = declared(out, _BY_QUERY_HEAD) + declared(final, ALONG_STATES if pool is None else ALONG_POOL)
+    sizes = _linear_sizes(problem, splits_batch=pool is None)
     return CallAxes(sizes, declared(problem) + declared(pool, ALONG_POOL), made, _LINEAR if pool is None else _POOL)
 
 
-def _scan(problem: Recurrence, results: Any) -> CallAxes:
-    return _linear(problem, None, results)._replace(advice=None)
-
-
-def _decay_gradient(problem: Recurrence, d_out: Any, d_final: Any, gradient: Any) -> CallAxes:
-    operands = declared(problem) + declared(d_out, _BY_KV_HEAD) + declared(d_final, Along("bk--"))
-    return CallAxes(Sizes(_batch(problem.tokens), problem.heads), operands, declared(gradient, Along("bk")))
+def _linear_gradients(backward: LinearBackward, gradients: dict[str, Any]) -> CallAxes:
+    problem = backward.problem
+    axes = dict.fromkeys("qk", replace(_BY_KV_HEAD, summed=True)) | {
+        "v": _BY_QUERY_HEAD,
+        "decay": Along({"head": "bh", "token": "th", "channel": "th-"}[problem.rule.form]),
+        "strength": Along("th"),
+        "initial": ALONG_STATES,
+    }
+    results = [Declared(gradients[name], axes[name]) for name in sorted(gradients)]
+    return CallAxes(_linear_sizes(problem, splits_batch=True), declared(backward), results)
 
 
 def _verify(problem: Recurrence, tree: Tree | None, snapshots: Any, results: Any) -> CallAxes:
     out, written = results
-    sizes = Sizes(_batch(problem.tokens) if snapshots is None else 1, problem.heads)
+    sizes = _linear_sizes(problem, splits_batch=snapshots is None)
     operands = declared((problem, tree)) + declared(snapshots, _SNAPSHOTS)
-    return CallAxes(sizes, operands, declared(out, _BY_KV_HEAD) + declared(written, _SNAPSHOTS), _POOL)
+    return CallAxes(sizes, operands, declared(out, _BY_QUERY_HEAD) + declared(written, _SNAPSHOTS), _POOL)
 
 
 def _replay(problem: Recurrence, accepted: Any, pool: Any, result: Any) -> CallAxes:
     operands = declared(problem) + declared(accepted, Along("b...")) + declared(pool, ALONG_POOL)
-    return CallAxes(Sizes(heads=problem.heads), operands, declared(result, ALONG_POOL), _POOL)
+    return CallAxes(_linear_sizes(problem, splits_batch=False), operands, declared(result, ALONG_POOL), _POOL)
 
 
-def _move_states(problem: Recurrence, move: states.Move, source: Any, pool: Any, result: Any) -> CallAxes:
-    operands = declared(problem) + declared(source, _SNAPSHOTS) + declared(pool, ALONG_POOL)
+def _move_states(move: states.Move, source: Any, pool: Any, result: Any) -> CallAxes:
+    operands = declared(move) + declared(source, _SNAPSHOTS) + declared(pool, ALONG_POOL)
     advice = _POOL if move.choose is states.snapshot_to_pool else None
     return CallAxes(Sizes(heads=source.shape[-3]), operands, declared(result, ALONG_POOL), advice)
 
 
-def _live_lengths(problem: Recurrence, _: states.Move, lengths: Any) -> CallAxes:
-    return CallAxes(Sizes(heads=problem.heads), declared(problem), declared(lengths, PER_REQUEST))
+def _live_lengths(tokens: Segments, pool: StatePool, lengths: Any) -> CallAxes:
+    return CallAxes(Sizes(), declared((tokens, pool)), declared(lengths, PER_REQUEST))
+
+
+def _convolution(problem: Convolution, pool: Any, results: Any) -> CallAxes:
+    """Channels take the place of heads."""
+    out, final = results
+    made = declared(out, Along("t...k")) + declared(final, ALONG_WINDOWS if pool is None else ALONG_WINDOW_POOL)
+    sizes = Sizes(_batch(problem.tokens) if pool is None else 1, problem.channels)
+    return CallAxes(sizes, declared(problem) + declared(pool, ALONG_WINDOW_POOL), made, _CONVOLUTION)
 
 
 def _merge_sizes(parts: Parts) -> Sizes:
@@ -222,12 +244,13 @@ _OPS: dict[str, Callable[..., CallAxes]] = {
     "table_shares": _table_shares,
     "convert": _convert,
     "linear": _linear,
-    "scan": _scan,
-    "decay_gradient": _decay_gradient,
+    "linear_gradients": _linear_gradients,
+    "gated_gradients": _linear_gradients,
     "verify": _verify,
     "replay": _replay,
     "move_states": _move_states,
     "live_lengths": _live_lengths,
+    "convolution": _convolution,
     "join_offsets": _join_offsets,
     "merge": _merge,
     "merge_gradients": _merge_gradients,

@@ -87,6 +87,11 @@ class View:
         """Whether its last axis is all of the base's, and nothing repeats. TMA and wide accesses need that."""
         return None not in self.axes and (self.axes[-1], self.shape[-1]) == (len(self.base) - 1, self.base[-1])
 
+    def has_runs(self, run: int) -> bool:
+        """Whether aligned runs of so many elements along its last axis are such runs in the base too."""
+        is_aligned = all(size % run == 0 for size in (self.shape[-1], self.base[-1], self.starts[-1]))
+        return self.has_whole_rows or (self.axes[-1] == len(self.base) - 1 and is_aligned)
+
     def read(self, base: Array) -> Array:
         kept = sorted((axis, i) for i, axis in enumerate(self.axes) if axis is not None)
         part = lax.slice(base, self.starts, tuple(map(operator.add, self.starts, self._sizes())))

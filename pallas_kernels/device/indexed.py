@@ -5,6 +5,7 @@ Offsets are 64 bits wide.
 """
 
 import functools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels.core import jax_private
+from pallas_kernels.core.integers import clamp
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.core.views import Strided
 from pallas_kernels.device.fragments import Fragment
@@ -37,7 +39,7 @@ def gather(ref: Ref, index: Sequence[Int], layout: Any, *, runs: bool = False) -
     """
     shape, indices = _broadcast(index, layout)
     if isinstance(ref, Strided):
-        return gather(ref.base, _in_base(ref, index, shape), layout, runs=runs and ref.view.has_whole_rows)
+        return gather(ref.base, _in_base(ref, index, shape), layout, runs=runs and _has_runs(ref, layout))
     if jax_private.interpreting():
         return ref[...].at[tuple(indices)].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
@@ -46,12 +48,12 @@ def gather(ref: Ref, index: Sequence[Int], layout: Any, *, runs: bool = False) -
 
     @plgpu.inline_mgpu(arg_types=(_READ_ONLY, *[layout] * len(indices)), return_type=result_type)
     def load(_: Any, memory: ir.Value, *indices: Any) -> Any:
-        element = mgpu.utils.dtype_to_ir_type(dtype)
+        kind = mgpu.utils.dtype_to_ir_type(dtype)
         signed = mgpu.utils.is_signed(dtype)
-        result = mgpu.FragmentedArray.splat(mgpu.c(0, element), shape, indices[0].layout, is_signed=signed)
+        result = mgpu.FragmentedArray.splat(mgpu.c(0, kind), shape, indices[0].layout, is_signed=signed)
         registers = result.registers.copy()
         for register, position, inside, pointer in _accesses(memory, indices, runs):
-            value = _load_if(inside, pointer, result.registers[register].type if position is None else element)
+            value = _load_if(inside, pointer, result.registers[register].type if position is None else kind)
             registers[register] = (
                 value if position is None else vector.insert(value, registers[register], [], [position])
             )
@@ -65,17 +67,29 @@ def gather_tile(ref: Ref, index: Sequence[Int], tile: Fragment, *, runs: bool = 
     return gather(ref, [jnp.broadcast_to(i, tile.shape) for i in index], tile.layout, runs=runs)
 
 
+def element(ref: Ref, index: Sequence[Int]) -> Array:
+    """`gather` of one element, for scalar indices."""
+    places = [jnp.asarray(i, jnp.int32) for i in index]
+    nearest = tuple(clamp(i, 0, size - 1) for i, size in zip(places, ref.shape, strict=True))
+    inside = functools.reduce(operator.and_, map(operator.eq, places, nearest))
+    return jnp.where(inside, ref[nearest], 0)
+
+
 def scatter(
-    ref: Ref, index: Sequence[Int], value: Array, layout: Any, *, runs: bool = False, add: bool = False
+    ref: Ref, index: Sequence[Int], value: Array, layout: Any, *, runs: bool = False, add: bool = False, apart: int = 0
 ) -> None:
-    """Does ref[index] = value, rounded to the ref's type, or an atomic float32 `add`. The rest is as in `gather`."""
+    """Does ref[index] = value, rounded to the ref's type, or an atomic float32 `add`. The rest is as in `gather`.
+
+    The interpreter needs to know an axis along which the warpgroups that store at once are `apart`.
+    """
     shape, indices = _broadcast(index, layout)
     if isinstance(ref, Strided):
-        runs &= ref.view.has_whole_rows
-        return scatter(ref.base, _in_base(ref, index, shape), value, layout, runs=runs, add=add)
+        runs = runs and _has_runs(ref, layout)
+        apart = (ref.view.axes[ref.groups[apart][-1]] or 0) if apart else 0
+        return scatter(ref.base, _in_base(ref, index, shape), value, layout, runs=runs, add=add, apart=apart)
     value = plgpu.layout_cast(value.astype(ref.dtype), layout)
     if jax_private.interpreting():
-        return _interpret_scatter(ref, indices, value, add, runs)
+        return _interpret_scatter(ref, indices, value, add, runs, apart)
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[layout] * (1 + len(indices))))
     def store(_: Any, memory: ir.Value, value: Any, *indices: Any) -> None:
@@ -96,10 +110,10 @@ def load_rows(source: Ref, index: tuple[Any, ...], tile: Fragment, first_column:
 
 
 def store_rows(
-    destination: Ref, index: tuple[Any, ...], value: Array, tile: Fragment, first_column: Int = 0, *, add: bool = False
+    destination: Ref, index: tuple[Any, ...], value: Array, tile: Fragment, first_column: Int = 0, **options: Any
 ) -> None:
-    """The opposite of `load_rows`. Rows and columns out of range are dropped."""
-    scatter(destination, _elements(index, tile, first_column), value, tile.layout, runs=True, add=add)
+    """The opposite of `load_rows`, with the options of `scatter`. Rows and columns out of range are dropped."""
+    scatter(destination, _elements(index, tile, first_column), value, tile.layout, runs=True, **options)
 
 
 def with_vector_indexing[Tree](refs: Tree, layout: Any) -> Tree:
@@ -124,6 +138,10 @@ class _VectorIndexed:
 def _is_fp8(ref: Ref) -> bool:
     """LLVM has no such type, so it moves as bytes."""
     return ref.dtype == jnp.float8_e4m3fn
+
+
+def _has_runs(ref: Strided, layout: Any) -> bool:
+    return ref.view.has_runs(layout.to_mgpu().vector_length)
 
 
 def _in_base(ref: Strided, index: Sequence[Int], shape: tuple[int, ...]) -> list[Array]:
@@ -151,11 +169,11 @@ def _accesses(memory: ir.Value, indices: Sequence[Any], runs: bool) -> Iterator[
     memory_type = ir.MemRefType(memory.type)
     i64 = ir.IntegerType.get_signless(64)
     strides, _ = memory_type.get_strides_and_offset()
-    element = ir.IntegerType.get_signless(max(8, mgpu.bitwidth(memory_type.element_type)))
+    unit = ir.IntegerType.get_signless(max(8, mgpu.bitwidth(memory_type.element_type)))
 
     def advanced(pointer: ir.Value, steps: Sequence[ir.Value]) -> ir.Value:
         terms = [arith.muli(arith.extsi(i64, step), mgpu.c(n, i64)) for step, n in zip(steps, strides, strict=True)]
-        return mgpu.utils.getelementptr(pointer, [functools.reduce(arith.addi, terms)], element)
+        return mgpu.utils.getelementptr(pointer, [functools.reduce(arith.addi, terms)], unit)
 
     first = [_element(array.registers.flat[0], 0) for array in indices]
     base = advanced(llvm.addrspacecast(llvm.PointerType.get(address_space=1), mgpu.utils.memref_ptr(memory)), first)
@@ -195,7 +213,7 @@ def _add_if(condition: ir.Value, pointer: ir.Value, run: ir.Value) -> None:
     llvm.inline_asm(void, [condition, pointer, *values], ptx, "b,l" + ",f" * len(values), has_side_effects=True)
 
 
-def _interpret_scatter(ref: Ref, indices: Sequence[Array], value: Array, add: bool, runs: bool) -> None:
+def _interpret_scatter(ref: Ref, indices: Sequence[Array], value: Array, add: bool, runs: bool, apart: int) -> None:
     """The interpreter stores only slices, so this rewrites them."""
 
     def updated(old: Array, indices: Sequence[Array]) -> Array:
@@ -206,15 +224,16 @@ def _interpret_scatter(ref: Ref, indices: Sequence[Array], value: Array, add: bo
         ref[...] = updated(ref[...], indices)
         return
 
-    # Warpgroups run at once, each on leading indices or columns of its own, and must not rewrite each other's.
-    leading = indices[0]
-    inside = (indices[0] >= 0) & (indices[0] < ref.shape[0])
-    columns = list[Any]()
-    if runs and value.shape[-1] < ref.shape[-1]:
+    # Warpgroups run at once, each on indices of that axis or on columns of its own, and must not rewrite each other's.
+    own = indices[apart]
+    inside = functools.reduce(operator.and_, ((i >= 0) & (i < n) for i, n in zip(indices, ref.shape, strict=True)))
+    window: list[Any] = [slice(None)] * len(indices)
+    if runs and not apart and value.shape[-1] < ref.shape[-1]:
         first = jnp.clip(indices[-1].min(), 0, ref.shape[-1] - value.shape[-1])
         indices = [*indices[:-1], indices[-1] - first]
-        columns = [..., pl.ds(first, value.shape[-1])]
+        window[-1] = pl.ds(first, value.shape[-1])
 
-    @pl.loop(jnp.where(inside, leading, ref.shape[0]).min(), jnp.where(inside, leading, -1).max() + 1)
+    @pl.loop(jnp.where(inside, own, ref.shape[apart]).min(), jnp.where(inside, own, -1).max() + 1)
     def _(i: Array) -> None:
-        ref[pl.ds(i, 1), *columns] = updated(ref[pl.ds(i, 1), *columns], [leading - i, *indices[1:]])
+        part = (*window[:apart], pl.ds(i, 1), *window[apart + 1 :])
+        ref[part] = updated(ref[part], [*indices[:apart], own - i, *indices[apart + 1 :]])

@@ -166,6 +166,21 @@ def by_diagonal(function: Callable[[Array], Array], tile: Fragment) -> Array:
     return _rearranged(shared, tile, (function(wider.minus_columns(wider.row_numbers() + STRIP)), tile.layout))
 
 
+def any_row(values: Array, tile: Fragment) -> Array:
+    """Turns a float32 tensor-core tile whose rows are all alike into a vector along its columns."""
+    if jax_private.interpreting():
+        return values[0]
+    result = plgpu.ShapeDtypeStruct((tile.columns,), values.dtype, tile.column_layout)
+
+    @plgpu.inline_mgpu(arg_types=(tile.layout,), return_type=result)
+    def upper_row(_: Any, values: Any) -> Any:
+        layout = tile.column_layout.to_mgpu()
+        registers = values.registers.ravel()[::2].reshape(layout.registers_shape(result.shape))
+        return from_registers(registers, layout, is_signed=None)
+
+    return upper_row(values)
+
+
 def deinterleave(values: Array, tile: Fragment) -> tuple[Array, Array]:
     """The even and the odd columns of a streaming tile, in its `halved` layout."""
 

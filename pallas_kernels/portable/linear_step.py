@@ -1,73 +1,86 @@
 """Linear attention for requests of one token or none: each state passes through registers once.
 
-    state [dim, columns] = exp(-decay) * state + outer(k, v)
+    state [dim, columns] = rule.step(state, token)
     out [columns]        = scale * q @ state
 
-A block holds one strip of one head's state: all its rows, and about 8,192 elements.
+A block holds one `StateStrip` of one head.
 """
 
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import split
-from pallas_kernels.core.types import F32, Ref
+from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed
-from pallas_kernels.device.fragments import Fragment
+from pallas_kernels.device.checkpoints import CheckpointWriter
 from pallas_kernels.device.launch import block_index, launch
+from pallas_kernels.portable.state_strip import StateStrip
 from pallas_kernels.problems.recurrence import Recurrence
-
-_STATE_PER_BLOCK = 64 * 128
-
-
-def state_tile(key_dim: int, value_dim: int) -> Fragment:
-    """A block's strip of a state."""
-    widest = max(32, _STATE_PER_BLOCK >> (key_dim - 1).bit_length())
-    return Fragment.streaming(value_dim, run=4, max_columns=widest, rows=key_dim)
+from pallas_kernels.problems.rules import NORM_EPSILON, Token, safe_decay
 
 
 def linear_step(problem: Recurrence, results: Any) -> tuple[Array, Array]:
     """Writes the state and the first output row of each request that has at most one token."""
     _, states = results
-    key_dim, value_dim = states.shape[2:]
-    tile = state_tile(key_dim, value_dim)
-    strips = pl.cdiv(value_dim, tile.columns)
+    strip = StateStrip.of(states, problem.transposed)
 
     def body(problem: Recurrence, results: tuple[Ref, Ref], _scratch: None) -> None:
         out_ref, states = results
-        block, strip = split(block_index(), strips)
+        block, part = split(block_index(), strip.count)
         number, head = split(block, problem.heads)
-        sequence = problem.sequence(number, states)
-        column = strip * tile.columns
-        channel = tile.row_numbers()
-        value_channel = tile.column_vector_numbers() + column
+        sequence = problem.sequence(number)
+        first = part * strip.values
         stepping = sequence.length == 1
         row = jnp.where(stepping, sequence.start, -1)
 
-        def key_vector(ref: Ref, head: Array) -> Array:
-            return tile.per_row(indexed.gather(ref, (row, head, channel), tile.row_layout).astype(F32))
+        def store(slot: Array, state: Array) -> None:
+            strip.store(states, (slot, head), first, state)
 
         @pl.when(sequence.length <= 1)
         def _() -> None:
             # With no token, an initial state is copied, and a pool's slot is left alone unless it starts from zero.
-            slot = sequence.slot if problem.slots is None else sequence.changed_slot
-            source = jnp.where(slot >= 0, sequence.source, -1)
-            state = tile.full(0.0)
-            if (earlier := problem.earlier_states(states)) is not None:
-                state = indexed.load_rows(earlier, (source, head, channel), tile, column)
-            value = indexed.gather(problem.v, (row, head, value_channel), tile.column_layout, runs=True).astype(F32)
-            state *= jnp.where(stepping, jnp.exp(-problem.decay_of(head)), 1.0 + sequence.filler)
-            state += key_vector(problem.k, head) * tile.per_column(value)
-            indexed.store_rows(states, (slot, head, channel), state, tile, column)
+            slot = sequence.slot if problem.pool is None else sequence.changed_slot
+            source = jnp.where(slot >= 0, sequence.source, -1) if problem.checkpoints is None else sequence.source
+            checkpoints = CheckpointWriter(problem.checkpoints, sequence, store)
+            state = strip.load(problem.earlier_states(states), (source, head), first)
+            token = _token(problem, strip, row, head, first)
+            checkpoints.save(0, state)
+            fade = jnp.where(stepping, token.fade, 1.0 + sequence.filler)
+            state = problem.rule.step(state, token._replace(fade=fade), strip)
+            store(slot, state)
+            checkpoints.save(1, state)
 
             @pl.loop(0, jnp.where(sequence.span > 0, problem.group, 0))
             def _(member: Array) -> None:
-                query_head = head * problem.group + member
-                out = (state * key_vector(problem.q, query_head)).sum(axis=0) * problem.scale[0]
-                index = sequence.start, query_head, value_channel
-                out = jnp.where(stepping, out, sequence.filler)
-                indexed.scatter(out_ref, index, out, tile.column_layout, runs=True)
+                query = _key_vector(problem, strip, problem.q, row, problem.query_head(head, member))
+                out = strip.sum_over_keys(state * strip.along_keys(query)) * problem.scale[0]
+                index = sequence.start, head * problem.group + member
+                strip.store_values(out_ref, index, first, jnp.where(stepping, out, sequence.filler))
 
-    return launch("linear_step", body, problem, results, blocks=problem.tokens.count * problem.heads * strips)
+    return launch("linear_step", body, problem, results, blocks=problem.tokens.count * problem.heads * strip.count)
+
+
+def _key_vector(problem: Recurrence, strip: StateStrip, source: Ref, row: Array, head: Int) -> Array:
+    index = row, head, strip.key_channels()
+    vector = indexed.gather(source, index, strip.key_layout, runs=strip.transposed).astype(F32)
+    return vector * lax.rsqrt((vector * vector).sum() + NORM_EPSILON) if problem.normalize else vector
+
+
+def _token(problem: Recurrence, strip: StateStrip, row: Array, head: Array, first: Array) -> Token:
+    """A negative row gives a key and a value of zeros."""
+    rule = problem.rule
+
+    def read(source: Ref, index: tuple[Int, ...]) -> Array:
+        if rule.form == "channel":
+            return indexed.gather(source, index, strip.key_layout, runs=strip.transposed)
+        return indexed.element(source, index)
+
+    index = row, head, strip.value_channels(first)
+    value = indexed.gather(problem.v, index, strip.value_layout, runs=not strip.transposed)
+    decay = rule.read_decay(read, row, head, strip.key_channels())
+    strength = None if rule.strength is None else rule.safe_strength(indexed.element(rule.strength, (row, head)))
+    key = _key_vector(problem, strip, problem.k, row, problem.key_head(head))
+    return Token(key, value.astype(F32), jnp.exp(-safe_decay(decay)), strength)

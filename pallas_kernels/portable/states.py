@@ -5,7 +5,6 @@
 A block copies one head's state, in tiles of [16 or more rows, up to 128 columns].
 """
 
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -15,28 +14,27 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import split
 from pallas_kernels.core.target import Target
-from pallas_kernels.core.types import Ref
+from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import Fragment
 from pallas_kernels.device.launch import block_index, launch
-from pallas_kernels.problems.recurrence import Recurrence
-from pallas_kernels.problems.states import (
-    Move,
-)
+from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.state_pool import StatePool
+from pallas_kernels.problems.states import Move
 
 _REQUESTS = Fragment(128, 128)
 
 
-def move_states(_target: Target, problem: Recurrence, move: Move, source: Any, pool: Any) -> Any:
+def move_states(_target: Target, move: Move, source: Any, pool: Any) -> Any:
     """Writes to the pool in place or, without one, returns a state for each request. No `source` stands for zeros."""
-    destination = problem.final_type() if pool is None else pool
+    destination = move.result_type(source) if pool is None else pool
     _, heads, rows, columns = destination.shape
     tile = Fragment.streaming(columns, run=4, rows=16)
 
-    def body(inputs: tuple[Recurrence, Ref | None], destination: Ref, _scratch: None) -> None:
-        problem, source = inputs
+    def body(inputs: tuple[Move, Ref | None], destination: Ref, _scratch: None) -> None:
+        move, source = inputs
         request, head = split(block_index(), heads)
-        read, written, is_spoiled = move.choose(request, problem.sequence(request, move))
+        read, written, is_spoiled = move.route(request)
 
         @pl.loop(0, jnp.where(written >= 0, rows, 0), step=tile.rows)
         def _(first_row: Array) -> None:
@@ -44,23 +42,19 @@ def move_states(_target: Target, problem: Recurrence, move: Move, source: Any, p
             for column in range(0, columns, tile.columns):
                 state = tile.full(0.0) if source is None else indexed.load_rows(source, (read, head, row), tile, column)
                 if is_spoiled is not False:
-                    state *= jnp.where(is_spoiled, jnp.nan, 1.0)
+                    state = state.astype(F32) * jnp.where(is_spoiled, jnp.nan, 1.0)
                 indexed.store_rows(destination, (written, head, row), state, tile, column)
 
-    return launch("move_states", body, (_indices(problem), source), destination, blocks=problem.tokens.count * heads)
+    return launch("move_states", body, (move, source), destination, blocks=move.tokens.count * heads)
 
 
-def live_lengths(_target: Target, problem: Recurrence, move: Move) -> Array:
+def live_lengths(_target: Target, tokens: Segments, pool: StatePool) -> Array:
     """Returns each request's tokens, or 0 if its slot makes it padding."""
 
-    def body(problem: Recurrence, lengths: Ref, _scratch: None) -> None:
+    def body(inputs: tuple[Segments, StatePool], lengths: Ref, _scratch: None) -> None:
+        tokens, pool = indexed.with_vector_indexing(inputs, _REQUESTS.row_layout)
         request = _REQUESTS.row_numbers() + block_index() * _REQUESTS.rows
-        sequence = indexed.with_vector_indexing(problem, _REQUESTS.row_layout).sequence(request, move)
-        indexed.scatter(lengths, (request,), sequence.length, _REQUESTS.row_layout)
+        indexed.scatter(lengths, (request,), pool.request(tokens, request).length, _REQUESTS.row_layout)
 
-    result = jax.ShapeDtypeStruct((problem.tokens.count,), jnp.int32)
-    return launch("live_lengths", body, _indices(problem), result, blocks=pl.cdiv(result.size, _REQUESTS.rows))
-
-
-def _indices(problem: Recurrence) -> Recurrence:
-    return replace(problem, q=None, k=None, v=None, initial=None)
+    result = jax.ShapeDtypeStruct((tokens.count,), jnp.int32)
+    return launch("live_lengths", body, (tokens, pool), result, blocks=pl.cdiv(result.size, _REQUESTS.rows))

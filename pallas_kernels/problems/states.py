@@ -1,14 +1,16 @@
 """Where the states of linear attention go, between a pool and its requests or snapshots."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.problems.recurrence import LinearRequest
+from pallas_kernels.core.types import F32, Ref
+from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.state_pool import LinearRequest, StatePool, request_in
 
 
 class StateRoute(NamedTuple):
@@ -19,18 +21,21 @@ class StateRoute(NamedTuple):
     is_spoiled: Array | bool = False  # then NaN is written in its place
 
 
-@jax.tree_util.register_static
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Move:
-    """`choose` gives a request its route."""
+    """`choose` gives each request its route."""
 
-    choose: Callable[[Array, LinearRequest], StateRoute]
-    slots: int  # that a request may name
+    tokens: Segments
+    pool: StatePool | None
+    choose: Callable[[Array, LinearRequest], StateRoute] = field(metadata={"static": True})
 
-    @property
-    def shape(self) -> tuple[int]:
-        """Lets it stand for the pool in `Recurrence.sequence`."""
-        return (self.slots,)
+    def route(self, request: Array) -> StateRoute:
+        return self.choose(request, request_in(self.tokens, self.pool, request))
+
+    def result_type(self, source: Ref) -> jax.ShapeDtypeStruct:
+        """Returns the type of a move that has no destination, and gives each request a state."""
+        return jax.ShapeDtypeStruct((self.tokens.count, *source.shape[1:]), F32)
 
 
 def initial_from_pool(request: Array, sequence: LinearRequest) -> StateRoute:

@@ -168,6 +168,37 @@ def recurrence_gradients(q, k, v, decay, state, d_out, d_final, *, dtype=None, s
     return {"q": d_q, "k": d_k, "v": d_v, "decay": d_decay, "state": d_state}
 
 
+def gated_recurrence(q, k, v, decay, state=None, *, beta=None, weight=None, normalize=False, scale=None):
+    """One sequence, token by token. Returns (out, final state). `decay` is [H], [T, H] or [T, H, D], for H of v."""
+    q, k, v, decay = map(wide, (q, k, v, decay))
+    (length, heads, value_dim), dim = v.shape, k.shape[-1]
+    if normalize:
+        q, k = (x / np.sqrt((x * x).sum(axis=-1, keepdims=True) + 1e-6) for x in (q, k))
+    q = q.reshape(length, k.shape[1], q.shape[1] // k.shape[1], dim) * (dim**-0.5 if scale is None else scale)
+    q, k = (x.repeat(heads // k.shape[1], axis=1) for x in (q, k))
+    fade = np.broadcast_to(np.exp(-decay if decay.ndim == 3 else -decay[..., None]), k.shape)
+    state = np.zeros((heads, dim, value_dim)) if state is None else wide(state)
+    out = np.zeros((length, heads * q.shape[2], value_dim))
+    for t in range(length):
+        state = fade[t, :, :, None] * state
+        written = v[t] if weight is None else wide(weight[t])[:, None] * v[t]
+        if beta is not None:
+            written = wide(beta[t])[:, None] * (v[t] - (k[t, :, None] @ state)[:, 0])
+        state = state + k[t, :, :, None] * written[:, None, :]
+        out[t] = (q[t] @ state).reshape(out[t].shape)
+    return out, state
+
+
+def convolution(x, kernel, bias=None, state=None, *, activation=None):
+    """One sequence of [T, C]. Returns (out, final state)."""
+    width = kernel.shape[1]
+    inputs = np.concatenate([np.zeros((width - 1, x.shape[1])) if state is None else wide(state), wide(x)])
+    out = np.zeros(x.shape) + (0 if bias is None else wide(bias))
+    for t in range(len(x)):
+        out[t] += (inputs[t : t + width] * wide(kernel).T).sum(axis=0)
+    return out if activation is None else out / (1 + np.exp(-out)), inputs[len(x) :]
+
+
 def tree_recurrence(q, k, v, decay, state, tree, **options):
     """Each node's output, from the recurrence along its own path."""
     out = np.zeros((*q.shape[:2], v.shape[-1]))
@@ -254,3 +285,43 @@ def check_state(got, exact):
     """States are float32 throughout, so the inputs' precision is no excuse."""
     assert got.dtype == np.float32
     np.testing.assert_allclose(got, exact, rtol=0, atol=3e-5 * abs(exact).max(initial=0), equal_nan=False)
+
+
+def check_share(got, exact, share, name="the result"):
+    """For the gated kernels, whose products round their operands: the error's norm is at most a share of the value's.
+
+    No single entry may be off by more than three times that share of the largest.
+    """
+    assert got.shape == exact.shape
+    error = wide(got) - exact
+    assert np.isfinite(error).all(), f"{name} is not finite"
+    norms = np.linalg.norm(error), np.linalg.norm(exact)
+    assert norms[0] <= share * norms[1], f"{name} is off by {norms[0] / norms[1]:.2g}, which is above {share:.2g}"
+    assert abs(error).max(initial=0) <= 3 * share * abs(exact).max(initial=0), f"an entry of {name} stands out"
+
+
+def check_slopes(loss, inputs, gradients, share):
+    """Compares each gradient with the slope of `loss(**inputs)` in float64, along itself and in a random direction.
+
+    An input and its gradient may be lists of arrays.
+    """
+    rng = np.random.default_rng(0)
+
+    def slope(name, direction, step=1e-6):
+        def moved(distance):
+            parts = [x + distance * own for x, own in zip(_listed(inputs[name]), direction, strict=True)]
+            return loss(**inputs | {name: parts if isinstance(inputs[name], list) else parts[0]})
+
+        return (moved(step) - moved(-step)) / (2 * step)
+
+    for name, gradient in gradients.items():
+        parts = _listed(gradient)
+        norm = np.sqrt(sum(np.vdot(x, x) for x in parts))
+        np.testing.assert_allclose(slope(name, [x / norm for x in parts]), norm, rtol=share, err_msg=name)
+        direction = [rng.standard_normal(x.shape) for x in parts]
+        expected = sum(map(np.vdot, parts, direction))
+        np.testing.assert_allclose(slope(name, direction), expected, rtol=0, atol=share * norm, err_msg=name)
+
+
+def _listed(arrays):
+    return list(map(wide, arrays if isinstance(arrays, list) else [arrays]))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 import jattn
-from torch_bridge._schema.parameters import LATENT_ROLES, ROLES
+from torch_bridge._schema.parameters import CONVOLUTION_ROLES, LATENT_ROLES, ROLES
 from torch_bridge._schema.roles import Pool, Role
 from torch_bridge._schema.slots import Slots, Values, listed
 
@@ -190,15 +190,43 @@ def verify(slots: Slots) -> TensorAxes:
     return axes._replace(inputs=axes.inputs | _TREES | {"snapshot_rows": "batch"}, extras={})
 
 
+def _checkpoints(slots: Slots) -> dict[str, str]:
+    names = [name for name in ("checkpoint_at", "checkpoint_slots") if name in slots.tensors]
+    return {name: "batch" + " _" * (slots.tensors[name].ndim - 1) for name in names}
+
+
 def linear(slots: Slots) -> TensorAxes:
     rows, indices, counts = tokens(slots, "cu_seqlens", "q_lens", "queries")
-    states = "batch kv_heads dim value_dim"
-    inputs = {"q": f"{rows} heads dim", "k": f"{rows} kv_heads dim", "v": f"{rows} kv_heads value_dim"}
-    inputs |= {"initial_state": states, "slots": "batch", "has_state": "batch"}
-    results = {"out": f"{rows} heads value_dim"}
+    tensors = slots.tensors
+    states = "batch value_heads " + ("value_dim dim" if slots.statics.get("transposed") else "dim value_dim")
+    inputs = {"q": f"{rows} heads dim", "k": f"{rows} key_heads dim", "v": f"{rows} value_heads value_dim"}
+    inputs |= {"initial_state": states, "slots": "batch", "has_state": "batch"} | _checkpoints(slots)
+    inputs |= dict.fromkeys(("beta", "weight"), f"{rows} value_heads")
+    if (rank := tensors["decay"].ndim) > 1:
+        inputs["decay"] = f"{rows} value_heads" + " dim" * (rank == tensors["k"].ndim)
+    has_more_values = tensors["v"].shape[-2:-1] != tensors["k"].shape[-2:-1]
+    results = {"out": f"{rows} {'value_heads' if has_more_values else 'heads'} value_dim"}
     extras = dict[str, str]()
     (extras if "pool" in slots.tensors else results)["states"] = states
     return TensorAxes(inputs | indices, results, extras, counts)
+
+
+def _convolution(slots: Slots) -> TensorAxes:
+    tensors = slots.tensors
+    rows, indices, counts = tokens(slots, "cu_seqlens", "q_lens", "queries")
+    states = "batch history channels"
+    inputs = {"x": f"{rows} channels", "initial_state": states, "slots": "batch", "has_state": "batch"}
+    inputs |= indices | _checkpoints(slots) | _TREES
+    if "accepted" in tensors:
+        inputs["accepted"] = " ".join(("batch", "_")[: tensors["accepted"].ndim])
+    results = {"out": inputs["x"]}
+    extras = dict[str, str]()
+    (extras if "pool" in tensors else results)["states"] = states
+    dtypes = {"out": tensors["x"].dtype}
+    if "pool" not in tensors:
+        dtypes["states"] = tensors.get("initial_state", tensors["x"]).dtype
+    sizes = {"history": max(tensors["kernel"].shape[-1] - 1, 0)} if tensors["kernel"].ndim else {}
+    return TensorAxes(inputs, results, extras, counts, dtypes, sizes)
 
 
 def _merge(slots: Slots) -> TensorAxes:
@@ -226,6 +254,15 @@ OPS = {
         Op(jattn.merge_states, _merge, ("out", "lse")),
         Op(jattn.linear_attention, linear, ("out", "states")),
         Op(jattn.segmented_linear_attention, linear, ("out", "states"), keeps=("states",), updates=("pool",)),
+        Op(jattn.causal_conv, _convolution, ("out", "states"), roles=CONVOLUTION_ROLES),
+        Op(
+            jattn.segmented_causal_conv,
+            _convolution,
+            ("out", "states"),
+            keeps=("states",),
+            updates=("pool",),
+            roles=CONVOLUTION_ROLES,
+        ),
         Op(jattn.apply_rotary, _rotary, ("out",)),
         Op(jattn.rotary_append_kv, _rotary_append, ("out",), updates=("cache",)),
         Op(jattn.commit_kv, _commit, (), updates=("cache",)),

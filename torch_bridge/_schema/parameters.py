@@ -11,7 +11,10 @@ ROLES: dict[str, roles.Role] = {
     "cache": roles.Cache(),
     **dict.fromkeys(("pool", "snapshots"), roles.Pool()),
     **dict.fromkeys(("q_lens", "kv_lens", "kv_starts", "q_offset", "shared_prefix_len", "tree_sizes"), roles.Indices()),
-    **dict.fromkeys(("page_table", "slots", "snapshot_rows", "accepted"), roles.Indices(padding=-1)),
+    **dict.fromkeys(
+        ("page_table", "slots", "snapshot_rows", "accepted", "checkpoint_slots"), roles.Indices(padding=-1)
+    ),
+    "checkpoint_at": roles.Indices(),
     "positions": roles.Positions(padding=-1),
     "tree_mask": roles.TreeMask(),
     # Offsets that end in negative ones make the last requests idle.
@@ -21,15 +24,25 @@ ROLES: dict[str, roles.Role] = {
     **dict.fromkeys(("alibi_slopes", "sinks", "cos", "sin", "out_shift", "out_smooth"), roles.Floats()),
     **dict.fromkeys(("q_descale", "k_descale", "v_descale"), roles.Floats()),
     "decay": roles.Decay(),
+    **dict.fromkeys(("beta", "weight"), roles.Floats()),
     **dict.fromkeys(("scale", "softcap", "dropout_rate", "out_scale"), roles.Scalar()),
     "bias": roles.Bias(),
     "mask": roles.Mask(),
     "dropout_key": roles.Key(),
     **dict.fromkeys(("causal", "deterministic", "return_lse", "interleaved", "round_to_fp8"), roles.Switch()),
+    **dict.fromkeys(("normalize", "transposed", "round_states"), roles.Switch()),
     "split_size": roles.Size(),
     "out_dtype": roles.OutputType(),
     "backend": roles.Backend(),
 }
-"""A parameter's name means the same in every op, but for these in latent attention:"""
+"""A parameter's name means the same in every op, but for these in latent attention and in the convolution:"""
 
 LATENT_ROLES: dict[str, roles.Role] = ROLES | {"cache": roles.Latents(), "sin": roles.OptionalFloats()}
+
+CONVOLUTION_ROLES: dict[str, roles.Role] = ROLES | {
+    "x": roles.Channels(),
+    "kernel": roles.Floats(),
+    "bias": roles.OptionalFloats(),
+    "pool": roles.Windows(),
+    "activation": roles.Name(),
+}

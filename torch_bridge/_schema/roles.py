@@ -108,6 +108,20 @@ class Pool(Activation):
     """It is never copied on a GPU, and never padded."""
 
 
+class Channels(Activation):
+    """The convolution's input, which is often some columns of a wider projection."""
+
+    def accepts(self, view: View) -> bool:
+        return view.has_runs(8)
+
+
+class Windows(Pool):
+    """The convolution's pool, which some engines hold with the channels before the tokens."""
+
+    def accepts(self, view: View) -> bool:
+        return True
+
+
 class Cache(Pool):
     """A scale or zero point has a slot of its own if it is per token, since only then is it updated."""
 
@@ -265,7 +279,8 @@ class Decay(Floats):
         super().split(name, value, slots)
 
     def check(self, name: str, tensor: Tensor) -> None:
-        arguments.require_not_negative(name, host_value(tensor), self._ADVICE)
+        if tensor.ndim < 2:  # a decay for each token has a rule of its own, which leaves out the padding
+            arguments.require_not_negative(name, host_value(tensor), self._ADVICE)
 
 
 class Scalar(Floats):
@@ -358,6 +373,16 @@ class OutputType(Role):
 
     def join(self, name: str, values: Values) -> Any:
         return None if values[name] is None else operands.jax_dtype(name, values[name])
+
+
+class Name(Role):
+    def schema(self, name: str, default: Any) -> Declarations:
+        return {name: ("str", default)}
+
+    def split(self, name: str, value: Any, slots: Slots) -> None:
+        if not isinstance(value, str):
+            raise TypeError(f"{name} must be None or a string, got {value!r}")
+        slots.statics[name] = value
 
 
 class Backend(Role):

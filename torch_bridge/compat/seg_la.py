@@ -9,6 +9,7 @@ from torch import Tensor
 
 import jattn
 from jattn._inputs.requests import RowOffsets
+from jattn._linear.calls import Tracked
 from torch_bridge._schema import descriptions, roles
 from torch_bridge.compat._common import Reshaped, program, require_axes, vector
 
@@ -44,14 +45,19 @@ def seg_la_fwd(
     meta: SegLaMeta,
     caches: Tensor | None = None,
     cache_indices: Tensor | None = None,
+    track_lens: Tensor | None = None,
+    track_state_indices: Tensor | None = None,
     softmax_scale: float | None = None,
     decouple: bool = False,
 ) -> Tensor:
     """Returns the output for q, k and v of [tokens, heads, dim], and advances the pool `s` in place.
 
     With `caches` it verifies chains, and writes their states to `caches[cache_indices]`. With `meta.mask` it verifies
-    trees. Neither changes the pool.
+    trees. Neither changes the pool. Otherwise the state after `track_lens[b]` tokens also goes to the slot
+    `track_state_indices[b]`, unless that length is 0 or the slot negative.
     """
+    if track_lens is not None and not isinstance(track_lens, Tensor):  # SGLang before 1.0 has the scale in its place
+        return seg_la_fwd(q, k, v, s, decay_scales, meta, caches, cache_indices, softmax_scale=track_lens)
     count = meta.batch_size
     offsets = meta.q_offsets
     if offsets is None or offsets.shape[0] != count + 1:
@@ -63,7 +69,13 @@ def seg_la_fwd(
         "scale": softmax_scale,
     }
     if caches is None and meta.mask is None:
+        keywords["checkpoint_at"] = _first("track_lens", track_lens, count)
+        keywords["checkpoint_slots"] = _first("track_state_indices", track_state_indices, count)
         return _ADVANCE(arguments, keywords, {})["out"]
+    if track_lens is not None or track_state_indices is not None:
+        raise ValueError(
+            "track_lens and track_state_indices store states in the pool, which a call that verifies leaves alone"
+        )
     keywords |= {"tree_mask": meta.mask, "snapshots": caches}
     if caches is not None:
         keywords["snapshot_rows"] = _first("cache_indices", cache_indices, count)
@@ -104,8 +116,19 @@ def _advance(
     q_lens: Array | None = None,
     has_state: Array | None = None,
     scale: Any = None,
+    checkpoint_at: Array | None = None,
+    checkpoint_slots: Array | None = None,
 ) -> dict[str, Array]:
-    options = {"cu_seqlens": RowOffsets(cu_seqlens, q_lens), "has_state": has_state, "scale": scale}
+    options = {
+        "cu_seqlens": RowOffsets(cu_seqlens, q_lens),
+        "has_state": has_state,
+        "scale": scale,
+        "round_states": True,
+    }
+    options |= {
+        "checkpoint_at": None if checkpoint_at is None else Tracked(checkpoint_at),
+        "checkpoint_slots": checkpoint_slots,
+    }
     out, pool = jattn.segmented_linear_attention(q, k, v, vector("decay_scales", decay), pool, slots, **options)
     return {"out": out, "pool": pool}
 
@@ -126,7 +149,12 @@ def _verify(
     snapshots: Array | None = None,
     snapshot_rows: Array | None = None,
 ) -> dict[str, Array]:
-    options = {"cu_seqlens": RowOffsets(cu_seqlens, q_lens), "has_state": has_state, "scale": scale}
+    options = {
+        "cu_seqlens": RowOffsets(cu_seqlens, q_lens),
+        "has_state": has_state,
+        "scale": scale,
+        "round_states": True,
+    }
     options |= {"tree_mask": tree_mask, "snapshots": snapshots, "snapshot_rows": snapshot_rows}
     made = jattn.verify_linear_attention(q, k, v, vector("decay_scales", decay), pool, slots, **options)
     return {"out": made} if snapshots is None else {"out": made[0], "snapshots": made[1]}

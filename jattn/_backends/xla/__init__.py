@@ -20,10 +20,11 @@ _OPS = {
     "merge": "jattn._backends.xla.merge:merge",
     "merge_gradients": "jattn._backends.xla.merge:merge_gradients",
     "linear": "jattn._backends.xla.linear:linear",
-    "scan": "jattn._backends.xla.linear:scan",
-    "decay_gradient": "jattn._backends.xla.linear:decay_gradient",
+    "linear_gradients": "jattn._backends.xla.linear_gradients:linear_gradients",
+    "gated_gradients": "jattn._backends.xla.linear_gradients:linear_gradients",
     "move_states": "jattn._backends.xla.linear:move_states",
     "live_lengths": "jattn._backends.xla.linear:live_lengths",
+    "convolution": "jattn._backends.xla.convolution:convolution",
     "verify": "jattn._backends.xla.drafts:verify",
     "replay": "jattn._backends.xla.drafts:replay",
 }

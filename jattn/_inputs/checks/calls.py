@@ -15,12 +15,15 @@ from jattn._inputs.checks.pages import Pages
 from jattn._transforms import sharding
 from pallas_kernels.problems.appends import NewLatents, NewTokens, Paths
 from pallas_kernels.problems.attention import Attention
+from pallas_kernels.problems.convolution import Convolution
 from pallas_kernels.problems.keys import LatentKeys, PagedKeys
 from pallas_kernels.problems.quantised import Epilogue
 from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.problems.rotation import Rotation
+from pallas_kernels.problems.rules import Delta
 from pallas_kernels.problems.scores import Constant, Scalar
 from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.state_pool import StatePool
 from pallas_kernels.problems.trees import Tree
 
 
@@ -60,38 +63,55 @@ def commit(keys: PagedKeys, paths: Paths) -> None:
 
 
 @of_whole_call
-def linear(problem: Recurrence, pool: Array | None) -> None:
-    _linear(problem, pool, writes=True)
+def linear(problem: Recurrence) -> None:
+    _linear(problem, writes=True)
 
 
 @of_whole_call
-def drafts(problem: Recurrence, pool: Array, tree: Tree | None, snapshots: Array | None) -> None:
+def drafts(problem: Recurrence, tree: Tree | None, snapshots: Array | None) -> None:
     tokens = problem.tokens
-    _linear(problem, pool, writes=False)
+    pool = problem.pool
+    assert pool is not None
+    _linear(problem, writes=False)
     if tree is not None:
-        _tree(tree, tokens)
-        require(token_rules.are_few_enough, tokens, problem.slots, tree.size, f"tree_mask has {tree.size} nodes")
+        _draft_tree(tree, tokens, pool)
     if snapshots is not None:
         steps = snapshots.shape[1]
-        require(token_rules.are_few_enough, tokens, problem.slots, steps, f"snapshots has {steps} steps")
-    if problem.snapshot_rows is not None:
-        _snapshot_rows(problem)
-        require(token_rules.writers_differ, "snapshot_rows", problem.snapshot_rows, tokens, problem.slots, None)
+        require(token_rules.are_few_enough, tokens, pool.slots, steps, f"snapshots has {steps} steps")
+    if pool.snapshot_rows is not None:
+        _snapshot_rows(pool)
+        require(token_rules.writers_differ, "snapshot_rows", pool.snapshot_rows, tokens, pool.slots, None)
 
 
 @of_whole_call
-def replay(problem: Recurrence, pool: Array, accepted: Array) -> None:
-    _linear(problem, pool, writes=True)
-    require(token_rules.accepted_were_verified, accepted, problem.tokens, problem.slots)
+def replay(problem: Recurrence, accepted: Array) -> None:
+    assert problem.pool is not None
+    _linear(problem, writes=True)
+    require(token_rules.accepted_were_verified, accepted, problem.tokens, problem.pool.slots)
 
 
 @of_whole_call
-def restore(problem: Recurrence, pool: Array) -> None:
+def restore(tokens: Segments, pool: StatePool) -> None:
+    require(token_rules.accepted_were_verified, tokens.lengths, replace(tokens, lengths=None), pool.slots)
+    _slots(tokens, pool, writes=True)
+    if pool.snapshot_rows is not None:
+        _snapshot_rows(pool)
+
+
+@of_whole_call
+def convolution(problem: Convolution) -> None:
     tokens = problem.tokens
-    require(token_rules.accepted_were_verified, tokens.lengths, replace(tokens, lengths=None), problem.slots)
-    _slots(problem, pool, writes=True)
-    if problem.snapshot_rows is not None:
-        _snapshot_rows(problem)
+    pool = problem.pool
+    _segments(tokens, "cu_seqlens", "q_lens")
+    if pool is None:
+        return
+    _slots(tokens, pool, writes=problem.accepted is None or not problem.accepts_alike)
+    if problem.tree is not None:
+        _draft_tree(problem.tree, tokens, pool)
+    if problem.accepted is not None:
+        require(token_rules.accepted_were_verified, problem.accepted, tokens, pool.slots)
+    if problem.tree is not None and problem.counts_accepted:
+        require(token_rules.are_no_counts, problem.accepted)
 
 
 def _attention(problem: Attention, offsets_name: str) -> None:
@@ -161,23 +181,42 @@ def _rotation(turns: Rotation, tokens: Segments) -> None:
     require(token_rules.positions_have_angles, replace(turns, cos=None, sin=None, ends=ends), tokens, len(turns.cos))
 
 
-def _linear(problem: Recurrence, pool: Array | None, *, writes: bool) -> None:
-    _segments(problem.tokens, "cu_seqlens", "q_lens")
+def _linear(problem: Recurrence, *, writes: bool) -> None:
+    tokens = problem.tokens
+    rule = problem.rule
+    slots = None if problem.pool is None else problem.pool.slots
+    _segments(tokens, "cu_seqlens", "q_lens")
     _scalar(numbers.finite, "scale", problem.scale)
-    require(numbers.not_negative, "decay", problem.decay)
-    if pool is not None:
-        _slots(problem, pool, writes=writes)
+    if rule.form == "head":
+        require(numbers.not_negative, "decay", rule.decay)
+    else:
+        require(token_rules.gates_are_not_negative, "decay", rule.decay, tokens, slots)
+    if isinstance(rule, Delta):
+        require(token_rules.gates_are_not_negative, "beta", rule.strength, tokens, slots)
+    if problem.pool is not None:
+        _slots(tokens, problem.pool, writes=writes)
 
 
-def _slots(problem: Recurrence, pool: Array, *, writes: bool) -> None:
-    require(numbers.below, "slots", problem.slots, len(pool), f"pool's {len(pool)} slots")
+def _slots(tokens: Segments, pool: StatePool, *, writes: bool) -> None:
+    limit = f"pool's {pool.size} slots"
+    require(numbers.below, "slots", pool.slots, pool.size, limit)
     if writes:
-        require(token_rules.writers_differ, "slots", problem.slots, problem.tokens, problem.slots, problem.has_state)
+        require(token_rules.writers_differ, "slots", pool.slots, tokens, pool.slots, pool.has_state)
+    if (checkpoints := pool.checkpoints) is not None:
+        require(numbers.below, "checkpoint_slots", checkpoints.slots, pool.size, limit)
+        require(token_rules.checkpoints_are_between_chunks, checkpoints, pool.slots)
+        require(token_rules.checkpoints_are_reached, checkpoints, tokens, pool.slots)
+        require(token_rules.checkpoints_have_own_slots, checkpoints, pool.slots)
 
 
-def _snapshot_rows(problem: Recurrence) -> None:
-    count = problem.snapshot_count
-    require(numbers.below, "snapshot_rows", problem.snapshot_rows, count, f"{count} rows of snapshots")
+def _draft_tree(tree: Tree, tokens: Segments, pool: StatePool) -> None:
+    _tree(tree, tokens)
+    require(token_rules.are_few_enough, tokens, pool.slots, tree.size, f"tree_mask has {tree.size} nodes")
+
+
+def _snapshot_rows(pool: StatePool) -> None:
+    count = pool.snapshot_count
+    require(numbers.below, "snapshot_rows", pool.snapshot_rows, count, f"{count} rows of snapshots")
 
 
 def _segments(tokens: Segments, offsets_name: str, lengths_name: str) -> None:

@@ -5,6 +5,7 @@ import numpy as np
 from jattn._inputs.checks.numbers import Host, everywhere
 from pallas_kernels.problems.rotation import Rotation
 from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.state_pool import CHECKPOINT_STEP, Checkpoints
 from pallas_kernels.problems.trees import Tree
 
 
@@ -55,6 +56,42 @@ def writers_differ(name: str, places: Host, tokens: Segments, slots: Host, has_s
     everywhere(name, places, is_first | ~writes, "must not be used by two requests")
 
 
+def gates_are_not_negative(name: str, gates: Host, tokens: Segments, slots: Host | None) -> None:
+    """The gates of rows that no request counts may hold anything."""
+    counts = lengths(tokens) if slots is None else np.where(slots < 0, 0, lengths(tokens))
+    starts = edges(tokens)[:-1]
+    changes = np.bincount(starts, minlength=tokens.rows + 1) - np.bincount(starts + counts, minlength=tokens.rows + 1)
+    is_live = np.cumsum(changes)[:-1] > 0
+    leading = gates.shape[: 1 if tokens.is_packed else 2]
+    is_padding = ~is_live.reshape(leading + (1,) * (gates.ndim - len(leading)))
+    everywhere(name, gates, (gates.astype(np.float32) >= 0) | is_padding, "must be >= 0")
+
+
+def checkpoints_are_between_chunks(checkpoints: Checkpoints, slots: Host) -> None:
+    at = checkpoints.at
+    fits = ~_is_used(checkpoints, slots) | checkpoints.tracked | ((at >= 0) & (at % CHECKPOINT_STEP == 0))
+    everywhere("checkpoint_at", at, fits, f"must be a multiple of {CHECKPOINT_STEP}, and >= 0")
+
+
+def checkpoints_are_reached(checkpoints: Checkpoints, tokens: Segments, slots: Host) -> None:
+    fits = ~_is_used(checkpoints, slots) | (lengths(tokens) >= checkpoints.at.T).T
+    everywhere("checkpoint_at", checkpoints.at, fits, "must not be above the request's tokens in this call")
+
+
+def checkpoints_have_own_slots(checkpoints: Checkpoints, slots: Host) -> None:
+    is_used = _is_used(checkpoints, slots)
+    places, uses = np.unique(np.concatenate([slots, checkpoints.slots[is_used]]), return_counts=True)
+    is_shared = is_used & np.isin(checkpoints.slots, places[uses > 1])
+    everywhere(
+        "checkpoint_slots", checkpoints.slots, ~is_shared, "must not be a request's slot or another checkpoint's"
+    )
+
+
+def _is_used(checkpoints: Checkpoints, slots: Host) -> Host:
+    is_used = (checkpoints.slots >= 0) & ((checkpoints.at > 0) | (not checkpoints.tracked))
+    return (is_used.T & (slots >= 0)).T
+
+
 def is_tree(tree: Tree, tokens: Segments) -> None:
     """A node's row is its parent's, with the node itself added. A root has no parent, and padding no node at all."""
     is_node, mask = _live_mask(tree, tokens)
@@ -81,7 +118,18 @@ def accepted_were_verified(accepted: Host, tokens: Segments, slots: Host) -> Non
         paths_are_in_trees(np.where(slots[:, None] < 0, -1, accepted), counts)
     else:
         fits = (accepted >= 0) & (accepted <= counts)
-        everywhere("accepted", accepted, fits | (slots < 0), "must be between 0 and the request's tokens")
+        everywhere(
+            "accepted",
+            np.resize(accepted, len(slots)),
+            fits | (slots < 0),
+            "must be between 0 and the request's tokens",
+        )
+
+
+def are_no_counts(accepted: Host) -> None:
+    everywhere(
+        "accepted", accepted, accepted == 0, "with a tree_mask it must be 0, or each tree's path as [batch, steps]"
+    )
 
 
 def positions_have_angles(turns: Rotation, tokens: Segments, angles: int) -> None:

@@ -17,10 +17,10 @@ from jax.typing import DTypeLike
 from pallas_kernels.core.integers import divide_up, split
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device.fragments import LOG2E, PANEL, ROWS, Fragment
+from pallas_kernels.hopper.linear.problem import LinearScan
 from pallas_kernels.hopper.memory import tiles
 from pallas_kernels.hopper.memory.pipeline import Pipeline
 from pallas_kernels.hopper.memory.tiles import Tiles
-from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.problems.scores import Constant
 
 CHUNK = ROWS
@@ -28,6 +28,7 @@ STAGES = 2
 SQUARE = Fragment(CHUNK, PANEL)
 
 _LEAST_UNIT = 2.0**-40  # so that a sum divided by it stays within float32
+_EXPONENT_BITS = 0x7F800000
 
 
 def allocate_pipeline(width: int, dtype: DTypeLike) -> Pipeline:
@@ -65,27 +66,28 @@ class RoundedState(NamedTuple):
 
 
 class RoundedWeights(NamedTuple):
-    """The queries' weights for a chunk's values, as an operand.
+    """A float32 tile as the left operand of a product, such as the queries' weights for a chunk's values.
 
-    A product q.k can leave the range of float16 where the output does not, so there each row is scaled into it.
-    The sum that the weights add to is held in the same units meanwhile.
+    It can leave the range of float16 where the output does not, so there each row is scaled into it, by a power of two.
+    The sum that the product adds to is held in the same units meanwhile.
     """
 
     values: Array
     units: Array | None  # of the rows
 
     @classmethod
-    def of(cls, weights: Array, dtype: DTypeLike) -> "RoundedWeights":
+    def of(cls, weights: Array, dtype: DTypeLike, least_unit: float = _LEAST_UNIT) -> "RoundedWeights":
         if dtype != jnp.float16:
             return cls(weights.astype(dtype), None)
-        units = jnp.maximum(jnp.abs(weights).max(axis=1) * 2.0**-14, _LEAST_UNIT)
-        return cls((weights * SQUARE.per_row(1 / units)).astype(dtype), units)
+        largest = jnp.maximum(jnp.abs(weights).max(axis=1) * 2.0**-14, least_unit)
+        units = lax.bitcast_convert_type(lax.bitcast_convert_type(largest, jnp.int32) & _EXPONENT_BITS, F32)
+        return cls(cls(weights, units).scaled(weights).astype(dtype), units)
 
     def scaled(self, out: Array) -> Array:
-        return out if self.units is None else out * SQUARE.per_row(1 / self.units)
+        return out if self.units is None else out * Fragment(*out.shape).per_row(1 / self.units)
 
     def restored(self, out: Array) -> Array:
-        return out if self.units is None else out * SQUARE.per_row(self.units)
+        return out if self.units is None else out * Fragment(*out.shape).per_row(self.units)
 
     def add_values(self, out: Array, values: Tiles, slot: Int) -> Array:
         return self.restored(tiles.add_weighted_rows(self.scaled(out), self.values, values, slot))
@@ -95,14 +97,14 @@ class RoundedWeights(NamedTuple):
 class Chunks:
     """A run of one head's rows, in the order in which a scan visits them."""
 
-    problem: Recurrence
+    problem: LinearScan
     start: Array
     length: Array
     head: Array
     rate: Array  # the base-2 logarithm of what is left after one token
 
     @classmethod
-    def of(cls, problem: Recurrence, start: Array, length: Array, head: Array) -> "Chunks":
+    def of(cls, problem: LinearScan, start: Array, length: Array, head: Array) -> "Chunks":
         return cls(problem, start, length, head, -problem.decay_of(head) * LOG2E)
 
     @property

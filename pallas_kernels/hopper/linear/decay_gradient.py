@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.core.integers import unravel
-from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import PANEL, STRIP, Fragment, add_strips
@@ -29,11 +28,11 @@ from pallas_kernels.hopper.linear.chunks import (
     prime,
     refill,
 )
+from pallas_kernels.hopper.linear.problem import LinearScan
 from pallas_kernels.hopper.memory import tiles
-from pallas_kernels.hopper.memory.alignment import aligned, aligned_recurrence
+from pallas_kernels.hopper.memory.alignment import aligned
 from pallas_kernels.hopper.memory.pipeline import Pipeline
 from pallas_kernels.hopper.memory.tiles import panels_for
-from pallas_kernels.problems.recurrence import Recurrence
 
 
 class Shared(NamedTuple):
@@ -43,16 +42,15 @@ class Shared(NamedTuple):
     v: Pipeline
 
 
-def decay_gradient(_target: Target, problem: Recurrence, d_out: Array, d_final: Array | None) -> Array:
+def decay_gradient(problem: LinearScan, d_out: Array, d_final: Array | None) -> Array:
     """Returns [requests, heads], for a call without a pool."""
-    problem = aligned_recurrence(problem)
     d_out = aligned(d_out)
     grid = problem.tokens.count, problem.heads, panels_for(problem.k.shape[-1]), panels_for(problem.v.shape[-1])
 
-    def body(inputs: tuple[Recurrence, Ref, Ref | None], shares: Ref, pipelines: Shared) -> None:
+    def body(inputs: tuple[LinearScan, Ref, Ref | None], shares: Ref, pipelines: Shared) -> None:
         problem, d_out, d_final = inputs
         request, head, *panels = unravel(block_index(), grid)
-        sequence = problem.sequence(request, None)
+        sequence = problem.sequence(request)
         key_column, column = (panel * PANEL for panel in panels)
         chunks = Chunks.of(problem, sequence.start, sequence.length, head)
         streams = (
@@ -63,7 +61,7 @@ def decay_gradient(_target: Target, problem: Recurrence, d_out: Array, d_final: 
         )
 
         def load(states: Ref | None) -> Array:
-            element = SQUARE.plus_columns(key_column), SQUARE.per_row(SQUARE.row_numbers() + column)
+            element = problem.oriented(SQUARE.plus_columns(key_column), SQUARE.per_row(SQUARE.row_numbers() + column))
             index = jnp.where(sequence.length > 0, request, -1), head, *element
             return SQUARE.full(0.0) if states is None else indexed.gather(states, index, SQUARE.layout)
 

@@ -11,6 +11,7 @@ is that of Lightning Attention-2 (Qin et al., 2024).
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,10 +20,11 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core.integers import divide_up, unravel
+from pallas_kernels.core.integers import unravel
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed, intrinsics
+from pallas_kernels.device.checkpoints import CheckpointWriter
 from pallas_kernels.device.fragments import PANEL
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.hopper.linear.chunks import (
@@ -38,14 +40,14 @@ from pallas_kernels.hopper.linear.chunks import (
     prime,
     refill,
 )
-from pallas_kernels.hopper.linear.spans import Span, Spans, load_state, span_size, state_elements, sum_spans
+from pallas_kernels.hopper.linear.problem import LinearScan
+from pallas_kernels.hopper.linear.spans import Span, Spans, span_size, sum_spans
+from pallas_kernels.hopper.linear.states import load_state, store_state
+from pallas_kernels.hopper.linear.tasks import ScanTask, ScanTasks
 from pallas_kernels.hopper.memory import tiles
 from pallas_kernels.hopper.memory.pipeline import Pipeline
 from pallas_kernels.hopper.memory.tiles import Tiles
-from pallas_kernels.problems.recurrence import Recurrence
-from pallas_kernels.problems.schedule import TileSchedule
-from pallas_kernels.problems.segments import Segments
-from pallas_kernels.problems.summary import Shortcut, Summary
+from pallas_kernels.problems.state_pool import LinearRequest
 
 
 class Shared(NamedTuple):
@@ -56,19 +58,16 @@ class Shared(NamedTuple):
     out: Tiles
 
 
-def linear_scan(target: Target, problem: Recurrence, results: Any, *, shortest: int) -> tuple[Array, Any]:
+def linear_scan(target: Target, problem: LinearScan, results: Any, *, shortest: int) -> tuple[Array, Any]:
     """Serves requests of `shortest` tokens or more, and fills the output rows that no token owns."""
     tokens = problem.tokens
     dtype = problem.q.dtype
     key_dim = problem.q.shape[-1]
     size = span_size(target, problem)
-    gaps = int(tokens.is_packed)
-    tasks = tokens.count + 2 * gaps if size is None else TileSchedule(tokens, size).tasks
-    # Most requests of a packed batch may be single steps. Blocks that skip many each cost less than idle ones.
-    stride = min(tasks, pl.cdiv(tokens.rows, CHUNK)) if gaps else tasks
-    grid = stride, problem.heads, tiles.panels_for(problem.v.shape[-1])
+    tasks = ScanTasks(tokens, size, shortest)
+    grid = tasks.blocks, problem.heads, tiles.panels_for(problem.v.shape[-1])
 
-    def body(inputs: tuple[Recurrence, Spans | None], results: tuple[Ref, Ref | None], shared: Shared) -> None:
+    def body(inputs: tuple[LinearScan, Spans | None], results: tuple[Ref, Ref | None], shared: Shared) -> None:
         problem, spans = inputs
         out_ref, states = results
         first, head, strip = unravel(block_index(), grid)
@@ -76,48 +75,45 @@ def linear_scan(target: Target, problem: Recurrence, results: Any, *, shortest: 
         column = strip * PANEL
 
         def store(slot: Array, state: Array) -> None:
-            if states is not None:
-                indexed.scatter(states, (slot, head, *state_elements(problem, column)), state, SQUARE.layout)
+            store_state(problem, states, slot, head, column, state)
 
-        def whole(task: Array) -> None:
-            sequence = problem.sequence(task - gaps, states)
-            scan = _Scan(Chunks.of(problem, sequence.start, sequence.length, head), column, shared, out_ref)
+        def scan_of(sequence: LinearRequest, first_token: Int, end: Int) -> _Scan:
+            chunks = Chunks.of(problem, sequence.start + first_token, jnp.asarray(end - first_token), head)
+            return _Scan(chunks, column, shared, out_ref)
 
-            @pl.when(sequence.length >= shortest)
-            def _() -> None:
+        def run(task: ScanTask, first_state: Callable[[], Array]) -> Array:
+            def advance(first_token: Int, end: Int, state: Array) -> Array:
+                scan = scan_of(task.sequence, first_token, end)
                 scan.prime()
-                store(sequence.slot, scan.run(load_state(problem, earlier, sequence.source, head, column)))
+                return scan.run(state)
 
-            scan.fill_rows(sequence.span, sequence.filler)
+            if problem.checkpoints is not None:
+                checkpoints = CheckpointWriter(problem.checkpoints, task.sequence, store)
+                return checkpoints.through(task.first_token, task.end, first_state(), advance)
+            scan = scan_of(task.sequence, task.first_token, task.end)
+            scan.prime()  # first, so that the copies run while the state is loaded
+            return scan.run(first_state())
 
-        def one_span(spans: Spans, task: Array) -> None:
-            work = TileSchedule(problem.tokens, spans.size).locate(task)
-            sequence = problem.sequence(work.request, states)
-            span = Span(spans, problem, work.request, sequence, work.first_token, head, column)
-            scan = _Scan(span.chunks(), column, shared, out_ref)
+        def whole(task: ScanTask) -> None:
+            sequence = task.sequence
+            store(sequence.slot, run(task, lambda: load_state(problem, earlier, sequence.source, head, column)))
 
-            @pl.when(work.exists & (sequence.length >= shortest) & (scan.chunks.length > 0))
+        def one_span(spans: Spans, task: ScanTask) -> None:
+            sequence = task.sequence
+            span = Span(spans, problem, task.request, sequence, task.first_token, head, column)
+            source = jnp.where(span.turn == 0, sequence.source, -1)
+            state = run(task, lambda: span.add_sums(load_state(problem, earlier, source, head, column), span.turn))
+
+            @pl.when(span.turn == 0)  # only the block that has read a pool's slot may overwrite it
             def _() -> None:
-                scan.prime()
-                state = load_state(problem, earlier, jnp.where(span.turn == 0, sequence.source, -1), head, column)
-                state = scan.run(span.add_sums(state, span.turn))
+                is_cut = span.total > 1
+                store(sequence.slot, span.add_sums(jnp.where(is_cut, 0.0, state), is_cut * span.total))
 
-                @pl.when(span.turn == 0)  # only the block that has read a pool's slot may overwrite it
-                def _() -> None:
-                    is_cut = span.total > 1
-                    store(sequence.slot, span.add_sums(jnp.where(is_cut, 0.0, state), is_cut * span.total))
+        def serve(task: ScanTask) -> None:
+            pl.when(task.has_work)(lambda: whole(task) if spans is None else one_span(spans, task))
+            scan_of(task.sequence, task.first_token, task.end).fill_rows(task.rows, task.sequence.filler)
 
-            end = jnp.where(work.exists, jnp.minimum(sequence.span - work.first_token, spans.size), 0)
-            scan.fill_rows(end, sequence.filler)
-
-        shortcut = _past_single_steps(problem.tokens, size) if shortest == 2 else None
-        remaining = tasks - first if shortcut is None else jnp.maximum(tasks - shortcut.left_out - first, 0)
-
-        @pl.loop(0, divide_up(remaining, stride))
-        def _(turn: Array) -> None:
-            task = first + turn * stride if shortcut is None else shortcut.task(first + turn * stride)
-            whole(task) if spans is None else one_span(spans, task)
-
+        tasks.for_each(problem, first, serve)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     shared = Shared(
@@ -131,14 +127,6 @@ def linear_scan(target: Target, problem: Recurrence, results: Any, *, shortest: 
     inputs = problem, None if size is None else sum_spans(problem, states, size)
     blocks = math.prod(grid)
     return launch("linear_scan", body, inputs, results, blocks=blocks, scratch=shared, manual_barriers=True)
-
-
-def _past_single_steps(tokens: Segments, size: int | None) -> Shortcut | None:
-    """`linear_step` writes all that belongs to a request of one row, so a large batch need not visit those."""
-    if tokens.summary is None:
-        return None
-    first_task = (lambda request: request + 1) if size is None else TileSchedule(tokens, size).first_task
-    return Shortcut.of(Summary.read(tokens.summary).longer_than(1, tokens.count), tokens.count, first_task)
 
 
 @dataclass(frozen=True)

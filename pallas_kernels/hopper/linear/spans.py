@@ -20,7 +20,7 @@ from pallas_kernels.core.integers import clamp, divide, divide_up, unravel
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed
-from pallas_kernels.device.fragments import PANEL, Fragment
+from pallas_kernels.device.fragments import PANEL
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.hopper.linear.chunks import (
     CHUNK,
@@ -31,10 +31,12 @@ from pallas_kernels.hopper.linear.chunks import (
     prime,
     refill,
 )
+from pallas_kernels.hopper.linear.problem import LinearScan
+from pallas_kernels.hopper.linear.states import load_state, state_tile
 from pallas_kernels.hopper.memory.pipeline import Pipeline
 from pallas_kernels.hopper.memory.tiles import panels_for
-from pallas_kernels.problems.recurrence import LinearRequest, Recurrence
 from pallas_kernels.problems.schedule import TileSchedule
+from pallas_kernels.problems.state_pool import LinearRequest
 
 _BLOCKS_PER_MULTIPROCESSOR = 2
 _FEWEST_SPANS = 3  # the first kernel adds half again to the work
@@ -42,29 +44,13 @@ _MOST_SPANS = 32  # each block sums all spans before its own
 _FEWEST_TOKENS = 4 * CHUNK
 
 
-def span_size(target: Target, problem: Recurrence) -> int | None:
+def span_size(target: Target, problem: LinearScan) -> int | None:
     """Returns the tokens in a span, or None if whole sequences do as well."""
     tokens = problem.tokens
     blocks = problem.heads * panels_for(problem.v.shape[-1])
     spans = _BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors // (blocks * (1 if tokens.is_packed else tokens.count))
     spans = min(spans, _MOST_SPANS, tokens.longest // _FEWEST_TOKENS)
     return pl.cdiv(tokens.longest, spans * CHUNK) * CHUNK if spans >= _FEWEST_SPANS else None
-
-
-def state_tile(problem: Recurrence) -> Fragment:
-    return Fragment(PANEL, panels_for(problem.k.shape[-1]) * PANEL)
-
-
-def load_state(problem: Recurrence, earlier: Ref | None, source: Array, head: Array, column: Array) -> Array:
-    tile = state_tile(problem)
-    if earlier is None:
-        return tile.full(0.0)
-    return indexed.gather(earlier, (source, head, *state_elements(problem, column)), tile.layout)
-
-
-def state_elements(problem: Recurrence, column: Array) -> tuple[Array, Array]:
-    tile = state_tile(problem)
-    return problem.oriented(tile.column_numbers(), tile.per_row(tile.row_numbers() + column))
 
 
 @jax.tree_util.register_dataclass
@@ -75,7 +61,7 @@ class Spans:
     sums: Ref  # [spans, heads, value columns, key columns]
     size: int = field(metadata={"static": True})
 
-    def schedule(self, problem: Recurrence) -> TileSchedule:
+    def schedule(self, problem: LinearScan) -> TileSchedule:
         return TileSchedule(problem.tokens, self.size, skip=self.size)
 
 
@@ -83,7 +69,7 @@ class Span(NamedTuple):
     """One block's span of one sequence."""
 
     spans: Spans
-    problem: Recurrence
+    problem: LinearScan
     request: Array
     sequence: LinearRequest
     first_token: Array
@@ -122,7 +108,7 @@ class Span(NamedTuple):
         return self.total - 1 - number if self.problem.reverse else number
 
 
-def sum_spans(problem: Recurrence, states: Any, size: int) -> Spans:
+def sum_spans(problem: LinearScan, states: Any, size: int) -> Spans:
     """`states` is the pool, or else what the call returns."""
     strips = panels_for(problem.v.shape[-1])
     tile = state_tile(problem)
@@ -130,12 +116,12 @@ def sum_spans(problem: Recurrence, states: Any, size: int) -> Spans:
     shape = Spans(None, size).schedule(problem).tasks, problem.heads, strips
     members = problem.group if problem.reverse else 1
 
-    def body(inputs: tuple[Recurrence, Ref | None], spans: Spans, pipelines: tuple[Pipeline, Pipeline]) -> None:
+    def body(inputs: tuple[LinearScan, Ref | None], spans: Spans, pipelines: tuple[Pipeline, Pipeline]) -> None:
         problem, pool = inputs
         key_pipeline, value_pipeline = pipelines
         task, head, strip = unravel(block_index(), shape)
         work = spans.schedule(problem).locate(task)
-        sequence = problem.sequence(work.request, pool)
+        sequence = problem.sequence(work.request)
         span = Span(spans, problem, work.request, sequence, work.first_token, head, strip * PANEL)
         chunks = span.chunks()
         keys = Stream(chunks, key_pipeline, problem.k, members)
@@ -163,7 +149,7 @@ def sum_spans(problem: Recurrence, states: Any, size: int) -> Spans:
             indexed.store_rows(spans.sums, span.place(span.turn), state, tile)
 
     spans = Spans(jax.ShapeDtypeStruct((*shape[:2], strips * PANEL, tile.columns), F32), size)
-    inputs = problem, None if problem.slots is None else states
+    inputs = problem, None if problem.pool is None else states
     pipelines = allocate_pipeline(tile.columns, dtype), allocate_pipeline(PANEL, dtype)
     blocks = math.prod(shape)
     return launch("sum_spans", body, inputs, spans, blocks=blocks, scratch=pipelines, manual_barriers=True)

@@ -21,11 +21,11 @@ from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import PANEL
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE, Chunks, RoundedState, RoundedWeights
-from pallas_kernels.hopper.linear.spans import load_state, state_tile
+from pallas_kernels.hopper.linear.problem import LinearScan
+from pallas_kernels.hopper.linear.states import load_state, state_tile
 from pallas_kernels.hopper.memory import tiles
 from pallas_kernels.hopper.memory.tiles import Tiles
 from pallas_kernels.portable.trees import with_depths
-from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.problems.schedule import TileSchedule
 from pallas_kernels.problems.trees import Tree
 
@@ -37,19 +37,19 @@ class Shared(NamedTuple):
     state: RoundedState
 
 
-def linear_tree(problem: Recurrence, tree: Tree) -> Array:
+def linear_tree(problem: LinearScan, tree: Tree) -> Array:
     key_dim = problem.k.shape[-1]
     dtype = problem.k.dtype
     chunks = range(pl.cdiv(tree.size, CHUNK))
     grid = TileSchedule(problem.tokens, CHUNK).tasks, problem.heads, tiles.panels_for(problem.v.shape[-1])
 
-    def body(inputs: tuple[Recurrence, Tree], out_ref: Ref, shared: Shared) -> None:
+    def body(inputs: tuple[LinearScan, Tree], out_ref: Ref, shared: Shared) -> None:
         problem, tree = inputs
         task, head, strip = unravel(block_index(), grid)
         work = TileSchedule(problem.tokens, CHUNK).locate(task)
         column = strip * PANEL
         key_tile = state_tile(problem)
-        sequence = problem.sequence(work.request, None)
+        sequence = problem.sequence(work.request)
         request = problem.tokens.nearest(work.request)
         nodes = tree.nodes(sequence.length)
         node = SQUARE.row_numbers() + work.first_token

@@ -1,0 +1,1 @@
+"""What the delta rule adds to the gated scan: a triangular solve in each chunk."""

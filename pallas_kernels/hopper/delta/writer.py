@@ -1,0 +1,52 @@
+"""The delta rule in a chunk. Each token corrects what its key reads, from the state and from the tokens before it:
+
+    inverse [64, 64] = (I + the part of `overlaps` below its diagonal) ** -1
+    written [64, 64] = inverse @ (v - faded k @ state)
+
+This is the WY form of Yang et al., "Parallelizing Linear Transformers with the Delta Rule over Sequence Length" (2024).
+In bfloat16 the inverse is too coarse for a repeated key, so its product is always taken in float16.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.core.types import F32
+from pallas_kernels.hopper.delta.inverse import invert
+from pallas_kernels.hopper.gated.layout import Factor
+from pallas_kernels.hopper.gated.run import Chunk, by_rows, panels_of, products
+from pallas_kernels.hopper.linear.chunks import CHUNK, RoundedWeights
+
+_LEAST_UNIT = 2.0**-114  # nothing is divided by it but the errors themselves
+
+
+class DeltaWriter:
+    name: ClassVar[str] = "delta"
+    recalls: ClassVar[bool] = True
+
+    def allocate(self, stages: int) -> Any:
+        """An inverse takes the place of its scratch, whose narrow swizzle allows products of 16 columns."""
+
+        def squares(swizzle: int) -> Any:
+            transforms = plgpu.TilingTransform((8, swizzle // 2)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
+            return plgpu.SMEM((stages, CHUNK, CHUNK), jnp.float16, transforms=transforms)
+
+        return plgpu.RefUnion(squares(128), squares(32))
+
+    def solve(self, chunk: Chunk, overlaps: Array) -> None:
+        inverses, scratch = chunk.run.shared.writer
+        inverses[chunk.stage] = invert(-overlaps, scratch.at[chunk.stage]).astype(jnp.float16)
+
+    def begin(self, chunk: Chunk, state: RoundedWeights, values: Callable[[], Array]) -> RoundedWeights:
+        keys = panels_of(chunk.run.shared.k, chunk.key_slot)
+        recalled, wanted = products(by_rows(state.values, keys), meanwhile=lambda: [values()])
+        errors = wanted.astype(F32) - state.restored(recalled) * chunk.factor(Factor.RECALL)
+        return RoundedWeights.of(errors, jnp.float16, _LEAST_UNIT)
+
+    def finish(self, chunk: Chunk, begun: RoundedWeights, meanwhile: Callable[[], Sequence[Array]]) -> Sequence[Array]:
+        inverses, _ = chunk.run.shared.writer
+        written, *others = products([(begun.values, inverses.at[chunk.stage].T)], meanwhile=meanwhile)
+        return begun.restored(written), *others

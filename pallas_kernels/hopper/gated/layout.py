@@ -1,0 +1,132 @@
+"""How a block of the gated scan divides its warpgroups, registers and shared memory."""
+
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.core.types import F32, Ref
+from pallas_kernels.device.fragments import PANEL
+from pallas_kernels.hopper.linear.chunks import CHUNK
+from pallas_kernels.hopper.memory.tiles import SHARED_BYTES, Tiles, panels_for, tile_bytes
+from pallas_kernels.problems.recurrence import Recurrence
+
+
+class Stages(NamedTuple):
+    """The chunks for which there is room."""
+
+    keys: int  # and queries
+    solved: int
+    values: int  # of each scanner
+
+
+_DEEPEST_FIRST = [Stages(*x) for x in ((4, 3, 4), (4, 2, 3), (3, 2, 3), (3, 2, 2), (2, 2, 3), (2, 2, 2), (1, 1, 2))]
+_REGISTERS = {
+    (2, "token"): (184, 136),
+    (2, "channel"): (176, 152),
+    (1, "token"): (216, 144),
+    (1, "channel"): (184, 160),
+}
+
+
+class Factor(IntEnum):
+    """The vectors that a solver leaves for the scanners, with an entry for each token."""
+
+    RECALL = 0  # on what its key reads from the state
+    ANSWER = 1  # on what its query reads from the state
+    JOIN = 2  # on what it adds to the state
+    SCORE_UNIT = 3  # of its row of scores, in float16
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Each scanner holds 64 value columns of a state. The solvers take the chunks in turn."""
+
+    scanners: int
+    solvers: int
+    stages: Stages
+    answers: bool  # whether there are queries
+    recalls: bool  # whether keys read the state, as in the delta rule
+    by_channel: bool
+    key_dim: int
+
+    @classmethod
+    def of(cls, problem: Recurrence, *, recalls: bool, shares_solver: bool) -> "Layout":
+        """Two scanners that share a solver do the least work. One with two solvers finishes a sequence soonest."""
+        key_dim = problem.k.shape[-1]
+        by_channel = problem.rule.form == "channel"
+        has_room = panels_for(key_dim) <= 2  # for a third warpgroup's registers
+        scanners = 2 if has_room and shares_solver else 1
+        solvers = 2 if has_room and scanners == 1 and (recalls or by_channel) else 1
+        layout = cls(scanners, solvers, _DEEPEST_FIRST[0], problem.q is not None, recalls, by_channel, key_dim)
+        # A waiter must see every phase of a barrier, so each stage of keys belongs to one solver.
+        layouts = (replace(layout, stages=stages) for stages in _DEEPEST_FIRST if stages.keys % solvers == 0)
+        return next(layout for layout in layouts if layout.tile_bytes <= SHARED_BYTES)
+
+    @property
+    def warpgroups(self) -> int:
+        return self.scanners + self.solvers
+
+    @property
+    def registers(self) -> tuple[int, int] | None:
+        """The registers of a scanner's thread and of a solver's. Two warpgroups have all that a thread can have."""
+        return None if self.warpgroups == 2 else _REGISTERS[self.scanners, "channel" if self.by_channel else "token"]
+
+    @property
+    def tile_bytes(self) -> int:
+        stages = self.stages
+        wide = stages.keys * (1 + self.answers) + (stages.solved + self.solvers) * self.by_channel
+        squares = stages.solved * (self.answers + self.recalls) + self.scanners * stages.values
+        return wide * tile_bytes(CHUNK, self.key_dim) + squares * tile_bytes(CHUNK, PANEL)
+
+
+class Barriers(NamedTuple):
+    keys_loaded: Ref
+    values_loaded: Ref
+    solved: Ref
+    scanned: Ref  # the solved stage and the keys' are free again
+    finished: Ref  # every warpgroup has left a run of chunks
+
+
+class Shared(NamedTuple):
+    q: Tiles | None
+    k: Tiles
+    v: Tiles  # which the output overwrites on its way out
+    scores: Tiles | None
+    joining_keys: Tiles | None  # with a decay for each channel: the keys, faded to the chunk's end
+    decays: Tiles | None  # and each solver's decays, in float16
+    writer: Any
+    factors: Ref
+    fades: Ref  # what a chunk leaves of the state
+    exchange: Ref  # three vectors for each solver, which its warps pass to each other
+    barriers: Barriers
+
+    @classmethod
+    def allocate(cls, layout: Layout, dtype: Any, of_writer: Any) -> "Shared":
+        stages = layout.stages
+        panels = panels_for(layout.key_dim)
+
+        def tiles(count: int, width: int, dtype: Any = dtype) -> Tiles:
+            return Tiles.allocate(count, CHUNK, width, dtype)
+
+        barriers = Barriers(
+            keys_loaded=plgpu.Barrier(num_arrivals=panels * (1 + layout.answers), num_barriers=stages.keys),
+            values_loaded=plgpu.Barrier(num_arrivals=1, num_barriers=layout.scanners * stages.values),
+            solved=plgpu.Barrier(num_arrivals=1, num_barriers=stages.keys),
+            scanned=plgpu.Barrier(num_arrivals=layout.scanners, num_barriers=stages.keys),
+            finished=plgpu.Barrier(num_arrivals=layout.warpgroups),
+        )
+        return cls(
+            q=tiles(stages.keys, layout.key_dim) if layout.answers else None,
+            k=tiles(stages.keys, layout.key_dim),
+            v=tiles(layout.scanners * stages.values, PANEL),
+            scores=tiles(stages.solved, CHUNK) if layout.answers else None,
+            joining_keys=tiles(stages.solved, layout.key_dim) if layout.by_channel else None,
+            decays=tiles(layout.solvers, layout.key_dim, "float16") if layout.by_channel else None,
+            writer=of_writer,
+            factors=plgpu.SMEM((stages.solved, len(Factor), CHUNK), F32),
+            fades=plgpu.SMEM((stages.solved, panels * PANEL) if layout.by_channel else (stages.solved,), F32),
+            exchange=plgpu.SMEM((layout.solvers, 3, CHUNK), F32),
+            barriers=barriers,
+        )

@@ -1,0 +1,116 @@
+"""A run of one head's tokens, as all warpgroups of a block see it, and the products that they take of its chunks."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.core.integers import divide_up, split
+from pallas_kernels.core.types import F32, Int, Ref
+from pallas_kernels.device.fragments import PANEL, STRIP, Fragment, strips_of
+from pallas_kernels.hopper.gated.layout import Factor, Layout, Shared
+from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE
+from pallas_kernels.hopper.memory.tiles import Tiles
+from pallas_kernels.problems.recurrence import Recurrence
+
+STEEPEST = 150.0
+"""The most that a token takes from a state's base-2 exponent. It leaves exactly 0, and sums of 64 stay precise."""
+
+
+class Run(NamedTuple):
+    problem: Recurrence
+    layout: Layout
+    shared: Shared
+    start: Array  # its first row
+    length: Array
+    head: Array
+    member: Int = 0  # of the heads of q that read the state
+
+    @property
+    def chunks(self) -> Array:
+        return divide_up(self.length, CHUNK)
+
+    def finish(self) -> None:
+        """Waits for all warpgroups, so that the next run may start from the first stages again."""
+        plgpu.barrier_arrive(self.shared.barriers.finished)
+        plgpu.barrier_wait(self.shared.barriers.finished)
+
+
+class Chunk(NamedTuple):
+    run: Run
+    number: Int
+
+    @property
+    def exists(self) -> Array:
+        return self.number < self.run.chunks
+
+    @property
+    def tokens(self) -> Array:
+        """Past the end of the run there are 0 or fewer."""
+        return jnp.minimum(self.run.length - self.number * CHUNK, CHUNK)
+
+    @property
+    def key_slot(self) -> Array:
+        return split(self.number, self.run.layout.stages.keys)[1]
+
+    @property
+    def stage(self) -> Array:
+        return split(self.number, self.run.layout.stages.solved)[1]
+
+    def later(self, chunks: int) -> "Chunk":
+        return Chunk(self.run, self.number + chunks)
+
+    def rows_of(self, source: Ref, head: Int) -> Ref:
+        """Returns 64 rows for TMA, which may go on into the next request."""
+        return source.at[pl.ds(self.run.start + self.number * CHUNK, CHUNK), head]
+
+    def row_numbers(self) -> Array:
+        """Returns each token's row, or -1 past the last."""
+        token = SQUARE.row_numbers()
+        return jnp.where(token < self.tokens, self.run.start + self.number * CHUNK + token, -1)
+
+    def factor(self, which: Factor) -> Array:
+        """Returns a square with the tokens' factors along its columns."""
+        return along_columns(self.run.shared.factors.at[self.stage, int(which)])
+
+
+def along_columns(vector: Ref) -> Array:
+    return SQUARE.per_column(plgpu.load(vector, layout=SQUARE.column_layout, optimized=False))
+
+
+type Pairs = Sequence[tuple[Any, Ref]]
+"""Left and right operands, whose products are summed."""
+
+
+def products(*sums: Pairs, meanwhile: Callable[[], Sequence[Any]] = tuple) -> tuple[Any, ...]:
+    """Returns each sum of products, and then what `meanwhile` returns, which runs while they are in flight."""
+
+    def multiply(*accumulators: Ref) -> tuple[Any, ...]:
+        for accumulator, pairs in zip(accumulators, sums, strict=True):
+            for left, right in pairs:
+                plgpu.wgmma(accumulator, left, right)
+        others = meanwhile()
+        return *(accumulator[...] for accumulator in accumulators), *others
+
+    return pl.run_scoped(multiply, *(plgpu.ACC((CHUNK, pairs[0][1].shape[1]), F32) for pairs in sums))
+
+
+def panels_of(tiles: Tiles, slot: Int) -> list[Ref]:
+    return [tiles.panel(slot, panel) for panel in range(tiles.panels)]
+
+
+def by_rows(left: Array | Sequence[Any], right: Sequence[Ref]) -> Pairs:
+    """Returns the pairs for left @ right.T, panel by panel. `left` is a tile in registers, or its panels."""
+    panels = left if isinstance(left, Sequence) else [left[:, i : i + PANEL] for i in range(0, left.shape[1], PANEL)]
+    return [(own, other.T) for own, other in zip(panels, right, strict=True)]
+
+
+def lower_triangle(square: Array) -> Array:
+    """Keeps the diagonal too. The barrier stops the masks from being hoisted out of a loop, into registers."""
+    strip = Fragment(CHUNK, STRIP)
+    gap = lax.optimization_barrier(strip.per_row(strip.row_numbers()) - strip.column_numbers())
+    kept = [jnp.where(gap >= i * STRIP, values, 0.0) for i, values in enumerate(strips_of(square))]
+    return jnp.concatenate(kept, axis=1)
