@@ -67,6 +67,23 @@ def gather_tile(ref: Ref, index: Sequence[Int], tile: Fragment, *, runs: bool = 
     return gather(ref, [jnp.broadcast_to(i, tile.shape) for i in index], tile.layout, runs=runs)
 
 
+def prefetch(ref: Ref, index: Sequence[Int], layout: Any) -> None:
+    """Asks the L2 cache for the lines that hold the first of each thread's neighbours in ref[index]."""
+    shape, indices = _broadcast(index, layout)
+    if isinstance(ref, Strided):
+        return prefetch(ref.base, _in_base(ref, index, shape), layout)
+    if jax_private.interpreting():
+        return None
+
+    @plgpu.inline_mgpu(arg_types=(_READ_ONLY, *[layout] * len(indices)))
+    def ask(_: Any, memory: ir.Value, *indices: Any) -> None:
+        for *_place, inside, pointer in _accesses(memory, indices, runs=True):
+            ptx = "@$0 prefetch.global.L2 [$1];"
+            llvm.inline_asm(ir.Type.parse("!llvm.void"), [inside, pointer], ptx, "b,l", has_side_effects=True)
+
+    return ask(ref, *indices)
+
+
 def element(ref: Ref, index: Sequence[Int]) -> Array:
     """`gather` of one element, for scalar indices."""
     places = [jnp.asarray(i, jnp.int32) for i in index]

@@ -94,25 +94,45 @@ def store_runs(ref: Ref, values: Array, layout: Any) -> None:
 
 
 def running_sums(values: Array, layout: Any) -> Array:
-    """Returns the inclusive prefix sums of an int32 vector that each warp holds whole, one run to a thread."""
+    """Returns the inclusive prefix sums of an int32 or float32 vector that each warp holds, one run to a thread."""
     if jax_private.interpreting():
         return jnp.cumsum(values)
+    is_float = values.dtype == jnp.float32
+    add = arith.addf if is_float else arith.addi
+
+    def from_below(value: ir.Value, distance: int) -> ir.Value:
+        """Returns the value of the lane that far below, or 0."""
+        shuffle = f"shfl.sync.up.b32 x|p, $1, {distance}, 0, 0xffffffff;"
+        ptx = f"{{ .reg .b32 x; .reg .pred p; {shuffle} selp.b32 $0, x, 0, p; }}"
+        return mgpu.utils.inline_ptx(ptx, value, result_types=value.type, has_side_effects=True)
 
     @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(values.shape, values.dtype, layout))
     def scan(_: Any, values: Any) -> Any:
         (run,) = _runs(values)
-        own = list(itertools.accumulate(run, arith.addi))
+        own = list(itertools.accumulate(run, add))
         total = own[-1]
         for distance in (1, 2, 4, 8, 16):
-            shuffle = f"shfl.sync.up.b32 x|p, $1, {distance}, 0, 0xffffffff;"
-            ptx = f"{{ .reg .b32 x; .reg .pred p; {shuffle} selp.b32 x, x, 0, p; add.s32 $0, $1, x; }}"
-            total = mgpu.utils.inline_ptx(ptx, total, result_types=total.type, has_side_effects=True)
-        earlier = arith.subi(total, own[-1])
+            total = add(total, from_below(total, distance))
+        earlier = from_below(total, 1) if is_float else arith.subi(total, own[-1])
         registers = values.registers.copy()
-        registers.flat[0] = vector.from_elements(registers.flat[0].type, [arith.addi(earlier, x) for x in own])
-        return from_registers(registers, values.layout, is_signed=True)
+        registers.flat[0] = vector.from_elements(registers.flat[0].type, [add(earlier, x) for x in own])
+        return from_registers(registers, values.layout, is_signed=values.is_signed)
 
     return scan(plgpu.layout_cast(values, layout))
+
+
+def widened(values: Array, tile: Fragment) -> Array:
+    """Converts a 16-bit tensor-core tile to float32. For bfloat16, `astype` spends three instructions on a pair."""
+    if jax_private.interpreting() or values.dtype != jnp.bfloat16:
+        return values.astype(jnp.float32)
+
+    def halves(values: Any) -> list[list[Any]]:
+        i32 = ir.IntegerType.get_signless(32)
+        words = [mgpu.utils.bitcast(pair, i32) for pair in values.registers.flat]
+        pairs = [(arith.shli(word, mgpu.c(16, i32)), arith.andi(word, mgpu.c(-(2**16), i32))) for word in words]
+        return [[arith.bitcast(ir.F32Type.get(), half) for half in pair] for pair in pairs]
+
+    return _rearranged(halves, tile, (values, tile.layout))
 
 
 def fetch_and_increment(counter: Ref, scratch: Ref) -> Array:
@@ -166,19 +186,22 @@ def by_diagonal(function: Callable[[Array], Array], tile: Fragment) -> Array:
     return _rearranged(shared, tile, (function(wider.minus_columns(wider.row_numbers() + STRIP)), tile.layout))
 
 
-def any_row(values: Array, tile: Fragment) -> Array:
-    """Turns a float32 tensor-core tile whose rows are all alike into a vector along its columns."""
+def store_last_row(ref: Ref, values: Array, tile: Fragment) -> None:
+    """Does ref[...] = values[-1] in shared memory, for a float32 tensor-core tile. Four threads hold that row."""
     if jax_private.interpreting():
-        return values[0]
-    result = plgpu.ShapeDtypeStruct((tile.columns,), values.dtype, tile.column_layout)
+        return ref.set(values[-1])
 
-    @plgpu.inline_mgpu(arg_types=(tile.layout,), return_type=result)
-    def upper_row(_: Any, values: Any) -> Any:
-        layout = tile.column_layout.to_mgpu()
-        registers = values.registers.ravel()[::2].reshape(layout.registers_shape(result.shape))
-        return from_registers(registers, layout, is_signed=None)
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), tile.layout))
+    def store(_: Any, memory: ir.Value, values: Any) -> None:
+        i32 = ir.IntegerType.get_signless(32)
+        threads = WARPS * LANES
+        place = arith.subi(arith.andi(mgpu.utils.thread_idx(), mgpu.c(threads - 1, i32)), mgpu.c(threads - 4, i32))
+        with mgpu.when(arith.cmpi(arith.CmpIPredicate.sge, place, mgpu.c(0, i32))):
+            for strip, pair in enumerate(values.registers.ravel()[1::2]):
+                column = arith.addi(arith.muli(place, mgpu.c(2, i32)), mgpu.c(strip * STRIP, i32))
+                vector.store(pair, memory, [arith.index_cast(ir.IndexType.get(), column)], alignment=8)
 
-    return upper_row(values)
+    store(ref, values)
 
 
 def deinterleave(values: Array, tile: Fragment) -> tuple[Array, Array]:

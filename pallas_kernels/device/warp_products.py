@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm, vector
+from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels.core import jax_private
 from pallas_kernels.core.types import F32
@@ -29,6 +29,15 @@ def block_rows() -> Array:
 def blocks_of(tile: Array) -> list[Array]:
     """Cuts a tile into strips of 16 columns, which moves no data."""
     return [tile[:, start : start + WARP_ROWS] for start in range(0, tile.shape[1], WARP_ROWS)]
+
+
+def diagonal_blocks(square: Array) -> Array:
+    """Returns each warp's block on the diagonal of a float32 [64, 64]."""
+    warp = BLOCKS.per_row(block_rows() >> 4)
+    own, *others = blocks_of(square)
+    for i, other in enumerate(others, start=1):
+        own = jnp.where(warp == i, other, own)
+    return own
 
 
 def add_row_products(total: Array, left: Array, right: Array) -> Array:
@@ -74,6 +83,23 @@ def transposed(blocks: Array) -> Array:
         return _like(blocks, [mgpu.utils.bitcast(quarters[i], blocks.registers.flat[0].type) for i in (0, 2, 1, 3)])
 
     return transpose(blocks)
+
+
+def choose(condition: Array, blocks: Array, others: Array) -> Array:
+    """`jnp.where` for 16-bit tiles, and a condition along the rows that is the same throughout each warp.
+
+    It selects whole registers, where `jnp.where` would take each apart.
+    """
+    if jax_private.interpreting():
+        return jnp.where(condition[:, None], blocks, others)
+
+    @plgpu.inline_mgpu(arg_types=(BLOCKS.row_layout, BLOCKS.layout, BLOCKS.layout), return_type=_type_of(blocks))
+    def select(_: Any, condition: Any, blocks: Any, others: Any) -> Any:
+        flag = vector.extract(condition.registers.flat[0], [], [0])
+        words = [arith.select(flag, *pair) for pair in zip(_words(blocks), _words(others), strict=True)]
+        return _like(blocks, [mgpu.utils.bitcast(word, blocks.registers.flat[0].type) for word in words])
+
+    return select(condition, blocks, others)
 
 
 def _as_blocks(tile: Array) -> Array:

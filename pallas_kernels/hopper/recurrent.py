@@ -6,9 +6,8 @@ from jax import Array
 
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32
-from pallas_kernels.hopper.delta.writer import DeltaWriter
+from pallas_kernels.hopper.delta.correction import DeltaCorrection
 from pallas_kernels.hopper.gated.kernel import gated_scan
-from pallas_kernels.hopper.gated.writer import PlainWriter, Writer
 from pallas_kernels.hopper.linear.problem import LinearScan
 from pallas_kernels.hopper.linear.scan import linear_scan
 from pallas_kernels.hopper.linear.tree import linear_tree
@@ -57,5 +56,5 @@ def _chunked_scan(target: Target, problem: Recurrence, results: Any, *, shortest
     """Serves requests of `shortest` tokens or more, and fills the output rows that no token owns."""
     if isinstance(problem.rule, HeadDecay):
         return linear_scan(target, LinearScan.of(problem), results, shortest=shortest)
-    writer: Writer = DeltaWriter() if isinstance(problem.rule, Delta) else PlainWriter()
-    return gated_scan(target, problem, writer, results, shortest=shortest)
+    correction = DeltaCorrection() if isinstance(problem.rule, Delta) else None
+    return gated_scan(target, problem, correction, results, shortest=shortest)

@@ -31,7 +31,7 @@ from pallas_kernels.problems.state_pool import LinearRequest
 from pallas_kernels.problems.trees import MAX_NODES
 
 _TOKENS = 64
-_IN_FLIGHT = 8  # tokens whose loads a thread starts together
+_IN_FLIGHT = 4  # tokens whose loads a thread starts together
 
 
 def short_conv(_target: Target, problem: Convolution, pool: Any) -> tuple[Array, Array]:

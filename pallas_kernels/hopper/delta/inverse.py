@@ -6,52 +6,63 @@ Every block is the inverse for a run of tokens, so with unit keys and beta <= 2 
 it. The series (I + A)(I + A²)(I + A⁴)... takes fewer products, but reaches 1e9 on the way for one repeated key.
 """
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core.types import Ref
+from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import intrinsics, warp_products
 from pallas_kernels.device.fragments import WARP_ROWS
 from pallas_kernels.device.warp_products import BLOCKS
 from pallas_kernels.hopper.gated.run import products
 
 
-def invert(lower: Array, scratch: Ref) -> Array:
-    """Returns (I - lower) ** -1. `lower` is zero above its diagonal, and the diagonal is ignored.
+class Lower(NamedTuple):
+    """A square that is zero above its diagonal, as four strips of 16 columns in float16. Its diagonal is ignored."""
 
-    Each warp inverts its own 16 x 16, and `wgmma` takes the last two doublings. The result may overwrite the scratch.
+    strips: list[Array]
+
+    @classmethod
+    def of(cls, square: Array) -> "Lower":
+        return cls(warp_products.blocks_of(_half(square)))
+
+
+def invert(lower: Lower, scratch: Ref) -> Array:
+    """Returns (I - lower) ** -1 in float16, which may overwrite the scratch.
+
+    Each warp inverts its own 16 x 16, and `wgmma` takes the last two doublings.
     """
-    rows = BLOCKS.per_row(warp_products.block_rows())
+    rows = warp_products.block_rows()
     warp = rows >> 4
-    strips = warp_products.blocks_of(lower)
-    own = strips[0]
+    choose = warp_products.choose
+    own = lower.strips[0]
     for i in (1, 2, 3):
-        own = jnp.where(warp == i, strips[i], own)
-    own = _invert_blocks(own, rows & (WARP_ROWS - 1))
+        own = choose(warp == i, lower.strips[i], own)
+    own = _half(_invert_blocks(own.astype(F32), BLOCKS.per_row(rows & (WARP_ROWS - 1))))
 
     def part(row: int, column: int, size: int = 1) -> Ref:
         return scratch.at[pl.ds(row * WARP_ROWS, size * WARP_ROWS), pl.ds(column * WARP_ROWS, size * WARP_ROWS)]
 
     # One tile has the inverses on its diagonal, and below that `lower`, which the products replace.
     # All warps take part in each product, and those in other rows discard theirs.
-    strips = [jnp.where(warp == i, own, strip) for i, strip in enumerate(strips)]
-    rounded = list(map(_half, strips))
-    scratch[:, : 3 * WARP_ROWS] = jnp.concatenate(rounded[:3], axis=1)
+    strips = [choose(warp == i, own, strip) for i, strip in enumerate(lower.strips)]
+    scratch[:, : 3 * WARP_ROWS] = jnp.concatenate(strips[:3], axis=1)
     plgpu.commit_smem()
-    upper, bottom = products([(rounded[1], part(1, 0))], [(rounded[3], part(3, 2))])
+    upper, bottom = products([(strips[1], part(1, 0))], [(strips[3], part(3, 2))])
     upper, bottom = products([(_half(upper), part(0, 0))], [(_half(bottom), part(2, 2))])
-    strips[0] = jnp.where(warp == 1, upper, strips[0])
-    strips[2] = jnp.where(warp == 3, bottom, strips[2])
+    strips[0] = choose(warp == 1, _half(upper), strips[0])
+    strips[2] = choose(warp == 3, _half(bottom), strips[2])
 
     intrinsics.join_warps()
-    scratch[:, :WARP_ROWS] = _half(strips[0])
+    scratch[:, :WARP_ROWS] = strips[0]
     plgpu.commit_smem()
-    (corner,) = products([(jnp.concatenate([_half(strips[2]), rounded[3]], axis=1), part(2, 0, 2))])
+    (corner,) = products([(jnp.concatenate(strips[2:], axis=1), part(2, 0, 2))])
     (corner,) = products([(_half(corner), part(0, 0, 2))])
-    for i, block in enumerate(warp_products.blocks_of(corner)):
-        strips[i] = jnp.where(warp >= 2, block, strips[i])
+    for i, block in enumerate(warp_products.blocks_of(_half(corner))):
+        strips[i] = choose(warp >= 2, block, strips[i])
     intrinsics.join_warps()
     return jnp.concatenate(strips, axis=1)
 

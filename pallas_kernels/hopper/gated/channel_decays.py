@@ -18,44 +18,53 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core.types import F32, Int, Ref
+from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics, warp_products
-from pallas_kernels.device.fragments import LOG2E, PANEL, WARP_ROWS, Fragment, keep_columns
+from pallas_kernels.device.fragments import LOG2E, PANEL, STRIP, WARP_ROWS, Fragment
 from pallas_kernels.device.warp_products import BLOCKS, blocks_of
-from pallas_kernels.hopper.gated.run import STEEPEST, Chunk, by_rows, panels_of, products
+from pallas_kernels.hopper.gated.run import STEEPEST, Chunk, products
 from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE
 from pallas_kernels.problems.rules import safe_decay
 
 _UNIT = 2.0**-8  # of the decays in float16, in which the steepest fits and one of 1e-7 keeps its precision
-
-
-def load_decays(chunk: Chunk) -> list[Array]:
-    """Returns the panels of a chunk's decays, as they are stored."""
-    decay = chunk.run.problem.rule.decay
-    rows = SQUARE.per_row(chunk.row_numbers())
-    runs = decay.shape[-1] % SQUARE.run == 0
-    panels = range(0, chunk.run.layout.key_dim, PANEL)
-    indices = [(rows, chunk.run.head, SQUARE.column_numbers() + column) for column in panels]
-    return [indexed.gather(decay, index, SQUARE.layout, runs=runs) for index in indices]
+_LINE_BYTES = 128
 
 
 class ChannelDecays(NamedTuple):
-    """Its lists of tiles have an entry for q if there are queries, and then one for k if keys read the state."""
+    """Its lists of tiles have an entry for q if there are queries, and then one for k if keys read the state.
+
+    It goes through the channels in loops over panels, since unrolled it would not fit the instruction cache.
+    """
 
     chunk: Chunk
     solver: Int
 
-    def publish(self, decays: list[Array]) -> None:
-        for panel, decay in zip(self._decays, decays, strict=True):
-            panel[...] = (safe_decay(decay, STEEPEST / LOG2E) * (LOG2E / _UNIT)).astype(jnp.float16)
+    def load(self) -> None:
+        """Brings the chunk's decays to shared memory, and those of the solver's next chunk to the L2 cache."""
+        chunk = self.chunk
+        run = chunk.run
+        decay = run.problem.rule.decay
+        token = warp_products.block_rows()
+        rows = SQUARE.per_row(chunk.rows(token))
+        indices = [(rows, run.head, SQUARE.column_numbers() + panel * PANEL) for panel in range(self._panels)]
+        loaded = [indexed.gather(decay, i, SQUARE.layout, runs=decay.shape[-1] % SQUARE.run == 0) for i in indices]
+        for panel, values in enumerate(loaded):
+            self._decays(panel)[...] = (safe_decay(values, STEEPEST / LOG2E) * (LOG2E / _UNIT)).astype(jnp.float16)
         plgpu.commit_smem()
+
+        strip = Fragment(CHUNK, STRIP)
+        step = _LINE_BYTES // decay.dtype.itemsize // strip.run  # so that each thread's pair starts a line
+        later_rows = strip.per_row(chunk.later(run.layout.solvers).rows(token))
+        for first in range(0, decay.shape[-1] * PREFETCH, step * STRIP):
+            indexed.prefetch(decay, (later_rows, run.head, strip.column_numbers() * step + first), strip.layout)
 
     def products(self) -> tuple[Array | None, Array | None]:
         """Returns the products of q and of k with k, where those are needed. Above the diagonal they hold anything."""
         layout = self.chunk.run.layout
-        if not self._readers:
+        if not layout.answers and not layout.recalls:
             return None, None
-        own = self._within_warps()
+        zeros = [BLOCKS.full(0.0)] * (layout.answers + layout.recalls)
+        own = lax.fori_loop(0, self._panels, self._add_within_warps, zeros) if not SKIP & 1 else zeros
         warp = BLOCKS.per_row(warp_products.block_rows() >> 4)
         near = [jnp.where(warp < 2, x[:, :WARP_ROWS], x[:, 2 * WARP_ROWS :]) for x in self._across_warps(WARP_ROWS)]
         far = list(map(blocks_of, self._across_warps(2 * WARP_ROWS)))
@@ -70,89 +79,97 @@ class ChannelDecays(NamedTuple):
     def fade_tiles(self) -> None:
         """Fades the tiles that read the state from the chunk's start, and the keys that join it up to its end."""
         chunk = self.chunk
-        row = warp_products.block_rows()
-        to_end = _mask(SQUARE, row, row * 0 + CHUNK)
-        for decays, keys, joining in zip(self._decays, self._keys, self._joining_keys, strict=True):
-            joining[...] = _faded(_load(keys), _left(to_end, decays))
-        if self._readers:
-            from_start = _mask(SQUARE, row, row * 0)
-            for panel, decays in enumerate(self._decays):
-                left = _left(from_start, decays)
-                for reader in self._readers:
-                    reader[panel][...] = _faded(_load(reader[panel]), left)
-        whole = lax.optimization_barrier(SQUARE.full(-_UNIT).astype(jnp.float16))  # or it holds registers for good
-        for panel, decays in enumerate(self._decays):
-            fade = jnp.exp2(intrinsics.any_row(products([(whole, decays)])[0], SQUARE))
-            fades = chunk.run.shared.fades.at[chunk.stage, pl.ds(panel * PANEL, PANEL)]
-            intrinsics.store_runs(fades, fade, SQUARE.column_layout)
 
-    def _within_warps(self) -> list[Array]:
-        """Returns each warp's own 16 x 16 of the products."""
-        answers = self.chunk.run.layout.answers
-        readers = self._readers
+        @pl.loop(0, self._panels if not SKIP & 2 else 0)
+        def _(panel: Array) -> None:
+            row = warp_products.block_rows()
+            masks = _wide_mask(row, row * 0 + CHUNK), _wide_mask(row, row * 0)
+            to_end, from_start = products(*([(mask, self._decays(panel))] for mask in masks))
+            self._joining_keys(panel)[...] = _faded(_load(self._keys(panel)), jnp.exp2(to_end))
+            left = jnp.exp2(from_start)
+            for reader in self._readers(panel):
+                reader[...] = _faded(_load(reader), left)
+            intrinsics.store_last_row(chunk.run.shared.fades.at[chunk.stage, pl.ds(panel * PANEL, PANEL)], left, SQUARE)
 
-        def strips(panels: list[Ref]) -> Any:
-            return (block for panel in panels for block in blocks_of(_load(panel)))
+    def _add_within_warps(self, panel: Array, totals: list[Array]) -> list[Array]:
+        """Adds a panel to each warp's own 16 x 16 of the products."""
+        queries = blocks_of(_load(self._readers(panel)[0])) if self.chunk.run.layout.answers else None
+        decays = list(map(warp_products.transposed, blocks_of(_load(self._decays(panel)))))
+        return _add_levels(totals, queries, blocks_of(_load(self._keys(panel))), decays)
 
-        def add_level(level: Array, totals: list[Array]) -> list[Array]:
-            size = 1 << level
-            row = warp_products.block_rows() & (WARP_ROWS - 1)
-            mask = _mask(BLOCKS, row, _anchor(row, size))
-            sums = [BLOCKS.full(0.0) for _ in readers]
-            queries = strips(readers[0])
-            for decays, keys in zip(strips(self._decays), strips(self._keys), strict=True):
-                left = jnp.exp2(warp_products.row_products(mask, warp_products.transposed(decays)))
-                faded_keys = _faded(keys, left)
-                faded = [_faded(next(queries), left), faded_keys] if answers else [faded_keys]
-                sums = [warp_products.add_row_products(x, own, faded_keys) for x, own in zip(sums, faded, strict=False)]
-            differing = BLOCKS.per_row(row) ^ BLOCKS.column_numbers()
-            is_own = (differing >= size) & (differing < 2 * size)
-            return [jnp.where(is_own, new, old) for new, old in zip(sums, totals, strict=True)]
-
-        totals = [BLOCKS.full(0.0) for _ in readers]
-        if answers:  # a token's own key reaches its query unfaded
-            for queries, keys in zip(strips(readers[0]), strips(self._keys), strict=True):
-                totals[0] = warp_products.add_row_products(totals[0], queries, keys)
-        return lax.fori_loop(0, 4, add_level, totals)
-
-    def _across_warps(self, size: int) -> tuple[Array, ...]:
+    def _across_warps(self, size: int) -> list[Array]:
         """Returns the products for the blocks of twice that size, without the last columns, which none needs."""
         layout = self.chunk.run.layout
-        row = warp_products.block_rows()
-        mask = _mask(SQUARE, row, _anchor(row, size))
-        scratch = self._joining_keys
-        queries = []
-        for panel, decays in enumerate(self._decays):
-            left = _left(mask, decays)
-            scratch[panel][...] = _faded(_load(self._keys[panel]), left)
-            if layout.answers:
-                queries.append(_faded(_load(self._readers[0][panel]), left))
-        plgpu.commit_smem()
-        earlier = [panel.at[pl.ds(0, CHUNK - size)] for panel in scratch]
-        readers = [queries] * layout.answers + [scratch] * layout.recalls
-        results = products(*(by_rows(reader, earlier) for reader in readers))
+
+        def add_panel(panel: Array, totals: list[Array]) -> list[Array]:
+            row = warp_products.block_rows()
+            left = jnp.exp2(products([(_wide_mask(row, _anchor(row, size)), self._decays(panel))])[0])
+            scratch = self._joining_keys(panel)
+            scratch[...] = _faded(_load(self._keys(panel)), left)
+            readers = [_roughly_faded(_load(self._readers(panel)[0]), left)] if layout.answers else []
+            plgpu.commit_smem()
+
+            def multiply(sums: list[Ref]) -> None:
+                for own, reader in zip(sums, [*readers, scratch], strict=False):
+                    plgpu.wgmma(own, reader, scratch.at[pl.ds(0, CHUNK - size)].T)
+
+            return pl.run_state(multiply)(list(map(plgpu.ACC.init, totals)))
+
+        zeros = [Fragment(CHUNK, CHUNK - size).full(0.0)] * (layout.answers + layout.recalls)
+        totals = lax.fori_loop(0, self._panels if not SKIP & 4 else 0, add_panel, zeros)
         intrinsics.join_warps()  # the scratch may now be overwritten
-        return results
+        return totals
 
     @property
-    def _decays(self) -> list[Ref]:
+    def _panels(self) -> int:
+        return self.chunk.run.shared.k.panels
+
+    def _decays(self, panel: Int) -> Ref:
         assert self.chunk.run.shared.decays is not None
-        return panels_of(self.chunk.run.shared.decays, self.solver)
+        return self.chunk.run.shared.decays.panel(self.solver, panel)
 
-    @property
-    def _keys(self) -> list[Ref]:
-        return panels_of(self.chunk.run.shared.k, self.chunk.key_slot)
+    def _keys(self, panel: Int) -> Ref:
+        return self.chunk.run.shared.k.panel(self.chunk.key_slot, panel)
 
-    @property
-    def _joining_keys(self) -> list[Ref]:
+    def _joining_keys(self, panel: Int) -> Ref:
         assert self.chunk.run.shared.joining_keys is not None
-        return panels_of(self.chunk.run.shared.joining_keys, self.chunk.stage)
+        return self.chunk.run.shared.joining_keys.panel(self.chunk.stage, panel)
 
-    @property
-    def _readers(self) -> list[list[Ref]]:
+    def _readers(self, panel: Int) -> list[Ref]:
         run = self.chunk.run
-        queries = [] if run.shared.q is None else [panels_of(run.shared.q, self.chunk.key_slot)]
-        return queries + [self._keys] * run.layout.recalls
+        queries = [] if run.shared.q is None else [run.shared.q.panel(self.chunk.key_slot, panel)]
+        return queries + [self._keys(panel)] * run.layout.recalls
+
+
+def _add_levels(totals: list[Array], queries: list[Array] | None, keys: list[Array], decays: list[Array]) -> Any:
+    """Adds the products over some channels, which come as strips of 16. The decays' blocks are transposed."""
+    row = BLOCKS.per_row(warp_products.block_rows() & (WARP_ROWS - 1))
+    column = BLOCKS.column_numbers()
+
+    def add_level(level: Array, totals: list[Array]) -> list[Array]:
+        size = 1 << level
+        mask = jnp.where((column <= row) ^ (column < _anchor(row, size)), -_UNIT, 0.0)
+        mask = lax.optimization_barrier(mask.astype(jnp.float16))
+        sums = totals
+        for i, key in enumerate(keys):
+            left = jnp.exp2(warp_products.row_products(mask, decays[i]))
+            faded_key = _faded(key, left)
+            readers = [faded_key] if queries is None else [_roughly_faded(queries[i], left), faded_key]
+            sums = [warp_products.add_row_products(x, own, faded_key) for x, own in zip(sums, readers, strict=False)]
+        is_own = (row ^ column) >> level == 1
+        return [jnp.where(is_own, new, old) for new, old in zip(sums, totals, strict=True)]
+
+    if queries is not None:  # a token's own key reaches its query unfaded
+        unfaded = totals[0]
+        for query, key in zip(queries, keys, strict=True):
+            unfaded = warp_products.add_row_products(unfaded, query, key)
+        totals = [jnp.where(row == column, unfaded, totals[0]), *totals[1:]]
+    return lax.fori_loop(0, 4 if UNROLL else intrinsics.uniform(jnp.int32(4)), add_level, totals)
+
+
+UNROLL = False
+SKIP = 0
+PREFETCH = 1
 
 
 def _anchor(row: Array, size: Int) -> Array:
@@ -160,14 +177,18 @@ def _anchor(row: Array, size: Int) -> Array:
     return (row & -size) | size
 
 
-def _mask(tile: Fragment, row: Array, anchor: Array) -> Array:
-    """Returns the tile whose product with the decays is minus each row's distance from its anchor, in base 2."""
-    mask = keep_columns(tile.full(-_UNIT), row * 0, jnp.minimum(row + 1, anchor), jnp.maximum(row + 1, anchor), 0.0)
-    return lax.optimization_barrier(mask.astype(jnp.float16))
-
-
-def _left(mask: Array, decays: Ref) -> Array:
-    return jnp.exp2(products([(mask, decays)])[0])
+def _wide_mask(row: Array, anchor: Array) -> Array:
+    """Returns the square that marks the tokens up to each row, less those before its anchor, which starts a strip."""
+    triangle = jnp.where(BLOCKS.column_numbers() <= BLOCKS.per_row(row & (WARP_ROWS - 1)), _UNIT, 0.0)
+    triangle = lax.optimization_barrier(triangle.astype(jnp.float16))
+    sign = jnp.where(row >= anchor, -1.0, 1.0)
+    strips = []
+    for start in range(0, CHUNK, WARP_ROWS):
+        is_own = jnp.where(row & -WARP_ROWS == start, sign, 0.0)
+        rest = jnp.where((row >= start + WARP_ROWS) ^ (anchor > start), -_UNIT, 0.0)
+        is_own, rest = (BLOCKS.per_row(x.astype(jnp.float16)) for x in (is_own, rest))
+        strips.append(triangle * is_own + rest)
+    return jnp.concatenate(strips, axis=1)
 
 
 def _load(panel: Ref) -> Array:
@@ -175,4 +196,9 @@ def _load(panel: Ref) -> Array:
 
 
 def _faded(tile: Array, left: Array) -> Array:
-    return lax.optimization_barrier((tile.astype(F32) * left).astype(tile.dtype))
+    return (intrinsics.widened(tile, Fragment(*tile.shape)) * left).astype(tile.dtype)
+
+
+def _roughly_faded(tile: Array, left: Array) -> Array:
+    """Rounds the factors too, and so takes a third of the instructions."""
+    return tile * left.astype(tile.dtype)

@@ -25,13 +25,13 @@ from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device.checkpoints import CheckpointWriter
 from pallas_kernels.device.fragments import PANEL
 from pallas_kernels.device.launch import block_index
+from pallas_kernels.hopper.gated.correction import Correction
 from pallas_kernels.hopper.gated.layout import Layout, Shared
 from pallas_kernels.hopper.gated.roles import launch_roles
 from pallas_kernels.hopper.gated.run import Run
 from pallas_kernels.hopper.gated.scanner import Scanner
 from pallas_kernels.hopper.gated.solver import Solver
 from pallas_kernels.hopper.gated.spans import Spans, span_size, span_states
-from pallas_kernels.hopper.gated.writer import Writer
 from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE
 from pallas_kernels.hopper.linear.states import load_state, store_state
 from pallas_kernels.hopper.linear.tasks import ScanTask, ScanTasks
@@ -42,7 +42,7 @@ type Inputs = tuple[Recurrence, Spans | None]
 
 
 def gated_scan(
-    target: Target, problem: Recurrence, writer: Writer, results: Any, *, shortest: int
+    target: Target, problem: Recurrence, correction: Correction | None, results: Any, *, shortest: int
 ) -> tuple[Array, Any]:
     """Serves requests of `shortest` tokens or more, and fills the output rows that no token owns."""
     tokens = problem.tokens
@@ -50,7 +50,7 @@ def gated_scan(
     strips = panels_for(problem.v.shape[-1])
     runs = max(tokens.count, 1 if size is None else pl.cdiv(tokens.rows, size)) * problem.heads
     fills_chip = runs * strips > target.multiprocessors
-    layout = Layout.of(problem, recalls=writer.recalls, shares_solver=strips > 1 and fills_chip)
+    layout = Layout.of(problem, recalls=correction is not None, shares_solver=strips > 1 and fills_chip)
     tasks = ScanTasks(tokens, size, shortest)
     grid = tasks.blocks, problem.heads, pl.cdiv(strips, layout.scanners)
 
@@ -70,7 +70,7 @@ def gated_scan(
         tasks.for_each(problem, block, serve_task)
 
     def solve(inputs: Inputs, _results: Any, shared: Shared, number: Array) -> None:
-        for_each_run(inputs[0], shared, lambda task, run: pl.when(task.has_work)(Solver(run, writer, number).solve))
+        for_each_run(inputs[0], shared, lambda task, run: pl.when(task.has_work)(Solver(run, correction, number).solve))
 
     def scan(inputs: Inputs, results: tuple[Ref, Ref | None], shared: Shared, number: Array) -> None:
         problem, spans = inputs
@@ -78,15 +78,15 @@ def gated_scan(
         column = (unravel(block_index(), grid)[2] * layout.scanners + number) * PANEL
 
         def serve(task: ScanTask, run: Run) -> None:
-            scanner = Scanner(run, writer, number, column, out_ref)
+            scanner = Scanner(run, correction, number, column, out_ref)
             pl.when(task.has_work)(lambda: _scan_task(scanner, task, spans, states))
             _fill_rows(scanner, task)
 
         for_each_run(problem, shared, serve)
 
     _, states = results
-    spans = None if size is None else span_states(problem, writer, states, size)
-    return launch_roles("scan", layout, writer, (scan, solve), (problem, spans), results, blocks=math.prod(grid))
+    spans = None if size is None else span_states(problem, correction, states, size)
+    return launch_roles("scan", layout, correction, (scan, solve), (problem, spans), results, blocks=math.prod(grid))
 
 
 def _scan_task(scanner: Scanner, task: ScanTask, spans: Spans | None, states: Ref | None) -> None:

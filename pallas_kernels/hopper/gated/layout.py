@@ -23,11 +23,13 @@ class Stages(NamedTuple):
 
 _DEEPEST_FIRST = [Stages(*x) for x in ((4, 3, 4), (4, 2, 3), (3, 2, 3), (3, 2, 2), (2, 2, 3), (2, 2, 2), (1, 1, 2))]
 _REGISTERS = {
-    (2, "token"): (184, 136),
-    (2, "channel"): (176, 152),
-    (1, "token"): (216, 144),
-    (1, "channel"): (184, 160),
+    (2, 1): (176, 152),
+    (1, 2): (184, 160),
+    (2, 2): (160, 96),
 }
+"""The registers of a scanner's thread and of a solver's, by the number of each. Two warpgroups need no limits."""
+BOTH = True
+PLAIN_REGISTERS = (200, 104)
 
 
 class Factor(IntEnum):
@@ -58,20 +60,31 @@ class Layout:
         by_channel = problem.rule.form == "channel"
         has_room = panels_for(key_dim) <= 2  # for a third warpgroup's registers
         scanners = 2 if has_room and shares_solver else 1
-        solvers = 2 if has_room and scanners == 1 and (recalls or by_channel) else 1
-        layout = cls(scanners, solvers, _DEEPEST_FIRST[0], problem.q is not None, recalls, by_channel, key_dim)
+        answers = problem.q is not None
+        is_slow = recalls or by_channel
+        is_lean = not answers and not by_channel  # enough so for a fourth warpgroup
+        solvers = 2 if has_room and is_slow and (scanners == 1 or is_lean or (by_channel and BOTH)) else 1
+        layout = cls(scanners, solvers, _DEEPEST_FIRST[0], answers, recalls, by_channel, key_dim)
         # A waiter must see every phase of a barrier, so each stage of keys belongs to one solver.
         layouts = (replace(layout, stages=stages) for stages in _DEEPEST_FIRST if stages.keys % solvers == 0)
         return next(layout for layout in layouts if layout.tile_bytes <= SHARED_BYTES)
 
     @property
     def warpgroups(self) -> int:
-        return self.scanners + self.solvers
+        return self.scanners if self.scanners_solve else self.scanners + self.solvers
+
+    @property
+    def scanners_solve(self) -> bool:
+        """With a decay for each channel a solver has five times a scanner's work, so two warpgroups each do both."""
+        return self.by_channel and self.scanners == self.solvers == 2
 
     @property
     def registers(self) -> tuple[int, int] | None:
-        """The registers of a scanner's thread and of a solver's. Two warpgroups have all that a thread can have."""
-        return None if self.warpgroups == 2 else _REGISTERS[self.scanners, "channel" if self.by_channel else "token"]
+        if self.warpgroups == 2:
+            return None
+        if self.scanners == 2 and not self.recalls and not self.by_channel:
+            return PLAIN_REGISTERS
+        return _REGISTERS.get((self.scanners, self.solvers))
 
     @property
     def tile_bytes(self) -> int:
@@ -96,14 +109,14 @@ class Shared(NamedTuple):
     scores: Tiles | None
     joining_keys: Tiles | None  # with a decay for each channel: the keys, faded to the chunk's end
     decays: Tiles | None  # and each solver's decays, in float16
-    writer: Any
+    correction: Any
     factors: Ref
     fades: Ref  # what a chunk leaves of the state
-    exchange: Ref  # three vectors for each solver, which its warps pass to each other
+    exchange: Ref  # two vectors for each solver, which its warps pass to each other
     barriers: Barriers
 
     @classmethod
-    def allocate(cls, layout: Layout, dtype: Any, of_writer: Any) -> "Shared":
+    def allocate(cls, layout: Layout, dtype: Any, of_correction: Any) -> "Shared":
         stages = layout.stages
         panels = panels_for(layout.key_dim)
 
@@ -124,9 +137,9 @@ class Shared(NamedTuple):
             scores=tiles(stages.solved, CHUNK) if layout.answers else None,
             joining_keys=tiles(stages.solved, layout.key_dim) if layout.by_channel else None,
             decays=tiles(layout.solvers, layout.key_dim, "float16") if layout.by_channel else None,
-            writer=of_writer,
+            correction=of_correction,
             factors=plgpu.SMEM((stages.solved, len(Factor), CHUNK), F32),
             fades=plgpu.SMEM((stages.solved, panels * PANEL) if layout.by_channel else (stages.solved,), F32),
-            exchange=plgpu.SMEM((layout.solvers, 3, CHUNK), F32),
+            exchange=plgpu.SMEM((layout.solvers, 2, CHUNK), F32),
             barriers=barriers,
         )

@@ -8,21 +8,31 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.device.launch import launch, warpgroup_index
+from pallas_kernels.hopper.gated.correction import Correction
 from pallas_kernels.hopper.gated.layout import Layout, Shared
-from pallas_kernels.hopper.gated.writer import Writer
 
 type Role = Callable[[Any, Any, Shared, Array], None]
 """Takes the kernel's inputs, results and shared memory, and the warpgroup's number among those with its role."""
 
 
 def launch_roles(
-    name: str, layout: Layout, writer: Writer, roles: tuple[Role, Role], inputs: Any, results: Any, *, blocks: int
+    name: str,
+    layout: Layout,
+    correction: Correction | None,
+    roles: tuple[Role, Role],
+    inputs: Any,
+    results: Any,
+    *,
+    blocks: int,
 ) -> Any:
     """`roles` has the scanners' and then the solvers'. The first of the `inputs` is the call."""
     scan, solve = roles
 
     def body(inputs: Any, results: Any, shared: Shared) -> None:
         me = warpgroup_index()
+        if layout.scanners_solve:
+            scan(inputs, results, shared, me)
+            return
 
         @pl.when(me >= layout.scanners)
         def _() -> None:
@@ -36,6 +46,16 @@ def launch_roles(
                 plgpu.set_max_registers(layout.registers[0], action="increase")
             scan(inputs, results, shared, me)
 
-    shared = Shared.allocate(layout, inputs[0].k.dtype, writer.allocate(layout.stages.solved))
+    shared = Shared.allocate(
+        layout, inputs[0].k.dtype, None if correction is None else correction.allocate(layout.stages.solved)
+    )
     options = {"blocks": blocks, "warpgroups": layout.warpgroups}
-    return launch(f"{writer.name}_{name}", body, inputs, results, scratch=shared, manual_barriers=True, **options)
+    return launch(
+        f"{'gated' if correction is None else correction.name}_{name}",
+        body,
+        inputs,
+        results,
+        scratch=shared,
+        manual_barriers=True,
+        **options,
+    )

@@ -12,7 +12,7 @@ from pallas_kernels.core.integers import divide_up, split
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device.fragments import PANEL, STRIP, Fragment, strips_of
 from pallas_kernels.hopper.gated.layout import Factor, Layout, Shared
-from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE
+from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE, tokens_in_chunk
 from pallas_kernels.hopper.memory.tiles import Tiles
 from pallas_kernels.problems.recurrence import Recurrence
 
@@ -49,8 +49,8 @@ class Chunk(NamedTuple):
 
     @property
     def tokens(self) -> Array:
-        """Past the end of the run there are 0 or fewer."""
-        return jnp.minimum(self.run.length - self.number * CHUNK, CHUNK)
+        """The tokens of a chunk that exists."""
+        return tokens_in_chunk(self.run.problem, self.run.length - self.number * CHUNK)
 
     @property
     def key_slot(self) -> Array:
@@ -63,14 +63,14 @@ class Chunk(NamedTuple):
     def later(self, chunks: int) -> "Chunk":
         return Chunk(self.run, self.number + chunks)
 
-    def rows_of(self, source: Ref, head: Int) -> Ref:
+    def window(self, source: Ref, head: Int) -> Ref:
         """Returns 64 rows for TMA, which may go on into the next request."""
         return source.at[pl.ds(self.run.start + self.number * CHUNK, CHUNK), head]
 
-    def row_numbers(self) -> Array:
-        """Returns each token's row, or -1 past the last."""
-        token = SQUARE.row_numbers()
-        return jnp.where(token < self.tokens, self.run.start + self.number * CHUNK + token, -1)
+    def rows(self, tokens: Array) -> Array:
+        """Returns the rows of the chunk's tokens with those numbers, and -1 past the last."""
+        in_run = tokens + self.number * CHUNK
+        return jnp.where(in_run < self.run.length, in_run + self.run.start, -1)
 
     def factor(self, which: Factor) -> Array:
         """Returns a square with the tokens' factors along its columns."""
@@ -84,9 +84,12 @@ def along_columns(vector: Ref) -> Array:
 type Pairs = Sequence[tuple[Any, Ref]]
 """Left and right operands, whose products are summed."""
 
+type Meanwhile = Callable[[], Sequence[Any]]
+"""Work that runs while a product is in flight."""
 
-def products(*sums: Pairs, meanwhile: Callable[[], Sequence[Any]] = tuple) -> tuple[Any, ...]:
-    """Returns each sum of products, and then what `meanwhile` returns, which runs while they are in flight."""
+
+def products(*sums: Pairs, meanwhile: Meanwhile = tuple) -> tuple[Any, ...]:
+    """Returns each sum of products, and then what `meanwhile` returns."""
 
     def multiply(*accumulators: Ref) -> tuple[Any, ...]:
         for accumulator, pairs in zip(accumulators, sums, strict=True):
@@ -95,6 +98,8 @@ def products(*sums: Pairs, meanwhile: Callable[[], Sequence[Any]] = tuple) -> tu
         others = meanwhile()
         return *(accumulator[...] for accumulator in accumulators), *others
 
+    if not sums:
+        return tuple(meanwhile())
     return pl.run_scoped(multiply, *(plgpu.ACC((CHUNK, pairs[0][1].shape[1]), F32) for pairs in sums))
 
 

@@ -1,6 +1,6 @@
 """The warpgroups that carry the state from chunk to chunk, 64 value columns each, in float32 accumulators.
 
-    written [64, 64] = what the `Writer` makes of v and the state
+    written [64, 64] = v, or what a `Correction` makes of it
     out     [64, 64] = state @ q.T * ANSWER + written @ scores.T
     state  [64, dim] = state * fade + (written * JOIN) @ k
 
@@ -16,26 +16,36 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.integers import divide, divide_up, split
-from pallas_kernels.core.types import F32, Int, Ref
-from pallas_kernels.device import indexed
+from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.fragments import Fragment
+from pallas_kernels.hopper.gated.correction import Correction
 from pallas_kernels.hopper.gated.layout import Factor
-from pallas_kernels.hopper.gated.run import Chunk, Run, by_rows, panels_of, products
-from pallas_kernels.hopper.gated.writer import Writer
+from pallas_kernels.hopper.gated.run import Chunk, Meanwhile, Run, by_rows, panels_of, products
+from pallas_kernels.hopper.gated.solver import Solver
 from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE, RoundedWeights
 from pallas_kernels.hopper.memory import tiles
+
+
+class _Written(NamedTuple):
+    """What a chunk writes, as left operands."""
+
+    answering: RoundedWeights | None  # for the queries of its own tokens
+    joining: list[RoundedWeights]  # for the state: in one part, or as a rounded part and its remainder
 
 
 class Scanner(NamedTuple):
     """Its values start at `column`. Past the last one they are zeros, and the output is dropped."""
 
     run: Run
-    writer: Writer
+    correction: Correction | None
     number: Array
     column: Array
     out_ref: Ref | None = None
 
     def prime(self) -> None:
+        if self.run.layout.scanners_solve:
+            Solver(self.run, self.correction, self.number).prime()
         pl.loop(0, self.run.layout.stages.values - 1)(lambda number: self._fetch_values(Chunk(self.run, number)))
 
     def advance(self, first: Int, end: Int, state: Array) -> Array:
@@ -51,6 +61,8 @@ class Scanner(NamedTuple):
         run = self.run
         shared = run.shared
         chunk = Chunk(run, number)
+        if run.layout.scanners_solve:
+            Solver(run, self.correction, self.number).solve_own(chunk)
         tile = Fragment(*state.shape)
         rounded = RoundedWeights.of(state, shared.k.dtype)
 
@@ -60,21 +72,30 @@ class Scanner(NamedTuple):
             fades = plgpu.load(shared.fades.at[chunk.stage], layout=tile.column_layout, optimized=False)
             return state * tile.per_column(fades), fades
 
+        def read_state(meanwhile: Meanwhile) -> tuple[Any, ...]:
+            """Returns what the queries read, if there are any, and then the results of `meanwhile`."""
+            if shared.q is None:
+                return None, *meanwhile()
+            return products(by_rows(rounded.values, panels_of(shared.q, chunk.key_slot)), meanwhile=meanwhile)
+
+        def answers(read: Array | None) -> Array | None:
+            return None if read is None else rounded.restored(read) * chunk.factor(Factor.ANSWER)
+
         plgpu.barrier_wait(shared.barriers.solved.at[chunk.key_slot])
-        begun = self.writer.begin(chunk, rounded, lambda: self._values(chunk))
-        if shared.q is None:
-            written, faded, fades = self.writer.finish(chunk, begun, fade)
-            _, state = self._add(chunk, written, None, faded)
-            self._release(chunk)
-            plgpu.commit_smem()  # every warp has read its values
+        if self.correction is None:
+            read, faded, fades, written = read_state(lambda: (*fade(), self._as_operands(chunk, self._values(chunk))))
+            out = answers(read)
         else:
-            read, faded, fades = products(by_rows(rounded.values, panels_of(shared.q, chunk.key_slot)), meanwhile=fade)
-            written, out = self.writer.finish(
-                chunk, begun, lambda: [rounded.restored(read) * chunk.factor(Factor.ANSWER)]
-            )
-            out, state = self._add(chunk, written, out, faded)
-            self._release(chunk)
-            self._write(chunk, out)
+            errors = self.correction.errors(chunk, rounded, lambda: self._values(chunk))
+            read, *early = read_state(tuple if run.layout.by_channel else fade)  # a vector would find no registers
+            corrected, out = self.correction.corrected(chunk, errors, lambda: [answers(read)])
+            written = self._as_operands(chunk, corrected)
+            faded, fades = early or fade()
+        state = self._add(chunk, written, out, faded)
+        self._release(chunk)
+        plgpu.commit_smem()  # every warp has read its values, and written its output in their place
+        if out is not None:
+            self._send_output(chunk)
         self._fetch_values(chunk.later(run.layout.stages.values - 1))
         return state, fades
 
@@ -83,36 +104,49 @@ class Scanner(NamedTuple):
         head = self.run.head * self.run.problem.group + self.run.member
         indexed.store_rows(self.out_ref, (rows, head), out, SQUARE, self.column, apart=2)
 
-    def _add(self, chunk: Chunk, written: Array, out: Array | None, state: Array) -> tuple[Any, Array]:
-        """Adds what the chunk writes to its output and to the state."""
+    def _as_operands(self, chunk: Chunk, written: Array) -> _Written:
         layout = self.run.layout
-        shared = self.run.shared
-        dtype = shared.k.dtype
-        keys, slot = (shared.k, chunk.key_slot) if shared.joining_keys is None else (shared.joining_keys, chunk.stage)
-        weighted = written.astype(F32) * chunk.factor(Factor.JOIN)
+        dtype = self.run.shared.k.dtype
+        weighted = intrinsics.widened(written, SQUARE) * chunk.factor(Factor.JOIN)
         joining = RoundedWeights.of(weighted, dtype)
-        parts = [lax.optimization_barrier(joining.values)]
+        parts = [joining._replace(values=lax.optimization_barrier(joining.values))]  # or it is converted twice
         if not layout.recalls and not layout.by_channel:  # nothing else is rounded then, so the state can be exact
-            parts.append((joining.scaled(weighted) - parts[0].astype(F32)).astype(dtype))
+            remainder = joining.scaled(weighted) - intrinsics.widened(parts[0].values, SQUARE)
+            parts.append(joining._replace(values=remainder.astype(dtype)))
+        if not layout.answers:
+            return _Written(None, parts)
+        return _Written(
+            RoundedWeights(written, None) if written.dtype == dtype else RoundedWeights.of(written, dtype), parts
+        )
 
-        def join(sums: Ref) -> None:
-            for part in parts:
-                tiles.issue_weighted_rows(sums, part, keys, slot)
+    def _add(self, chunk: Chunk, written: _Written, out: Array | None, state: Array) -> Array:
+        """Adds what the chunk writes to the state and to its output.
 
-        if out is None or shared.scores is None:
-            return None, joining.restored(pl.run_state(join)(plgpu.ACC.init(joining.scaled(state))))
-        scores = shared.scores.panel(chunk.stage, 0)
-        answering = RoundedWeights(written, None) if written.dtype == dtype else RoundedWeights.of(written, dtype)
+        The output then takes the place of the values, of which each warp overwrites only those that it has read.
+        """
+        shared = self.run.shared
+        keys, slot = (shared.k, chunk.key_slot) if shared.joining_keys is None else (shared.joining_keys, chunk.stage)
+        answering, joining = written
+        has_units = shared.k.dtype == jnp.float16
+
+        def join(state: Ref) -> None:
+            for part in joining:
+                tiles.issue_weighted_rows(state, part.values, keys, slot)
 
         def answer_and_join(sums: tuple[Ref, Ref]) -> None:
-            plgpu.wgmma(sums[0], answering.values, scores.T)
-            join(sums[1])
+            assert answering is not None and shared.scores is not None
+            out, state = sums
+            plgpu.wgmma(out, answering.values, shared.scores.panel(chunk.stage, 0).T)
+            join(state)
+            total = answering.restored(plgpu.wgmma_accumulator_load(out, wait_n=len(joining)))
+            total = total * chunk.factor(Factor.SCORE_UNIT) if has_units else total
+            shared.v.panel(self._value_slot(chunk), 0).T[...] = total.astype(shared.v.dtype)
 
-        has_units = dtype == jnp.float16
+        start = plgpu.ACC.init(joining[0].scaled(state))
+        if answering is None or out is None:
+            return joining[0].restored(pl.run_state(join)(start))
         out = answering.scaled(out / chunk.factor(Factor.SCORE_UNIT) if has_units else out)
-        out, state = pl.run_state(answer_and_join)((plgpu.ACC.init(out), plgpu.ACC.init(joining.scaled(state))))
-        out = answering.restored(out * chunk.factor(Factor.SCORE_UNIT) if has_units else out)
-        return out, joining.restored(state)
+        return joining[0].restored(pl.run_state(answer_and_join)((plgpu.ACC.init(out), start))[1])
 
     def _release(self, chunk: Chunk) -> None:
         """No arrival may be left over at the end of a run."""
@@ -130,7 +164,7 @@ class Scanner(NamedTuple):
         @pl.when(chunk.exists)
         def _() -> None:
             barrier = run.shared.barriers.values_loaded.at[slot]
-            run.shared.v.load(slot, 0, chunk.rows_of(run.problem.v, run.head), barrier, self.column)
+            run.shared.v.load(slot, 0, chunk.window(run.problem.v, run.head), barrier, self.column)
 
     def _values(self, chunk: Chunk) -> Array:
         shared = self.run.shared
@@ -139,20 +173,17 @@ class Scanner(NamedTuple):
         shared.v.keep_rows(slot, 0, chunk.tokens)
         return plgpu.load(shared.v.panel(slot, 0).T, layout=SQUARE.layout)
 
-    def _write(self, chunk: Chunk, out: Array) -> None:
-        """The output leaves through the values' tile, in which each warp overwrites only what it has read."""
+    def _send_output(self, chunk: Chunk) -> None:
         run = self.run
         values = run.shared.v
         slot = self._value_slot(chunk)
-        values.panel(slot, 0).T[...] = out.astype(values.dtype)
-        plgpu.commit_smem()
 
         def by_tma() -> None:
-            values.store(slot, 0, chunk.rows_of(self.out_ref, run.head * run.problem.group + run.member), self.column)
+            values.store(slot, 0, chunk.window(self.out_ref, run.head * run.problem.group + run.member), self.column)
             plgpu.commit_smem_to_gmem_group()
 
         def by_threads() -> None:
-            self.store_rows(chunk.row_numbers(), plgpu.load(values.panel(slot, 0), layout=SQUARE.layout))
+            self.store_rows(chunk.rows(SQUARE.row_numbers()), plgpu.load(values.panel(slot, 0), layout=SQUARE.layout))
             plgpu.commit_smem()  # the next run's copies come after these loads
 
         lax.cond(chunk.tokens == CHUNK, by_tma, by_threads)

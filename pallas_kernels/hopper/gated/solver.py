@@ -17,12 +17,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core.integers import divide_up
+from pallas_kernels.core.integers import divide_up, split
 from pallas_kernels.core.types import Int
 from pallas_kernels.device import indexed, intrinsics, warp_products
-from pallas_kernels.device.fragments import LOG2E, WARP_ROWS
+from pallas_kernels.device.fragments import LOG2E, STRIP, WARP_ROWS, Fragment, add_strips
 from pallas_kernels.device.warp_products import BLOCKS
-from pallas_kernels.hopper.gated.channel_decays import ChannelDecays, load_decays
+from pallas_kernels.hopper.gated.channel_decays import ChannelDecays
+from pallas_kernels.hopper.gated.correction import Correction
 from pallas_kernels.hopper.gated.layout import Factor
 from pallas_kernels.hopper.gated.run import (
     STEEPEST,
@@ -34,17 +35,19 @@ from pallas_kernels.hopper.gated.run import (
     panels_of,
     products,
 )
-from pallas_kernels.hopper.gated.writer import Writer
-from pallas_kernels.hopper.linear.chunks import SQUARE, RoundedWeights
+from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE, RoundedWeights
 from pallas_kernels.hopper.memory.tiles import Tiles
 from pallas_kernels.problems.rules import NORM_EPSILON, safe_decay
 
+_LANES = Fragment.streaming(CHUNK, run=2, max_columns=CHUNK)
+"""Each warp holds all of this tile's columns, two to a thread."""
+
 
 class _Gates(NamedTuple):
-    """A chunk's vectors as they are stored, along the rows."""
+    """A chunk's vectors as they are stored."""
 
-    decay: Array | None
-    strength: Array | None
+    decay: Array | None  # along the columns of `_LANES`
+    strength: Array | None  # along a square's rows
 
 
 class _Scales(NamedTuple):
@@ -56,7 +59,7 @@ class _Scales(NamedTuple):
 
 class Solver(NamedTuple):
     run: Run
-    writer: Writer
+    correction: Correction | None
     number: Int
 
     def solve(self) -> None:
@@ -69,19 +72,28 @@ class Solver(NamedTuple):
             self._prepare(chunk, gates)
             return following
 
-        @pl.when(self.number == 0)
-        def _() -> None:
-            pl.loop(0, run.layout.stages.keys)(lambda number: _fetch_keys(Chunk(run, number)))
-
+        self.prime()
         turns = divide_up(run.chunks - self.number, solvers)
         lax.fori_loop(0, turns, take_turn, _load_gates(Chunk(run, self.number)))
         run.finish()
+
+    def prime(self) -> None:
+        @pl.when(self.number == 0)
+        def _() -> None:
+            pl.loop(0, self.run.layout.stages.keys)(lambda number: _fetch_keys(Chunk(self.run, number)))
+
+    def solve_own(self, chunk: Chunk) -> None:
+        """For a scanner that solves too: at the first chunk of each round, this solves its own chunk of the round."""
+        own = Chunk(self.run, chunk.number + self.number)
+        is_due = split(chunk.number, self.run.layout.solvers)[1] == 0
+        pl.when(is_due & own.exists)(lambda: self._prepare(own, _load_gates(own)))
 
     def _prepare(self, chunk: Chunk, gates: _Gates) -> None:
         layout = self.run.layout
         shared = self.run.shared
         earlier = chunk.later(-layout.stages.solved)
-        decays = load_decays(chunk) if layout.by_channel else None
+        if layout.by_channel:
+            ChannelDecays(chunk, self.number).load()
 
         @pl.when(earlier.number >= 0)
         def _() -> None:
@@ -90,77 +102,83 @@ class Solver(NamedTuple):
 
         plgpu.barrier_wait(shared.barriers.keys_loaded.at[chunk.key_slot])
         shared.k.keep_rows(chunk.key_slot, 0, chunk.tokens)
-        if decays is None:
-            self._with_token_decays(chunk, gates)
+        if layout.by_channel:
+            self._with_channel_decays(chunk, gates)
         else:
-            self._with_channel_decays(chunk, gates, decays)
+            self._with_token_decays(chunk, gates)
         plgpu.commit_smem()
         plgpu.barrier_arrive(shared.barriers.solved.at[chunk.key_slot])
 
     def _with_token_decays(self, chunk: Chunk, gates: _Gates) -> None:
         shared = self.run.shared
         keys = panels_of(shared.k, chunk.key_slot)
-        scales = self._scales(chunk)
+        with_queries = [] if shared.q is None else [by_rows(panels_of(shared.q, chunk.key_slot), keys)]
+        if self.correction is None:
 
-        def weigh() -> list[Array]:
-            return [self._weigh(chunk, gates, scales)]
+            def weigh() -> tuple[Array, _Scales]:
+                scales = self._sum_decays_and_scale_queries(chunk, gates)._replace(k=self._scale(shared.k, chunk))
+                return self._weigh(chunk, gates, scales), scales
 
-        if shared.q is None and not self.writer.recalls:
-            weigh()
+            *scores, weights, scales = products(*with_queries, meanwhile=weigh)
+            if scores:
+                _publish_scores(chunk, scores[0] * weights, scales)
             return
-        if shared.q is None:
-            overlaps, weights = products(by_rows(keys, keys), meanwhile=weigh)
-        else:
-            scores, weights = products(by_rows(panels_of(shared.q, chunk.key_slot), keys), meanwhile=weigh)
-            if not self.writer.recalls:
-                _publish_scores(chunk, scores * weights, scales)
-                return
-            (overlaps,) = products(
-                by_rows(keys, keys), meanwhile=lambda: _publish_scores(chunk, scores * weights, scales)
-            )
-        self.writer.solve(chunk, overlaps * weights * SQUARE.per_row(scales.k))
+        overlaps, scales = products(
+            by_rows(keys, keys), meanwhile=lambda: [self._sum_decays_and_scale_queries(chunk, gates)]
+        )
+        if self.run.problem.normalize:
+            scales = scales._replace(k=_inverse_roots_of_diagonal(overlaps))
 
-    def _with_channel_decays(self, chunk: Chunk, gates: _Gates, decays: list[Array]) -> None:
+        weights = self._weigh(chunk, gates, scales)
+        rounded = self.correction.rounded(overlaps * weights * SQUARE.per_row(scales.k))
+        if with_queries:
+            _publish_scores(chunk, products(*with_queries)[0] * weights, scales)
+        self.correction.solve(chunk, rounded)
+
+    def _with_channel_decays(self, chunk: Chunk, gates: _Gates) -> None:
         channels = ChannelDecays(chunk, self.number)
-        channels.publish(decays)
-        scales = self._scales(chunk)
         scores, overlaps = channels.products()
+        scales = self._sum_decays_and_scale_queries(chunk, gates)._replace(k=self._scale(self.run.shared.k, chunk))
         weights = self._weigh(chunk, gates, scales)
         if scores is not None:
             _publish_scores(chunk, scores * weights, scales)
-        if overlaps is not None:
-            self.writer.solve(chunk, overlaps * weights * SQUARE.per_row(scales.k))
+        if self.correction is not None and overlaps is not None:
+            self.correction.solve(chunk, self.correction.rounded(overlaps * weights * SQUARE.per_row(scales.k)))
         channels.fade_tiles()
 
-    def _scales(self, chunk: Chunk) -> _Scales:
-        problem = self.run.problem
-        shared = self.run.shared
-        if not problem.normalize:
-            return _Scales(problem.scale[0], 1.0)
-        of_q = 1.0 if shared.q is None else _inverse_norms(shared.q, chunk.key_slot)
-        return _Scales(of_q * problem.scale[0], _inverse_norms(shared.k, chunk.key_slot))
+    def _sum_decays_and_scale_queries(self, chunk: Chunk, gates: _Gates) -> _Scales:
+        if gates.decay is not None:
+            rates = safe_decay(gates.decay, STEEPEST / LOG2E) * LOG2E
+            rates = jnp.where(_LANES.column_vector_numbers() < chunk.tokens, rates, 0.0)
+            sums = intrinsics.running_sums(rates, _LANES.column_layout)
+            intrinsics.store_runs(self.run.shared.exchange.at[self.number, 0], sums, _LANES.column_layout)
+        return _Scales(self._scale(self.run.shared.q, chunk) * self.run.problem.scale[0], 1.0)
+
+    def _scale(self, tiles: Tiles | None, chunk: Chunk) -> Any:
+        if tiles is None or not self.run.problem.normalize:
+            return 1.0
+        squares = Fragment(CHUNK, STRIP).full(0.0)
+        for panel in panels_of(tiles, chunk.key_slot):
+            values = intrinsics.widened(plgpu.load(panel, layout=SQUARE.layout), SQUARE)
+            squares = add_strips(squares, values * values)
+        return lax.rsqrt(squares.sum(axis=1) + NORM_EPSILON)
 
     def _weigh(self, chunk: Chunk, gates: _Gates, scales: _Scales) -> Array:
         """Publishes the chunk's factors, and returns its weights, which include the norm of the key that writes."""
         shared = self.run.shared
         rule = self.run.problem.rule
-        rates, sums, strengths = (shared.exchange.at[self.number, i] for i in range(3))
+        sums, strengths = (shared.exchange.at[self.number, i] for i in range(2))
         ones = SQUARE.row_vector(1.0)
         strength = (ones if gates.strength is None else rule.safe_strength(gates.strength)) * scales.k
         strengths[...] = strength
+        intrinsics.join_warps()
         if gates.decay is None:
             _publish_factors(chunk, scales, ones, strength)
-            intrinsics.join_warps()
             return lower_triangle(along_columns(strengths))
-        rate = safe_decay(gates.decay, STEEPEST / LOG2E) * LOG2E
-        rates[...] = jnp.where(SQUARE.row_numbers() < chunk.tokens, rate, 0.0)
-        intrinsics.join_warps()
-        spent = lower_triangle(along_columns(rates)).sum(axis=1)
-        total = plgpu.load(rates, layout=SQUARE.column_layout, optimized=False).sum()
-        sums[...] = spent
+        spent = plgpu.load(sums, layout=SQUARE.row_layout, optimized=False)
+        total = sums[CHUNK - 1]
         shared.fades[chunk.stage] = jnp.exp2(-total)
         _publish_factors(chunk, scales, jnp.exp2(-spent), strength * jnp.exp2(spent - total))
-        intrinsics.join_warps()
         return lower_triangle(jnp.exp2(along_columns(sums) - SQUARE.per_row(spent)) * along_columns(strengths))
 
 
@@ -172,34 +190,27 @@ def _fetch_keys(chunk: Chunk) -> None:
     @pl.when(chunk.exists)
     def _() -> None:
         barrier = shared.barriers.keys_loaded.at[chunk.key_slot]
-        shared.k.load(chunk.key_slot, 0, chunk.rows_of(problem.k, problem.key_head(run.head)), barrier)
+        shared.k.load(chunk.key_slot, 0, chunk.window(problem.k, problem.key_head(run.head)), barrier)
         if shared.q is not None:
-            shared.q.load(
-                chunk.key_slot, 0, chunk.rows_of(problem.q, problem.query_head(run.head, run.member)), barrier
-            )
+            shared.q.load(chunk.key_slot, 0, chunk.window(problem.q, problem.query_head(run.head, run.member)), barrier)
 
 
 def _load_gates(chunk: Chunk) -> _Gates:
     rule = chunk.run.problem.rule
-    rows = chunk.row_numbers()
+    head = chunk.run.head
 
     def read(source: Any, index: tuple[Int, ...]) -> Array:
-        return indexed.gather(source, [jnp.broadcast_to(i, rows.shape) for i in index], SQUARE.row_layout)
+        return indexed.gather(source, [jnp.broadcast_to(i, CHUNK) for i in index], _LANES.column_layout)
 
-    return _Gates(
-        decay=None if rule.form == "channel" else rule.read_decay(read, rows, chunk.run.head),
-        strength=None if rule.strength is None else read(rule.strength, (rows, chunk.run.head)),
-    )
+    decay = None if rule.form == "channel" else rule.read_decay(read, chunk.rows(_LANES.column_vector_numbers()), head)
+    if rule.strength is None:
+        return _Gates(decay, None)
+    return _Gates(decay, indexed.gather(rule.strength, (chunk.rows(SQUARE.row_numbers()), head), SQUARE.row_layout))
 
 
-def _inverse_norms(tiles: Tiles, slot: Array) -> Array:
-    """A row's product with itself takes a fifth of the instructions on the tensor cores."""
-    squares = BLOCKS.full(0.0)
-    for panel in panels_of(tiles, slot):
-        for block in warp_products.blocks_of(plgpu.load(panel, layout=SQUARE.layout)):
-            squares = warp_products.add_row_products(squares, block, block)
+def _inverse_roots_of_diagonal(square: Array) -> Array:
     is_own = BLOCKS.per_row(warp_products.block_rows() & (WARP_ROWS - 1)) == BLOCKS.column_numbers()
-    return lax.rsqrt(jnp.where(is_own, squares, 0.0).sum(axis=1) + NORM_EPSILON)
+    return lax.rsqrt(jnp.where(is_own, warp_products.diagonal_blocks(square), 0.0).sum(axis=1) + NORM_EPSILON)
 
 
 def _publish_factors(chunk: Chunk, scales: _Scales, left: Array, joining: Array) -> None:

@@ -25,12 +25,12 @@ from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.fragments import PANEL
 from pallas_kernels.device.launch import block_index, launch
+from pallas_kernels.hopper.gated.correction import Correction
 from pallas_kernels.hopper.gated.layout import Layout, Shared
 from pallas_kernels.hopper.gated.roles import launch_roles
 from pallas_kernels.hopper.gated.run import Run
 from pallas_kernels.hopper.gated.scanner import Scanner
 from pallas_kernels.hopper.gated.solver import Solver
-from pallas_kernels.hopper.gated.writer import Writer
 from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE
 from pallas_kernels.hopper.linear.states import load_state, state_tile
 from pallas_kernels.hopper.linear.tasks import ScanTask
@@ -101,10 +101,10 @@ class Spans:
         indexed.store_rows(self.maps, (entry, head, tile.row_numbers() + row), values, tile, apart=2)
 
 
-def span_states(problem: Recurrence, writer: Writer, states: Any, size: int) -> Spans:
+def span_states(problem: Recurrence, correction: Correction | None, states: Any, size: int) -> Spans:
     """`states` is the pool, or else what the call returns."""
     inputs = replace(problem, q=None), None if problem.pool is None else states
-    return _chain_maps(inputs, _map_parts(inputs, writer, size))
+    return _chain_maps(inputs, _map_parts(inputs, correction, size))
 
 
 type Inputs = tuple[Recurrence, Ref | None]
@@ -119,13 +119,13 @@ class _Part(NamedTuple):
     has_work: Array
 
 
-def _map_parts(inputs: Inputs, writer: Writer, size: int) -> Spans:
+def _map_parts(inputs: Inputs, correction: Correction | None, size: int) -> Spans:
     """A sequence's first part starts from its initial state, and needs no `kept`."""
     problem, _ = inputs
     tile = state_tile(problem)
     value_rows = panels_for(problem.v.shape[-1]) * PANEL
-    rows = value_rows + tile.columns * writer.recalls
-    layout = Layout.of(problem, recalls=writer.recalls, shares_solver=rows > PANEL)
+    rows = value_rows + tile.columns * (correction is not None)
+    layout = Layout.of(problem, recalls=correction is not None, shares_solver=rows > PANEL)
     blank = Spans(None, None, size)
     grid = blank.schedule(problem).tasks, problem.heads, pl.cdiv(rows, layout.scanners * PANEL)
 
@@ -142,13 +142,13 @@ def _map_parts(inputs: Inputs, writer: Writer, size: int) -> Spans:
 
     def solve(inputs: Inputs, _spans: Spans, shared: Shared, number: Array) -> None:
         part = own_part(inputs[0], shared)
-        pl.when(part.has_work)(Solver(part.run, writer, number).solve)
+        pl.when(part.has_work)(Solver(part.run, correction, number).solve)
 
     def scan(inputs: Inputs, spans: Spans, shared: Shared, number: Array) -> None:
         problem, pool = inputs
         part = own_part(problem, shared)
         head = part.run.head
-        scanner = Scanner(part.run, writer, number, (part.first_strip + number) * PANEL)
+        scanner = Scanner(part.run, correction, number, (part.first_strip + number) * PANEL)
 
         def step(chunk: Array, carry: tuple[Array, Array | None]) -> tuple[Array, Array | None]:
             state, diagonal = carry
@@ -161,7 +161,7 @@ def _map_parts(inputs: Inputs, writer: Writer, size: int) -> Spans:
             source = choose(~part.is_first, -1, part.sequence.source)
             state = load_state(problem, problem.earlier_states(pool), source, head, scanner.column)
             diagonal = None
-            if writer.recalls:
+            if layout.recalls:
                 state = jnp.where(tile.minus_columns(tile.row_numbers() + scanner.column - value_rows) == 0, 1.0, state)
             else:
                 diagonal = plgpu.layout_cast(jnp.ones(tile.columns, F32), tile.column_layout)
@@ -174,10 +174,10 @@ def _map_parts(inputs: Inputs, writer: Writer, size: int) -> Spans:
 
     spans = Spans(
         maps=jax.ShapeDtypeStruct((*grid[:2], rows, tile.columns), F32),
-        diagonals=None if writer.recalls else jax.ShapeDtypeStruct((*grid[:2], tile.columns), F32),
+        diagonals=None if layout.recalls else jax.ShapeDtypeStruct((*grid[:2], tile.columns), F32),
         size=size,
     )
-    return launch_roles("maps", layout, writer, (scan, solve), inputs, spans, blocks=math.prod(grid))
+    return launch_roles("maps", layout, correction, (scan, solve), inputs, spans, blocks=math.prod(grid))
 
 
 def _chain_maps(inputs: Inputs, spans: Spans) -> Spans:

@@ -21,6 +21,7 @@ from pallas_kernels.hopper.linear.problem import LinearScan
 from pallas_kernels.hopper.memory import tiles
 from pallas_kernels.hopper.memory.pipeline import Pipeline
 from pallas_kernels.hopper.memory.tiles import Tiles
+from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.problems.scores import Constant
 
 CHUNK = ROWS
@@ -33,6 +34,14 @@ _EXPONENT_BITS = 0x7F800000
 
 def allocate_pipeline(width: int, dtype: DTypeLike) -> Pipeline:
     return Pipeline.allocate(Tiles.allocate(STAGES, CHUNK, width, dtype), STAGES, copies=tiles.panels_for(width))
+
+
+def tokens_in_chunk(problem: Recurrence, remaining: Array) -> Array:
+    """Where all chunks are known to be full this is a constant, and the code for a last short one drops out."""
+    tokens = problem.tokens
+    stops_anywhere = problem.checkpoints is not None and problem.checkpoints.tracked
+    are_full = tokens.is_regular and tokens.longest % CHUNK == 0 and not stops_anywhere
+    return jnp.int32(CHUNK) if are_full else jnp.minimum(remaining, CHUNK)
 
 
 class RoundedState(NamedTuple):
@@ -115,7 +124,7 @@ class Chunks:
         return (self.total - 1 - turn if self.problem.reverse else turn) * CHUNK
 
     def count(self, turn: Int) -> Array:
-        return jnp.minimum(self.length - self.first_token(turn), CHUNK)
+        return tokens_in_chunk(self.problem, self.length - self.first_token(turn))
 
     def faded(self, distance: Array) -> Array:
         return jnp.exp2(self.rate * jnp.maximum(distance.astype(F32), 0))

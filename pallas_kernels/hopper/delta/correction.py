@@ -14,18 +14,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core.types import F32
-from pallas_kernels.hopper.delta.inverse import invert
+from pallas_kernels.device import intrinsics
+from pallas_kernels.hopper.delta.inverse import Lower, invert
 from pallas_kernels.hopper.gated.layout import Factor
-from pallas_kernels.hopper.gated.run import Chunk, by_rows, panels_of, products
-from pallas_kernels.hopper.linear.chunks import CHUNK, RoundedWeights
+from pallas_kernels.hopper.gated.run import Chunk, Meanwhile, by_rows, panels_of, products
+from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE, RoundedWeights
 
 _LEAST_UNIT = 2.0**-114  # nothing is divided by it but the errors themselves
 
 
-class DeltaWriter:
+class DeltaCorrection:
     name: ClassVar[str] = "delta"
-    recalls: ClassVar[bool] = True
 
     def allocate(self, stages: int) -> Any:
         """An inverse takes the place of its scratch, whose narrow swizzle allows products of 16 columns."""
@@ -36,17 +35,20 @@ class DeltaWriter:
 
         return plgpu.RefUnion(squares(128), squares(32))
 
-    def solve(self, chunk: Chunk, overlaps: Array) -> None:
-        inverses, scratch = chunk.run.shared.writer
-        inverses[chunk.stage] = invert(-overlaps, scratch.at[chunk.stage]).astype(jnp.float16)
+    def rounded(self, overlaps: Array) -> Lower:
+        return Lower.of(-overlaps)
 
-    def begin(self, chunk: Chunk, state: RoundedWeights, values: Callable[[], Array]) -> RoundedWeights:
+    def solve(self, chunk: Chunk, overlaps: Lower) -> None:
+        inverses, scratch = chunk.run.shared.correction
+        inverses[chunk.stage] = invert(overlaps, scratch.at[chunk.stage])
+
+    def errors(self, chunk: Chunk, state: RoundedWeights, values: Callable[[], Array]) -> RoundedWeights:
         keys = panels_of(chunk.run.shared.k, chunk.key_slot)
         recalled, wanted = products(by_rows(state.values, keys), meanwhile=lambda: [values()])
-        errors = wanted.astype(F32) - state.restored(recalled) * chunk.factor(Factor.RECALL)
+        errors = intrinsics.widened(wanted, SQUARE) - state.restored(recalled) * chunk.factor(Factor.RECALL)
         return RoundedWeights.of(errors, jnp.float16, _LEAST_UNIT)
 
-    def finish(self, chunk: Chunk, begun: RoundedWeights, meanwhile: Callable[[], Sequence[Array]]) -> Sequence[Array]:
-        inverses, _ = chunk.run.shared.writer
-        written, *others = products([(begun.values, inverses.at[chunk.stage].T)], meanwhile=meanwhile)
-        return begun.restored(written), *others
+    def corrected(self, chunk: Chunk, errors: RoundedWeights, meanwhile: Meanwhile) -> Sequence[Any]:
+        inverses, _ = chunk.run.shared.correction
+        written, *others = products([(errors.values, inverses.at[chunk.stage].T)], meanwhile=meanwhile)
+        return errors.restored(written), *others
