@@ -209,6 +209,18 @@ def _convolution(problem: Convolution, pool: Any, results: Any) -> CallAxes:
     return CallAxes(sizes, declared(problem) + declared(pool, ALONG_WINDOW_POOL), made, _CONVOLUTION)
 
 
+def _first_windows(problem: Convolution, pool: Any, windows: Any) -> CallAxes:
+    return _convolution(problem, pool, (None, None))._replace(results=declared(windows, ALONG_WINDOWS))
+
+
+def _convolution_gradients(problem: Convolution, d_out: Any, d_states: Any, gradients: dict[str, Any]) -> CallAxes:
+    of_states = ALONG_WINDOWS if problem.pool is None else ALONG_WINDOW_POOL
+    axes = {"x": Along("tk"), "kernel": Along("k-", summed=True), "bias": Along("k", summed=True), "states": of_states}
+    operands = declared(problem) + declared(d_out, axes["x"]) + declared(d_states, of_states)
+    results = [leaf for name in sorted(gradients) for leaf in declared(gradients[name], axes[name])]
+    return CallAxes(Sizes(_batch(problem.tokens) if problem.pool is None else 1, problem.channels), operands, results)
+
+
 def _merge_sizes(parts: Parts) -> Sizes:
     _, lse = parts.result_types()
     return Sizes(rows=lse.shape)
@@ -251,6 +263,8 @@ _OPS: dict[str, Callable[..., CallAxes]] = {
     "move_states": _move_states,
     "live_lengths": _live_lengths,
     "convolution": _convolution,
+    "first_windows": _first_windows,
+    "convolution_gradients": _convolution_gradients,
     "join_offsets": _join_offsets,
     "merge": _merge,
     "merge_gradients": _merge_gradients,

@@ -12,7 +12,7 @@ import pytest
 import jattn
 import pallas_kernels
 from benchmarks.latent import Absorbed
-from benchmarks.suite import WORKLOADS
+from benchmarks.suite import HYBRID, WORKLOADS
 from benchmarks.workloads import with_gradients
 from jattn._backends import dispatch, tables
 from jattn._softmax import fp8
@@ -32,7 +32,7 @@ TEMPORARIES = {"F1b": 1, "F2b": 1, "F3b": 1, "F4b": 1, "F5b": 2, "F1/fp8": 1 / 8
 LATENT_PARTS = 70e6  # bytes, which latent attention sets aside at most
 # Between them they launch every kernel of the benchmark.
 CORE = {"F2", "F1b", "F4b/det", "F5b", "P1/16", "P2", "P5/8", "G1", "L1b", "L2", "L3"}
-CORE |= {"F2/fp8", "P1/int4/token", "P7", "L4/replay", "L4/tree", "M2", "M3"}
+CORE |= {"F2/fp8", "P1/int4/token", "P7", "L4/replay", "L4/tree", "M2", "M3", "D2", "D3", "K1", "S1", "C1"}
 
 
 @pytest.fixture
@@ -64,9 +64,9 @@ def assert_only_kernels(compiled):
         assert line.startswith("s32[1]"), line  # the work counter starts at zero
 
 
-@pytest.mark.parametrize("name", [name if name in CORE else SLOW(name) for name in WORKLOADS])
+@pytest.mark.parametrize("name", [name if name in CORE else SLOW(name) for name in WORKLOADS | HYBRID])
 def test_the_benchmark_is_lean_and_has_no_copies_or_large_temporaries(build, name):
-    workload = WORKLOADS[name]
+    workload = (WORKLOADS | HYBRID)[name]
     inputs = jax.eval_shape(workload.inputs)
     compiled, report = build(workload.call, *inputs, donate_argnums=workload.donated)
     assert_lean(report)
@@ -266,7 +266,7 @@ def test_under_shard_map_a_pool_stays_in_place():
     ("card", "options", "reason", "portable"),
     [
         ("A100", {}, "compute capability 8.0", {"append"}),
-        ("H100", {"dtype": jnp.float32}, "got float32", set()),
+        ("H100", {"dtype": jnp.float32}, "got float32", {"walk_requests"}),
         ("H100", {"dim": 264}, "up to 256", set()),
     ],
 )
@@ -325,7 +325,9 @@ def test_the_families_launch_every_kernel():
     source = "".join(path.read_text() for path in Path(pallas_kernels.__file__).parent.rglob("*.py"))
     programs = (families.program(family, seed) for family in families.FAMILIES for seed in families.SEEDS)
     launched = (kernels_of(lower(x.jitted("mosaic"), x.values, x.indices)) for x in programs)
-    assert set().union(*launched) == set(re.findall(r'(?:launch|sweep)\(\s*"(\w+)"', source))
+    with_roles = re.findall(r'launch_roles\(\s*"(\w+)"', source)
+    named = set(re.findall(r'(?:launch|sweep)\(\s*"(\w+)"', source))
+    assert set().union(*launched) == named | {f"{rule}_{name}" for rule in ("gated", "delta") for name in with_roles}
 
 
 def test_tables_and_descales_are_kernels(build):

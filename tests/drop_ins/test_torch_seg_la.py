@@ -1,6 +1,10 @@
 """SGLang's `seg_la_fwd`, against the oracle and, where its `seg_la.py` can be imported, against its own kernel."""
 
+import ast
 import dataclasses
+import importlib.util
+import types
+from pathlib import Path
 
 import pytest
 
@@ -67,7 +71,10 @@ class Call:
                 want_caches[self.rows[b], :length] = states
             elif self.mode != "tree":
                 want_pool[slot], changed[slot] = states[-1], True
-        reference.check(out, want_out, want_out.to(out.dtype))
+        if out.dtype == FP32:
+            oracle.check_state(*reference.arrays(out, want_out))
+        else:
+            reference.check(out, want_out, want_out.to(out.dtype))
         oracle.check_state(*reference.arrays(pool[changed], want_pool[changed]))
         assert_equal(pool[~changed], self.pool[~changed])
         if caches is not None:
@@ -107,6 +114,60 @@ def test_where_the_original_is_wrong(place, mode, lengths, options):
     call.check(*call.run(seg_la_fwd))
 
 
+def by_keyword(q, k, v, s, decay, meta, caches, rows, **tracks):
+    """Calls as SGLang 1.0.1 does, which gives every argument by name."""
+    options = {"caches": caches, "cache_indices": rows, "softmax_scale": 0.2} | tracks
+    return seg_la_fwd(q=q, k=k, v=v, s=s, decay_scales=decay, meta=meta, **options)
+
+
+def through_sglang(q, k, v, s, decay, meta, caches, rows, **tracks):
+    """Runs the method of an installed SGLang that makes the call, without importing all that its module needs."""
+    if (spec := importlib.util.find_spec("sglang")) is None:
+        pytest.skip("needs SGLang's source on the module path")
+    source = Path(spec.origin).parent / "srt/layers/attention/linear/lightning_backend.py"
+    (method,) = (
+        x for x in ast.walk(ast.parse(source.read_text())) if getattr(x, "name", "") == "_linear_attention_entry"
+    )
+    names = {"SegLaMeta": SegLaMeta, "seg_la_fwd": seg_la_fwd}
+    exec(ast.unparse(method), names)
+    backend = types.SimpleNamespace(tp_slope=[decay])
+    layer = types.SimpleNamespace(layer_id=0, scaling=0.2)
+    batch = types.SimpleNamespace(
+        batch_size=meta.batch_size, query_start_loc=meta.q_offsets, has_initial_states=meta.s_scales > 0
+    )
+    return names[method.name](backend, q, k, v, s, meta.s_offsets, batch, layer, meta.mask, caches, rows, **tracks)
+
+
+@pytest.mark.parametrize("caller", [by_keyword, through_sglang])
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_tracked_states(place, caller, dtype):
+    """Only the second, third and last requests have both a length and a slot, and are not padding."""
+    call = Call(Draw(0, place.device), "prefill", [70, 150, 100, 64, 70, 1], dim=32, dtype=dtype)
+    call.pool = torch.cat([call.pool, call.pool])
+    counts, slots = [64, 128, 37, 0, 64, 1], [8, 9, 10, 11, -1, 12]
+    tracks = {"track_lens": ints(counts, place.device), "track_state_indices": ints(slots, place.device).long()}
+    out, pool, _ = call.run(caller, **tracks)
+    for b in (1, 2, 5):
+        own = (x[call.starts[b] :][: counts[b]] for x in call.qkv)
+        _, states = reference.recur(*own, call.decay, call.pool[call.slots[b]], 0.2, None)
+        oracle.check_state(*reference.arrays(pool[slots[b]], states[-1]))
+        pool[slots[b]] = call.pool[slots[b]]
+    call.check(out, pool, None, 0.2)
+
+
+@pytest.mark.parametrize("caller", [by_keyword, through_sglang])
+@pytest.mark.parametrize("mode", MODES[1:])
+def test_float32_as_the_bailing_models_pass_it(place, caller, mode):
+    call = Call(Draw(0, place.device), mode, [1] * 3 if mode == "decode" else [4] * 3, dim=32, dtype=FP32)
+    call.check(*call.run(caller, track_lens=None, track_state_indices=None), 0.2)
+
+
+def test_a_scale_in_the_place_of_track_lens_is_refused():
+    call = Call(Draw(0, "cpu"), "decode", [1, 1])
+    with pytest.raises(TypeError, match="pass softmax_scale by keyword"):
+        call.run(lambda *arguments: seg_la_fwd(*arguments, 0.2))
+
+
 def test_a_decode_needs_only_its_slots(place):
     call = Call(Draw(0, place.device), "decode", [1, 1])
     call.meta = SegLaMeta(2, 1, None, call.meta.s_offsets, None, None)
@@ -129,9 +190,9 @@ def test_it_matches_the_original_kernel(place, mode):
 
 
 @pytest.mark.gpu("direct")
-@pytest.mark.parametrize("mode", MODES)
-def test_a_graph_replays(place, mode):
-    call = Call(Draw(0, "cuda"), mode, [1] * 3 if mode == "decode" else [4] * 3)
+@pytest.mark.parametrize(("mode", "dtype"), [*((mode, BF16) for mode in MODES), ("decode", FP32), ("chain", FP32)])
+def test_a_graph_replays(place, mode, dtype):
+    call = Call(Draw(0, "cuda"), mode, [1] * 3 if mode == "decode" else [4] * 3, dtype=dtype)
     pool, caches = clone((call.pool, call.caches))
     graph, out = captured(lambda: seg_la_fwd(*call.qkv, pool, call.decay, call.meta, caches, call.rows))
     pool.copy_(call.pool.normal_())

@@ -35,8 +35,9 @@ def test_a_pool(backend, lay_out):
     sequences.check_pool(lay_out, backend, slots=[3, 0, 7, 5, 6, -1, -1, 2], has_state=[1, 1, 1, 0, 0, 1, 1, 0])
 
 
-def test_float32():
-    Sequences.random([150, 1, 0], dtype=FP32, heads=(4, 2)).check(packed, "xla", initial=True)
+@pytest.mark.slow("interpreter")
+def test_float32(backend):
+    Sequences.random([150, 1, 0], dtype=FP32, heads=(4, 2)).check(packed, backend, initial=True)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ TREE, TABLES = np.ones((2, 5, 5), bool), dict.fromkeys(("cos", "sin"), zeros(9, 
 POOL, SNAPSHOTS = {"pool": zeros(3, 2, 16, 16, dtype=FP32), "slots": [0, 1]}, zeros(2, 5, 2, 16, 16, dtype=FP32)
 INT8 = dict.fromkeys("kv", zeros(4, 8, 2, 16, dtype="int8")) | {"k_scale": 1, "v_scale": 1}
 TWO_HEADS = {"q": KV}  # as many as requests
+X, GATE = zeros(2, 5, 6), zeros(2, 5, 2)
 GOOD = {
     jattn.apply_rotary: {"x": Q} | TABLES,
     jattn.rotary_tables: {"length": 4, "rotary_dim": 4},
@@ -34,6 +35,8 @@ GOOD = {
     jattn.merge_states: {"outs": Q, "lses": zeros(2, 5, 4, dtype=FP32)},
     jattn.linear_attention: DENSE | {"decay": 0.1},
     jattn.segmented_linear_attention: DENSE | POOL | {"decay": 0.1},
+    jattn.causal_conv: {"x": X, "kernel": zeros(6, 4)},
+    jattn.segmented_causal_conv: {"x": X, "kernel": zeros(6, 4), "pool": zeros(3, 3, 6), "slots": [0, 1]},
     jattn.PagedKVCache: {"k": KV, "v": KV},
     jattn.PagedKVCache.empty: {"num_pages": 1, "page_size": 1, "num_kv_heads": 1, "head_dim": 8, "dtype": BF16},
 }
@@ -171,12 +174,46 @@ BAD = {
         ({"decay": np.nan}, "decay must be >= 0"),
         ({"decay": [0.1] * 4}, r"decay must have shape \[\] \(a number\) or \[2\]"),
         ({"k": KV[:, :4]}, "k must have shape"),
+        ({"v": Q}, "q or v may have more heads than the 2 of k, but not both"),
+        ({"q": KV, "v": Q[:, :, :3]}, "v must have a positive multiple of the 2 heads of k, got 3"),
+        ({"q": KV, "v": Q, "decay": [0.1] * 2}, r"decay must have shape .* or \[4\] or \[2, 5, 4\] or \[2, 5, 4, 16\]"),
+        ({"decay": zeros(2, 16)}, r"decay must have shape .*, got \[2, 16\]"),
+        ({"decay": GATE[..., None]}, r"decay must have shape .*, got \[2, 5, 2, 1\]"),
+        ({"beta": GATE, "weight": GATE}, "pass beta for the delta rule, or weight for plain writes, got both"),
+        ({"beta": [0.5, 0.5]}, r"beta must have shape .* \[2, 5, 2\], got \[2\]"),
+        ({"beta": -0.5}, r"beta\[0, 0, 0\] is -0.5, but must be >= 0"),
+        ({"normalize": "l2"}, "normalize must be True or False"),
         ({"initial_state": zeros(2, 4, 16, 16, dtype=FP32)}, r"initial_state must have shape \[2, 2, 16, 16\]"),
     ],
     jattn.segmented_linear_attention: [
         ({"pool": zeros(3, 2, 16, 16)}, "pool must be float32, got bfloat16"),
         ({"slots": [0]}, "slots must have shape"),
         ({"has_state": [True]}, "has_state must have shape"),
+        ({"v": KV[..., :8], "pool": zeros(3, 2, 8, 16, dtype=FP32)}, r"\[value dim, dim\], pass transposed=True"),
+        ({"v": KV[..., :8], "pool": zeros(3, 2, 16, 8, dtype=FP32), "transposed": True}, "pass transposed=False"),
+        ({"checkpoint_at": [[0], [0]]}, "checkpoint_at needs checkpoint_slots"),
+        ({"checkpoint_at": [[0], [0]], "checkpoint_slots": [2, -1]}, r"checkpoint_slots must have shape \[2, 1\]"),
+        (
+            {"checkpoint_at": [0, 0], "checkpoint_slots": [1, -1]},
+            "must not be a request's slot or another checkpoint's",
+        ),
+        ({"checkpoint_at": [0, 0], "checkpoint_slots": [2, 2]}, "must not be a request's slot or another checkpoint's"),
+    ],
+    jattn.causal_conv: [
+        ({"kernel": zeros(4, 6)}, r"kernel must have shape \[6, width\], got \[4, 6\]: pass kernel.T"),
+        ({"x": X.mT}, "x must have the kernel's 6 channels last"),
+        ({"kernel": zeros(6, 0)}, "kernel must have a width of at least 1"),
+        ({"bias": zeros(5)}, r"bias must have shape \[6\]"),
+        ({"activation": "relu"}, "activation must be None or 'silu', got 'relu'"),
+        ({"initial_state": zeros(2, 3, 6, dtype=FP16)}, "initial_state must be float32 or have the dtype of x"),
+        ({"kernel": zeros(6, 9), "backend": "mosaic"}, "needs a kernel of width up to 8, got 9"),
+    ],
+    jattn.segmented_causal_conv: [
+        ({"pool": zeros(3, 6, 4)}, r"for states with the channels first, pass pool\[..., -3:\].mT"),
+        ({"tree_mask": np.tril(TREE)}, "tree_mask needs accepted"),
+        ({"tree_mask": np.tril(TREE), "accepted": [2, 1]}, "with a tree_mask it must be 0, or each tree's path"),
+        ({"accepted": 0, "checkpoint_at": [0, 0], "checkpoint_slots": [2, -1]}, "accepted .* or checkpoint_at"),
+        ({"slots": [1, 1]}, "must not be used by two requests"),
     ],
     jattn.PagedKVCache: [
         ({"layout": "nhd"}, "layout must be 'NHD' or 'HND'"),
@@ -239,8 +276,11 @@ def test_a_refused_call_does_not_consume_a_donated_cache():
         (jattn.paged_attention, {"tree_mask": np.tril(TREE)}, "tree_mask"),
         (jattn.attention, {"out_dtype": FP8}, "a quantised output"),
         (jattn.verify_linear_attention, {}, "verify_linear_attention"),
+        (jattn.segmented_linear_attention, {"checkpoint_at": [0, 0], "checkpoint_slots": [2, -1]}, "checkpoint_at"),
     ],
 )
 def test_what_is_for_serving_refuses_a_gradient(function, change, what):
     with pytest.raises(NotImplementedError, match=f"no gradient through {what}"):
-        jax.eval_shape(jax.grad(lambda q: function(**GOOD[function] | change | {"q": q}).astype(FP32).sum()), Q)
+        jax.eval_shape(
+            jax.grad(lambda q: jax.tree.leaves(function(**GOOD[function] | change | {"q": q}))[0].astype(FP32).sum()), Q
+        )

@@ -22,7 +22,7 @@ REPEATS = 1000
 
 OVERRUN = """
 import jax, jax.numpy as jnp
-from pallas_kernels.launch import launch
+from pallas_kernels.device.launch import launch
 
 def body(index, out, _):
     out[index[0]] = index[0]

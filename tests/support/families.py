@@ -26,6 +26,7 @@ OWNED = (
     "table",
     "page_table",
     "slots",
+    "checkpoint_slots",
     "accepted",
     "rows",
 )  # two requests that name the same place have no defined result
@@ -268,6 +269,71 @@ def drafts(draw):
     return Program(run, values, indices)
 
 
+def gated(draw):
+    """Gated DeltaNet on a sequence that is cut, KDA on short ones, and Mamba-2, each after its convolution."""
+    count, longest, heads, dims = draw.rotating(
+        (3, 6200, 1, (64, 128)), (40, 150, 2, (128, 128)), (3, 6200, 2, (72, 24))
+    )
+    lengths = draw.lengths(count, longest)
+    rows, channels = lengths.sum() + 4, 2 * dims[0] + heads * dims[1]
+    values = {
+        "x": draw.normal(rows, channels),
+        "kernel": draw.normal(channels, 4) / draw.dtype(2),
+        "decay": draw.rng.uniform(0, 0.1, (rows, heads, *draw.rotating((), dims[:1], ()))).astype(FP32),
+        "strength": draw.rng.uniform(0, 1, (rows, heads)).astype(FP32),
+        "windows": draw.normal(2 * count, 3, channels),
+        "pool": draw.normal(2 * count, heads, *dims, dtype=FP32),
+    }
+    slots = draw.rng.permutation(2 * count)
+    indices = {"slots": slots[:count], "checkpoint_slots": slots[count:], "cu_seqlens": offsets(lengths)}
+    indices["checkpoint_at"] = lengths // 128 * 64
+    strength = draw.rotating("beta", "beta", "weight")
+
+    def run(backend, x, indices):
+        places = indices | {"backend": backend}
+        mixed, windows = jattn.segmented_causal_conv(x["x"], x["kernel"], x["windows"], activation="silu", **places)
+        q, k, v = (
+            y.reshape(rows, -1, dim)
+            for y, dim in zip(jnp.split(x["x"], [dims[0], 2 * dims[0]], 1), (dims[0], *dims), strict=True)
+        )
+        out, pool = jattn.segmented_linear_attention(
+            q, k, v, x["decay"], x["pool"], normalize=True, **{strength: x["strength"]}, **places
+        )
+        return {"mixed": mixed, "windows": windows, "out": out, "pool": pool}
+
+    return Program(run, values, indices)
+
+
+def gated_drafts(draw):
+    count, nodes, dims = draw.randint(2, 9), draw.rotating(5, 70, 11), draw.rotating((40, 72), (128, 128), (64, 256))
+    values = _qkv(draw, (count, nodes), (count, nodes), 2, 2, dims) | {"x": draw.normal(count, nodes, 40)}
+    values |= {"pool": draw.normal(count + 2, 2, *dims[::-1], dtype=FP32), "windows": draw.normal(count + 2, 3, 40)}
+    values |= {"kernel": draw.normal(40, 4), "decay": draw.rng.uniform(0, 1, values["k"].shape).astype(FP32)}
+    indices = {"slots": draw.rng.permutation(count + 2)[:count], "q_lens": draw.lengths(count, nodes)}
+    path = np.array([0, 1, 4])
+    indices["accepted"] = np.where(path < indices["q_lens"][:, None], path, -1)
+    trees = random_trees([nodes] * count, draw.turn)
+
+    def run(backend, x, indices):
+        places = {"slots": indices["slots"], "q_lens": indices["q_lens"], "backend": backend}
+        gates = {
+            "decay": x["decay"],
+            "beta": x["decay"][..., 0],
+            "pool": x["pool"],
+            "normalize": True,
+            "transposed": True,
+        }
+        mixed, windows = jattn.segmented_causal_conv(
+            x["x"], x["kernel"], x["windows"], tree_mask=trees, accepted=indices["accepted"], **places
+        )
+        tree = jattn.verify_linear_attention(x["q"], x["k"], x["v"], tree_mask=trees, **gates, **places)
+        pool = jattn.commit_linear_attention(x["k"], x["v"], accepted=indices["accepted"], **gates, **places)
+        wide, _ = jattn.segmented_linear_attention(*(x[name].astype(FP32) for name in "qkv"), **gates, **places)
+        return {"mixed": mixed, "windows": windows, "tree": tree, "pool": pool, "wide": wide}
+
+    return Program(run, values, indices)
+
+
 def latent(draw):
     count, heads, width, narrow = draw.rotating((4, 20, 512, False), (140, 3, 128, False), (6, 128, 512, True))
     q_lens, page_size, keys = draw.lengths(count, 9), draw.choice([16, 64]), 300 if count > 10 else 2000
@@ -353,7 +419,21 @@ def crowd(draw):
 
 
 FAMILIES = {
-    f.__name__: f for f in (dense, packed, serving, decoding, paged_training, linear, drafts, latent, rows, crowd)
+    f.__name__: f
+    for f in (
+        dense,
+        packed,
+        serving,
+        decoding,
+        paged_training,
+        linear,
+        drafts,
+        gated,
+        gated_drafts,
+        latent,
+        rows,
+        crowd,
+    )
 }
 SEEDS = range(3)
 """Enough to take every branch above that decides between kernels."""

@@ -293,6 +293,47 @@ CALLS = {
         (*QKV, "decay", "pool"),
         ("pool",),
     ),
+    "gated": Call(
+        functools.partial(jattn.linear_attention, normalize=True),
+        qkv((4, 4))
+        | {
+            "v": tokens(4, 24, 8, 16),
+            "decay": floats(4, 24, 8, 32, letters=TOKENS),
+            "beta": floats(4, 24, 8, letters=TOKENS),
+        },
+        (TOKENS, "bh"),
+        (*QKV, "decay", "beta"),
+    ),
+    "gated pool on one key head": Call(
+        functools.partial(jattn.segmented_linear_attention, transposed=True),
+        qkv((1, 1), (4, 3), ("", ""))
+        | {"v": tokens(4, 3, 8, 16, letters="--h"), "pool": floats(5, 8, 16, 32, letters=STATES), "slots": SLOTS}
+        | {"decay": floats(4, 3, 8, letters="--h"), "weight": floats(4, 3, 8, letters="--h")},
+        ("--h", STATES),
+        (*QKV, "decay", "weight", "pool"),
+        ("pool",),
+        back=SUMS,
+    ),
+    "convolution": Call(
+        functools.partial(jattn.causal_conv, activation="silu"),
+        {
+            "x": tokens(4, 24, 64),
+            "kernel": floats(64, 4, letters="h"),
+            "bias": floats(64, letters="h"),
+            "q_lens": LENGTHS,
+        },
+        (TOKENS, TOKENS),
+        ("x", "kernel", "bias"),
+        back=SUMS,
+    ),
+    "convolution pool": Call(
+        jattn.segmented_causal_conv,
+        {"x": tokens(4, 2, 64, letters="--h"), "kernel": floats(64, 4, letters="h"), "slots": SLOTS}
+        | {"pool": tokens(5, 3, 64, letters="--h")},
+        ("--h", "--h"),
+        ("x", "kernel", "pool"),
+        ("pool",),
+    ),
     "drafts": Call(
         drafts,
         NEW

@@ -10,6 +10,9 @@ SOFTMAX = (
     "dropout_rate=0.0, dropout_key=None, deterministic=False, return_lse=False, " + OUTPUT
 )
 LINEAR = "q_lens=None, cu_seqlens=None"
+GATES = f"beta=None, weight=None, normalize=False, transposed=False, {LINEAR}"
+POOL = "has_state=None, round_states=False"
+CHECKPOINTS = "checkpoint_at=None, checkpoint_slots=None"
 SIGNATURES = {
     "attention": f"(q, k, v, *, causal=False, q_lens=None, kv_lens=None, bias=None, mask=None, {FP8}, {SOFTMAX})",
     "varlen_attention": f"(q, k, v, cu_seqlens_q, cu_seqlens_k, *, causal=False, kv_lens=None, {FP8}, {SOFTMAX})",
@@ -19,9 +22,9 @@ SIGNATURES = {
     ),
     "append_kv": "(cache, k, v, page_table, kv_lens, *, q_lens=None, cu_seqlens=None, backend=None)",
     "merge_states": f"(outs, lses, *, {OUTPUT})",
-    "linear_attention": f"(q, k, v, decay, *, {LINEAR}, initial_state=None, scale=None, backend=None)",
+    "linear_attention": f"(q, k, v, decay, *, {GATES}, initial_state=None, scale=None, backend=None)",
     "segmented_linear_attention": (
-        f"(q, k, v, decay, pool, slots, *, {LINEAR}, has_state=None, scale=None, backend=None)"
+        f"(q, k, v, decay, pool, slots, *, {GATES}, {POOL}, {CHECKPOINTS}, scale=None, backend=None)"
     ),
     "PagedKVCache": f"(k, v, *, layout='NHD', {CODINGS})",
     "calibrate_kv": "(k, v, dtype, *, per='head', zero_points=False, margin=1.0)",
@@ -33,11 +36,16 @@ SIGNATURES = {
     ),
     "commit_kv": "(cache, page_table, kv_lens, tree_sizes, accepted, *, backend=None)",
     "verify_linear_attention": (
-        f"(q, k, v, decay, pool, slots, *, {LINEAR}, has_state=None, tree_mask=None, snapshots=None, "
+        f"(q, k, v, decay, pool, slots, *, {GATES}, {POOL}, tree_mask=None, snapshots=None, "
         "snapshot_rows=None, scale=None, backend=None)"
     ),
-    "commit_linear_attention": f"(k, v, decay, pool, slots, accepted, *, {LINEAR}, has_state=None, backend=None)",
-    "commit_snapshots": "(snapshots, pool, slots, accepted, *, snapshot_rows=None, backend=None)",
+    "commit_linear_attention": f"(k, v, decay, pool, slots, accepted, *, {GATES}, {POOL}, backend=None)",
+    "commit_snapshots": "(snapshots, pool, slots, accepted, *, snapshot_rows=None, round_states=False, backend=None)",
+    "causal_conv": f"(x, kernel, bias=None, *, activation=None, {LINEAR}, initial_state=None, backend=None)",
+    "segmented_causal_conv": (
+        f"(x, kernel, pool, slots, *, bias=None, activation=None, {LINEAR}, has_state=None, tree_mask=None, "
+        f"accepted=None, {CHECKPOINTS}, backend=None)"
+    ),
     "LatentCache": "(kv, *, rope_dim=64, scale=None)",
     "mla_append": (
         f"(cache, q_rope, latent, k_rope, cos, sin, page_table, kv_lens, *, {LINEAR}, positions=None, q_descale=None, "

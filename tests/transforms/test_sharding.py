@@ -26,6 +26,7 @@ def expected(name, backend):
 # Both kinds of axes follow the same layouts, so by default a family of ops takes one.
 QUICK = {("dense", "Auto"), ("pool", "Auto"), ("merge", "Auto"), ("dropout", "Auto")}
 QUICK |= {("linear", "Explicit"), ("latent", "Explicit"), ("drafts", "Explicit"), ("rotary", "Explicit")}
+QUICK |= {("gated pool on one key head", "Auto"), ("convolution", "Explicit")}
 
 
 @pytest.mark.parametrize(

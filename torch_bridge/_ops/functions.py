@@ -28,11 +28,12 @@ class Caller:
         parameters = op.signature.parameters.values()
         self.positional = [x.name for x in parameters if x.kind is not x.KEYWORD_ONLY]
         self._required = [x.name for x in parameters if x.default is REQUIRED]
+        self._leading = len(set(self.positional) & set(self._required))
         self.shortcuts = shortcut.Shortcuts()
 
     def __call__(self, arguments: tuple[Any, ...], keywords: dict[str, Any], into: Tensors | None = None) -> Tensors:
         """See `Registered` for `into`."""
-        in_order = not torch.compiler.is_compiling() and len(arguments) == len(self.positional)
+        in_order = not torch.compiler.is_compiling() and len(arguments) >= self._leading
         key, tensors = shortcut.scan(arguments, keywords, into) if in_order else (None, [])
         if key is not None and (repeat := self.shortcuts.find(key, tensors)) is not None:
             return repeat(tensors)
@@ -85,7 +86,7 @@ def _read(
             raise TypeError(f"{op.name}() is missing the argument {name!r}")
         op.parameters[name].split(name, keywords[name], slots)
     for name, value in keywords.items():
-        if name not in op.parameters or (name in positional and name not in rest):
+        if name not in op.parameters or name in positional[: len(arguments)]:
             which = "a second" if name in positional else "an unexpected"
             raise TypeError(f"{op.name}() got {which} argument {name!r}")
         if name not in rest and (value is not None or name not in op.optional):

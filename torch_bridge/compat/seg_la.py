@@ -56,8 +56,8 @@ def seg_la_fwd(
     trees. Neither changes the pool. Otherwise the state after `track_lens[b]` tokens also goes to the slot
     `track_state_indices[b]`, unless that length is 0 or the slot negative.
     """
-    if track_lens is not None and not isinstance(track_lens, Tensor):  # SGLang before 1.0 has the scale in its place
-        return seg_la_fwd(q, k, v, s, decay_scales, meta, caches, cache_indices, softmax_scale=track_lens)
+    if track_lens is not None and not isinstance(track_lens, Tensor):
+        raise TypeError(f"track_lens must be a torch.Tensor, got {track_lens!r}: pass softmax_scale by keyword")
     count = meta.batch_size
     offsets = meta.q_offsets
     if offsets is None or offsets.shape[0] != count + 1:

@@ -25,6 +25,8 @@ _OPS = {
     "move_states": "jattn._backends.xla.linear:move_states",
     "live_lengths": "jattn._backends.xla.linear:live_lengths",
     "convolution": "jattn._backends.xla.convolution:convolution",
+    "convolution_gradients": "jattn._backends.xla.convolution:convolution_gradients",
+    "first_windows": "jattn._backends.xla.convolution:first_windows",
     "verify": "jattn._backends.xla.drafts:verify",
     "replay": "jattn._backends.xla.drafts:replay",
 }
