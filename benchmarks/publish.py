@@ -34,6 +34,10 @@ def outcome(speed: float) -> str:
 def page(results: Path) -> str:
     """Returns the tables of the main benchmark's results, and of the others' that lie beside those."""
     text = tables(Report(**json.loads(results.read_text())))
+    if (path := results.with_name("hybrid.json")).exists():
+        hybrid = Report(**json.loads(path.read_text()))
+        lines = ["", "## Recurrent layers", "", f"From one run on an {hybrid.card}.", ""]
+        text += "\n".join(lines + _table(hybrid, hybrid.measured(GROUPS["hybrid"]))) + "\n"
     for name, title in _OTHERS.items():
         if (path := results.with_name(f"{name}.json")).exists():
             saved = Tables.load(path)
@@ -55,11 +59,14 @@ def tables(report: Report) -> str:
     ]
     for group, title in _TITLES.items():
         if names := report.measured(GROUPS[group]):
-            peers = [peer for peer in PEERS if any(peer in report.workloads[name]["peers"] for name in names)]
-            rows = [["Name", "µs", "Rate", "Of ceiling", *peers], ["---"] * (4 + len(peers))]
-            lines += ["", f"## {title}", "", _score(report, names), ""]
-            lines += [f"| {' | '.join(row)} |" for row in rows + [_row(report, name, peers) for name in names]]
+            lines += ["", f"## {title}", "", _score(report, names), "", *_table(report, names)]
     return "\n".join(lines) + "\n"
+
+
+def _table(report: Report, names: Sequence[str]) -> list[str]:
+    peers = [peer for peer in PEERS if any(peer in report.workloads[name]["peers"] for name in names)]
+    rows = [["Name", "µs", "Rate", "Of ceiling", *peers], ["---"] * (4 + len(peers))]
+    return [f"| {' | '.join(row)} |" for row in rows + [_row(report, name, peers) for name in names]]
 
 
 def _score(report: Report, names: Sequence[str]) -> str:
