@@ -106,7 +106,8 @@ def scatter(
         return scatter(ref.base, _in_base(ref, index, shape), value, layout, runs=runs, add=add, apart=apart)
     value = plgpu.layout_cast(value.astype(ref.dtype), layout)
     if jax_private.interpreting():
-        return _interpret_scatter(ref, indices, value, add, runs, apart)
+        fixed = [axis for axis, i in enumerate(index) if jnp.ndim(i) == 0 and axis != apart]
+        return _interpret_scatter(ref, indices, value, add, runs, (apart, *fixed))
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[layout] * (1 + len(indices))))
     def store(_: Any, memory: ir.Value, value: Any, *indices: Any) -> None:
@@ -230,8 +231,10 @@ def _add_if(condition: ir.Value, pointer: ir.Value, run: ir.Value) -> None:
     llvm.inline_asm(void, [condition, pointer, *values], ptx, "b,l" + ",f" * len(values), has_side_effects=True)
 
 
-def _interpret_scatter(ref: Ref, indices: Sequence[Array], value: Array, add: bool, runs: bool, apart: int) -> None:
-    """The interpreter stores only slices, so this rewrites them."""
+def _interpret_scatter(
+    ref: Ref, indices: Sequence[Array], value: Array, add: bool, runs: bool, axes: tuple[int, ...]
+) -> None:
+    """The interpreter stores only slices, so this rewrites them. `axes` are `apart`, and those with one index."""
 
     def updated(old: Array, indices: Sequence[Array]) -> Array:
         place = old.at[tuple(indices)]
@@ -242,9 +245,14 @@ def _interpret_scatter(ref: Ref, indices: Sequence[Array], value: Array, add: bo
         return
 
     # Warpgroups run at once, each on indices of that axis or on columns of its own, and must not rewrite each other's.
+    apart, *fixed = axes
     own = indices[apart]
     inside = functools.reduce(operator.and_, ((i >= 0) & (i < n) for i, n in zip(indices, ref.shape, strict=True)))
     window: list[Any] = [slice(None)] * len(indices)
+    for axis in fixed:
+        place = jnp.clip(indices[axis].max(), 0, ref.shape[axis] - 1)
+        indices = [*indices[:axis], indices[axis] - place, *indices[axis + 1 :]]
+        window[axis] = pl.ds(place, 1)
     if runs and not apart and value.shape[-1] < ref.shape[-1]:
         first = jnp.clip(indices[-1].min(), 0, ref.shape[-1] - value.shape[-1])
         indices = [*indices[:-1], indices[-1] - first]

@@ -35,6 +35,17 @@ def join_warps() -> None:
         plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
 
 
+def join_warpgroups(barrier: Ref) -> None:
+    """A barrier among all threads of a block. Only the interpreter uses `barrier`, whose phase takes a register."""
+    if jax_private.interpreting():
+        plgpu.barrier_arrive(barrier)
+        plgpu.barrier_wait(barrier)
+    else:
+        plgpu.inline_mgpu()(
+            lambda _: mgpu.utils.inline_ptx("barrier.sync 0;", has_side_effects=True, convergent=True)
+        )()
+
+
 def commit_own_rows() -> None:
     """Like `plgpu.commit_smem`, but each warp waits for its own threads alone."""
     if not jax_private.interpreting():

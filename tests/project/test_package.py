@@ -108,7 +108,13 @@ def test_the_demo(capsys):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{name}.md" for name in ("api", "training", "serving", "recurrent", "quantisation", "latent", "models"))],
+    [
+        "README.md",
+        *(
+            f"docs/{name}.md"
+            for name in ("api", "training", "serving", "recurrent", "quantisation", "latent", "models")
+        ),
+    ],
 )
 def test_the_code_in_the_docs_runs(page):
     if page == "docs/models.md":

@@ -31,10 +31,7 @@ _LINE_BYTES = 128
 
 
 class ChannelDecays(NamedTuple):
-    """Its lists of tiles have an entry for q if there are queries, and then one for k if keys read the state.
-
-    It goes through the channels in loops over panels, since unrolled it would not fit the instruction cache.
-    """
+    """Its lists of tiles have an entry for q if there are queries, and then one for k if keys read the state."""
 
     chunk: Chunk
     solver: Int
@@ -55,7 +52,7 @@ class ChannelDecays(NamedTuple):
         strip = Fragment(CHUNK, STRIP)
         step = _LINE_BYTES // decay.dtype.itemsize // strip.run  # so that each thread's pair starts a line
         later_rows = strip.per_row(chunk.later(run.layout.solvers).rows(token))
-        for first in range(0, decay.shape[-1] * PREFETCH, step * STRIP):
+        for first in range(0, decay.shape[-1], step * STRIP):
             indexed.prefetch(decay, (later_rows, run.head, strip.column_numbers() * step + first), strip.layout)
 
     def products(self) -> tuple[Array | None, Array | None]:
@@ -64,7 +61,7 @@ class ChannelDecays(NamedTuple):
         if not layout.answers and not layout.recalls:
             return None, None
         zeros = [BLOCKS.full(0.0)] * (layout.answers + layout.recalls)
-        own = lax.fori_loop(0, self._panels, self._add_within_warps, zeros) if not SKIP & 1 else zeros
+        own = lax.fori_loop(0, self._panels, self._add_within_warps, zeros)
         warp = BLOCKS.per_row(warp_products.block_rows() >> 4)
         near = [jnp.where(warp < 2, x[:, :WARP_ROWS], x[:, 2 * WARP_ROWS :]) for x in self._across_warps(WARP_ROWS)]
         far = list(map(blocks_of, self._across_warps(2 * WARP_ROWS)))
@@ -80,7 +77,7 @@ class ChannelDecays(NamedTuple):
         """Fades the tiles that read the state from the chunk's start, and the keys that join it up to its end."""
         chunk = self.chunk
 
-        @pl.loop(0, self._panels if not SKIP & 2 else 0)
+        @pl.loop(0, self._panels)
         def _(panel: Array) -> None:
             row = warp_products.block_rows()
             masks = _wide_mask(row, row * 0 + CHUNK), _wide_mask(row, row * 0)
@@ -116,7 +113,7 @@ class ChannelDecays(NamedTuple):
             return pl.run_state(multiply)(list(map(plgpu.ACC.init, totals)))
 
         zeros = [Fragment(CHUNK, CHUNK - size).full(0.0)] * (layout.answers + layout.recalls)
-        totals = lax.fori_loop(0, self._panels if not SKIP & 4 else 0, add_panel, zeros)
+        totals = lax.fori_loop(0, self._panels, add_panel, zeros)
         intrinsics.join_warps()  # the scratch may now be overwritten
         return totals
 
@@ -164,12 +161,7 @@ def _add_levels(totals: list[Array], queries: list[Array] | None, keys: list[Arr
         for query, key in zip(queries, keys, strict=True):
             unfaded = warp_products.add_row_products(unfaded, query, key)
         totals = [jnp.where(row == column, unfaded, totals[0]), *totals[1:]]
-    return lax.fori_loop(0, 4 if UNROLL else intrinsics.uniform(jnp.int32(4)), add_level, totals)
-
-
-UNROLL = False
-SKIP = 0
-PREFETCH = 1
+    return lax.fori_loop(0, 4, add_level, totals)
 
 
 def _anchor(row: Array, size: Int) -> Array:
@@ -200,5 +192,5 @@ def _faded(tile: Array, left: Array) -> Array:
 
 
 def _roughly_faded(tile: Array, left: Array) -> Array:
-    """Rounds the factors too, and so takes a third of the instructions."""
+    """Rounds the factors too, in a third of the instructions. On repeated keys that would double the keys' error."""
     return tile * left.astype(tile.dtype)

@@ -6,15 +6,16 @@ With `spent` the running sum of a chunk's decays, and weights[i, j] = strength[j
     out      [64, 64] = scale * (exp(-spent) * q @ state + (q @ k.T * weights) @ written)
     state   [dim, 64] = exp(-spent[-1]) * state + k.T @ (weights[-1] * written)
 
-A block owns 64 or 128 value columns of one head. Its solvers prepare what does not depend on the state, and its
-scanners keep the state in registers. The chunked forms are those of Mamba-2 (Dao and Gu, 2024), GLA (Yang et al., 2024)
-and Gated DeltaNet (Yang et al., 2025).
+A block owns 64 or 128 value columns, of one head or of two that share their keys. Its solvers prepare what does not
+depend on the state, and its scanners keep the state in registers. The chunked forms are those of Mamba-2 (Dao and Gu,
+2024), GLA (Yang et al., 2024) and Gated DeltaNet (Yang et al., 2025).
 """
 
 import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
@@ -22,11 +23,12 @@ from jax.experimental import pallas as pl
 from pallas_kernels.core.integers import choose, unravel
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.device import intrinsics
 from pallas_kernels.device.checkpoints import CheckpointWriter
 from pallas_kernels.device.fragments import PANEL
 from pallas_kernels.device.launch import block_index
 from pallas_kernels.hopper.gated.correction import Correction
-from pallas_kernels.hopper.gated.layout import Layout, Shared
+from pallas_kernels.hopper.gated.layout import Layout, Shared, heads_per_block
 from pallas_kernels.hopper.gated.roles import launch_roles
 from pallas_kernels.hopper.gated.run import Run
 from pallas_kernels.hopper.gated.scanner import Scanner
@@ -46,22 +48,28 @@ def gated_scan(
 ) -> tuple[Array, Any]:
     """Serves requests of `shortest` tokens or more, and fills the output rows that no token owns."""
     tokens = problem.tokens
-    size = span_size(target, problem)
+    recalls = correction is not None
+    heads = heads_per_block(problem, recalls=recalls)
+    size = span_size(target, problem, heads)
     strips = panels_for(problem.v.shape[-1])
     runs = max(tokens.count, 1 if size is None else pl.cdiv(tokens.rows, size)) * problem.heads
-    fills_chip = runs * strips > target.multiprocessors
-    layout = Layout.of(problem, recalls=correction is not None, shares_solver=strips > 1 and fills_chip)
+    if runs * strips > target.multiprocessors:
+        layout = Layout.of(problem, recalls=recalls, scanners=min(heads * strips, 2), heads=heads)
+    else:
+        layout = Layout.of(problem, recalls=recalls, scanners=1)
+    strips_per_block = layout.scanners // layout.heads
     tasks = ScanTasks(tokens, size, shortest)
-    grid = tasks.blocks, problem.heads, pl.cdiv(strips, layout.scanners)
+    grid = tasks.blocks, problem.heads // layout.heads, pl.cdiv(strips, strips_per_block)
 
     def for_each_run(problem: Recurrence, shared: Shared, serve: Callable[[ScanTask, Run], None]) -> None:
         """Each query head of a group scans the state again."""
-        block, head, _ = unravel(block_index(), grid)
+        block, heads, _ = unravel(block_index(), grid)
 
         def serve_task(task: ScanTask) -> None:
-            run = Run(
-                problem, layout, shared, task.sequence.start + task.first_token, task.end - task.first_token, head
-            )
+            if not tokens.is_regular:  # numbers that were loaded would each hold a register through the loop
+                task = jax.tree.map(lambda x: intrinsics.uniform(x) if x.dtype == jnp.int32 else x, task)
+            start = task.sequence.start + task.first_token
+            run = Run(problem, layout, shared, start, task.end - task.first_token, heads * layout.heads)
             if problem.group == 1:
                 serve(task, run)
             else:
@@ -75,10 +83,10 @@ def gated_scan(
     def scan(inputs: Inputs, results: tuple[Ref, Ref | None], shared: Shared, number: Array) -> None:
         problem, spans = inputs
         out_ref, states = results
-        column = (unravel(block_index(), grid)[2] * layout.scanners + number) * PANEL
+        strip = unravel(block_index(), grid)[2] * strips_per_block + (number if layout.heads == 1 else 0)
 
         def serve(task: ScanTask, run: Run) -> None:
-            scanner = Scanner(run, correction, number, column, out_ref)
+            scanner = Scanner(run.beside(number), correction, number, strip * PANEL, out_ref)
             pl.when(task.has_work)(lambda: _scan_task(scanner, task, spans, states))
             _fill_rows(scanner, task)
 

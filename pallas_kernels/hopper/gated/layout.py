@@ -22,14 +22,6 @@ class Stages(NamedTuple):
 
 
 _DEEPEST_FIRST = [Stages(*x) for x in ((4, 3, 4), (4, 2, 3), (3, 2, 3), (3, 2, 2), (2, 2, 3), (2, 2, 2), (1, 1, 2))]
-_REGISTERS = {
-    (2, 1): (176, 152),
-    (1, 2): (184, 160),
-    (2, 2): (160, 96),
-}
-"""The registers of a scanner's thread and of a solver's, by the number of each. Two warpgroups need no limits."""
-BOTH = True
-PLAIN_REGISTERS = (200, 104)
 
 
 class Factor(IntEnum):
@@ -47,6 +39,7 @@ class Layout:
 
     scanners: int
     solvers: int
+    heads: int  # of v, which share the block's q and k. With two, each has a scanner
     stages: Stages
     answers: bool  # whether there are queries
     recalls: bool  # whether keys read the state, as in the delta rule
@@ -54,44 +47,55 @@ class Layout:
     key_dim: int
 
     @classmethod
-    def of(cls, problem: Recurrence, *, recalls: bool, shares_solver: bool) -> "Layout":
-        """Two scanners that share a solver do the least work. One with two solvers finishes a sequence soonest."""
-        key_dim = problem.k.shape[-1]
-        by_channel = problem.rule.form == "channel"
-        has_room = panels_for(key_dim) <= 2  # for a third warpgroup's registers
-        scanners = 2 if has_room and shares_solver else 1
+    def of(cls, problem: Recurrence, *, recalls: bool, scanners: int, heads: int = 1) -> "Layout":
+        """Two scanners share a solver's work, and one finishes a sequence sooner. Wide keys leave room for one only."""
         answers = problem.q is not None
-        is_slow = recalls or by_channel
-        is_lean = not answers and not by_channel  # enough so for a fourth warpgroup
-        solvers = 2 if has_room and is_slow and (scanners == 1 or is_lean or (by_channel and BOTH)) else 1
-        layout = cls(scanners, solvers, _DEEPEST_FIRST[0], answers, recalls, by_channel, key_dim)
+        by_channel = problem.rule.form == "channel"
+        scanners = scanners if _has_narrow_keys(problem) else 1
+        second_fits = _has_narrow_keys(problem) and (scanners == 1 or by_channel or not answers)
+        solvers = 2 if second_fits and (recalls or by_channel) else 1
+        layout = cls(scanners, solvers, heads, _DEEPEST_FIRST[0], answers, recalls, by_channel, problem.k.shape[-1])
         # A waiter must see every phase of a barrier, so each stage of keys belongs to one solver.
         layouts = (replace(layout, stages=stages) for stages in _DEEPEST_FIRST if stages.keys % solvers == 0)
         return next(layout for layout in layouts if layout.tile_bytes <= SHARED_BYTES)
+
+    @property
+    def scanners_solve(self) -> bool:
+        """With a decay for each channel a solver has several times a scanner's work, so two warpgroups each do both."""
+        return self.by_channel and self.scanners == self.solvers == 2
 
     @property
     def warpgroups(self) -> int:
         return self.scanners if self.scanners_solve else self.scanners + self.solvers
 
     @property
-    def scanners_solve(self) -> bool:
-        """With a decay for each channel a solver has five times a scanner's work, so two warpgroups each do both."""
-        return self.by_channel and self.scanners == self.solvers == 2
-
-    @property
     def registers(self) -> tuple[int, int] | None:
+        """The registers of a scanner's thread and of a solver's. Two warpgroups have all that a thread can have."""
         if self.warpgroups == 2:
             return None
-        if self.scanners == 2 and not self.recalls and not self.by_channel:
-            return PLAIN_REGISTERS
-        return _REGISTERS.get((self.scanners, self.solvers))
+        if self.scanners == 1:
+            return 184, 160
+        if self.solvers == 2:
+            return 160, 96
+        return (176, 152) if self.recalls else (200, 104)
 
     @property
     def tile_bytes(self) -> int:
         stages = self.stages
         wide = stages.keys * (1 + self.answers) + (stages.solved + self.solvers) * self.by_channel
-        squares = stages.solved * (self.answers + self.recalls) + self.scanners * stages.values
+        squares = stages.solved * self.heads * (self.answers + self.recalls) + self.scanners * stages.values
         return wide * tile_bytes(CHUNK, self.key_dim) + squares * tile_bytes(CHUNK, PANEL)
+
+
+def heads_per_block(problem: Recurrence, *, recalls: bool) -> int:
+    """Heads as narrow as Mamba-2's fill a single scanner, so two that share their keys go together."""
+    shares_products = not recalls and problem.rule.form != "channel" and problem.states_per_key % 2 == 0
+    return 2 if shares_products and problem.v.shape[-1] <= PANEL and _has_narrow_keys(problem) else 1
+
+
+def _has_narrow_keys(problem: Recurrence) -> bool:
+    """Whether a state leaves registers for a third warpgroup."""
+    return panels_for(problem.k.shape[-1]) <= 2
 
 
 class Barriers(NamedTuple):
@@ -112,13 +116,14 @@ class Shared(NamedTuple):
     correction: Any
     factors: Ref
     fades: Ref  # what a chunk leaves of the state
-    exchange: Ref  # two vectors for each solver, which its warps pass to each other
+    exchange: Ref  # two vectors for each solver and head, which its warps pass to each other
     barriers: Barriers
 
     @classmethod
     def allocate(cls, layout: Layout, dtype: Any, of_correction: Any) -> "Shared":
         stages = layout.stages
         panels = panels_for(layout.key_dim)
+        solved = stages.solved * layout.heads
 
         def tiles(count: int, width: int, dtype: Any = dtype) -> Tiles:
             return Tiles.allocate(count, CHUNK, width, dtype)
@@ -134,12 +139,12 @@ class Shared(NamedTuple):
             q=tiles(stages.keys, layout.key_dim) if layout.answers else None,
             k=tiles(stages.keys, layout.key_dim),
             v=tiles(layout.scanners * stages.values, PANEL),
-            scores=tiles(stages.solved, CHUNK) if layout.answers else None,
+            scores=tiles(solved, CHUNK) if layout.answers else None,
             joining_keys=tiles(stages.solved, layout.key_dim) if layout.by_channel else None,
             decays=tiles(layout.solvers, layout.key_dim, "float16") if layout.by_channel else None,
             correction=of_correction,
-            factors=plgpu.SMEM((stages.solved, len(Factor), CHUNK), F32),
-            fades=plgpu.SMEM((stages.solved, panels * PANEL) if layout.by_channel else (stages.solved,), F32),
-            exchange=plgpu.SMEM((layout.solvers, 2, CHUNK), F32),
+            factors=plgpu.SMEM((solved, len(Factor), CHUNK), F32),
+            fades=plgpu.SMEM((stages.solved, panels * PANEL) if layout.by_channel else (solved,), F32),
+            exchange=plgpu.SMEM((layout.solvers * layout.heads, 2, CHUNK), F32),
             barriers=barriers,
         )

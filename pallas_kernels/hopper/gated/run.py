@@ -10,6 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.integers import divide_up, split
 from pallas_kernels.core.types import F32, Int, Ref
+from pallas_kernels.device import intrinsics
 from pallas_kernels.device.fragments import PANEL, STRIP, Fragment, strips_of
 from pallas_kernels.hopper.gated.layout import Factor, Layout, Shared
 from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE, tokens_in_chunk
@@ -28,6 +29,11 @@ class Run(NamedTuple):
     length: Array
     head: Array
     member: Int = 0  # of the heads of q that read the state
+    place: Int = 0  # of the head among the block's
+
+    def beside(self, place: Int) -> "Run":
+        """Returns the run of another of the block's heads, given that of its first."""
+        return self if self.layout.heads == 1 else self._replace(head=self.head + place, place=place)
 
     @property
     def chunks(self) -> Array:
@@ -35,8 +41,7 @@ class Run(NamedTuple):
 
     def finish(self) -> None:
         """Waits for all warpgroups, so that the next run may start from the first stages again."""
-        plgpu.barrier_arrive(self.shared.barriers.finished)
-        plgpu.barrier_wait(self.shared.barriers.finished)
+        intrinsics.join_warpgroups(self.shared.barriers.finished)
 
 
 class Chunk(NamedTuple):
@@ -58,7 +63,8 @@ class Chunk(NamedTuple):
 
     @property
     def stage(self) -> Array:
-        return split(self.number, self.run.layout.stages.solved)[1]
+        layout = self.run.layout
+        return split(self.number, layout.stages.solved)[1] * layout.heads + self.run.place
 
     def later(self, chunks: int) -> "Chunk":
         return Chunk(self.run, self.number + chunks)

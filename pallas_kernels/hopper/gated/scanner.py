@@ -53,6 +53,15 @@ class Scanner(NamedTuple):
         return lax.fori_loop(divide(first, CHUNK), divide_up(end, CHUNK), lambda i, x: self.step(i, x)[0], state)
 
     def finish(self) -> None:
+        last = Chunk(self.run, intrinsics.uniform(self.run.chunks - 1))
+
+        def store_last() -> None:
+            out = plgpu.load(self.run.shared.v.panel(self._value_slot(last), 0), layout=SQUARE.layout)
+            self.store_rows(last.rows(SQUARE.row_numbers()), out)
+            plgpu.commit_smem()  # the next run's copies come after these loads
+
+        if self.out_ref is not None:
+            pl.when(last.tokens < CHUNK)(store_last)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         self.run.finish()
 
@@ -170,21 +179,17 @@ class Scanner(NamedTuple):
         shared = self.run.shared
         slot = self._value_slot(chunk)
         plgpu.barrier_wait(shared.barriers.values_loaded.at[slot])
-        shared.v.keep_rows(slot, 0, chunk.tokens)
+        shared.v.keep_first_rows(slot, chunk.tokens)
         return plgpu.load(shared.v.panel(slot, 0).T, layout=SQUARE.layout)
 
     def _send_output(self, chunk: Chunk) -> None:
+        """TMA cannot stop at a last token, so a short chunk is left to `finish`."""
         run = self.run
-        values = run.shared.v
-        slot = self._value_slot(chunk)
 
-        def by_tma() -> None:
-            values.store(slot, 0, chunk.window(self.out_ref, run.head * run.problem.group + run.member), self.column)
+        @pl.when(chunk.tokens == CHUNK)
+        def _() -> None:
+            rows = chunk.window(self.out_ref, run.head * run.problem.group + run.member)
+            run.shared.v.store(self._value_slot(chunk), 0, rows, self.column)
             plgpu.commit_smem_to_gmem_group()
 
-        def by_threads() -> None:
-            self.store_rows(chunk.rows(SQUARE.row_numbers()), plgpu.load(values.panel(slot, 0), layout=SQUARE.layout))
-            plgpu.commit_smem()  # the next run's copies come after these loads
-
-        lax.cond(chunk.tokens == CHUNK, by_tma, by_threads)
         plgpu.wait_smem_to_gmem(1, wait_read_only=True)  # the chunk before has left its tile

@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.integers import divide_up, split
-from pallas_kernels.core.types import Int
+from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics, warp_products
 from pallas_kernels.device.fragments import LOG2E, STRIP, WARP_ROWS, Fragment, add_strips
 from pallas_kernels.device.warp_products import BLOCKS
@@ -28,6 +28,7 @@ from pallas_kernels.hopper.gated.layout import Factor
 from pallas_kernels.hopper.gated.run import (
     STEEPEST,
     Chunk,
+    Pairs,
     Run,
     along_columns,
     by_rows,
@@ -66,7 +67,7 @@ class Solver(NamedTuple):
         run = self.run
         solvers = run.layout.solvers
 
-        def take_turn(turn: Array, gates: _Gates) -> _Gates:
+        def take_turn(turn: Array, gates: list[_Gates]) -> list[_Gates]:
             chunk = Chunk(run, turn * solvers + self.number)
             following = _load_gates(chunk.later(solvers))  # they arrive while this chunk is solved
             self._prepare(chunk, gates)
@@ -88,7 +89,8 @@ class Solver(NamedTuple):
         is_due = split(chunk.number, self.run.layout.solvers)[1] == 0
         pl.when(is_due & own.exists)(lambda: self._prepare(own, _load_gates(own)))
 
-    def _prepare(self, chunk: Chunk, gates: _Gates) -> None:
+    def _prepare(self, chunk: Chunk, gates: list[_Gates]) -> None:
+        """There are gates for each of the block's heads."""
         layout = self.run.layout
         shared = self.run.shared
         earlier = chunk.later(-layout.stages.solved)
@@ -101,44 +103,50 @@ class Solver(NamedTuple):
             _fetch_keys(earlier.later(layout.stages.keys))
 
         plgpu.barrier_wait(shared.barriers.keys_loaded.at[chunk.key_slot])
-        shared.k.keep_rows(chunk.key_slot, 0, chunk.tokens)
+        shared.k.keep_first_rows(chunk.key_slot, chunk.tokens)
         if layout.by_channel:
-            self._with_channel_decays(chunk, gates)
+            self._with_channel_decays(chunk, *gates)
+        elif self.correction is None:
+            self._with_plain_writes(chunk, gates)
         else:
-            self._with_token_decays(chunk, gates)
+            self._with_correction(chunk, self.correction, *gates)
         plgpu.commit_smem()
         plgpu.barrier_arrive(shared.barriers.solved.at[chunk.key_slot])
 
-    def _with_token_decays(self, chunk: Chunk, gates: _Gates) -> None:
-        shared = self.run.shared
-        keys = panels_of(shared.k, chunk.key_slot)
-        with_queries = [] if shared.q is None else [by_rows(panels_of(shared.q, chunk.key_slot), keys)]
-        if self.correction is None:
+    def _with_plain_writes(self, chunk: Chunk, gates: list[_Gates]) -> None:
+        chunks = [Chunk(self.run.beside(place), chunk.number) for place in range(len(gates))]
 
-            def weigh() -> tuple[Array, _Scales]:
-                scales = self._sum_decays_and_scale_queries(chunk, gates)._replace(k=self._scale(shared.k, chunk))
-                return self._weigh(chunk, gates, scales), scales
+        def sum_decays() -> list[_Scales]:
+            for own, own_gates in zip(chunks, gates, strict=True):
+                self._sum_decays(own, own_gates)
+            return [_Scales(self._query_scale(chunk), self._inverse_norms(self.run.shared.k, chunk))]
 
-            *scores, weights, scales = products(*with_queries, meanwhile=weigh)
+        *scores, scales = products(*_score_operands(chunk), meanwhile=sum_decays)
+        for own, own_gates in zip(chunks, gates, strict=True):
+            weights = self._weigh(own, own_gates, scales)
             if scores:
-                _publish_scores(chunk, scores[0] * weights, scales)
-            return
-        overlaps, scales = products(
-            by_rows(keys, keys), meanwhile=lambda: [self._sum_decays_and_scale_queries(chunk, gates)]
-        )
-        if self.run.problem.normalize:
-            scales = scales._replace(k=_inverse_roots_of_diagonal(overlaps))
+                _publish_scores(own, scores[0] * weights, scales)
 
+    def _with_correction(self, chunk: Chunk, correction: Correction, gates: _Gates) -> None:
+        """The keys' norms are on the diagonal of their products."""
+        keys = panels_of(self.run.shared.k, chunk.key_slot)
+
+        def sum_decays() -> list[Any]:
+            self._sum_decays(chunk, gates)
+            return [self._query_scale(chunk)]
+
+        overlaps, of_queries = products(by_rows(keys, keys), meanwhile=sum_decays)
+        scales = _Scales(of_queries, _inverse_roots_of_diagonal(overlaps) if self.run.problem.normalize else 1.0)
         weights = self._weigh(chunk, gates, scales)
-        rounded = self.correction.rounded(overlaps * weights * SQUARE.per_row(scales.k))
-        if with_queries:
-            _publish_scores(chunk, products(*with_queries)[0] * weights, scales)
-        self.correction.solve(chunk, rounded)
+        rounded = correction.rounded(overlaps * weights * SQUARE.per_row(scales.k))
+        for scores in products(*_score_operands(chunk)):
+            _publish_scores(chunk, scores * weights, scales)
+        correction.solve(chunk, rounded)
 
     def _with_channel_decays(self, chunk: Chunk, gates: _Gates) -> None:
         channels = ChannelDecays(chunk, self.number)
         scores, overlaps = channels.products()
-        scales = self._sum_decays_and_scale_queries(chunk, gates)._replace(k=self._scale(self.run.shared.k, chunk))
+        scales = _Scales(self._query_scale(chunk), self._inverse_norms(self.run.shared.k, chunk))
         weights = self._weigh(chunk, gates, scales)
         if scores is not None:
             _publish_scores(chunk, scores * weights, scales)
@@ -146,15 +154,25 @@ class Solver(NamedTuple):
             self.correction.solve(chunk, self.correction.rounded(overlaps * weights * SQUARE.per_row(scales.k)))
         channels.fade_tiles()
 
-    def _sum_decays_and_scale_queries(self, chunk: Chunk, gates: _Gates) -> _Scales:
-        if gates.decay is not None:
-            rates = safe_decay(gates.decay, STEEPEST / LOG2E) * LOG2E
-            rates = jnp.where(_LANES.column_vector_numbers() < chunk.tokens, rates, 0.0)
-            sums = intrinsics.running_sums(rates, _LANES.column_layout)
-            intrinsics.store_runs(self.run.shared.exchange.at[self.number, 0], sums, _LANES.column_layout)
-        return _Scales(self._scale(self.run.shared.q, chunk) * self.run.problem.scale[0], 1.0)
+    def _exchange(self, chunk: Chunk) -> tuple[Ref, Ref]:
+        """Returns the vectors for the running sums of the decays, and for the tokens' strengths."""
+        own = self.run.shared.exchange.at[self.number * self.run.layout.heads + chunk.run.place]
+        return own.at[0], own.at[1]
 
-    def _scale(self, tiles: Tiles | None, chunk: Chunk) -> Any:
+    def _sum_decays(self, chunk: Chunk, gates: _Gates) -> None:
+        """The sums are in base 2."""
+        assert gates.decay is not None
+        rates = safe_decay(gates.decay, STEEPEST / LOG2E) * LOG2E
+        rates = jnp.where(_LANES.column_vector_numbers() < chunk.tokens, rates, 0.0)
+        sums, _ = self._exchange(chunk)
+        intrinsics.store_runs(sums, intrinsics.running_sums(rates, _LANES.column_layout), _LANES.column_layout)
+        intrinsics.join_warps()
+
+    def _query_scale(self, chunk: Chunk) -> Any:
+        return self._inverse_norms(self.run.shared.q, chunk) * self.run.problem.scale[0]
+
+    def _inverse_norms(self, tiles: Tiles | None, chunk: Chunk) -> Any:
+        """Returns 1 unless the call normalises."""
         if tiles is None or not self.run.problem.normalize:
             return 1.0
         squares = Fragment(CHUNK, STRIP).full(0.0)
@@ -165,21 +183,33 @@ class Solver(NamedTuple):
 
     def _weigh(self, chunk: Chunk, gates: _Gates, scales: _Scales) -> Array:
         """Publishes the chunk's factors, and returns its weights, which include the norm of the key that writes."""
-        shared = self.run.shared
-        rule = self.run.problem.rule
-        sums, strengths = (shared.exchange.at[self.number, i] for i in range(2))
+        sums, strengths = self._exchange(chunk)
         ones = SQUARE.row_vector(1.0)
-        strength = (ones if gates.strength is None else rule.safe_strength(gates.strength)) * scales.k
-        strengths[...] = strength
-        intrinsics.join_warps()
+        strength = (ones if gates.strength is None else self.run.problem.rule.safe_strength(gates.strength)) * scales.k
         if gates.decay is None:
+            strengths[...] = strength
             _publish_factors(chunk, scales, ones, strength)
+            intrinsics.join_warps()
             return lower_triangle(along_columns(strengths))
         spent = plgpu.load(sums, layout=SQUARE.row_layout, optimized=False)
         total = sums[CHUNK - 1]
-        shared.fades[chunk.stage] = jnp.exp2(-total)
+        in_exponent = self.correction is not None and LOG  # beta is never negative, and that saves a tile of products
+        strengths[...] = spent + jnp.log2(strength) if in_exponent else strength
+        self.run.shared.fades[chunk.stage] = jnp.exp2(-total)
         _publish_factors(chunk, scales, jnp.exp2(-spent), strength * jnp.exp2(spent - total))
+        intrinsics.join_warps()
+        if in_exponent:
+            return lower_triangle(jnp.exp2(along_columns(strengths) - SQUARE.per_row(spent)))
         return lower_triangle(jnp.exp2(along_columns(sums) - SQUARE.per_row(spent)) * along_columns(strengths))
+
+
+LOG = True
+
+
+def _score_operands(chunk: Chunk) -> list[Pairs]:
+    """The list is empty if there are no queries."""
+    shared = chunk.run.shared
+    return [] if shared.q is None else [by_rows(*(panels_of(x, chunk.key_slot) for x in (shared.q, shared.k)))]
 
 
 def _fetch_keys(chunk: Chunk) -> None:
@@ -195,17 +225,21 @@ def _fetch_keys(chunk: Chunk) -> None:
             shared.q.load(chunk.key_slot, 0, chunk.window(problem.q, problem.query_head(run.head, run.member)), barrier)
 
 
-def _load_gates(chunk: Chunk) -> _Gates:
+def _load_gates(chunk: Chunk) -> list[_Gates]:
     rule = chunk.run.problem.rule
-    head = chunk.run.head
 
-    def read(source: Any, index: tuple[Int, ...]) -> Array:
+    def read(source: Ref, index: tuple[Int, ...]) -> Array:
         return indexed.gather(source, [jnp.broadcast_to(i, CHUNK) for i in index], _LANES.column_layout)
 
-    decay = None if rule.form == "channel" else rule.read_decay(read, chunk.rows(_LANES.column_vector_numbers()), head)
-    if rule.strength is None:
-        return _Gates(decay, None)
-    return _Gates(decay, indexed.gather(rule.strength, (chunk.rows(SQUARE.row_numbers()), head), SQUARE.row_layout))
+    def of_head(head: Array) -> _Gates:
+        decay = None
+        if rule.form != "channel":
+            decay = rule.read_decay(read, chunk.rows(_LANES.column_vector_numbers()), head)
+        if rule.strength is None:
+            return _Gates(decay, None)
+        return _Gates(decay, indexed.gather(rule.strength, (chunk.rows(SQUARE.row_numbers()), head), SQUARE.row_layout))
+
+    return [of_head(chunk.run.head + place) for place in range(chunk.run.layout.heads)]
 
 
 def _inverse_roots_of_diagonal(square: Array) -> Array:
@@ -224,11 +258,10 @@ def _publish_factors(chunk: Chunk, scales: _Scales, left: Array, joining: Array)
         factors[int(Factor.ANSWER)] = left * scales.q
 
 
-def _publish_scores(chunk: Chunk, scores: Array, scales: _Scales) -> tuple[()]:
+def _publish_scores(chunk: Chunk, scores: Array, scales: _Scales) -> None:
     shared = chunk.run.shared
     assert shared.scores is not None
     rounded = RoundedWeights.of(scores * SQUARE.per_row(scales.q), shared.scores.dtype)
     shared.scores.write(chunk.stage, rounded.values)
     if rounded.units is not None:
         shared.factors[chunk.stage, int(Factor.SCORE_UNIT)] = rounded.units
-    return ()

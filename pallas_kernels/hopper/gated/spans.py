@@ -46,10 +46,11 @@ _FEWEST_SPANS = 3  # finding the maps about doubles the work
 _MOST_SPANS = 16  # their maps are chained one by one
 
 
-def span_size(target: Target, problem: Recurrence) -> int | None:
+def span_size(target: Target, problem: Recurrence, heads_per_block: int) -> int | None:
     """Returns the tokens in a span, or None if whole sequences do as well."""
     tokens = problem.tokens
-    blocks = problem.heads * pl.cdiv(panels_for(problem.v.shape[-1]), 2) * (1 if tokens.is_packed else tokens.count)
+    sequences = 1 if tokens.is_packed else tokens.count
+    blocks = sequences * problem.heads // heads_per_block * pl.cdiv(panels_for(problem.v.shape[-1]), 2)
     spans = min(target.multiprocessors // blocks, _MOST_SPANS, tokens.longest // FEWEST_TOKENS)
     return pl.cdiv(tokens.longest, spans * 2 * CHUNK) * 2 * CHUNK if spans >= _FEWEST_SPANS else None
 
@@ -125,7 +126,7 @@ def _map_parts(inputs: Inputs, correction: Correction | None, size: int) -> Span
     tile = state_tile(problem)
     value_rows = panels_for(problem.v.shape[-1]) * PANEL
     rows = value_rows + tile.columns * (correction is not None)
-    layout = Layout.of(problem, recalls=correction is not None, shares_solver=rows > PANEL)
+    layout = Layout.of(problem, recalls=correction is not None, scanners=min(rows // PANEL, 2))
     blank = Spans(None, None, size)
     grid = blank.schedule(problem).tasks, problem.heads, pl.cdiv(rows, layout.scanners * PANEL)
 

@@ -15,7 +15,7 @@ from jaxlib.mlir.dialects import arith, vector
 from pallas_kernels.core import jax_private
 from pallas_kernels.core.types import Ref
 from pallas_kernels.device import intrinsics
-from pallas_kernels.device.fragments import STRIP, WARP_ROWS, Fragment
+from pallas_kernels.device.fragments import LANES, STRIP, WARP_ROWS, WARPS, Fragment
 
 _ROW_BYTES = 128
 _CHUNK_BYTES = 16
@@ -57,6 +57,30 @@ def store(ref: Ref, values: Array) -> None:
             mgpu.utils.inline_ptx(ptx, pointer, *words[4 * i : 4 * i + 4], has_side_effects=True, convergent=True)
 
     run(ref, values)
+
+
+def zero_rows_from(ref: Ref, first: Array) -> None:
+    """Does ref[first:] = 0 on 64 such rows. It finds its addresses anew, so around a loop it holds no register."""
+    if jax_private.interpreting():
+        return ref.set(jnp.where(jnp.arange(64)[:, None] < first, ref[...], 0))
+    swizzle = plgpu.SwizzleTransform(_ROW_BYTES)  # type: ignore[abstract]
+    threads = WARPS * LANES
+    step = threads * _CHUNK_BYTES
+    lines = [
+        "mov.u32 place, %tid.x;",
+        f"and.b32 place, place, {threads - 1};",
+        f"mul.lo.u32 place, place, {_CHUNK_BYTES};",
+    ]
+    lines += ["add.u32 address, place, $0;", f"mad.lo.s32 place, $1, {-_ROW_BYTES}, place;"]
+    for offset in range(0, 64 * _ROW_BYTES, step):
+        lines += [f"setp.ge.s32 p, place, {-offset};", f"@p st.shared.v4.b32 [address + {offset}], {{0, 0, 0, 0}};"]
+    ptx = f"{{ .reg .b32 place, address; .reg .pred p; {' '.join(lines)} }}"
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType((swizzle,)), plgpu.Layout.WG_SPLAT(())))
+    def run(_: Any, memory: ir.Value, first: Any) -> None:
+        mgpu.utils.inline_ptx(ptx, mgpu.utils.memref_ptr(memory), first.registers.item(), has_side_effects=True)
+
+    run(ref, first)
 
 
 def in_order(values: Array, tile: Fragment) -> Array:

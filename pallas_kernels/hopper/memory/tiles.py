@@ -139,6 +139,15 @@ class Tiles:
                     ref[...] = jnp.where((row >= first) & (row < end), ref[...], 0)
             plgpu.commit_smem()
 
+    def keep_first_rows(self, slot: Int, count: Array) -> None:
+        """`keep_rows` from row 0 on, for tiles of 64 rows in a loop that has no register to spare."""
+
+        @pl.when(count < ROWS)
+        def _() -> None:
+            for panel in range(self.panels):
+                swizzled.zero_rows_from(self._copied(slot, 0, ROWS, panel), count)
+            plgpu.commit_smem()
+
     def _copied(self, slot: Int, row: Int, size: int, panel: Int) -> Ref:
         if jax_private.interpreting():
             return self.views.at[slot, pl.ds(row, size), pl.ds(panel * self.columns, self.columns)]
