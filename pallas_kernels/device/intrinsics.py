@@ -40,10 +40,13 @@ def join_warpgroups(barrier: Ref) -> None:
     if jax_private.interpreting():
         plgpu.barrier_arrive(barrier)
         plgpu.barrier_wait(barrier)
-    else:
-        plgpu.inline_mgpu()(
-            lambda _: mgpu.utils.inline_ptx("barrier.sync 0;", has_side_effects=True, convergent=True)
-        )()
+        return
+
+    @plgpu.inline_mgpu()
+    def join(_: Any) -> None:
+        mgpu.utils.inline_ptx("barrier.sync 0;", has_side_effects=True, convergent=True)
+
+    join()
 
 
 def commit_own_rows() -> None:

@@ -11,6 +11,7 @@ import pytest
 
 import jattn
 import pallas_kernels
+from benchmarks.hybrid import Gated
 from benchmarks.latent import Absorbed
 from benchmarks.suite import HYBRID, WORKLOADS
 from benchmarks.workloads import with_gradients
@@ -85,6 +86,14 @@ def test_the_parts_of_few_keys_keep_memory_linear_in_length():
     programs = (lower(d_v, array(1, length, 8, 64), array(1, length, 1, 64)).compile() for length in (128, 1280))
     short, long = (program.memory_analysis().temp_size_in_bytes for program in programs)
     assert long <= 11 * short
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [6144, 8192, 16384])
+def test_cutting_a_packed_sequence_takes_little_memory(build, length):
+    workload = Gated("gated_delta", 1, length, key_heads=2, heads=4, packed=True)
+    compiled, _ = build(workload.call, *jax.eval_shape(workload.inputs))
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.1 * workload.bytes
 
 
 def serve(cache, q, k, table, lengths, offsets, **options):

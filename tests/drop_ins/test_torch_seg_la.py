@@ -15,6 +15,7 @@ from tests.support import torch_oracle as reference
 from tests.support.sweeps import Draw, captured, seeds
 from tests.support.tensors import BF16, FP32, assert_close, assert_equal, clone, ints
 from tests.support.torch_oracle import exact
+from torch_bridge import configure
 from torch_bridge.compat.seg_la import SegLaMeta, seg_la_fwd
 
 MODES = "prefill", "decode", "chain", "tree"
@@ -166,6 +167,22 @@ def test_a_scale_in_the_place_of_track_lens_is_refused():
     call = Call(Draw(0, "cpu"), "decode", [1, 1])
     with pytest.raises(TypeError, match="pass softmax_scale by keyword"):
         call.run(lambda *arguments: seg_la_fwd(*arguments, 0.2))
+
+
+def test_as_many_tokens_as_heads_are_padded_without_the_decay(place, deterministic_algorithms):
+    call = Call(Draw(0, place.device), "prefill", [2, 1], heads=3, dim=32)
+    deterministic_algorithms(True)  # then even the first sizes are padded
+    with configure(bucketing=True):
+        call.check(*call.run(seg_la_fwd))
+
+
+def test_a_16_bit_pool_is_rounded_once(place):
+    call = Call(Draw(0, place.device), "prefill", [70, 1], dim=32)
+    call.pool = call.pool.bfloat16()
+    out, pool, _ = call.run(seg_la_fwd)
+    call.pool = call.pool.float()
+    wanted, exact_pool, _ = call.run(seg_la_fwd)
+    assert_equal((out, pool), (wanted, exact_pool.bfloat16()))
 
 
 def test_a_decode_needs_only_its_slots(place):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jattn
-from pallas_kernels.hopper.gated import spans
+from pallas_kernels.hopper.gated import kernel, spans
 from tests.support import oracle
 from tests.support.batches import (
     BF16,
@@ -123,16 +123,21 @@ def test_a_bad_checkpoint_spoils_its_own_request(backend, family, at, slot):
 
 
 @pytest.fixture
-def short_spans(monkeypatch):
-    monkeypatch.setattr(spans, "FEWEST_TOKENS", 64)
+def cutting(monkeypatch):
+    """Lets the maps of spans take any memory, and fails a test in which no sequence was cut."""
+    calls = []
+    monkeypatch.setattr(spans, "MOST_SHARE", np.inf)
+    monkeypatch.setattr(kernel, "span_states", lambda *given: calls.append(given) or spans.span_states(*given))
     jax.clear_caches()
     yield
     jax.clear_caches()
+    assert calls
 
 
 @pytest.mark.parametrize("family", ["gated_delta", "gla", *map(SLOW_TO_INTERPRET, ["kda", "mamba2"])])
-def test_spans_drop_no_history(kernels, short_spans, family):
+def test_spans_drop_no_history(kernels, cutting, monkeypatch, family):
     """The gates are so weak that the initial state still counts at the end."""
+    monkeypatch.setattr(spans, "FEWEST_TOKENS", 64)
     sequences = Gated.random(family, [400, 3, 1], heads=(1, 1, 1))
     weak = {name: lambda x: x / 20 for name in sequences.arrays.keys() & {"decay", "beta"}}
     sequences.changed(**weak).check_pool(packed, kernels, [2, 0, 1], None, [[(128, 3), (320, 4)], *[[(0, -1)] * 2] * 2])
@@ -147,9 +152,10 @@ def test_spans_drop_no_history(kernels, short_spans, family):
         ("kda", packed, (128, 64), BF16),
         ("mamba2", packed, (256, 128), BF16),
         ("gla", padded, (64, 128), FP16),
+        ("mamba2", padded, (128, 64), BF16),
     ],
 )
-def test_a_long_sequence_is_cut(backend, family, lay_out, dims, dtype):
+def test_a_long_sequence_is_cut(backend, cutting, family, lay_out, dims, dtype):
     sequences = Gated.random(
         family, [9000, 2500], heads=(1, 1, 2), dims=dims, dtype=dtype, transposed=lay_out is padded
     )

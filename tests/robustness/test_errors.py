@@ -214,6 +214,7 @@ BAD = {
         ({"tree_mask": np.tril(TREE), "accepted": [2, 1]}, "with a tree_mask it must be 0, or each tree's path"),
         ({"accepted": 0, "checkpoint_at": [0, 0], "checkpoint_slots": [2, -1]}, "accepted .* or checkpoint_at"),
         ({"slots": [1, 1]}, "must not be used by two requests"),
+        ({"slots": [1, 1], "accepted": 2}, "must not be used by two requests"),
     ],
     jattn.PagedKVCache: [
         ({"layout": "nhd"}, "layout must be 'NHD' or 'HND'"),

@@ -272,7 +272,7 @@ def drafts(draw):
 def gated(draw):
     """Gated DeltaNet on a sequence that is cut, KDA on short ones, and Mamba-2, each after its convolution."""
     count, longest, heads, dims = draw.rotating(
-        (3, 6200, 1, (64, 128)), (40, 150, 2, (128, 128)), (3, 6200, 2, (72, 24))
+        (3, 6200, 1, (64, 128)), (40, 150, 2, (128, 128)), (3, 9000, 2, (64, 56))
     )
     lengths = draw.lengths(count, longest)
     rows, channels = lengths.sum() + 4, 2 * dims[0] + heads * dims[1]

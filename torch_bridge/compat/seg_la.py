@@ -11,6 +11,8 @@ import jattn
 from jattn._inputs.requests import RowOffsets
 from jattn._linear.calls import Tracked
 from torch_bridge._schema import descriptions, roles
+from torch_bridge._schema.descriptions import TensorAxes
+from torch_bridge._schema.slots import Slots
 from torch_bridge.compat._common import Reshaped, program, require_axes, vector
 
 __all__ = ["SegLaMeta", "seg_la_fwd"]
@@ -164,5 +166,11 @@ class _Decay(Reshaped, roles.Decay):
     pass
 
 
-_ADVANCE = program("seg_la_advance", _advance, descriptions.linear, ("out",), {"decay": _Decay()}, updates=("pool",))
-_VERIFY = program("seg_la_verify", _verify, descriptions.verify, ("out",), {"decay": _Decay()}, updates=("snapshots",))
+def _axes(slots: Slots) -> TensorAxes:
+    """The decay is [heads, 1, 1] here, which is not one for each token."""
+    axes = descriptions.verify(slots)
+    return axes._replace(inputs={name: own for name, own in axes.inputs.items() if name != "decay"})
+
+
+_ADVANCE = program("seg_la_advance", _advance, _axes, ("out",), {"decay": _Decay()}, updates=("pool",))
+_VERIFY = program("seg_la_verify", _verify, _axes, ("out",), {"decay": _Decay()}, updates=("snapshots",))

@@ -105,7 +105,9 @@ def convolution(problem: Convolution) -> None:
     _segments(tokens, "cu_seqlens", "q_lens")
     if pool is None:
         return
-    _slots(tokens, pool, writes=problem.accepted is None or not problem.accepts_alike)
+    _slots(tokens, pool, writes=not problem.accepts_alike)
+    if problem.accepts_alike:
+        require(token_rules.writers_differ_unless_verifying, problem.accepted, tokens, pool.slots, pool.has_state)
     if problem.tree is not None:
         _draft_tree(problem.tree, tokens, pool)
     if problem.accepted is not None:

@@ -56,6 +56,11 @@ def writers_differ(name: str, places: Host, tokens: Segments, slots: Host, has_s
     everywhere(name, places, is_first | ~writes, "must not be used by two requests")
 
 
+def writers_differ_unless_verifying(accepted: Host, tokens: Segments, slots: Host, has_state: Host | None) -> None:
+    if accepted.any():
+        writers_differ("slots", slots, tokens, slots, has_state)
+
+
 def gates_are_not_negative(name: str, gates: Host, tokens: Segments, slots: Host | None) -> None:
     """The gates of rows that no request counts may hold anything."""
     counts = lengths(tokens) if slots is None else np.where(slots < 0, 0, lengths(tokens))
@@ -63,8 +68,9 @@ def gates_are_not_negative(name: str, gates: Host, tokens: Segments, slots: Host
     changes = np.bincount(starts, minlength=tokens.rows + 1) - np.bincount(starts + counts, minlength=tokens.rows + 1)
     is_live = np.cumsum(changes)[:-1] > 0
     leading = gates.shape[: 1 if tokens.is_packed else 2]
+    advice = ", since the state is multiplied by exp(-decay): pass -g for a logarithm g" if name == "decay" else ""
     is_padding = ~is_live.reshape(leading + (1,) * (gates.ndim - len(leading)))
-    everywhere(name, gates, (gates.astype(np.float32) >= 0) | is_padding, "must be >= 0")
+    everywhere(name, gates, (gates.astype(np.float32) >= 0) | is_padding, f"must be >= 0{advice}")
 
 
 def checkpoints_are_between_chunks(checkpoints: Checkpoints, slots: Host) -> None:

@@ -50,7 +50,7 @@ def gated_scan(
     tokens = problem.tokens
     recalls = correction is not None
     heads = heads_per_block(problem, recalls=recalls)
-    size = span_size(target, problem, heads)
+    size = span_size(target, problem, recalls=recalls)
     strips = panels_for(problem.v.shape[-1])
     runs = max(tokens.count, 1 if size is None else pl.cdiv(tokens.rows, size)) * problem.heads
     if runs * strips > target.multiprocessors:
@@ -66,7 +66,7 @@ def gated_scan(
         block, heads, _ = unravel(block_index(), grid)
 
         def serve_task(task: ScanTask) -> None:
-            if not tokens.is_regular:  # numbers that were loaded would each hold a register through the loop
+            if size is not None or not tokens.is_regular:  # or each number holds a register through the loop
                 task = jax.tree.map(lambda x: intrinsics.uniform(x) if x.dtype == jnp.int32 else x, task)
             start = task.sequence.start + task.first_token
             run = Run(problem, layout, shared, start, task.end - task.first_token, heads * layout.heads)

@@ -68,7 +68,7 @@ class Solver(NamedTuple):
         solvers = run.layout.solvers
 
         def take_turn(turn: Array, gates: list[_Gates]) -> list[_Gates]:
-            chunk = Chunk(run, turn * solvers + self.number)
+            chunk = Chunk(run, intrinsics.uniform(turn * solvers + self.number))  # or descriptors are hoisted
             following = _load_gates(chunk.later(solvers))  # they arrive while this chunk is solved
             self._prepare(chunk, gates)
             return following
@@ -193,7 +193,7 @@ class Solver(NamedTuple):
             return lower_triangle(along_columns(strengths))
         spent = plgpu.load(sums, layout=SQUARE.row_layout, optimized=False)
         total = sums[CHUNK - 1]
-        in_exponent = self.correction is not None and LOG  # beta is never negative, and that saves a tile of products
+        in_exponent = self.correction is not None  # beta is never negative, and that saves a tile of products
         strengths[...] = spent + jnp.log2(strength) if in_exponent else strength
         self.run.shared.fades[chunk.stage] = jnp.exp2(-total)
         _publish_factors(chunk, scales, jnp.exp2(-spent), strength * jnp.exp2(spent - total))
@@ -201,9 +201,6 @@ class Solver(NamedTuple):
         if in_exponent:
             return lower_triangle(jnp.exp2(along_columns(strengths) - SQUARE.per_row(spent)))
         return lower_triangle(jnp.exp2(along_columns(sums) - SQUARE.per_row(spent)) * along_columns(strengths))
-
-
-LOG = True
 
 
 def _score_operands(chunk: Chunk) -> list[Pairs]:

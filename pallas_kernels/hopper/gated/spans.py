@@ -26,7 +26,7 @@ from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.fragments import PANEL
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.hopper.gated.correction import Correction
-from pallas_kernels.hopper.gated.layout import Layout, Shared
+from pallas_kernels.hopper.gated.layout import Layout, Shared, heads_per_block
 from pallas_kernels.hopper.gated.roles import launch_roles
 from pallas_kernels.hopper.gated.run import Run
 from pallas_kernels.hopper.gated.scanner import Scanner
@@ -41,18 +41,32 @@ from pallas_kernels.problems.schedule import TileSchedule
 from pallas_kernels.problems.state_pool import LinearRequest
 
 FEWEST_TOKENS = 2048
-"""The shortest part. Its map then takes less than a tenth of the memory of its inputs and outputs."""
+"""The shortest part."""
+MOST_SHARE = 0.09
+"""The memory that the maps may take, as a share of that of the inputs and the output."""
 _FEWEST_SPANS = 3  # finding the maps about doubles the work
 _MOST_SPANS = 16  # their maps are chained one by one
 
 
-def span_size(target: Target, problem: Recurrence, heads_per_block: int) -> int | None:
+def span_size(target: Target, problem: Recurrence, *, recalls: bool) -> int | None:
     """Returns the tokens in a span, or None if whole sequences do as well."""
     tokens = problem.tokens
     sequences = 1 if tokens.is_packed else tokens.count
-    blocks = sequences * problem.heads // heads_per_block * pl.cdiv(panels_for(problem.v.shape[-1]), 2)
-    spans = min(target.multiprocessors // blocks, _MOST_SPANS, tokens.longest // FEWEST_TOKENS)
-    return pl.cdiv(tokens.longest, spans * 2 * CHUNK) * 2 * CHUNK if spans >= _FEWEST_SPANS else None
+    blocks = problem.heads // heads_per_block(problem, recalls=recalls) * pl.cdiv(panels_for(problem.v.shape[-1]), 2)
+    most = min(target.multiprocessors // (sequences * blocks), _MOST_SPANS, tokens.longest // FEWEST_TOKENS)
+    arrays = problem.q, problem.k, problem.v, problem.out_type()
+    budget = MOST_SHARE * sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+    for spans in range(most, _FEWEST_SPANS - 1, -1):
+        size = pl.cdiv(tokens.longest, spans * 2 * CHUNK) * 2 * CHUNK
+        if _maps_type(problem, size, recalls=recalls).size * jnp.dtype(F32).itemsize <= budget:
+            return size
+    return None
+
+
+def _maps_type(problem: Recurrence, size: int, *, recalls: bool) -> jax.ShapeDtypeStruct:
+    columns = state_tile(problem).columns
+    rows = panels_for(problem.v.shape[-1]) * PANEL + columns * recalls
+    return jax.ShapeDtypeStruct((Spans(None, None, size).schedule(problem).tasks, problem.heads, rows, columns), F32)
 
 
 @jax.tree_util.register_dataclass
@@ -125,10 +139,11 @@ def _map_parts(inputs: Inputs, correction: Correction | None, size: int) -> Span
     problem, _ = inputs
     tile = state_tile(problem)
     value_rows = panels_for(problem.v.shape[-1]) * PANEL
-    rows = value_rows + tile.columns * (correction is not None)
+    maps = _maps_type(problem, size, recalls=correction is not None)
+    parts, _, rows, _ = maps.shape
     layout = Layout.of(problem, recalls=correction is not None, scanners=min(rows // PANEL, 2))
     blank = Spans(None, None, size)
-    grid = blank.schedule(problem).tasks, problem.heads, pl.cdiv(rows, layout.scanners * PANEL)
+    grid = parts, problem.heads, pl.cdiv(rows, layout.scanners * PANEL)
 
     def own_part(problem: Recurrence, shared: Shared) -> _Part:
         task, head, strips = unravel(block_index(), grid)
@@ -137,7 +152,9 @@ def _map_parts(inputs: Inputs, correction: Correction | None, size: int) -> Span
         number = divide(work.first_token, blank.part)
         first_strip = strips * layout.scanners
         is_needed = (number < blank.mapped_parts(sequence)) & ((number > 0) | (first_strip * PANEL < value_rows))
-        run = Run(problem, layout, shared, sequence.start + work.first_token, task * 0 + blank.part, head)
+        run = Run(
+            problem, layout, shared, intrinsics.uniform(sequence.start + work.first_token), task * 0 + blank.part, head
+        )
         entry = blank.schedule(problem).first_task(work.request) + number
         return _Part(run, sequence, entry, first_strip, number == 0, work.exists & is_needed)
 
@@ -174,7 +191,7 @@ def _map_parts(inputs: Inputs, correction: Correction | None, size: int) -> Span
             scanner.finish()
 
     spans = Spans(
-        maps=jax.ShapeDtypeStruct((*grid[:2], rows, tile.columns), F32),
+        maps=maps,
         diagonals=None if layout.recalls else jax.ShapeDtypeStruct((*grid[:2], tile.columns), F32),
         size=size,
     )
