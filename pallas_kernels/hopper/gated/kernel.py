@@ -66,8 +66,8 @@ def gated_scan(
         block, heads, _ = unravel(block_index(), grid)
 
         def serve_task(task: ScanTask) -> None:
-            if size is not None or not tokens.is_regular:  # or each number holds a register through the loop
-                task = jax.tree.map(lambda x: intrinsics.uniform(x) if x.dtype == jnp.int32 else x, task)
+            # Otherwise each of its numbers would hold a register through the loop over chunks.
+            task = jax.tree.map(lambda x: intrinsics.uniform(x) if x.dtype == jnp.int32 else x, task)
             start = task.sequence.start + task.first_token
             run = Run(problem, layout, shared, start, task.end - task.first_token, heads * layout.heads)
             if problem.group == 1:

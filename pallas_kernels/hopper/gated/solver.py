@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core.integers import divide_up, split
+from pallas_kernels.core.integers import choose, divide_up, split
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics, warp_products
 from pallas_kernels.device.fragments import LOG2E, STRIP, WARP_ROWS, Fragment, add_strips
@@ -79,9 +79,9 @@ class Solver(NamedTuple):
         run.finish()
 
     def prime(self) -> None:
-        @pl.when(self.number == 0)
-        def _() -> None:
-            pl.loop(0, self.run.layout.stages.keys)(lambda number: _fetch_keys(Chunk(self.run, number)))
+        """Unrolled, these copies would take so many uniform registers that others spill."""
+        count = intrinsics.uniform(choose(self.number > 0, 0, self.run.layout.stages.keys))
+        pl.loop(0, count)(lambda number: _fetch_keys(Chunk(self.run, number)))
 
     def solve_own(self, chunk: Chunk) -> None:
         """For a scanner that solves too: at the first chunk of each round, this solves its own chunk of the round."""
