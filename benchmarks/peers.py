@@ -223,7 +223,7 @@ def _gated_fla(workload: Gated, inputs: Inputs) -> Call:
         )
         options |= {"beta": strength, "use_qk_l2norm_in_kernel": True}
     options["g"] = -decay
-    return lambda: run(q, k, v, **options)[0]
+    return lambda: run(q, k, v, **options)[0].view(inputs[2].shape)
 
 
 def fla(workload: Workload, inputs: Inputs) -> Call | None:

@@ -97,6 +97,20 @@ def uniform(value: Array) -> Array:
     return from_first_lane(value)
 
 
+def keep_zero() -> None:
+    """Reads the constant 0 at no cost, so that no accumulator before this point takes over its register.
+
+    If one does, ptxas no longer knows that the others start from zero, and spends an instruction on each element.
+    """
+    if not jax_private.interpreting():
+
+        @plgpu.inline_mgpu()
+        def read(_: Any) -> None:
+            mgpu.utils.inline_ptx("/* $0 */", mgpu.c(0.0, ir.F32Type.get()), has_side_effects=True)
+
+        read()
+
+
 def store_runs(ref: Ref, values: Array, layout: Any) -> None:
     """Does ref[...] = values in shared memory. Pallas would refuse runs of 32 bytes."""
 

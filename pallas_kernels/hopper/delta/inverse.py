@@ -70,9 +70,11 @@ def invert(lower: Lower, scratch: Ref) -> Array:
 def _invert_blocks(lower: Array, row: Array) -> Array:
     column = BLOCKS.column_numbers()
 
+    apart = jnp.where(row > column, row ^ column, 0)
+
     def corners(size: int) -> Array:
         """Keeps the lower left quarter of each block of twice that size along the diagonal."""
-        return jnp.where((row > column) & ((row ^ column) >= size) & ((row ^ column) < 2 * size), lower, 0.0)
+        return jnp.where(apart & -size == size, lower, 0.0)
 
     inverse = jnp.where(row == column, 1.0, corners(1))
     for size in (2, 4, 8):

@@ -65,6 +65,11 @@ class Layout:
         return self.by_channel and self.scanners == self.solvers == 2
 
     @property
+    def scanners_fetch(self) -> bool:
+        """With plain writes a scanner has the time to refill the keys, if they then still arrive a chunk ahead."""
+        return not self.recalls and self.stages.keys > self.stages.solved + self.solvers
+
+    @property
     def warpgroups(self) -> int:
         return self.scanners if self.scanners_solve else self.scanners + self.solvers
 

@@ -83,6 +83,20 @@ class Chunk(NamedTuple):
         return along_columns(self.run.shared.factors.at[self.stage, int(which)])
 
 
+def fetch_keys(chunk: Chunk) -> None:
+    """Starts the copies of a chunk's keys and queries, if there is such a chunk."""
+    run = chunk.run
+    problem = run.problem
+    shared = run.shared
+
+    @pl.when(chunk.exists)
+    def _() -> None:
+        barrier = shared.barriers.keys_loaded.at[chunk.key_slot]
+        shared.k.load(chunk.key_slot, 0, chunk.window(problem.k, problem.key_head(run.head)), barrier)
+        if shared.q is not None:
+            shared.q.load(chunk.key_slot, 0, chunk.window(problem.q, problem.query_head(run.head, run.member)), barrier)
+
+
 def along_columns(vector: Ref) -> Array:
     return SQUARE.per_column(plgpu.load(vector, layout=SQUARE.column_layout, optimized=False))
 
@@ -102,6 +116,7 @@ def products(*sums: Pairs, meanwhile: Meanwhile = tuple) -> tuple[Any, ...]:
             for left, right in pairs:
                 plgpu.wgmma(accumulator, left, right)
         others = meanwhile()
+        intrinsics.keep_zero()
         return *(accumulator[...] for accumulator in accumulators), *others
 
     if not sums:

@@ -21,7 +21,7 @@ from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.fragments import Fragment
 from pallas_kernels.hopper.gated.correction import Correction
 from pallas_kernels.hopper.gated.layout import Factor
-from pallas_kernels.hopper.gated.run import Chunk, Meanwhile, Run, by_rows, panels_of, products
+from pallas_kernels.hopper.gated.run import Chunk, Meanwhile, Run, by_rows, fetch_keys, panels_of, products
 from pallas_kernels.hopper.gated.solver import Solver
 from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE, RoundedWeights
 from pallas_kernels.hopper.memory import tiles
@@ -91,6 +91,7 @@ class Scanner(NamedTuple):
             return None if read is None else rounded.restored(read) * chunk.factor(Factor.ANSWER)
 
         plgpu.barrier_wait(shared.barriers.solved.at[chunk.key_slot])
+        self._refill_keys(chunk)
         if self.correction is None:
             read, faded, fades, written = read_state(lambda: (*fade(), self._as_operands(chunk, self._values(chunk))))
             out = answers(read)
@@ -161,6 +162,13 @@ class Scanner(NamedTuple):
         """No arrival may be left over at the end of a run."""
         is_awaited = chunk.later(self.run.layout.stages.solved).exists
         pl.when(is_awaited)(lambda: plgpu.barrier_arrive(self.run.shared.barriers.scanned.at[chunk.key_slot]))
+
+    def _refill_keys(self, chunk: Chunk) -> None:
+        """A chunk is solved only once all scanners have left the one that had its stage, whose keys may then go."""
+        layout = self.run.layout
+        if layout.scanners_fetch:
+            earlier = chunk.later(-layout.stages.solved)
+            pl.when((earlier.number >= 0) & (self.number == 0))(lambda: fetch_keys(earlier.later(layout.stages.keys)))
 
     def _value_slot(self, chunk: Chunk) -> Array:
         stages = self.run.layout.stages.values

@@ -32,6 +32,7 @@ from pallas_kernels.hopper.gated.run import (
     Run,
     along_columns,
     by_rows,
+    fetch_keys,
     lower_triangle,
     panels_of,
     products,
@@ -58,6 +59,13 @@ class _Scales(NamedTuple):
     k: Any
 
 
+class _Exchange(NamedTuple):
+    """The vectors that a solver's warps pass to each other."""
+
+    sums: Ref  # the running sums of the decays, in base 2
+    columns: Ref  # each token's share of its column of the weights
+
+
 class Solver(NamedTuple):
     run: Run
     correction: Correction | None
@@ -81,7 +89,7 @@ class Solver(NamedTuple):
     def prime(self) -> None:
         """Unrolled, these copies would take so many uniform registers that others spill."""
         count = intrinsics.uniform(choose(self.number > 0, 0, self.run.layout.stages.keys))
-        pl.loop(0, count)(lambda number: _fetch_keys(Chunk(self.run, number)))
+        pl.loop(0, count)(lambda number: fetch_keys(Chunk(self.run, number)))
 
     def solve_own(self, chunk: Chunk) -> None:
         """For a scanner that solves too: at the first chunk of each round, this solves its own chunk of the round."""
@@ -94,14 +102,15 @@ class Solver(NamedTuple):
         layout = self.run.layout
         shared = self.run.shared
         earlier = chunk.later(-layout.stages.solved)
-        if layout.by_channel:
-            ChannelDecays(chunk, self.number).load()
 
         @pl.when(earlier.number >= 0)
         def _() -> None:
             plgpu.barrier_wait(shared.barriers.scanned.at[earlier.key_slot])
-            _fetch_keys(earlier.later(layout.stages.keys))
+            if not layout.scanners_fetch:
+                fetch_keys(earlier.later(layout.stages.keys))
 
+        if layout.by_channel:
+            ChannelDecays(chunk, self.number).load()
         plgpu.barrier_wait(shared.barriers.keys_loaded.at[chunk.key_slot])
         shared.k.keep_first_rows(chunk.key_slot, chunk.tokens)
         if layout.by_channel:
@@ -114,59 +123,88 @@ class Solver(NamedTuple):
         plgpu.barrier_arrive(shared.barriers.solved.at[chunk.key_slot])
 
     def _with_plain_writes(self, chunk: Chunk, gates: list[_Gates]) -> None:
+        """The block's heads share their scores and the mask."""
         chunks = [Chunk(self.run.beside(place), chunk.number) for place in range(len(gates))]
 
-        def sum_decays() -> list[_Scales]:
-            for own, own_gates in zip(chunks, gates, strict=True):
+        def exchange() -> tuple[_Scales, list[Array]]:
+            scales = _Scales(self._query_scale(chunk), self._inverse_norms(self.run.shared.k, chunk))
+            strengths = [self._strength(own, scales) for own in gates]
+            for own, own_gates, strength in zip(chunks, gates, strengths, strict=True):
                 self._sum_decays(own, own_gates)
-            return [_Scales(self._query_scale(chunk), self._inverse_norms(self.run.shared.k, chunk))]
+                self._exchange(own).columns[...] = strength
+            intrinsics.join_warps()
+            return scales, strengths
 
-        *scores, scales = products(*_score_operands(chunk), meanwhile=sum_decays)
-        for own, own_gates in zip(chunks, gates, strict=True):
-            weights = self._weigh(own, own_gates, scales)
-            if scores:
-                _publish_scores(own, scores[0] * weights, scales)
+        *scores, scales, strengths = products(*_score_operands(chunk), meanwhile=exchange)
+        scores = [lower_triangle(x * SQUARE.per_row(scales.q)) for x in scores]
+        for own, strength in zip(chunks, strengths, strict=True):
+            sums, columns = self._exchange(own)
+            spent = self._publish_fades(own, scales, strength)
+            for masked in scores:
+                left = jnp.exp2(jnp.minimum(along_columns(sums) - SQUARE.per_row(spent), 0.0))
+                _publish_scores(own, masked * along_columns(columns) * left)
 
     def _with_correction(self, chunk: Chunk, correction: Correction, gates: _Gates) -> None:
-        """The keys' norms are on the diagonal of their products."""
-        keys = panels_of(self.run.shared.k, chunk.key_slot)
+        """The norms are on the diagonals of products. Beta is never negative, so it joins the exponent."""
+        problem = self.run.problem
+        shared = self.run.shared
+        columns = self._exchange(chunk).columns
+        squared = [shared.k, shared.q] if problem.normalize and shared.q is not None else [shared.k]
+        panels = [panels_of(tiles, chunk.key_slot) for tiles in squared]
 
-        def sum_decays() -> list[Any]:
+        def exchange() -> tuple[()]:
             self._sum_decays(chunk, gates)
-            return [self._query_scale(chunk)]
+            intrinsics.join_warps()
+            return ()
 
-        overlaps, of_queries = products(by_rows(keys, keys), meanwhile=sum_decays)
-        scales = _Scales(of_queries, _inverse_roots_of_diagonal(overlaps) if self.run.problem.normalize else 1.0)
-        weights = self._weigh(chunk, gates, scales)
-        rounded = correction.rounded(overlaps * weights * SQUARE.per_row(scales.k))
+        overlaps, *of_queries = products(*map(by_rows, panels, panels), meanwhile=exchange)
+        scales = _Scales(
+            q=problem.scale[0] * (_inverse_roots_of_diagonal(*of_queries) if of_queries else 1.0),
+            k=_inverse_roots_of_diagonal(overlaps) if problem.normalize else 1.0,
+        )
+        strength = self._strength(gates, scales)
+        spent = self._publish_fades(chunk, scales, strength)
+        columns[...] = spent + jnp.log2(strength)
+        intrinsics.join_warps()
+        rows = spent - jnp.log2(scales.k) if problem.normalize else spent  # with the norm of the key that reads
+        weights = lower_triangle(jnp.exp2(along_columns(columns) - SQUARE.per_row(rows)))
+        rounded = correction.rounded(overlaps * weights)
         for scores in products(*_score_operands(chunk)):
-            _publish_scores(chunk, scores * weights, scales)
+            _publish_scores(chunk, scores * weights * SQUARE.per_row(scales.q / scales.k))
         correction.solve(chunk, rounded)
 
     def _with_channel_decays(self, chunk: Chunk, gates: _Gates) -> None:
         channels = ChannelDecays(chunk, self.number)
+        columns = self._exchange(chunk).columns
         scores, overlaps = channels.products()
         scales = _Scales(self._query_scale(chunk), self._inverse_norms(self.run.shared.k, chunk))
-        weights = self._weigh(chunk, gates, scales)
+        strength = self._strength(gates, scales)
+        columns[...] = strength
+        _publish_factors(chunk, scales, SQUARE.row_vector(1.0), strength)
+        intrinsics.join_warps()
+        weights = lower_triangle(along_columns(columns))
         if scores is not None:
-            _publish_scores(chunk, scores * weights, scales)
+            _publish_scores(chunk, scores * weights * SQUARE.per_row(scales.q))
         if self.correction is not None and overlaps is not None:
             self.correction.solve(chunk, self.correction.rounded(overlaps * weights * SQUARE.per_row(scales.k)))
         channels.fade_tiles()
 
-    def _exchange(self, chunk: Chunk) -> tuple[Ref, Ref]:
-        """Returns the vectors for the running sums of the decays, and for the tokens' strengths."""
+    def _exchange(self, chunk: Chunk) -> _Exchange:
         own = self.run.shared.exchange.at[self.number * self.run.layout.heads + chunk.run.place]
-        return own.at[0], own.at[1]
+        return _Exchange(own.at[0], own.at[1])
 
     def _sum_decays(self, chunk: Chunk, gates: _Gates) -> None:
-        """The sums are in base 2."""
         assert gates.decay is not None
         rates = safe_decay(gates.decay, STEEPEST / LOG2E) * LOG2E
         rates = jnp.where(_LANES.column_vector_numbers() < chunk.tokens, rates, 0.0)
-        sums, _ = self._exchange(chunk)
-        intrinsics.store_runs(sums, intrinsics.running_sums(rates, _LANES.column_layout), _LANES.column_layout)
-        intrinsics.join_warps()
+        sums = intrinsics.running_sums(rates, _LANES.column_layout)
+        intrinsics.store_runs(self._exchange(chunk).sums, sums, _LANES.column_layout)
+
+    def _strength(self, gates: _Gates, scales: _Scales) -> Array:
+        """Returns the factor on what each token writes, which includes its key's norm."""
+        if gates.strength is None:
+            return SQUARE.row_vector(1.0) * scales.k
+        return self.run.problem.rule.safe_strength(gates.strength) * scales.k
 
     def _query_scale(self, chunk: Chunk) -> Any:
         return self._inverse_norms(self.run.shared.q, chunk) * self.run.problem.scale[0]
@@ -181,45 +219,20 @@ class Solver(NamedTuple):
             squares = add_strips(squares, values * values)
         return lax.rsqrt(squares.sum(axis=1) + NORM_EPSILON)
 
-    def _weigh(self, chunk: Chunk, gates: _Gates, scales: _Scales) -> Array:
-        """Publishes the chunk's factors, and returns its weights, which include the norm of the key that writes."""
-        sums, strengths = self._exchange(chunk)
-        ones = SQUARE.row_vector(1.0)
-        strength = (ones if gates.strength is None else self.run.problem.rule.safe_strength(gates.strength)) * scales.k
-        if gates.decay is None:
-            strengths[...] = strength
-            _publish_factors(chunk, scales, ones, strength)
-            intrinsics.join_warps()
-            return lower_triangle(along_columns(strengths))
+    def _publish_fades(self, chunk: Chunk, scales: _Scales, strength: Array) -> Array:
+        """Publishes what follows from the running sums of the decays, and returns those along the rows."""
+        sums = self._exchange(chunk).sums
         spent = plgpu.load(sums, layout=SQUARE.row_layout, optimized=False)
         total = sums[CHUNK - 1]
-        in_exponent = self.correction is not None  # beta is never negative, and that saves a tile of products
-        strengths[...] = spent + jnp.log2(strength) if in_exponent else strength
         self.run.shared.fades[chunk.stage] = jnp.exp2(-total)
         _publish_factors(chunk, scales, jnp.exp2(-spent), strength * jnp.exp2(spent - total))
-        intrinsics.join_warps()
-        if in_exponent:
-            return lower_triangle(jnp.exp2(along_columns(strengths) - SQUARE.per_row(spent)))
-        return lower_triangle(jnp.exp2(along_columns(sums) - SQUARE.per_row(spent)) * along_columns(strengths))
+        return spent
 
 
 def _score_operands(chunk: Chunk) -> list[Pairs]:
     """The list is empty if there are no queries."""
     shared = chunk.run.shared
     return [] if shared.q is None else [by_rows(*(panels_of(x, chunk.key_slot) for x in (shared.q, shared.k)))]
-
-
-def _fetch_keys(chunk: Chunk) -> None:
-    run = chunk.run
-    problem = run.problem
-    shared = run.shared
-
-    @pl.when(chunk.exists)
-    def _() -> None:
-        barrier = shared.barriers.keys_loaded.at[chunk.key_slot]
-        shared.k.load(chunk.key_slot, 0, chunk.window(problem.k, problem.key_head(run.head)), barrier)
-        if shared.q is not None:
-            shared.q.load(chunk.key_slot, 0, chunk.window(problem.q, problem.query_head(run.head, run.member)), barrier)
 
 
 def _load_gates(chunk: Chunk) -> list[_Gates]:
@@ -255,10 +268,10 @@ def _publish_factors(chunk: Chunk, scales: _Scales, left: Array, joining: Array)
         factors[int(Factor.ANSWER)] = left * scales.q
 
 
-def _publish_scores(chunk: Chunk, scores: Array, scales: _Scales) -> None:
+def _publish_scores(chunk: Chunk, scores: Array) -> None:
     shared = chunk.run.shared
     assert shared.scores is not None
-    rounded = RoundedWeights.of(scores * SQUARE.per_row(scales.q), shared.scores.dtype)
+    rounded = RoundedWeights.of(scores, shared.scores.dtype)
     shared.scores.write(chunk.stage, rounded.values)
     if rounded.units is not None:
         shared.factors[chunk.stage, int(Factor.SCORE_UNIT)] = rounded.units
