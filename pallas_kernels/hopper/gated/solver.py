@@ -145,32 +145,33 @@ class Solver(NamedTuple):
                 _publish_scores(own, masked * along_columns(columns) * left)
 
     def _with_correction(self, chunk: Chunk, correction: Correction, gates: _Gates) -> None:
-        """The norms are on the diagonals of products. Beta is never negative, so it joins the exponent."""
+        """The keys' norms are on the diagonal of their products. Beta is never negative, so it joins the exponent."""
         problem = self.run.problem
         shared = self.run.shared
         columns = self._exchange(chunk).columns
-        squared = [shared.k, shared.q] if problem.normalize and shared.q is not None else [shared.k]
-        panels = [panels_of(tiles, chunk.key_slot) for tiles in squared]
+        keys = panels_of(shared.k, chunk.key_slot)
 
-        def exchange() -> tuple[()]:
+        def exchange() -> list[Any]:
             self._sum_decays(chunk, gates)
             intrinsics.join_warps()
-            return ()
+            return [self._query_scale(chunk)]
 
-        overlaps, *of_queries = products(*map(by_rows, panels, panels), meanwhile=exchange)
-        scales = _Scales(
-            q=problem.scale[0] * (_inverse_roots_of_diagonal(*of_queries) if of_queries else 1.0),
-            k=_inverse_roots_of_diagonal(overlaps) if problem.normalize else 1.0,
-        )
+        overlaps, of_queries = products(by_rows(keys, keys), meanwhile=exchange)
+        scales = _Scales(of_queries, _inverse_roots_of_diagonal(overlaps) if problem.normalize else 1.0)
         strength = self._strength(gates, scales)
         spent = self._publish_fades(chunk, scales, strength)
         columns[...] = spent + jnp.log2(strength)
         intrinsics.join_warps()
-        rows = spent - jnp.log2(scales.k) if problem.normalize else spent  # with the norm of the key that reads
-        weights = lower_triangle(jnp.exp2(along_columns(columns) - SQUARE.per_row(rows)))
-        rounded = correction.rounded(overlaps * weights)
-        for scores in products(*_score_operands(chunk)):
-            _publish_scores(chunk, scores * weights * SQUARE.per_row(scales.q / scales.k))
+        rows = spent - jnp.log2(scales.k) if problem.normalize else spent
+
+        def weigh() -> tuple[Array, Any]:
+            """These weights have the norm of the key that reads, too."""
+            weights = lower_triangle(jnp.exp2(along_columns(columns) - SQUARE.per_row(rows)))
+            return weights, correction.rounded(overlaps * weights)
+
+        *scores, weights, rounded = products(*_score_operands(chunk), meanwhile=weigh)
+        for own in scores:
+            _publish_scores(chunk, own * weights * SQUARE.per_row(scales.q / scales.k))
         correction.solve(chunk, rounded)
 
     def _with_channel_decays(self, chunk: Chunk, gates: _Gates) -> None:
