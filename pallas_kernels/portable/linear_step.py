@@ -19,7 +19,7 @@ from pallas_kernels.device.checkpoints import CheckpointWriter
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.portable.state_strip import StateStrip
 from pallas_kernels.problems.recurrence import Recurrence
-from pallas_kernels.problems.rules import NORM_EPSILON, Token, safe_decay
+from pallas_kernels.problems.rules import NORM_EPSILON, Token, fade_of, safe_decay
 
 
 def linear_step(problem: Recurrence, results: Any) -> tuple[Array, Array]:
@@ -83,4 +83,4 @@ def _token(problem: Recurrence, strip: StateStrip, row: Array, head: Array, firs
     decay = rule.read_decay(read, row, head, strip.key_channels())
     strength = None if rule.strength is None else rule.safe_strength(indexed.element(rule.strength, (row, head)))
     key = _key_vector(problem, strip, problem.k, row, problem.key_head(head))
-    return Token(key, value.astype(F32), jnp.exp(-safe_decay(decay)), strength)
+    return Token(key, value.astype(F32), fade_of(safe_decay(decay)), strength)

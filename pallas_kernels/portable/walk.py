@@ -20,7 +20,7 @@ from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import Fragment
 from pallas_kernels.portable.state_strip import StateStrip
 from pallas_kernels.problems.recurrence import Recurrence
-from pallas_kernels.problems.rules import NORM_EPSILON, Token, safe_decay
+from pallas_kernels.problems.rules import NORM_EPSILON, Token, fade_of, safe_decay
 from pallas_kernels.problems.state_pool import LinearRequest
 
 STEPS = 8
@@ -75,12 +75,16 @@ class Walk(NamedTuple):
     def advance(self, first: Int, end: Int, state: Array) -> Array:
         """Takes the state through the places from `first` up to `end`."""
         members = self._members
+        rule = self.problem.rule
+        head_fade = None
+        if rule.form == "head":
+            head_fade = fade_of(safe_decay(rule.read_decay(indexed.element, None, self.head)))
 
         def some_steps(turn: Array, state: Array) -> Array:
             first_step = first * members + turn * STEPS
             self._stage(first_step, end)
             count = jnp.minimum(end * members - first_step, STEPS)
-            return lax.fori_loop(0, count, lambda i, state: self._step(first_step, i, state), state)
+            return lax.fori_loop(0, count, lambda i, state: self._step(first_step, i, state, head_fade), state)
 
         return lax.fori_loop(0, divide_up((end - first) * members, STEPS), some_steps, state)
 
@@ -88,7 +92,7 @@ class Walk(NamedTuple):
     def _members(self) -> int:
         return 1 if self.answer is None else self.problem.group
 
-    def _step(self, first_step: Array, i: Array, state: Array) -> Array:
+    def _step(self, first_step: Array, i: Array, state: Array, head_fade: Array | None) -> Array:
         rule = self.problem.rule
         strip = self.strip
         staged = self.staged
@@ -101,10 +105,7 @@ class Walk(NamedTuple):
             return plgpu.load(ref.at[i, pl.ds(0, strip.values)], layout=strip.value_layout, optimized=False)
 
         def advanced() -> Array:
-            if staged.fade is None:
-                fade = jnp.exp(-safe_decay(rule.read_decay(indexed.element, None, self.head)))
-            else:
-                fade = like_key(staged.fade)
+            fade = like_key(staged.fade) if head_fade is None else head_fade
             strength = None if staged.strength is None else like_value(staged.strength)
             return rule.step(state, Token(like_key(staged.k), like_value(staged.v), fade, strength), strip)
 
@@ -145,7 +146,7 @@ class Walk(NamedTuple):
         _store(staged.k, _normalized(k, keys) if problem.normalize else k)
         _store(staged.v, v)
         _store(staged.q, _normalized(q, keys) if problem.normalize and q else q)
-        _store(staged.fade, [jnp.exp(-safe_decay(piece)) for piece in decay])
+        _store(staged.fade, [fade_of(safe_decay(piece)) for piece in decay])
 
     def _tokens(self, tile: Fragment, first_step: Array, end: Int) -> tuple[Array, Array]:
         """Returns, along a tile's rows, each step's row of the inputs or -1, and its query head among the group."""

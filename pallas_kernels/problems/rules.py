@@ -17,6 +17,7 @@ from pallas_kernels.core.axes import Along
 from pallas_kernels.core.types import F32, Int, Ref
 
 FORGETS_ALL = 1e4  # exp(-decay) is 0 long before this, and an infinite decay times a distance of 0 is NaN
+_SLOW = 2.0**-4  # below this decay, the first term that the series leaves out is under 1e-8
 NORM_EPSILON = 1e-6
 """`normalize` multiplies q and k by rsqrt(sum(x ** 2) + this)."""
 
@@ -83,6 +84,15 @@ def safe_decay(decay: Array, most: float = FORGETS_ALL) -> Array:
     """A negative decay becomes NaN, and so do the head's results from there on."""
     decay = decay.astype(F32)
     return jnp.where(decay >= 0, jnp.minimum(decay, most), jnp.nan)
+
+
+def fade_of(decay: Array) -> Array:
+    """Returns exp(-decay) for a safe decay.
+
+    A slow one is applied thousands of times, and so is the error of a GPU's exponential. Its series rounds correctly.
+    """
+    series = 1 - decay * (1 - decay * (1 / 2 - decay * (1 / 6 - decay * (1 / 24))))
+    return jnp.where(decay < _SLOW, series, jnp.exp(-decay))
 
 
 @jax.tree_util.register_dataclass

@@ -40,6 +40,14 @@ def test_float32(backend):
     Sequences.random([150, 1, 0], dtype=FP32, heads=(4, 2)).check(packed, backend, initial=True)
 
 
+@pytest.mark.parametrize("decay", [1e-5, 0.001, 0.06])
+def test_a_step_fades_by_the_nearest_float32(kernels, decay):
+    """An error of one more bit would grow with every token that a slow head remembers."""
+    x = np.zeros((1, 1, 1, 16), FP32)
+    _, state = jattn.linear_attention(x, x, x, decay, initial_state=np.ones((1, 1, 16, 16), FP32), backend=kernels)
+    np.testing.assert_allclose(oracle.wide(state), np.exp(-oracle.wide(FP32(decay))), rtol=0, atol=4e-8)
+
+
 @pytest.mark.parametrize(
     ("heads", "dims"),
     [

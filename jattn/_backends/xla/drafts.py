@@ -16,7 +16,7 @@ from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32
 from pallas_kernels.core.views import bases, dense, rebased
 from pallas_kernels.problems.recurrence import Recurrence
-from pallas_kernels.problems.rules import Token
+from pallas_kernels.problems.rules import Token, fade_of
 from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.state_pool import LinearRequest
 from pallas_kernels.problems.survey import PLAIN, surveyed
@@ -81,7 +81,7 @@ def _snapshots(problem: Recurrence, sequence: LinearRequest, states: Array, snap
         is_live = number < sequence.length
         own = Tokens.at(problem, jnp.where(is_live, sequence.start + number, -1))
         strength = None if own.strength is None else own.strength[..., None]
-        token = Token(by_state(problem, own.k), own.v, jnp.exp(-own.decay), strength)
+        token = Token(by_state(problem, own.k), own.v, fade_of(own.decay), strength)
         states = problem.rule.step(states, token, _PlainAxes())
         index = jnp.where(is_live, sequence.snapshot, -1), jnp.full_like(sequence.slot, number)
         return states, bases(put(rebased(snapshots, base), index, oriented(problem, states)))
