@@ -1,5 +1,7 @@
 """The recurrent layers of Qwen3-Next, Kimi Linear and Nemotron-H on jattn's ops, against transformers' own code."""
 
+import inspect
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -96,12 +98,20 @@ MODELS = {
 }
 
 
+def keep_to_plain_torch(module, monkeypatch):
+    """transformers replaces these functions by those of FLA, mamba_ssm or causal_conv1d if one of them is installed."""
+    for name, function in list(vars(module).items()):
+        if name.startswith(("causal_conv1d_", "mamba2_")) or name.endswith(("_delta_rule", "_delta_attention")):
+            monkeypatch.setattr(module, name, inspect.unwrap(function))
+
+
 @pytest.mark.parametrize(("dtype", "share"), [(BF16, 2**-6), (FP32, 2**-15)], ids=["bfloat16", "float32"])
 @pytest.mark.parametrize("on_jattn", MODELS, ids=lambda function: function.__name__)
 @torch.no_grad()
-def test_a_prompt_and_two_steps(place, on_jattn, dtype, share):
-    """transformers runs in float32 on the CPU, where it takes no other library's kernels."""
+def test_a_prompt_and_two_steps(place, monkeypatch, on_jattn, dtype, share):
+    """transformers runs in float32 on the CPU."""
     kind, config, state_shape = MODELS[on_jattn]
+    keep_to_plain_torch(inspect.getmodule(kind), monkeypatch)
     theirs = kind(config, 0).eval()
     for name, parameter in theirs.named_parameters():
         parameter.uniform_(-4, 1) if "A_log" in name else parameter.normal_(std=0.2)

@@ -72,7 +72,8 @@ SIGNATURES = {
         "s_scales_stride=0, decay_scales_stride=0, mask=None"
     ),
     seg_la.seg_la_fwd: (
-        "q, k, v, s, decay_scales, meta, caches=None, cache_indices=None, softmax_scale=None, decouple=False"
+        "q, k, v, s, decay_scales, meta, caches=None, cache_indices=None, track_lens=None, track_state_indices=None, "
+        "softmax_scale=None, decouple=False"
     ),
     flashinfer.cudnn.cudnn_batch_prefill_with_kv_cache: (
         f"{CUDNN}, max_token_per_sequence, max_sequence_kv, actual_seq_lens_q=None, actual_seq_lens_kv=None, "
@@ -309,7 +310,7 @@ def test_bad_input_is_named_and_changes_no_cache():
         "must not share memory": lambda: into(q[:1].expand(2, -1, -1, -1)),
         "out must be bfloat16, float16 or float32": lambda: into(fp8),
         "seqlen_offsets must keep x within": lambda: apply_rotary_emb(cache, *torch.ones(2, 8, 4), seqlen_offsets=1),
-        "pool must be float32": lambda: linear(state=pool.bfloat16()),
+        "pool must be bfloat16, float16 or float32": lambda: linear(state=pool.int()),
         "an entry for each of batch_size=3": lambda: linear(3),
         "snapshots are for chains": lambda: linear(
             mask=torch.ones(2, 1, 1, dtype=torch.int8), caches=pool[:, None].clone()
