@@ -121,7 +121,7 @@ class Shared(NamedTuple):
     correction: Any
     factors: Ref
     fades: Ref  # what a chunk leaves of the state
-    exchange: Ref  # two vectors for each solver and head, which its warps pass to each other
+    exchange: Ref  # two vectors for each stage, which a solver's warps pass to each other
     barriers: Barriers
 
     @classmethod
@@ -150,6 +150,6 @@ class Shared(NamedTuple):
             correction=of_correction,
             factors=plgpu.SMEM((solved, len(Factor), CHUNK), F32),
             fades=plgpu.SMEM((stages.solved, panels * PANEL) if layout.by_channel else (solved,), F32),
-            exchange=plgpu.SMEM((layout.solvers * layout.heads, 2, CHUNK), F32),
+            exchange=plgpu.SMEM((solved, 2, CHUNK), F32),
             barriers=barriers,
         )

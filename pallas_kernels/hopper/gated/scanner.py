@@ -69,7 +69,8 @@ class Scanner(NamedTuple):
         """Returns the state after a chunk, and the chunk's fade: a scalar, or a vector along the state's columns."""
         run = self.run
         shared = run.shared
-        chunk = Chunk(run, number)
+        # A ragged batch has more numbers to keep, so there no address may be hoisted out of the loop.
+        chunk = Chunk(run, number if run.problem.tokens.is_regular else intrinsics.uniform(number))
         if run.layout.scanners_solve:
             Solver(run, self.correction, self.number).solve_own(chunk)
         tile = Fragment(*state.shape)

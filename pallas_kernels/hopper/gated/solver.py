@@ -191,7 +191,7 @@ class Solver(NamedTuple):
         channels.fade_tiles()
 
     def _exchange(self, chunk: Chunk) -> _Exchange:
-        own = self.run.shared.exchange.at[self.number * self.run.layout.heads + chunk.run.place]
+        own = self.run.shared.exchange.at[chunk.stage]
         return _Exchange(own.at[0], own.at[1])
 
     def _sum_decays(self, chunk: Chunk, gates: _Gates) -> None:
