@@ -122,7 +122,7 @@ def _convolution(
     x = arguments.activations("x", x, (*requests.token_axes(cu_seqlens is not None), "channels"))
     channels = x.shape[-1]
     taps = arguments.as_array("kernel", kernel)
-    if taps.ndim == 2 and len(taps) != channels and channels == taps.shape[1]:
+    if taps.shape[1:] in ((channels,), (1, channels)) and len(taps) != channels:
         raise ValueError(f"kernel must have shape [{channels}, width], got {list(taps.shape)}: pass kernel.T")
     if taps.ndim > 1 and x.ndim == 3 and len(taps) != channels and len(taps) == x.shape[1]:
         raise ValueError(

@@ -201,6 +201,7 @@ BAD = {
     ],
     jattn.causal_conv: [
         ({"kernel": zeros(4, 6)}, r"kernel must have shape \[6, width\], got \[4, 6\]: pass kernel.T"),
+        ({"kernel": zeros(4, 1, 6)}, r"got \[4, 1, 6\]: pass kernel.T"),  # as Flax holds it
         ({"x": X.mT}, "x must have the kernel's 6 channels last"),
         ({"kernel": zeros(6, 0)}, "kernel must have a width of at least 1"),
         ({"bias": zeros(5)}, r"bias must have shape \[6\]"),
