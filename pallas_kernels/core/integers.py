@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.core.types import Int
@@ -28,8 +29,12 @@ def clamp(x: Int, low: Int, high: Int) -> Array:
 
 
 def choose(condition: Array | bool, scalar: Int, otherwise: Int) -> Array:
-    """`jnp.where` for integers. Given a vector of conditions and then a scalar, Mosaic makes the result unsigned."""
-    return jnp.where(condition, scalar + 0 * jnp.asarray(condition, jnp.int32), otherwise)
+    """`jnp.where` for integers. Given a vector of conditions and then a scalar, Mosaic makes the result unsigned.
+
+    A single condition is not converted, since Mosaic starts a ptxas process for each conversion of a boolean.
+    """
+    zeros = 0 * jnp.asarray(condition, jnp.int32) if jnp.ndim(condition) else np.int32(0)
+    return jnp.where(condition, scalar + zeros, otherwise)
 
 
 def search(edge: Callable[[Array], Array], count: int, value: Array) -> Array:
