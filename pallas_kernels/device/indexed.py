@@ -189,20 +189,29 @@ def _accesses(memory: ir.Value, indices: Sequence[Any], runs: bool) -> Iterator[
     strides, _ = memory_type.get_strides_and_offset()
     unit = ir.IntegerType.get_signless(max(8, mgpu.bitwidth(memory_type.element_type)))
 
+    # Most accesses share most of their indices, and each instruction that is emitted takes time to compile.
+    element = functools.cache(_element)
+    difference = functools.cache(arith.subi)
+
+    @functools.cache
+    def is_below(index: ir.Value, size: int) -> ir.Value:
+        return arith.cmpi(arith.CmpIPredicate.ult, index, mgpu.c(size, index.type))
+
+    @functools.cache
+    def distance(steps: ir.Value, stride: int) -> ir.Value:
+        return arith.muli(arith.extsi(i64, steps), mgpu.c(stride, i64))
+
     def advanced(pointer: ir.Value, steps: Sequence[ir.Value]) -> ir.Value:
-        terms = [arith.muli(arith.extsi(i64, step), mgpu.c(n, i64)) for step, n in zip(steps, strides, strict=True)]
+        terms = [distance(step, stride) for step, stride in zip(steps, strides, strict=True)]
         return mgpu.utils.getelementptr(pointer, [functools.reduce(arith.addi, terms)], unit)
 
-    first = [_element(array.registers.flat[0], 0) for array in indices]
+    first = [element(array.registers.flat[0], 0) for array in indices]
     base = advanced(llvm.addrspacecast(llvm.PointerType.get(address_space=1), mgpu.utils.memref_ptr(memory)), first)
     for register in np.ndindex(indices[0].registers.shape):
         for position in [None] if runs else range(indices[0].layout.vector_length):
-            index = [_element(array.registers[register], position or 0) for array in indices]
-            sizes = [mgpu.c(size, index[0].type) for size in memory_type.shape]
-            inside = functools.reduce(
-                arith.andi, map(functools.partial(arith.cmpi, arith.CmpIPredicate.ult), index, sizes)
-            )
-            yield register, position, inside, advanced(base, list(map(arith.subi, index, first)))
+            index = [element(array.registers[register], position or 0) for array in indices]
+            inside = functools.reduce(arith.andi, map(is_below, index, memory_type.shape))
+            yield register, position, inside, advanced(base, list(map(difference, index, first)))
 
 
 def _load_if(condition: ir.Value, pointer: ir.Value, result_type: ir.Type) -> ir.Value:
