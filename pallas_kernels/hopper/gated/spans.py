@@ -9,6 +9,7 @@ With plain writes `kept` is diagonal. With the delta rule it is a scan from the 
 `dim` more value columns. A second kernel chains the maps, and the scan of each span then starts from its own state.
 """
 
+import functools
 import math
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -214,6 +215,14 @@ def _chain_maps(inputs: Inputs, spans: Spans) -> Spans:
         first = own.schedule(problem).first_task(work.request)
         column = strip * PANEL
 
+        def add_band(entry: Array, number: Array, state: Array) -> Array:
+            """Adds the share of before @ kept that comes from 64 of the key columns."""
+            assert scratch is not None
+            band = number * PANEL
+            before = indexed.load_rows(maps, (entry - 1, head, SQUARE.row_numbers() + column), SQUARE, band)
+            kept = own.load(problem, entry, head, strips * PANEL + band)
+            return _add_product(state, before, kept, scratch)
+
         def chain(entry: Array) -> None:
             state = own.load(problem, entry, head, column)
             if scratch is None:
@@ -221,10 +230,7 @@ def _chain_maps(inputs: Inputs, spans: Spans) -> Spans:
                 diagonal = indexed.gather(diagonals, index, tile.column_layout, runs=True)
                 state += own.load(problem, entry - 1, head, column) * tile.per_column(diagonal)
             else:
-                for band in range(0, tile.columns, PANEL):
-                    before = indexed.load_rows(maps, (entry - 1, head, SQUARE.row_numbers() + column), SQUARE, band)
-                    kept = own.load(problem, entry, head, strips * PANEL + band)
-                    state = _add_product(state, before, kept, scratch)
+                state = lax.fori_loop(0, tile.columns // PANEL, functools.partial(add_band, entry), state)
             own.store(problem, entry, head, column, state)
 
         @pl.when(work.exists & (work.first_token == 0) & own.cuts(sequence))
@@ -249,7 +255,7 @@ def _add_product(total: Array, left: Array, right: Array, scratch: Tiles) -> Arr
         return rounded, (values - rounded.astype(F32)).astype(scratch.dtype)
 
     for slot, part in enumerate(in_two(right)):
-        scratch.write(slot, part)
+        scratch.write_without_barriers(slot, part)
     plgpu.commit_smem()
     rounded, remainder = in_two(left)
     for part, slot in ((rounded, 0), (rounded, 1), (remainder, 0)):
