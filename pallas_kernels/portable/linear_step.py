@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import split
 from pallas_kernels.core.types import F32, Int, Ref
-from pallas_kernels.device import indexed
+from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.checkpoints import CheckpointWriter
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.portable.state_strip import StateStrip
@@ -82,5 +82,7 @@ def _token(problem: Recurrence, strip: StateStrip, row: Array, head: Array, firs
     value = indexed.gather(problem.v, index, strip.value_layout, runs=not strip.transposed)
     decay = rule.read_decay(read, row, head, strip.key_channels())
     strength = None if rule.strength is None else rule.safe_strength(indexed.element(rule.strength, (row, head)))
+    if rule.form == "channel":
+        intrinsics.join_warps()  # or ptxas delays the value's loads until the decay has arrived
     key = _key_vector(problem, strip, problem.k, row, problem.key_head(head))
     return Token(key, value.astype(F32), fade_of(safe_decay(decay)), strength)
