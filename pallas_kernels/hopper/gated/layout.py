@@ -70,6 +70,11 @@ class Layout:
         return not self.recalls and self.stages.keys > self.stages.solved + self.solvers
 
     @property
+    def strips(self) -> int:
+        """The runs of 64 value columns that a block has of each head."""
+        return self.scanners // self.heads
+
+    @property
     def warpgroups(self) -> int:
         return self.scanners if self.scanners_solve else self.scanners + self.solvers
 

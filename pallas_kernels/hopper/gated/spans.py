@@ -32,6 +32,7 @@ from pallas_kernels.hopper.gated.roles import launch_roles
 from pallas_kernels.hopper.gated.run import Run
 from pallas_kernels.hopper.gated.scanner import Scanner
 from pallas_kernels.hopper.gated.solver import Solver
+from pallas_kernels.hopper.gated.strip import Strip
 from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE
 from pallas_kernels.hopper.linear.states import load_state, state_tile
 from pallas_kernels.hopper.linear.tasks import ScanTask
@@ -167,7 +168,8 @@ def _map_parts(inputs: Inputs, correction: Correction | None, size: int) -> Span
         problem, pool = inputs
         part = own_part(problem, shared)
         head = part.run.head
-        scanner = Scanner(part.run, correction, number, (part.first_strip + number) * PANEL)
+        strip = Strip(part.run, correction, number, (part.first_strip + number) * PANEL)
+        scanner = Scanner(strip)
 
         def step(chunk: Array, carry: tuple[Array, Array | None]) -> tuple[Array, Array | None]:
             state, diagonal = carry
@@ -176,18 +178,18 @@ def _map_parts(inputs: Inputs, correction: Correction | None, size: int) -> Span
 
         @pl.when(part.has_work)
         def _() -> None:
-            scanner.prime()
+            strip.prime()
             source = choose(~part.is_first, -1, part.sequence.source)
-            state = load_state(problem, problem.earlier_states(pool), source, head, scanner.column)
+            state = load_state(problem, problem.earlier_states(pool), source, head, strip.column)
             diagonal = None
             if layout.recalls:
-                state = jnp.where(tile.minus_columns(tile.row_numbers() + scanner.column - value_rows) == 0, 1.0, state)
+                state = jnp.where(tile.minus_columns(tile.row_numbers() + strip.column - value_rows) == 0, 1.0, state)
             else:
                 diagonal = plgpu.layout_cast(jnp.ones(tile.columns, F32), tile.column_layout)
             state, diagonal = lax.fori_loop(0, part.run.chunks, step, (state, diagonal))
-            spans.store(problem, part.entry, head, scanner.column, state)
+            spans.store(problem, part.entry, head, strip.column, state)
             if diagonal is not None:
-                index = choose(scanner.column > 0, -1, part.entry), head, tile.column_vector_numbers()
+                index = choose(strip.column > 0, -1, part.entry), head, tile.column_vector_numbers()
                 indexed.scatter(spans.diagonals, index, diagonal, tile.column_layout, runs=True)
             scanner.finish()
 
