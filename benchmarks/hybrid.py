@@ -26,6 +26,7 @@ class Gated:
     transposed: bool = False
     packed: bool = False
 
+    trained = 0, 1, 2, 3, 4, 5
     ceiling = "copy"
     flops = 0
 
@@ -72,6 +73,22 @@ class Gated:
         )
         return [(got, exact)]
 
+    def gradient_samples(self, inputs: Inputs, gradients: Inputs) -> Samples:
+        """The last request's last 200 tokens, on the last head of k."""
+        axes = 1 if self.packed else 2
+
+        def own(x: Array) -> np.ndarray:
+            x = x.reshape(self.batch, self.length, *x.shape[axes:])
+            return np.asarray(x[-1, :, -(x.shape[2] // self.key_heads) :])
+
+        *arrays, strength, d_out = map(own, (*inputs[:5], inputs[-1]))
+        state = np.asarray(inputs[5][-1, -d_out.shape[1] :])
+        _, state = oracle.gated_recurrence(*(x[:-200] for x in arrays), state, **self._rule(strength[:-200]))
+        last = (x[-200:] for x in arrays)
+        exact = oracle.gated_gradients(*last, state, d_out[-200:], 0 * state, **self._rule(strength[-200:]))
+        names = "q", "k", "v", "decay", "beta"
+        return [(own(x)[-200:], exact[name]) for name, x in zip(names, gradients, strict=False)]
+
     def _rule(self, strength: Any) -> dict[str, Any]:
         return {"weight": strength} if self.family == "mamba2" else {"beta": strength, "normalize": True}
 
@@ -84,6 +101,7 @@ class ShortConv:
     length: int
     channels: int = 8192
 
+    trained = 0, 1
     ceiling = "copy"
     flops = 0
 
@@ -94,6 +112,11 @@ class ShortConv:
     @property
     def bytes(self) -> int:
         return 4 * self.batch * self.channels * (self.length + 3)
+
+    @property
+    def training_bytes(self) -> int:
+        """The backward pass reads x and the cotangent, and writes the gradient of x."""
+        return self.bytes + 6 * self.batch * self.channels * self.length
 
     def inputs(self) -> Inputs:
         """x, the kernel, states and slots."""
@@ -108,3 +131,13 @@ class ShortConv:
     def samples(self, inputs: Inputs, out: Array, *_: Array) -> Samples:
         x, kernel, state = map(np.asarray, (inputs[0][-1, :200], inputs[1], inputs[2][-1]))
         return [(out[-1, :200], oracle.convolution(x, kernel, None, state, activation="silu")[0])]
+
+    def gradient_samples(self, inputs: Inputs, gradients: Inputs) -> Samples:
+        """The first 16 channels."""
+        x, states, d_out, d_x = (np.asarray(own[..., :16]) for own in (inputs[0], inputs[2], inputs[-1], gradients[0]))
+        kernel = np.asarray(inputs[1][:16])
+        exact = [
+            oracle.convolution_gradients(x[b], kernel, None, states[b], d_out[b], 0 * states[b], activation="silu")
+            for b in range(self.batch)
+        ]
+        return [(d_x[-1], exact[-1]["x"]), (gradients[1][:16], sum(own["kernel"] for own in exact))]

@@ -5,7 +5,7 @@ ImportError if the library is not installed. Conversions and planning happen bef
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -201,11 +201,29 @@ def tokamax(workload: Workload, inputs: Inputs) -> Call | None:
     return _jitted(packed, *(x[None] for x in inputs[:3]), jnp.repeat(inputs[3][:-1], np.array(workload.q_lens)))
 
 
+def _both_passes(output: Call, trained: Sequence[Any], d_out: Any) -> Call:
+    import torch
+
+    for tensor in trained:
+        tensor.requires_grad_()
+
+    def call() -> Any:
+        # The profiler splits kernels into calls by their order, so all must come from one thread.
+        with torch.autograd.set_multithreading_enabled(False):
+            out = output()
+            return out.detach(), *torch.autograd.grad(out, trained, d_out)
+
+    return call
+
+
 def _gated_fla(workload: Gated, inputs: Inputs) -> Call:
-    """FLA's simple GLA has no weights and no groups, so Mamba-2's v is weighted and its q and k repeated beforehand."""
+    """FLA's simple GLA has no weights and no groups, so Mamba-2's v is weighted and its q and k repeated beforehand.
+
+    With a cotangent as a ninth input, the call takes the backward pass too.
+    """
     from fla.ops import gated_delta_rule, kda, simple_gla
 
-    q, k, v, decay, strength, states, _, offsets = _tensors(*inputs)
+    q, k, v, decay, strength, states, _, offsets, *d_out = _tensors(*inputs)
     form = "fused_recurrent" if workload.length == 1 else "chunk"
     options = {"initial_state": states, "output_final_state": True, "state_v_first": workload.transposed}
     if workload.packed:
@@ -223,16 +241,33 @@ def _gated_fla(workload: Gated, inputs: Inputs) -> Call:
         )
         options |= {"beta": strength, "use_qk_l2norm_in_kernel": True}
     options["g"] = -decay
-    return lambda: run(q, k, v, **options)[0].view(inputs[2].shape)
+
+    def output() -> Any:
+        return run(q, k, v, **options)[0].view(inputs[2].shape)
+
+    if not d_out:
+        return output
+    trained = [q, k, v, options["g"], states] + [strength] * ("beta" in options)
+    call = _both_passes(output, trained, *d_out)
+
+    def comparable_results() -> Any:
+        """The others are the gradients of other arrays than jattn's."""
+        out, *gradients = call()
+        return (
+            [out]
+            if workload.family == "mamba2"
+            else [out, *(x.view(y.shape) for x, y in zip(gradients[:3], inputs, strict=False))]
+        )
+
+    return comparable_results
 
 
 def fla(workload: Workload, inputs: Inputs) -> Call | None:
-    if isinstance(workload, Gated):
-        return _gated_fla(workload, inputs)
     forward = workload.forward if isinstance(workload, Training) else workload
+    if isinstance(forward, Gated):
+        return _gated_fla(forward, inputs)
     if not isinstance(forward, Linear) or forward.packed:
         return None
-    import torch
     from fla.ops import simple_gla
 
     q, k, v, rate, states = _tensors(*inputs[:3], -inputs[3], inputs[4])
@@ -241,18 +276,7 @@ def fla(workload: Workload, inputs: Inputs) -> Call | None:
     def output() -> Any:
         return run(q, k, v, g_gamma=rate, initial_state=states, output_final_state=True)[0]
 
-    if workload is forward:
-        return output
-    trained = [x.requires_grad_() for x in (q, k, v, states)]
-    (d_out,) = _tensors(inputs[-1])
-
-    def both_passes() -> Any:
-        # The profiler splits kernels into calls by their order, so all must come from one thread.
-        with torch.autograd.set_multithreading_enabled(False):
-            out = output()
-            return out.detach(), *torch.autograd.grad(out, trained, d_out)
-
-    return both_passes
+    return output if workload is forward else _both_passes(output, [q, k, v, states], *_tensors(inputs[-1]))
 
 
 def sglang(workload: Workload, inputs: Inputs) -> Call | None:

@@ -80,17 +80,22 @@ WORKLOADS: dict[str, Workload] = {
     "L4/tree": Drafts(Linear(64, 63, 32), tree=True),
 }
 
-HYBRID: dict[str, Workload] = {
+_PROMPTS: dict[str, Gated | ShortConv] = {
     "D1": Gated("gated_delta", 8, 4096),
     "D1/packed": Gated("gated_delta", 8, 4096, packed=True),
     "D2": Gated("gated_delta", 1, 32768),
+    "K1": Gated("kda", 8, 4096),
+    "S1": Gated("mamba2", 8, 4096, key_heads=8, heads=64, dims=(128, 64)),
+    "C1": ShortConv(8, 4096),
+}
+
+HYBRID: dict[str, Workload] = {
+    **_PROMPTS,
+    **{f"{name[:2]}b{name[2:]}": Training(forward) for name, forward in _PROMPTS.items()},
     "D3": Gated("gated_delta", 256, 1),
     "D3/transposed": Gated("gated_delta", 256, 1, transposed=True),
-    "K1": Gated("kda", 8, 4096),
     "K3": Gated("kda", 256, 1, transposed=True),
-    "S1": Gated("mamba2", 8, 4096, key_heads=8, heads=64, dims=(128, 64)),
     "S3": Gated("mamba2", 256, 1, key_heads=8, heads=64, dims=(128, 64), transposed=True),
-    "C1": ShortConv(8, 4096),
     "C3": ShortConv(256, 1),
 }
 

@@ -42,6 +42,7 @@ class Softmax:
     deterministic: bool = False
     window: int | None = None  # the most keys that a causal query sees
 
+    trained = 0, 1, 2
     donated = ()
 
     @property
@@ -110,7 +111,7 @@ class Softmax:
         group = self.heads // self.kv_heads
         q, k, v, d_out, *got = (
             np.asarray(x.reshape(-1, *x.shape[-2:])[:end, -(group if x.shape[-2] == self.heads else 1) :])
-            for x in (*inputs[:3], inputs[-1], *gradients)
+            for x in (*inputs[:3], inputs[-1], *gradients[:3])
         )
         want = oracle.attention_gradients(q[-200:], k, v, d_out[-200:], np.zeros((1, 1)), **self.mask)
         return [(x[-200:], want[name][-200:]) for name, x in zip("qkv" if self.causal else "q", got, strict=False)]
@@ -149,6 +150,7 @@ class Linear:
     packed: bool = False
     dim: int = 128
 
+    trained = 0, 1, 2, 4
     ceiling = "copy"
     flops = 0
 
@@ -184,7 +186,7 @@ class Linear:
         """The gradient of q needs only earlier tokens, and those of k and v only later ones."""
         samples = []
         state = np.asarray(inputs[4][-1, -1:])
-        for name, gradient, tokens in zip("qkv", gradients, (slice(200), *[slice(-200, None)] * 2), strict=True):
+        for name, gradient, tokens in zip("qkv", gradients[:3], (slice(200), *[slice(-200, None)] * 2), strict=True):
             q, k, v, d_out, got = (np.asarray(x[-1, tokens, -1:]) for x in (*inputs[:3], inputs[-1], gradient))
             samples.append((got, oracle.recurrence_gradients(q, k, v, inputs[3][-1:], state, d_out, 0 * state)[name]))
         return samples
@@ -192,9 +194,9 @@ class Linear:
 
 @dataclass(frozen=True)
 class Training:
-    """A forward pass, and the backward pass from its output to q, k, v and a linear scan's initial state."""
+    """A forward pass, and the backward pass from its output to the inputs that it calls `trained`."""
 
-    forward: Softmax | Linear
+    forward: Any
 
     donated = ()
 
@@ -208,20 +210,19 @@ class Training:
 
     @property
     def bytes(self) -> int:
-        return 2 * self.forward.bytes
+        return getattr(self.forward, "training_bytes", 2 * self.forward.bytes)
 
     def inputs(self) -> Inputs:
         """The output's cotangent comes last."""
         inputs = self.forward.inputs()
-        return *inputs, jax.random.normal(jax.random.key(9, impl="rbg"), inputs[0].shape, inputs[0].dtype)
+        out = jax.tree.leaves(jax.eval_shape(self.forward.call, *inputs))[0]
+        return *inputs, jax.random.normal(jax.random.key(9, impl="rbg"), out.shape, out.dtype)
 
     def call(self, *inputs: Array) -> Any:
-        return with_gradients(
-            self.forward.call, (0, 1, 2, 4) if isinstance(self.forward, Linear) else (0, 1, 2), *inputs
-        )
+        return with_gradients(self.forward.call, self.forward.trained, *inputs)
 
     def samples(self, inputs: Inputs, out: Array, *gradients: Array) -> Samples:
-        return self.forward.samples(inputs, out) + self.forward.gradient_samples(inputs, gradients[:3])
+        return self.forward.samples(inputs, out) + self.forward.gradient_samples(inputs, gradients)
 
 
 def with_gradients(function: Callable[..., Any], positions: tuple[int, ...], *inputs: Array) -> tuple[Array, ...]:

@@ -11,6 +11,7 @@ _OPS = {
     "linear": "pallas_kernels.hopper.recurrent:linear",
     "verify": "pallas_kernels.hopper.recurrent:verify",
     "linear_gradients": "pallas_kernels.hopper.linear.gradients:linear_gradients",
+    "gated_gradients": "pallas_kernels.hopper.gated_backward.dispatch:gated_gradients",
 }
 
 
@@ -25,7 +26,7 @@ def _obstacle(call: Call, target: Target | None) -> str | None:
             return limits.of_keys(problem.problem.keys, problem.problem.q.dtype)
         case "latent_attention":
             return limits.of_keys(problem.keys, problem.latent_dtype)
-        case "linear_gradients":
+        case "linear_gradients" | "gated_gradients":
             return limits.of_linear_backward(problem)
     return limits.of_recurrence(problem)
 

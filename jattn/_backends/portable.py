@@ -25,6 +25,8 @@ _OPS = {
     "merge_gradients": "pallas_kernels.portable.merge_gradients:merge_gradients",
     "replay": "pallas_kernels.portable.linear_walks:replay",
     "convolution": "pallas_kernels.portable.short_conv:short_conv",
+    "convolution_gradients": "pallas_kernels.portable.conv_gradients:conv_gradients",
+    "first_windows": "pallas_kernels.portable.conv_gradients:first_windows",
     "move_states": "pallas_kernels.portable.states:move_states",
     "live_lengths": "pallas_kernels.portable.states:live_lengths",
 }
@@ -53,7 +55,7 @@ def _input_obstacle(call: Call) -> str | None:
             return limits.of_keys(keys, new.k_rope.dtype)
         case "replay", (problem, *_):
             return limits.of_recurrence(problem)
-        case "convolution", (problem, _):
+        case "convolution" | "convolution_gradients", (problem, *_):
             return limits.of_convolution(problem)
     return None
 

@@ -37,8 +37,10 @@ def convolve(problem: Convolution, pool: Array | None, backend: BackendName | No
     def pull_back(kept: Convolution, cotangents: Any, wanted: Operands) -> Operands:
         d_out, d_states = cotangents
         d_out = jnp.zeros_like(kept.x) if d_out is None else d_out
-        d_states = jnp.zeros_like(state_type) if d_states is None else d_states
-        types = {"x": kept.x, "kernel": kept.kernel, "bias": kept.bias, "states": state_type}
+        if d_states is None and kept.pool is not None:
+            d_states = jnp.zeros_like(state_type)
+        earlier = None if kept.initial is None else state_type
+        types = {"x": kept.x, "kernel": kept.kernel, "bias": kept.bias, "states": earlier}
         gradients = dict(run("convolution_gradients", (kept, d_out, d_states), jax.tree.map(like, types)))
         d_earlier = gradients.pop("states")
         if kept.pool is None and kept.initial is not None:

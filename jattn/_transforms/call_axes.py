@@ -19,6 +19,7 @@ from pallas_kernels.problems.mapped_offsets import MappedOffsets
 from pallas_kernels.problems.merge import MergeBackward, Parts
 from pallas_kernels.problems.recurrence import ALONG_POOL, ALONG_STATES, LinearBackward, Recurrence
 from pallas_kernels.problems.rotation import Rotation
+from pallas_kernels.problems.rules import HeadDecay
 from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.state_pool import StatePool
 from pallas_kernels.problems.trees import Tree
@@ -171,7 +172,9 @@ def _linear_gradients(backward: LinearBackward, gradients: dict[str, Any]) -> Ca
     problem = backward.problem
     axes = dict.fromkeys("qk", replace(_BY_KV_HEAD, summed=True)) | {
         "v": _BY_QUERY_HEAD,
-        "decay": Along({"head": "bh", "token": "th", "channel": "th-"}[problem.rule.form]),
+        "decay": Along(
+            "bh" if isinstance(problem.rule, HeadDecay) else "th-" if problem.rule.form == "channel" else "th"
+        ),
         "strength": Along("th"),
         "initial": ALONG_STATES,
     }

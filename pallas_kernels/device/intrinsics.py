@@ -121,34 +121,6 @@ def store_runs(ref: Ref, values: Array, layout: Any) -> None:
     ref.set(values) if jax_private.interpreting() else store(ref, values)
 
 
-def running_sums(values: Array, layout: Any) -> Array:
-    """Returns the inclusive prefix sums of an int32 or float32 vector that each warp holds, one run to a thread."""
-    if jax_private.interpreting():
-        return jnp.cumsum(values)
-    is_float = values.dtype == jnp.float32
-    add = arith.addf if is_float else arith.addi
-
-    def from_below(value: ir.Value, distance: int) -> ir.Value:
-        """Returns the value of the lane that far below, or 0."""
-        shuffle = f"shfl.sync.up.b32 x|p, $1, {distance}, 0, 0xffffffff;"
-        ptx = f"{{ .reg .b32 x; .reg .pred p; {shuffle} selp.b32 $0, x, 0, p; }}"
-        return mgpu.utils.inline_ptx(ptx, value, result_types=value.type, has_side_effects=True)
-
-    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(values.shape, values.dtype, layout))
-    def scan(_: Any, values: Any) -> Any:
-        (run,) = _runs(values)
-        own = list(itertools.accumulate(run, add))
-        total = own[-1]
-        for distance in (1, 2, 4, 8, 16):
-            total = add(total, from_below(total, distance))
-        earlier = from_below(total, 1) if is_float else arith.subi(total, own[-1])
-        registers = values.registers.copy()
-        registers.flat[0] = vector.from_elements(registers.flat[0].type, [add(earlier, x) for x in own])
-        return from_registers(registers, values.layout, is_signed=values.is_signed)
-
-    return scan(plgpu.layout_cast(values, layout))
-
-
 def widened(values: Array, tile: Fragment) -> Array:
     """Converts a 16-bit tensor-core tile to float32. For bfloat16, `astype` spends three instructions on a pair."""
     if jax_private.interpreting() or values.dtype != jnp.bfloat16:
@@ -192,10 +164,10 @@ def along_own_rows(values: Array, layout: Any) -> Array:
 
     def spread(values: Any, columns: Any) -> list[list[Any]]:
         ptx = "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;"
-        mine = _runs(values)[0][0]
+        mine = runs_of(values)[0][0]
         upper = [
             [mgpu.utils.inline_ptx(ptx, mine, lane, result_types=mine.type, has_side_effects=True) for lane in run]
-            for run in _runs(columns)[::2]
+            for run in runs_of(columns)[::2]
         ]
         return [run for run in upper for _ in range(2)]
 
@@ -208,7 +180,7 @@ def by_diagonal(function: Callable[[Array], Array], tile: Fragment) -> Array:
         return function(tile.minus_columns(tile.row_numbers()))
 
     def shared(values: Any) -> list[list[Any]]:
-        return [run for earlier, own in itertools.pairwise(_runs(values)[::2]) for run in (own, earlier)]
+        return [run for earlier, own in itertools.pairwise(runs_of(values)[::2]) for run in (own, earlier)]
 
     wider = Fragment(tile.rows, tile.columns + STRIP)
     return _rearranged(shared, tile, (function(wider.minus_columns(wider.row_numbers() + STRIP)), tile.layout))
@@ -238,7 +210,7 @@ def deinterleave(values: Array, tile: Fragment) -> tuple[Array, Array]:
     def every_other(start: int) -> Array:
         if jax_private.interpreting():
             return values[:, start::2]
-        return _rearranged(lambda x: [run[start::2] for run in _runs(x)], tile.halved(), (values, tile.layout))
+        return _rearranged(lambda x: [run[start::2] for run in runs_of(x)], tile.halved(), (values, tile.layout))
 
     return every_other(0), every_other(1)
 
@@ -249,17 +221,20 @@ def interleave(even: Array, odd: Array, tile: Fragment) -> Array:
         return jnp.stack([even, odd], axis=-1).reshape(tile.shape)
 
     def join(*halves: Any) -> list[list[Any]]:
-        return [[x for pair in zip(*runs, strict=True) for x in pair] for runs in zip(*map(_runs, halves), strict=True)]
+        return [
+            [x for pair in zip(*runs, strict=True) for x in pair] for runs in zip(*map(runs_of, halves), strict=True)
+        ]
 
     return _rearranged(join, tile, *((x, tile.halved().layout) for x in (even, odd)))
 
 
 def permute_runs(values: Array, tile: Fragment, order: list[int]) -> Array:
     """Rearranges the float32 neighbours that each thread holds. Not for the interpreter."""
-    return _rearranged(lambda x: [[run[i] for i in order] for run in _runs(x)], tile, (values, tile.layout))
+    return _rearranged(lambda x: [[run[i] for i in order] for run in runs_of(x)], tile, (values, tile.layout))
 
 
-def _runs(array: Any) -> list[list[Any]]:
+def runs_of(array: Any) -> list[list[Any]]:
+    """Returns a thread's elements of one of Mosaic's arrays, register by register."""
     return [[vector.extract(x, [], [i]) for i in range(array.layout.vector_length)] for x in array.registers.flat]
 
 

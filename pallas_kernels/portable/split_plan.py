@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.integers import choose, divide_up, search
 from pallas_kernels.core.types import Int, Ref
-from pallas_kernels.device import indexed, intrinsics
+from pallas_kernels.device import indexed, intrinsics, warp_sums
 from pallas_kernels.device.fragments import LANES, Fragment
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.problems.attention import Attention, Request
@@ -149,7 +149,7 @@ class Planner:
         numbers, chunk = requests.chunk(0)
         layout = requests.lanes.column_layout
         for own, shared, amounts in zip(plan, refs.made, self.rule(requests)(chunk), strict=True):
-            sums = intrinsics.running_sums(amounts, layout)
+            sums = warp_sums.running_sums(amounts, layout)
             intrinsics.store_runs(own, sums, layout)
             indexed.scatter(shared, (choose(block_index() > 0, -1, numbers),), sums, layout)
         intrinsics.join_warps()  # one warp has stored them for all
@@ -164,7 +164,7 @@ class Planner:
             numbers, chunk = requests.chunk(index)
             totals = []
             for ref, own, start in zip(plan, amounts(chunk), earlier, strict=True):
-                indexed.scatter(ref, (numbers,), start + intrinsics.running_sums(own, layout), layout)
+                indexed.scatter(ref, (numbers,), start + warp_sums.running_sums(own, layout), layout)
                 totals.append(start + own.sum())
             return totals
 

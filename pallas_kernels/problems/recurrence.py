@@ -10,7 +10,7 @@ from jax import Array
 from pallas_kernels.core.axes import WHOLE, Along
 from pallas_kernels.core.integers import divide
 from pallas_kernels.core.types import F32, Int, Ref, like
-from pallas_kernels.problems.rules import Rule
+from pallas_kernels.problems.rules import HeadDecay, Rule
 from pallas_kernels.problems.scores import Scalar
 from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.state_pool import Checkpoints, LinearRequest, StatePool, request_in
@@ -102,15 +102,15 @@ class LinearBackward:
     wanted: frozenset[str] = field(metadata={"static": True})
 
     def gradient_types(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """A decay for each head has a share of its gradient from each request."""
+        """A decay for each head has a share of its gradient from each request, or with gates from each token."""
         problem = self.problem
         rule = problem.rule
-        by_request = jax.ShapeDtypeStruct((problem.tokens.count, problem.heads), F32)
+        shares = problem.tokens.count if isinstance(rule, HeadDecay) else problem.tokens.rows
         arrays = {
             "q": problem.q,
             "k": problem.k,
             "v": problem.v,
-            "decay": by_request if rule.form == "head" else rule.decay,
+            "decay": jax.ShapeDtypeStruct((shares, problem.heads), F32) if rule.form == "head" else rule.decay,
             "strength": rule.strength,
             "initial": problem.final_type(),
         }

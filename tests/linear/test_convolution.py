@@ -15,6 +15,7 @@ from tests.support.batches import (
     FP16,
     FP32,
     FURTHER,
+    SLOW,
     assert_same_bits,
     lengths_of,
     normal,
@@ -207,7 +208,6 @@ def test_a_call_without_tokens_passes_its_states_on(backend):
     assert_same_bits(after, np.stack([pool[0], np.zeros_like(pool[1])]))
 
 
-@pytest.mark.compiled
 @pytest.mark.parametrize(("lay_out", "has_pool"), [(padded, False), (packed, True)])
 def test_gradients(backend, lay_out, has_pool):
     layer = Layer.random([9, 2, 0, 1], dtype=FP32)
@@ -230,6 +230,38 @@ def test_gradients(backend, lay_out, has_pool):
         return sum(np.vdot(out, d_outs[b]) + np.vdot(state, d_states[b]) for b, (out, state) in enumerate(results))
 
     oracle.check_slopes(loss, {key: layer.xs if key == "x" else inputs[key] for key in got}, got, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "channels", "width", "dtype", "activation", "lay_out", "has_states"),
+    [
+        ([70, 33, 1, 0, 32, 34], 24, 4, BF16, "silu", packed, True),
+        ([35, 2, 31], 7, 3, FP32, None, padded, True),
+        ([40, 5], 520, 2, FP16, "silu", padded, False),
+        SLOW([37, 3], 6, 1, FP32, "silu", packed, True),
+        SLOW([7, 39, 6, 64], 16, 8, FP32, "silu", packed, True),
+        FURTHER([4100, 130, 129, 0, 900], 8192, 4, BF16, "silu", packed, True),
+    ],
+)
+def test_gradients_across_tasks(backend, lengths, channels, width, dtype, activation, lay_out, has_states):
+    layer = Layer.random(lengths, channels, width, dtype, activation, bias=has_states)
+    rng = np.random.default_rng(2)
+    d_outs = [normal(rng, *x.shape, dtype=dtype) for x in layer.xs]
+    states = layer.states(len(lengths)) * dtype(has_states)
+    d_states = normal(rng, *states.shape, dtype=dtype)
+    inputs = layer.keywords(lay_out) | {"initial_state": states if has_states else None, "backend": backend}
+    wanted = ["x", "kernel"] + ["bias", "initial_state"] * has_states
+    _, got = pull_back(jattn.causal_conv, inputs, wanted, (lay_out(d_outs)[0], d_states))
+    got["x"] = np.concatenate(unpack(got["x"], lay_out(layer.xs)[1], 0))
+
+    exact = [
+        oracle.convolution_gradients(x, layer.kernel, layer.bias, *rest, activation=activation)
+        for x, *rest in zip(layer.xs, states, d_outs, d_states, strict=True)
+    ]
+    joins = {"x": np.concatenate, "kernel": sum, "bias": sum, "initial_state": np.stack}
+    for name, gradient in got.items():
+        wanted = joins[name]([own[name.removeprefix("initial_")] for own in exact])
+        oracle.check_share(gradient, wanted, max(jnp.finfo(gradient.dtype).eps / 2, 1e-5), name)
 
 
 @pytest.mark.compiled

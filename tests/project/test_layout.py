@@ -14,7 +14,7 @@ from tests import ROOT
 LAYERS = [
     *(f"pallas_kernels.{name}" for name in ("core", "problems", "device", "portable")),
     *(f"pallas_kernels.hopper.{name}" for name in ("memory", "prefill", "decode", "latent", "linear")),
-    *(f"pallas_kernels.hopper.{name}" for name in ("gated", "delta", "backward")),
+    *(f"pallas_kernels.hopper.{name}" for name in ("gated", "delta", "gated_backward", "backward")),
     "pallas_kernels.hopper",
     "pallas_kernels",
     *(f"jattn.{name}" for name in ("_transforms", "_backends", "_inputs", "_flax", "_cache", "_latent_cache")),

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import jax
 import numpy as np
 
 import jattn
@@ -22,6 +23,11 @@ OTHER_MIXES = {
 }
 SHARES = {np.dtype(BF16): 2**-7, np.dtype(FP16): 2**-10 * 1.5, np.dtype(FP32): 2**-16}
 """The error that is allowed, as a share of a result's norm. For bfloat16 it is that of four roundings."""
+
+
+def regular(arrays):
+    """Lays out sequences of one length, with no padding."""
+    return np.stack(arrays), [(b, slice(None)) for b in range(len(arrays))]
 
 
 @dataclass
@@ -78,7 +84,8 @@ class Gated:
     def lay_out(self, lay_out):
         """Returns the call's keywords, with NaN in all padding, and each sequence's index into the output."""
         keywords = {name: lay_out(xs)[0] for name, xs in self.arrays.items()} | self.options
-        keywords |= {"cu_seqlens": offsets_of(self.arrays["q"])} if lay_out is packed else {"q_lens": self.lengths}
+        if lay_out is not regular:
+            keywords |= {"cu_seqlens": offsets_of(self.arrays["q"])} if lay_out is packed else {"q_lens": self.lengths}
         return keywords, lay_out(self.arrays["q"])[1]
 
     def call(self, function, lay_out, **options):
@@ -108,6 +115,49 @@ class Gated:
         for b in range(count):
             self.compare(b, outs[b], states[b], None if earlier is None else earlier[b], share)
         return outs, states
+
+    def gradients(self, lay_out, backend, *, size=1.0, wanted=None, initial=True, final=True):
+        """Returns the gradients and the oracle's, for cotangents of that size. Those along the tokens are lists."""
+        rng = np.random.default_rng(2)
+        count = len(self.lengths)
+        q, v = (self.arrays[name][0] for name in "qv")
+        heads = max(q.shape[1], v.shape[1])
+        d_outs = [(normal(rng, n, heads, v.shape[2], dtype=FP32) * size).astype(q.dtype) for n in self.lengths]
+        states = self.states(count)
+        d_states = normal(rng, *states.shape, dtype=FP32) * FP32(size * final / 8)
+        inputs, places = self.lay_out(lay_out)
+        inputs |= {"initial_state": states if initial else None, "backend": backend}
+        wanted = wanted or {*self.arrays, "decay"} | ({"initial_state"} if initial else set())
+
+        def call(chosen):
+            return jattn.linear_attention(**inputs | chosen)[: 1 + final]
+
+        _, back = jax.vjp(call, {name: inputs[name] for name in wanted})
+        (got,) = jax.tree.map(np.asarray, back((lay_out(d_outs)[0], d_states)[: 1 + final]))
+        got |= {name: unpack(got[name], places, 0) for name in wanted & self.arrays.keys()}
+
+        options = {name: value for name, value in self.options.items() if name != "transposed"}
+        exact = [
+            oracle.gated_gradients(
+                state=self.oriented(states[b]) * initial,
+                d_out=d_outs[b],
+                d_final=self.oriented(d_states[b]),
+                **{name: xs[b] for name, xs in self.arrays.items()},
+                **options,
+            )
+            for b in range(count)
+        ]
+        by_name = {name: [own[name] for own in exact] for name in exact[0]}
+        by_name["initial_state"] = self.oriented(np.stack(by_name["state"]))
+        return got, by_name if "decay" in self.arrays else by_name | {"decay": sum(by_name["decay"])}
+
+    def check_gradients(self, lay_out, backend, *, share=None, **options):
+        """A gradient has passed through about twice as many roundings as an output."""
+        got, exact = self.gradients(lay_out, backend, **options)
+        for name, gradient in got.items():
+            pair = (np.concatenate(x) if isinstance(x, list) else x for x in (gradient, exact[name]))
+            oracle.check_share(*pair, share or 2 * self.share, f"the gradient of {name}")
+        return got
 
     def check_pool(self, lay_out, backend, slots, has_state=None, checkpoints=None):
         """Slots that no request should read hold NaN. `checkpoints` has each request's pairs of tokens and slot."""

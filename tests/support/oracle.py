@@ -189,6 +189,50 @@ def gated_recurrence(q, k, v, decay, state=None, *, beta=None, weight=None, norm
     return out, state
 
 
+def gated_gradients(q, k, v, decay, state, d_out, d_final, *, beta=None, weight=None, normalize=False, scale=None):
+    """Walks back through every state of `gated_recurrence`. Returns the gradients by the names of its arguments."""
+    q, k, v, decay, d_out, d_state = map(wide, (q, k, v, decay, d_out, d_final))
+    (length, heads, value_dim), (_, key_heads, dim) = v.shape, k.shape
+    group = q.shape[1] // key_heads
+    scale = dim**-0.5 if scale is None else scale
+    norms = [np.sqrt((x * x).sum(axis=-1, keepdims=True) + 1e-6) if normalize else 1.0 for x in (q, k)]
+    units = {"q": q / norms[0], "k": k / norms[1]}
+    q = units["q"].reshape(length, key_heads, group, dim).repeat(heads // key_heads, axis=1)
+    k = units["k"].repeat(heads // key_heads, axis=1)
+    d_out = d_out.reshape(length, heads, group, value_dim) * scale
+    fade = np.broadcast_to(np.exp(-decay if decay.ndim == 3 else -decay[..., None]), k.shape)[..., None]
+    strength = wide(beta if beta is not None else weight if weight is not None else np.ones((length, heads)))
+    recalls = beta is not None
+
+    def written(t, faded):
+        return v[t] - recalls * (k[t, :, None] @ faded)[:, 0]
+
+    states = [np.zeros((heads, dim, value_dim)) if state is None else wide(state)]
+    for t in range(length):
+        faded = fade[t] * states[t]
+        states.append(faded + k[t, :, :, None] * (strength[t, :, None] * written(t, faded))[:, None])
+    d_q, d_k, d_v, d_decay, d_strength = map(np.zeros_like, (q, k, v, k, strength))
+    for t in reversed(range(length)):
+        faded = fade[t] * states[t]
+        d_q[t] = d_out[t] @ states[t + 1].mT
+        d_state = d_state + q[t].mT @ d_out[t]
+        d_written = (k[t, :, None] @ d_state)[:, 0]
+        d_strength[t] = (d_written * written(t, faded)).sum(axis=1)
+        d_v[t] = strength[t, :, None] * d_written
+        d_k[t] = strength[t, :, None] * (d_state * written(t, faded)[:, None]).sum(axis=2)
+        d_k[t] -= recalls * (faded * d_v[t, :, None]).sum(axis=2)
+        d_state = d_state - recalls * k[t, :, :, None] * d_v[t, :, None]
+        d_decay[t] = -(d_state * faded).sum(axis=2)
+        d_state = d_state * fade[t]
+
+    gradients = {"v": d_v, "state": d_state, "beta": d_strength, "weight": d_strength}
+    gradients["decay"] = d_decay.sum(axis={1: (0, 2), 2: 2, 3: ()}[decay.ndim])
+    for (name, unit), norm, shares in zip(units.items(), norms, (d_q, d_k), strict=True):
+        total = shares.reshape(length, key_heads, heads // key_heads, *shares.shape[2:]).sum(axis=2).reshape(unit.shape)
+        gradients[name] = (total - normalize * unit * (unit * total).sum(axis=-1, keepdims=True)) / norm
+    return gradients
+
+
 def convolution(x, kernel, bias=None, state=None, *, activation=None):
     """One sequence of [T, C]. Returns (out, final state)."""
     width = kernel.shape[1]
@@ -197,6 +241,23 @@ def convolution(x, kernel, bias=None, state=None, *, activation=None):
     for t in range(len(x)):
         out[t] += (inputs[t : t + width] * wide(kernel).T).sum(axis=0)
     return out if activation is None else out / (1 + np.exp(-out)), inputs[len(x) :]
+
+
+def convolution_gradients(x, kernel, bias, state, d_out, d_final, *, activation=None):
+    """Returns the gradients of `convolution` by the names of its arguments."""
+    width = kernel.shape[1]
+    inputs = np.concatenate([np.zeros((width - 1, x.shape[1])) if state is None else wide(state), wide(x)])
+    d_sums = wide(d_out)
+    if activation is not None:
+        sums, _ = convolution(x, kernel, bias, state)
+        gate = 1 / (1 + np.exp(-sums))
+        d_sums = d_sums * gate * (1 + sums * (1 - gate))
+    d_inputs = np.concatenate([np.zeros(x.shape), wide(d_final)])
+    d_kernel = np.zeros(kernel.shape)
+    for t in range(len(x)):
+        d_inputs[t : t + width] += d_sums[t] * wide(kernel).T
+        d_kernel += (d_sums[t] * inputs[t : t + width]).T
+    return {"x": d_inputs[width - 1 :], "state": d_inputs[: width - 1], "kernel": d_kernel, "bias": d_sums.sum(axis=0)}
 
 
 def tree_recurrence(q, k, v, decay, state, tree, **options):

@@ -9,6 +9,7 @@ from jax import Array
 
 from jattn._backends.indexing import put, take
 from jattn._backends.xla.faults import spoiled
+from jattn._backends.xla.linear import bad_rows
 from jattn._backends.xla.rows import live_mask
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32
@@ -32,9 +33,10 @@ def first_windows(_: Target, problem: Convolution, pool: Any) -> Array:
     return _first_states(problem, _requests(problem)[0], pool)
 
 
-def convolution_gradients(_: Target, problem: Convolution, d_out: Array, d_states: Array) -> dict[str, Array]:
+def convolution_gradients(_: Target, problem: Convolution, d_out: Array, d_states: Any) -> dict[str, Any]:
     """With a pool, `problem.initial` has the `first_windows`, and the gradient "states" is the pool's."""
     problem, d_out, d_states = surveyed(dense((problem, d_out, d_states)))
+    d_states = jnp.zeros_like(problem.final_type()) if d_states is None else d_states
     sequence, ending = _requests(problem)
 
     def results(inputs: dict[str, Any], initial: Array) -> tuple[Array, Array]:
@@ -46,6 +48,9 @@ def convolution_gradients(_: Target, problem: Convolution, d_out: Array, d_state
     d_final = take(d_states, ending.slot).astype(F32) if d_states.size else jnp.zeros_like(initial)
     gradients, d_initial = pull_back((d_out, d_final))
     d_initial = jnp.where(sequence.source[:, None, None] >= 0, d_initial, 0.0)
+    gradients["x"] = spoiled(gradients["x"], bad_rows(problem.tokens, problem.sequence))
+    if problem.initial is None:
+        return gradients | {"states": None}
     return gradients | {"states": put(d_states, ending.slot, d_initial) if d_states.size else d_states}
 
 

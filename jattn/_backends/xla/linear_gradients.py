@@ -15,6 +15,7 @@ from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32
 from pallas_kernels.core.views import dense
 from pallas_kernels.problems.recurrence import LinearBackward
+from pallas_kernels.problems.rules import HeadDecay
 from pallas_kernels.problems.survey import surveyed
 
 type Gradients = dict[str, Array]
@@ -23,7 +24,7 @@ type Gradients = dict[str, Array]
 def linear_gradients(target: Target, backward: LinearBackward) -> Gradients:
     backward = surveyed(dense(backward))
     problem = backward.problem
-    by_request = {"initial", "decay"} if problem.rule.form == "head" else {"initial"}
+    by_request = {"initial", "decay"} if isinstance(problem.rule, HeadDecay) else {"initial"}
 
     def serve(cohort: Cohort, gradients: Gradients) -> Gradients:
         sequence = cohort.sequence

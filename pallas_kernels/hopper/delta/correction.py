@@ -52,3 +52,8 @@ class DeltaCorrection:
         inverses, _ = chunk.run.shared.correction
         written, *others = products([(errors.values, inverses.at[chunk.stage].T)], meanwhile=meanwhile)
         return errors.restored(written), *others
+
+    def pulled_back(self, chunk: Chunk, d_written: Array) -> Array:
+        inverses, _ = chunk.run.shared.correction
+        rounded = RoundedWeights.of(d_written, jnp.float16, _LEAST_UNIT)
+        return rounded.restored(products([(rounded.values, inverses.at[chunk.stage])])[0])

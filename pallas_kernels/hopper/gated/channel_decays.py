@@ -22,11 +22,12 @@ from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics, warp_products
 from pallas_kernels.device.fragments import LOG2E, PANEL, STRIP, WARP_ROWS, Fragment
 from pallas_kernels.device.warp_products import BLOCKS, blocks_of
-from pallas_kernels.hopper.gated.run import STEEPEST, Chunk, products
+from pallas_kernels.hopper.gated.gates import STEEPEST
+from pallas_kernels.hopper.gated.run import Chunk, products
 from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE
 from pallas_kernels.problems.rules import safe_decay
 
-_UNIT = 2.0**-8  # of the decays in float16, in which the steepest fits and one of 1e-7 keeps its precision
+DECAY_UNIT = 2.0**-8  # of the decays in float16, in which the steepest fits and one of 1e-7 keeps its precision
 _LINE_BYTES = 128
 
 
@@ -42,18 +43,12 @@ class ChannelDecays(NamedTuple):
         run = chunk.run
         decay = run.problem.rule.decay
         token = warp_products.block_rows()
-        rows = SQUARE.per_row(chunk.rows(token))
-        indices = [(rows, run.head, SQUARE.column_numbers() + panel * PANEL) for panel in range(self._panels)]
-        loaded = [indexed.gather(decay, i, SQUARE.layout, runs=decay.shape[-1] % SQUARE.run == 0) for i in indices]
+        rows = chunk.rows(token)
+        loaded = [gather_decays(decay, rows, run.head, panel * PANEL) for panel in range(self._panels)]
         for panel, values in enumerate(loaded):
-            self._decays(panel)[...] = (safe_decay(values, STEEPEST / LOG2E) * (LOG2E / _UNIT)).astype(jnp.float16)
+            self._decays(panel)[...] = rounded_decays(values)
         plgpu.commit_smem()
-
-        strip = Fragment(CHUNK, STRIP)
-        step = _LINE_BYTES // decay.dtype.itemsize // strip.run  # so that each thread's pair starts a line
-        later_rows = strip.per_row(chunk.later(run.layout.solvers).rows(token))
-        for first in range(0, decay.shape[-1], step * STRIP):
-            indexed.prefetch(decay, (later_rows, run.head, strip.column_numbers() * step + first), strip.layout)
+        prefetch_decays(decay, chunk.later(run.layout.solvers).rows(token), run.head)
 
     def products(self) -> tuple[Array | None, Array | None]:
         """Returns the products of q and of k with k, where those are needed. Above the diagonal they hold anything."""
@@ -100,7 +95,7 @@ class ChannelDecays(NamedTuple):
 
         def add_panel(panel: Array, totals: list[Array]) -> list[Array]:
             row = warp_products.block_rows()
-            left = jnp.exp2(products([(_wide_mask(row, _anchor(row, size)), self._decays(panel))])[0])
+            left = jnp.exp2(products([(_wide_mask(row, anchor_of(row, size)), self._decays(panel))])[0])
             scratch = self._joining_keys(panel)
             scratch[...] = _faded(_load(self._keys(panel)), left)
             readers = [_roughly_faded(_load(self._readers(panel)[0]), left)] if layout.answers else []
@@ -138,6 +133,25 @@ class ChannelDecays(NamedTuple):
         return queries + [self._keys(panel)] * run.layout.recalls
 
 
+def gather_decays(decay: Ref, rows: Array, head: Int, first_channel: Int) -> Array:
+    """Returns a square of decays as they are stored."""
+    index = SQUARE.per_row(rows), head, SQUARE.column_numbers() + first_channel
+    return indexed.gather(decay, index, SQUARE.layout, runs=decay.shape[-1] % SQUARE.run == 0)
+
+
+def rounded_decays(decays: Array) -> Array:
+    """Returns decays as an operand: in base 2, in float16, and divided by `DECAY_UNIT`."""
+    return (safe_decay(decays, STEEPEST) * (LOG2E / DECAY_UNIT)).astype(jnp.float16)
+
+
+def prefetch_decays(decay: Ref, rows: Array, head: Int) -> None:
+    """Brings all channels of those rows to the L2 cache."""
+    strip = Fragment(CHUNK, STRIP)
+    step = _LINE_BYTES // decay.dtype.itemsize // strip.run  # so that each thread's pair starts a line
+    for first in range(0, decay.shape[-1], step * STRIP):
+        indexed.prefetch(decay, (strip.per_row(rows), head, strip.column_numbers() * step + first), strip.layout)
+
+
 def _add_levels(totals: list[Array], queries: list[Array] | None, keys: list[Array], decays: list[Array]) -> Any:
     """Adds the products over some channels, which come as strips of 16. The decays' blocks are transposed."""
     row = BLOCKS.per_row(warp_products.block_rows() & (WARP_ROWS - 1))
@@ -145,7 +159,7 @@ def _add_levels(totals: list[Array], queries: list[Array] | None, keys: list[Arr
 
     def add_level(level: Array, totals: list[Array]) -> list[Array]:
         size = 1 << level
-        mask = jnp.where((column <= row) ^ (column < _anchor(row, size)), -_UNIT, 0.0)
+        mask = jnp.where((column <= row) ^ (column < anchor_of(row, size)), -DECAY_UNIT, 0.0)
         mask = lax.optimization_barrier(mask.astype(jnp.float16))
         sums = totals
         for i, key in enumerate(keys):
@@ -164,20 +178,20 @@ def _add_levels(totals: list[Array], queries: list[Array] | None, keys: list[Arr
     return lax.fori_loop(0, 4, add_level, totals)
 
 
-def _anchor(row: Array, size: Int) -> Array:
+def anchor_of(row: Array, size: Int) -> Array:
     """Returns the middle of each row's block of twice that size."""
     return (row & -size) | size
 
 
 def _wide_mask(row: Array, anchor: Array) -> Array:
     """Returns the square that marks the tokens up to each row, less those before its anchor, which starts a strip."""
-    triangle = jnp.where(BLOCKS.column_numbers() <= BLOCKS.per_row(row & (WARP_ROWS - 1)), _UNIT, 0.0)
+    triangle = jnp.where(BLOCKS.column_numbers() <= BLOCKS.per_row(row & (WARP_ROWS - 1)), DECAY_UNIT, 0.0)
     triangle = lax.optimization_barrier(triangle.astype(jnp.float16))
     sign = jnp.where(row >= anchor, -1.0, 1.0)
     strips = []
     for start in range(0, CHUNK, WARP_ROWS):
         is_own = jnp.where(row & -WARP_ROWS == start, sign, 0.0)
-        rest = jnp.where((row >= start + WARP_ROWS) ^ (anchor > start), -_UNIT, 0.0)
+        rest = jnp.where((row >= start + WARP_ROWS) ^ (anchor > start), -DECAY_UNIT, 0.0)
         is_own, rest = (BLOCKS.per_row(x.astype(jnp.float16)) for x in (is_own, rest))
         strips.append(triangle * is_own + rest)
     return jnp.concatenate(strips, axis=1)

@@ -10,7 +10,7 @@ from pallas_kernels.hopper.linear.chunks import RoundedWeights
 
 
 class Correction(Protocol):
-    """A solver calls `rounded` and `solve`, and a scanner the other two, on tiles of [64 value columns, 64 tokens]."""
+    """A solver calls `rounded` and `solve`, and a scanner the others, on tiles of [64 value columns, 64 tokens]."""
 
     name: ClassVar[str]  # that the kernels' names start with
 
@@ -28,3 +28,6 @@ class Correction(Protocol):
 
     def corrected(self, chunk: Chunk, errors: RoundedWeights, meanwhile: Meanwhile) -> Sequence[Any]:
         """Returns what each token writes, before its strength, and then the results of `meanwhile`."""
+
+    def pulled_back(self, chunk: Chunk, d_written: Array) -> Array:
+        """Returns the gradient of the errors, given that of what `corrected` returns."""

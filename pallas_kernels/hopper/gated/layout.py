@@ -45,16 +45,28 @@ class Layout:
     recalls: bool  # whether keys read the state, as in the delta rule
     by_channel: bool
     key_dim: int
+    reverse: bool  # whether the chunks are taken from the last to the first
+    records: bool  # whether the scanners store their state at every chunk
 
     @classmethod
-    def of(cls, problem: Recurrence, *, recalls: bool, scanners: int, heads: int = 1) -> "Layout":
+    def of(
+        cls,
+        problem: Recurrence,
+        *,
+        recalls: bool,
+        scanners: int,
+        heads: int = 1,
+        reverse: bool = False,
+        records: bool = False,
+    ) -> "Layout":
         """Two scanners share a solver's work, and one finishes a sequence sooner. Wide keys leave room for one only."""
         answers = problem.q is not None
         by_channel = problem.rule.form == "channel"
         scanners = scanners if _has_narrow_keys(problem) else 1
         second_fits = _has_narrow_keys(problem) and (scanners == 1 or by_channel or not answers)
         solvers = 2 if second_fits and (recalls or by_channel) else 1
-        layout = cls(scanners, solvers, heads, _DEEPEST_FIRST[0], answers, recalls, by_channel, problem.k.shape[-1])
+        dim = problem.k.shape[-1]
+        layout = cls(scanners, solvers, heads, _DEEPEST_FIRST[0], answers, recalls, by_channel, dim, reverse, records)
         # A waiter must see every phase of a barrier, so each stage of keys belongs to one solver.
         layouts = (replace(layout, stages=stages) for stages in _DEEPEST_FIRST if stages.keys % solvers == 0)
         return next(layout for layout in layouts if layout.tile_bytes <= SHARED_BYTES)
@@ -68,6 +80,11 @@ class Layout:
     def scanners_fetch(self) -> bool:
         """With plain writes a scanner has the time to refill the keys, if they then still arrive a chunk ahead."""
         return not self.recalls and self.stages.keys > self.stages.solved + self.solvers
+
+    @property
+    def has_outbox(self) -> bool:
+        """Whether recorded states leave by TMA. Scanners that solve have no room for that, and time to do without."""
+        return self.records and not self.scanners_solve
 
     @property
     def strips(self) -> int:
@@ -93,6 +110,7 @@ class Layout:
     def tile_bytes(self) -> int:
         stages = self.stages
         wide = stages.keys * (1 + self.answers) + (stages.solved + self.solvers) * self.by_channel
+        wide += self.scanners * self.has_outbox
         squares = stages.solved * self.heads * (self.answers + self.recalls) + self.scanners * stages.values
         return wide * tile_bytes(CHUNK, self.key_dim) + squares * tile_bytes(CHUNK, PANEL)
 
@@ -123,6 +141,8 @@ class Shared(NamedTuple):
     scores: Tiles | None
     joining_keys: Tiles | None  # with a decay for each channel: the keys, faded to the chunk's end
     decays: Tiles | None  # and each solver's decays, in float16
+    outbox: Tiles | None  # each scanner's state, on its way to a record
+    maxima: Ref | None  # each scanner's scratch, for the units of float16 records
     correction: Any
     factors: Ref
     fades: Ref  # what a chunk leaves of the state
@@ -152,6 +172,8 @@ class Shared(NamedTuple):
             scores=tiles(solved, CHUNK) if layout.answers else None,
             joining_keys=tiles(stages.solved, layout.key_dim) if layout.by_channel else None,
             decays=tiles(layout.solvers, layout.key_dim, "float16") if layout.by_channel else None,
+            outbox=tiles(layout.scanners, layout.key_dim) if layout.has_outbox else None,
+            maxima=plgpu.SMEM((layout.scanners, 2, CHUNK), F32) if layout.records and dtype == "float16" else None,
             correction=of_correction,
             factors=plgpu.SMEM((solved, len(Factor), CHUNK), F32),
             fades=plgpu.SMEM((stages.solved, panels * PANEL) if layout.by_channel else (solved,), F32),

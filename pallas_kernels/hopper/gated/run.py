@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.core import jax_private
 from pallas_kernels.core.integers import divide_up, split
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import intrinsics
@@ -16,9 +17,6 @@ from pallas_kernels.hopper.gated.layout import Factor, Layout, Shared
 from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE, tokens_in_chunk
 from pallas_kernels.hopper.memory.tiles import Tiles
 from pallas_kernels.problems.recurrence import Recurrence
-
-STEEPEST = 150.0
-"""The most that a token takes from a state's base-2 exponent. It leaves exactly 0, and sums of 64 stay precise."""
 
 
 class Run(NamedTuple):
@@ -53,9 +51,14 @@ class Chunk(NamedTuple):
         return self.number < self.run.chunks
 
     @property
+    def position(self) -> Int:
+        """Its place among the run's chunks. Its `number` is its turn in the scan."""
+        return self.run.chunks - 1 - self.number if self.run.layout.reverse else self.number
+
+    @property
     def tokens(self) -> Array:
         """The tokens of a chunk that exists."""
-        return tokens_in_chunk(self.run.problem, self.run.length - self.number * CHUNK)
+        return tokens_in_chunk(self.run.problem, self.run.length - self.position * CHUNK)
 
     @property
     def key_slot(self) -> Array:
@@ -71,11 +74,11 @@ class Chunk(NamedTuple):
 
     def window(self, source: Ref, head: Int) -> Ref:
         """Returns 64 rows for TMA, which may go on into the next request."""
-        return source.at[pl.ds(self.run.start + self.number * CHUNK, CHUNK), head]
+        return source.at[pl.ds(self.run.start + self.position * CHUNK, CHUNK), head]
 
     def rows(self, tokens: Array) -> Array:
         """Returns the rows of the chunk's tokens with those numbers, and -1 past the last."""
-        in_run = tokens + self.number * CHUNK
+        in_run = tokens + self.position * CHUNK
         return jnp.where(in_run < self.run.length, in_run + self.run.start, -1)
 
     def factor(self, which: Factor) -> Array:
@@ -108,10 +111,12 @@ type Meanwhile = Callable[[], Sequence[Any]]
 """Work that runs while a product is in flight."""
 
 
-def products(*sums: Pairs, meanwhile: Meanwhile = tuple) -> tuple[Any, ...]:
-    """Returns each sum of products, and then what `meanwhile` returns."""
+def products(*sums: Pairs, starts: Sequence[Array] = (), meanwhile: Meanwhile = tuple) -> tuple[Any, ...]:
+    """Returns each sum of products, from zero or from its entry in `starts`, and then what `meanwhile` returns."""
 
     def multiply(*accumulators: Ref) -> tuple[Any, ...]:
+        for accumulator, start in zip(accumulators, starts, strict=False):
+            accumulator[...] = start
         for accumulator, pairs in zip(accumulators, sums, strict=True):
             for left, right in pairs:
                 plgpu.wgmma(accumulator, left, right)
@@ -121,6 +126,9 @@ def products(*sums: Pairs, meanwhile: Meanwhile = tuple) -> tuple[Any, ...]:
 
     if not sums:
         return tuple(meanwhile())
+    if starts and jax_private.interpreting():  # it cannot store to an accumulator
+        made = products(*sums, meanwhile=meanwhile)
+        return *map(jnp.add, starts, made), *made[len(sums) :]
     return pl.run_scoped(multiply, *(plgpu.ACC((CHUNK, pairs[0][1].shape[1]), F32) for pairs in sums))
 
 

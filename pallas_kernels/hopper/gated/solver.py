@@ -20,13 +20,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.core.integers import choose, divide_up, split
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics, warp_products
-from pallas_kernels.device.fragments import LOG2E, STRIP, WARP_ROWS, Fragment, add_strips
+from pallas_kernels.device.fragments import WARP_ROWS
 from pallas_kernels.device.warp_products import BLOCKS
 from pallas_kernels.hopper.gated.channel_decays import ChannelDecays
 from pallas_kernels.hopper.gated.correction import Correction
+from pallas_kernels.hopper.gated.gates import TOKEN_LANES, inverse_norms, read_decays, spent_in
 from pallas_kernels.hopper.gated.layout import Factor
 from pallas_kernels.hopper.gated.run import (
-    STEEPEST,
     Chunk,
     Pairs,
     Run,
@@ -39,16 +39,13 @@ from pallas_kernels.hopper.gated.run import (
 )
 from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE, RoundedWeights
 from pallas_kernels.hopper.memory.tiles import Tiles
-from pallas_kernels.problems.rules import NORM_EPSILON, safe_decay
-
-_LANES = Fragment.streaming(CHUNK, run=2, max_columns=CHUNK)
-"""Each warp holds all of this tile's columns, two to a thread."""
+from pallas_kernels.problems.rules import NORM_EPSILON
 
 
 class _Gates(NamedTuple):
     """A chunk's vectors as they are stored."""
 
-    decay: Array | None  # along the columns of `_LANES`
+    decay: Array | None  # along the columns of `TOKEN_LANES`
     strength: Array | None  # along a square's rows
 
 
@@ -113,6 +110,8 @@ class Solver(NamedTuple):
             ChannelDecays(chunk, self.number).load()
         plgpu.barrier_wait(shared.barriers.keys_loaded.at[chunk.key_slot])
         shared.k.keep_first_rows(chunk.key_slot, chunk.tokens)
+        if layout.reverse and shared.q is not None:  # the queries then write to the state's gradient
+            shared.q.keep_first_rows(chunk.key_slot, chunk.tokens)
         if layout.by_channel:
             self._with_channel_decays(chunk, *gates)
         elif self.correction is None:
@@ -196,10 +195,9 @@ class Solver(NamedTuple):
 
     def _sum_decays(self, chunk: Chunk, gates: _Gates) -> None:
         assert gates.decay is not None
-        rates = safe_decay(gates.decay, STEEPEST / LOG2E) * LOG2E
-        rates = jnp.where(_LANES.column_vector_numbers() < chunk.tokens, rates, 0.0)
-        sums = intrinsics.running_sums(rates, _LANES.column_layout)
-        intrinsics.store_runs(self._exchange(chunk).sums, sums, _LANES.column_layout)
+        intrinsics.store_runs(
+            self._exchange(chunk).sums, spent_in(gates.decay, chunk.tokens), TOKEN_LANES.column_layout
+        )
 
     def _strength(self, gates: _Gates, scales: _Scales) -> Array:
         """Returns the factor on what each token writes, which includes its key's norm."""
@@ -214,11 +212,7 @@ class Solver(NamedTuple):
         """Returns 1 unless the call normalises."""
         if tiles is None or not self.run.problem.normalize:
             return 1.0
-        squares = Fragment(CHUNK, STRIP).full(0.0)
-        for panel in panels_of(tiles, chunk.key_slot):
-            values = intrinsics.widened(plgpu.load(panel, layout=SQUARE.layout), SQUARE)
-            squares = add_strips(squares, values * values)
-        return lax.rsqrt(squares.sum(axis=1) + NORM_EPSILON)
+        return inverse_norms(panels_of(tiles, chunk.key_slot))
 
     def _publish_fades(self, chunk: Chunk, scales: _Scales, strength: Array) -> Array:
         """Publishes what follows from the running sums of the decays, and returns those along the rows."""
@@ -239,13 +233,10 @@ def _score_operands(chunk: Chunk) -> list[Pairs]:
 def _load_gates(chunk: Chunk) -> list[_Gates]:
     rule = chunk.run.problem.rule
 
-    def read(source: Ref, index: tuple[Int, ...]) -> Array:
-        return indexed.gather(source, [jnp.broadcast_to(i, CHUNK) for i in index], _LANES.column_layout)
-
     def of_head(head: Array) -> _Gates:
         decay = None
         if rule.form != "channel":
-            decay = rule.read_decay(read, chunk.rows(_LANES.column_vector_numbers()), head)
+            decay = read_decays(rule, chunk.rows(TOKEN_LANES.column_vector_numbers()), head)
         if rule.strength is None:
             return _Gates(decay, None)
         return _Gates(decay, indexed.gather(rule.strength, (chunk.rows(SQUARE.row_numbers()), head), SQUARE.row_layout))

@@ -33,7 +33,7 @@ class Strip(NamedTuple):
         pl.loop(0, self.run.layout.stages.values - 1)(lambda number: self._fetch_values(Chunk(self.run, number)))
 
     def enter(self, number: Array) -> Chunk:
-        """Starts a step. A ragged batch has more numbers to keep, so there no address may be hoisted out of the loop."""
+        """Starts a step. A ragged batch has more numbers to keep, so there no address may leave the loop."""
         run = self.run
         chunk = Chunk(run, number if run.problem.tokens.is_regular else intrinsics.uniform(number))
         if run.layout.scanners_solve:

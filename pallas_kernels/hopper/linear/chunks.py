@@ -44,6 +44,12 @@ def tokens_in_chunk(problem: Recurrence, remaining: Array) -> Array:
     return jnp.int32(CHUNK) if are_full else jnp.minimum(remaining, CHUNK)
 
 
+def unit_for(largest: Array, least_unit: float = _LEAST_UNIT) -> Array:
+    """Returns the power of two by which values up to that size are divided, to lie at the top of float16's range."""
+    unit = jnp.maximum(largest * 2.0**-14, least_unit)
+    return lax.bitcast_convert_type(lax.bitcast_convert_type(unit, jnp.int32) & _EXPONENT_BITS, F32)
+
+
 class RoundedState(NamedTuple):
     """A state in shared memory, as an operand. A sum can outgrow float16, so there each value column is scaled."""
 
@@ -88,8 +94,7 @@ class RoundedWeights(NamedTuple):
     def of(cls, weights: Array, dtype: DTypeLike, least_unit: float = _LEAST_UNIT) -> "RoundedWeights":
         if dtype != jnp.float16:
             return cls(weights.astype(dtype), None)
-        largest = jnp.maximum(jnp.abs(weights).max(axis=1) * 2.0**-14, least_unit)
-        units = lax.bitcast_convert_type(lax.bitcast_convert_type(largest, jnp.int32) & _EXPONENT_BITS, F32)
+        units = unit_for(jnp.abs(weights).max(axis=1), least_unit)
         return cls(cls(weights, units).scaled(weights).astype(dtype), units)
 
     def scaled(self, out: Array) -> Array:

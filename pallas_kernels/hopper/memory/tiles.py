@@ -101,6 +101,10 @@ class Tiles:
         destination = self._copied(slot, row, source.shape[0], panel)
         plgpu.copy_gmem_to_smem(source.at[:, self._overhanging(first_column, panel)], destination, barrier)
 
+    def load_square(self, slot: Int, panel: int, source: Ref, barrier: Ref, column: Int) -> None:
+        """Copies one panel's width of `source`, from that column on, to a panel of the caller's choice."""
+        self.load_panel(slot, 0, panel, source, barrier, column - panel * self.columns)
+
     def store(self, slot: Int, row: Int, destination: Ref, first_column: Int = 0) -> None:
         """Starts the opposite copy. It goes between `plgpu.commit_smem` and `plgpu.commit_smem_to_gmem_group`."""
         for panel in range(min(self.panels, pl.cdiv(destination.shape[1], self.columns))):
@@ -139,12 +143,12 @@ class Tiles:
                     ref[...] = jnp.where((row >= first) & (row < end), ref[...], 0)
             plgpu.commit_smem()
 
-    def keep_first_rows(self, slot: Int, count: Array) -> None:
+    def keep_first_rows(self, slot: Int, count: Array, first_panel: int = 0) -> None:
         """`keep_rows` from row 0 on, for tiles of 64 rows in a loop that has no register to spare."""
 
         @pl.when(count < ROWS)
         def _() -> None:
-            for panel in range(self.panels):
+            for panel in range(first_panel, self.panels):
                 swizzled.zero_rows_from(self._copied(slot, 0, ROWS, panel), count)
             plgpu.commit_smem()
 

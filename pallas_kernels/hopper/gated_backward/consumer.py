@@ -1,0 +1,171 @@
+"""A consumer of `chunk_gradients`: its tiles, and how it exchanges sums with the other."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.device import indexed, intrinsics
+from pallas_kernels.device.fragments import PANEL, STRIP, Fragment, add_strips
+from pallas_kernels.hopper.gated.gates import TOKEN_LANES
+from pallas_kernels.hopper.gated_backward.layout import CONSUMERS, Gate, Partial
+from pallas_kernels.hopper.gated_backward.tasks import Gradients, Head, Task
+from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE, unit_for
+
+HALF_SQUARE = Fragment(CHUNK, CHUNK // CONSUMERS)
+"""A consumer's share of a square of tokens, which has the readers on its rows and the writers on its columns."""
+
+
+class Scales(NamedTuple):
+    """The factors on q and k: scalars, or vectors along the rows."""
+
+    q: Any
+    k: Any
+    q_norm: Any  # without the call's scale
+
+
+class KeyGradients(NamedTuple):
+    """A consumer's columns of the gradients of q and k, summed over the heads so far. The norms count as constants."""
+
+    q: Array
+    k: Array
+
+
+class Consumer(NamedTuple):
+    task: Task
+    number: Array
+    gradients: Gradients
+    key_slot: Array
+
+    def afresh(self) -> "Consumer":
+        """Makes ptxas compute the addresses that follow where they are used. Hoisted out of loops, they would spill."""
+        return self._replace(number=intrinsics.uniform(self.number), key_slot=intrinsics.uniform(self.key_slot))
+
+    @property
+    def first_panel(self) -> Array:
+        """The first of the task's panels of q or k, of which each consumer has one."""
+        return self.task.half * CONSUMERS if self.task.layout.halves > 1 else 0
+
+    @property
+    def column(self) -> Array:
+        """Its first key column."""
+        return (self.first_panel + self.number) * PANEL
+
+    @property
+    def own_writers(self) -> Any:
+        """The tokens on its columns of a square."""
+        return pl.ds(self.number * HALF_SQUARE.columns, HALF_SQUARE.columns)
+
+    def weights(self) -> list[Ref]:
+        """Returns each reader's weights, transposed. The index is traced, for the same reason as in `afresh`."""
+        first = intrinsics.uniform(self.number * 0)
+        return [self.task.shared.weights.panel(first + reader, 0) for reader in range(self.task.layout.readers)]
+
+    def queries(self, panel: Int | None = None) -> Ref:
+        """Returns a panel of q, by default its own."""
+        return self.task.shared.keys.tiles.panel(
+            self.key_slot, self.first_panel + self.number if panel is None else panel
+        )
+
+    def keys(self, panel: Int | None = None) -> Ref:
+        return self.queries(self.task.layout.key_panels + (self.first_panel + self.number if panel is None else panel))
+
+    def writers_ahead(self) -> Array:
+        """Returns, for its half of a square, how many tokens each reader comes after each writer."""
+        return HALF_SQUARE.minus_columns(HALF_SQUARE.row_numbers() - self.number * HALF_SQUARE.columns)
+
+    def strengths(self, head: Head, scales: Scales) -> Array:
+        """Returns, along the rows, the factor on what each token writes, which includes its key's norm."""
+        if self.task.inputs.problem.rule.strength is None:
+            return SQUARE.row_vector(1.0) * scales.k
+        return along_rows(head.gate(Gate.STRENGTH)) * scales.k
+
+    def open_exchange(self) -> None:
+        """Waits until both consumers have read what they exchanged last."""
+        plgpu.barrier_wait(self.task.shared.barriers.parted)
+
+    def meet(self) -> None:
+        """Waits until both have written their shares."""
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(self.task.shared.barriers.met)
+        plgpu.barrier_wait(self.task.shared.barriers.met)
+
+    def close_exchange(self) -> None:
+        plgpu.barrier_arrive(self.task.shared.barriers.parted)
+
+    def share(self, which: Partial, vector: Array) -> None:
+        self.task.shared.partials[self.number, int(which)] = vector
+
+    def total(self, which: Partial, layout: Any) -> Array:
+        first, second = self._shares(which, layout)
+        return first + second
+
+    def publish_weights(self, squares: Sequence[Array]) -> Array | None:
+        """Opens an exchange with its half of each reader's weights. Returns their unit if they are float16."""
+        weights = self.task.shared.weights
+        unit = None
+        self.open_exchange()
+        if weights.dtype == jnp.float16:
+            largest = jnp.abs(squares[0]) if len(squares) == 1 else jnp.maximum(*map(jnp.abs, squares))
+            self.share(Partial.LARGEST, largest.max(axis=1))
+            self.meet()
+            unit = unit_for(jnp.maximum(*self._shares(Partial.LARGEST, TOKEN_LANES.column_layout)).max())
+        for tile, square in zip(self.weights(), squares, strict=True):
+            tile.at[self.own_writers].T[...] = in_units(square, unit).astype(weights.dtype)
+        return unit
+
+    def store_panel(self, destination: Ref, rows: Array, head: Int, values: Array) -> None:
+        """Stores its own key columns of a gradient."""
+        index = SQUARE.per_row(rows), head, SQUARE.column_numbers() + self.column
+        indexed.scatter(
+            destination, index, values, SQUARE.layout, runs=destination.shape[-1] % SQUARE.run == 0, apart=2
+        )
+
+    def store_gate_gradient(self, destination: Ref, head: Head, values: Array) -> None:
+        """Stores a vector that each warp holds whole."""
+        task = self.task
+        index = task.rows(TOKEN_LANES.column_vector_numbers()), head.number * task.layout.halves + task.half
+        indexed.scatter(destination, index, values, TOKEN_LANES.column_layout, apart=1)
+
+    def store_strength_gradient(self, head: Head, paths: Array) -> None:
+        """`paths` sums those that start at each token, before its strength."""
+        if self.gradients.strength is not None:
+            self.store_gate_gradient(self.gradients.strength, head, paths * self.key_norms(TOKEN_LANES.column_layout))
+
+    def key_norms(self, layout: Any, tokens: Any = slice(None)) -> Any:
+        """Returns the factors on the keys in another layout than that of `Scales`."""
+        if not self.task.inputs.problem.normalize:
+            return 1.0
+        return plgpu.load(self.task.shared.norms.at[self.number, tokens], layout=layout, optimized=False)
+
+    def _shares(self, which: Partial, layout: Any) -> list[Array]:
+        partials = self.task.shared.partials
+        return [plgpu.load(partials.at[i, int(which)], layout=layout, optimized=False) for i in range(CONSUMERS)]
+
+
+def along_rows(vector: Ref) -> Array:
+    return plgpu.load(vector, layout=SQUARE.row_layout, optimized=False)
+
+
+def along_lanes(vector: Ref) -> Array:
+    return plgpu.load(vector, layout=TOKEN_LANES.column_layout, optimized=False)
+
+
+def widened(panel: Ref) -> Array:
+    return intrinsics.widened(plgpu.load(panel, layout=SQUARE.layout), SQUARE)
+
+
+def row_sums(tile: Array) -> Array:
+    return add_strips(tile[:, :STRIP], tile[:, STRIP:]).sum(axis=1)
+
+
+def in_units(values: Array, unit: Array | None) -> Array:
+    return values if unit is None else values * (1 / unit)
+
+
+def from_units(values: Array, unit: Array | None) -> Array:
+    return values if unit is None else values * unit

@@ -1,0 +1,145 @@
+"""One head's gradients from its `ValueSums`, when a token has one decay for all channels.
+
+A *path* leads from a token that writes, or from the state before the chunk, to a token that reads, or to the state
+after it. With fades[i, j] = exp(spent[j] - spent[i]), for each reader:
+
+    weights [64, 64] = pairs * fades * strength[j]
+    d_reader         = weights @ k + exp(-spent) * reads
+    d_k             += weights.T @ reader + fades[-1] * strength * writes
+
+A token's decay is on every path from before it to it or later. The shorter form of that sum, a running sum of
+q * d_q - k * d_k, adds and cancels paths that cross no decay at all, and those would drown a steep decay's gradient.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.core.integers import split
+from pallas_kernels.core.types import Ref
+from pallas_kernels.device import intrinsics, warp_sums
+from pallas_kernels.device.fragments import WARPS
+from pallas_kernels.hopper.gated.gates import TOKEN_LANES
+from pallas_kernels.hopper.gated.run import products
+from pallas_kernels.hopper.gated_backward.consumer import (
+    HALF_SQUARE,
+    Consumer,
+    KeyGradients,
+    Scales,
+    along_lanes,
+    along_rows,
+    from_units,
+    in_units,
+    row_sums,
+    widened,
+)
+from pallas_kernels.hopper.gated_backward.layout import CONSUMERS, Gate, Partial
+from pallas_kernels.hopper.gated_backward.tasks import Head
+from pallas_kernels.hopper.gated_backward.value_sums import BY_WARP, ValueSums, value_sums
+from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE
+
+
+def add_head(consumer: Consumer, scales: Scales, head: Head, totals: KeyGradients) -> KeyGradients:
+    shared = head.task.shared
+    sums = value_sums(consumer, head)
+    plgpu.barrier_wait(shared.barriers.gates_ready.at[head.gate_slot])
+    totals, read, written = _add_states(consumer.afresh(), scales, head, sums, totals)
+    unit = _share_pairs(consumer.afresh(), scales, head, sums, read)
+    consumer.share(Partial.WRITTEN, written)
+    intrinsics.store_runs(shared.crossing.at[consumer.number], sums.crossing, BY_WARP.layout)
+    consumer.meet()
+
+    def store_gates() -> tuple[()]:
+        pl.when(split(head.turn, CONSUMERS)[1] == consumer.number)(lambda: _store_gate_gradients(consumer, head))
+        return ()
+
+    consumer = consumer.afresh()
+    transposed = consumer.weights()
+    of_keys = [(transposed[0], consumer.queries())]
+    for own in transposed[1:]:
+        of_keys += [(own, consumer.keys()), (own.T, consumer.keys())]
+    starts = [in_units(total, unit) for total in totals]
+    made = products([(transposed[0].T, consumer.keys())], of_keys, starts=starts, meanwhile=store_gates)
+    consumer.close_exchange()
+    return KeyGradients(*(from_units(total, unit) for total in made))
+
+
+def _add_states(
+    consumer: Consumer, scales: Scales, head: Head, sums: ValueSums, totals: KeyGradients
+) -> tuple[KeyGradients, Array, Array]:
+    """Adds the paths from and to the states. Returns their sums for each token that reads, and for each that writes."""
+    sums_ref = head.gate(Gate.SPENT)
+    spent = along_rows(sums_ref)
+    since = jnp.exp2(-spent)
+    until = jnp.exp2(spent - sums_ref[CHUNK - 1])
+    answer = since * scales.q
+    d_q = totals.q + sums.reads[0] * SQUARE.per_row(answer)
+    read = row_sums(widened(consumer.queries()) * sums.reads[0]) * answer
+    keys = widened(consumer.keys())
+    d_k = totals.k + sums.writes * SQUARE.per_row(until * consumer.strengths(head, scales))
+    written = row_sums(keys * sums.writes) * until
+    for recalled in sums.reads[1:]:
+        recall = -since * scales.k
+        d_k += recalled * SQUARE.per_row(recall)
+        read += row_sums(keys * recalled) * recall
+    return KeyGradients(d_q, d_k), read, written
+
+
+def _share_pairs(consumer: Consumer, scales: Scales, head: Head, sums: ValueSums, read: Array) -> Array | None:
+    """Shares the weights and the sums of the paths within the chunk, and returns the weights' unit."""
+    task = head.task
+    spent = head.gate(Gate.SPENT)
+    panels = [consumer.first_panel + i for i in range(CONSUMERS)]
+    readers = [consumer.queries, consumer.keys][: task.layout.readers]
+
+    def along_writers(vector: Ref) -> Array:
+        return plgpu.load(vector.at[consumer.own_writers], layout=HALF_SQUARE.column_layout, optimized=False)
+
+    def weigh() -> tuple[Any, ...]:
+        """A token's own key reaches its query, but not itself."""
+        ahead = consumer.writers_ahead()
+        distance = HALF_SQUARE.per_column(along_writers(spent)) - HALF_SQUARE.per_row(along_rows(spent))
+        fades = jnp.exp2(distance)
+        weights = [jnp.where(ahead >= 0, sums.pairs[0] * fades * HALF_SQUARE.per_row(scales.q), 0.0)]
+        weights += [jnp.where(ahead > 0, x * fades * HALF_SQUARE.per_row(-scales.k), 0.0) for x in sums.pairs[1:]]
+        return ahead, weights
+
+    operands = ([(reader(i), consumer.keys(i).at[consumer.own_writers].T) for i in panels] for reader in readers)
+    *overlaps, ahead, weights = products(*operands, meanwhile=weigh)
+    paths = weights[0] * overlaps[0]
+    own = row_sums(jnp.where(ahead == 0, paths, 0.0))
+    paths = jnp.where(ahead > 0, paths, 0.0)
+    for weight, overlap in zip(weights[1:], overlaps[1:], strict=True):
+        paths += weight * overlap
+
+    strength = consumer.key_norms(HALF_SQUARE.column_layout, consumer.own_writers)
+    if task.inputs.problem.rule.strength is not None:
+        strength *= along_writers(head.gate(Gate.STRENGTH))
+    strength = HALF_SQUARE.per_column(strength) if jnp.ndim(strength) else strength
+    unit = consumer.publish_weights([weight * strength for weight in weights])
+    consumer.share(Partial.READ, read + row_sums(paths * strength))
+    consumer.share(Partial.OWN, own)
+    warp_sums.store_column_sums(task.shared.columns, consumer.number * HALF_SQUARE.columns, paths)
+    return unit
+
+
+def _store_gate_gradients(consumer: Consumer, head: Head) -> None:
+    """Every warp does the same here, on whole vectors."""
+    task = head.task
+    shared = task.shared
+    layout = TOKEN_LANES.column_layout
+    within = sum(along_lanes(shared.columns.at[warp]) for warp in range(WARPS))
+    written = consumer.total(Partial.WRITTEN, layout)
+    consumer.store_strength_gradient(head, within + written + consumer.total(Partial.OWN, layout))
+
+    strength = consumer.key_norms(layout)
+    if task.inputs.problem.rule.strength is not None:
+        strength *= along_lanes(head.gate(Gate.STRENGTH))
+    crossing = sum(along_lanes(shared.crossing.at[i, warp]) for i in range(CONSUMERS) for warp in range(WARPS))
+    paths = warp_sums.running_sums(consumer.total(Partial.READ, layout) - within * strength, layout, reverse=True)
+    paths += warp_sums.running_sums(written * strength, layout, inclusive=False)
+    paths += crossing.sum() * jnp.exp2(-head.gate(Gate.SPENT)[CHUNK - 1])
+    consumer.store_gate_gradient(consumer.gradients.decay, head, paths * along_lanes(head.gate(Gate.SLOPE)))
