@@ -97,6 +97,12 @@ def uniform(value: Array) -> Array:
     return from_first_lane(value)
 
 
+def fresh_thread_index() -> ir.Value:
+    """For inline code: the thread's index in its block, from which nothing is hoisted out of a loop."""
+    i32 = ir.IntegerType.get_signless(32)
+    return mgpu.utils.inline_ptx("mov.u32 $0, %tid.x;", result_types=i32, has_side_effects=True)
+
+
 def keep_zero() -> None:
     """Reads the constant 0 at no cost, so that no accumulator before this point takes over its register.
 

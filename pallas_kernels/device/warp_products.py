@@ -40,6 +40,12 @@ def diagonal_blocks(square: Array) -> Array:
     return own
 
 
+def diagonals(blocks: Array) -> Array:
+    """Returns, along the rows, the diagonal of each float32 block."""
+    is_own = BLOCKS.per_row(block_rows() & (WARP_ROWS - 1)) == BLOCKS.column_numbers()
+    return jnp.where(is_own, blocks, 0.0).sum(axis=1)
+
+
 def add_row_products(total: Array, left: Array, right: Array) -> Array:
     """Returns total + left @ right.T for each block. The total is float32, and the others have one 16-bit type."""
     if jax_private.interpreting():

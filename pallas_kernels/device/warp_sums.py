@@ -14,7 +14,7 @@ from jaxlib.mlir.dialects import arith, memref, vector
 from pallas_kernels.core import jax_private
 from pallas_kernels.core.types import Ref
 from pallas_kernels.device.fragments import LANES, ROWS, WARP_ROWS, WARPS
-from pallas_kernels.device.intrinsics import runs_of
+from pallas_kernels.device.intrinsics import fresh_thread_index, runs_of
 from pallas_kernels.device.mosaic_private import from_registers
 
 
@@ -66,7 +66,7 @@ def store_column_sums(ref: Ref, first_column: Array, tile: Array) -> None:
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.Layout.WG_SPLAT(()), plgpu.Layout.WGMMA))
     def store(_: Any, memory: ir.Value, first_column: Any, tile: Any) -> None:
         i32 = ir.IntegerType.get_signless(32)
-        thread = mgpu.utils.thread_idx()
+        thread = fresh_thread_index()
 
         def bits(first: int, count: int) -> ir.Value:
             return arith.andi(arith.shrui(thread, mgpu.c(first, i32)), mgpu.c(2**count - 1, i32))

@@ -1,10 +1,9 @@
 """A chunk's vectors with an entry for each token: its gates, and the norms of its queries and keys."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics, warp_sums
@@ -36,10 +35,10 @@ def spent_in(decays: Array, tokens: Array) -> Array:
     return warp_sums.running_sums(rates, TOKEN_LANES.column_layout)
 
 
-def inverse_norms(panels: Sequence[Ref]) -> Array:
-    """Returns, along the rows, the factors that normalise a tile."""
+def inverse_norms(panels: Iterable[Array]) -> Array:
+    """Returns, along the rows, the factors that normalise a 16-bit tile."""
     squares = Fragment(CHUNK, STRIP).full(0.0)
     for panel in panels:
-        values = intrinsics.widened(plgpu.load(panel, layout=SQUARE.layout), SQUARE)
+        values = intrinsics.widened(panel, SQUARE)
         squares = add_strips(squares, values * values)
     return lax.rsqrt(squares.sum(axis=1) + NORM_EPSILON)

@@ -20,8 +20,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.core.integers import choose, divide_up, split
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics, warp_products
-from pallas_kernels.device.fragments import WARP_ROWS
-from pallas_kernels.device.warp_products import BLOCKS
 from pallas_kernels.hopper.gated.channel_decays import ChannelDecays
 from pallas_kernels.hopper.gated.correction import Correction
 from pallas_kernels.hopper.gated.gates import TOKEN_LANES, inverse_norms, read_decays, spent_in
@@ -212,7 +210,7 @@ class Solver(NamedTuple):
         """Returns 1 unless the call normalises."""
         if tiles is None or not self.run.problem.normalize:
             return 1.0
-        return inverse_norms(panels_of(tiles, chunk.key_slot))
+        return inverse_norms(plgpu.load(panel, layout=SQUARE.layout) for panel in panels_of(tiles, chunk.key_slot))
 
     def _publish_fades(self, chunk: Chunk, scales: _Scales, strength: Array) -> Array:
         """Publishes what follows from the running sums of the decays, and returns those along the rows."""
@@ -245,8 +243,7 @@ def _load_gates(chunk: Chunk) -> list[_Gates]:
 
 
 def _inverse_roots_of_diagonal(square: Array) -> Array:
-    is_own = BLOCKS.per_row(warp_products.block_rows() & (WARP_ROWS - 1)) == BLOCKS.column_numbers()
-    return lax.rsqrt(jnp.where(is_own, warp_products.diagonal_blocks(square), 0.0).sum(axis=1) + NORM_EPSILON)
+    return lax.rsqrt(warp_products.diagonals(warp_products.diagonal_blocks(square)) + NORM_EPSILON)
 
 
 def _publish_factors(chunk: Chunk, scales: _Scales, left: Array, joining: Array) -> None:

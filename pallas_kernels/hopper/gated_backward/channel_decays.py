@@ -19,13 +19,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.core.types import Ref
 from pallas_kernels.device import intrinsics, warp_products
-from pallas_kernels.device.fragments import WARP_ROWS, WARPS
+from pallas_kernels.device.fragments import WARP_ROWS
 from pallas_kernels.device.warp_products import BLOCKS
 from pallas_kernels.hopper.gated.channel_decays import DECAY_UNIT, anchor_of, gather_decays, rounded_decays
 from pallas_kernels.hopper.gated.gates import TOKEN_LANES
-from pallas_kernels.hopper.gated.run import panels_of, products
+from pallas_kernels.hopper.gated.run import along_columns, panels_of, products
 from pallas_kernels.hopper.gated_backward.consumer import (
     HALF_SQUARE,
     Consumer,
@@ -33,11 +32,10 @@ from pallas_kernels.hopper.gated_backward.consumer import (
     Scales,
     from_units,
     row_sums,
-    widened,
 )
 from pallas_kernels.hopper.gated_backward.layout import ChannelScratch, Partial
 from pallas_kernels.hopper.gated_backward.tasks import Head
-from pallas_kernels.hopper.gated_backward.value_sums import BY_WARP, ValueSums, value_sums
+from pallas_kernels.hopper.gated_backward.value_sums import ValueSums, value_sums
 from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE
 
 _LEVELS = CHUNK.bit_length() - 1
@@ -55,7 +53,7 @@ def add_head(consumer: Consumer, scales: Scales, head: Head, totals: KeyGradient
     assert task.shared.channels is not None
     rows = task.rows(warp_products.block_rows())
     decays = gather_decays(task.inputs.problem.rule.decay, rows, head.number, consumer.column)
-    task.shared.channels.decays.write_without_barriers(consumer.number, rounded_decays(decays))
+    task.shared.channels.decays.write_square(consumer.number, 0, rounded_decays(decays))
     sums = value_sums(consumer, head)
     plgpu.barrier_wait(task.shared.barriers.gates_ready.at[head.gate_slot])
     unit = _share_pairs(consumer, scales, sums)
@@ -81,7 +79,7 @@ def _share_pairs(consumer: Consumer, scales: Scales, sums: ValueSums) -> Array |
     weights = [pairs * HALF_SQUARE.per_row(factor) for pairs, factor in factors]
     unit = consumer.publish_weights([jnp.where(ahead > 0, weight, 0.0) for weight in weights])
     consumer.share(Partial.OWN, row_sums(jnp.where(ahead == 0, weights[0], 0.0)))
-    intrinsics.store_runs(consumer.task.shared.crossing.at[consumer.number], sums.crossing, BY_WARP.layout)
+    consumer.share(Partial.CROSSING, sums.crossing)
     consumer.meet()
     return unit
 
@@ -96,38 +94,34 @@ class _Levels(NamedTuple):
         """The paths that cross the whole chunk join those that end at its last token."""
         consumer = self.consumer
         row = warp_products.block_rows()
-        first = row * 0
-        end = first + CHUNK
-
-        leaving = sums.writes * self._left(row + 1, end)
+        leaving = sums.writes * self._left(row + 1, row * 0 + CHUNK)
         d_k = totals.k + leaving * SQUARE.per_row(self.strength)
-        leaving *= widened(consumer.keys())
+        leaving *= consumer.own_keys()
         written = row_sums(leaving)
         self._stage_paths(leaving * SQUARE.per_row(self.strength))
+        d_decay = self._add_paths(None, row * 0, row)
 
-        left = self._left(first, row + 1)
+        row = warp_products.block_rows()
+        left = self._left(row * 0, row + 1)
         answered = sums.reads[0] * left * SQUARE.per_row(scales.q)
         d_q = totals.q + answered
-        paths = answered * widened(consumer.queries())
+        paths = answered * consumer.own_queries()
         for reads in sums.reads[1:]:
             recalled = reads * left * SQUARE.per_row(-scales.k)
             d_k += recalled
-            paths += recalled * widened(consumer.keys())
-        crossing = consumer.task.shared.crossing.at[consumer.number]
-        by_warp = (plgpu.load(crossing.at[i], layout=SQUARE.column_layout, optimized=False) for i in range(WARPS))
-        paths += left * SQUARE.per_row(jnp.where(row == CHUNK - 1, 1.0, 0.0)) * SQUARE.per_column(sum(by_warp))
-
-        d_decay = self._add_paths(None, first, row)
+            paths += recalled * consumer.own_keys()
+        crossing = along_columns(consumer.task.shared.partials.at[consumer.number, int(Partial.CROSSING)])
+        paths += left * SQUARE.per_row(jnp.where(row == CHUNK - 1, 1.0, 0.0)) * crossing
         intrinsics.join_warps()  # the scratch may now be overwritten
         self._stage_paths(paths)
-        return _Totals(d_q, d_k, self._add_paths(d_decay, row, end), written)
+        return _Totals(d_q, d_k, self._add_paths(d_decay, row, row * 0 + CHUNK), written)
 
     def add_own_keys(self, totals: _Totals) -> _Totals:
         """A token's own key reaches its query unfaded."""
         own = self.consumer.total(Partial.OWN, SQUARE.row_layout)
         weight = SQUARE.per_row(own * self.strength)
-        queries = widened(self.consumer.queries())
-        keys = widened(self.consumer.keys())
+        queries = self.consumer.own_queries()
+        keys = self.consumer.own_keys()
         written = totals.written + own * row_sums(queries * keys)
         return _Totals(totals.d_q + weight * keys, totals.d_k + weight * queries, totals.d_decay, written)
 
@@ -140,28 +134,29 @@ class _Levels(NamedTuple):
         writes = row < anchor
         left = self._left(jnp.minimum(row + 1, anchor), jnp.maximum(row + 1, anchor))
         strength = SQUARE.per_row(jnp.where(writes, self.strength, 1.0))
-        dtype = scratch.keys.dtype
-        scratch.queries.write_without_barriers(consumer.number, (widened(consumer.queries()) * left).astype(dtype))
-        scratch.keys.write_without_barriers(consumer.number, (widened(consumer.keys()) * left * strength).astype(dtype))
+        scratch.queries.write_square(consumer.number, 0, consumer.own_queries() * left)
+        scratch.keys.write_square(consumer.number, 0, consumer.own_keys() * left * strength)
         plgpu.commit_smem()
 
         other_half = (row ^ size) & -size
-        corners = _intervals(other_half, other_half + size, 1.0, dtype)
+        corners = _intervals(other_half, other_half + size, 1.0, scratch.keys.dtype)
         queries, keys = (x.panel(consumer.number, 0) for x in (scratch.queries, scratch.keys))
-        of_queries, *of_keys = consumer.weights()
+        read = consumer.task.shared.weights.read_square
         left = from_units(left, self.unit)
-        (to_queries,) = products([(_load(of_queries.T) * corners, keys)])
+        (to_queries,) = products([(read(0, transposed=True) * corners, keys)])
         to_queries *= left
         d_q = totals.d_q + to_queries
-        paths = to_queries * widened(consumer.queries())
+        owed = self._stage_first_part(to_queries * consumer.own_queries())
 
-        both_ways = [((_load(own) + _load(own.T)) * corners, keys) for own in of_keys]
-        (to_keys,) = products([(_load(of_queries) * corners, queries), *both_ways])
+        pairs = [(read(0) * corners, queries)]
+        if consumer.task.layout.recalls:
+            pairs.append(((read(1) + read(1, transposed=True)) * corners, keys))
+        (to_keys,) = products(pairs)
         to_keys *= left
         d_k = totals.d_k + to_keys * strength
-        to_keys *= widened(consumer.keys())
+        to_keys *= consumer.own_keys()
         written = totals.written + jnp.where(writes, row_sums(to_keys), 0.0)
-        self._stage_paths(paths + to_keys * strength)
+        self._stage_second_part(owed, to_keys * strength)
 
         half = row & -size
         d_decay = self._add_paths(totals.d_decay, jnp.where(writes, half, row), jnp.where(writes, row, half + size))
@@ -173,13 +168,24 @@ class _Levels(NamedTuple):
         return jnp.exp2(products([(_intervals(first, end, -DECAY_UNIT, jnp.float16), decays)])[0])
 
     def _stage_paths(self, paths: Array) -> None:
-        tiles = self.scratch.paths
-        parts = [paths.astype(tiles.dtype)]
-        if tiles.panels > 1:
-            rounded = lax.optimization_barrier(parts[0])
-            parts = [rounded, (paths - intrinsics.widened(rounded, SQUARE)).astype(tiles.dtype)]
-        tiles.write_without_barriers(self.consumer.number, jnp.concatenate(parts, axis=1))
+        """Stages a rounded part and its remainder."""
+        rounded = lax.optimization_barrier(paths.astype(self.scratch.paths.dtype))
+        self.scratch.paths.write_square(self.consumer.number, 0, rounded)
+        self.scratch.paths.write_square(self.consumer.number, 1, paths - intrinsics.widened(rounded, SQUARE))
         plgpu.commit_smem()
+
+    def _stage_first_part(self, paths: Array) -> Array | None:
+        """Frees the registers, unless float16 inputs call for more precision. Then it returns the paths."""
+        if self.scratch.keys.dtype == jnp.float16:
+            return paths
+        self.scratch.paths.write_square(self.consumer.number, 0, paths)
+        return None
+
+    def _stage_second_part(self, owed: Array | None, paths: Array) -> None:
+        if owed is not None:
+            return self._stage_paths(owed + paths)
+        self.scratch.paths.write_square(self.consumer.number, 1, paths)
+        return plgpu.commit_smem()
 
     def _add_paths(self, d_decay: Array | None, first: Array, end: Array) -> Array:
         """Each token's decay is on the staged paths of the rows from its `first` up to its `end`."""
@@ -203,7 +209,3 @@ def _intervals(first: Array, end: Array, value: float, dtype: DTypeLike) -> Arra
         whole = jnp.where((first <= start) & (end > start), value, 0.0).astype(dtype)
         strips.append(warp_products.choose(own_start == start, own, BLOCKS.per_row(whole)))
     return jnp.concatenate(strips, axis=1)
-
-
-def _load(panel: Ref) -> Array:
-    return plgpu.load(panel, layout=SQUARE.layout)

@@ -21,7 +21,7 @@ from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.launch import launch, warpgroup_index
 from pallas_kernels.hopper.gated.gates import TOKEN_LANES, inverse_norms
 from pallas_kernels.hopper.gated_backward import channel_decays, token_decays
-from pallas_kernels.hopper.gated_backward.consumer import Consumer, KeyGradients, Scales, row_sums, widened
+from pallas_kernels.hopper.gated_backward.consumer import Consumer, KeyGradients, Scales, row_sums
 from pallas_kernels.hopper.gated_backward.layout import CONSUMERS, REGISTERS, ChunkLayout, Partial, Shared
 from pallas_kernels.hopper.gated_backward.producer import produce
 from pallas_kernels.hopper.gated_backward.tasks import Gradients, Head, Inputs, Task, for_each_task, task_grid
@@ -94,19 +94,20 @@ def _scales(consumer: Consumer) -> Scales:
     problem = task.inputs.problem
     if not problem.normalize:
         return Scales(problem.scale[0], 1.0, 1.0)
-    panels = range(task.layout.key_panels)
-    of_keys = inverse_norms([consumer.keys(panel) for panel in panels])
+    tiles = task.shared.keys.tiles
+    panels = task.layout.key_panels
+    of_keys = inverse_norms(tiles.read_square(consumer.key_slot, panels + i) for i in range(panels))
     intrinsics.join_warps()  # every warp has read those of the task before
     task.shared.norms[consumer.number] = of_keys
-    of_queries = inverse_norms([consumer.queries(panel) for panel in panels])
+    of_queries = inverse_norms(tiles.read_square(consumer.key_slot, i) for i in range(panels))
     intrinsics.join_warps()
     return Scales(of_queries * problem.scale[0], of_keys, of_queries)
 
 
 def _through_norms(consumer: Consumer, scales: Scales, totals: KeyGradients) -> KeyGradients:
     """A normalised vector does not change along itself, so its gradient loses that part."""
-    queries = widened(consumer.queries())
-    keys = widened(consumer.keys())
+    queries = consumer.own_queries()
+    keys = consumer.own_keys()
     consumer.open_exchange()
     consumer.share(Partial.READ, row_sums(queries * totals.q))
     consumer.share(Partial.WRITTEN, row_sums(keys * totals.k))

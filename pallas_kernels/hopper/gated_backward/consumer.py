@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.types import Int, Ref
-from pallas_kernels.device import indexed, intrinsics
+from pallas_kernels.device import indexed, intrinsics, warp_products
 from pallas_kernels.device.fragments import PANEL, STRIP, Fragment, add_strips
 from pallas_kernels.hopper.gated.gates import TOKEN_LANES
 from pallas_kernels.hopper.gated_backward.layout import CONSUMERS, Gate, Partial
@@ -74,9 +74,16 @@ class Consumer(NamedTuple):
     def keys(self, panel: Int | None = None) -> Ref:
         return self.queries(self.task.layout.key_panels + (self.first_panel + self.number if panel is None else panel))
 
+    def own_queries(self) -> Array:
+        """Returns its panel of q in float32."""
+        return self._widened(self.first_panel + self.number)
+
+    def own_keys(self) -> Array:
+        return self._widened(self.task.layout.key_panels + self.first_panel + self.number)
+
     def writers_ahead(self) -> Array:
         """Returns, for its half of a square, how many tokens each reader comes after each writer."""
-        return HALF_SQUARE.minus_columns(HALF_SQUARE.row_numbers() - self.number * HALF_SQUARE.columns)
+        return HALF_SQUARE.minus_columns(warp_products.block_rows() - self.number * HALF_SQUARE.columns)
 
     def strengths(self, head: Head, scales: Scales) -> Array:
         """Returns, along the rows, the factor on what each token writes, which includes its key's norm."""
@@ -142,6 +149,9 @@ class Consumer(NamedTuple):
             return 1.0
         return plgpu.load(self.task.shared.norms.at[self.number, tokens], layout=layout, optimized=False)
 
+    def _widened(self, panel: Array) -> Array:
+        return intrinsics.widened(self.task.shared.keys.tiles.read_square(self.key_slot, panel), SQUARE)
+
     def _shares(self, which: Partial, layout: Any) -> list[Array]:
         partials = self.task.shared.partials
         return [plgpu.load(partials.at[i, int(which)], layout=layout, optimized=False) for i in range(CONSUMERS)]
@@ -153,10 +163,6 @@ def along_rows(vector: Ref) -> Array:
 
 def along_lanes(vector: Ref) -> Array:
     return plgpu.load(vector, layout=TOKEN_LANES.column_layout, optimized=False)
-
-
-def widened(panel: Ref) -> Array:
-    return intrinsics.widened(plgpu.load(panel, layout=SQUARE.layout), SQUARE)
 
 
 def row_sums(tile: Array) -> Array:

@@ -48,7 +48,8 @@ class Partial(IntEnum):
     READ = 0  # of the paths that end at the token
     WRITTEN = 1  # of those that start there and leave the chunk, before the token's strength
     OWN = 2  # of the path from its key to its own query
-    LARGEST = 3  # no sum: the largest of its weights, if they are float16
+    CROSSING = 3  # of the paths through the whole chunk. It has an entry for each of the consumer's key columns
+    LARGEST = 4  # no sum: the largest of its weights, if they are float16
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class ChannelScratch(NamedTuple):
     decays: Tiles  # in float16
     queries: Tiles  # faded to an anchor
     keys: Tiles
-    paths: Tiles  # in bfloat16, whose range needs no unit. For float16 inputs, with their remainder
+    paths: Tiles  # in two parts, and in bfloat16, whose range needs no unit
 
 
 class Shared(NamedTuple):
@@ -124,7 +125,6 @@ class Shared(NamedTuple):
     norms: Ref  # each consumer's copy of the factors on the keys
     partials: Ref
     columns: Ref  # each warp's sums along the columns of the paths within the chunk
-    crossing: Ref  # each warp's sums of state * d_state, for each key column
     barriers: Barriers
 
     @classmethod
@@ -136,7 +136,7 @@ class Shared(NamedTuple):
         def own_squares(dtype: Any, count: int = 1) -> Tiles:
             return Tiles.allocate(CONSUMERS, CHUNK, count * PANEL, dtype)
 
-        paths = own_squares(jnp.bfloat16, 2 if dtype == jnp.float16 else 1)
+        paths = own_squares(jnp.bfloat16, 2)
         channels = ChannelScratch(own_squares(jnp.float16), own_squares(dtype), own_squares(dtype), paths)
         return cls(
             keys=pipeline(layout.key_stages, 2 * layout.key_panels),
@@ -147,7 +147,6 @@ class Shared(NamedTuple):
             norms=plgpu.SMEM((CONSUMERS, CHUNK), F32),
             partials=plgpu.SMEM((CONSUMERS, len(Partial), CHUNK), F32),
             columns=plgpu.SMEM((WARPS, CHUNK), F32),
-            crossing=plgpu.SMEM((CONSUMERS, WARPS, PANEL), F32),
             barriers=Barriers(
                 gates_ready=plgpu.Barrier(num_arrivals=1, num_barriers=layout.gate_stages),
                 met=plgpu.Barrier(num_arrivals=CONSUMERS),

@@ -20,7 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.integers import split
 from pallas_kernels.core.types import Ref
-from pallas_kernels.device import intrinsics, warp_sums
+from pallas_kernels.device import warp_sums
 from pallas_kernels.device.fragments import WARPS
 from pallas_kernels.hopper.gated.gates import TOKEN_LANES
 from pallas_kernels.hopper.gated.run import products
@@ -34,11 +34,10 @@ from pallas_kernels.hopper.gated_backward.consumer import (
     from_units,
     in_units,
     row_sums,
-    widened,
 )
 from pallas_kernels.hopper.gated_backward.layout import CONSUMERS, Gate, Partial
 from pallas_kernels.hopper.gated_backward.tasks import Head
-from pallas_kernels.hopper.gated_backward.value_sums import BY_WARP, ValueSums, value_sums
+from pallas_kernels.hopper.gated_backward.value_sums import ValueSums, value_sums
 from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE
 
 
@@ -49,7 +48,7 @@ def add_head(consumer: Consumer, scales: Scales, head: Head, totals: KeyGradient
     totals, read, written = _add_states(consumer.afresh(), scales, head, sums, totals)
     unit = _share_pairs(consumer.afresh(), scales, head, sums, read)
     consumer.share(Partial.WRITTEN, written)
-    intrinsics.store_runs(shared.crossing.at[consumer.number], sums.crossing, BY_WARP.layout)
+    consumer.share(Partial.CROSSING, sums.crossing)
     consumer.meet()
 
     def store_gates() -> tuple[()]:
@@ -77,8 +76,8 @@ def _add_states(
     until = jnp.exp2(spent - sums_ref[CHUNK - 1])
     answer = since * scales.q
     d_q = totals.q + sums.reads[0] * SQUARE.per_row(answer)
-    read = row_sums(widened(consumer.queries()) * sums.reads[0]) * answer
-    keys = widened(consumer.keys())
+    read = row_sums(consumer.own_queries() * sums.reads[0]) * answer
+    keys = consumer.own_keys()
     d_k = totals.k + sums.writes * SQUARE.per_row(until * consumer.strengths(head, scales))
     written = row_sums(keys * sums.writes) * until
     for recalled in sums.reads[1:]:
@@ -138,8 +137,7 @@ def _store_gate_gradients(consumer: Consumer, head: Head) -> None:
     strength = consumer.key_norms(layout)
     if task.inputs.problem.rule.strength is not None:
         strength *= along_lanes(head.gate(Gate.STRENGTH))
-    crossing = sum(along_lanes(shared.crossing.at[i, warp]) for i in range(CONSUMERS) for warp in range(WARPS))
     paths = warp_sums.running_sums(consumer.total(Partial.READ, layout) - within * strength, layout, reverse=True)
     paths += warp_sums.running_sums(written * strength, layout, inclusive=False)
-    paths += crossing.sum() * jnp.exp2(-head.gate(Gate.SPENT)[CHUNK - 1])
+    paths += consumer.total(Partial.CROSSING, layout).sum() * jnp.exp2(-head.gate(Gate.SPENT)[CHUNK - 1])
     consumer.store_gate_gradient(consumer.gradients.decay, head, paths * along_lanes(head.gate(Gate.SLOPE)))

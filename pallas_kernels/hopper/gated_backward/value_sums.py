@@ -11,26 +11,22 @@
 from typing import NamedTuple
 
 from jax import Array
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core.types import F32, Int, Ref
-from pallas_kernels.device import intrinsics
-from pallas_kernels.device.fragments import PANEL, WARPS, Fragment
+from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.device import intrinsics, warp_products
+from pallas_kernels.device.warp_products import BLOCKS
 from pallas_kernels.hopper.gated.run import products
 from pallas_kernels.hopper.gated_backward.consumer import Consumer, from_units, in_units
 from pallas_kernels.hopper.gated_backward.layout import Part
 from pallas_kernels.hopper.gated_backward.tasks import Head
-
-BY_WARP = Fragment.streaming(PANEL, run=2, max_columns=PANEL, rows=WARPS)
-"""Each warp holds one row of this tile."""
-_STATE = Fragment.streaming(PANEL, run=2, max_columns=PANEL, rows=PANEL)
+from pallas_kernels.hopper.linear.chunks import SQUARE
 
 
 class ValueSums(NamedTuple):
     reads: list[Array]
     pairs: list[Array]
     writes: Array
-    crossing: Array  # in the layout `BY_WARP`, and still to be summed over the warps
+    crossing: Array  # along a square's rows
 
 
 class _Product(NamedTuple):
@@ -42,7 +38,7 @@ class _Product(NamedTuple):
 def value_sums(consumer: Consumer, head: Head) -> ValueSums:
     layout = head.task.layout
     sums: list[Array] | None = None
-    crossing = BY_WARP.full(0.0)
+    crossing = SQUARE.row_vector(0.0)
     for strip in range(layout.strips):
         sums, crossing = _add_strip(consumer.afresh(), head, strip, sums, crossing)
     assert sums is not None
@@ -73,18 +69,21 @@ def _add_strip(
         _Product(written, d_state, _times(written_unit, d_state_unit)),
     ]
 
-    def cross() -> list[Array]:
-        left, right = (plgpu.load(x, layout=_STATE.layout, optimized=False) for x in (state, d_state))
-        total = None
-        for row in range(0, PANEL, WARPS):
-            term = left[row : row + WARPS].astype(F32) * right[row : row + WARPS].astype(F32)
-            total = term if total is None else total + term
-        return [crossing + from_units(total, _times(state_unit, d_state_unit))]
-
     starts = [] if sums is None else [in_units(own, x.unit) for own, x in zip(sums, operands, strict=True)]
-    *made, crossing = products(*([(x.left, x.right)] for x in operands), starts=starts, meanwhile=cross)
+    made = products(*([(x.left, x.right)] for x in operands), starts=starts)
+    crossing += from_units(_crossing(consumer, slot), _times(state_unit, d_state_unit))
     pipeline.release(head.step(strip))
     return [from_units(own, x.unit) for own, x in zip(made, operands, strict=True)], crossing
+
+
+def _crossing(consumer: Consumer, slot: Array) -> Array:
+    """The sums are the diagonal of a product, of which each warp takes its own 16 x 16."""
+    tiles = consumer.task.shared.values.tiles
+    total = BLOCKS.full(0.0)
+    states = (tiles.read_square(slot, int(x) + consumer.number, transposed=True) for x in (Part.STATE, Part.D_STATE))
+    for pair in zip(*map(warp_products.blocks_of, states), strict=True):
+        total = warp_products.add_row_products(total, *pair)
+    return warp_products.diagonals(total)
 
 
 def _times(unit: Array | None, other: Array | None) -> Array | None:

@@ -1,11 +1,15 @@
-"""Stores a warpgroup's tile to shared memory in four instructions, with no moves between registers.
+"""Moves a warpgroup's tile to or from shared memory in four instructions, with no moves between registers.
 
 Pallas's own store spends a select or a move on most registers, and each of those waits for the store before it.
 """
 
+import functools
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -16,15 +20,17 @@ from pallas_kernels.core import jax_private
 from pallas_kernels.core.types import Ref
 from pallas_kernels.device import intrinsics
 from pallas_kernels.device.fragments import LANES, STRIP, WARP_ROWS, WARPS, Fragment
+from pallas_kernels.device.mosaic_private import from_registers
 
 _ROW_BYTES = 128
 _CHUNK_BYTES = 16
 
 
-def store(ref: Ref, values: Array) -> None:
+def store(ref: Ref, values: Array, *, afresh: bool = False) -> None:
     """Does ref[...] = values, on 64 rows of 128 bytes that are swizzled and not tiled. It includes no barrier.
 
-    Of 32-bit values, every 8 columns are stored with the even ones first. `in_order` undoes that.
+    Of 32-bit values, every 8 columns are stored with the even ones first. `in_order` undoes that. With `afresh` it
+    finds its addresses anew, so around a loop it holds no register.
     """
     if jax_private.interpreting():
         return ref.set(values)
@@ -35,28 +41,69 @@ def store(ref: Ref, values: Array) -> None:
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType((swizzle,)), plgpu.Layout.WGMMA))
     def run(_: Any, memory: ir.Value, values: Any) -> None:
         i32 = ir.IntegerType.get_signless(32)
-        i8 = ir.IntegerType.get_signless(8)
-        thread = mgpu.utils.thread_idx()
+        thread = intrinsics.fresh_thread_index() if afresh else mgpu.utils.thread_idx()
         registers = [vector.bitcast(ir.VectorType.get((per_register,), i32), x) for x in values.registers.flat]
         words = [vector.extract(x, [], [i]) for x in registers for i in range(per_register)]
-
-        def bits(first: int, count: int) -> ir.Value:
-            return arith.andi(arith.shrui(thread, mgpu.c(first, i32)), mgpu.c(2**count - 1, i32))
-
-        def plus(total: ir.Value, count: ir.Value, size: int) -> ir.Value:
-            return arith.addi(total, arith.muli(count, mgpu.c(size, i32)))
-
-        # Each 8 lanes give the rows at which one of the four words goes: in the upper or lower half, left or right.
-        lower, right = (bits(3, 1), bits(4, 1)) if per_register == 1 else (bits(4, 1), bits(3, 1))
-        row = plus(plus(bits(0, 3), lower, WARP_ROWS // 2), bits(5, 2), WARP_ROWS)
-        first = plus(plus(mgpu.c(0, i32), row, _ROW_BYTES), arith.xori(right, bits(0, 3)), _CHUNK_BYTES)
-        for i in range(4):
-            offset = arith.xori(first, mgpu.c(2 * i * _CHUNK_BYTES, i32))
-            pointer = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memory), [offset], i8)
+        for i, pointer in enumerate(_along_own_rows(memory, thread, lower_first=per_register == 1)):
             ptx = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};"
             mgpu.utils.inline_ptx(ptx, pointer, *words[4 * i : 4 * i + 4], has_side_effects=True, convergent=True)
 
     run(ref, values)
+
+
+def load(ref: Ref, *, transposed: bool = False) -> Array:
+    """Returns ref[...] or its transpose, for such a square of 16-bit values. It always finds its addresses anew."""
+    if jax_private.interpreting():
+        return ref[...].T if transposed else ref[...]
+    swizzle = plgpu.SwizzleTransform(_ROW_BYTES)  # type: ignore[abstract]
+    result = plgpu.ShapeDtypeStruct(ref.shape, ref.dtype, plgpu.Layout.WGMMA)
+    ptx = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{$0, $1, $2, $3}}, [$4];"
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType((swizzle,)),), return_type=result)
+    def run(_: Any, memory: ir.Value) -> Any:
+        i32 = ir.IntegerType.get_signless(32)
+        thread = intrinsics.fresh_thread_index()
+        pointers = _down_own_columns(memory, thread) if transposed else _along_own_rows(memory, thread)
+        fours = [
+            mgpu.utils.inline_ptx(ptx, pointer, result_types=[i32] * 4, has_side_effects=True, convergent=True)
+            for pointer in pointers
+        ]
+        pair = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(ref.dtype))
+        layout = plgpu.Layout.WGMMA.to_mgpu()
+        registers = np.empty(layout.registers_shape(ref.shape), object)
+        for index, word in zip(np.ndindex(registers.shape), itertools.chain(*fours), strict=True):
+            registers[index] = mgpu.utils.bitcast(word, pair)
+        return from_registers(registers, layout, is_signed=None)
+
+    return run(ref)
+
+
+def _along_own_rows(memory: ir.Value, thread: ir.Value, *, lower_first: bool = True) -> Iterator[ir.Value]:
+    """Each 8 lanes give the rows of one of an instruction's four words: in the upper or lower half, left or right."""
+    lower, right = (_bits(thread, bit, 1) for bit in ((3, 4) if lower_first else (4, 3)))
+    row = _sum((_bits(thread, 0, 3), 1), (lower, WARP_ROWS // 2), (_bits(thread, 5, 2), WARP_ROWS))
+    first = _sum((row, _ROW_BYTES), (arith.xori(right, _bits(thread, 0, 3)), _CHUNK_BYTES))
+    return (_advanced(memory, arith.xori(first, mgpu.c(2 * i * _CHUNK_BYTES, first.type))) for i in range(4))
+
+
+def _down_own_columns(memory: ir.Value, thread: ir.Value) -> Iterator[ir.Value]:
+    """The same for the transpose, in which a warp's rows are 16 of the columns in memory."""
+    row = _sum((_bits(thread, 0, 3), 1), (_bits(thread, 4, 1), WARP_ROWS // 2))
+    chunk = _sum((_bits(thread, 3, 1), 1), (_bits(thread, 5, 2), 2))
+    first = _sum((row, _ROW_BYTES), (arith.xori(chunk, _bits(thread, 0, 3)), _CHUNK_BYTES))
+    return (_advanced(memory, arith.addi(first, mgpu.c(i * WARP_ROWS * _ROW_BYTES, first.type))) for i in range(4))
+
+
+def _bits(value: ir.Value, first: int, count: int) -> ir.Value:
+    return arith.andi(arith.shrui(value, mgpu.c(first, value.type)), mgpu.c(2**count - 1, value.type))
+
+
+def _sum(*terms: tuple[ir.Value, int]) -> ir.Value:
+    return functools.reduce(arith.addi, (arith.muli(count, mgpu.c(size, count.type)) for count, size in terms))
+
+
+def _advanced(memory: ir.Value, size: ir.Value) -> ir.Value:
+    return mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memory), [size], ir.IntegerType.get_signless(8))
 
 
 def zero_rows_from(ref: Ref, first: Array) -> None:

@@ -122,6 +122,14 @@ class Tiles:
         for panel in range(self.panels):
             swizzled.store(self._copied(slot, 0, ROWS, panel), value[:, panel * PANEL : (panel + 1) * PANEL])
 
+    def read_square(self, slot: Int, panel: Int = 0, *, transposed: bool = False) -> Array:
+        """Returns a panel of 64 rows. Unlike a plain load, this holds no register around a loop."""
+        return swizzled.load(self._copied(slot, 0, ROWS, panel), transposed=transposed)
+
+    def write_square(self, slot: Int, panel: Int, value: Array) -> None:
+        """The opposite of `read_square`. It includes no barrier."""
+        swizzled.store(self._copied(slot, 0, ROWS, panel), value.astype(self.dtype), afresh=True)
+
     def square(self, slot: Int, band: int, panel: int) -> Ref:
         """64 rows of a panel."""
         band, row = divmod(band * ROWS, self.band_rows)
