@@ -1,7 +1,7 @@
 """Instructions that Pallas does not offer, each with its meaning for the interpreter."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -128,15 +128,20 @@ def store_runs(ref: Ref, values: Array, layout: Any) -> None:
 
 
 def widened(values: Array, tile: Fragment) -> Array:
-    """Converts a 16-bit tensor-core tile to float32. For bfloat16, `astype` spends three instructions on a pair."""
-    if jax_private.interpreting() or values.dtype != jnp.bfloat16:
+    """Converts a tile to float32. For bfloat16, `astype` spends three instructions on a pair."""
+    if jax_private.interpreting() or values.dtype != jnp.bfloat16 or tile.run % 2:
         return values.astype(jnp.float32)
 
     def halves(values: Any) -> list[list[Any]]:
         i32 = ir.IntegerType.get_signless(32)
-        words = [mgpu.utils.bitcast(pair, i32) for pair in values.registers.flat]
-        pairs = [(arith.shli(word, mgpu.c(16, i32)), arith.andi(word, mgpu.c(-(2**16), i32))) for word in words]
-        return [[arith.bitcast(ir.F32Type.get(), half) for half in pair] for pair in pairs]
+
+        def of_run(run: ir.Value) -> Iterator[ir.Value]:
+            words = vector.bitcast(ir.VectorType.get((tile.run // 2,), i32), run)
+            for word in (vector.extract(words, [], [i]) for i in range(tile.run // 2)):
+                yield arith.shli(word, mgpu.c(16, i32))
+                yield arith.andi(word, mgpu.c(-(2**16), i32))
+
+        return [[arith.bitcast(ir.F32Type.get(), half) for half in of_run(run)] for run in values.registers.flat]
 
     return _rearranged(halves, tile, (values, tile.layout))
 

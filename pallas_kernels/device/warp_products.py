@@ -3,6 +3,7 @@
 The operands are tiles of [64, 16] in the tensor cores' layout, so each warp has one block of 16 x 16.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax.numpy as jnp
@@ -37,6 +38,15 @@ def diagonal_blocks(square: Array) -> Array:
     own, *others = blocks_of(square)
     for i, other in enumerate(others, start=1):
         own = jnp.where(warp == i, other, own)
+    return own
+
+
+def own_blocks(square: Array) -> Array:
+    """`diagonal_blocks` for a 16-bit square."""
+    warp = block_rows() >> 4
+    own, *others = blocks_of(square)
+    for i, other in enumerate(others, start=1):
+        own = choose(warp == i, other, own)
     return own
 
 
@@ -75,6 +85,15 @@ def add_row_products(total: Array, left: Array, right: Array) -> Array:
 
 def row_products(left: Array, right: Array) -> Array:
     return add_row_products(BLOCKS.full(0.0), left, right)
+
+
+def row_dots(pairs: Iterable[tuple[Array, Array]]) -> Array:
+    """Returns the sum of (left * right).sum(axis=1) over pairs of 16-bit tiles, as the diagonal of their product."""
+    total = BLOCKS.full(0.0)
+    for left, right in pairs:
+        for blocks in zip(blocks_of(left), blocks_of(right), strict=True):
+            total = add_row_products(total, *blocks)
+    return diagonals(total)
 
 
 def transposed(blocks: Array) -> Array:

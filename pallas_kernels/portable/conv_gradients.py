@@ -22,7 +22,7 @@ from pallas_kernels.core.integers import choose, clamp, divide, divide_up, split
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Ref, like
 from pallas_kernels.core.views import dense
-from pallas_kernels.device import indexed
+from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.fragments import LOG2E
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.portable.conv_channels import Channels, Weights, channel_tile, count_tasks, locate
@@ -32,7 +32,8 @@ from pallas_kernels.problems.convolution import Convolution
 from pallas_kernels.problems.state_pool import LinearRequest
 
 _TOKENS = 128
-_IN_FLIGHT = 8  # tokens whose loads a thread starts together
+_IN_FLIGHT = 4  # tokens whose loads a thread starts together
+_AHEAD = 8  # tokens, by which the L2 cache is asked before that
 _RUN = 4  # channels of a thread
 _BLOCKS_PER_MULTIPROCESSOR = 4
 _MOST_SHARES = 256  # they are added one after another
@@ -138,6 +139,8 @@ class _Task(NamedTuple):
         first = self.first
         history = problem.width - 1
         stop = clamp(sequence.length, first, first + self.size + history)
+        for token in range(0, _AHEAD, _IN_FLIGHT):
+            self._prefetch(first + token, stop)
         places = [first + i - history for i in range(history)]
         inputs = [self.channels.inputs_at(sequence, problem.initial, place, place) for place in places]
         windows = _Windows(inputs, [self.channels.tile.full(0.0)] * history, totals)
@@ -146,10 +149,13 @@ class _Task(NamedTuple):
         if self.results.d_initial is not None:
             start = choose(first > 0, first, jnp.minimum(stop, history))
             windows = lax.fori_loop(first, start, functools.partial(self._some_tokens, 1), windows)
-        groups = divide(stop - start, _IN_FLIGHT)
-        windows = lax.fori_loop(
-            0, groups, lambda i, x: self._some_tokens(_IN_FLIGHT, start + i * _IN_FLIGHT, x), windows
-        )
+        groups = divide(jnp.minimum(stop, first + self.size) - start, _IN_FLIGHT)
+
+        def group(number: Array, windows: _Windows) -> _Windows:
+            self._prefetch(start + number * _IN_FLIGHT + _AHEAD, stop)
+            return self._some_tokens(_IN_FLIGHT, start + number * _IN_FLIGHT, windows)
+
+        windows = lax.fori_loop(0, groups, group, windows)
         windows = lax.fori_loop(start + groups * _IN_FLIGHT, stop, functools.partial(self._some_tokens, 1), windows)
 
         @pl.when(stop == sequence.length)
@@ -173,16 +179,24 @@ class _Task(NamedTuple):
         loaded = [[self.channels.load(source, row + i) for source in sources] for i in range(count)]
         inputs, gradients, totals = windows
         for i, (newest, d_out) in enumerate(loaded):
-            inputs = [*inputs, newest.astype(F32)]
-            d_sums = self._through_activation(inputs, d_out.astype(F32))
+            inputs = [*inputs, intrinsics.widened(newest, self.channels.tile)]
+            d_sums = self._through_activation(inputs, intrinsics.widened(d_out, self.channels.tile))
             *older, last = self.weights.taps
             gradients = [own + tap * d_sums for own, tap in zip(gradients, older, strict=True)] + [last * d_sums]
             self._write(token + i - len(older), gradients[0], may_be_state=count == 1)
-            counted = jnp.where(token + i < self.first + self.size, d_sums, 0.0)
+            counted = d_sums if count > 1 else jnp.where(token < self.first + self.size, d_sums, 0.0)
             shares = [counted * own for own in inputs] + [counted]
             totals = [total + share for total, share in zip(totals, shares, strict=False)]
             inputs, gradients = inputs[1:], gradients[1:]
         return _Windows(inputs, gradients, totals)
+
+    def _prefetch(self, token: Array, stop: Array) -> None:
+        """Asks for a group of tokens. Each thread takes one of those, so together they reach every line."""
+        channels = self.channels
+        token += divide(channels.numbers(), channels.tile.run) & (_IN_FLIGHT - 1)
+        index = choose(token >= stop, -1, self.sequence.start + token), channels.numbers()
+        for source in (self.inputs.problem.x, self.inputs.d_out):
+            indexed.prefetch(source, index, channels.tile.layout)
 
     def _through_activation(self, window: list[Array], d_out: Array) -> Array:
         if not self.inputs.problem.silu:

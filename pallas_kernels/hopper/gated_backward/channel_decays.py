@@ -8,9 +8,12 @@ of their block, before which a token writes and from which on it reads. For the 
     d_decay -= between.T @ (q * its share of d_q + k * its share of d_k)
 
 `between` marks the decays between each token and its anchor. So every term is a path that crosses the decay, and
-nothing cancels. The paths from and to the states are two more levels, with the chunk's ends for anchors.
+nothing cancels. Four levels stay within a warp's 16 tokens. The paths from and to the states are two more levels, with
+the chunk's ends for anchors.
 """
 
+import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -19,26 +22,21 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from pallas_kernels.core.types import Ref
 from pallas_kernels.device import intrinsics, warp_products
-from pallas_kernels.device.fragments import WARP_ROWS
-from pallas_kernels.device.warp_products import BLOCKS
+from pallas_kernels.device.fragments import WARP_ROWS, Fragment
+from pallas_kernels.device.warp_products import BLOCKS, add_row_products, blocks_of, row_products, transposed
 from pallas_kernels.hopper.gated.channel_decays import DECAY_UNIT, anchor_of, gather_decays, rounded_decays
 from pallas_kernels.hopper.gated.gates import TOKEN_LANES
-from pallas_kernels.hopper.gated.run import along_columns, panels_of, products
-from pallas_kernels.hopper.gated_backward.consumer import (
-    HALF_SQUARE,
-    Consumer,
-    KeyGradients,
-    Scales,
-    from_units,
-    row_sums,
-)
+from pallas_kernels.hopper.gated.run import Pairs, along_columns, panels_of, products
+from pallas_kernels.hopper.gated_backward.consumer import HALF_SQUARE, Consumer, KeyGradients, from_units, row_sums
 from pallas_kernels.hopper.gated_backward.layout import ChannelScratch, Partial
 from pallas_kernels.hopper.gated_backward.tasks import Head
 from pallas_kernels.hopper.gated_backward.value_sums import ValueSums, value_sums
 from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE
 
-_LEVELS = CHUNK.bit_length() - 1
+_WITHIN_WARPS = 4
+_LEVELS = 6
 
 
 class _Totals(NamedTuple):
@@ -48,37 +46,45 @@ class _Totals(NamedTuple):
     written: Array  # the paths that start at each token, before its strength
 
 
-def add_head(consumer: Consumer, scales: Scales, head: Head, totals: KeyGradients) -> KeyGradients:
+def add_head(consumer: Consumer, head: Head, totals: KeyGradients | None) -> KeyGradients:
+    assert totals is None, "they would not find registers"
     task = head.task
-    assert task.shared.channels is not None
+    scratch = task.shared.channels
+    assert scratch is not None
     rows = task.rows(warp_products.block_rows())
     decays = gather_decays(task.inputs.problem.rule.decay, rows, head.number, consumer.column)
-    task.shared.channels.decays.write_square(consumer.number, 0, rounded_decays(decays))
+    scratch.decays.write_square(consumer.number, 0, rounded_decays(decays))
     sums = value_sums(consumer, head)
     plgpu.barrier_wait(task.shared.barriers.gates_ready.at[head.gate_slot])
-    unit = _share_pairs(consumer, scales, sums)
-    levels = _Levels(consumer.afresh(), task.shared.channels, consumer.strengths(head, scales), unit)
-    own = levels.add_own_keys(levels.add_states(scales, sums, totals))
-    own = lax.fori_loop(0, _LEVELS, lambda i, own: levels._replace(consumer=consumer.afresh()).add_level(i, own), own)
+    unit = _share_pairs(consumer, sums)
 
-    consumer.store_panel(consumer.gradients.decay, task.rows(warp_products.block_rows()), head.number, own.d_decay)
+    def levels() -> _Levels:
+        return _Levels(consumer.afresh(), head, scratch, unit)
+
+    own = levels().add_own_keys(levels().add_states(sums))
+    own = lax.fori_loop(_WITHIN_WARPS, _LEVELS, lambda level, own: levels().add_across_warps(level, own), own)
+    own = levels().add_within_warps(own)
+
+    rows = task.rows(warp_products.block_rows())
+    consumer.afresh().store_panel(consumer.gradients.decay, rows, head.number, own.d_decay)
     if consumer.gradients.strength is not None:
         consumer.share(Partial.WRITTEN, own.written)
         consumer.meet()
-        pl.when(consumer.number == 0)(
-            lambda: consumer.store_strength_gradient(head, consumer.total(Partial.WRITTEN, TOKEN_LANES.column_layout))
-        )
+
+        @pl.when(consumer.number == 0)
+        def _() -> None:
+            consumer.store_strength_gradient(head, consumer.total(Partial.WRITTEN, TOKEN_LANES.column_layout))
+
     consumer.close_exchange()
     return KeyGradients(own.d_q, own.d_k)
 
 
-def _share_pairs(consumer: Consumer, scales: Scales, sums: ValueSums) -> Array | None:
+def _share_pairs(consumer: Consumer, sums: ValueSums) -> Array | None:
     """Shares the weights, which have neither decay nor strength, and returns their unit."""
-    ahead = consumer.writers_ahead()
-    factors = zip(sums.pairs, (scales.q, -scales.k), strict=False)
+    factors = zip(sums.pairs, (consumer.query_scales(), -consumer.key_norms()), strict=False)
     weights = [pairs * HALF_SQUARE.per_row(factor) for pairs, factor in factors]
-    unit = consumer.publish_weights([jnp.where(ahead > 0, weight, 0.0) for weight in weights])
-    consumer.share(Partial.OWN, row_sums(jnp.where(ahead == 0, weights[0], 0.0)))
+    unit = consumer.publish_weights([consumer.where_ahead(operator.gt, weight) for weight in weights])
+    consumer.share(Partial.OWN, row_sums(consumer.where_ahead(operator.eq, weights[0])))
     consumer.share(Partial.CROSSING, sums.crossing)
     consumer.meet()
     return unit
@@ -86,46 +92,46 @@ def _share_pairs(consumer: Consumer, scales: Scales, sums: ValueSums) -> Array |
 
 class _Levels(NamedTuple):
     consumer: Consumer
+    head: Head
     scratch: ChannelScratch
-    strength: Array
     unit: Array | None  # of the weights
 
-    def add_states(self, scales: Scales, sums: ValueSums, totals: KeyGradients) -> _Totals:
+    def add_states(self, sums: ValueSums) -> _Totals:
         """The paths that cross the whole chunk join those that end at its last token."""
         consumer = self.consumer
         row = warp_products.block_rows()
+        strength = SQUARE.per_row(consumer.strengths(self.head))
         leaving = sums.writes * self._left(row + 1, row * 0 + CHUNK)
-        d_k = totals.k + leaving * SQUARE.per_row(self.strength)
+        d_k = leaving * strength
         leaving *= consumer.own_keys()
         written = row_sums(leaving)
-        self._stage_paths(leaving * SQUARE.per_row(self.strength))
-        d_decay = self._add_paths(None, row * 0, row)
+        to_end = self._stage_paths(0, leaving * strength)
 
         row = warp_products.block_rows()
         left = self._left(row * 0, row + 1)
-        answered = sums.reads[0] * left * SQUARE.per_row(scales.q)
-        d_q = totals.q + answered
-        paths = answered * consumer.own_queries()
+        d_q = sums.reads[0] * left * SQUARE.per_row(consumer.query_scales())
+        crossing = along_columns(consumer.task.shared.partials.at[consumer.number, int(Partial.CROSSING)])
+        paths = d_q * consumer.own_queries() + left * SQUARE.per_row(jnp.where(row == CHUNK - 1, 1.0, 0.0)) * crossing
         for reads in sums.reads[1:]:
-            recalled = reads * left * SQUARE.per_row(-scales.k)
+            recalled = reads * left * SQUARE.per_row(-consumer.key_norms())
             d_k += recalled
             paths += recalled * consumer.own_keys()
-        crossing = along_columns(consumer.task.shared.partials.at[consumer.number, int(Partial.CROSSING)])
-        paths += left * SQUARE.per_row(jnp.where(row == CHUNK - 1, 1.0, 0.0)) * crossing
-        intrinsics.join_warps()  # the scratch may now be overwritten
-        self._stage_paths(paths)
-        return _Totals(d_q, d_k, self._add_paths(d_decay, row, row * 0 + CHUNK), written)
+        from_start = self._stage_paths(1, paths)
+        plgpu.commit_smem()
+        (d_decay,) = products([*_crossed(row * 0, row, to_end), *_crossed(row, row * 0 + CHUNK, from_start)])
+        return _Totals(d_q, d_k, d_decay, written)
 
     def add_own_keys(self, totals: _Totals) -> _Totals:
         """A token's own key reaches its query unfaded."""
-        own = self.consumer.total(Partial.OWN, SQUARE.row_layout)
-        weight = SQUARE.per_row(own * self.strength)
-        queries = self.consumer.own_queries()
-        keys = self.consumer.own_keys()
+        consumer = self.consumer
+        own = consumer.total(Partial.OWN, SQUARE.row_layout)
+        weight = SQUARE.per_row(own * consumer.strengths(self.head))
+        queries = consumer.own_queries()
+        keys = consumer.own_keys()
         written = totals.written + own * row_sums(queries * keys)
         return _Totals(totals.d_q + weight * keys, totals.d_k + weight * queries, totals.d_decay, written)
 
-    def add_level(self, level: Array, totals: _Totals) -> _Totals:
+    def add_across_warps(self, level: Array, totals: _Totals) -> _Totals:
         consumer = self.consumer
         scratch = self.scratch
         size = 1 << level
@@ -133,66 +139,111 @@ class _Levels(NamedTuple):
         anchor = anchor_of(row, size)
         writes = row < anchor
         left = self._left(jnp.minimum(row + 1, anchor), jnp.maximum(row + 1, anchor))
-        strength = SQUARE.per_row(jnp.where(writes, self.strength, 1.0))
+        strength = SQUARE.per_row(jnp.where(writes, consumer.strengths(self.head), SQUARE.row_vector(1.0)))
         scratch.queries.write_square(consumer.number, 0, consumer.own_queries() * left)
         scratch.keys.write_square(consumer.number, 0, consumer.own_keys() * left * strength)
         plgpu.commit_smem()
 
-        other_half = (row ^ size) & -size
-        corners = _intervals(other_half, other_half + size, 1.0, scratch.keys.dtype)
-        queries, keys = (x.panel(consumer.number, 0) for x in (scratch.queries, scratch.keys))
-        read = consumer.task.shared.weights.read_square
-        left = from_units(left, self.unit)
-        (to_queries,) = products([(read(0, transposed=True) * corners, keys)])
-        to_queries *= left
-        d_q = totals.d_q + to_queries
-        owed = self._stage_first_part(to_queries * consumer.own_queries())
+        def corners(weights: Array) -> Array:
+            """Keeps the columns of the other half of each row's block."""
+            other = (warp_products.block_rows() ^ size) & -size
+            zeros = BLOCKS.full(0.0).astype(weights.dtype)
+            blocks = enumerate(blocks_of(weights))
+            kept = [warp_products.choose(other == (i * WARP_ROWS) & -size, block, zeros) for i, block in blocks]
+            return jnp.concatenate(kept, axis=1)
 
-        pairs = [(read(0) * corners, queries)]
-        if consumer.task.layout.recalls:
-            pairs.append(((read(1) + read(1, transposed=True)) * corners, keys))
-        (to_keys,) = products(pairs)
-        to_keys *= left
+        queries, keys = (x.panel(consumer.number, 0) for x in (scratch.queries, scratch.keys))
+        reading, writing, *of_keys = self._weights()
+        left = from_units(left, self.unit)
+        to_queries = products([(corners(reading()), keys)])[0] * left
+        d_q = totals.d_q + to_queries
+        paths = self._stage_paths(0, to_queries * consumer.own_queries())
+
+        to_keys = products([(corners(writing()), queries), *((corners(own()), keys) for own in of_keys)])[0] * left
         d_k = totals.d_k + to_keys * strength
         to_keys *= consumer.own_keys()
         written = totals.written + jnp.where(writes, row_sums(to_keys), 0.0)
-        self._stage_second_part(owed, to_keys * strength)
+        paths += self._stage_paths(1, to_keys * strength)
+        plgpu.commit_smem()
 
+        row = warp_products.block_rows()
         half = row & -size
-        d_decay = self._add_paths(totals.d_decay, jnp.where(writes, half, row), jnp.where(writes, row, half + size))
+        pairs = _crossed(jnp.where(writes, half, row), jnp.where(writes, row, half + size), paths)
+        (d_decay,) = products(pairs, starts=[totals.d_decay])
         return _Totals(d_q, d_k, d_decay, written)
+
+    def add_within_warps(self, totals: _Totals) -> _Totals:
+        """Each warp takes its own 16 x 16 of the weights, on 16 channels at a time, with no barrier."""
+        weights = [warp_products.own_blocks(read()) for read in self._weights()]
+        decays = list(map(transposed, blocks_of(self.scratch.decays.read_square(self.consumer.number))))
+        return lax.fori_loop(0, _WITHIN_WARPS, lambda i, totals: self._add_level(weights, decays, i, totals), totals)
+
+    def _add_level(self, weights: list[Array], decays: list[Array], level: Array, totals: _Totals) -> _Totals:
+        consumer = self.consumer.afresh()
+        dtype = self.scratch.keys.dtype
+        size = 1 << level
+        rows = warp_products.block_rows() & (WARP_ROWS - 1)
+        row = BLOCKS.per_row(rows)
+        column = BLOCKS.column_numbers()
+        between = jnp.where((column <= row) ^ (column < anchor_of(row, size)), -1.0, 0.0)
+        to_anchor = _rounded(between * DECAY_UNIT, jnp.float16)
+        crossed = transposed(_rounded(between, jnp.bfloat16))
+        corners = _rounded(jnp.where((row ^ column) >> level == 1, 1.0, 0.0), dtype)
+        reading, writing, *of_keys = (own * corners for own in weights)
+        writes = rows & size == 0
+        strength = BLOCKS.per_row(jnp.where(writes, consumer.strengths(self.head), SQUARE.row_vector(1.0)))
+
+        strips = []
+        written = BLOCKS.full(0.0)
+        tiles = consumer.own_queries(), consumer.own_keys(), totals.d_q, totals.d_k, totals.d_decay
+        for decay, q, k, d_q, d_k, d_decay in zip(decays, *map(blocks_of, tiles), strict=True):
+            left = jnp.exp2(row_products(to_anchor, decay))
+            faded_q = q * left
+            faded_k = k * left
+            queries, keys = (transposed(_rounded(x, dtype)) for x in (faded_q, faded_k * strength))
+            to_queries = from_units(row_products(reading, keys), self.unit)
+            to_keys = row_products(writing, queries)
+            for own in of_keys:
+                to_keys = add_row_products(to_keys, own, keys)
+            to_keys = from_units(to_keys, self.unit)
+            written += to_keys * faded_k
+            to_keys *= strength
+            for part in self._in_parts(to_queries * faded_q + to_keys * faded_k):
+                d_decay = add_row_products(d_decay, crossed, transposed(part))
+            strips.append((d_q + to_queries * left, d_k + to_keys * left, d_decay))
+        d_q, d_k, d_decay = (jnp.concatenate(own, axis=1) for own in zip(*strips, strict=True))
+        return _Totals(d_q, d_k, d_decay, totals.written + jnp.where(writes, row_sums(written), 0.0))
+
+    def _weights(self) -> list[Callable[[], Array]]:
+        """Returns what loads those of q, their transpose, and for the delta rule those of k in both directions."""
+        read = self.consumer.task.shared.weights.read_square
+        of_queries = [lambda: read(0, transposed=True), lambda: read(0)]
+        return of_queries + [lambda: read(1) + read(1, transposed=True)] * self.consumer.task.layout.recalls
 
     def _left(self, first: Array, end: Array) -> Array:
         """Returns what remains, for each row, after the decays of the tokens from its `first` up to its `end`."""
         decays = self.scratch.decays.panel(self.consumer.number, 0)
         return jnp.exp2(products([(_intervals(first, end, -DECAY_UNIT, jnp.float16), decays)])[0])
 
-    def _stage_paths(self, paths: Array) -> None:
-        """Stages a rounded part and its remainder."""
-        rounded = lax.optimization_barrier(paths.astype(self.scratch.paths.dtype))
-        self.scratch.paths.write_square(self.consumer.number, 0, rounded)
-        self.scratch.paths.write_square(self.consumer.number, 1, paths - intrinsics.widened(rounded, SQUARE))
-        plgpu.commit_smem()
+    def _in_parts(self, paths: Array) -> list[Array]:
+        """Paths are bfloat16, whose range needs no unit. To match float16 inputs, their remainder counts too."""
+        rounded = _rounded(paths, jnp.bfloat16)
+        if self.scratch.keys.dtype == jnp.bfloat16:
+            return [rounded]
+        return [rounded, _rounded(paths - intrinsics.widened(rounded, Fragment(*paths.shape)), jnp.bfloat16)]
 
-    def _stage_first_part(self, paths: Array) -> Array | None:
-        """Frees the registers, unless float16 inputs call for more precision. Then it returns the paths."""
-        if self.scratch.keys.dtype == jnp.float16:
-            return paths
-        self.scratch.paths.write_square(self.consumer.number, 0, paths)
-        return None
+    def _stage_paths(self, place: int, paths: Array) -> list[Ref]:
+        """Writes paths to one of their two places in the scratch, and returns their panels."""
+        slot = self.consumer.number * 2 + place
+        for panel, part in enumerate(self._in_parts(paths)[: self.scratch.paths.panels]):
+            self.scratch.paths.write_square(slot, panel, part)
+        return panels_of(self.scratch.paths, slot)
 
-    def _stage_second_part(self, owed: Array | None, paths: Array) -> None:
-        if owed is not None:
-            return self._stage_paths(owed + paths)
-        self.scratch.paths.write_square(self.consumer.number, 1, paths)
-        return plgpu.commit_smem()
 
-    def _add_paths(self, d_decay: Array | None, first: Array, end: Array) -> Array:
-        """Each token's decay is on the staged paths of the rows from its `first` up to its `end`."""
-        tiles = self.scratch.paths
-        between = _intervals(first, end, -1.0, tiles.dtype)
-        pairs = [(between, part) for part in panels_of(tiles, self.consumer.number)]
-        return products(pairs, starts=[] if d_decay is None else [d_decay])[0]
+def _crossed(first: Array, end: Array, paths: list[Ref]) -> Pairs:
+    """Returns the products for d_decay, if each token's decay is on the paths of the rows from `first` up to `end`."""
+    between = _intervals(first, end, -1.0, jnp.bfloat16)
+    return [(between, panel) for panel in paths]
 
 
 def _intervals(first: Array, end: Array, value: float, dtype: DTypeLike) -> Array:
@@ -203,9 +254,13 @@ def _intervals(first: Array, end: Array, value: float, dtype: DTypeLike) -> Arra
     own_start = warp_products.block_rows() & -WARP_ROWS
     column = BLOCKS.column_numbers()
     is_inside = (column >= BLOCKS.per_row(first - own_start)) & (column < BLOCKS.per_row(end - own_start))
-    own = lax.optimization_barrier(jnp.where(is_inside, value, 0.0).astype(dtype))
+    own = _rounded(jnp.where(is_inside, value, 0.0), dtype)
     strips = []
     for start in range(0, CHUNK, WARP_ROWS):
         whole = jnp.where((first <= start) & (end > start), value, 0.0).astype(dtype)
         strips.append(warp_products.choose(own_start == start, own, BLOCKS.per_row(whole)))
     return jnp.concatenate(strips, axis=1)
+
+
+def _rounded(tile: Array, dtype: DTypeLike) -> Array:
+    return lax.optimization_barrier(tile.astype(dtype))  # or it is converted one element at a time

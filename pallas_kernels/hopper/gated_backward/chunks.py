@@ -17,14 +17,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.core.views import dense
-from pallas_kernels.device import indexed, intrinsics
+from pallas_kernels.device import indexed, intrinsics, warp_products
 from pallas_kernels.device.launch import launch, warpgroup_index
-from pallas_kernels.hopper.gated.gates import TOKEN_LANES, inverse_norms
+from pallas_kernels.hopper.gated.gates import TOKEN_LANES
 from pallas_kernels.hopper.gated_backward import channel_decays, token_decays
-from pallas_kernels.hopper.gated_backward.consumer import Consumer, KeyGradients, Scales, row_sums
-from pallas_kernels.hopper.gated_backward.layout import CONSUMERS, REGISTERS, ChunkLayout, Partial, Shared
+from pallas_kernels.hopper.gated_backward.consumer import Consumer, KeyGradients, row_sums
+from pallas_kernels.hopper.gated_backward.layout import CONSUMERS, ChunkLayout, Partial, Shared
 from pallas_kernels.hopper.gated_backward.producer import produce
 from pallas_kernels.hopper.gated_backward.tasks import Gradients, Head, Inputs, Task, for_each_task, task_grid
+from pallas_kernels.hopper.gated_backward.totals import parking_type, sum_heads
 from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE
 from pallas_kernels.hopper.memory.pipeline import take_roles
 from pallas_kernels.problems.recurrence import Recurrence
@@ -37,19 +38,23 @@ def chunk_gradients(target: Target, inputs: Inputs) -> Gradients:
     layout = ChunkLayout.of(problem)
     blocks = min(target.multiprocessors, math.prod(task_grid(problem, layout)))
 
-    def body(inputs: Inputs, gradients: Gradients, shared: Shared) -> None:
+    def body(inputs: Inputs, results: tuple[Gradients, Ref | None], shared: Shared) -> None:
         me = warpgroup_index()
 
-        def consume() -> None:
+        def as_producer() -> None:
+            for_each_task(inputs, layout, shared, blocks, produce)
+
+        def as_consumer() -> None:
             plgpu.barrier_arrive(shared.barriers.parted)
-            for_each_task(inputs, layout, shared, blocks, functools.partial(_consume, me, gradients))
+            for_each_task(inputs, layout, shared, blocks, functools.partial(_consume, me, *results))
             plgpu.barrier_wait(shared.barriers.parted)
 
-        take_roles(me, CONSUMERS, REGISTERS, lambda: for_each_task(inputs, layout, shared, blocks, produce), consume)
+        take_roles(me, CONSUMERS, layout.registers, as_producer, as_consumer)
 
     shared = Shared.allocate(layout, problem.k.dtype)
     options = {"blocks": blocks, "scratch": shared, "warpgroups": CONSUMERS + 1, "manual_barriers": True}
-    gradients = launch("chunk_gradients", body, inputs, _gradient_types(problem, layout), **options)
+    results = _gradient_types(problem, layout), parking_type(layout, blocks)
+    gradients, _ = launch("chunk_gradients", body, inputs, results, **options)
     return gradients if layout.halves == 1 else _joined(problem, layout, gradients)
 
 
@@ -68,43 +73,39 @@ def _gradient_types(problem: Recurrence, layout: ChunkLayout) -> Gradients:
     )
 
 
-def _consume(number: Array, gradients: Gradients, task: Task) -> None:
+def _consume(number: Array, gradients: Gradients, parking: Ref | None, task: Task) -> None:
     keys = task.shared.keys
     consumer = Consumer(task, number, gradients, keys.slot(task.turn))
     add_head = channel_decays.add_head if task.layout.by_channel else token_decays.add_head
 
+    def finish(totals: KeyGradients) -> None:
+        if task.inputs.problem.normalize and task.layout.halves == 1:
+            totals = _through_norms(consumer.afresh(), totals)
+        keys.release(task.turn)
+        _store_keys(consumer.afresh(), task.rows(warp_products.block_rows()), totals)
+
     @pl.when(task.tokens > 0)
     def _() -> None:
         keys.tiles.keep_first_rows(keys.wait(task.turn), task.tokens)
-        scales = _scales(consumer.afresh())
-        totals = KeyGradients(SQUARE.full(0.0), SQUARE.full(0.0))
-        totals = lax.fori_loop(
-            0, task.layout.heads, lambda place, totals: add_head(consumer, scales, Head(task, place), totals), totals
-        )
-        if task.inputs.problem.normalize and task.layout.halves == 1:
-            totals = _through_norms(consumer.afresh(), scales, totals)
-        keys.release(task.turn)
-        _store_keys(consumer.afresh(), task.rows(SQUARE.row_numbers()), totals)
+        if task.inputs.problem.normalize:
+            _publish_norms(consumer.afresh())
+        sum_heads(consumer, add_head, parking, finish)
 
     pl.when(task.owned > task.tokens)(lambda: _fill_rows(consumer))
 
 
-def _scales(consumer: Consumer) -> Scales:
+def _publish_norms(consumer: Consumer) -> None:
     task = consumer.task
-    problem = task.inputs.problem
-    if not problem.normalize:
-        return Scales(problem.scale[0], 1.0, 1.0)
-    tiles = task.shared.keys.tiles
     panels = task.layout.key_panels
-    of_keys = inverse_norms(tiles.read_square(consumer.key_slot, panels + i) for i in range(panels))
     intrinsics.join_warps()  # every warp has read those of the task before
-    task.shared.norms[consumer.number] = of_keys
-    of_queries = inverse_norms(tiles.read_square(consumer.key_slot, i) for i in range(panels))
+    for which in range(2):
+        tiles = [task.shared.keys.tiles.read_square(consumer.key_slot, which * panels + i) for i in range(panels)]
+        squares = warp_products.row_dots(zip(tiles, tiles, strict=True))
+        task.shared.norms[consumer.number, which] = lax.rsqrt(squares + NORM_EPSILON)
     intrinsics.join_warps()
-    return Scales(of_queries * problem.scale[0], of_keys, of_queries)
 
 
-def _through_norms(consumer: Consumer, scales: Scales, totals: KeyGradients) -> KeyGradients:
+def _through_norms(consumer: Consumer, totals: KeyGradients) -> KeyGradients:
     """A normalised vector does not change along itself, so its gradient loses that part."""
     queries = consumer.own_queries()
     keys = consumer.own_keys()
@@ -112,8 +113,8 @@ def _through_norms(consumer: Consumer, scales: Scales, totals: KeyGradients) -> 
     consumer.share(Partial.READ, row_sums(queries * totals.q))
     consumer.share(Partial.WRITTEN, row_sums(keys * totals.k))
     consumer.meet()
-    of_queries = consumer.total(Partial.READ, SQUARE.row_layout) * scales.q_norm * scales.q_norm
-    of_keys = consumer.total(Partial.WRITTEN, SQUARE.row_layout) * scales.k * scales.k
+    of_queries = consumer.total(Partial.READ, SQUARE.row_layout) * jnp.square(consumer.query_norms())
+    of_keys = consumer.total(Partial.WRITTEN, SQUARE.row_layout) * jnp.square(consumer.key_norms())
     consumer.close_exchange()
     return KeyGradients(totals.q - queries * SQUARE.per_row(of_queries), totals.k - keys * SQUARE.per_row(of_keys))
 

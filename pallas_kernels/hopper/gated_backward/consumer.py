@@ -1,6 +1,6 @@
 """A consumer of `chunk_gradients`: its tiles, and how it exchanges sums with the other."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics, warp_products
-from pallas_kernels.device.fragments import PANEL, STRIP, Fragment, add_strips
+from pallas_kernels.device.fragments import PANEL, STRIP, Fragment, add_strips, strips_of
 from pallas_kernels.hopper.gated.gates import TOKEN_LANES
 from pallas_kernels.hopper.gated_backward.layout import CONSUMERS, Gate, Partial
 from pallas_kernels.hopper.gated_backward.tasks import Gradients, Head, Task
@@ -18,14 +18,6 @@ from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE, unit_for
 
 HALF_SQUARE = Fragment(CHUNK, CHUNK // CONSUMERS)
 """A consumer's share of a square of tokens, which has the readers on its rows and the writers on its columns."""
-
-
-class Scales(NamedTuple):
-    """The factors on q and k: scalars, or vectors along the rows."""
-
-    q: Any
-    k: Any
-    q_norm: Any  # without the call's scale
 
 
 class KeyGradients(NamedTuple):
@@ -81,15 +73,29 @@ class Consumer(NamedTuple):
     def own_keys(self) -> Array:
         return self._widened(self.task.layout.key_panels + self.first_panel + self.number)
 
-    def writers_ahead(self) -> Array:
-        """Returns, for its half of a square, how many tokens each reader comes after each writer."""
-        return HALF_SQUARE.minus_columns(warp_products.block_rows() - self.number * HALF_SQUARE.columns)
+    def where_ahead(self, compare: Callable[[Array, int], Array], values: Array) -> Array:
+        """Keeps the entries of its half of a square for which `compare(reader, writer)` holds, and zeroes the rest."""
+        strip = Fragment(CHUNK, STRIP)
+        ahead = strip.per_row(warp_products.block_rows() - self.number * HALF_SQUARE.columns) - strip.column_numbers()
+        kept = [jnp.where(compare(ahead, i * STRIP), own, 0.0) for i, own in enumerate(strips_of(values))]
+        return jnp.concatenate(kept, axis=1)
 
-    def strengths(self, head: Head, scales: Scales) -> Array:
-        """Returns, along the rows, the factor on what each token writes, which includes its key's norm."""
+    def query_norms(self) -> Any:
+        """Returns, along the rows, the factors that normalise q, or 1."""
+        return self._norms(0, SQUARE.row_layout, slice(None))
+
+    def query_scales(self) -> Any:
+        return self.query_norms() * self.task.inputs.problem.scale[0]
+
+    def key_norms(self, layout: Any = SQUARE.row_layout, tokens: Any = slice(None)) -> Any:
+        return self._norms(1, layout, tokens)
+
+    def strengths(self, head: Head, layout: Any = SQUARE.row_layout, tokens: Any = slice(None)) -> Any:
+        """Returns the factors on what the tokens write, which include their keys' norms, or 1."""
         if self.task.inputs.problem.rule.strength is None:
-            return SQUARE.row_vector(1.0) * scales.k
-        return along_rows(head.gate(Gate.STRENGTH)) * scales.k
+            return self.key_norms(layout, tokens)
+        strengths = plgpu.load(head.gate(Gate.STRENGTH).at[tokens], layout=layout, optimized=False)
+        return strengths * self.key_norms(layout, tokens)
 
     def open_exchange(self) -> None:
         """Waits until both consumers have read what they exchanged last."""
@@ -143,11 +149,10 @@ class Consumer(NamedTuple):
         if self.gradients.strength is not None:
             self.store_gate_gradient(self.gradients.strength, head, paths * self.key_norms(TOKEN_LANES.column_layout))
 
-    def key_norms(self, layout: Any, tokens: Any = slice(None)) -> Any:
-        """Returns the factors on the keys in another layout than that of `Scales`."""
+    def _norms(self, which: int, layout: Any, tokens: Any) -> Any:
         if not self.task.inputs.problem.normalize:
             return 1.0
-        return plgpu.load(self.task.shared.norms.at[self.number, tokens], layout=layout, optimized=False)
+        return plgpu.load(self.task.shared.norms.at[self.number, which, tokens], layout=layout, optimized=False)
 
     def _widened(self, panel: Array) -> Array:
         return intrinsics.widened(self.task.shared.keys.tiles.read_square(self.key_slot, panel), SQUARE)

@@ -18,8 +18,6 @@ from pallas_kernels.problems.rules import Delta
 
 CONSUMERS = 2
 """Each has 64 key columns, and half of the columns of each square."""
-REGISTERS = 40, 232
-"""Those of the producer's threads, and of the consumers'."""
 
 _SHARED_BYTES = SHARED_BYTES - 4096  # there are more vectors than in other kernels
 
@@ -61,21 +59,29 @@ class ChunkLayout:
     halves: int
     strips: int  # of 64 value columns
     heads: int  # of v, that share the task's keys
+    path_parts: int  # in bfloat16, of which two match the precision of float16. Wide keys leave room for one
 
     @classmethod
     def of(cls, problem: Recurrence) -> "ChunkLayout":
+        halves = pl.cdiv(panels_for(problem.k.shape[-1]), CONSUMERS)
         return cls(
             recalls=isinstance(problem.rule, Delta),
             by_channel=problem.rule.form == "channel",
-            halves=pl.cdiv(panels_for(problem.k.shape[-1]), CONSUMERS),
+            halves=halves,
             strips=panels_for(problem.v.shape[-1]),
             heads=problem.states_per_key,
+            path_parts=2 if problem.k.dtype == jnp.float16 and halves == 1 else 1,
         )
 
     @property
     def readers(self) -> int:
         """Queries read the state and the earlier tokens, and so do the delta rule's keys."""
         return 1 + self.recalls
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """Those of the producer's threads, and of the consumers'."""
+        return (24, 240) if self.by_channel else (40, 232)
 
     @property
     def parts(self) -> int:
@@ -88,11 +94,13 @@ class ChunkLayout:
 
     @property
     def key_stages(self) -> int:
-        return 2 if self.halves == 1 else 1
+        """A task with a decay for each channel is long enough to wait for its keys."""
+        return 2 if self.halves == 1 and not self.by_channel else 1
 
     @property
     def stages(self) -> int:
-        others = 2 * self.key_panels * self.key_stages + self.readers + 5 * CONSUMERS * self.by_channel
+        scratch = CONSUMERS * (3 + 2 * self.path_parts) * self.by_channel
+        others = 2 * self.key_panels * self.key_stages + self.readers + scratch
         return (_SHARED_BYTES // tile_bytes(CHUNK, PANEL) - others) // self.parts
 
     @property
@@ -113,7 +121,7 @@ class ChannelScratch(NamedTuple):
     decays: Tiles  # in float16
     queries: Tiles  # faded to an anchor
     keys: Tiles
-    paths: Tiles  # in two parts, and in bfloat16, whose range needs no unit
+    paths: Tiles  # two for each consumer
 
 
 class Shared(NamedTuple):
@@ -122,7 +130,7 @@ class Shared(NamedTuple):
     weights: Tiles  # a transposed square for each reader
     channels: ChannelScratch | None
     gates: Ref
-    norms: Ref  # each consumer's copy of the factors on the keys
+    norms: Ref  # each consumer's copy of the factors that normalise q and k
     partials: Ref
     columns: Ref  # each warp's sums along the columns of the paths within the chunk
     barriers: Barriers
@@ -133,10 +141,10 @@ class Shared(NamedTuple):
             tiles = Tiles.allocate(stages, CHUNK, panels * PANEL, dtype)
             return Pipeline.allocate(tiles, stages, copies=panels, consumers=CONSUMERS)
 
-        def own_squares(dtype: Any, count: int = 1) -> Tiles:
-            return Tiles.allocate(CONSUMERS, CHUNK, count * PANEL, dtype)
+        def own_squares(dtype: Any) -> Tiles:
+            return Tiles.allocate(CONSUMERS, CHUNK, PANEL, dtype)
 
-        paths = own_squares(jnp.bfloat16, 2)
+        paths = Tiles.allocate(2 * CONSUMERS, CHUNK, layout.path_parts * PANEL, jnp.bfloat16)
         channels = ChannelScratch(own_squares(jnp.float16), own_squares(dtype), own_squares(dtype), paths)
         return cls(
             keys=pipeline(layout.key_stages, 2 * layout.key_panels),
@@ -144,7 +152,7 @@ class Shared(NamedTuple):
             weights=Tiles.allocate(layout.readers, CHUNK, CHUNK, dtype),
             channels=channels if layout.by_channel else None,
             gates=plgpu.SMEM((layout.gate_stages, len(Gate), CHUNK), F32),
-            norms=plgpu.SMEM((CONSUMERS, CHUNK), F32),
+            norms=plgpu.SMEM((CONSUMERS, 2, CHUNK), F32),
             partials=plgpu.SMEM((CONSUMERS, len(Partial), CHUNK), F32),
             columns=plgpu.SMEM((WARPS, CHUNK), F32),
             barriers=Barriers(

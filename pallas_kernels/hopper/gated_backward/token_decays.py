@@ -11,7 +11,7 @@ A token's decay is on every path from before it to it or later. The shorter form
 q * d_q - k * d_k, adds and cancels paths that cross no decay at all, and those would drown a steep decay's gradient.
 """
 
-from typing import Any
+import operator
 
 import jax.numpy as jnp
 from jax import Array
@@ -19,7 +19,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.integers import split
-from pallas_kernels.core.types import Ref
 from pallas_kernels.device import warp_sums
 from pallas_kernels.device.fragments import WARPS
 from pallas_kernels.hopper.gated.gates import TOKEN_LANES
@@ -28,7 +27,6 @@ from pallas_kernels.hopper.gated_backward.consumer import (
     HALF_SQUARE,
     Consumer,
     KeyGradients,
-    Scales,
     along_lanes,
     along_rows,
     from_units,
@@ -41,12 +39,12 @@ from pallas_kernels.hopper.gated_backward.value_sums import ValueSums, value_sum
 from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE
 
 
-def add_head(consumer: Consumer, scales: Scales, head: Head, totals: KeyGradients) -> KeyGradients:
+def add_head(consumer: Consumer, head: Head, totals: KeyGradients | None) -> KeyGradients:
     shared = head.task.shared
     sums = value_sums(consumer, head)
     plgpu.barrier_wait(shared.barriers.gates_ready.at[head.gate_slot])
-    totals, read, written = _add_states(consumer.afresh(), scales, head, sums, totals)
-    unit = _share_pairs(consumer.afresh(), scales, head, sums, read)
+    totals, read, written = _add_states(consumer.afresh(), head, sums, totals)
+    unit = _share_pairs(consumer.afresh(), head, sums, read)
     consumer.share(Partial.WRITTEN, written)
     consumer.share(Partial.CROSSING, sums.crossing)
     consumer.meet()
@@ -67,56 +65,51 @@ def add_head(consumer: Consumer, scales: Scales, head: Head, totals: KeyGradient
 
 
 def _add_states(
-    consumer: Consumer, scales: Scales, head: Head, sums: ValueSums, totals: KeyGradients
+    consumer: Consumer, head: Head, sums: ValueSums, totals: KeyGradients | None
 ) -> tuple[KeyGradients, Array, Array]:
     """Adds the paths from and to the states. Returns their sums for each token that reads, and for each that writes."""
     sums_ref = head.gate(Gate.SPENT)
     spent = along_rows(sums_ref)
     since = jnp.exp2(-spent)
     until = jnp.exp2(spent - sums_ref[CHUNK - 1])
-    answer = since * scales.q
-    d_q = totals.q + sums.reads[0] * SQUARE.per_row(answer)
+    answer = since * consumer.query_scales()
+    d_q = sums.reads[0] * SQUARE.per_row(answer)
     read = row_sums(consumer.own_queries() * sums.reads[0]) * answer
     keys = consumer.own_keys()
-    d_k = totals.k + sums.writes * SQUARE.per_row(until * consumer.strengths(head, scales))
+    d_k = sums.writes * SQUARE.per_row(until * consumer.strengths(head))
     written = row_sums(keys * sums.writes) * until
     for recalled in sums.reads[1:]:
-        recall = -since * scales.k
+        recall = -since * consumer.key_norms()
         d_k += recalled * SQUARE.per_row(recall)
         read += row_sums(keys * recalled) * recall
-    return KeyGradients(d_q, d_k), read, written
+    own = KeyGradients(d_q, d_k)
+    return own if totals is None else KeyGradients(totals.q + d_q, totals.k + d_k), read, written
 
 
-def _share_pairs(consumer: Consumer, scales: Scales, head: Head, sums: ValueSums, read: Array) -> Array | None:
+def _share_pairs(consumer: Consumer, head: Head, sums: ValueSums, read: Array) -> Array | None:
     """Shares the weights and the sums of the paths within the chunk, and returns the weights' unit."""
     task = head.task
     spent = head.gate(Gate.SPENT)
     panels = [consumer.first_panel + i for i in range(CONSUMERS)]
     readers = [consumer.queries, consumer.keys][: task.layout.readers]
 
-    def along_writers(vector: Ref) -> Array:
-        return plgpu.load(vector.at[consumer.own_writers], layout=HALF_SQUARE.column_layout, optimized=False)
-
-    def weigh() -> tuple[Any, ...]:
-        """A token's own key reaches its query, but not itself."""
-        ahead = consumer.writers_ahead()
-        distance = HALF_SQUARE.per_column(along_writers(spent)) - HALF_SQUARE.per_row(along_rows(spent))
-        fades = jnp.exp2(distance)
-        weights = [jnp.where(ahead >= 0, sums.pairs[0] * fades * HALF_SQUARE.per_row(scales.q), 0.0)]
-        weights += [jnp.where(ahead > 0, x * fades * HALF_SQUARE.per_row(-scales.k), 0.0) for x in sums.pairs[1:]]
-        return ahead, weights
+    def weigh() -> list[list[Array]]:
+        """A token's own key reaches its query, but not itself. The strengths come later."""
+        earlier = plgpu.load(spent.at[consumer.own_writers], layout=HALF_SQUARE.column_layout, optimized=False)
+        fades = jnp.exp2(HALF_SQUARE.per_column(earlier) - HALF_SQUARE.per_row(along_rows(spent)))
+        of_queries = consumer.where_ahead(operator.ge, fades) * HALF_SQUARE.per_row(consumer.query_scales())
+        of_keys = consumer.where_ahead(operator.gt, fades) * HALF_SQUARE.per_row(-consumer.key_norms())
+        return [[pairs * own for pairs, own in zip(sums.pairs, (of_queries, of_keys), strict=False)]]
 
     operands = ([(reader(i), consumer.keys(i).at[consumer.own_writers].T) for i in panels] for reader in readers)
-    *overlaps, ahead, weights = products(*operands, meanwhile=weigh)
-    paths = weights[0] * overlaps[0]
-    own = row_sums(jnp.where(ahead == 0, paths, 0.0))
-    paths = jnp.where(ahead > 0, paths, 0.0)
+    *overlaps, weights = products(*operands, meanwhile=weigh)
+    to_queries = weights[0] * overlaps[0]
+    paths = consumer.where_ahead(operator.gt, to_queries)
+    own = row_sums(to_queries - paths)
     for weight, overlap in zip(weights[1:], overlaps[1:], strict=True):
         paths += weight * overlap
 
-    strength = consumer.key_norms(HALF_SQUARE.column_layout, consumer.own_writers)
-    if task.inputs.problem.rule.strength is not None:
-        strength *= along_writers(head.gate(Gate.STRENGTH))
+    strength = consumer.strengths(head, HALF_SQUARE.column_layout, consumer.own_writers)
     strength = HALF_SQUARE.per_column(strength) if jnp.ndim(strength) else strength
     unit = consumer.publish_weights([weight * strength for weight in weights])
     consumer.share(Partial.READ, read + row_sums(paths * strength))
@@ -134,9 +127,7 @@ def _store_gate_gradients(consumer: Consumer, head: Head) -> None:
     written = consumer.total(Partial.WRITTEN, layout)
     consumer.store_strength_gradient(head, within + written + consumer.total(Partial.OWN, layout))
 
-    strength = consumer.key_norms(layout)
-    if task.inputs.problem.rule.strength is not None:
-        strength *= along_lanes(head.gate(Gate.STRENGTH))
+    strength = consumer.strengths(head, layout)
     paths = warp_sums.running_sums(consumer.total(Partial.READ, layout) - within * strength, layout, reverse=True)
     paths += warp_sums.running_sums(written * strength, layout, inclusive=False)
     paths += consumer.total(Partial.CROSSING, layout).sum() * jnp.exp2(-head.gate(Gate.SPENT)[CHUNK - 1])

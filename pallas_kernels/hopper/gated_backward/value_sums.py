@@ -14,7 +14,6 @@ from jax import Array
 
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import intrinsics, warp_products
-from pallas_kernels.device.warp_products import BLOCKS
 from pallas_kernels.hopper.gated.run import products
 from pallas_kernels.hopper.gated_backward.consumer import Consumer, from_units, in_units
 from pallas_kernels.hopper.gated_backward.layout import Part
@@ -57,7 +56,8 @@ def _add_strip(
     def part(which: Int) -> Ref:
         return pipeline.tiles.panel(slot, which)
 
-    state, d_state = (part(int(which) + consumer.number) for which in (Part.STATE, Part.D_STATE))
+    own_panels = [int(which) + consumer.number for which in (Part.STATE, Part.D_STATE)]
+    state, d_state = map(part, own_panels)
     written = part(int(Part.WRITTEN))
     cotangents = [part(which) for which in range(Part.D_OUT, task.layout.parts)]
     place = task.entry, head.number, strip
@@ -69,21 +69,14 @@ def _add_strip(
         _Product(written, d_state, _times(written_unit, d_state_unit)),
     ]
 
+    def cross() -> list[Array]:
+        left, right = (pipeline.tiles.read_square(slot, panel, transposed=True) for panel in own_panels)
+        return [crossing + from_units(warp_products.row_dots([(left, right)]), _times(state_unit, d_state_unit))]
+
     starts = [] if sums is None else [in_units(own, x.unit) for own, x in zip(sums, operands, strict=True)]
-    made = products(*([(x.left, x.right)] for x in operands), starts=starts)
-    crossing += from_units(_crossing(consumer, slot), _times(state_unit, d_state_unit))
+    *made, crossing = products(*([(x.left, x.right)] for x in operands), starts=starts, meanwhile=cross)
     pipeline.release(head.step(strip))
     return [from_units(own, x.unit) for own, x in zip(made, operands, strict=True)], crossing
-
-
-def _crossing(consumer: Consumer, slot: Array) -> Array:
-    """The sums are the diagonal of a product, of which each warp takes its own 16 x 16."""
-    tiles = consumer.task.shared.values.tiles
-    total = BLOCKS.full(0.0)
-    states = (tiles.read_square(slot, int(x) + consumer.number, transposed=True) for x in (Part.STATE, Part.D_STATE))
-    for pair in zip(*map(warp_products.blocks_of, states), strict=True):
-        total = warp_products.add_row_products(total, *pair)
-    return warp_products.diagonals(total)
 
 
 def _times(unit: Array | None, other: Array | None) -> Array | None:

@@ -1,0 +1,64 @@
+"""Sums the gradients of q and k over the heads of v that share them."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.core.integers import choose
+from pallas_kernels.core.types import F32, Ref
+from pallas_kernels.device import indexed, warp_products
+from pallas_kernels.device.fragments import PANEL, STRIP
+from pallas_kernels.device.launch import block_index
+from pallas_kernels.hopper.gated_backward.consumer import Consumer, KeyGradients
+from pallas_kernels.hopper.gated_backward.layout import CONSUMERS, ChunkLayout
+from pallas_kernels.hopper.gated_backward.tasks import Head
+from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE
+
+type AddHead = Callable[[Consumer, Head, KeyGradients | None], KeyGradients]
+"""Returns a head's share, added to the totals if there are any."""
+
+
+def parking_type(layout: ChunkLayout, blocks: int) -> jax.ShapeDtypeStruct | None:
+    """Where a head needs all registers, the totals wait in this array. It is small enough to stay in the L2 cache."""
+    if layout.heads == 1 or not (layout.recalls or layout.by_channel):
+        return None
+    return jax.ShapeDtypeStruct((blocks * CONSUMERS, len(KeyGradients._fields), PANEL // STRIP, CHUNK, STRIP), F32)
+
+
+def sum_heads(
+    consumer: Consumer, add_head: AddHead, parking: Ref | None, finish: Callable[[KeyGradients], None]
+) -> None:
+    task = consumer.task
+    heads = task.layout.heads
+    if heads == 1:
+        return finish(add_head(consumer, Head(task, 0), None))
+    if parking is None:
+        zeros = KeyGradients(SQUARE.full(0.0), SQUARE.full(0.0))
+        return finish(lax.fori_loop(0, heads, lambda place, sums: add_head(consumer, Head(task, place), sums), zeros))
+
+    @pl.loop(0, heads)
+    def _(place: Array) -> None:
+        own = add_head(consumer, Head(task, place), None)
+        lot = block_index() * CONSUMERS + consumer.afresh().number
+        earlier = [
+            indexed.gather(parking, _index(choose(place == 0, -1, lot), i), SQUARE.layout, runs=True) for i in (0, 1)
+        ]
+        totals = KeyGradients(*map(jnp.add, own, earlier))
+
+        @pl.when(place < heads - 1)
+        def _() -> None:
+            for i, total in enumerate(totals):
+                indexed.scatter(parking, _index(lot, i), total, SQUARE.layout, runs=True)
+
+        pl.when(place == heads - 1)(lambda: finish(totals))
+
+    return None
+
+
+def _index(lot: Array, which: int) -> tuple[Array | int, ...]:
+    """Each thread reads back only what it has stored, and each of a warp's accesses covers whole lines."""
+    column = SQUARE.column_numbers()
+    return lot, which, column >> 3, SQUARE.per_row(warp_products.block_rows()), column & (STRIP - 1)
