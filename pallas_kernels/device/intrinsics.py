@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -95,6 +95,16 @@ def uniform(value: Array) -> Array:
         return mgpu.FragmentedArray.splat(shared, (), is_signed=True)
 
     return from_first_lane(value)
+
+
+def right_now[Tree](compute: Callable[[], Tree], like: Tree) -> Tree:
+    """Returns `compute()`, from a branch that is always taken. `like` has live values of the same types and layouts.
+
+    ptxas puts arithmetic off until its result is used, even past a product that needs the operands' registers.
+    """
+    if jax_private.interpreting():
+        return compute()
+    return lax.cond(uniform(lax.axis_index("block")) >= 0, compute, lambda: like)
 
 
 def fresh_thread_index() -> ir.Value:

@@ -35,7 +35,7 @@ _TOKENS = 128
 _IN_FLIGHT = 4  # tokens whose loads a thread starts together
 _AHEAD = 8  # tokens, by which the L2 cache is asked before that
 _RUN = 4  # channels of a thread
-_BLOCKS_PER_MULTIPROCESSOR = 4
+_BLOCKS_PER_MULTIPROCESSOR = 6  # two or three are there at once
 _MOST_SHARES = 256  # they are added one after another
 
 

@@ -23,7 +23,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.core.types import Ref
-from pallas_kernels.device import intrinsics, warp_products
+from pallas_kernels.device import indexed, intrinsics, warp_products
 from pallas_kernels.device.fragments import WARP_ROWS, Fragment
 from pallas_kernels.device.warp_products import BLOCKS, add_row_products, blocks_of, row_products, transposed
 from pallas_kernels.hopper.gated.channel_decays import DECAY_UNIT, anchor_of, gather_decays, rounded_decays
@@ -51,10 +51,13 @@ def add_head(consumer: Consumer, head: Head, totals: KeyGradients | None) -> Key
     task = head.task
     scratch = task.shared.channels
     assert scratch is not None
-    rows = task.rows(warp_products.block_rows())
-    decays = gather_decays(task.inputs.problem.rule.decay, rows, head.number, consumer.column)
-    scratch.decays.write_square(consumer.number, 0, rounded_decays(decays))
-    sums = value_sums(consumer, head)
+
+    def load_decays() -> None:
+        rows = task.rows(warp_products.block_rows())
+        decays = gather_decays(task.inputs.problem.rule.decay, rows, head.number, consumer.afresh().column)
+        scratch.decays.write_square(consumer.number, 0, rounded_decays(decays))
+
+    sums = value_sums(consumer, head, after_first_strip=load_decays)
     plgpu.barrier_wait(task.shared.barriers.gates_ready.at[head.gate_slot])
     unit = _share_pairs(consumer, sums)
 
@@ -68,15 +71,21 @@ def add_head(consumer: Consumer, head: Head, totals: KeyGradients | None) -> Key
     rows = task.rows(warp_products.block_rows())
     consumer.afresh().store_panel(consumer.gradients.decay, rows, head.number, own.d_decay)
     if consumer.gradients.strength is not None:
-        consumer.share(Partial.WRITTEN, own.written)
-        consumer.meet()
-
-        @pl.when(consumer.number == 0)
-        def _() -> None:
-            consumer.store_strength_gradient(head, consumer.total(Partial.WRITTEN, TOKEN_LANES.column_layout))
-
+        _store_strength_gradient(consumer, head, own.written)
     consumer.close_exchange()
     return KeyGradients(own.d_q, own.d_k)
+
+
+def _store_strength_gradient(consumer: Consumer, head: Head, written: Array) -> None:
+    layout = TOKEN_LANES.column_layout
+    consumer.share(Partial.WRITTEN, written)
+    consumer.meet()
+
+    @pl.when(consumer.number == 0)
+    def _() -> None:
+        index = head.task.rows(TOKEN_LANES.column_vector_numbers()), head.gate_column
+        values = consumer.total(Partial.WRITTEN, layout) * consumer.key_norms(layout)
+        indexed.scatter(consumer.gradients.strength, index, values, layout)
 
 
 def _share_pairs(consumer: Consumer, sums: ValueSums) -> Array | None:

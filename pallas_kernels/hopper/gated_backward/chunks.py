@@ -22,6 +22,7 @@ from pallas_kernels.device.launch import launch, warpgroup_index
 from pallas_kernels.hopper.gated.gates import TOKEN_LANES
 from pallas_kernels.hopper.gated_backward import channel_decays, token_decays
 from pallas_kernels.hopper.gated_backward.consumer import Consumer, KeyGradients, row_sums
+from pallas_kernels.hopper.gated_backward.gate_gradients import Pending
 from pallas_kernels.hopper.gated_backward.layout import CONSUMERS, ChunkLayout, Partial, Shared
 from pallas_kernels.hopper.gated_backward.producer import produce
 from pallas_kernels.hopper.gated_backward.tasks import Gradients, Head, Inputs, Task, for_each_task, task_grid
@@ -42,11 +43,16 @@ def chunk_gradients(target: Target, inputs: Inputs) -> Gradients:
         me = warpgroup_index()
 
         def as_producer() -> None:
-            for_each_task(inputs, layout, shared, blocks, produce)
+            gradients, _ = results
+            serve = functools.partial(produce, gradients)
+            if layout.by_channel:
+                return for_each_task(inputs, layout, shared, blocks, serve, None)
+            plgpu.barrier_arrive(shared.barriers.parted)
+            return for_each_task(inputs, layout, shared, blocks, serve, Pending.none()).finish(shared, gradients)
 
         def as_consumer() -> None:
             plgpu.barrier_arrive(shared.barriers.parted)
-            for_each_task(inputs, layout, shared, blocks, functools.partial(_consume, me, *results))
+            for_each_task(inputs, layout, shared, blocks, lambda task, _: _consume(me, *results, task), None)
             plgpu.barrier_wait(shared.barriers.parted)
 
         take_roles(me, CONSUMERS, layout.registers, as_producer, as_consumer)
@@ -81,8 +87,8 @@ def _consume(number: Array, gradients: Gradients, parking: Ref | None, task: Tas
     def finish(totals: KeyGradients) -> None:
         if task.inputs.problem.normalize and task.layout.halves == 1:
             totals = _through_norms(consumer.afresh(), totals)
+        _send_keys(consumer.afresh(), totals)
         keys.release(task.turn)
-        _store_keys(consumer.afresh(), task.rows(warp_products.block_rows()), totals)
 
     @pl.when(task.tokens > 0)
     def _() -> None:
@@ -109,14 +115,37 @@ def _through_norms(consumer: Consumer, totals: KeyGradients) -> KeyGradients:
     """A normalised vector does not change along itself, so its gradient loses that part."""
     queries = consumer.own_queries()
     keys = consumer.own_keys()
-    consumer.open_exchange()
-    consumer.share(Partial.READ, row_sums(queries * totals.q))
-    consumer.share(Partial.WRITTEN, row_sums(keys * totals.k))
+    consumer.share(Partial.ALONG_Q, row_sums(queries * totals.q))
+    consumer.share(Partial.ALONG_K, row_sums(keys * totals.k))
     consumer.meet()
-    of_queries = consumer.total(Partial.READ, SQUARE.row_layout) * jnp.square(consumer.query_norms())
-    of_keys = consumer.total(Partial.WRITTEN, SQUARE.row_layout) * jnp.square(consumer.key_norms())
-    consumer.close_exchange()
+    of_queries = consumer.total(Partial.ALONG_Q, SQUARE.row_layout) * jnp.square(consumer.query_norms())
+    of_keys = consumer.total(Partial.ALONG_K, SQUARE.row_layout) * jnp.square(consumer.key_norms())
     return KeyGradients(totals.q - queries * SQUARE.per_row(of_queries), totals.k - keys * SQUARE.per_row(of_keys))
+
+
+def _send_keys(consumer: Consumer, totals: KeyGradients) -> None:
+    """The gradients leave by TMA from the consumer's own panels of q and k, unless they must stop at a last token."""
+    task = consumer.task
+    tiles = task.shared.keys.tiles
+
+    def by_threads() -> None:
+        _store_keys(consumer, task.rows(warp_products.block_rows()), totals)
+
+    def by_tma() -> None:
+        panels = [consumer.number, task.layout.key_panels + consumer.number]
+        intrinsics.join_warps()  # every warp has finished its products
+        for panel, total in zip(panels, totals, strict=True):
+            tiles.write_square(consumer.key_slot, panel, total)
+        plgpu.commit_smem()
+        for panel, destination in zip(panels, (consumer.gradients.q, consumer.gradients.k), strict=True):
+            tiles.store_square(consumer.key_slot, panel, task.window(destination, task.key_head), consumer.column)
+        plgpu.commit_smem_to_gmem_group()
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    if task.layout.halves > 1:
+        return by_threads()
+    pl.when(task.tokens == CHUNK)(by_tma)
+    return pl.when(task.tokens < CHUNK)(by_threads)
 
 
 def _store_keys(consumer: Consumer, rows: Array, totals: KeyGradients) -> None:
@@ -146,9 +175,9 @@ def _fill_rows(consumer: Consumer) -> None:
         @pl.when(consumer.number == 0)
         def _() -> None:
             for destination in jax.tree.leaves(by_token):
-                index = rows(TOKEN_LANES.column_vector_numbers()), head.number * task.layout.halves + task.half
+                index = rows(TOKEN_LANES.column_vector_numbers()), head.gate_column
                 values = jnp.broadcast_to(task.filler, CHUNK)
-                indexed.scatter(destination, index, values, TOKEN_LANES.column_layout, apart=1)
+                indexed.scatter(destination, index, values, TOKEN_LANES.column_layout)
 
 
 def _joined(problem: Recurrence, layout: ChunkLayout, gradients: Gradients) -> Gradients:

@@ -54,7 +54,7 @@ class Consumer(NamedTuple):
 
     def weights(self) -> list[Ref]:
         """Returns each reader's weights, transposed. The index is traced, for the same reason as in `afresh`."""
-        first = intrinsics.uniform(self.number * 0)
+        first = intrinsics.uniform(self.number) >> 1
         return [self.task.shared.weights.panel(first + reader, 0) for reader in range(self.task.layout.readers)]
 
     def queries(self, panel: Int | None = None) -> Ref:
@@ -98,11 +98,11 @@ class Consumer(NamedTuple):
         return strengths * self.key_norms(layout, tokens)
 
     def open_exchange(self) -> None:
-        """Waits until both consumers have read what they exchanged last."""
+        """Waits until what was exchanged last has been read."""
         plgpu.barrier_wait(self.task.shared.barriers.parted)
 
     def meet(self) -> None:
-        """Waits until both have written their shares."""
+        """Waits until both consumers have written their shares."""
         plgpu.commit_smem()
         plgpu.barrier_arrive(self.task.shared.barriers.met)
         plgpu.barrier_wait(self.task.shared.barriers.met)
@@ -138,17 +138,6 @@ class Consumer(NamedTuple):
             destination, index, values, SQUARE.layout, runs=destination.shape[-1] % SQUARE.run == 0, apart=2
         )
 
-    def store_gate_gradient(self, destination: Ref, head: Head, values: Array) -> None:
-        """Stores a vector that each warp holds whole."""
-        task = self.task
-        index = task.rows(TOKEN_LANES.column_vector_numbers()), head.number * task.layout.halves + task.half
-        indexed.scatter(destination, index, values, TOKEN_LANES.column_layout, apart=1)
-
-    def store_strength_gradient(self, head: Head, paths: Array) -> None:
-        """`paths` sums those that start at each token, before its strength."""
-        if self.gradients.strength is not None:
-            self.store_gate_gradient(self.gradients.strength, head, paths * self.key_norms(TOKEN_LANES.column_layout))
-
     def _norms(self, which: int, layout: Any, tokens: Any) -> Any:
         if not self.task.inputs.problem.normalize:
             return 1.0
@@ -164,10 +153,6 @@ class Consumer(NamedTuple):
 
 def along_rows(vector: Ref) -> Array:
     return plgpu.load(vector, layout=SQUARE.row_layout, optimized=False)
-
-
-def along_lanes(vector: Ref) -> Array:
-    return plgpu.load(vector, layout=TOKEN_LANES.column_layout, optimized=False)
 
 
 def row_sums(tile: Array) -> Array:

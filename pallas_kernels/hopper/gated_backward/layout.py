@@ -47,7 +47,10 @@ class Partial(IntEnum):
     WRITTEN = 1  # of those that start there and leave the chunk, before the token's strength
     OWN = 2  # of the path from its key to its own query
     CROSSING = 3  # of the paths through the whole chunk. It has an entry for each of the consumer's key columns
-    LARGEST = 4  # no sum: the largest of its weights, if they are float16
+    KEY_NORM = 4  # no sum: the factors that normalise the keys, which outlast the task here
+    LARGEST = 5  # no sum: the largest of its weights, if they are float16
+    ALONG_Q = 6  # of q * d_q, at the end of a task
+    ALONG_K = 7
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,16 @@ class ChunkLayout:
         return (_SHARED_BYTES // tile_bytes(CHUNK, PANEL) - others) // self.parts
 
     @property
+    def holds_strips(self) -> bool:
+        """Whether all strips of a head stay in their stages, so that the pairs can be taken after the states."""
+        return not self.by_channel and self.strips <= self.stages
+
+    @property
+    def parks_totals(self) -> bool:
+        """Whether a head needs so many registers that the gradients of q and k from earlier heads find none."""
+        return self.heads > 1 and (self.by_channel or (self.recalls and not self.holds_strips))
+
+    @property
     def gate_stages(self) -> int:
         """The producer is at most so many heads ahead, so no consumer has to release a head's gates."""
         return self.stages + 1
@@ -112,7 +125,8 @@ class ChunkLayout:
 class Barriers(NamedTuple):
     gates_ready: Ref
     met: Ref  # both consumers have written their shares
-    parted: Ref  # both have read them
+    summed: Ref  # the same, for the producer
+    parted: Ref  # all have read them
 
 
 class ChannelScratch(NamedTuple):
@@ -158,6 +172,7 @@ class Shared(NamedTuple):
             barriers=Barriers(
                 gates_ready=plgpu.Barrier(num_arrivals=1, num_barriers=layout.gate_stages),
                 met=plgpu.Barrier(num_arrivals=CONSUMERS),
-                parted=plgpu.Barrier(num_arrivals=CONSUMERS),
+                summed=plgpu.Barrier(num_arrivals=CONSUMERS),
+                parted=plgpu.Barrier(num_arrivals=CONSUMERS + (not layout.by_channel)),
             ),
         )

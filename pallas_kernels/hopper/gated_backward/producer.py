@@ -1,26 +1,36 @@
-"""The warpgroup that fetches the tiles of `chunk_gradients`, and prepares each head's gates."""
+"""The warpgroup that fetches the tiles of `chunk_gradients`, and takes care of each head's gates."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.core.integers import choose
 from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import intrinsics
 from pallas_kernels.device.fragments import PANEL
 from pallas_kernels.hopper.gated.channel_decays import prefetch_decays
 from pallas_kernels.hopper.gated.gates import STEEPEST, TOKEN_LANES, gate_vector, read_decays, spent_in
+from pallas_kernels.hopper.gated_backward.gate_gradients import Pending
 from pallas_kernels.hopper.gated_backward.layout import CONSUMERS, Gate, Part
-from pallas_kernels.hopper.gated_backward.tasks import Head, Task
+from pallas_kernels.hopper.gated_backward.tasks import Gradients, Head, Task
 from pallas_kernels.hopper.linear.chunks import SQUARE
 from pallas_kernels.hopper.memory.tiles import Tiles
 
 
-def produce(task: Task) -> None:
-    @pl.when(task.tokens > 0)
-    def _() -> None:
-        _fetch_keys(task)
-        pl.loop(0, task.layout.heads)(lambda place: _serve_head(Head(task, place)))
+def produce(gradients: Gradients, task: Task, pending: Pending | None) -> Pending | None:
+    """A head's gates get their gradients once the next head's tiles are on their way, unless there is no `pending`."""
+
+    def serve(place: Array, pending: Pending | None) -> Pending | None:
+        head = Head(task, place)
+        _serve_head(head)
+        if pending is None:
+            return None
+        pending.finish(task.shared, gradients)
+        return Pending.of(head)
+
+    pl.when(task.tokens > 0)(lambda: _fetch_keys(task))
+    return lax.fori_loop(0, choose(task.tokens > 0, task.layout.heads, 0), serve, pending)
 
 
 def _fetch_keys(task: Task) -> None:

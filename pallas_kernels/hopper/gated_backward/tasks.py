@@ -75,6 +75,11 @@ class Head(NamedTuple):
     def gate_slot(self) -> Array:
         return split(self.turn, self.task.layout.gate_stages)[1]
 
+    @property
+    def gate_column(self) -> Array:
+        """Its column in the gradients that have one number for each token."""
+        return self.number * self.task.layout.halves + self.task.half
+
     def gate(self, which: Gate) -> Ref:
         return self.task.shared.gates.at[self.gate_slot, int(which)]
 
@@ -87,15 +92,21 @@ def task_grid(problem: Recurrence, layout: ChunkLayout) -> tuple[int, int, int]:
     return chunk_schedule(problem.tokens).tasks, problem.k.shape[-2], layout.halves
 
 
-def for_each_task(
-    inputs: Inputs, layout: ChunkLayout, shared: Shared, blocks: int, serve: Callable[[Task], None]
-) -> None:
+def for_each_task[Carry](
+    inputs: Inputs,
+    layout: ChunkLayout,
+    shared: Shared,
+    blocks: int,
+    serve: Callable[[Task, Carry], Carry],
+    carry: Carry,
+) -> Carry:
     """Neighbouring blocks take the heads of one chunk, which lie side by side in memory."""
     problem = inputs.problem
     grid = task_grid(problem, layout)
     locate = chunk_schedule(problem.tokens).locator()
 
-    def take(round_: Array, turn: Array) -> Array:
+    def take(round_: Array, before: tuple[Array, Carry]) -> tuple[Array, Carry]:
+        turn, carry = before
         entry, key_head, half = unravel(block_index() + round_ * blocks, grid)
         work = locate(entry)
         sequence = problem.sequence(work.request)
@@ -104,8 +115,9 @@ def for_each_task(
         owned = tokens_in_chunk(problem, jnp.where(work.exists, sequence.span - work.first_token, 0))
         if not problem.tokens.is_regular:
             start, tokens, owned = map(intrinsics.uniform, (start, tokens, owned))
-        serve(Task(inputs, layout, shared, entry, start, tokens, owned, sequence.filler, key_head, half, turn))
-        return turn + jnp.minimum(tokens, 1)
+        task = Task(inputs, layout, shared, entry, start, tokens, owned, sequence.filler, key_head, half, turn)
+        return turn + jnp.minimum(tokens, 1), serve(task, carry)
 
     entries, heads, halves = grid
-    lax.fori_loop(0, divide_up(entries * heads * halves - block_index(), blocks), take, jnp.int32(0))
+    rounds = divide_up(entries * heads * halves - block_index(), blocks)
+    return lax.fori_loop(0, rounds, take, (jnp.int32(0), carry))[1]

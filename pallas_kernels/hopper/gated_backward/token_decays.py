@@ -7,27 +7,21 @@ after it. With fades[i, j] = exp(spent[j] - spent[i]), for each reader:
     d_reader         = weights @ k + exp(-spent) * reads
     d_k             += weights.T @ reader + fades[-1] * strength * writes
 
-A token's decay is on every path from before it to it or later. The shorter form of that sum, a running sum of
-q * d_q - k * d_k, adds and cancels paths that cross no decay at all, and those would drown a steep decay's gradient.
+The sums of the paths go to the producer, which makes the gates' gradients of them.
 """
 
 import operator
 
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core.integers import split
-from pallas_kernels.device import warp_sums
-from pallas_kernels.device.fragments import WARPS
-from pallas_kernels.hopper.gated.gates import TOKEN_LANES
+from pallas_kernels.device import intrinsics, warp_sums
 from pallas_kernels.hopper.gated.run import products
 from pallas_kernels.hopper.gated_backward.consumer import (
     HALF_SQUARE,
     Consumer,
     KeyGradients,
-    along_lanes,
     along_rows,
     from_units,
     in_units,
@@ -35,7 +29,7 @@ from pallas_kernels.hopper.gated_backward.consumer import (
 )
 from pallas_kernels.hopper.gated_backward.layout import CONSUMERS, Gate, Partial
 from pallas_kernels.hopper.gated_backward.tasks import Head
-from pallas_kernels.hopper.gated_backward.value_sums import ValueSums, value_sums
+from pallas_kernels.hopper.gated_backward.value_sums import ValueSums, held_pairs, value_sums
 from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE
 
 
@@ -43,15 +37,14 @@ def add_head(consumer: Consumer, head: Head, totals: KeyGradients | None) -> Key
     shared = head.task.shared
     sums = value_sums(consumer, head)
     plgpu.barrier_wait(shared.barriers.gates_ready.at[head.gate_slot])
-    totals, read, written = _add_states(consumer.afresh(), head, sums, totals)
+    like = totals or KeyGradients(sums.reads[0], sums.writes), sums.crossing, sums.crossing
+    totals, read, written = intrinsics.right_now(lambda: _add_states(consumer.afresh(), head, sums, totals), like)
     unit = _share_pairs(consumer.afresh(), head, sums, read)
     consumer.share(Partial.WRITTEN, written)
     consumer.share(Partial.CROSSING, sums.crossing)
+    consumer.share(Partial.KEY_NORM, SQUARE.row_vector(1.0) * consumer.key_norms())
     consumer.meet()
-
-    def store_gates() -> tuple[()]:
-        pl.when(split(head.turn, CONSUMERS)[1] == consumer.number)(lambda: _store_gate_gradients(consumer, head))
-        return ()
+    plgpu.barrier_arrive(shared.barriers.summed)
 
     consumer = consumer.afresh()
     transposed = consumer.weights()
@@ -59,7 +52,7 @@ def add_head(consumer: Consumer, head: Head, totals: KeyGradients | None) -> Key
     for own in transposed[1:]:
         of_keys += [(own, consumer.keys()), (own.T, consumer.keys())]
     starts = [in_units(total, unit) for total in totals]
-    made = products([(transposed[0].T, consumer.keys())], of_keys, starts=starts, meanwhile=store_gates)
+    made = products([(transposed[0].T, consumer.keys())], of_keys, starts=starts)
     consumer.close_exchange()
     return KeyGradients(*(from_units(total, unit) for total in made))
 
@@ -77,13 +70,15 @@ def _add_states(
     read = row_sums(consumer.own_queries() * sums.reads[0]) * answer
     keys = consumer.own_keys()
     d_k = sums.writes * SQUARE.per_row(until * consumer.strengths(head))
+    if totals is not None:
+        d_q += totals.q
+        d_k += totals.k
     written = row_sums(keys * sums.writes) * until
     for recalled in sums.reads[1:]:
         recall = -since * consumer.key_norms()
         d_k += recalled * SQUARE.per_row(recall)
         read += row_sums(keys * recalled) * recall
-    own = KeyGradients(d_q, d_k)
-    return own if totals is None else KeyGradients(totals.q + d_q, totals.k + d_k), read, written
+    return KeyGradients(d_q, d_k), read, written
 
 
 def _share_pairs(consumer: Consumer, head: Head, sums: ValueSums, read: Array) -> Array | None:
@@ -93,16 +88,17 @@ def _share_pairs(consumer: Consumer, head: Head, sums: ValueSums, read: Array) -
     panels = [consumer.first_panel + i for i in range(CONSUMERS)]
     readers = [consumer.queries, consumer.keys][: task.layout.readers]
 
-    def weigh() -> list[list[Array]]:
-        """A token's own key reaches its query, but not itself. The strengths come later."""
-        earlier = plgpu.load(spent.at[consumer.own_writers], layout=HALF_SQUARE.column_layout, optimized=False)
-        fades = jnp.exp2(HALF_SQUARE.per_column(earlier) - HALF_SQUARE.per_row(along_rows(spent)))
-        of_queries = consumer.where_ahead(operator.ge, fades) * HALF_SQUARE.per_row(consumer.query_scales())
-        of_keys = consumer.where_ahead(operator.gt, fades) * HALF_SQUARE.per_row(-consumer.key_norms())
-        return [[pairs * own for pairs, own in zip(sums.pairs, (of_queries, of_keys), strict=False)]]
+    operands = [[(reader(i), consumer.keys(i).at[consumer.own_writers].T) for i in panels] for reader in readers]
+    pairs, overlaps = (
+        held_pairs(consumer, head, operands) if task.layout.holds_strips else (sums.pairs, products(*operands))
+    )
 
-    operands = ([(reader(i), consumer.keys(i).at[consumer.own_writers].T) for i in panels] for reader in readers)
-    *overlaps, weights = products(*operands, meanwhile=weigh)
+    # A token's own key reaches its query, but not itself. The strengths come later.
+    earlier = plgpu.load(spent.at[consumer.own_writers], layout=HALF_SQUARE.column_layout, optimized=False)
+    fades = jnp.exp2(HALF_SQUARE.per_column(earlier) - HALF_SQUARE.per_row(along_rows(spent)))
+    of_queries = consumer.where_ahead(operator.ge, fades) * HALF_SQUARE.per_row(consumer.query_scales())
+    of_keys = consumer.where_ahead(operator.gt, fades) * HALF_SQUARE.per_row(-consumer.key_norms())
+    weights = [own * factors for own, factors in zip(pairs, (of_queries, of_keys), strict=False)]
     to_queries = weights[0] * overlaps[0]
     paths = consumer.where_ahead(operator.gt, to_queries)
     own = row_sums(to_queries - paths)
@@ -116,19 +112,3 @@ def _share_pairs(consumer: Consumer, head: Head, sums: ValueSums, read: Array) -
     consumer.share(Partial.OWN, own)
     warp_sums.store_column_sums(task.shared.columns, consumer.number * HALF_SQUARE.columns, paths)
     return unit
-
-
-def _store_gate_gradients(consumer: Consumer, head: Head) -> None:
-    """Every warp does the same here, on whole vectors."""
-    task = head.task
-    shared = task.shared
-    layout = TOKEN_LANES.column_layout
-    within = sum(along_lanes(shared.columns.at[warp]) for warp in range(WARPS))
-    written = consumer.total(Partial.WRITTEN, layout)
-    consumer.store_strength_gradient(head, within + written + consumer.total(Partial.OWN, layout))
-
-    strength = consumer.strengths(head, layout)
-    paths = warp_sums.running_sums(consumer.total(Partial.READ, layout) - within * strength, layout, reverse=True)
-    paths += warp_sums.running_sums(written * strength, layout, inclusive=False)
-    paths += consumer.total(Partial.CROSSING, layout).sum() * jnp.exp2(-head.gate(Gate.SPENT)[CHUNK - 1])
-    consumer.store_gate_gradient(consumer.gradients.decay, head, paths * along_lanes(head.gate(Gate.SLOPE)))

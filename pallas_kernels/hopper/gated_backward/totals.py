@@ -22,8 +22,8 @@ type AddHead = Callable[[Consumer, Head, KeyGradients | None], KeyGradients]
 
 
 def parking_type(layout: ChunkLayout, blocks: int) -> jax.ShapeDtypeStruct | None:
-    """Where a head needs all registers, the totals wait in this array. It is small enough to stay in the L2 cache."""
-    if layout.heads == 1 or not (layout.recalls or layout.by_channel):
+    """The array in which totals wait is small enough to stay in the L2 cache."""
+    if not layout.parks_totals:
         return None
     return jax.ShapeDtypeStruct((blocks * CONSUMERS, len(KeyGradients._fields), PANEL // STRIP, CHUNK, STRIP), F32)
 

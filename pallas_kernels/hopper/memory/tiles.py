@@ -112,6 +112,11 @@ class Tiles:
             source = self._copied(slot, row, destination.shape[0], panel)
             plgpu.copy_smem_to_gmem(source, destination.at[:, columns], commit_group=False)
 
+    def store_square(self, slot: Int, panel: Int, destination: Ref, column: Int) -> None:
+        """The opposite of `load_square`, with the rules of `store`."""
+        source = self._copied(slot, 0, destination.shape[0], panel)
+        plgpu.copy_smem_to_gmem(source, destination.at[:, self._overhanging(column, 0)], commit_group=False)
+
     def write(self, slot: Int, value: Array) -> None:
         for panel in range(value.shape[1] // PANEL):
             ref = self.panel(slot, panel)
