@@ -25,6 +25,7 @@ _LEAST_UNIT = 2.0**-114  # nothing is divided by it but the errors themselves
 
 class DeltaCorrection:
     name: ClassVar[str] = "delta"
+    needs_overlaps: ClassVar[bool] = True
 
     def allocate(self, stages: int) -> Any:
         """An inverse takes the place of its scratch, whose narrow swizzle allows products of 16 columns."""
@@ -39,8 +40,12 @@ class DeltaCorrection:
         return Lower.of(-overlaps)
 
     def solve(self, chunk: Chunk, overlaps: Lower) -> None:
-        inverses, scratch = chunk.run.shared.correction
-        inverses[chunk.stage] = invert(overlaps, scratch.at[chunk.stage])
+        inverses, _ = chunk.run.shared.correction
+        inverses[chunk.stage] = self.inverse(chunk, overlaps)
+
+    def inverse(self, chunk: Chunk, overlaps: Lower) -> Array:
+        _, scratch = chunk.run.shared.correction
+        return invert(overlaps, scratch.at[chunk.stage])
 
     def errors(self, chunk: Chunk, state: RoundedWeights, values: Callable[[], Array]) -> RoundedWeights:
         keys = panels_of(chunk.run.shared.k, chunk.key_slot)

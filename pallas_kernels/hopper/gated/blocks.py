@@ -27,6 +27,9 @@ from pallas_kernels.problems.recurrence import Recurrence
 type ScanStrip = Callable[[Any, Any, ScanTask, Strip], None]
 """A scanner's work on one task, given the kernel's inputs and results. It must scan only if the task has work."""
 
+type Correct = Callable[[Any, Any, ScanTask], Correction]
+"""Returns a task's own correction, for one that needs the kernel's inputs or results."""
+
 
 class ScanBlocks(NamedTuple):
     layout: Layout
@@ -51,13 +54,18 @@ class ScanBlocks(NamedTuple):
         grid = tasks.blocks, problem.heads // layout.heads, pl.cdiv(strips, layout.strips)
         return cls(layout, correction, tasks, grid)
 
-    def launch(self, name: str, scan_strip: ScanStrip, inputs: tuple[Any, ...], results: Any) -> Any:
+    def launch(
+        self, name: str, scan_strip: ScanStrip, inputs: tuple[Any, ...], results: Any, correct: Correct | None = None
+    ) -> Any:
         """The first of the `inputs` is the call."""
         layout = self.layout
 
-        def solve(inputs: Any, _results: Any, shared: Shared, number: Array) -> None:
+        def correction(inputs: Any, results: Any, task: ScanTask) -> Correction | None:
+            return self.correction if correct is None else correct(inputs, results, task)
+
+        def solve(inputs: Any, results: Any, shared: Shared, number: Array) -> None:
             def serve(task: ScanTask, run: Run) -> None:
-                pl.when(task.has_work)(Solver(run, self.correction, number).solve)
+                pl.when(task.has_work)(Solver(run, correction(inputs, results, task), number).solve)
 
             self._for_each_run(inputs[0], shared, serve)
 
@@ -65,7 +73,8 @@ class ScanBlocks(NamedTuple):
             strip = unravel(block_index(), self.grid)[2] * layout.strips + (number if layout.heads == 1 else 0)
 
             def serve(task: ScanTask, run: Run) -> None:
-                scan_strip(inputs, results, task, Strip(run.beside(number), self.correction, number, strip * PANEL))
+                own = Strip(run.beside(number), correction(inputs, results, task), number, strip * PANEL)
+                scan_strip(inputs, results, task, own)
 
             self._for_each_run(inputs[0], shared, serve)
 

@@ -13,6 +13,7 @@ class Correction(Protocol):
     """A solver calls `rounded` and `solve`, and a scanner the others, on tiles of [64 value columns, 64 tokens]."""
 
     name: ClassVar[str]  # that the kernels' names start with
+    needs_overlaps: ClassVar[bool]  # without them, which takes decays by channel and no queries, `solve` gets None
 
     def allocate(self, stages: int) -> Any:
         """Returns the shared memory in which `solve` leaves its result."""

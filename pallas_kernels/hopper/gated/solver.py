@@ -174,7 +174,8 @@ class Solver(NamedTuple):
     def _with_channel_decays(self, chunk: Chunk, gates: _Gates) -> None:
         channels = ChannelDecays(chunk, self.number)
         columns = self._exchange(chunk).columns
-        scores, overlaps = channels.products()
+        correction = self.correction
+        scores, overlaps = channels.products() if correction is None or correction.needs_overlaps else (None, None)
         scales = _Scales(self._query_scale(chunk), self._inverse_norms(self.run.shared.k, chunk))
         strength = self._strength(gates, scales)
         columns[...] = strength
@@ -183,8 +184,9 @@ class Solver(NamedTuple):
         weights = lower_triangle(along_columns(columns))
         if scores is not None:
             _publish_scores(chunk, scores * weights * SQUARE.per_row(scales.q))
-        if self.correction is not None and overlaps is not None:
-            self.correction.solve(chunk, self.correction.rounded(overlaps * weights * SQUARE.per_row(scales.k)))
+        if correction is not None:
+            rounded = None if overlaps is None else correction.rounded(overlaps * weights * SQUARE.per_row(scales.k))
+            correction.solve(chunk, rounded)
         channels.fade_tiles()
 
     def _exchange(self, chunk: Chunk) -> _Exchange:

@@ -1,7 +1,7 @@
 """Runs the kernels of one backward pass with gates.
 
-    states_scan      the state before each chunk, and what its tokens write
     reverse_scan     d_v, d_initial, and the gradient of the state after each chunk
+    states_scan      the state before each chunk, and what its tokens write
     chunk_gradients  d_q, d_k, d_decay and d_strength
 
 The forward pass keeps only its inputs. What the scans record lives for the length of this pass.
@@ -17,6 +17,7 @@ from pallas_kernels.core.types import F32, like
 from pallas_kernels.core.views import dense
 from pallas_kernels.hopper.delta.correction import DeltaCorrection
 from pallas_kernels.hopper.gated_backward.chunks import chunk_gradients
+from pallas_kernels.hopper.gated_backward.inverses import inverses_type
 from pallas_kernels.hopper.gated_backward.records import Record
 from pallas_kernels.hopper.gated_backward.reverse_scan import Reversed, reverse_scan
 from pallas_kernels.hopper.gated_backward.states_scan import states_scan
@@ -34,11 +35,12 @@ def gated_gradients(target: Target, backward: LinearBackward) -> dict[str, Array
     types = backward.gradient_types()
     correction = DeltaCorrection() if isinstance(problem.rule, Delta) else None
     needs_chunks = bool(backward.wanted - {"v", "initial"})
-    results = Reversed(like(d_out), types.get("initial"), Record.of_states(problem) if needs_chunks else None)
-    d_v, d_initial, d_states = reverse_scan(target, problem, correction, d_out, backward.d_final, results)
+    records = (Record.of_states(problem), inverses_type(problem)) if needs_chunks else (None, None)
+    results = Reversed(like(d_out), types.get("initial"), *records)
+    d_v, d_initial, d_states, inverses = reverse_scan(target, problem, correction, d_out, backward.d_final, results)
     gradients = {"v": d_v, "initial": d_initial}
     if d_states is not None:
-        history = states_scan(target, problem, correction)
+        history = states_scan(target, problem, correction, inverses)
         inputs = Inputs(problem, d_out, None if correction is None else d_v, history, d_states)
         gradients |= chunk_gradients(target, inputs)._asdict()
     return {name: gradients[name][..., : own.shape[-1]].astype(own.dtype) for name, own in types.items()}

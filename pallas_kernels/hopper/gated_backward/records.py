@@ -14,22 +14,31 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.integers import divide
 from pallas_kernels.core.types import F32, Int, Ref
-from pallas_kernels.device import indexed, intrinsics
-from pallas_kernels.device.fragments import PANEL
+from pallas_kernels.device import indexed, intrinsics, warp_products
+from pallas_kernels.device.fragments import PANEL, STRIP
 from pallas_kernels.hopper.gated.gates import TOKEN_LANES
 from pallas_kernels.hopper.gated.run import Chunk
 from pallas_kernels.hopper.gated.strip import Strip
-from pallas_kernels.hopper.linear.chunks import CHUNK, unit_for
+from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE, unit_for
 from pallas_kernels.hopper.linear.states import state_tile
+from pallas_kernels.hopper.linear.tasks import ScanTask
 from pallas_kernels.hopper.memory.tiles import panels_for
 from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.problems.schedule import TileSchedule
 from pallas_kernels.problems.segments import Segments
 
+IN_STRIPS = PANEL // STRIP, CHUNK, STRIP
+
 
 def chunk_schedule(tokens: Segments) -> TileSchedule:
     """Its tasks number the records."""
     return TileSchedule(tokens, CHUNK, ascending=True)
+
+
+def in_strips() -> tuple[Array, Array, Array]:
+    """Returns where a square's elements go in an array of `IN_STRIPS`, so that a warp's accesses cover whole lines."""
+    column = SQUARE.column_numbers()
+    return column >> 3, SQUARE.per_row(warp_products.block_rows()), column & (STRIP - 1)
 
 
 class Record(NamedTuple):
@@ -56,6 +65,10 @@ class Record(NamedTuple):
 
     def unit(self, entry: Int, head: Int, strip: Int) -> Array | None:
         return None if self.units is None else self.units[entry, head, strip]
+
+
+def first_entry(problem: Recurrence, task: ScanTask) -> Array:
+    return intrinsics.uniform(chunk_schedule(problem.tokens).first_task(task.request))
 
 
 class Recorder(NamedTuple):

@@ -26,7 +26,8 @@ from pallas_kernels.hopper.gated.correction import Correction
 from pallas_kernels.hopper.gated.layout import Factor
 from pallas_kernels.hopper.gated.run import Chunk, by_rows, panels_of, products
 from pallas_kernels.hopper.gated.strip import Strip
-from pallas_kernels.hopper.gated_backward.records import Record, Recorder, chunk_schedule
+from pallas_kernels.hopper.gated_backward.inverses import KeptInverses
+from pallas_kernels.hopper.gated_backward.records import Record, Recorder, first_entry
 from pallas_kernels.hopper.linear.chunks import SQUARE, RoundedWeights
 from pallas_kernels.hopper.linear.states import load_state, store_state
 from pallas_kernels.hopper.linear.tasks import ScanTask, ScanTasks
@@ -38,6 +39,7 @@ class Reversed(NamedTuple):
     d_v: Ref
     d_initial: Ref | None
     d_states: Record | None
+    inverses: Ref | None
 
 
 def reverse_scan(
@@ -52,13 +54,17 @@ def reverse_scan(
     problem = replace(problem, v=d_out, initial=d_final)
     options = {"reverse": True, "records": results.d_states is not None}
     blocks = ScanBlocks.of(target, problem, correction, ScanTasks(problem.tokens, None, 0), **options)
-    return blocks.launch("reverse", _serve, (problem,), results)
+    return blocks.launch("reverse", _serve, (problem,), results, None if results.inverses is None else _kept)
+
+
+def _kept(inputs: tuple[Recurrence], results: Reversed, task: ScanTask) -> KeptInverses:
+    return KeptInverses(results.inverses, first_entry(*inputs, task))
 
 
 def _serve(inputs: tuple[Recurrence], results: Reversed, task: ScanTask, strip: Strip) -> None:
     (problem,) = inputs
     run = strip.run
-    recorder = Recorder(strip, intrinsics.uniform(chunk_schedule(problem.tokens).first_task(task.request)))
+    recorder = Recorder(strip, first_entry(problem, task))
 
     def stretch(turn: Array, d_state: Array) -> Array:
         """The short chunk comes first here, and must be stored before its tile is filled again."""

@@ -12,12 +12,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.target import Target
+from pallas_kernels.core.types import Ref
 from pallas_kernels.device import intrinsics
 from pallas_kernels.hopper.gated.blocks import ScanBlocks
 from pallas_kernels.hopper.gated.correction import Correction
 from pallas_kernels.hopper.gated.layout import Factor
 from pallas_kernels.hopper.gated.strip import Strip
-from pallas_kernels.hopper.gated_backward.records import Record, Recorder, chunk_schedule
+from pallas_kernels.hopper.gated_backward.inverses import KnownInverses
+from pallas_kernels.hopper.gated_backward.records import Record, Recorder, first_entry
 from pallas_kernels.hopper.linear.chunks import SQUARE, RoundedWeights
 from pallas_kernels.hopper.linear.states import load_state
 from pallas_kernels.hopper.linear.tasks import ScanTask, ScanTasks
@@ -29,20 +31,25 @@ class History(NamedTuple):
     writes: Record | None  # without it, tokens write their values
 
 
-def states_scan(target: Target, problem: Recurrence, correction: Correction | None) -> History:
+def states_scan(target: Target, problem: Recurrence, correction: Correction | None, inverses: Array | None) -> History:
     problem = replace(problem, q=None)
     history = History(Record.of_states(problem), None if correction is None else Record.of_writes(problem))
     blocks = ScanBlocks.of(target, problem, correction, ScanTasks(problem.tokens, None, 1), records=True)
-    return blocks.launch("states", _serve, (problem,), history)
+    return blocks.launch("states", _serve, (problem, inverses), history, None if inverses is None else _known)
 
 
-def _serve(inputs: tuple[Recurrence], history: History, task: ScanTask, strip: Strip) -> None:
-    (problem,) = inputs
+def _known(inputs: tuple[Recurrence, Ref], _history: History, task: ScanTask) -> KnownInverses:
+    problem, inverses = inputs
+    return KnownInverses(inverses, first_entry(problem, task))
+
+
+def _serve(inputs: tuple[Recurrence, Ref | None], history: History, task: ScanTask, strip: Strip) -> None:
+    problem, _inverses = inputs
     run = strip.run
 
     @pl.when(task.has_work)
     def _() -> None:
-        recorder = Recorder(strip, intrinsics.uniform(chunk_schedule(problem.tokens).first_task(task.request)))
+        recorder = Recorder(strip, first_entry(problem, task))
         strip.prime()
         state = load_state(problem, problem.initial, task.sequence.source, run.head, strip.column)
         lax.fori_loop(0, run.chunks, functools.partial(_step, recorder, history), state)

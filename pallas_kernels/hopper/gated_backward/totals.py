@@ -9,23 +9,23 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import choose
 from pallas_kernels.core.types import F32, Ref
-from pallas_kernels.device import indexed, warp_products
-from pallas_kernels.device.fragments import PANEL, STRIP
+from pallas_kernels.device import indexed
 from pallas_kernels.device.launch import block_index
 from pallas_kernels.hopper.gated_backward.consumer import Consumer, KeyGradients
 from pallas_kernels.hopper.gated_backward.layout import CONSUMERS, ChunkLayout
+from pallas_kernels.hopper.gated_backward.records import IN_STRIPS, in_strips
 from pallas_kernels.hopper.gated_backward.tasks import Head
-from pallas_kernels.hopper.linear.chunks import CHUNK, SQUARE
+from pallas_kernels.hopper.linear.chunks import SQUARE
 
 type AddHead = Callable[[Consumer, Head, KeyGradients | None], KeyGradients]
 """Returns a head's share, added to the totals if there are any."""
 
 
 def parking_type(layout: ChunkLayout, blocks: int) -> jax.ShapeDtypeStruct | None:
-    """The array in which totals wait is small enough to stay in the L2 cache."""
+    """The array in which totals wait is small enough to stay in L2. A thread reads only what it wrote."""
     if not layout.parks_totals:
         return None
-    return jax.ShapeDtypeStruct((blocks * CONSUMERS, len(KeyGradients._fields), PANEL // STRIP, CHUNK, STRIP), F32)
+    return jax.ShapeDtypeStruct((blocks * CONSUMERS, len(KeyGradients._fields), *IN_STRIPS), F32)
 
 
 def sum_heads(
@@ -44,21 +44,16 @@ def sum_heads(
         own = add_head(consumer, Head(task, place), None)
         lot = block_index() * CONSUMERS + consumer.afresh().number
         earlier = [
-            indexed.gather(parking, _index(choose(place == 0, -1, lot), i), SQUARE.layout, runs=True) for i in (0, 1)
+            indexed.gather(parking, (choose(place == 0, -1, lot), i, *in_strips()), SQUARE.layout, runs=True)
+            for i in (0, 1)
         ]
         totals = KeyGradients(*map(jnp.add, own, earlier))
 
         @pl.when(place < heads - 1)
         def _() -> None:
             for i, total in enumerate(totals):
-                indexed.scatter(parking, _index(lot, i), total, SQUARE.layout, runs=True)
+                indexed.scatter(parking, (lot, i, *in_strips()), total, SQUARE.layout, runs=True)
 
         pl.when(place == heads - 1)(lambda: finish(totals))
 
     return None
-
-
-def _index(lot: Array, which: int) -> tuple[Array | int, ...]:
-    """Each thread reads back only what it has stored, and each of a warp's accesses covers whole lines."""
-    column = SQUARE.column_numbers()
-    return lot, which, column >> 3, SQUARE.per_row(warp_products.block_rows()), column & (STRIP - 1)
