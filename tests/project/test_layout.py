@@ -21,7 +21,7 @@ LAYERS = [
     *(f"jattn.{name}" for name in ("_calibrate", "_linear", "_softmax", "_serving", "_collective")),
     "jattn",
     *(f"torch_bridge.{name}" for name in ("_tensors", "_routes", "_schema", "_wrap", "_containers", "_cache")),
-    *(f"torch_bridge.{name}" for name in ("_latent_cache", "_ops", "transformers", "compat")),
+    *(f"torch_bridge.{name}" for name in ("_latent_cache", "_ops", "compat", "transformers")),
     "torch_bridge",
 ]
 SOURCES = [

@@ -4,8 +4,13 @@ import torch
 from torch import Tensor
 
 from torch_bridge._tensors import private
+from torch_bridge.compat._documents import offsets_at
 
 _SUGGESTION = "They must rise, and count every token of the batch, padding too, row after row"
+_WHEN_COMPILED = (
+    "in a compiled model, packed documents need cu_seq_lens_q and cu_seq_lens_k, or else use_cache=False and no "
+    "attention_mask"
+)
 
 
 def can_wait(tensor: Tensor) -> bool:
@@ -21,24 +26,14 @@ def is_capturing() -> bool:
     )
 
 
-def offsets_at(starts: Tensor) -> Tensor:
-    """Turns [batch, length] flags into offsets, and waits for the device. Each row starts a document."""
-    first = torch.arange(starts.shape[1], device=starts.device) == 0
-    return torch.cat([(starts | first).flatten(), first[:1]]).nonzero().view(-1).int()
-
-
-def from_positions(positions: Tensor, live: Tensor | None, batch: int) -> Tensor | None:
+def from_positions(positions: Tensor, live: Tensor | None, batch: int, advice: str = _WHEN_COMPILED) -> Tensor | None:
     """Returns None if no row has two documents. transformers' own masks ignore them beside padding or a cache."""
     positions = positions.expand(batch, -1)
     live = torch.ones_like(positions, dtype=torch.bool) if live is None else live.expand(batch, -1)
     least = positions.masked_fill(~live, torch.iinfo(positions.dtype).max).min()
     restarts = live & (positions == least) & (live.cumsum(dim=1) > 1)
     if not can_wait(restarts):
-        message = (
-            "jattn: in a compiled model, packed documents need cu_seq_lens_q and cu_seq_lens_k, or else "
-            "use_cache=False and no attention_mask"
-        )
-        private.assert_on_device(~restarts.any(), message)
+        private.assert_on_device(~restarts.any(), f"jattn: {advice}")
         return None
     return offsets_at(restarts) if restarts.any() else None
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_bridge._tensors import private
+from torch_bridge.compat._documents import offsets_at, starts_in
 from torch_bridge.transformers import _documents
 from torch_bridge.transformers._description import Description
 from torch_bridge.transformers._lazy_mask import lazy_mask
@@ -46,8 +47,7 @@ def _describe(
     if "documents" in pattern:
         if not is_aligned or queries != keys or padding is not None or _documents.is_capturing():
             return None
-        numbers = pattern["documents"]
-        return description._replace(offsets=_documents.offsets_at(numbers.diff(prepend=numbers[:, :1]) != 0))
+        return description._replace(offsets=offsets_at(starts_in(pattern["documents"])))
     if "remapped" in pattern:
         return None
     if padding is not None:

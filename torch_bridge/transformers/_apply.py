@@ -1,0 +1,112 @@
+"""Puts the attention of one model on jattn, and says what it has left."""
+
+import collections
+import copy
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from torch_bridge.transformers import _layers
+from torch_bridge.transformers._packing import PackingHooks
+
+SOFTMAX = "softmax attention"
+
+_RECURRENT = re.compile(
+    r"Mamba\w*Mixer|Rglru|RecurrentBlock|Rwkv\w*Attention|xLSTMLayer|ShortConv|DeltaNet", re.IGNORECASE
+)
+_MAMBA = "Mamba-1 has a decay for each entry of its state, for which jattn has no scan"
+
+
+@dataclass(frozen=True)
+class Layers:
+    """A model's layers that mix tokens, by their names in `named_modules()`."""
+
+    served: dict[str, tuple[str, ...]]
+    """What jattn computes of each, such as "softmax attention", or "convolution" and "delta rule"."""
+    unserved: dict[str, str]
+    """Why it does not serve each of the others."""
+
+    def __str__(self) -> str:
+        lines = [f"served: {' and '.join(kinds)}" for kinds in self.served.values()]
+        lines += [f"not served: {reason}" for reason in self.unserved.values()]
+        return "\n".join(f"{count} x {line}" for line, count in collections.Counter(lines).items()) or "no attention"
+
+
+def serve(model: Any, base: type[Any], config: type[Any]) -> Layers:
+    """`base` and `config` are the classes from which transformers' models and configurations derive."""
+    owners = {name: module for name, module in model.named_modules() if isinstance(module, base)}
+    if not owners:
+        raise TypeError(f"model must be or hold a transformers.PreTrainedModel, got {type(model).__name__}")
+    _copy_configs(model, config)
+    for name, owner in owners.items():
+        if not any(_is_within(name, other) for other in owners):
+            owner.set_attn_implementation("jattn")
+
+    layers = Layers({}, {})
+    recurrent = collections.defaultdict(list)
+    for name, module in model.named_modules():
+        if name not in owners and _judge(name, module, layers):
+            recurrent[max((x for x in owners if _is_within(name, x)), key=len, default=None)].append(name)
+    for name in layers.unserved.keys() & {outer for own in (*layers.served, *layers.unserved) for outer in _outer(own)}:
+        del layers.unserved[name]
+
+    for name, owner in owners.items():
+        if name in recurrent and not vars(owner).get("_has_packing_hooks"):
+            kinds = frozenset(kind for layer in recurrent[name] for kind in layers.served.get(layer, ()))
+            unserved = (type(model.get_submodule(x)).__name__ for x in recurrent[name] if x in layers.unserved)
+            PackingHooks.attach(owner, kinds, tuple(unserved))
+            owner._has_packing_hooks = True
+    return layers
+
+
+def _copy_configs(model: Any, config: type[Any]) -> None:
+    """Models that were built from one configuration share it, and it names their attention."""
+    copies: dict[int, Any] = {}
+    held = [
+        (module, name, x) for module in model.modules() for name, x in vars(module).items() if isinstance(x, config)
+    ]
+    for module, name, original in held:
+        setattr(module, name, copy.deepcopy(original, copies))
+
+
+def _judge(name: str, module: Any, layers: Layers) -> bool:
+    """Serves a module if it can, and enters it if it mixes tokens. Returns whether it is recurrent."""
+    layer = _layers.served_base(type(module))
+    names = _layers.names_used_by(layer.forward)
+    if kinds := _layers.kinds_of(layer):
+        reason = _MAMBA if "mamba_selective_scan" in names else _layers.obstacle(layer)
+        if reason is None:
+            _change_class(module, _layers.served_class(layer))
+            layers.served[name] = kinds
+        else:
+            layers.unserved[name] = reason
+        return True
+    if "ALL_ATTENTION_FUNCTIONS" in names:
+        chosen = getattr(getattr(module, "config", None), "_attn_implementation", None)
+        if chosen == "jattn":
+            layers.served[name] = (SOFTMAX,)
+        else:
+            layers.unserved[name] = f"transformers keeps it on attn_implementation={chosen!r}"
+    elif _RECURRENT.search(layer.__name__):
+        layers.unserved[name] = f"{layer.__name__} has a recurrence of its own"
+        return True
+    elif layer.__name__.endswith("Attention"):
+        layers.unserved[name] = f"{layer.__name__} computes attention itself"
+    return False
+
+
+def _change_class(module: Any, served: type[Any]) -> None:
+    """accelerate's hooks keep a module's `forward` on the module itself."""
+    module.__class__ = served
+    for name in ("_old_forward", "forward"):
+        if getattr(vars(module).get(name), "__func__", None) is _layers.served_base(served).forward:
+            setattr(module, name, served.forward.__get__(module))
+
+
+def _is_within(name: str, outer: str) -> bool:
+    return outer in _outer(name)
+
+
+def _outer(name: str) -> list[str]:
+    parts = name.split(".") if name else []
+    return [".".join(parts[:count]) for count in range(len(parts))]
