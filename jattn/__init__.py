@@ -4,6 +4,7 @@ from jattn._backends.dispatch import FallbackWarning
 from jattn._cache import PagedKVCache
 from jattn._calibrate import calibrate_kv
 from jattn._collective.ring_attention import ring_attention
+from jattn._collective.ring_convolution import ring_causal_conv
 from jattn._collective.ring_linear import ring_linear_attention
 from jattn._collective.spread import local_page_table, spread_paged_attention
 from jattn._inputs.checks import checking
@@ -44,6 +45,7 @@ __all__ = [
     "mla_attention",
     "paged_attention",
     "ring_attention",
+    "ring_causal_conv",
     "ring_linear_attention",
     "rotary_append_kv",
     "rotary_tables",

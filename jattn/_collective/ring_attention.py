@@ -99,7 +99,7 @@ def ring_attention(
     if out_dtype is not None:
         arguments.one_of("out_dtype", out_dtype, arguments.FLOATS)
     problem = options.dense(q, k, v) if cu_seqlens is None else options.packed(q, k, v, cu_seqlens, cu_seqlens)
-    tokens = sequence.spanning(tokens, axis_name, (q, k, problem.keys.v))
+    tokens = sequence.spanning(tokens, axis_name, {"q": q, "k": k, "v": problem.keys.v})
     problem = replace(problem, queries=tokens, keys=ContiguousKeys(k, problem.keys.v, tokens))
     size = sequence.axis_size(axis_name)
     ring = Ring(axis_name, size, q.shape[-3], balanced=problem.visibility.causal and size > 1)

@@ -1,13 +1,14 @@
 """A sequence that lies along a mesh axis in equal runs, and each device's view of its requests."""
 
 from collections.abc import Hashable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jattn._backends.xla.faults import spoiled
 from jattn._transforms import sharding
 from pallas_kernels.core import jax_private
 from pallas_kernels.problems.attention import MAX_ROWS
@@ -22,14 +23,16 @@ def axis_size(axis_name: Hashable) -> int:
         raise ValueError(f"axis_name must name an axis of a surrounding jax.shard_map, got {axis_name!r}") from error
 
 
-def spanning(tokens: Segments, axis_name: Hashable, arrays: tuple[Array, ...]) -> Segments:
-    """The requests in all devices' tokens together, from offsets or lengths that already count them all."""
+def spanning(tokens: Segments, axis_name: Hashable, arrays: dict[str, Array]) -> Segments:
+    """Returns the requests in all devices' tokens together, from offsets or lengths that already count them all."""
     tokens = replace(tokens, rows=tokens.rows * (devices := axis_size(axis_name)))
+    *others, last = arrays
     if tokens.rows > MAX_ROWS:
-        raise ValueError(f"q may have 2**29 tokens on all devices together, got {tokens.rows}")
+        raise ValueError(f"{next(iter(arrays))} may have 2**29 tokens on all devices together, got {tokens.rows}")
     mapped = axis_name in jax.sharding.get_abstract_mesh().manual_axes and jax_private.checks_varying_axes()
     if devices > 1 and mapped and axis_name not in sharding.varying_axes(arrays):
-        raise ValueError(f"q, k and v are the same on all devices of {axis_name!r}: shard their tokens along it")
+        subject = f"{', '.join(others)} and {last} are" if others else f"{last} is"
+        raise ValueError(f"{subject} the same on all devices of {axis_name!r}: shard the tokens along it")
     return tokens
 
 
@@ -61,3 +64,36 @@ def shifted[Tree](tree: Tree, axis_name: Hashable, steps: int = 1) -> Tree:
     """Returns what the device so many steps earlier in the ring has."""
     size = lax.axis_size(axis_name)
     return lax.ppermute(tree, axis_name, [(i, (i + steps) % size) for i in range(size)])
+
+
+def where_requests(flags: Array, states: Array, others: Array | None = None) -> Array:
+    """Chooses the states of the requests whose flags are set, and else the others or zeros."""
+    return jnp.where(flags.reshape(-1, *[1] * (states.ndim - 1)), states, 0 if others is None else others)
+
+
+@dataclass(frozen=True)
+class Run:
+    """This device's tokens, for an op that carries a state along them. Its methods take the requests of all devices."""
+
+    axis_name: Hashable
+    length: int
+
+    @property
+    def start(self) -> Array:
+        return lax.axis_index(self.axis_name) * self.length
+
+    def share(self, tokens: Segments) -> Segments:
+        return within(tokens, self.start, self.length)
+
+    def earlier_tokens(self, tokens: Segments) -> Array:
+        """Returns how many tokens each request has on earlier devices, or 0 if it has ended there."""
+        begin, end = bounds(tokens)
+        return jnp.where(self.start < end, jnp.maximum(self.start - begin, 0), 0)
+
+    def results(self, tokens: Segments, out: Array, final: Array) -> tuple[Array, Array]:
+        """Takes each final state from the device where its request ends, and makes the results of bad requests NaN."""
+        _, end = bounds(tokens)
+        ends_here = jnp.maximum(end - 1, 0) // self.length * self.length == self.start
+        final = lax.psum(where_requests(ends_here, final), self.axis_name)
+        is_bad = surveyed(tokens).is_bad(jnp.arange(tokens.count, dtype=jnp.int32))
+        return spoiled(out, bad_tokens(tokens, self.axis_name, self.length)), spoiled(final, is_bad)

@@ -49,10 +49,7 @@ def causal_conv(
     Returns:
         The output, like x, and each request's final state: its last width - 1 inputs.
     """
-    problem = _convolution(x, kernel, bias, activation, q_lens, cu_seqlens)
-    if initial_state is not None:
-        problem = replace(problem, initial=_states("initial_state", initial_state, problem.tokens.count, problem))
-    return _run(problem, None, backend)
+    return _run(read(x, kernel, bias, activation, q_lens, cu_seqlens, initial_state), None, backend)
 
 
 def segmented_causal_conv(
@@ -99,7 +96,7 @@ def segmented_causal_conv(
     Returns:
         The output, like x, and the new pool.
     """
-    problem = _convolution(x, kernel, bias, activation, q_lens, cu_seqlens)
+    problem = read(x, kernel, bias, activation, q_lens, cu_seqlens)
     tokens = problem.tokens
     pool = _states("pool", pool, "slots", problem)
     places = calls.with_checkpoints(
@@ -116,8 +113,14 @@ def segmented_causal_conv(
     return _run(problem if accepted is None else _with_accepted(problem, accepted), pool, backend)
 
 
-def _convolution(
-    x: Values, kernel: Values, bias: Values | None, activation: Any, q_lens: Values | None, cu_seqlens: Values | None
+def read(
+    x: Values,
+    kernel: Values,
+    bias: Values | None,
+    activation: Any,
+    q_lens: Values | None,
+    cu_seqlens: Values | None,
+    initial_state: Values | None = None,
 ) -> Convolution:
     x = arguments.activations("x", x, (*requests.token_axes(cu_seqlens is not None), "channels"))
     channels = x.shape[-1]
@@ -134,13 +137,16 @@ def _convolution(
     if activation is not None and (not isinstance(activation, str) or activation != "silu"):
         raise ValueError(f"activation must be None or 'silu', got {activation!r}")
     as_one_head: Any = jax.ShapeDtypeStruct((*x.shape[:-1], 1, channels), x.dtype)
-    return Convolution(
+    problem = Convolution(
         x,
         taps.reshape(channels, taps.shape[-1]),
         None if bias is None else arguments.floats_as_given("bias", bias, (channels,)),
         requests.new_tokens(("x", as_one_head), ("cu_seqlens", cu_seqlens), q_lens),
         silu=activation is not None,
     )
+    if initial_state is None:
+        return problem
+    return replace(problem, initial=_states("initial_state", initial_state, problem.tokens.count, problem))
 
 
 def _states(name: str, value: Values, leading: int | str, problem: Convolution) -> Array:
@@ -169,11 +175,11 @@ def _with_accepted(problem: Convolution, accepted: Values) -> Convolution:
 def _run(problem: Convolution, pool: Array | None, backend: BackendName | None) -> tuple[Array, Array]:
     dispatch.require_known(backend)
     checks.convolution(problem)
-    return _convolve(problem, pool, backend)
+    return convolve(problem, pool, backend)
 
 
 @functools.partial(jax.jit, static_argnames="backend")
-def _convolve(problem: Convolution, pool: Array | None, backend: BackendName | None) -> tuple[Array, Array]:
+def convolve(problem: Convolution, pool: Array | None, backend: BackendName | None) -> tuple[Array, Array]:
     tokens = problem.tokens
     state_type = problem.final_type() if pool is None else like(pool)
     if 0 in (tokens.count, problem.channels):
@@ -181,7 +187,7 @@ def _convolve(problem: Convolution, pool: Array | None, backend: BackendName | N
     if not tokens.rows:  # the states still pass through, or start from zero
         x = jnp.zeros((tokens.count, 1, problem.channels), problem.x.dtype)
         idle = Segments(None, jnp.zeros(tokens.count, jnp.int32), tokens.count, tokens.count)
-        return problem.x, _convolve(replace(problem, x=x, tokens=idle, tree=None), pool, backend)[1]
+        return problem.x, convolve(replace(problem, x=x, tokens=idle, tree=None), pool, backend)[1]
 
     def on_device(problem: Convolution, pool: Array | None) -> tuple[Array, Array]:
         rows = problem.x.reshape(math.prod(problem.x.shape[:-1]), problem.channels)

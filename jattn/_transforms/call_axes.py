@@ -46,7 +46,8 @@ _ROTARY = (
     "Shard over heads, or over the batch unless it is packed. Inside jax.shard_map, give each shard its positions."
 )
 _CONVOLUTION = (
-    "Shard x and its states alike over channels. Without a pool, a batch that is not packed may be split too."
+    "Shard x and its states alike over channels. Without a pool, a batch that is not packed may be split too. Inside "
+    "jax.shard_map, ring_causal_conv splits a sequence."
 )
 _MERGE = "Shard the parts alike over any axes but the last, and not across parts."
 _FUSED = (

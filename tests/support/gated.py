@@ -36,6 +36,7 @@ class Gated:
 
     arrays: dict
     options: dict
+    function: object = jattn.linear_attention
 
     @classmethod
     def random(cls, family, lengths, *, heads=(1, 1, 2), dims=(32, 16), dtype=BF16, seed=0, **options):
@@ -111,7 +112,7 @@ class Gated:
         """`initial` may be the states themselves."""
         count = len(self.lengths)
         earlier = self.states(count) if initial is True else None if initial is False else initial
-        outs, states = self.call(jattn.linear_attention, lay_out, initial_state=earlier, backend=backend)
+        outs, states = self.call(self.function, lay_out, initial_state=earlier, backend=backend)
         for b in range(count):
             self.compare(b, outs[b], states[b], None if earlier is None else earlier[b], share)
         return outs, states
@@ -130,7 +131,7 @@ class Gated:
         wanted = wanted or {*self.arrays, "decay"} | ({"initial_state"} if initial else set())
 
         def call(chosen):
-            return jattn.linear_attention(**inputs | chosen)[: 1 + final]
+            return self.function(**inputs | chosen)[: 1 + final]
 
         _, back = jax.vjp(call, {name: inputs[name] for name in wanted})
         (got,) = jax.tree.map(np.asarray, back((lay_out(d_outs)[0], d_states)[: 1 + final]))

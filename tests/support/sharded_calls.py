@@ -382,6 +382,23 @@ ALONG_AN_AXIS = {
         exchanges=PERMUTES | SUMS,
         plain=jattn.linear_attention,
     ),
+    "ring delta": Call(
+        functools.partial(jattn.ring_linear_attention, axis_name="b", normalize=True),
+        qkv((4, 4), (48,), ("bh", "bh"))
+        | {"decay": floats(48, 4, letters="bh"), "beta": floats(48, 4, letters="bh"), "cu_seqlens": OFFSETS},
+        ("bh", STATES),
+        (*QKV, "decay", "beta"),
+        exchanges=PERMUTES | SUMS,
+        plain=functools.partial(jattn.linear_attention, normalize=True),
+    ),
+    "ring convolution": Call(
+        functools.partial(jattn.ring_causal_conv, axis_name="b"),
+        {"x": tokens(48, 64, letters="bh"), "kernel": floats(64, 4, letters="h"), "cu_seqlens": OFFSETS},
+        ("bh", "--h"),
+        ("x", "kernel"),
+        exchanges=PERMUTES | SUMS,
+        plain=jattn.causal_conv,
+    ),
     "spread": Call(
         spread,
         NEW | {"cache": cache(letters="b-h")} | requests(),

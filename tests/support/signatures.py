@@ -76,7 +76,10 @@ SIGNATURES = {
         "sinks=None, dropout_rate=0.0, dropout_key=None, deterministic=False, return_lse=False, out_dtype=None, "
         "backend=None)"
     ),
-    "ring_linear_attention": f"(q, k, v, decay, *, axis_name, {LINEAR}, initial_state=None, scale=None, backend=None)",
+    "ring_linear_attention": f"(q, k, v, decay, *, axis_name, {GATES}, initial_state=None, scale=None, backend=None)",
+    "ring_causal_conv": (
+        f"(x, kernel, bias=None, *, axis_name, activation=None, {LINEAR}, initial_state=None, backend=None)"
+    ),
     "spread_paged_attention": (
         "(q, cache, page_table, kv_lens, *, axis_name, causal=True, q_lens=None, split_size=None, scale=None, "
         f"window=None, softcap=None, sinks=None, kv_starts=None, deterministic=False, return_lse=False, {OUTPUT})"

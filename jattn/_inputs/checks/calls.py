@@ -68,6 +68,13 @@ def linear(problem: Recurrence) -> None:
 
 
 @of_whole_call
+def linear_along_axis(own: Recurrence, everywhere: Segments) -> None:
+    """`own` has one device's share of the requests."""
+    _segments(everywhere, "cu_seqlens", "q_lens")
+    _linear(own, writes=True)
+
+
+@of_whole_call
 def drafts(problem: Recurrence, tree: Tree | None, snapshots: Array | None) -> None:
     tokens = problem.tokens
     pool = problem.pool
