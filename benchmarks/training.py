@@ -1,7 +1,6 @@
 """Step time, memory and loss of the hybrid example, on jattn and on plain JAX."""
 
 import argparse
-import functools
 import itertools
 import statistics
 import time
@@ -18,13 +17,12 @@ from benchmarks.tables import Tables
 from examples import hybrid, train_hybrid
 
 SIZES = {"default": (hybrid.Config(), 2048), "large": (hybrid.Config(layers=8, heads=8, head_dim=128), 8192)}
-_CHUNK = 128
+_CHUNK = 64
 
 
 class Plain(NamedTuple):
     """`hybrid.Documents` on one device, without jattn. `implementation` is that of `jax.nn.dot_product_attention`."""
 
-    config: hybrid.Config
     offsets: Array
     positions: Array
     tables: tuple[Array, Array]
@@ -46,27 +44,45 @@ class Plain(NamedTuple):
             rotated(q), rotated(k), v, mask=mask, is_causal=True, implementation=self.implementation
         )
 
-    def linear(self, layer: int, q: Array, k: Array, v: Array) -> Array:
-        """All chunks at once, but for a scan that carries the float32 state from each to the next."""
-        shape = v.shape
-        dtype = v.dtype
-        token = np.arange(_CHUNK)
-        q, k, v, document = (x.reshape(-1, _CHUNK, *x.shape[1:]) for x in (q, k, v, self.documents))
-        product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+    def convolve(self, layer: int, x: Array, kernel: Array) -> Array:
+        def earlier(distance: int) -> Array:
+            return jnp.where(self.positions[:, None] >= distance, jnp.roll(x, distance, axis=0), 0)
 
-        def faded(distance: Any, connected: Any) -> Array:
-            return jnp.where(connected[..., None], jnp.exp(-self.config.decay * np.maximum(distance, 0)[..., None]), 0)
+        taps = kernel.shape[1]
+        return jax.nn.silu(sum(kernel[:, i] * earlier(taps - 1 - i) for i in range(taps))).astype(x.dtype)
 
-        before = jnp.roll(document[:, -1:], 1, axis=0)
-        last = document[:, -1:]
-        gap = token[:, None] - token
-        weights = product("cthd,cshd->ctsh", q, k) * faded(gap, (gap >= 0) & (document[..., None] == document[:, None]))
-        joining = (k * faded(_CHUNK - 1 - token, document == last)[..., None]).astype(dtype)
-        steps = faded(np.array(_CHUNK), (before == last)[:, 0])[..., None, None], product("cshd,cshe->chde", joining, v)
-        _, states = lax.scan(lambda state, x: (state * x[0] + x[1], state), jnp.zeros_like(steps[1][0]), steps)
-        earlier = product("cthd,chde->cthe", q, states.astype(dtype)) * faded(token + 1, document == before)[..., None]
-        out = product("ctsh,cshe->cthe", weights.astype(dtype), v) + earlier
-        return (out * shape[-1] ** -0.5).astype(dtype).reshape(shape)
+    def delta_rule(self, layer: int, q: Array, k: Array, v: Array, decay: Array, beta: Array) -> Array:
+        """Solves all chunks at once. Then a scan carries the float32 state from each to the next."""
+
+        def product(a: Array, b: Array) -> Array:
+            return jnp.matmul(a.astype(v.dtype), b.astype(v.dtype), preferred_element_type=jnp.float32)
+
+        def unit(x: Array) -> Array:
+            x = jnp.repeat(x, v.shape[1] // x.shape[1], axis=1).astype(jnp.float32)
+            return x * lax.rsqrt(jnp.square(x).sum(axis=-1, keepdims=True) + 1e-6)
+
+        def chunks(x: Array) -> Array:  # [chunks, heads, tokens, columns]
+            return x.reshape(-1, _CHUNK, *x.shape[1:]).swapaxes(1, 2)
+
+        q, k, values, decay, beta = map(chunks, (unit(q), unit(k), v, decay[..., None], beta[..., None]))
+        document = chunks(self.documents[:, None, None])
+        total = decay.cumsum(axis=2)
+        is_seen = np.tri(_CHUNK, dtype=bool) & (document == document.mT)
+        fade = jnp.exp(jnp.where(is_seen, total.mT - total, -jnp.inf))
+        kept = jnp.where(document == jnp.roll(document[:, :, -1:], 1, axis=0), jnp.exp(-total), 0)
+        overlap = beta * fade * product(k, k.mT)
+        sides = jnp.concatenate([beta * kept * k, beta * values], axis=-1)
+        solved = lax.linalg.triangular_solve(overlap, sides, left_side=True, lower=True, unit_diagonal=True)
+
+        def advance(state: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+            erased, added, keys, remaining = chunk
+            written = added - product(erased, state)
+            return remaining * state + product(keys, written), (state, written)
+
+        steps = *jnp.split(solved, [k.shape[-1]], axis=-1), k.mT * fade[:, :, -1:], kept[:, :, -1:]
+        _, (states, written) = lax.scan(advance, jnp.zeros_like(product(k[0].mT, values[0])), steps)
+        out = product(kept * q, states) + product(fade * product(q, k.mT), written)
+        return (out * q.shape[-1] ** -0.5).astype(v.dtype).swapaxes(1, 2).reshape(v.shape)
 
 
 CONTENDERS: dict[str, tuple[str, Any]] = {

@@ -1,4 +1,4 @@
-"""A byte-level language model in Flax NNX, with linear layers between its softmax ones.
+"""A byte-level language model in Flax NNX, in the manner of Qwen3-Next: Gated DeltaNet between gated softmax layers.
 
 The model leaves the mixing of tokens to a `Mixer`, so the same weights train on packed text and serve from a cache.
 """
@@ -17,6 +17,7 @@ import jattn
 
 BYTES = 256
 PAGE_SIZE = 16
+TAPS = 4  # of the convolution
 
 
 @dataclass(frozen=True)
@@ -32,53 +33,94 @@ class Config:
         return self.heads * self.head_dim
 
     @property
-    def decay(self) -> Any:
-        """Heads remember from a few tokens to a few hundred."""
-        return np.geomspace(1 / 2, 1 / 256, self.heads, dtype=np.float32)
+    def key_heads(self) -> int:
+        """Two heads share their keys: two of q in a softmax layer, and two of v in the others."""
+        return self.heads if self.heads % 2 else self.heads // 2
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.head_dim
+
+    @property
+    def channels(self) -> int:
+        """The convolution takes q, k and v side by side."""
+        return 2 * self.key_width + self.width
 
     def is_softmax(self, layer: int) -> bool:
         return layer % self.period == self.period - 1
 
-    def kv_heads(self, layer: int) -> int:
-        return self.heads // 2 if self.is_softmax(layer) and self.heads % 2 == 0 else self.heads
+    def linear(self, inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
+        return nnx.Linear(inputs, outputs, use_bias=False, dtype=self.dtype, rngs=rngs)
+
+    def by_head(self, x: Array) -> Array:
+        return x.reshape(len(x), -1, self.head_dim)
 
 
 class Mixer(Protocol):
-    """On packed [tokens, heads, dim] arrays."""
+    """It takes packed tokens: q, k and v of [tokens, heads, dim], x of [tokens, channels], gates of [tokens, heads]."""
 
     def softmax(self, layer: int, q: Array, k: Array, v: Array) -> Array: ...
 
-    def linear(self, layer: int, q: Array, k: Array, v: Array) -> Array: ...
+    def convolve(self, layer: int, x: Array, kernel: Array) -> Array: ...
+
+    def delta_rule(self, layer: int, q: Array, k: Array, v: Array, decay: Array, beta: Array) -> Array: ...
+
+
+class GatedSoftmax(nnx.Module):
+    def __init__(self, config: Config, layer: int, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.layer = layer
+        self.q = config.linear(config.width, config.width, rngs)
+        self.kv = config.linear(config.width, 2 * config.key_width, rngs)
+        self.gate = config.linear(config.width, config.width, rngs)
+        self.q_norm = nnx.RMSNorm(config.head_dim, dtype=config.dtype, rngs=rngs)
+        self.k_norm = nnx.RMSNorm(config.head_dim, dtype=config.dtype, rngs=rngs)
+
+    def __call__(self, x: Array, mixer: Mixer) -> Array:
+        q = self.config.by_head(self.q(x))
+        k, v = jnp.split(self.config.by_head(self.kv(x)), 2, axis=1)
+        out = mixer.softmax(self.layer, self.q_norm(q), self.k_norm(k), v)
+        return out.reshape(x.shape) * nnx.sigmoid(self.gate(x))
+
+
+class GatedDeltaNet(nnx.Module):
+    def __init__(self, config: Config, layer: int, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.layer = layer
+        self.qkv = config.linear(config.width, config.channels, rngs)
+        self.gates = config.linear(config.width, 2 * config.heads, rngs)
+        self.gate = config.linear(config.width, config.width, rngs)
+        self.kernel = nnx.Param(jax.random.normal(rngs.params(), (config.channels, TAPS)) * TAPS**-0.5)
+        # At first, heads remember from a few tokens to a few hundred.
+        self.log_rate = nnx.Param(jnp.linspace(np.log(1 / 2), np.log(1 / 256), config.heads))
+        self.step_bias = nnx.Param(jnp.zeros(config.heads))
+        # A document's first output is q.k times v. With a small epsilon, its gradient explodes where q.k is near 0.
+        self.norm = nnx.RMSNorm(config.head_dim, epsilon=1e-3, dtype=config.dtype, rngs=rngs)
+
+    def __call__(self, x: Array, mixer: Mixer) -> Array:
+        config = self.config
+        qkv = mixer.convolve(self.layer, self.qkv(x), self.kernel[...])
+        q, k, v = jnp.split(config.by_head(qkv), [config.key_heads, 2 * config.key_heads], axis=1)
+        step, strength = jnp.split(self.gates(x).astype(jnp.float32), 2, axis=1)
+        decay = jnp.exp(self.log_rate[...]) * nnx.softplus(step + self.step_bias[...])
+        out = mixer.delta_rule(self.layer, q, k, v, decay, nnx.sigmoid(strength))
+        return self.norm(out).reshape(x.shape) * nnx.silu(self.gate(x))
 
 
 class Block(nnx.Module):
     def __init__(self, config: Config, layer: int, rngs: nnx.Rngs) -> None:
-        linear = functools.partial(nnx.Linear, use_bias=False, dtype=config.dtype, rngs=rngs)
-        norm = functools.partial(nnx.RMSNorm, dtype=config.dtype, rngs=rngs)
         width = config.width
-        kv_width = config.kv_heads(layer) * config.head_dim
-        self.config = config
-        self.layer = layer
-        self.before_mixing = norm(width)
-        self.before_mlp = norm(width)
-        # A document's first output is q.k times v. With a small epsilon, its gradient explodes where q.k is near 0.
-        self.after_mixing = norm(config.head_dim, epsilon=1e-2)
-        self.q = linear(width, width)
-        self.k = linear(width, kv_width)
-        self.v = linear(width, kv_width)
-        self.out = linear(width, width)
-        self.up = linear(width, 4 * width)
-        self.down = linear(4 * width, width)
+        self.before_mixing = nnx.RMSNorm(width, dtype=config.dtype, rngs=rngs)
+        self.mixing = (GatedSoftmax if config.is_softmax(layer) else GatedDeltaNet)(config, layer, rngs)
+        self.out = config.linear(width, width, rngs)
+        self.before_mlp = nnx.RMSNorm(width, dtype=config.dtype, rngs=rngs)
+        self.up = config.linear(width, 6 * width, rngs)
+        self.down = config.linear(3 * width, width, rngs)
 
     def __call__(self, x: Array, mixer: Mixer) -> Array:
-        normed = self.before_mixing(x)
-        q, k, v = (project(normed).reshape(len(x), -1, self.config.head_dim) for project in (self.q, self.k, self.v))
-        if self.config.is_softmax(self.layer):
-            mixed = mixer.softmax(self.layer, q, k, v)
-        else:
-            mixed = mixer.linear(self.layer, nnx.silu(q), nnx.silu(k), v)
-        x += self.out(self.after_mixing(mixed).reshape(x.shape))
-        return x + self.down(nnx.gelu(self.up(self.before_mlp(x))))
+        x += self.out(self.mixing(self.before_mixing(x), mixer))
+        gate, up = jnp.split(self.up(self.before_mlp(x)), 2, axis=1)
+        return x + self.down(nnx.silu(gate) * up)
 
 
 class Model(nnx.Module):
@@ -87,7 +129,7 @@ class Model(nnx.Module):
         self.embed = nnx.Embed(BYTES, config.width, embedding_init=nnx.initializers.normal(1.0), rngs=rngs)
         self.blocks = nnx.List([Block(config, layer, rngs) for layer in range(config.layers)])
         self.norm = nnx.RMSNorm(config.width, dtype=config.dtype, rngs=rngs)
-        self.head = nnx.Linear(config.width, BYTES, use_bias=False, dtype=config.dtype, rngs=rngs)
+        self.head = config.linear(config.width, BYTES, rngs)
 
     def __call__(self, tokens: Array, mixer: Mixer) -> Array:
         """Returns the next byte's logits."""
@@ -100,56 +142,71 @@ class Model(nnx.Module):
 class Documents(NamedTuple):
     """Mixes within each document of a packed row, whose tokens lie along the mesh axis "sequence"."""
 
-    config: Config
     offsets: Array  # of the whole row
     positions: Array  # of this device's tokens
     tables: tuple[Array, Array]
     backend: Any
 
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"axis_name": "sequence", "cu_seqlens": self.offsets, "backend": self.backend}
+
     def softmax(self, layer: int, q: Array, k: Array, v: Array) -> Array:
         q, k = (jattn.apply_rotary(x, *self.tables, positions=self.positions, backend=self.backend) for x in (q, k))
-        return jattn.ring_attention(
-            q, k, v, axis_name="sequence", causal=True, cu_seqlens=self.offsets, backend=self.backend
-        )
+        out: Array = jattn.ring_attention(q, k, v, causal=True, **self.options)
+        return out
 
-    def linear(self, layer: int, q: Array, k: Array, v: Array) -> Array:
-        return jattn.ring_linear_attention(
-            q, k, v, self.config.decay, axis_name="sequence", cu_seqlens=self.offsets, backend=self.backend
-        )[0]
+    def convolve(self, layer: int, x: Array, kernel: Array) -> Array:
+        return jattn.ring_causal_conv(x, kernel, activation="silu", **self.options)[0]
+
+    def delta_rule(self, layer: int, q: Array, k: Array, v: Array, decay: Array, beta: Array) -> Array:
+        return jattn.ring_linear_attention(q, k, v, decay, beta=beta, normalize=True, **self.options)[0]
 
 
 class Requests(NamedTuple):
     """Continues requests. Request b has slot b of each pool, and the b-th run of each cache's pages."""
 
-    config: Config
-    memory: list[Any]  # a cache or a pool for each layer, which is replaced as that runs
+    memory: list[dict[str, Any]]  # each layer's cache or its two pools, which are replaced as it runs
     offsets: Array
     lengths: Array  # with the new tokens
     tables: tuple[Array, Array]
     backend: Any
 
     @staticmethod
-    def allocate(config: Config, requests: int, longest: int) -> list[Any]:
+    def allocate(config: Config, requests: int, longest: int) -> list[dict[str, Any]]:
         pages = requests * -(-longest // PAGE_SIZE)
         dim = config.head_dim
         return [
-            jattn.PagedKVCache.empty(pages, PAGE_SIZE, config.kv_heads(layer), dim, config.dtype)
+            {"cache": jattn.PagedKVCache.empty(pages, PAGE_SIZE, config.key_heads, dim, config.dtype)}
             if config.is_softmax(layer)
-            else jnp.zeros((requests, config.heads, dim, dim), jnp.float32)
+            else {
+                "inputs": jnp.zeros((requests, TAPS - 1, config.channels), config.dtype),
+                "states": jnp.zeros((requests, config.heads, dim, dim), jnp.float32),
+            }
             for layer in range(config.layers)
         ]
 
-    def softmax(self, layer: int, q: Array, k: Array, v: Array) -> Array:
-        pages = np.arange(self.memory[layer].num_pages).reshape(len(self.lengths), -1), self.lengths
-        q, self.memory[layer] = jattn.rotary_append_kv(
-            self.memory[layer], q, k, v, *self.tables, *pages, cu_seqlens=self.offsets, backend=self.backend
-        )
-        return jattn.paged_attention(q, self.memory[layer], *pages, cu_seqlens_q=self.offsets, backend=self.backend)
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"slots": np.arange(len(self.lengths)), "cu_seqlens": self.offsets, "backend": self.backend}
 
-    def linear(self, layer: int, q: Array, k: Array, v: Array) -> Array:
-        slots = np.arange(len(self.lengths))
-        out, self.memory[layer] = jattn.segmented_linear_attention(
-            q, k, v, self.config.decay, self.memory[layer], slots, cu_seqlens=self.offsets, backend=self.backend
+    def softmax(self, layer: int, q: Array, k: Array, v: Array) -> Array:
+        own = self.memory[layer]
+        pages = np.arange(own["cache"].num_pages).reshape(len(self.lengths), -1), self.lengths
+        q, own["cache"] = jattn.rotary_append_kv(
+            own["cache"], q, k, v, *self.tables, *pages, cu_seqlens=self.offsets, backend=self.backend
+        )
+        return jattn.paged_attention(q, own["cache"], *pages, cu_seqlens_q=self.offsets, backend=self.backend)
+
+    def convolve(self, layer: int, x: Array, kernel: Array) -> Array:
+        own = self.memory[layer]
+        out, own["inputs"] = jattn.segmented_causal_conv(x, kernel, own["inputs"], activation="silu", **self.options)
+        return out
+
+    def delta_rule(self, layer: int, q: Array, k: Array, v: Array, decay: Array, beta: Array) -> Array:
+        own = self.memory[layer]
+        out, own["states"] = jattn.segmented_linear_attention(
+            q, k, v, decay, own["states"], beta=beta, normalize=True, **self.options
         )
         return out
 
@@ -163,7 +220,7 @@ def generate(model: Model, prompts: list[bytes], count: int, temperature: float,
 
     @functools.partial(jax.jit, donate_argnames="memory")
     def step(weights: Any, memory: list[Any], tokens: Any, offsets: Any, lengths: Any, key: Array) -> Any:
-        logits = nnx.merge(graph, weights)(tokens, Requests(config, memory, offsets, lengths, tables, backend))
+        logits = nnx.merge(graph, weights)(tokens, Requests(memory, offsets, lengths, tables, backend))
         last = logits[offsets[1:] - 1]
         return memory, last, jnp.argmax(last + temperature * jax.random.gumbel(key, last.shape), axis=-1)
 

@@ -1,4 +1,4 @@
-"""Trains a small hybrid model on packed text, and then generates with it through a paged cache and a state pool.
+"""Trains a small Gated DeltaNet hybrid on packed text, and then generates with it through a paged cache and pools.
 
 python -m examples.train_hybrid
 JAX_NUM_CPU_DEVICES=8 python -m examples.train_hybrid --data 2 --sequence 4
@@ -119,7 +119,7 @@ class Trainer:
 
         def on_device(weights: Any, batch: Batch) -> Array:
             def of_row(row: Batch) -> Array:
-                mixer = self.mixer(self.config, row.offsets, row.positions, tables, self.backend)
+                mixer = self.mixer(row.offsets, row.positions, tables, self.backend)
                 logits = nnx.merge(self.graph, weights)(row.tokens, mixer)
                 return optax.softmax_cross_entropy_with_integer_labels(logits, row.targets.clip(0))
 
@@ -151,7 +151,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "data": (1, "devices that split the rows"),
         "sequence": (1, "devices that split each row"),
         "layers": (4, "of which every fourth is a softmax one"),
-        "heads": (4, "of queries"),
+        "heads": (4, "of a layer's output"),
         "head-dim": (64, "channels of a head"),
         "new-bytes": (160, "to generate for each prompt"),
     }

@@ -41,7 +41,7 @@ def test_the_loss_falls_and_generating_computes_what_training_does():
         tokens, offsets = np.zeros(128, np.int32), np.cumsum([0, *map(len, texts)])
         tokens[: offsets[-1]] = list(b"".join(texts))
         positions = np.arange(128) - np.where(np.arange(128) < offsets[1], 0, offsets[1])
-        mixer = Plain(TINY, offsets, positions, jattn.rotary_tables(128, 16), "xla")
+        mixer = Plain(offsets, positions, jattn.rotary_tables(128, 16), "xla")
         want = nnx.jit(lambda model: model(tokens, mixer))(model)
     assert np.mean(losses[-5:]) < losses[0] - 2
     np.testing.assert_allclose(logits, [want[end - 9 : end] for end in offsets[1:]], rtol=0, atol=1e-4)
