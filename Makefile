@@ -23,7 +23,7 @@ PYTEST := -m pytest --quiet --numprocesses auto --maxprocesses 12 --dist workste
 # Without bytecode, every test process compiles JAX and torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint contract oldest-transformers offline package models trust generate train reference bench bench-batching bench-torch bench-training figures
+.PHONY: demo test lint contract oldest-transformers offline package models trust generate train reference bench bench-batching bench-torch bench-training bench-qwen figures
 .NOTPARALLEL:
 
 demo: .venv/base
@@ -41,7 +41,8 @@ contract: .venv/dev $(if $(findstring torch,$(TEST_EXTRAS)),activations.npz)
 
 # The pinned huggingface-hub declares a plugin for pytest that the older one in front of it lacks.
 oldest-transformers: .venv/dev .venv-transformers/installed
-	PYTHONPATH=.venv-transformers .venv/bin/python $(PYTEST) -p no:huggingface_hub tests/bridge/test_torch_models.py
+	PYTHONPATH=.venv-transformers .venv/bin/python $(PYTEST) -p no:huggingface_hub \
+		tests/bridge/test_torch_models.py tests/bridge/test_torch_apply.py
 
 offline: .venv-oldest/plugin .venv-newest/plugin
 	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) tests/compile tests/project/test_package.py
@@ -80,6 +81,9 @@ bench-torch: .venv/dev
 
 bench-training: .venv/examples
 	.venv/bin/python -m benchmarks.training
+
+bench-qwen: .venv/dev
+	.venv/bin/python -m benchmarks.qwen
 
 figures: .venv/dev
 	.venv/bin/python -m benchmarks.publish benchmarks/results/h200.json docs

@@ -102,8 +102,7 @@ def test_gradients_are_those_of_jax(place, name):
         {"pool": states, "slots": inputs["slots"]} if "segmented" in name else {"initial_state": states[1:].clone()}
     )
     arguments["cu_seqlens"] = inputs["cu_seqlens"]
-    with place.allowing_dlpack():
-        results, gradients, cotangents = with_gradients(getattr(torch_bridge, name), arguments)
+    results, gradients, cotangents = with_gradients(getattr(torch_bridge, name), arguments)
     assert_close((results, gradients), in_jax(name, arguments, cotangents))
 
 

@@ -3,6 +3,7 @@
 import functools
 import re
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -30,10 +31,15 @@ pytestmark = pytest.mark.offline
 INTS, FLOATS = functools.partial(array, dtype=jnp.int32), functools.partial(array, dtype=jnp.float32)
 # In float32 arrays of q's size: its gradient, with one KV head the parts of k's and v's, a wide V, a prefix's parts.
 TEMPORARIES = {"F1b": 1, "F2b": 1, "F3b": 1, "F4b": 1, "F5b": 2, "F1/fp8": 1 / 8, "F2/fp8": 1 / 2, "P7": 8}
+# The backward pass with gates has two states for each chunk, and for packed input those of the chunks that may be cut.
+TEMPORARIES |= {"D1b": 4, "D1b/packed": 5, "D2b": 4, "K1b": 4, "S1b": 8}
+# In bytes. These backward kernels use every register, and keep some on the stack.
+SPILLS = {"key_gradients": 96, "query_gradient": 96, "delta_reverse": 8, "delta_states": 8, "chunk_gradients": 240}
 LATENT_PARTS = 70e6  # bytes, which latent attention sets aside at most
 # Between them they launch every kernel of the benchmark.
 CORE = {"F2", "F1b", "F4b/det", "F5b", "P1/16", "P2", "P5/8", "G1", "L1b", "L2", "L3"}
 CORE |= {"F2/fp8", "P1/int4/token", "P7", "L4/replay", "L4/tree", "M2", "M3", "D2", "D3", "K1", "S1", "C1"}
+CORE |= {"D1b", "K1b", "S1b", "C1b"}
 
 
 @pytest.fixture
@@ -49,11 +55,10 @@ def build(capfd, monkeypatch):
 
 
 def assert_lean(report):
-    """Two backward kernels use every register, and keep a few addresses on the stack. A spilled tile would be more."""
     kernels = re.findall(r"properties for (\w+)_mosaic.*?(\d+) bytes spill stores", report, re.DOTALL)
     assert kernels, report
     for name, spilled in kernels:
-        assert int(spilled) <= (96 if name in ("key_gradients", "query_gradient") else 0), report
+        assert int(spilled) <= SPILLS.get(name, 0), report
     assert "serialized" not in report, report
 
 
@@ -86,6 +91,16 @@ def test_the_parts_of_few_keys_keep_memory_linear_in_length():
     programs = (lower(d_v, array(1, length, 8, 64), array(1, length, 1, 64)).compile() for length in (128, 1280))
     short, long = (program.memory_analysis().temp_size_in_bytes for program in programs)
     assert long <= 11 * short
+
+
+@pytest.mark.parametrize("name", ["D2b", SLOW("D1b/packed"), SLOW("K1b"), SLOW("S1b"), SLOW("C1b")])
+def test_the_gradients_of_recurrent_layers_keep_memory_linear_in_length(name):
+    def peak(length):
+        workload = replace(HYBRID[name], forward=replace(HYBRID[name].forward, length=length))
+        memory = lower(workload.call, *jax.eval_shape(workload.inputs)).compile().memory_analysis()
+        return memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
+
+    assert peak(10_240) <= 11 * peak(1024)
 
 
 @pytest.mark.slow
@@ -334,8 +349,8 @@ def test_the_families_launch_every_kernel():
     source = "".join(path.read_text() for path in Path(pallas_kernels.__file__).parent.rglob("*.py"))
     programs = (families.program(family, seed) for family in families.FAMILIES for seed in families.SEEDS)
     launched = (kernels_of(lower(x.jitted("mosaic"), x.values, x.indices)) for x in programs)
-    with_roles = re.findall(r'launch_roles\(\s*"(\w+)"', source)
-    named = set(re.findall(r'(?:launch|sweep)\(\s*"(\w+)"', source))
+    with_roles = re.findall(r'(?:launch_roles|blocks\.launch)\(\s*"(\w+)"', source)
+    named = set(re.findall(r'(?<!blocks\.)(?:launch|sweep)\(\s*"(\w+)"', source))
     assert set().union(*launched) == named | {f"{rule}_{name}" for rule in ("gated", "delta") for name in with_roles}
 
 

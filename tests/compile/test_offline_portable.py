@@ -21,11 +21,13 @@ pytestmark = pytest.mark.offline
 PORTABLE = {"append", "extract", "commit", "rotate", "tree_depths", "latent_append", "latent_extract", "merge"}
 PORTABLE |= {"merge_gradients", "replay", "move_states", "live_lengths", "tabulate", "fit_descales"}
 PORTABLE |= {"summarise", "join_summaries", "join_offsets", "short_conv", "tree_branches"}
+PORTABLE |= {"conv_gradients", "sum_conv_shares"}
 PROGRAMS = {
     "serving": (0, 1, 3),
     "paged_training": (0,),
     "linear": (0,),
     "drafts": (0,),
+    "gated_training": (1,),
     "gated_drafts": (0,),
     "latent": (0, 2),
     "rows": (0,),

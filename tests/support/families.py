@@ -304,6 +304,37 @@ def gated(draw):
     return Program(run, values, indices)
 
 
+def gated_training(draw):
+    """The gradients of Gated DeltaNet, KDA and Mamba-2, and of the convolution."""
+    count, longest, heads, dims = draw.rotating((5, 700, 2, (128, 128)), (9, 150, 1, (64, 56)), (3, 300, 4, (192, 64)))
+    lengths = draw.lengths(count, longest)
+    rows = lengths.sum() + 4
+    values = _qkv(draw, (rows,), (rows,), 1, 1, dims) | {
+        "v": draw.normal(rows, heads, dims[1]),
+        "decay": draw.rng.uniform(0, 0.1, (rows, heads, *draw.rotating((), dims[:1], ()))).astype(FP32),
+        "strength": draw.rng.uniform(0, 1, (rows, heads)).astype(FP32),
+        "pool": draw.normal(count + 2, heads, *dims, dtype=FP32),
+        "x": draw.normal(rows, 200),
+        "kernel": draw.normal(200, 4) / draw.dtype(2),
+        "windows": draw.normal(count + 2, 3, 200),
+    }
+    indices = {"slots": draw.rng.permutation(count + 2)[:count], "cu_seqlens": offsets(lengths)}
+    strength = draw.rotating("beta", "beta", "weight")
+
+    def run(backend, x, indices):
+        def forward(x):
+            places = indices | {"backend": backend}
+            mixed, windows = jattn.segmented_causal_conv(x["x"], x["kernel"], x["windows"], activation="silu", **places)
+            out, pool = jattn.segmented_linear_attention(
+                x["q"], x["k"], x["v"], x["decay"], x["pool"], normalize=True, **{strength: x["strength"]}, **places
+            )
+            return {"mixed": mixed, "windows": windows, "out": out, "pool": pool}
+
+        return with_gradients(forward, x, values)
+
+    return Program(run, values, indices)
+
+
 def gated_drafts(draw):
     count, nodes, dims = draw.randint(2, 9), draw.rotating(5, 70, 11), draw.rotating((40, 72), (128, 128), (64, 256))
     values = _qkv(draw, (count, nodes), (count, nodes), 2, 2, dims) | {"x": draw.normal(count, nodes, 40)}
@@ -429,6 +460,7 @@ FAMILIES = {
         linear,
         drafts,
         gated,
+        gated_training,
         gated_drafts,
         latent,
         rows,

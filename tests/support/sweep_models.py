@@ -1,6 +1,7 @@
 """Judges every model type of transformers, or the named ones. `make models` runs it, and writes a page of docs."""
 
 import argparse
+import functools
 import json
 import multiprocessing
 import os
@@ -20,9 +21,9 @@ os.environ |= {
 
 import transformers
 
-from tests.support import tiny_models
+from tests.support import hybrid_models, tiny_models
 
-SECONDS = 120  # for one model
+SECONDS = 300  # for one model
 INTRODUCTION = """\
 # Models of transformers
 
@@ -39,6 +40,16 @@ eager attention ran no case on it.
 | Path | {versions} |
 |---|{rules}
 """
+HYBRIDS = """
+## Recurrent layers
+
+[`apply`](torch.md#hybrid-models) also serves these layers. The cases are the same, with gradients besides, and here a
+packed row must give what its documents give alone. Where a layer is not served, or does not get the model's keywords,
+packed documents raise an error.
+
+| Model | Served | Not served | Packed documents |
+|---|---|---|---|
+"""
 PATHS = {
     "lengths": ("Lengths and windows", "They skip tiles, and take no quadratic memory."),
     "mask": ("A mask or a bias", "Some layers have a bias, a pattern of their own or a mask that the model changes."),
@@ -51,7 +62,7 @@ class Overtime(BaseException):
     """Nothing that a case catches."""
 
 
-def judge(name):
+def judge(function, name):
     def give_up(*_):
         raise Overtime
 
@@ -60,26 +71,26 @@ def judge(name):
     signal.signal(signal.SIGALRM, give_up)
     signal.alarm(SECONDS)
     try:
-        return tiny_models.judge(name)
+        return function(name)
     except Overtime:
         return tiny_models.Verdict("", {"any": f"took over {SECONDS} s"})
     finally:
         signal.alarm(0)
 
 
-def sweep(names):
+def sweep(function, names):
     verdicts = {}
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(min(os.cpu_count(), 12), context) as workers:
-        for name, verdict in zip(names, workers.map(judge, names), strict=True):
-            print(name, "is not tiny" if verdict is None else f"{verdict.path}: {verdict.cases}", flush=True)
+        for name, verdict in zip(names, workers.map(functools.partial(judge, function), names), strict=True):
+            print(name, verdict or "is left out", flush=True)
             if verdict is not None:
                 verdicts[name] = verdict
     return verdicts
 
 
-def page(results):
-    """`results` has the verdicts under each version. A model's path is that under the last version that has it."""
+def page(results, hybrids):
+    """Both have the verdicts under each version. A model's entry is that under the last version that has it."""
     versions = " | ".join(f"transformers {version}" for version in results)
     text = INTRODUCTION.format(tolerance=tiny_models.TOLERANCE, versions=versions, rules="---|" * len(results))
     for path, (title, _) in PATHS.items():
@@ -89,7 +100,17 @@ def page(results):
     for path, (title, meaning) in PATHS.items():
         if names := [entry(name, *latest[name]) for name in sorted(latest) if latest[name][0] == path]:
             text += f"\n## {title}\n\n{meaning}\n\n{textwrap.fill(', '.join(names), 120, break_on_hyphens=False)}\n"
-    return text
+    return text + recurrent_layers(hybrids)
+
+
+def recurrent_layers(hybrids):
+    """Models with the same verdict share a row."""
+    latest = {name: verdict for verdicts in hybrids.values() for name, verdict in verdicts.items()}
+    rows = {}
+    for name, (served, unserved, cases) in sorted(latest.items()):
+        packed = {"right": "Kept apart", "refused": "Refused", None: "Not tried"}[cases.get("packed")]
+        rows.setdefault(f"{', '.join(served)} | {'. '.join(unserved)} | {packed}", []).append(f"`{name}`")
+    return HYBRIDS + "".join(f"| {', '.join(names)} | {cells} |\n" for cells, names in rows.items())
 
 
 def entry(name, path, cases):
@@ -103,15 +124,18 @@ def main():
     parser.add_argument("--results", type=Path, help="a JSON file that gathers the verdicts under several versions")
     parser.add_argument("--page", type=Path, help="where to write the page about all of them")
     arguments = parser.parse_args()
-    verdicts = sweep(arguments.names or tiny_models.model_types())
     results = json.loads(arguments.results.read_text()) if arguments.results and arguments.results.exists() else {}
-    results[transformers.__version__] = verdicts
+    faults = []
+    for part, module in (("attention", tiny_models), ("hybrids", hybrid_models)):
+        verdicts = sweep(module.judge, arguments.names or tiny_models.model_types())
+        results.setdefault(part, {})[transformers.__version__] = verdicts
+        faults += [f"{name}: {verdict.faults}" for name, verdict in verdicts.items() if verdict.faults]
     if arguments.results:
         arguments.results.write_text(json.dumps(results))
-    if faults := {name: verdict.faults for name, verdict in verdicts.items() if verdict.faults}:
-        sys.exit("\n".join(f"{name}: {found}" for name, found in faults.items()))
+    if faults:
+        sys.exit("\n".join(faults))
     if arguments.page:
-        arguments.page.write_text(page(results))
+        arguments.page.write_text(page(results["attention"], results["hybrids"]))
 
 
 if __name__ == "__main__":

@@ -2,17 +2,21 @@
 
 import collections
 import copy
+import inspect
 import re
 from dataclasses import dataclass
 from typing import Any
+
+from torch.nn import Conv1d
 
 from torch_bridge.transformers import _layers
 from torch_bridge.transformers._packing import PackingHooks
 
 SOFTMAX = "softmax attention"
 
+# These are in the name of a recurrent layer's class, or of a function that it calls.
 _RECURRENT = re.compile(
-    r"Mamba\w*Mixer|Rglru|RecurrentBlock|Rwkv\w*Attention|xLSTMLayer|ShortConv|DeltaNet", re.IGNORECASE
+    r"Mamba\w*Mixer|Rglru|RecurrentBlock|Rwkv\w*Attention|xLSTMLayer|ShortConv|DeltaNet|causal_conv1d"
 )
 _MAMBA = "Mamba-1 has a decay for each entry of its state, for which jattn has no scan"
 
@@ -43,17 +47,19 @@ def serve(model: Any, base: type[Any], config: type[Any]) -> Layers:
             owner.set_attn_implementation("jattn")
 
     layers = Layers({}, {})
-    recurrent = collections.defaultdict(list)
-    for name, module in model.named_modules():
-        if name not in owners and _judge(name, module, layers):
-            recurrent[max((x for x in owners if _is_within(name, x)), key=len, default=None)].append(name)
+    recurrent = [name for name, module in model.named_modules() if name not in owners and _judge(name, module, layers)]
     for name in layers.unserved.keys() & {outer for own in (*layers.served, *layers.unserved) for outer in _outer(own)}:
         del layers.unserved[name]
 
     for name, owner in owners.items():
-        if name in recurrent and not vars(owner).get("_has_packing_hooks"):
-            kinds = frozenset(kind for layer in recurrent[name] for kind in layers.served.get(layer, ()))
-            unserved = (type(model.get_submodule(x)).__name__ for x in recurrent[name] if x in layers.unserved)
+        within = [layer for layer in recurrent if _is_within(layer, name)]
+        inner_owners = [other for other in owners if _is_within(other, name)]
+        # A model that names the positions passes them on to the models that it holds. Another might drop them.
+        if "position_ids" in inspect.signature(owner.forward).parameters:
+            within = [layer for layer in within if not any(_is_within(layer, other) for other in inner_owners)]
+        if within and not vars(owner).get("_has_packing_hooks"):
+            kinds = frozenset(kind for layer in within for kind in layers.served.get(layer, ()))
+            unserved = (type(model.get_submodule(x)).__name__ for x in within if x in layers.unserved)
             PackingHooks.attach(owner, kinds, tuple(unserved))
             owner._has_packing_hooks = True
     return layers
@@ -70,7 +76,7 @@ def _copy_configs(model: Any, config: type[Any]) -> None:
 
 
 def _judge(name: str, module: Any, layers: Layers) -> bool:
-    """Serves a module if it can, and enters it if it mixes tokens. Returns whether it is recurrent."""
+    """Serves a module if it can, and enters it if it mixes tokens. Returns whether it does so without a mask."""
     layer = _layers.served_base(type(module))
     names = _layers.names_used_by(layer.forward)
     if kinds := _layers.kinds_of(layer):
@@ -81,13 +87,19 @@ def _judge(name: str, module: Any, layers: Layers) -> bool:
         else:
             layers.unserved[name] = reason
         return True
+    if any(isinstance(part, Conv1d) and part.kernel_size[0] > 1 for part in module.children()):
+        layers.unserved[name] = f"{layer.__name__} has a convolution of its own"
+        return True
+    if layer.__name__ == "Glm5NextTextIndexer":
+        layers.unserved[name] = f"{layer.__name__} pools keys itself"
+        return True
     if "ALL_ATTENTION_FUNCTIONS" in names:
         chosen = getattr(getattr(module, "config", None), "_attn_implementation", None)
         if chosen == "jattn":
             layers.served[name] = (SOFTMAX,)
         else:
             layers.unserved[name] = f"transformers keeps it on attn_implementation={chosen!r}"
-    elif _RECURRENT.search(layer.__name__):
+    elif any(map(_RECURRENT.search, (layer.__name__, *(x for x in names if x.islower())))):
         layers.unserved[name] = f"{layer.__name__} has a recurrence of its own"
         return True
     elif layer.__name__.endswith("Attention"):

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from torch.nn import Module
+
 from torch_bridge.transformers import _recurrent
 from torch_bridge.transformers._recurrent import REPLACEMENTS
 
@@ -24,7 +26,7 @@ def names_used_by(function: Any) -> dict[str, Any]:
         own = pending.pop()
         for name in _names_in(own.__code__) if inspect.isfunction(own) else ():
             if name in own.__globals__ and name not in found:
-                found[name] = own.__globals__[name]
+                found[name] = _plain(own.__globals__[name])
                 if name not in REPLACEMENTS and _is_helper(found[name], own.__globals__):
                     pending.append(inspect.unwrap(found[name]))
     return found
@@ -52,13 +54,13 @@ def obstacle(layer: type[Any]) -> str | None:
     return None
 
 
-def served_base(layer: type[Any]) -> type[Any]:
+def served_base(layer: type[Any]) -> Any:
     """Returns the class that a layer had before it was served."""
-    return vars(layer).get("_served_from", layer)  # type: ignore[no-any-return]
+    return vars(layer).get("_served_from", layer)
 
 
 @functools.cache
-def served_class(layer: type[Any]) -> type[Any]:
+def served_class(layer: Any) -> type[Any]:
     """It keeps the name, by which transformers and its tools know a layer."""
     forward = _recurrent.lightning_forward if layer.__name__ == _LIGHTNING else _on_replacements(layer.forward)
 
@@ -69,7 +71,7 @@ def served_class(layer: type[Any]) -> type[Any]:
     return type(layer.__name__, (layer,), members | {"_served_from": layer})
 
 
-def _blank(layer: type[Any]) -> Any:
+def _blank(layer: type) -> Any:
     """Pickles name this function."""
     return object.__new__(served_class(layer))
 
@@ -102,6 +104,13 @@ def _with_globals(function: Any, changed: dict[str, Any]) -> Callable[..., Any]:
     else:
         made.__wrapped__ = copy  # type: ignore[attr-defined]
     return made
+
+
+def _plain(value: Any) -> Any:
+    """Where the package `kernels` is installed, it has put a function into a module, whose `forward` calls it."""
+    if isinstance(value, Module) and hasattr(value, "kernel_layer_name"):
+        return inspect.getclosurevars(type(value).forward).nonlocals.get("func", value)
+    return value
 
 
 def _is_helper(value: Any, own_globals: dict[str, Any]) -> bool:

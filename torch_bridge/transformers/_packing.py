@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torch_bridge.compat._documents import PackedRows, offsets_at, starts_in
 from torch_bridge.transformers import _documents
+from torch_bridge.transformers._lazy_mask import LazyMask
 
 type Keywords = dict[str, Any]
 
@@ -51,6 +52,8 @@ class PackingHooks(NamedTuple):
         model.register_forward_hook(hooks.after, with_kwargs=True)
 
     def before(self, _model: Any, arguments: tuple[Any, ...], keywords: Keywords) -> tuple[Any, Keywords]:
+        if isinstance(keywords.get("seq_idx"), Documents):  # from the model around this one
+            return arguments, keywords
         rows = _packed_rows(dict(zip(self.positional, arguments, strict=False)) | keywords)
         if rows is None:
             return arguments, keywords
@@ -77,9 +80,15 @@ def _packed_rows(given: Keywords) -> PackedRows | None:
     if tokens is None or tokens.shape[1] < 2:
         return None
     batch, length = tokens.shape[:2]
-    mask = given.get("attention_mask")
-    mask = mask if type(mask) is Tensor else None
-    live = mask[:, -length:] != 0 if mask is not None and mask.ndim == 2 else None
+    masks = given.get("attention_mask")
+    masks = list(masks.values()) if isinstance(masks, dict) else [masks]
+    plain = [mask for mask in masks if type(mask) is Tensor]
+    live = next((mask[:, -length:] != 0 for mask in plain if mask.ndim == 2), None)
+    pairs = next((mask for mask in plain if mask.shape[2:] == (length, length)), None)
+    # `generate` makes the masks for a static cache itself. They hide padding, after which its positions start again.
+    has_cache = any(given.get(name) is not None for name in ("cache", "past_key_values", "cache_params"))
+    is_generating = has_cache and any(isinstance(mask, LazyMask) for mask in masks)
+    positions = None if is_generating else _text_positions(given.get("position_ids"))
     offsets = None
     if (stated := given.get("cu_seq_lens_q", given.get("cu_seq_lens_k"))) is not None:
         offsets = _documents.from_offsets("cu_seq_lens_q", stated.to(tokens.device), live, batch * length, True)
@@ -87,9 +96,9 @@ def _packed_rows(given: Keywords) -> PackedRows | None:
         offsets = torch.cat([offsets, row_starts]).sort().values if batch > 1 else offsets
     elif isinstance(numbers := given.get("seq_idx"), Tensor):
         offsets = offsets_at(starts_in(numbers.expand(batch, length)))
-    elif mask is not None and mask.shape[2:] == (length, length):
-        offsets = _from_pairs(mask.expand(batch, -1, -1, -1))
-    elif (positions := _text_positions(given.get("position_ids"))) is not None and positions.shape[1] == length:
+    elif pairs is not None:
+        offsets = _from_pairs(pairs.expand(batch, -1, -1, -1))
+    elif positions is not None and positions.shape[1] == length:
         advice = "a compiled hybrid model needs cu_seq_lens_q and cu_seq_lens_k for packed documents"
         offsets = _documents.from_positions(positions.to(tokens.device, torch.int64), live, batch, advice)
     return None if offsets is None else PackedRows(offsets, batch, length)

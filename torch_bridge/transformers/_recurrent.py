@@ -150,7 +150,7 @@ def _activated(out: Tensor, activation: str | None) -> Tensor:
         return out
     from transformers.activations import ACT2FN
 
-    return ACT2FN[activation](out)  # type: ignore[no-any-return]
+    return ACT2FN[activation](out)
 
 
 class Replacement(NamedTuple):

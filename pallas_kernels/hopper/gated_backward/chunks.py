@@ -7,6 +7,7 @@ and k over them, in float32 registers, so nothing is added in memory and every r
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,11 +45,12 @@ def chunk_gradients(target: Target, inputs: Inputs) -> Gradients:
 
         def as_producer() -> None:
             gradients, _ = results
-            serve = functools.partial(produce, gradients)
+            serve: Any = functools.partial(produce, gradients)
             if layout.by_channel:
-                return for_each_task(inputs, layout, shared, blocks, serve, None)
-            plgpu.barrier_arrive(shared.barriers.parted)
-            return for_each_task(inputs, layout, shared, blocks, serve, Pending.none()).finish(shared, gradients)
+                for_each_task(inputs, layout, shared, blocks, serve, None)
+            else:
+                plgpu.barrier_arrive(shared.barriers.parted)
+                for_each_task(inputs, layout, shared, blocks, serve, Pending.none()).finish(shared, gradients)
 
         def as_consumer() -> None:
             plgpu.barrier_arrive(shared.barriers.parted)
@@ -58,9 +60,17 @@ def chunk_gradients(target: Target, inputs: Inputs) -> Gradients:
         take_roles(me, CONSUMERS, layout.registers, as_producer, as_consumer)
 
     shared = Shared.allocate(layout, problem.k.dtype)
-    options = {"blocks": blocks, "scratch": shared, "warpgroups": CONSUMERS + 1, "manual_barriers": True}
     results = _gradient_types(problem, layout), parking_type(layout, blocks)
-    gradients, _ = launch("chunk_gradients", body, inputs, results, **options)
+    gradients, _ = launch(
+        "chunk_gradients",
+        body,
+        inputs,
+        results,
+        blocks=blocks,
+        scratch=shared,
+        warpgroups=CONSUMERS + 1,
+        manual_barriers=True,
+    )
     return gradients if layout.halves == 1 else _joined(problem, layout, gradients)
 
 

@@ -38,7 +38,7 @@ class Consumer(NamedTuple):
         return self._replace(number=intrinsics.uniform(self.number), key_slot=intrinsics.uniform(self.key_slot))
 
     @property
-    def first_panel(self) -> Array:
+    def first_panel(self) -> Array | int:
         """The first of the task's panels of q or k, of which each consumer has one."""
         return self.task.half * CONSUMERS if self.task.layout.halves > 1 else 0
 

@@ -45,7 +45,8 @@ class Pending(NamedTuple):
 
     def _store_gradients(self, shared: Shared, gradients: Gradients) -> None:
         def total(which: Partial) -> Array:
-            return sum(_load(shared.partials.at[i, int(which)]) for i in range(CONSUMERS))
+            first, *others = (_load(shared.partials.at[i, int(which)]) for i in range(CONSUMERS))
+            return sum(others, first)
 
         def gate(which: Gate) -> Ref:
             return shared.gates.at[self.gate_slot, int(which)]

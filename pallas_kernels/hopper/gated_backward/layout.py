@@ -55,7 +55,7 @@ class Partial(IntEnum):
 
 @dataclass(frozen=True)
 class ChunkLayout:
-    """A task is one chunk of one key head. Keys of more than 128 columns are cut into `halves`, with a task for each."""
+    """A task is one chunk of one key head. Keys of over 128 columns are cut into `halves`, with a task for each."""
 
     recalls: bool
     by_channel: bool

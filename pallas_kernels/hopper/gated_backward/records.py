@@ -109,6 +109,7 @@ class Recorder(NamedTuple):
         if record.units is None:
             return values
         strip = self.strip
+        assert strip.run.shared.maxima is not None
         maxima = strip.run.shared.maxima.at[strip.number, scratch]
         maxima[...] = jnp.abs(values).max(axis=1)
         intrinsics.join_warps()
