@@ -22,6 +22,7 @@ _OTHERS = {
     "bridge": "From PyTorch",
     "fallback": "The XLA fallback",
     "training": "A whole model",
+    "qwen": "A model of transformers",
 }
 _TICKS = 0.8, 1, 1.25, 1.5, 2, 3
 

@@ -74,7 +74,7 @@ class Plain(NamedTuple):
         sides = jnp.concatenate([beta * kept * k, beta * values], axis=-1)
         solved = lax.linalg.triangular_solve(overlap, sides, left_side=True, lower=True, unit_diagonal=True)
 
-        def advance(state: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+        def advance(state: Array, chunk: tuple[Array, ...]) -> tuple[Array, Any]:
             erased, added, keys, remaining = chunk
             written = added - product(erased, state)
             return remaining * state + product(keys, written), (state, written)
