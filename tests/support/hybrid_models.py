@@ -120,8 +120,8 @@ CASES = {
 
 def judge(name):
     """Returns what `apply` says of a model's recurrent layers, and each case's result. Others give None."""
-    source = transformers.CONFIG_MAPPING[name].__module__.replace("configuration_", "modeling_")
     try:
+        source = transformers.CONFIG_MAPPING[name].__module__.replace("configuration_", "modeling_")
         if not RECURRENT.search(inspect.getsource(importlib.import_module(source))):
             return None
         with torch.device("meta"):
