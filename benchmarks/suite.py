@@ -80,7 +80,7 @@ WORKLOADS: dict[str, Workload] = {
     "L4/tree": Drafts(Linear(64, 63, 32), tree=True),
 }
 
-_PROMPTS: dict[str, Gated | ShortConv] = {
+PROMPTS: dict[str, Gated | ShortConv] = {
     "D1": Gated("gated_delta", 8, 4096),
     "D1/packed": Gated("gated_delta", 8, 4096, packed=True),
     "D2": Gated("gated_delta", 1, 32768),
@@ -90,8 +90,7 @@ _PROMPTS: dict[str, Gated | ShortConv] = {
 }
 
 HYBRID: dict[str, Workload] = {
-    **_PROMPTS,
-    **{f"{name[:2]}b{name[2:]}": Training(forward) for name, forward in _PROMPTS.items()},
+    **PROMPTS,
     "D3": Gated("gated_delta", 256, 1),
     "D3/transposed": Gated("gated_delta", 256, 1, transposed=True),
     "K3": Gated("kda", 256, 1, transposed=True),

@@ -62,22 +62,22 @@ def test_a_mesh_has_the_gradients_of_plain_jax_on_one_device():
 
 
 @pytest.mark.gpu
-def test_the_curve_on_the_kernels_follows_that_on_xla():
+def test_the_curve_on_the_kernels_follows_that_of_plain_jax():
     """Training amplifies the last bits of sums, whose order varies on a GPU.
 
     Two single runs can end up 3% apart even on XLA alone, so each curve is the mean of several.
     """
     runs, steps = 8, 100
 
-    def curve(backend):
-        trainer = trainer_on(hybrid.Config(dtype=BF16), steps, backend)
+    def curve(backend, mixer):
+        trainer = trainer_on(hybrid.Config(dtype=BF16), steps, backend, mixer)
         data = train_hybrid.batches(DOCUMENTS, 1, 2048)  # each run starts anew, on the next batches
         losses = [trainer.train(data, steps)[1] for _ in range(runs)]
         return np.reshape(losses, (runs, 10, -1)).mean(axis=(0, 2))
 
-    kernels = curve("mosaic")
+    kernels = curve("mosaic", hybrid.Documents)
     assert kernels[-1] < kernels[0] - 1
-    np.testing.assert_allclose(kernels, curve("xla"), rtol=0.02)
+    np.testing.assert_allclose(kernels, curve("xla", Plain), rtol=0.02)
 
 
 @pytest.mark.slow
