@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+import sys
 from pathlib import Path
 
 if not shutil.which("nvidia-smi"):
@@ -82,13 +83,22 @@ def optimised():
     jax.config.update("jax_disable_most_optimizations", False)
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def room_for_programs():
-    """Each program that JAX keeps for a CPU takes several memory maps, and Linux gives a process 65,530."""
+    """Each program that is kept for a CPU takes several memory maps, and Linux gives a process 65,530."""
     maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        forget_the_bridges_programs()
         jax.clear_caches()
         gc.collect()
+
+
+def forget_the_bridges_programs():
+    functions = sys.modules.get("torch_bridge._ops.functions")
+    for caller in functions.CALLERS.values() if functions else ():
+        caller.shortcuts.__init__()
+        for runner in (caller.run.forward, caller.run._backward):
+            runner.__init__(runner.pass_)
 
 
 @pytest.fixture
