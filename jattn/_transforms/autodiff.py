@@ -1,10 +1,11 @@
 """Gives an op its reverse-mode derivative. The backward pass learns which gradients are wanted."""
 
+import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
@@ -12,6 +13,8 @@ from jax.extend.core import Primitive, primitives
 from jax.interpreters import ad, batching, mlir
 
 from jattn._transforms.sharding import sharding_p, varying_like
+
+_FLAGS_PER_AXIS = 8
 
 
 def name_output(out: Array) -> Array:
@@ -26,13 +29,6 @@ def name_states(states: Array) -> Array:
     return checkpoint_name(states, "jattn_states")
 
 
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class _Wanted:
-    leaves: tuple[bool, ...]
-    tree: Any
-
-
 def differentiable[Operands, Out](
     operands: Operands,
     run: Callable[[Operands], Out],
@@ -45,21 +41,36 @@ def differentiable[Operands, Out](
     by default the operands. Then `pull_back(kept, cotangents, wanted)` returns the operands' gradients. `wanted`
     is the operands' pytree with booleans for leaves. Among cotangents and gradients, None stands for zero.
     """
+    tree: Any = jax.tree.structure(operands)
 
     def forward(primals: Any) -> tuple[Out, Any]:
-        leaves, tree = jax.tree.flatten(primals)
+        leaves = jax.tree.leaves(primals)
         values = jax.tree.unflatten(tree, [leaf.value for leaf in leaves])
         out, kept = (run(values), values) if save is None else save(values)
-        return out, (kept, _Wanted(tuple(leaf.perturbed for leaf in leaves), tree))
+        return out, (kept, _as_shape([leaf.perturbed for leaf in leaves]))
 
-    def backward(residuals: tuple[Any, _Wanted], cotangents: Any) -> tuple[Any]:
-        kept, wanted = residuals
+    def backward(residuals: tuple[Any, Array], cotangents: Any) -> tuple[Any]:
+        kept, flags = residuals
         cotangents = jax.tree.map(lambda x: None if isinstance(x, SymbolicZero) else x, cotangents)
-        return (pull_back(kept, cotangents, jax.tree.unflatten(wanted.tree, wanted.leaves)),)
+        return (pull_back(kept, cotangents, jax.tree.unflatten(tree, _from_shape(flags, tree.num_leaves))),)
 
     op = jax.custom_vjp(run)
     op.defvjp(forward, backward, symbolic_zeros=True)
     return op(jax.tree.map(_guard_p.bind, varying_like(operands, operands)))
+
+
+def _as_shape(flags: list[bool]) -> Array:
+    """Returns an empty array whose shape holds the flags, as the bits of its further axes' sizes.
+
+    Calls that share a traced `custom_vjp` may want different gradients. JAX keeps the shapes of each call's residuals,
+    but only the last call's pytree, so nothing that is static in the residuals may depend on what is wanted.
+    """
+    words = itertools.batched(flags, _FLAGS_PER_AXIS)
+    return jnp.zeros((0, *(sum(flag << bit for bit, flag in enumerate(word)) for word in words)), bool)
+
+
+def _from_shape(array: Array, count: int) -> list[bool]:
+    return [bool(size >> bit & 1) for size in array.shape[1:] for bit in range(_FLAGS_PER_AXIS)][:count]
 
 
 def without_gradient[Operands, Out](what: str, operands: Operands, run: Callable[[Operands], Out]) -> Out:
@@ -69,24 +80,25 @@ def without_gradient[Operands, Out](what: str, operands: Operands, run: Callable
 
 def with_derivative_of[Out](plain: Callable[..., Out], fast: Callable[..., Out], operands: tuple[Any, ...]) -> Out:
     """Returns `fast(*operands)`. When that is differentiated, `plain` runs instead, which must give the same."""
-    leaves, tree = jax.tree.flatten(operands)
 
-    def forward(primals: list[Any]) -> tuple[Out, Any]:
-        def of_wanted(wanted: list[Array | None]) -> Out:
-            values = [primal.value if x is None else x for primal, x in zip(primals, wanted, strict=True)]
-            return plain(*jax.tree.unflatten(tree, values))
+    def save(operands: tuple[Any, ...]) -> tuple[Out, Any]:
+        """What `plain` keeps depends on what is wanted, so the backward pass traces it again. XLA merges the two."""
+        first, *others = operands
+        return jax.vjp(lambda first: plain(first, *others), first)[0], operands
 
-        return jax.vjp(of_wanted, [primal.value if primal.perturbed else None for primal in primals])
+    def pull_back(operands: tuple[Any, ...], cotangents: Any, wanted: Any) -> Any:
+        def of_chosen(chosen: Any) -> Out:
+            return plain(*jax.tree.map(lambda x, own: x if own is None else own, operands, chosen))
 
-    def backward(pull_back: Any, cotangents: Any) -> tuple[Any]:
-        def filled(x: Any) -> Any:
-            return ad.instantiate_zeros(ad.Zero(x.aval)) if isinstance(x, SymbolicZero) else x
+        chosen = jax.tree.map(lambda x, is_wanted: x if is_wanted else None, operands, wanted)
+        out, back = jax.vjp(of_chosen, chosen)
+        return back(jax.tree.map(_or_zeros, out, cotangents))[0]
 
-        return pull_back(jax.tree.map(filled, cotangents))
+    return differentiable(operands, lambda operands: fast(*operands), pull_back, save)
 
-    op = jax.custom_vjp(lambda leaves: fast(*jax.tree.unflatten(tree, leaves)))
-    op.defvjp(forward, backward, symbolic_zeros=True)
-    return op(list(map(_guard_p.bind, varying_like(leaves, leaves))))
+
+def _or_zeros(result: Array, cotangent: Array | None) -> Any:
+    return ad.zeros_like_aval(jax.typeof(result).to_ct_aval()) if cotangent is None else cotangent
 
 
 def refuse(what: str) -> NoReturn:

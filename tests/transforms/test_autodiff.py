@@ -85,6 +85,49 @@ def test_the_plain_gradient(backend, op):
             assert abs(np.asarray(got, FP32) - want).max() <= 2**-6 * abs(want).max() > 0, name
 
 
+def ops_of_two(backend):
+    """Functions of two [2, 20, 2, 16] arrays."""
+    on, table, lengths = {"backend": backend}, np.arange(4).reshape(2, 2), [20, 27]
+
+    def cache_of(y):
+        return jattn.append_kv(jattn.PagedKVCache.empty(4, 16, 2, 16, BF16), y, y, table, lengths, **on)
+
+    def step(x, y):
+        return jattn.append_attention(jnp.tile(x, (3, 1)), cache_of(y), table, [24, 32], **on)[0]
+
+    def delta(x, y):
+        return jattn.linear_attention(x, x, y, 0.1, beta=np.ones((2, 20, 2), FP32), normalize=True, **on)[0]
+
+    return {
+        "softmax": lambda x, y: jattn.attention(x, y, y, **on),
+        "paged": lambda x, y: jattn.paged_attention(x, cache_of(y), table, lengths, **on),
+        "step": step,
+        "linear": lambda x, y: jattn.linear_attention(x, y, y, 0.1, **on)[0],
+        "delta": delta,
+        "convolution": lambda x, y: jattn.causal_conv(x[:, :, 0], y[0, :4, 0].T, **on)[0],
+        "merge": lambda x, y: jattn.merge_states(x, y[..., 0].astype(FP32), **on)[0],
+    }
+
+
+@pytest.mark.parametrize("name", ["softmax", "step", *map(SLOW, ["paged", "linear", "delta", "convolution", "merge"])])
+def test_calls_of_one_shape_each_get_the_gradients_that_they_want(backend, name):
+    """They share one traced program, as a model's frozen and trained layers do."""
+    op = ops_of_two(backend)[name]
+    x, y = normal(np.random.default_rng(0), 2, 2, 20, 2, 16)
+
+    def gradients(wrapper, *stops):
+        def total(x, y):
+            return sum(op(x, stop(y)).astype(FP32).sum() for stop in stops)
+
+        return jax.grad(wrapper(total), (0, 1))(x, y)
+
+    d_x, d_y = gradients(jax.jit, jnp.asarray)
+    for wrapper in (jax.jit, jax.checkpoint, lambda f: lambda *xs: jax.vmap(f)(*(x[None] for x in xs))[0]):
+        for stops in ((jnp.asarray, lax.stop_gradient), (lax.stop_gradient, jnp.asarray)):
+            for got, want in zip(gradients(wrapper, *stops), (2 * d_x, d_y), strict=True):
+                assert abs(got - want).max() <= 2**-6 * abs(want).max() > 0
+
+
 OPS = {
     "softmax": functools.partial(jattn.attention, causal=True),
     "linear": lambda *xs, **options: jattn.linear_attention(*xs, 0.1, **options)[0],

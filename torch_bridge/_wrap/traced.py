@@ -19,7 +19,7 @@ from torch_bridge._wrap.compiled import Compiled
 
 
 class Traced:
-    """The backward pass gets JAX's residuals. One that is an input or a result, reshaped, is not stored twice."""
+    """The backward pass gets JAX's residuals. One that is empty, or an input or a result reshaped, is not stored."""
 
     _tree: Any  # of the results
 
@@ -108,12 +108,15 @@ class Traced:
             return run()[1]
         floats, back, results = jax.vjp(run, *(arrays[i] for i in self._wanted), has_aux=True)
         residuals, self._back = jax.tree.flatten(back)
+        self._empty_types = {i: jax.typeof(x) for i, x in enumerate(residuals) if not jnp.size(x)}
         self._differentiable = set(floats)
-        return [*results, *residuals]
+        return [*results, *filter(jnp.size, residuals)]
 
     def _gradients(self, given: tuple[int, ...], arrays: Sequence[Any]) -> list[Any]:
         """For complex numbers, torch's gradients are the conjugates of JAX's."""
-        residuals = map(_from_data, arrays[len(given) :], self._residual_types)
+        residuals = list(map(_from_data, arrays[len(given) :], self._residual_types))
+        for i, empty in self._empty_types.items():
+            residuals.insert(i, jnp.zeros(empty.shape, empty.dtype))
         cotangents = {
             i: jnp.zeros(self._result_types[i].shape, self._result_types[i].dtype) for i in self._differentiable
         }
