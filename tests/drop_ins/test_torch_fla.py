@@ -86,6 +86,48 @@ def test_gradients_of_a_packed_row_with_more_heads_of_v(place):
         oracle.check_share(numpy(d_state[b].mT), exact["state"], 2 * SHARE)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "dim", "steepness"),
+    [
+        ("gated_delta_rule", 60, 1),
+        ("gated_delta_rule", 128, 0),
+        ("gated_delta_rule", 256, 100),
+        ("kda", 100, 10),
+        ("kda", 128, 0.1),
+        ("kda", 256, 1000),
+        ("gla", 64, 1),
+        ("simple_gla", 128, 0.1),
+    ],
+)
+def test_float16_is_as_accurate_as_flas_own_tests_demand(place, family, dim, steepness):
+    """They allow 0.5% of the norm, and 0.8% for the gates' gradient. Their keys are alike, with positive entries."""
+    rng = np.random.default_rng(0)
+    tokens = 1, 500, 2
+    q, k, v = rng.random((3, *tokens, dim))
+    gates = (*tokens, dim) if family in ("kda", "gla") else tokens
+    given = {"q": q / np.linalg.norm(q, axis=-1, keepdims=True), "k": k / np.linalg.norm(k, axis=-1, keepdims=True)}
+    given |= {"v": v, "g": -steepness * rng.random(gates) * rng.integers(2, size=gates)}
+    given |= {} if "gla" in family else {"beta": rng.random(tokens)}
+    given["initial_state"] = rng.normal(size=(1, 2, dim, dim))
+    leaves = {
+        name: torch.tensor(x, dtype=torch.float16 if name in "qkv" else FP32, device=place.device, requires_grad=True)
+        for name, x in given.items()
+    }
+    results = getattr(ops, f"chunk_{family}")(**leaves, output_final_state=True)
+    cotangents = [normal(*x.shape, dtype=x.dtype, device=place.device) for x in results]
+    gradients = torch.autograd.grad(results, list(leaves.values()), cotangents)
+
+    q, k, v, g, *beta, state = (numpy(x[0]) for x in leaves.values())
+    rule = {"beta": beta[0]} if beta else {}
+    exact = oracle.gated_gradients(q, k, v, -g, state, *(numpy(x[0]) for x in cotangents), **rule)
+    exact |= {"g": -exact["decay"], "initial_state": exact["state"]}
+    exact["out"], exact["final"] = oracle.gated_recurrence(q, k, v, -g, state, **rule)
+    for name, got in zip(("out", "final", *leaves), (*results, *gradients), strict=True):
+        allowed = (0.008 if name == "g" else 0.005) * np.linalg.norm(exact[name])
+        assert np.linalg.norm(numpy(got[0]) - exact[name]) < allowed + 1e-6, name
+
+
 @pytest.mark.parametrize("form", ["chunk", SLOW("fused_recurrent")])
 def test_gates_that_the_op_activates(place, form):
     x = Inputs(place.device)
