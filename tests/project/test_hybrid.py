@@ -62,6 +62,7 @@ def test_a_mesh_has_the_gradients_of_plain_jax_on_one_device():
 
 
 @pytest.mark.gpu
+@pytest.mark.timeout(900)  # its 1,600 steps take turns on the GPU with every other worker
 def test_the_curve_on_the_kernels_follows_that_of_plain_jax():
     """Training amplifies the last bits of sums, whose order varies on a GPU.
 
