@@ -91,6 +91,7 @@ PROMPTS: dict[str, Gated | ShortConv] = {
 
 HYBRID: dict[str, Workload] = {
     **PROMPTS,
+    **{f"{name[:2]}b{name[2:]}": Training(forward) for name, forward in PROMPTS.items()},
     "D3": Gated("gated_delta", 256, 1),
     "D3/transposed": Gated("gated_delta", 256, 1, transposed=True),
     "K3": Gated("kda", 256, 1, transposed=True),

@@ -14,7 +14,7 @@ import jattn
 import pallas_kernels
 from benchmarks.hybrid import Gated
 from benchmarks.latent import Absorbed
-from benchmarks.suite import HYBRID, PROMPTS, WORKLOADS
+from benchmarks.suite import HYBRID, WORKLOADS
 from benchmarks.workloads import Training, with_gradients
 from jattn._backends import dispatch, tables
 from jattn._softmax import fp8
@@ -29,7 +29,6 @@ from tests.support.offline import array, kernels_of, lower, mesh
 pytestmark = pytest.mark.offline
 
 INTS, FLOATS = functools.partial(array, dtype=jnp.int32), functools.partial(array, dtype=jnp.float32)
-TRAINED = {f"{name[:2]}b{name[2:]}": Training(forward) for name, forward in PROMPTS.items()}
 # In float32 arrays of q's size: its gradient, with one KV head the parts of k's and v's, a wide V, a prefix's parts.
 TEMPORARIES = {"F1b": 1, "F2b": 1, "F3b": 1, "F4b": 1, "F5b": 2, "F1/fp8": 1 / 8, "F2/fp8": 1 / 2, "P7": 8}
 # The backward pass with gates has two states for each chunk, and for packed input those of the chunks that may be cut.
@@ -71,9 +70,9 @@ def assert_only_kernels(compiled):
         assert line.startswith("s32[1]"), line  # the work counter starts at zero
 
 
-@pytest.mark.parametrize("name", [name if name in CORE else SLOW(name) for name in WORKLOADS | HYBRID | TRAINED])
+@pytest.mark.parametrize("name", [name if name in CORE else SLOW(name) for name in WORKLOADS | HYBRID])
 def test_the_benchmark_is_lean_and_has_no_copies_or_large_temporaries(build, name):
-    workload = (WORKLOADS | HYBRID | TRAINED)[name]
+    workload = (WORKLOADS | HYBRID)[name]
     inputs = jax.eval_shape(workload.inputs)
     compiled, report = build(workload.call, *inputs, donate_argnums=workload.donated)
     assert_lean(report)
@@ -97,7 +96,7 @@ def test_the_parts_of_few_keys_keep_memory_linear_in_length():
 @pytest.mark.parametrize("name", ["D2b", SLOW("D1b/packed"), SLOW("K1b"), SLOW("S1b"), SLOW("C1b")])
 def test_the_gradients_of_recurrent_layers_keep_memory_linear_in_length(name):
     def peak(length):
-        workload = Training(replace(TRAINED[name].forward, length=length))
+        workload = Training(replace(HYBRID[name].forward, length=length))
         memory = lower(workload.call, *jax.eval_shape(workload.inputs)).compile().memory_analysis()
         return memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
 
