@@ -170,6 +170,19 @@ def test_the_state_before_each_chunk(place):
         oracle.check_share(numpy(states[b]), np.stack(exact), SHARE)
 
 
+@pytest.mark.parametrize("op", [ops.chunk_kda, ops.fused_recurrent_kda])
+def test_the_old_name_of_state_v_first_works_and_warns_as_in_fla(op):
+    x = Inputs("cpu")
+    arguments = *x.qkv, x.channels, x.beta
+    states = {"initial_state": x.state.mT.contiguous(), "output_final_state": True}
+    with pytest.warns(DeprecationWarning, match="state_v_first") as caught:
+        out, state = op(*arguments, **states, transpose_state_layout=True)
+    assert __file__ in [warning.filename for warning in caught]
+    x.check((out, state.mT), x.channels, x.beta)
+    with pytest.raises(ValueError, match="got both"):
+        op(*arguments, **states, transpose_state_layout=True, state_v_first=True)
+
+
 @pytest.mark.parametrize(
     ("op", "options", "error", "message"),
     [

@@ -1,5 +1,6 @@
 """Reads the options that several of FLA's ops share."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -23,9 +24,14 @@ class Extras:
             raise ValueError(f"chunk_size must be a power of 2, got {self.chunk_size}")
 
     def transposed(self, state_v_first: bool) -> bool:
-        if state_v_first and self.get("transpose_state_layout") is not None:
+        by_old_name = self.get("transpose_state_layout")
+        if by_old_name is None:
+            return bool(state_v_first)
+        if state_v_first:
             raise ValueError("pass state_v_first or its old name transpose_state_layout, got both")
-        return bool(state_v_first or self.get("transpose_state_layout"))
+        if not torch.compiler.is_compiling():  # A warning would break the graph.
+            warnings.warn("FLA now calls transpose_state_layout state_v_first", DeprecationWarning, stacklevel=3)
+        return bool(by_old_name)
 
 
 def refuse(**arguments: Any) -> None:
