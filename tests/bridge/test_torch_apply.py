@@ -58,8 +58,9 @@ def test_on_the_kernels_a_model_errs_no_more_than_on_eager_attention(name):
     narrow = hybrid.eager_model(name, initializer_range=0.05).to("cuda", torch.bfloat16)
     wide = copy.deepcopy(narrow).float()
     model, _ = hybrid.served_twin(narrow)
+    cases = hybrid.CASES | {"beams": (hybrid.searching, hybrid.searching_without_a_cache)}
     ratios = {}
-    for case, (ours, theirs) in hybrid.CASES.items():
+    for case, (ours, theirs) in cases.items():
         with warnings.catch_warnings(action="error", category=jattn.FallbackWarning):
             got = run(ours, model)
         exact = run(theirs, wide)
@@ -118,6 +119,27 @@ def test_a_cache_continues_with_several_tokens(name):
     cache = transformers.DynamicCache(config=model.config)
     pieces = [model(x, past_key_values=cache).logits for x in hybrid.tokens_for(model).split([70, 2, 1, 7], 1)]
     assert_close(torch.cat(pieces, 1), hybrid.plain(eager))
+
+
+@pytest.mark.parametrize("name", [name if name == "minimax" else SLOW(name) for name in MODELS])
+def test_states_follow_their_beams(name):
+    """With a cache, transformers' own MiniMax gets this wrong."""
+    eager = hybrid.eager_model(name)
+    model, _ = hybrid.served_twin(eager)
+    assert_close(run(hybrid.searching, model), run(hybrid.searching_without_a_cache, eager))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("compiled", [False, SLOW(True)])
+def test_a_stored_cache_of_minimax_is_reordered_whole(compiled):
+    eager = hybrid.eager_model("minimax")
+    model, _ = hybrid.served_twin(eager)
+    model = torch.compile(model, backend="aot_eager") if compiled else model
+    tokens = hybrid.tokens_for(eager)
+    cache = saved_and_loaded(model(tokens[:, :-1]).past_key_values)
+    cache.reorder_cache(torch.tensor([1, 0]))
+    got = model(tokens.flip(0)[:, -1:], past_key_values=cache).logits
+    assert_close(got, hybrid.plain(eager).flip(0)[:, -1:])
 
 
 def test_no_other_model_changes(eager):

@@ -94,6 +94,22 @@ def generating_statically(model):
     return generating(model, cache_implementation="static")
 
 
+def searching(model, **options):
+    """Beams are scored by their tokens alone, so that they change places, and in the same way for any rounding."""
+    table = torch.randn(100, 100, generator=torch.Generator().manual_seed(3)).to(model.device)
+
+    def by_last_token(tokens, scores):
+        return torch.nn.functional.pad(table[tokens[:, -1]], (0, scores.shape[1] - 100), value=-torch.inf)
+
+    options |= {"num_beams": 3, "max_new_tokens": 5, "do_sample": False, "pad_token_id": 0, "disable_compile": True}
+    options |= {"logits_processor": [by_last_token], "output_logits": True, "return_dict_in_generate": True}
+    return torch.stack(model.generate(tokens_for(model)[:, :20], **options).logits).float()
+
+
+def searching_without_a_cache(model):
+    return searching(model, use_cache=False)
+
+
 def gradients(model, compute):
     """Returns the gradient of each parameter that has one."""
     model.zero_grad()

@@ -126,7 +126,9 @@ def lightning_forward(
     earlier = earlier if isinstance(earlier, Tensor) else None
     out, state = _scan(LIGHTNING, given, inputs, earlier, decay=self.slope_rate.flatten(), scale=1.0)
     if cache is not None:
-        cache.set_linear_cache(self.layer_idx, state)
+        from torch_bridge.transformers._minimax_cache import keep_state  # it imports transformers
+
+        keep_state(cache, self.layer_idx, state)
     return self.out_proj(self.output_gate(hidden_states).sigmoid() * self.norm(out.flatten(2))), state
 
 
