@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks import mask_peers
 from benchmarks.hybrid import Gated
 from benchmarks.latent import LATENT, ROPE, SCALE, Absorbed
 from benchmarks.serving import Drafts, Paged
@@ -297,6 +298,8 @@ def sglang(workload: Workload, inputs: Inputs) -> Call | None:
 PEERS: dict[str, Peer] = {
     "cuDNN": cudnn,
     "FA3": fa3,
+    "FA4": mask_peers.fa4,
+    "Flex": mask_peers.flex,
     "FlashInfer": flashinfer,
     "XQA": xqa,
     "tokamax": tokamax,

@@ -13,6 +13,8 @@ from benchmarks.suite import GROUPS, MAIN
 from benchmarks.tables import Tables, markdown
 
 _TITLES = {"main": "Main workloads", "variants": "Variants", "shapes": "Shapes from real models"}
+OWN_RUNS = {"hybrid": "Recurrent layers", "masks": "Masks"}
+"""The groups that are saved apart from the others, each under its name."""
 _WIN = "#2166ac"
 _TIE = "#999999"
 _LOSS = "#d6604d"
@@ -35,10 +37,11 @@ def outcome(speed: float) -> str:
 def page(results: Path) -> str:
     """Returns the tables of the main benchmark's results, and of the others' that lie beside those."""
     text = tables(Report(**json.loads(results.read_text())))
-    if (path := results.with_name("hybrid.json")).exists():
-        hybrid = Report(**json.loads(path.read_text()))
-        lines = ["", "## Recurrent layers", "", f"From one run on an {hybrid.card}.", ""]
-        text += "\n".join(lines + _table(hybrid, hybrid.measured(GROUPS["hybrid"]))) + "\n"
+    for group, title in OWN_RUNS.items():
+        if (path := results.with_name(f"{group}.json")).exists():
+            report = Report(**json.loads(path.read_text()))
+            lines = ["", f"## {title}", "", f"From one run on an {report.card}.", ""]
+            text += "\n".join(lines + _table(report, report.measured(GROUPS[group]))) + "\n"
     for name, title in _OTHERS.items():
         if (path := results.with_name(f"{name}.json")).exists():
             saved = Tables.load(path)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from benchmarks.hybrid import Gated, ShortConv
 from benchmarks.latent import Absorbed, LatentAppend, Unabsorbed
+from benchmarks.masks import DOCUMENTS, Masked
 from benchmarks.serving import Drafts, Fp8, Paged
 from benchmarks.shapes import SHAPES
 from benchmarks.workloads import Linear, Merge, Softmax, Training
@@ -21,6 +22,7 @@ type Workload = (
     | Unabsorbed
     | Gated
     | ShortConv
+    | Masked
 )
 
 _UNEVEN = 8192, 4096, 2048, 1024, 512, 256, 128, 77, 33, 18
@@ -99,6 +101,21 @@ HYBRID: dict[str, Workload] = {
     "C3": ShortConv(256, 1),
 }
 
+_PACKED = sum(DOCUMENTS, ())
+_MASKED: dict[str, Masked | Softmax] = {
+    "X1": Masked("documents"),
+    "X1/varlen": Softmax(_PACKED, _PACKED),
+    "X1/array": Masked("documents", as_array=True),
+    "X2": Masked("prefix"),
+    "X3": Masked("chunks"),
+    "X4": Masked("blocks"),
+}
+
+MASKS: dict[str, Workload] = {
+    **_MASKED,
+    **{f"{name[:2]}b{name[2:]}": Training(forward) for name, forward in _MASKED.items()},
+}
+
 MAIN = {
     "F1": "causal, 4 x 4096",
     "F2": "full, 2 x 8192, 16 heads on 16",
@@ -121,10 +138,11 @@ MAIN = {
     "L4": "linear drafts, 64 chains of 4",
 }
 
-EVERY_WORKLOAD: dict[str, Workload] = WORKLOADS | SHAPES | HYBRID
+EVERY_WORKLOAD: dict[str, Workload] = WORKLOADS | SHAPES | HYBRID | MASKS
 GROUPS = {
     "main": list(MAIN),
     "variants": [name for name in WORKLOADS if name not in MAIN],
     "shapes": list(SHAPES),
     "hybrid": list(HYBRID),
+    "masks": list(MASKS),
 }

@@ -12,6 +12,7 @@ from jattn._latent_cache import LatentCache
 from jattn._linear.api import linear_attention, segmented_linear_attention
 from jattn._linear.convolution import causal_conv, segmented_causal_conv
 from jattn._linear.drafts import commit_linear_attention, commit_snapshots, verify_linear_attention
+from jattn._masks.block_mask import BlockMask, block_mask
 from jattn._serving.append import append_kv, commit_kv, rotary_append_kv
 from jattn._serving.append_attention import append_attention
 from jattn._serving.latent import mla_append, mla_attention
@@ -23,6 +24,7 @@ from jattn._softmax.merge import merge_states
 __version__ = "0.2.0"
 
 __all__ = [
+    "BlockMask",
     "FallbackWarning",
     "LatentCache",
     "PagedKVCache",
@@ -30,6 +32,7 @@ __all__ = [
     "append_kv",
     "apply_rotary",
     "attention",
+    "block_mask",
     "calibrate_kv",
     "causal_conv",
     "checking",

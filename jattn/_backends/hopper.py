@@ -21,9 +21,9 @@ def _obstacle(call: Call, target: Target | None) -> str | None:
     problem = call.operands[0]
     match call.op:
         case "attention":
-            return limits.of_keys(problem.keys, problem.q.dtype)
+            return limits.of_attention(problem)
         case "attention_gradients":
-            return limits.of_keys(problem.problem.keys, problem.problem.q.dtype)
+            return limits.of_attention(problem.problem)
         case "latent_attention":
             return limits.of_keys(problem.keys, problem.latent_dtype)
         case "linear_gradients" | "gated_gradients":

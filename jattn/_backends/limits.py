@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.convolution import Convolution
 from pallas_kernels.problems.keys import ContiguousKeys, Keys, LatentKeys
 from pallas_kernels.problems.quantised import FP8, per_element
@@ -16,6 +17,15 @@ _MAX_LATENT_DIM = 512
 _MAX_ROPE_DIM = 128
 _LATENT_STEP = 64  # channels, which the latent kernels take at a time
 _ROW_BYTES = 16  # that a cache's rows must be multiples of, since a cache is never copied to pad them
+
+
+def of_attention(problem: Attention) -> str | None:
+    score = problem.scores.function
+    functions = [("mask", mask) for mask in problem.visibility.masks] + [("score", score)] * (score is not None)
+    for name, function in functions:
+        if function is not None and (operation := function.formula.obstacle) is not None:
+            return f"has no operation {operation!r} for a pair of a query and a key, and {name} uses it"
+    return of_keys(problem.keys, problem.q.dtype)
 
 
 def of_keys(keys: Keys, dtype: Any) -> str | None:

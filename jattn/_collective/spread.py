@@ -19,6 +19,7 @@ from jattn._cache import PagedKVCache
 from jattn._collective.sequence import axis_size
 from jattn._inputs import arguments, checks
 from jattn._inputs.arguments import Values
+from jattn._masks import reading
 from jattn._softmax import keywords, merge, passes
 from jattn._softmax.options import Options, Window
 from jattn._transforms import sharding
@@ -225,7 +226,7 @@ def _edge(problem: Any, first: Array, end: Array) -> Attention:
 def _on_keys(problem: Any, table: Array, first: Array, end: Array, mask: Array | None) -> Attention:
     return replace(
         problem,
-        keys=replace(problem.keys, table=table, lengths=end),
-        visibility=Visibility(False, kv_starts=first),
-        scores=replace(problem.scores, mask=mask, sinks=None),
+        keys=replace(problem.keys, table=table, lengths=end, has_holes=mask is not None),
+        visibility=Visibility(False, kv_starts=first, masks=() if mask is None else (reading.of_array(mask),)),
+        scores=replace(problem.scores, sinks=None),
     )

@@ -1,6 +1,6 @@
 """Softmax attention over dense, packed and paged keys."""
 
-from typing import Literal, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
@@ -9,22 +9,44 @@ from jattn._backends.family import BackendName
 from jattn._cache import PagedKVCache
 from jattn._inputs import arguments
 from jattn._inputs.arguments import Values
+from jattn._inputs.segment_ids import SegmentIds
+from jattn._masks.block_mask import BlockMask
+from jattn._masks.reading import Mask
+from jattn._masks.tracing import Rule, Score
 from jattn._softmax import keywords
 from jattn._softmax.options import Options, Window
 
 
 @overload
 def attention(
-    q: Values, k: Values, v: Values, *, return_lse: Literal[False] = ..., **options: Unpack[keywords.Dense]
+    q: Values,
+    k: Values,
+    v: Values,
+    *,
+    return_lse: Literal[False] = ...,
+    return_max_logit: Literal[False] = ...,
+    **options: Unpack[keywords.Dense],
 ) -> Array: ...
 @overload
 def attention(
-    q: Values, k: Values, v: Values, *, return_lse: Literal[True], **options: Unpack[keywords.Dense]
+    q: Values,
+    k: Values,
+    v: Values,
+    *,
+    return_lse: Literal[True],
+    return_max_logit: Literal[False] = ...,
+    **options: Unpack[keywords.Dense],
 ) -> tuple[Array, Array]: ...
 @overload
 def attention(
-    q: Values, k: Values, v: Values, *, return_lse: bool, **options: Unpack[keywords.Dense]
-) -> Array | tuple[Array, Array]: ...
+    q: Values,
+    k: Values,
+    v: Values,
+    *,
+    return_lse: bool = ...,
+    return_max_logit: bool = ...,
+    **options: Unpack[keywords.Dense],
+) -> Any: ...
 def attention(
     q: Values,
     k: Values,
@@ -34,7 +56,9 @@ def attention(
     q_lens: Values | None = None,
     kv_lens: Values | None = None,
     bias: Values | None = None,
-    mask: Values | None = None,
+    mask: Mask | None = None,
+    segment_ids: SegmentIds | None = None,
+    score: Score | None = None,
     k_rope: Values | None = None,
     q_descale: Values | None = None,
     k_descale: Values | None = None,
@@ -51,12 +75,13 @@ def attention(
     dropout_key: Values | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
+    return_max_logit: bool = False,
     out_dtype: DTypeLike | None = None,
     out_scale: ArrayLike | None = None,
     out_shift: Values | None = None,
     out_smooth: Values | None = None,
     backend: BackendName | None = None,
-) -> Array | tuple[Array, Array]:
+) -> Array | tuple[Array, ...]:
     """Computes softmax(scale * q @ k.T) @ v on a batch, by flash attention.
 
     With fewer KV heads than query heads, this is grouped-query attention (GQA or MQA).
@@ -69,7 +94,10 @@ def attention(
         q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
         kv_lens: [batch], the keys of each sequence in a right-padded batch.
         bias: Is added to the logits, and broadcasts to [batch, heads, queries, keys].
-        mask: Is true where a key is visible, and broadcasts likewise. Unlike `causal` and `window`, it skips no work.
+        mask: Says where a key is visible, and the tiles that it hides are skipped. It is an array that broadcasts
+            likewise, a `BlockMask`, or a function of the scalars (b, h, i, j), where i and j are rows of q and k.
+        segment_ids: [batch, length], or a pair of those for the queries and the keys. A query sees the keys with its id.
+        score: A function of (logit, b, h, i, j) that returns the logit to use. It follows the scale, cap, bias and ALiBi.
         k_rope: [batch, keys, rope dim], the last channels of every head's key, which k then lacks (MLA).
         q_descale: For fp8, where q = stored * descale: a number, [heads] or [batch, heads], or the same by KV heads.
         k_descale: The same for k: a number, [KV heads] or [batch, KV heads].
@@ -88,6 +116,7 @@ def attention(
         dropout_key: A key from `jax.random`, which dropout needs.
         deterministic: Whether the gradients must repeat bit for bit, which is slower. It does not turn dropout off.
         return_lse: Whether to return each row's log-sum-exp (LSE) too, as `merge_states` takes it.
+        return_max_logit: Whether to return each head's largest visible logit too, for QK-clip. It has no gradient.
         out_dtype: The output's type, by default that of the queries. int8 and float8_e4m3fn quantise it.
         out_scale: For a quantised output, which is (out + out_shift) * out_smooth / out_scale. int8 needs it.
         out_shift: [heads, value dim], for a quantised output.
@@ -95,13 +124,15 @@ def attention(
         backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
 
     Returns:
-        The output, shaped like q with the value dim last. With `return_lse` a pair of it and the float32 LSE, which
-        lacks that last axis. A row that sees no key has the output 0 and the LSE -inf.
+        The output, shaped like q with the value dim last. With `return_lse` the float32 LSE follows it in a tuple, and
+        lacks that last axis. With `return_max_logit`, float32 [heads] comes last. A row that sees no key has the output 0
+        and the LSE -inf.
     """
-    options = Options.among(locals(), besides="q k v bias mask")
-    problem = options.with_pairs(options.dense(q, k, v), bias, mask)
+    options = Options.among(locals(), besides="q k v bias")
+    problem = options.with_bias(options.dense(q, k, v), bias)
     batch, length, heads, _ = problem.q.shape
-    arguments.require_one_reading("mask", mask, batch, heads)
+    if not callable(mask) and not isinstance(mask, BlockMask):
+        arguments.require_one_reading("mask", mask, batch, heads)
     arguments.require_one_reading("bias", bias, batch, heads)
     if q_offset is None and length > 1 and problem.uses_positions:
         _require_both_lengths(q_lens, kv_lens, is_square=length == problem.keys.k.shape[1])
@@ -117,6 +148,7 @@ def varlen_attention(
     cu_seqlens_k: Values,
     *,
     return_lse: Literal[False] = ...,
+    return_max_logit: Literal[False] = ...,
     **options: Unpack[keywords.Varlen],
 ) -> Array: ...
 @overload
@@ -128,6 +160,7 @@ def varlen_attention(
     cu_seqlens_k: Values,
     *,
     return_lse: Literal[True],
+    return_max_logit: Literal[False] = ...,
     **options: Unpack[keywords.Varlen],
 ) -> tuple[Array, Array]: ...
 @overload
@@ -138,9 +171,10 @@ def varlen_attention(
     cu_seqlens_q: Values,
     cu_seqlens_k: Values,
     *,
-    return_lse: bool,
+    return_lse: bool = ...,
+    return_max_logit: bool = ...,
     **options: Unpack[keywords.Varlen],
-) -> Array | tuple[Array, Array]: ...
+) -> Any: ...
 def varlen_attention(
     q: Values,
     k: Values,
@@ -150,6 +184,8 @@ def varlen_attention(
     *,
     causal: bool = False,
     kv_lens: Values | None = None,
+    mask: Rule | None = None,
+    score: Score | None = None,
     k_rope: Values | None = None,
     q_descale: Values | None = None,
     k_descale: Values | None = None,
@@ -166,12 +202,13 @@ def varlen_attention(
     dropout_key: Values | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
+    return_max_logit: bool = False,
     out_dtype: DTypeLike | None = None,
     out_scale: ArrayLike | None = None,
     out_shift: Values | None = None,
     out_smooth: Values | None = None,
     backend: BackendName | None = None,
-) -> Array | tuple[Array, Array]:
+) -> Array | tuple[Array, ...]:
     """Computes `attention` on sequences of any lengths that are packed one after another.
 
     Args:
@@ -182,6 +219,9 @@ def varlen_attention(
         cu_seqlens_k: [batch + 1], the same for the keys.
         causal: Whether a query sees only the keys up to its own position.
         kv_lens: [batch], if a sequence uses only the first of its keys.
+        mask: A function of the scalars (b, h, i, j) that says whether a key is visible. b is the sequence, and i and j
+            are rows of the packed q and k. The tiles that it hides are skipped.
+        score: A function of (logit, b, h, i, j) that returns the logit to use. It follows the scale, cap and ALiBi.
         k_rope: [key tokens, rope dim], the last channels of every head's key, which k then lacks (MLA).
         q_descale: For fp8, where q = stored * descale: a number, [heads] or [batch, heads], or the same by KV heads.
         k_descale: The same for k: a number, [KV heads] or [batch, KV heads].
@@ -200,6 +240,7 @@ def varlen_attention(
         dropout_key: A key from `jax.random`, which dropout needs.
         deterministic: Whether the gradients must repeat bit for bit, which is slower. It does not turn dropout off.
         return_lse: Whether to return each row's log-sum-exp (LSE) too, as `merge_states` takes it.
+        return_max_logit: Whether to return each head's largest visible logit too, for QK-clip. It has no gradient.
         out_dtype: The output's type, by default that of the queries. int8 and float8_e4m3fn quantise it.
         out_scale: For a quantised output, which is (out + out_shift) * out_smooth / out_scale. int8 needs it.
         out_shift: [heads, value dim], for a quantised output.
@@ -207,8 +248,9 @@ def varlen_attention(
         backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
 
     Returns:
-        The output, shaped like q with the value dim last. With `return_lse` a pair of it and the float32 LSE, which
-        lacks that last axis. A row that sees no key has the output 0 and the LSE -inf.
+        The output, shaped like q with the value dim last. With `return_lse` the float32 LSE follows it in a tuple, and
+        lacks that last axis. With `return_max_logit`, float32 [heads] comes last. A row that sees no key has the output 0
+        and the LSE -inf.
     """
     options = Options.among(locals(), besides="q k v cu_seqlens_q cu_seqlens_k")
     return options.run(options.packed(q, k, v, cu_seqlens_q, cu_seqlens_k))
@@ -222,6 +264,7 @@ def paged_attention(
     kv_lens: Values,
     *,
     return_lse: Literal[False] = ...,
+    return_max_logit: Literal[False] = ...,
     **options: Unpack[keywords.Paged],
 ) -> Array: ...
 @overload
@@ -232,6 +275,7 @@ def paged_attention(
     kv_lens: Values,
     *,
     return_lse: Literal[True],
+    return_max_logit: Literal[False] = ...,
     **options: Unpack[keywords.Paged],
 ) -> tuple[Array, Array]: ...
 @overload
@@ -241,9 +285,10 @@ def paged_attention(
     page_table: Values,
     kv_lens: Values,
     *,
-    return_lse: bool,
+    return_lse: bool = ...,
+    return_max_logit: bool = ...,
     **options: Unpack[keywords.Paged],
-) -> Array | tuple[Array, Array]: ...
+) -> Any: ...
 def paged_attention(
     q: Values,
     cache: PagedKVCache,
@@ -253,6 +298,8 @@ def paged_attention(
     causal: bool = True,
     q_lens: Values | None = None,
     cu_seqlens_q: Values | None = None,
+    mask: Rule | None = None,
+    score: Score | None = None,
     tree_mask: Values | None = None,
     split_size: int | None = None,
     shared_prefix_len: Values | None = None,
@@ -267,12 +314,13 @@ def paged_attention(
     dropout_key: Values | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
+    return_max_logit: bool = False,
     out_dtype: DTypeLike | None = None,
     out_scale: ArrayLike | None = None,
     out_shift: Values | None = None,
     out_smooth: Values | None = None,
     backend: BackendName | None = None,
-) -> Array | tuple[Array, Array]:
+) -> Array | tuple[Array, ...]:
     """Computes `attention` on a paged KV cache, for any mix of prompts, continued prompts and decodes.
 
     Args:
@@ -284,6 +332,9 @@ def paged_attention(
         causal: Whether a query sees only the keys up to its own position.
         q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
         cu_seqlens_q: [batch + 1], for packed queries: request b has the rows cu_seqlens_q[b] to cu_seqlens_q[b + 1].
+        mask: A function of the scalars (b, h, i, j) that says whether a key is visible. b is the request, and i and j are
+            the positions of the query and of the key in it. A prompt skips the tiles that it hides.
+        score: A function of (logit, b, h, i, j) that returns the logit to use. It follows the scale, cap and ALiBi.
         tree_mask: [batch, nodes, nodes], for a tree of draft tokens at the end of each request: true at [b, i, j] if
             node j is i or an ancestor of i.
         split_size: The keys in each part of a decode (split-KV). With it, a request's bits do not depend on the rest of
@@ -303,6 +354,7 @@ def paged_attention(
         dropout_key: A key from `jax.random`, which dropout needs.
         deterministic: Whether the gradients must repeat bit for bit, which is slower. It does not turn dropout off.
         return_lse: Whether to return each row's log-sum-exp (LSE) too, as `merge_states` takes it.
+        return_max_logit: Whether to return each head's largest visible logit too, for QK-clip. It has no gradient.
         out_dtype: The output's type, by default that of the queries. int8 and float8_e4m3fn quantise it.
         out_scale: For a quantised output, which is (out + out_shift) * out_smooth / out_scale. int8 needs it.
         out_shift: [heads, value dim], for a quantised output.
@@ -310,8 +362,9 @@ def paged_attention(
         backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
 
     Returns:
-        The output, shaped like q with the value dim last. With `return_lse` a pair of it and the float32 LSE, which
-        lacks that last axis. A row that sees no key has the output 0 and the LSE -inf.
+        The output, shaped like q with the value dim last. With `return_lse` the float32 LSE follows it in a tuple, and
+        lacks that last axis. With `return_max_logit`, float32 [heads] comes last. A row that sees no key has the output 0
+        and the LSE -inf.
     """
     options = Options.among(locals(), besides="q cache page_table kv_lens cu_seqlens_q")
     return options.run(options.paged(q, cache, page_table, kv_lens, ("cu_seqlens_q", cu_seqlens_q)))

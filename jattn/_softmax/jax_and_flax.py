@@ -108,13 +108,14 @@ def dot_product_attention(
         causal=arguments.switch("is_causal", is_causal),
         q_lens=arguments.optional_integers("query_seq_lengths", query_seq_lengths, batched[0].shape[:1]),
         kv_lens=arguments.optional_integers("key_value_seq_lengths", key_value_seq_lengths, batched[0].shape[:1]),
+        mask=mask,
         scale=scale,
         window=(window, window) if isinstance(window, int | np.integer) else window,
         q_offset=0,
         return_lse=arguments.switch("return_residual", return_residual),
         backend=_BACKENDS[implementation],
     )
-    results = options.run(options.with_pairs(options.dense(*batched), bias, mask))
+    results = options.run(options.with_bias(options.dense(*batched), bias))
     results = (results[0], lax.stop_gradient(results[1]).astype(k.dtype)) if return_residual else results
     return results if q.ndim == 4 else jax.tree.map(lambda x: x[0], results)
 
@@ -176,8 +177,10 @@ def flax_attention(
     drops = not arguments.switch("deterministic", deterministic)
     if drops and dropout_rng is None and not (isinstance(dropout_rate, int | float) and dropout_rate == 0):
         raise ValueError("dropout_rng must be given, unless dropout_rate is 0 or deterministic is true")
+    bias, mask = (_one_batch_axis(name, x, batch) for name, x in (("bias", bias), ("mask", mask)))
     options = Options(
         causal=arguments.switch("is_causal", is_causal),
+        mask=None if mask is None else mask.astype(bool),
         q_offset=0,
         dropout_rate=dropout_rate if drops else 0.0,
         dropout_key=dropout_rng if drops else None,
@@ -185,8 +188,7 @@ def flax_attention(
         backend=backend,
     )
     problem = options.dense(*(x.astype(dtype).reshape(math.prod(batch), *x.shape[-3:]) for x in (q, k, v)))
-    bias, mask = (_one_batch_axis(name, x, batch) for name, x in (("bias", bias), ("mask", mask)))
-    out = options.run(options.with_pairs(problem, bias, None if mask is None else mask.astype(bool)))
+    out = options.run(options.with_bias(problem, bias))
     return out.reshape(*batch, *out.shape[1:])
 
 

@@ -6,6 +6,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jattn._backends.family import BackendName
 from jattn._inputs.arguments import Values
+from jattn._inputs.segment_ids import SegmentIds
+from jattn._masks.reading import Mask
+from jattn._masks.tracing import Rule, Score
 from jattn._softmax.options import Window
 
 
@@ -36,7 +39,8 @@ class _OnKeys(_Logits, total=False):
     out_smooth: Values | None
 
 
-class Varlen(_OnKeys, _Training, total=False):
+class _Contiguous(_OnKeys, _Training, total=False):
+    score: Score | None
     kv_lens: Values | None
     q_offset: Values | None
     k_rope: Values | None
@@ -46,10 +50,15 @@ class Varlen(_OnKeys, _Training, total=False):
     round_to_fp8: bool
 
 
-class Dense(Varlen, total=False):
+class Varlen(_Contiguous, total=False):
+    mask: Rule | None
+
+
+class Dense(_Contiguous, total=False):
     q_lens: Values | None
     bias: Values | None
-    mask: Values | None
+    mask: Mask | None
+    segment_ids: SegmentIds | None
 
 
 class Spread(_OnKeys, total=False):
@@ -65,6 +74,8 @@ class _OnPages(Spread, total=False):
 class Paged(_OnPages, _Training, total=False):
     cu_seqlens_q: Values | None
     q_offset: Values | None
+    mask: Rule | None
+    score: Score | None
 
 
 class AppendAttention(_OnPages, total=False):
@@ -79,6 +90,7 @@ class AppendAttention(_OnPages, total=False):
 class Ring(_Logits, _Training, total=False):
     q_lens: Values | None
     cu_seqlens: Values | None
+    segment_ids: Values | None
 
 
 class Latent(_Common, total=False):

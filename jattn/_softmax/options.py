@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn import _cache
@@ -13,6 +13,10 @@ from jattn._backends.family import BackendName
 from jattn._cache import PagedKVCache
 from jattn._inputs import arguments, checks, requests
 from jattn._inputs.arguments import Values
+from jattn._inputs.segment_ids import SegmentIds
+from jattn._masks import reading
+from jattn._masks.reading import Mask
+from jattn._masks.tracing import Score
 from jattn._softmax import passes
 from pallas_kernels.problems.attention import MAX_ROWS, Attention, Visibility
 from pallas_kernels.problems.keys import ContiguousKeys, Keys
@@ -23,7 +27,7 @@ from pallas_kernels.problems.segments import Segments
 type Window = tuple[ArrayLike | None, ArrayLike | None]
 
 _INPUTS = *arguments.FLOATS, FP8
-_OF_CONTIGUOUS_KEYS = "kv_lens", "k_rope", "q_descale", "k_descale", "v_descale", "round_to_fp8"
+_OF_CONTIGUOUS_KEYS = "kv_lens", "k_rope", "q_descale", "k_descale", "v_descale", "round_to_fp8", "segment_ids"
 _OF_PAGES = "tree_mask", "split_size", "shared_prefix_len"
 
 
@@ -39,6 +43,9 @@ class Options:
     k_descale: Values | None = None
     v_descale: Values | None = None
     round_to_fp8: bool = False
+    mask: Mask | None = None
+    score: Score | None = None
+    segment_ids: SegmentIds | None = None
     tree_mask: Values | None = None
     split_size: int | None = None
     shared_prefix_len: Values | None = None
@@ -54,6 +61,7 @@ class Options:
     broadcast_dropout: bool = False
     deterministic: bool = False
     return_lse: bool = False
+    return_max_logit: bool = False
     out_dtype: DTypeLike | None = None
     out_scale: ArrayLike | None = None
     out_shift: Values | None = None
@@ -73,18 +81,16 @@ class Options:
         q, k, v, k_rope = _contiguous_inputs(q, k, v, self.k_rope, packed=False)
         queries = requests.segments(("q", q), ("", None), ("q_lens", self.q_lens))
         keys = ContiguousKeys(k, v, requests.segments(("k", k), ("", None), ("kv_lens", self.kv_lens)), k_rope)
-        return self._with_descales(self.apply(q, queries, keys))
+        return reading.with_segment_ids(self._with_descales(self.apply(q, queries, keys)), self.segment_ids)
 
     @staticmethod
-    def with_pairs(problem: Attention, bias: Values | None, mask: Values | None) -> Attention:
-        """Adds a bias and a mask to a dense call."""
+    def with_bias(problem: Attention, bias: Values | None) -> Attention:
         batch, length, heads, _ = problem.q.shape
         pairs = batch, heads, length, problem.keys.k.shape[1]
-        scores = replace(problem.scores, bias=arguments.bias(bias, pairs), mask=arguments.mask(mask, pairs))
-        return replace(problem, scores=scores)
+        return replace(problem, scores=replace(problem.scores, bias=arguments.bias(bias, pairs)))
 
     def packed(self, q: Values, k: Values, v: Values, cu_seqlens_q: Values, cu_seqlens_k: Values) -> Attention:
-        self._require_unset("q_lens", *_OF_PAGES)
+        self._require_unset("q_lens", "segment_ids", *_OF_PAGES)
         q, k, v, k_rope = _contiguous_inputs(q, k, v, self.k_rope, packed=True)
         for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
             if offsets is None:
@@ -137,13 +143,16 @@ class Options:
             dtype, self.out_scale, self.out_shift, self.out_smooth, (heads, keys.dims[1])
         )
         return_lse = arguments.switch("return_lse", self.return_lse)
-        return Attention(q, queries, keys, visibility, scores, dtype, return_lse, epilogue=epilogue)
+        problem = Attention(q, queries, keys, visibility, scores, dtype, return_lse, epilogue=epilogue)
+        problem = replace(problem, return_max_logit=arguments.switch("return_max_logit", self.return_max_logit))
+        return reading.with_score(reading.with_mask(problem, self.mask), self.score)
 
     def run(self, problem: Attention) -> Any:
         dispatch.require_known(self.backend)
         checks.attention(problem)
-        out, lse = passes.attend(problem, arguments.switch("deterministic", self.deterministic), self.backend)
-        return (out, lse) if problem.return_lse else out
+        return as_asked(
+            problem, *passes.attend(problem, arguments.switch("deterministic", self.deterministic), self.backend)
+        )
 
     def _require_unset(self, *names: str) -> None:
         for name in names:
@@ -172,6 +181,14 @@ class Options:
         if not (len(window) == 2 if isinstance(window, tuple | list) else getattr(window, "shape", None) == (2,)):
             raise ValueError(f"window must be a pair (left, right), got {window!r}")
         return [arguments.window_side(f"window[{i}]", window[i]) for i in range(2)]
+
+
+def as_asked(problem: Attention, out: Array, lse: Array | None, by_row: Array | None = None) -> Any:
+    """Returns what a public function does. `by_row` has each row's largest logit."""
+    results = [out, lse] if problem.return_lse else [out]
+    if by_row is not None:
+        results.append(lax.stop_gradient(by_row).max(axis=range(by_row.ndim - 1), initial=-jnp.inf))
+    return out if len(results) == 1 else tuple(results)
 
 
 def _contiguous_inputs(

@@ -25,17 +25,23 @@ from pallas_kernels.problems.segments import Segments
 
 
 @functools.partial(jax.jit, static_argnames=("deterministic", "backend"))
-def attend(problem: Attention, deterministic: bool, backend: BackendName | None) -> tuple[Array, Array | None]:
+def attend(problem: Attention, deterministic: bool, backend: BackendName | None) -> tuple[Any, ...]:
+    """Returns the output and the LSE or None, and then each row's largest logit if the call asks for that."""
     shape = *problem.q.shape[:-1], problem.value_dim
     if 0 in (problem.queries.rows, problem.queries.count):
         out = finished(jnp.zeros(shape, jnp.float32), problem.out_dtype, problem.epilogue)
-        return out, jnp.full(shape[:-1], -jnp.inf, jnp.float32)
+        nothing = jnp.full(shape[:-1], -jnp.inf, jnp.float32)
+        return returned(problem, Results(out, nothing, max_logit=nothing))
 
-    def on_device(problem: Attention) -> tuple[Array, Array | None]:
+    def on_device(problem: Attention) -> Results:
         results = _attend_flat(_flattened(problem), deterministic, backend)
-        return shaped_like(results, problem.result_types()[:2])
+        return shaped_like(results, problem.result_types())
 
-    return sharding.across_devices("attention", on_device, (problem,), problem.result_types()[:2])
+    return returned(problem, sharding.across_devices("attention", on_device, (problem,), problem.result_types()))
+
+
+def returned(problem: Attention, results: Results) -> tuple[Any, ...]:
+    return (*results[:2], results.max_logit) if problem.return_max_logit else results[:2]
 
 
 def gradients_from(problem: Attention, out: Array, lse: Array, d_out: Array, deterministic: bool) -> Gradients:
@@ -65,7 +71,7 @@ def pull_back_part(
     out, lse, d_out, d_lse = (
         None if x is None else x.reshape(len(flat.q), *x.shape[problem.q.ndim - 2 :]) for x in (*results, *cotangents)
     )
-    made = _pull_back(run, deterministic, (flat, Results(out, lse, None)), (d_out, d_lse), wanted)
+    made = _pull_back(run, deterministic, (flat, Results(out, lse, None)), Results(d_out, d_lse), wanted)
     q, k, v = shaped_like((made.q, made.keys.k, made.keys.v), (problem.q, problem.keys.k, problem.keys.v))
     return replace(made, q=q, keys=replace(made.keys, k=k, v=v))
 
@@ -92,12 +98,13 @@ def _flattened(problem: Attention) -> Attention:
         k, v = (jnp.zeros((1, keys.heads, dim), problem.q.dtype) for dim in keys.dims)
         lengths = keys.lengths if isinstance(keys, PagedKeys) else keys.segments.lengths  # any but 0 is bad
         keys = ContiguousKeys(k, v, Segments(None, lengths, problem.queries.count, 0))
-        problem = replace(problem, scores=replace(problem.scores, bias=None, mask=None), split_size=None)
+        visibility = replace(problem.visibility, masks=())
+        problem = replace(problem, visibility=visibility, scores=replace(problem.scores, bias=None), split_size=None)
     q, q_rope = jax.tree.map(requests.flatten_tokens, (problem.q, problem.q_rope))
     return replace(problem, q=q, q_rope=q_rope, keys=keys)
 
 
-def _attend_flat(problem: Attention, deterministic: bool, backend: BackendName | None) -> tuple[Array, Array | None]:
+def _attend_flat(problem: Attention, deterministic: bool, backend: BackendName | None) -> Results:
     keys = problem.keys
     latent = isinstance(problem.keys, LatentKeys)
     in_fp8 = problem.descales is not None and not latent
@@ -110,18 +117,15 @@ def _attend_flat(problem: Attention, deterministic: bool, backend: BackendName |
         return run(_op_of(problem), (problem,), problem.result_types())
 
     def save(problem: Attention) -> tuple[Any, tuple[Attention, Results]]:
-        out, *lse = forward(kept := _keeping(problem))
-        results = Results(autodiff.name_output(out), *autodiff.name_lse(lse))
-        return (results.out, results.lse if problem.return_lse else None), (kept, results)
+        out, lse, remainder, max_logit = forward(kept := _keeping(problem))
+        results = Results(autodiff.name_output(out), *autodiff.name_lse([lse, remainder]))
+        return Results(results.out, results.lse if problem.return_lse else None, None, max_logit), (kept, results)
 
     def pull_back_fp8(problem: Attention, cotangents: Any, wanted: Any) -> Attention:
         """Rounding the values moves the logits, so their forward pass is run for an output and an LSE that fit."""
         dequantised = _keeping(fp8.values(run, problem))
         gradients = pull_back((dequantised, forward(dequantised)), cotangents, fp8.needed(problem, wanted))
         return fp8.pull_back(problem, gradients, wanted)
-
-    def results(problem: Attention) -> tuple[Array, Array | None]:
-        return forward(problem)[:2]
 
     for_serving = {
         "a quantised cache": keys.is_quantised,
@@ -130,15 +134,16 @@ def _attend_flat(problem: Attention, deterministic: bool, backend: BackendName |
         "tree_mask": problem.visibility.tree is not None,
     }
     for what in filter(for_serving.get, for_serving):
-        return autodiff.without_gradient(what, problem, results)
+        return autodiff.without_gradient(what, problem, forward)
     if in_fp8:
-        return autodiff.differentiable(problem, results, pull_back_fp8)
-    return autodiff.differentiable(problem, results, pull_back, save)
+        return autodiff.differentiable(problem, forward, pull_back_fp8)
+    return autodiff.differentiable(problem, forward, pull_back, save)
 
 
 def _pull_back(run: Any, deterministic: bool, saved: tuple[Attention, Results], cotangents: Any, wanted: Any) -> Any:
     kept, results = saved
-    d_out, d_lse = cotangents
+    d_out, d_lse = cotangents[:2]
+    results = results._replace(max_logit=None)
     d_out = jnp.zeros_like(results.out, kept.q.dtype) if d_out is None else d_out.astype(kept.q.dtype)
     backward = Backward(kept.joined(), results, d_out, d_lse, _names(kept, wanted), deterministic)
     gradients = run(f"{_op_of(kept)}_gradients", (backward,), backward.gradient_types(backward.wanted))
@@ -154,6 +159,11 @@ def _names(problem: Attention, wanted: Any) -> frozenset[str]:
     bias = problem.scores.bias
     if scores.dropout is not None and scores.dropout.rate is True:
         raise NotImplementedError("dropout_rate has no gradient: pass it through jax.lax.stop_gradient")
+    if any(jax.tree.leaves(scores.function)):
+        raise NotImplementedError(
+            "an array that score closes over has no gradient: pass what is learned as bias, or else pass the array "
+            "through jax.lax.stop_gradient"
+        )
     flags = {"q": wanted.q or wanted.q_rope, "k": wanted.keys.k or wanted.keys.k_rope, "v": wanted.keys.v}
     flags |= {name: getattr(scores, name) for name in ("scale", "softcap", "slopes", "sinks")}
     flags["row_bias" if bias is not None and bias.shape[3] == 1 else "bias"] = scores.bias

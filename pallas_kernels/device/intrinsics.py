@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, memref, nvvm, vector
+from jaxlib.mlir.dialects import arith, math, memref, nvvm, vector
 
 from pallas_kernels.core import jax_private
 from pallas_kernels.core.types import Ref
@@ -75,6 +75,29 @@ def any_in_warp(flags: Array, layout: Any) -> Array:
         ptx = "vote.sync.any.pred $0, $1, 0xffffffff;"
         anyone = mgpu.utils.inline_ptx(ptx, mine, result_types=mine.type, has_side_effects=True)
         return mgpu.FragmentedArray.splat(anyone, (), is_signed=False)
+
+    return vote(plgpu.layout_cast(flags, layout))
+
+
+def count_in_warp(flags: Array, layout: Any) -> tuple[Array, Array]:
+    """For a vector with one flag in each lane, returns how many are set before each, and how many in all."""
+    if jax_private.interpreting():
+        return jnp.cumsum(flags, dtype=jnp.int32) - flags, flags.sum(dtype=jnp.int32)
+
+    int32 = jnp.dtype(jnp.int32)
+    types = plgpu.ShapeDtypeStruct(flags.shape, int32, layout=layout), plgpu.ShapeDtypeStruct((), int32, layout=_SCALAR)
+
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=types)
+    def vote(_: Any, flags: Any) -> Any:
+        word = ir.IntegerType.get_signless(32)
+        mine = vector.extract(flags.registers.item(), [], [0])
+        ptx = "vote.sync.ballot.b32 $0, $1, 0xffffffff;"
+        votes = mgpu.utils.inline_ptx(ptx, mine, result_types=word, has_side_effects=True)
+        earlier_lanes = mgpu.utils.inline_ptx("mov.u32 $0, %lanemask_lt;", result_types=word)
+        before = vector.broadcast(ir.VectorType.get((1,), word), math.ctpop(arith.andi(votes, earlier_lanes)))
+        registers = np.full(flags.registers.shape, before, dtype=object)
+        total = mgpu.FragmentedArray.splat(math.ctpop(votes), (), is_signed=True)
+        return from_registers(registers, flags.layout, is_signed=True), total
 
     return vote(plgpu.layout_cast(flags, layout))
 

@@ -1,7 +1,6 @@
 """The online softmax of one warpgroup's 64 query rows."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,14 +8,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.core.integers import divide, split
-from pallas_kernels.core.types import F32, Int, Ref
-from pallas_kernels.device import indexed
+from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.device import indexed, strips
 from pallas_kernels.device.fragments import LOG2E, ROWS, STRIP, Fragment, add_strips, keep_columns, strips_of
 from pallas_kernels.device.intrinsics import any_in_warp
-from pallas_kernels.problems.attention import Request, Results
+from pallas_kernels.device.strips import Strips
+from pallas_kernels.problems.attention import Request
 from pallas_kernels.problems.faults import Flag
+from pallas_kernels.problems.merge import Part
 from pallas_kernels.problems.scores import Pairs, Scores, finite, normalise
-from pallas_kernels.problems.trees import Take
 
 _STRIP = Fragment(ROWS, STRIP)
 ROW_LAYOUT = _STRIP.row_layout
@@ -70,39 +70,38 @@ class QueryRows:
             return indexed.gather_tile(ref, index, tile, runs=ref.shape[-1] % 2 == 0)
 
         token, head = self.token_and_head()
+        by_patch = self._strips(first_key, tile.columns).map
         first_key = self._own_first_key(first_key, tile.columns)
         indices = self.request.index, tile.per_row(head), tile.per_row(token), tile.plus_columns(first_key)
-        if self.request.tree is None or slopes is None:
-            distance = tile.minus_columns(self.request.position + token - first_key)
-        else:
-            distance = _by_strip(self.request.tree_distance, token, first_key, tile).astype(F32)
-        return Pairs(*indices, distance, None if slopes is None else tile.per_row(slopes), take)
+        distance = tile.minus_columns(self.request.position + token - first_key)
+        if slopes is None:
+            return Pairs(*indices, distance, None, take, by_patch)
+        return Pairs(*indices, self.request.distances(by_patch, distance), tile.per_row(slopes), take, by_patch)
 
-    def hide(self, values: Array, first_key: Array, fill: float) -> Array:
-        """Fills the pairs outside each row's range of keys. Only a tile on the range's edge pays for that."""
+    def hide(self, values: Array, first_key: Array, fill: float, is_partial: Array | None = None) -> Array:
+        """Fills the pairs that are not visible. Only a tile on a range's edge, or one that a mask touches, pays for that.
+
+        A list of tiles says whether this one `is_partial`. Without that, the masks say.
+        """
         request = self.request
         tile = Fragment(*values.shape)
         end_key = first_key + tile.columns * (ROWS // self.height)
         on_edge = end_key > request.end_key(self.first_token)
         if request.hides_early_keys:
             on_edge |= first_key < request.first_key(self.first_token + self.tokens - 1)
-        if request.tree is not None:
-            on_edge |= end_key > request.root
-            on_edge |= False if request.left is None else first_key < request.key_end - request.left
 
-        def hidden() -> Array:
+        def in_ranges() -> Array:
             token = self.token_and_head()[0]
             origin = self._own_first_key(first_key, tile.columns)
             first = request.first_key(token) if request.hides_early_keys else None
-            kept = keep_columns(values, origin, first, request.end_key(token), fill)
-            if request.tree is None:
-                return kept
-            return jnp.where(_by_strip(request.tree_allows, token, origin, tile), kept, fill)
+            return keep_columns(values, origin, first, request.end_key(token), fill)
 
-        return lax.cond(on_edge, hidden, lambda: values)
+        kept = lax.cond(on_edge, in_ranges, lambda: values)
+        touches = [mask.touches(first_key, end_key) for mask in request.masks] if is_partial is None else [is_partial]
+        return strips.masked(lambda: self._strips(first_key, tile.columns), kept, fill, touches)
 
     def absorb(
-        self, running: Running, products: Array, first_key: Array, slopes: Array | None
+        self, running: Running, products: Array, first_key: Array, slopes: Array | None, is_partial: Array | None = None
     ) -> tuple[Running, Array, Array]:
         """Takes in one tile of keys. Returns the new state, the tile's weights and the factor for earlier output."""
         tile = Fragment(*products.shape)
@@ -110,7 +109,7 @@ class QueryRows:
         logits = products
         if not self.scores.plain_factor:
             logits = self.scores.logits(logits if self.descale is None else logits * tile.per_row(self.descale), pairs)
-        logits = self.hide(logits, first_key, -jnp.inf)
+        logits = self.hide(logits, first_key, -jnp.inf, is_partial)
 
         row_max = jnp.maximum(running.row_max, functools.reduce(jnp.maximum, strips_of(logits)).max(axis=1))
         factor = self._factor * LOG2E
@@ -132,10 +131,10 @@ class QueryRows:
 
     def finish(
         self, running: Running, out: Array, *, takes_sinks: Array | bool = True, tile: Fragment | None = None
-    ) -> Results:
+    ) -> Part:
         """Normalises the output, whose layout is that of `tile`. Rows past the request's length get 0 and -inf."""
         factor, lse, remainder = self.normaliser(running, takes_sinks)
-        return Results(normalised(out, factor, tile or Fragment(*out.shape)), lse, remainder)
+        return Part(normalised(out, factor, tile or Fragment(*out.shape)), lse, remainder)
 
     def normaliser(self, running: Running, takes_sinks: Array | bool = True) -> tuple[Array, Array, Array]:
         """Returns each row's factor for `normalised`, its LSE, and that one's remainder."""
@@ -147,6 +146,11 @@ class QueryRows:
         factor = jnp.where(live, self.scores.restore(factor), 0.0)
         return factor, jnp.where(live, lse, -jnp.inf), jnp.where(live, remainder, 0.0)
 
+    def max_logit(self, running: Running) -> Array:
+        """Returns each row's largest visible logit, which needs a `slack` of 0. It is NaN wherever the LSE is."""
+        is_live = self.token_and_head()[0] < self.request.length
+        return jnp.where(is_live, running.row_max * self._factor + running.totals.sum(axis=1) * 0, -jnp.inf)
+
     @property
     def _factor(self) -> Any:
         """It must be positive: the row maximum is found before it is applied, and 0 times -inf is NaN."""
@@ -157,6 +161,10 @@ class QueryRows:
     def _own_first_key(self, first_key: Array, columns: int) -> Array:
         return first_key if self.height == ROWS else first_key + divide(_STRIP.row_numbers(), self.height) * columns
 
+    def _strips(self, first_key: Array, columns: int) -> Strips:
+        token, head = self.token_and_head()
+        return Strips(self.request, head, token, self._own_first_key(first_key, columns), (self.first_token, first_key))
+
     def _by_row(self) -> Scores:
         return indexed.with_vector_indexing(self.scores, ROW_LAYOUT)
 
@@ -164,13 +172,3 @@ class QueryRows:
 def normalised(out: Array, factor: Array, tile: Fragment) -> Array:
     factor = tile.per_row(factor)
     return jnp.where(factor == 0, 0.0, out * factor)
-
-
-def _by_strip(function: Callable[[Array, Array, Take], Array], token: Array, first_key: Array, tile: Fragment) -> Array:
-    """A tile of function(token, key, take), built so that it needs few registers at a time."""
-
-    def take(ref: Ref, index: tuple[Int, ...]) -> Array:
-        return indexed.gather_tile(ref, index, _STRIP)
-
-    keys = strips_of(tile.plus_columns(first_key))
-    return jnp.concatenate([function(_STRIP.per_row(token), key, take) for key in keys], axis=1)

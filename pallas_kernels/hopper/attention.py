@@ -33,7 +33,7 @@ def _attend(target: Target, problem: Attention) -> Results:
         decodes = all_short or queries.is_packed or queries.lengths is not None
     else:
         decodes = all_short and problem.keys.capacity > MIN_TILES * splitting.keys and problem.descales is None
-    if not decodes or problem.return_remainder:
+    if not decodes or problem.return_remainder or problem.return_max_logit:
         return prefill(target, problem)
     results: Any = problem.result_types() if all_short else prefill(target, problem, skip=splitting.tokens)
     results, partials, plan = decode(problem, splitting, results)

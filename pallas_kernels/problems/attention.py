@@ -1,5 +1,7 @@
 """One call of softmax attention as a value, and which keys each of its queries sees. Both backends use it."""
 
+import functools
+import operator
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, NamedTuple
 
@@ -14,11 +16,13 @@ from pallas_kernels.core.integers import choose, clamp
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.core.views import dense
 from pallas_kernels.problems.keys import ContiguousKeys, Keys, PagedKeys
+from pallas_kernels.problems.pair_functions import PairFunction
+from pallas_kernels.problems.patches import ByPatch, Mask, Patch
 from pallas_kernels.problems.quantised import FP8, Descales, Epilogue
 from pallas_kernels.problems.scores import Scores
 from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.survey import Scan, Surveyable, surveyed
-from pallas_kernels.problems.trees import Take, Tree
+from pallas_kernels.problems.trees import Tree
 
 MAX_ROWS = 2**29
 """Bounds lengths and positions, so that a position plus a window side fits in 32 bits."""
@@ -35,13 +39,18 @@ class Visibility:
     kv_starts: Annotated[Ref | None, ONE_OR_PER_REQUEST] = None
     q_offset: Annotated[Ref | None, ONE_OR_PER_REQUEST] = None
     tree: Tree | None = None
+    masks: tuple[PairFunction, ...] = ()
+
+    @property
+    def differs_by_head(self) -> bool:
+        return any(mask.differs_by_head for mask in self.masks)
 
 
 @dataclass(frozen=True)
 class Request:
-    """One request's numbers, made safe. Every mask comes down to a range of keys per query token.
+    """One request's numbers, made safe. Each query token has a range of keys, and sees those that all `masks` allow.
 
-    A tree's nodes are the keys from `root` on. Their ranges are wider than what they see, which `tree_allows` says.
+    A tree's nodes are the keys from `root` on.
     """
 
     index: Array
@@ -55,6 +64,12 @@ class Request:
     left: Array | None = None
     right: Int | None = None
     tree: Tree | None = None
+    pair_masks: tuple[PairFunction, ...] = ()
+    key_row: Array | None = None  # its first row of k, if that is packed and a function of pairs may ask
+
+    @property
+    def masks(self) -> tuple[Mask, ...]:
+        return self.pair_masks if self.tree is None else (TreeMask(self), *self.pair_masks)
 
     @property
     def hides_early_keys(self) -> bool:
@@ -76,18 +91,20 @@ class Request:
         end = clamp(self.position + token + self.right + 1, 0, self.key_end)
         return end if self.tree is None else choose(self.position + token >= self.root, self.key_end, end)
 
-    def tree_distance(self, token: Array, key: Array, take: Take) -> Array:
-        """Returns a query's position less a key's, where a node's position follows its depth."""
-        assert self.tree is not None
-        query, key = (j + self.tree.lift(self.index, j - self.root, take) for j in (self.position + token, key))
-        return query - key
+    def masked(self, by_patch: ByPatch, values: Array, fill: Any) -> Array:
+        """Fills the pairs that one of the masks hides."""
 
-    def tree_allows(self, token: Array, key: Array, take: Take) -> Array:
-        assert self.tree is not None
-        node = self.position + token - self.root
-        other = key - self.root
-        allowed = (node < 0) | (other < 0) | self.tree.allows(self.index, node, other, take)
-        return allowed if self.left is None else allowed & (self.tree_distance(token, key, take) <= self.left)
+        def on_patch(patch: Patch, values: Array) -> tuple[Array]:
+            allowed = functools.reduce(operator.and_, (mask.allows(patch) for mask in self.masks))
+            return (jnp.where(allowed, values, fill),)
+
+        return by_patch(on_patch, values)[0] if self.masks else values
+
+    def distances(self, by_patch: ByPatch, in_order: Array) -> Array:
+        """Returns each query's position less each key's, given that of a request without a tree."""
+        if self.tree is None:
+            return in_order
+        return by_patch(lambda patch, _: (TreeMask(self).distance(patch).astype(in_order.dtype),), in_order)[0]
 
     def live_keys(self) -> tuple[Array, Array]:
         """Returns the range of keys that any query sees. Memory outside it may hold anything."""
@@ -110,6 +127,33 @@ class Request:
         return self.first_token(first), jnp.where(first < end, self.end_token(end - 1), 0)
 
 
+class TreeMask(NamedTuple):
+    """A node sees the keys before its tree, and its ancestors. Its position follows its depth."""
+
+    request: Request
+
+    def allows(self, patch: Patch) -> Array:
+        request = self.request
+        assert request.tree is not None
+        node = request.position + patch.spread(patch.queries.number) - request.root
+        other = patch.spread(patch.keys.number) - request.root
+        allowed = (node < 0) | (other < 0) | request.tree.allows(request.index, node, other, patch.take)
+        return allowed if request.left is None else allowed & (self.distance(patch) <= request.left)
+
+    def touches(self, first_key: Array, end_key: Array) -> Array:
+        request = self.request
+        has_nodes = end_key > request.root
+        return has_nodes if request.left is None else has_nodes | (first_key < request.key_end - request.left)
+
+    def distance(self, patch: Patch) -> Array:
+        """Returns a query's position less a key's."""
+        request = self.request
+        assert request.tree is not None
+        numbers = request.position + patch.spread(patch.queries.number), patch.spread(patch.keys.number)
+        query, key = (j + request.tree.lift(request.index, j - request.root, patch.take) for j in numbers)
+        return query - key
+
+
 class Results(NamedTuple):
     """An output and its log-sum-exp (LSE). A result that the call does not return is None."""
 
@@ -117,6 +161,7 @@ class Results(NamedTuple):
     lse: Annotated[Ref, Along("t...h")]
     # What rounding took from the LSE. Under a bias of -1e9, that is all of log(keys).
     remainder: Annotated[Ref, Along("t...h")] = None
+    max_logit: Annotated[Ref, Along("t...h")] = None  # each row's largest visible one
 
 
 @jax.tree_util.register_dataclass
@@ -130,6 +175,7 @@ class Attention(Surveyable):
     out_dtype: DTypeLike = field(metadata={"static": True})
     return_lse: bool = field(metadata={"static": True})
     return_remainder: bool = field(default=False, metadata={"static": True})
+    return_max_logit: bool = field(default=False, metadata={"static": True})
     split_size: int | None = field(default=None, metadata={"static": True})
     descales: Descales | None = None
     epilogue: Epilogue | None = None
@@ -146,6 +192,18 @@ class Attention(Surveyable):
     @property
     def value_dim(self) -> int:
         return self.keys.dims[1]
+
+    @property
+    def key_segments(self) -> Segments:
+        """Each request's keys as a span of rows. On pages, those rows are only numbers."""
+        count = self.queries.count
+        keys = self.keys
+        return Segments(None, None, count, count * keys.capacity) if isinstance(keys, PagedKeys) else keys.segments
+
+    @property
+    def pair_functions(self) -> tuple[PairFunction, ...]:
+        score = self.scores.function
+        return self.visibility.masks if score is None else (*self.visibility.masks, score)
 
     @property
     def uses_positions(self) -> bool:
@@ -176,7 +234,8 @@ class Attention(Surveyable):
     def result_types(self) -> Results:
         by_row = jax.ShapeDtypeStruct(self.q.shape[:-1], jnp.float32)
         out = jax.ShapeDtypeStruct((*by_row.shape, self.value_dim), self.out_dtype)
-        return Results(out, by_row if self.return_lse else None, by_row if self.return_remainder else None)
+        flags = self.return_lse, self.return_remainder, self.return_max_logit
+        return Results(out, *(by_row if is_returned else None for is_returned in flags))
 
     def surveyed(self, scan: Scan) -> "Attention":
         problem = replace(self, queries=self.queries.surveyed(scan), keys=surveyed(self.keys, scan))
@@ -214,6 +273,8 @@ class Attention(Surveyable):
             left=side(visibility.left),
             right=0 if visibility.causal else side(visibility.right),
             tree=visibility.tree,
+            pair_masks=visibility.masks,
+            key_row=self.key_segments.start(index) if self.pair_functions and self.key_segments.is_packed else None,
         )
 
 

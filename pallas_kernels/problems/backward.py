@@ -79,16 +79,25 @@ class Softmax(NamedTuple):
     pairs: Pairs
     products: Array
     weights: Array
+    derivative: Array | None = None  # of the score function
 
     @classmethod
     def recompute(cls, scores: Scores, pairs: Pairs, products: Array, terms: RowTerms) -> "Softmax":
-        return cls(scores, pairs, products, terms.weight(scores.logits(products, pairs)))
+        logits = scores.before_function(products, pairs)
+        if scores.function is None:
+            return cls(scores, pairs, products, terms.weight(logits))
+        logits, derivative = pairs.by_patch(scores.function.score_and_derivative, logits)
+        return cls(scores, pairs, products, terms.weight(logits), derivative)
 
     def dropped(self) -> Array:
         return self.scores.drop(self.weights, self.pairs)
 
     def d_logits(self, d_weights: Array, delta: Array) -> Array:
-        return self.weights * (self.scores.restore(self.scores.drop(d_weights, self.pairs)) - delta)
+        """Returns the gradient of the logits before a score function, whose derivative may be NaN at a hidden pair."""
+        weights = self.weights
+        if self.derivative is not None:
+            weights = jnp.where(weights == 0, 0.0, weights * self.derivative)
+        return weights * (self.scores.restore(self.scores.drop(d_weights, self.pairs)) - delta)
 
     def d_products(self, d_weights: Array, delta: Array) -> Array:
         return self._replace(weights=self._through_cap(self.weights)).d_logits(d_weights, delta)

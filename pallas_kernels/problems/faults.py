@@ -35,8 +35,7 @@ def has_bad_numbers(problem: Attention, request: Request, scan: Scan) -> Flag:
 def lacks_pages(problem: Attention, request: Request, first_key: Int, end_key: Int, scan: Scan) -> Flag:
     """Whether one of the request's live keys in that range lies in no page of the cache."""
     keys = problem.keys
-    # Only attention over a spread cache has both pages and a mask, which there hides the pages of other devices.
-    if not isinstance(keys, PagedKeys) or problem.scores.mask is not None:
+    if not isinstance(keys, PagedKeys) or keys.has_holes:
         return False
     first_live, end_live = request.live_keys()
     first_key = jnp.maximum(first_key, first_live)

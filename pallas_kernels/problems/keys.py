@@ -97,6 +97,7 @@ class PagedKeys:
     v_coding: Annotated[Coding, _along_coding] = field(default_factory=Coding)
     shared: Annotated[Ref | None, WHOLE] = None
     leader: Annotated[Array | None, WHOLE] = None
+    has_holes: bool = field(default=False, metadata={"static": True})  # negative pages, which a mask hides
 
     k_rope = None
 

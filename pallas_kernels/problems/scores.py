@@ -12,6 +12,8 @@ from jax import Array
 
 from pallas_kernels.core.axes import ONE_OR_PER_REQUEST, WHOLE, Along
 from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.problems.pair_functions import PairFunction
+from pallas_kernels.problems.patches import ByPatch
 
 
 @jax.tree_util.register_static
@@ -40,6 +42,7 @@ class Pairs(NamedTuple):
     distance: Array  # between the query's position and the key's, in float32 and with either sign
     slope: Array | None
     take: Callable[[Ref, tuple[Int, ...]], Array]
+    by_patch: ByPatch
 
     def place(self, shape: tuple[int, ...]) -> tuple[Int, ...]:
         """Returns the pairs' index into an array that broadcasts to [requests, heads, tokens, keys]."""
@@ -103,24 +106,20 @@ def _absorb(state: Array, word: Array) -> Array:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Scores:
-    """`bias` and `mask` are [requests, heads, tokens, keys], where any axis may have size 1."""
+    """`bias` is [requests, heads, tokens, keys], where any axis may have size 1. `function` comes after all others."""
 
     scale: Annotated[Scalar, WHOLE]
     softcap: Annotated[Scalar | None, WHOLE] = None
     slopes: Annotated[Ref | None, lambda _, slopes: Along("h" if len(slopes.shape) == 1 else "bh")] = None
     sinks: Annotated[Ref | None, Along("h")] = None
     bias: Annotated[Ref | None, Along("bh--", "bias", repeats=True)] = None
-    mask: Annotated[Ref | None, Along("bh--", "mask", repeats=True)] = None
+    function: PairFunction | None = None
     dropout: Dropout | None = None
-
-    @property
-    def reads_pairs(self) -> bool:
-        return self.bias is not None or self.mask is not None
 
     @property
     def plain_factor(self) -> float | None:
         """The scale, if the logits are just a positive multiple of the products. A softmax can apply that for free."""
-        plain = self.softcap is None and self.slopes is None and not self.reads_pairs
+        plain = self.softcap is None and self.slopes is None and self.bias is None and self.function is None
         return self.scale.value if plain and isinstance(self.scale, Constant) and self.scale.value > 0 else None
 
     @property
@@ -141,13 +140,15 @@ class Scores:
         return jnp.tanh(products * (self.scale[0] / self.cap))
 
     def logits(self, products: Array, pairs: Pairs) -> Array:
+        logits = self.before_function(products, pairs)
+        return logits if self.function is None else pairs.by_patch(self.function.score, logits)[0]
+
+    def before_function(self, products: Array, pairs: Pairs) -> Array:
         logits = products * self.scale[0] if self.softcap is None else self.saturation(products) * self.cap
         if self.bias is not None:
             logits += pairs.read(self.bias).astype(jnp.float32)
         if pairs.slope is not None:
             logits -= pairs.slope * jnp.abs(pairs.distance)
-        if self.mask is not None:
-            logits = jnp.where(pairs.read(self.mask).astype(jnp.float32) != 0, logits, -jnp.inf)
         return logits
 
     def drop(self, weights: Array, pairs: Pairs) -> Array:

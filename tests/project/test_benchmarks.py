@@ -17,8 +17,8 @@ def report():
 
 
 def test_the_tables_are_those_of_a_whole_run(report):
-    hybrid = Report(**json.loads((ROOT / "benchmarks/results/hybrid.json").read_text()))
-    assert report.measured(EVERY_WORKLOAD) + hybrid.measured(EVERY_WORKLOAD) == list(EVERY_WORKLOAD)
+    others = [Report(**json.loads((ROOT / f"benchmarks/results/{x}.json").read_text())) for x in publish.OWN_RUNS]
+    assert [name for run in (report, *others) for name in run.measured(EVERY_WORKLOAD)] == list(EVERY_WORKLOAD)
     assert (ROOT / "docs/results.md").read_text() == publish.page(ROOT / "benchmarks/results/h200.json")
 
 

@@ -180,9 +180,11 @@ class Batch:
         for name in {"bias", "mask", "kept"} & set(options):
             pairs = np.array(options[name], ndmin=4)
             options[name] = pairs[min(b, len(pairs) - 1), :, : len(self.q[b]), : len(self.k[b])]
+        if "score" in options:
+            options["score"] = options["score"][b]
         if tree_mask is not None:
             options["tree"] = tree_mask[b, : len(self.q[b]), : len(self.q[b])]
-        unseen = "rows", "pages", "out_dtype", "deterministic", "split_size", "shared_prefix_len"
+        unseen = "rows", "pages", "out_dtype", "deterministic", "split_size", "shared_prefix_len", "segment_ids"
         options = {name: x for name, x in options.items() if name not in unseen}
         return options | {"slopes": own(alibi_slopes, 1), "kv_start": own(kv_starts, 0), "q_offset": own(q_offset, 0)}
 

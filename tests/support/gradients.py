@@ -43,8 +43,10 @@ def expected(name, shape, by_sequence):
     return stacked.sum(axis=tuple(axis for axis, size in enumerate(sizes) if size == 1)).reshape(shape)
 
 
-def check_gradients(batch, form, backend, wanted="qkv", **options):
+def check_gradients(batch, form, backend, wanted="qkv", *, means=None, **options):
+    """`means` has the oracle's options in place of those that it does not take, such as a dense mask for a rule."""
     outs, lses, got = gradients(batch, form, backend, wanted, **options)
+    options |= means or {}
     batch.compare(outs, lses, **options)
     sequences = list(zip(batch.q, batch.k, batch.v, *cotangents_for(batch), strict=True))
     exact, naive = (

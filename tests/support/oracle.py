@@ -19,7 +19,8 @@ def _rounding(dtype):
 class _Attention:
     """One sequence: q [Sq, H, D], k and v [Sk, Hkv, D]. `bias`, `mask` and `kept` broadcast to [H, Sq, Sk].
 
-    `kept` is dropout's factor for each weight. `tree` [n, n] is the mask among the last n keys.
+    `kept` is dropout's factor for each weight. `tree` [n, n] is the mask among the last n keys. `score` maps the
+    [H, Sq, Sk] logits to new ones.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class _Attention:
         mask=True,
         kept=1,
         tree=None,
+        score=None,
     ):
         rounded = self.rounded = _rounding(dtype)
         self.scale, self.softcap, self.kept = q.shape[-1] ** -0.5 if scale is None else scale, softcap, rounded(kept)
@@ -69,6 +71,11 @@ class _Attention:
             logits = rounded(logits + rounded(bias))
         if slopes is not None:
             logits = rounded(logits - wide(slopes)[:, None, None] * self.distance)
+        self.derivative = 1
+        if score is not None:
+            with np.errstate(all="ignore"):
+                self.derivative = np.nan_to_num((score(wide(logits) + 1e-5) - score(wide(logits) - 1e-5)) / 2e-5)
+                logits = rounded(score(logits))
         sinks = np.full(len(q), -np.inf) if sinks is None else sinks
         sink_column = np.broadcast_to(np.asarray(sinks, logits.dtype)[:, None, None], (*logits.shape[:2], 1))
         logits = np.concatenate([np.where(visible & (mask != 0), logits, -np.inf), sink_column], axis=-1)
@@ -76,6 +83,7 @@ class _Attention:
         weights = np.exp(logits - np.where(np.isfinite(peak), peak, 0))
         total = weights.sum(axis=-1, keepdims=True)
         self.weights = rounded(weights / np.where(total > 0, total, 1))
+        self.max_logit = logits[..., :-1].max(axis=(1, 2), initial=-np.inf)
         self.lse = (peak + np.log(np.where(total > 0, total, 1)))[..., 0].T
         self.dropped = rounded(self.weights[..., :-1] * self.kept)
 
@@ -86,6 +94,10 @@ def attention(q, k, v, **options):
     return forward.rounded(forward.dropped @ forward.v).transpose(1, 0, 2), forward.lse
 
 
+def max_logit(q, k, v, **options):
+    return _Attention(q, k, v, **options).max_logit
+
+
 def attention_gradients(q, k, v, d_out, d_lse, **options):
     """The chain rule, step by step. The gradient of the bias is [H, Sq, Sk]."""
     forward = _Attention(q, k, v, **options)
@@ -93,7 +105,7 @@ def attention_gradients(q, k, v, d_out, d_lse, **options):
     d_out = rounded(d_out).transpose(1, 0, 2)
     d_weights = np.pad(rounded(rounded(d_out @ forward.v.mT) * forward.kept), ((0, 0), (0, 0), (0, 1)))
     d_all = weights * (d_weights - (weights * d_weights).sum(axis=-1, keepdims=True) + d_lse.T[..., None])
-    d_logits = d_scaled = rounded(d_all[..., :-1])
+    d_logits = d_scaled = rounded(d_all[..., :-1] * forward.derivative)
     gradients = {
         "bias": d_logits,
         "sinks": rounded(d_all[..., -1]).sum(axis=1),

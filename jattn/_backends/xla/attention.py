@@ -28,13 +28,14 @@ def attention(target: Target, problem: Attention) -> Results:
         rows, made = jax.vmap(lambda block: _attend(QueryTile.of(problem, blocking, block)))(blocking.blocks(round_))
         return Results(*(None if old is None else put(old, rows, new) for old, new in zip(results, made, strict=True)))
 
-    empty = (None if x is None else jnp.full_like(x, fill) for x, fill in zip(types, (0, -jnp.inf, 0), strict=True))
+    fills = Results(0, -jnp.inf, 0, -jnp.inf)
+    empty = (None if x is None else jnp.full_like(x, fill) for x, fill in zip(types, fills, strict=True))
     # XLA would inline a single round, and might then round it differently.
     rounds = blocking.rounds if problem.split_size is None else lax.optimization_barrier(jnp.int32(blocking.rounds))
     results = lax.fori_loop(0, rounds, advance, Results(*empty))
     is_bad = faults.of_attention(problem)
-    out, lse = jax.tree.map(lambda x: faults.spoiled(x, is_bad), results[:2])
-    return Results(finished(out, dtype, problem.epilogue), lse, results.remainder)
+    out, lse, _, max_logit = jax.tree.map(lambda x: faults.spoiled(x, is_bad), results)
+    return Results(finished(out, dtype, problem.epilogue), lse, results.remainder, max_logit)
 
 
 def prepared(problem: Attention) -> Attention:
@@ -70,4 +71,4 @@ def _attend(tile: QueryTile) -> tuple[Array, Results]:
     if problem.descales is not None:
         factor *= problem.descales.of_output(tile.request.index, tile.head)
     out = jnp.where(factor[..., None] == 0, 0.0, out * scores.restore(factor)[..., None])
-    return tile.rows, Results(*map(tile.flatten, (out, lse, remainder)))
+    return tile.rows, Results(*map(tile.flatten, (out, lse, remainder, row_max)))

@@ -27,8 +27,11 @@ def attention_gradients(target: Target, backward: Backward) -> Gradients:
         blocking = blocking._replace(width=1)
 
     def advance(round_: Array, gradients: Gradients) -> Gradients:
+        blocks = blocking.blocks(round_)
+        lists = jax.vmap(lambda block: QueryTile.of(problem, blocking, block).listed)(blocks)
+
         def for_tiles(function: Any) -> Any:
-            return jax.vmap(lambda block: function(QueryTile.of(problem, blocking, block)))(blocking.blocks(round_))
+            return jax.vmap(lambda *own: function(QueryTile.of(problem, blocking, *own)))(blocks, lists)
 
         def absorb(step: Array, gradients: Gradients) -> Gradients:
             shares = for_tiles(lambda tile: _shares(backward, tile, step))
@@ -47,7 +50,7 @@ def attention_gradients(target: Target, backward: Backward) -> Gradients:
 
 
 def _terms(backward: Backward, tile: QueryTile) -> RowTerms:
-    (out, lse, remainder), d_out, d_lse = jax.tree.map(tile.take, (backward.results, backward.d_out, backward.d_lse))
+    (out, lse, remainder, _), d_out, d_lse = jax.tree.map(tile.take, (backward.results, backward.d_out, backward.d_lse))
     dot = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(axis=-1)
     return RowTerms.of(tile.live[:, None, None], dot, lse, remainder, d_lse)
 

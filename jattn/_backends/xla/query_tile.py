@@ -1,20 +1,23 @@
 """A tile of queries, and the tiles of keys that it sees. Both passes of softmax attention walk these."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from jattn._backends.indexing import take
+from jattn._backends.xla import tile_kinds
 from jattn._backends.xla.blocks import blocks_at_once, careful_product, tokens_per_block
 from pallas_kernels.core.integers import divide_up
 from pallas_kernels.core.target import Target
 from pallas_kernels.problems.attention import Attention, Request
 from pallas_kernels.problems.keys import LatentKeys
+from pallas_kernels.problems.patches import BLOCK
 from pallas_kernels.problems.quantised import stored_values
 from pallas_kernels.problems.schedule import TileSchedule
 from pallas_kernels.problems.scores import Pairs
+from pallas_kernels.problems.tile_kinds import Extremes, TileShape
 
 _MOST_QUERIES = 128
 _MOST_KEYS = 256
@@ -26,6 +29,7 @@ class Blocking(NamedTuple):
     schedule: TileSchedule
     keys: int  # in a tile
     width: int  # tiles of queries at once
+    extremes: Extremes | None = None  # of the masks' operands, if tiles of keys are taken from lists
 
     @classmethod
     def choose(cls, target: Target, problem: Attention) -> "Blocking":
@@ -33,9 +37,12 @@ class Blocking(NamedTuple):
         fixed = problem.split_size is not None
         tokens = _FIXED_QUERIES if fixed else tokens_per_block(problem.queries, _MOST_QUERIES)
         schedule = TileSchedule(problem.queries, tokens)
-        keys = max(1, min(_MOST_KEYS, problem.split_size or problem.keys.capacity))
+        masks = problem.visibility.masks
+        has_lists = bool(masks) and not fixed and problem.keys.capacity > BLOCK
+        keys = BLOCK if has_lists else max(1, min(_MOST_KEYS, problem.split_size or problem.keys.capacity))
         per_key = schedule.tokens * problem.heads + problem.keys.heads * (problem.q.shape[-1] + problem.value_dim)
-        return cls(schedule, keys, blocks_at_once(target, _FIXED_WIDTH if fixed else schedule.tasks, keys * per_key))
+        width = blocks_at_once(target, _FIXED_WIDTH if fixed else schedule.tasks, keys * per_key)
+        return cls(schedule, keys, width, tile_kinds.extremes(masks, TileShape(tokens, keys)) if has_lists else None)
 
     @property
     def rounds(self) -> int:
@@ -54,6 +61,13 @@ class KeyTile(NamedTuple):
     products: Array
 
 
+class KeyList(NamedTuple):
+    """The tiles of keys that masks leave to a tile of queries, for any of its heads."""
+
+    tiles: Array  # the first `total` count
+    total: Array
+
+
 @dataclass(frozen=True)
 class QueryTile:
     problem: Attention
@@ -61,13 +75,18 @@ class QueryTile:
     token: Array
     live: Array
     size: int  # of a tile of keys
+    listed: KeyList | None = None
 
     @classmethod
-    def of(cls, problem: Attention, blocking: Blocking, block: Array) -> "QueryTile":
+    def of(cls, problem: Attention, blocking: Blocking, block: Array, listed: KeyList | None = None) -> "QueryTile":
+        """`listed` spares the search for a list that is already known."""
         work = blocking.schedule.locate(block)
         request = problem.request(work.request)
         token = work.first_token + jnp.arange(blocking.schedule.tokens)
-        return cls(problem, request, token, work.exists & (token < request.length), blocking.keys)
+        tile = cls(problem, request, token, work.exists & (token < request.length), blocking.keys, listed)
+        if listed is not None or blocking.extremes is None:
+            return tile
+        return replace(tile, listed=tile._list_keys(blocking.extremes))
 
     @property
     def rows(self) -> Array:
@@ -85,7 +104,7 @@ class QueryTile:
     @property
     def steps(self) -> Array:
         first, end = self._key_range()
-        return divide_up(jnp.maximum(end - first, 0), self.size)
+        return divide_up(jnp.maximum(end - first, 0), self.size) if self.listed is None else self.listed.total
 
     def take(self, array: Array, rows: Array | None = None) -> Array:
         """Rows of a [rows, heads, ...] array, as [tokens, KV heads, group, ...]."""
@@ -99,20 +118,26 @@ class QueryTile:
         keys = self.problem.keys
         request = self.request
         key = first + step * self.size + jnp.arange(self.size)
+        if self.listed is not None:
+            key = jnp.where(step < self.steps, self.listed.tiles[step] * self.size, end) + jnp.arange(self.size)
         token = self.token[:, None, None, None]
         head = self.head
         page, row = keys.find(request.index, key)
-        index = keys.index(page, jnp.where(key < end, row, -1), slice(None))
-        distance = request.position + token - key
-        visible = (key >= request.first_key(token)) & (key < request.end_key(token))
-        if request.tree is not None:
-            distance = request.tree_distance(token, key, take)
-            visible = visible & request.tree_allows(token, key, take)
+        index = keys.index(page, jnp.where((key >= first) & (key < end), row, -1), slice(None))
+        patch = tile_kinds.patch(request.index, head[..., None], (token, request.source), (key, request.key_row))
+
+        def by_patch(function: Any, values: Array) -> tuple[Array, ...]:
+            shape = len(token), *head.shape, self.size
+            return tuple(jnp.broadcast_to(x, shape) for x in function(patch, values))
+
+        distance = request.distances(by_patch, request.position + token - key)
+        visible = request.masked(by_patch, (key >= request.first_key(token)) & (key < request.end_key(token)), False)
+        visible &= key < end
         products = careful_product("thgd,khd->thgk", q, self.read("k", index), right_axis=-1)
         if self.problem.descales is not None:
             products *= self.problem.descales.of_products(request.index, head[..., None])
         slope = self.problem.scores.slope(request.index, head[..., None])
-        pairs = Pairs(request.index, head[..., None], token, key, distance.astype(jnp.float32), slope, take)
+        pairs = Pairs(request.index, head[..., None], token, key, distance.astype(jnp.float32), slope, take, by_patch)
         return KeyTile(index, pairs, visible, products)
 
     def read(self, name: str, index: Any) -> Array:
@@ -128,6 +153,18 @@ class QueryTile:
         index = with_heads(index, keys.heads)
         coding = coding.map(lambda x: take(x, index)[..., None] if coding.per_token else x.reshape(len(x), -1))
         return coding.decode(stored_values(take(getattr(keys, name), index))).astype(self.problem.q.dtype)
+
+    def _list_keys(self, extremes: Extremes) -> KeyList:
+        request = self.request
+        visibility = self.problem.visibility
+        first, end = self._key_range()
+        key = jnp.arange(0, self.problem.keys.capacity, self.size)
+        head = jnp.arange(self.problem.heads if visibility.differs_by_head else 1)[:, None]
+        corners = tile_kinds.patch(request.index, head, (self.token[0], request.source), (key, request.key_row))
+        kinds = tile_kinds.classify(visibility.masks, extremes, TileShape(len(self.token), self.size), corners)
+        may_be_seen = jnp.broadcast_to(kinds.high, (len(head), len(key))).any(axis=0)
+        is_listed = may_be_seen & (key + self.size > first) & (key < end)
+        return KeyList(jnp.argsort(~is_listed, stable=True), is_listed.sum())
 
     def _key_range(self) -> tuple[Array, Array]:
         last = jnp.minimum(self.token[-1], self.request.length - 1)

@@ -138,7 +138,7 @@ def _attention(problem: Attention, offsets_name: str) -> None:
         require(numbers.within, "shared_prefix_len", keys.shared, keys.capacity)
     tree = visibility.tree
     earlier_nodes = 0 if tree is None else tree.earlier
-    view = replace(visibility, tree=None)
+    view = replace(visibility, tree=None, masks=())
     require(pages.visible_keys_have_pages, Pages.of(keys), problem.queries, view, earlier_nodes)
 
 
@@ -149,8 +149,11 @@ def _options(problem: Attention) -> None:
     _scalar(numbers.finite_and_not_negative, "softcap", scores.softcap)
     if scores.dropout is not None:
         _scalar(numbers.rate, "dropout_rate", scores.dropout.rate)
-    if scores.mask is not None and scores.mask.dtype != bool:
-        require(numbers.zero_or_one, "mask", scores.mask)
+    for operand in (operand for mask in visibility.masks for operand in mask.operands if operand.values.dtype != bool):
+        if operand.name == "mask":
+            require(numbers.zero_or_one, "mask", operand.values)
+        elif "key block" in (operand.axes or ()):
+            require(numbers.kinds, "mask.kinds", operand.values)
     for name, side in (("window[0]", visibility.left), ("window[1]", visibility.right)):
         if side is not None:
             require(numbers.window_side, name, side)

@@ -54,6 +54,12 @@ def within(name: str, value: Host, most: int) -> None:
     everywhere(name, value, (value >= 0) & (value <= most), f"must be in [0, {most}]")
 
 
+def kinds(name: str, values: Host) -> None:
+    everywhere(
+        name, values, (values >= 0) & (values <= 2), "must be 0 to skip a block, 1 to ask the rule or 2 to take it"
+    )
+
+
 def window_side(name: str, side: Host) -> None:
     side = side.reshape(())
     everywhere(name, side, side >= -1, "must be >= 0, or -1 or None for no bound")

@@ -15,6 +15,7 @@ from pallas_kernels.hopper.backward.dq import query_gradient
 from pallas_kernels.hopper.backward.dq_sums import QuerySums
 from pallas_kernels.hopper.backward.row_terms import TermTable, row_terms
 from pallas_kernels.hopper.memory.alignment import aligned, aligned_attention
+from pallas_kernels.portable.list_tiles import list_tiles
 from pallas_kernels.problems.backward import PAIR_SUMS, Backward, Gradients
 from pallas_kernels.problems.keys import PagedKeys
 
@@ -54,11 +55,12 @@ def _row_gradients(
     target: Target, backward: Backward, table: TermTable, names: frozenset[str], sums: QuerySums | None
 ) -> tuple[Gradients, QuerySums | None]:
     tiling = KeyTiling.choose(backward.problem, with_sums=sums is not None).spread(target, backward.problem)
+    lists = list_tiles(backward.problem, tiling.shape, by_key=True)
     types = backward.gradient_types(names)
     if tiling.parts == 1:
-        return key_gradients(backward, table, tiling, types, sums)
+        return key_gradients(backward, table, tiling, lists, types, sums)
     part_types = {name: parts_type(types[name], tiling.parts) for name in types}
-    parts, sums = key_gradients(backward, table, tiling, part_types, sums)
+    parts, sums = key_gradients(backward, table, tiling, lists, part_types, sums)
     return {name: sum_parts(parts[name], types[name]) for name in types}, sums
 
 
@@ -66,9 +68,11 @@ def _page_gradients(target: Target, backward: Backward, table: TermTable, names:
     """Requests add to float32 pages: all at once, or in their order if the bits must repeat."""
     tiling = KeyTiling.choose(backward.problem)
     tiling = tiling if backward.deterministic else tiling.spread(target, backward.problem)
+    lists = list_tiles(backward.problem, tiling.shape, by_key=True)
 
     def add(request: Array | None, pages: Gradients) -> Gradients:
-        return key_gradients(backward, table, tiling, pages, None, None if request is None else request.reshape(1))[0]
+        only = None if request is None else request.reshape(1)
+        return key_gradients(backward, table, tiling, lists, pages, None, only)[0]
 
     types = backward.gradient_types(names)
     pages = {name: jnp.zeros(types[name].shape) for name in types}

@@ -16,17 +16,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core.integers import divide, divide_up, split
+from pallas_kernels.core.integers import divide_up, split
 from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import intrinsics
 from pallas_kernels.device.fragments import PANEL, ROWS
 from pallas_kernels.device.launch import block_index, launch, warpgroup_index
 from pallas_kernels.hopper.backward import dkv_producer
+from pallas_kernels.hopper.backward.dkv_order import QueryOrder
 from pallas_kernels.hopper.backward.dkv_steps import KeyWalk, Shared
 from pallas_kernels.hopper.backward.dkv_tiling import KeyTiling
 from pallas_kernels.hopper.backward.dq_sums import QuerySums
@@ -36,6 +36,14 @@ from pallas_kernels.hopper.memory.pipeline import Pipeline, take_roles
 from pallas_kernels.hopper.memory.tiles import Tiles
 from pallas_kernels.problems.backward import Backward, Gradients
 from pallas_kernels.problems.schedule import Work
+from pallas_kernels.problems.tile_lists import TileLists
+
+
+class _Inputs(NamedTuple):
+    backward: Backward
+    table: TermTable
+    lists: TileLists | None
+    only: Ref | None
 
 
 class _Outputs(NamedTuple):
@@ -47,6 +55,7 @@ def key_gradients(
     backward: Backward,
     table: TermTable,
     tiling: KeyTiling,
+    lists: TileLists | None,
     gradients: Any,
     sums: QuerySums | None,
     only: Array | None = None,
@@ -62,13 +71,13 @@ def key_gradients(
     dtype = problem.q.dtype
     blocks = tiling.parts * tiling.schedule(problem).tasks // (1 if only is None else problem.queries.count)
 
-    def body(inputs: tuple[Backward, TermTable, Ref | None], outputs: _Outputs, shared: Shared) -> None:
-        backward, table, only = inputs
+    def body(inputs: _Inputs, outputs: _Outputs, shared: Shared) -> None:
+        only = inputs.only
         task, part = split(block_index() + (0 if only is None else only[0] * blocks), tiling.parts)
-        work = tiling.schedule(backward.problem).locate(task)
+        work = tiling.schedule(inputs.backward.problem).locate(task)
 
         def act(role: Callable[[KeyWalk], None]) -> None:
-            pl.when(work.exists)(lambda: role(_walk(backward, table, tiling, work, part, shared, outputs.sums)))
+            pl.when(work.exists)(lambda: role(_walk(inputs, tiling, work, part, shared, outputs.sums)))
 
         def produce() -> None:
             act(lambda walk: pl.when(walk.steps > 0)(lambda: dkv_producer.produce(walk)))
@@ -99,20 +108,17 @@ def key_gradients(
         "warpgroups": warpgroups + tiling.has_producer,
         "manual_barriers": True,
     }
-    return launch("key_gradients", body, (backward, table, only), _Outputs(gradients, sums), blocks=blocks, **options)
+    inputs = _Inputs(backward, table, lists, only)
+    return launch("key_gradients", body, inputs, _Outputs(gradients, sums), blocks=blocks, **options)
 
 
-def _walk(
-    backward: Backward, table: TermTable, tiling: KeyTiling, work: Work, part: Array, shared: Shared, sums: Any
-) -> KeyWalk:
-    problem = backward.problem
+def _walk(inputs: _Inputs, tiling: KeyTiling, work: Work, part: Array, shared: Shared, sums: Any) -> KeyWalk:
+    problem = inputs.backward.problem
     me = warpgroup_index()
     request = problem.request(work.request)
-    first, end = request.seeing_tokens(work.first_token, work.first_token + tiling.warpgroups * ROWS)
-    end_tile = divide_up(end, tiling.tokens)
-    count = jnp.where(first < end, end_tile - divide(first, tiling.tokens), 0)
-    steps = divide_up(count * problem.group - part, tiling.parts)
-    return KeyWalk(backward, table, tiling, shared, sums, request, work, part, end_tile - 1, count, steps, me)
+    order = QueryOrder.of(problem, request, work, tiling.shape, inputs.lists)
+    steps = divide_up(order.total - part, tiling.parts)
+    return KeyWalk(inputs.backward, inputs.table, tiling, shared, sums, request, work, part, order, steps, me)
 
 
 def _serve(walk: KeyWalk, refs: dict[str, Ref]) -> None:

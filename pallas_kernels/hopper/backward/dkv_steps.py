@@ -13,10 +13,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core.integers import choose, split
+from pallas_kernels.core.integers import choose
 from pallas_kernels.core.types import F32, Int, Ref
-from pallas_kernels.device import indexed
+from pallas_kernels.device import indexed, strips
 from pallas_kernels.device.fragments import PANEL, ROWS, Fragment, keep_columns
+from pallas_kernels.device.strips import Strips
+from pallas_kernels.hopper.backward.dkv_order import QueryOrder, Visit
 from pallas_kernels.hopper.backward.dkv_tiling import KeyTiling
 from pallas_kernels.hopper.backward.dq_sums import Corner, QuerySums
 from pallas_kernels.hopper.backward.row_terms import TermTable
@@ -48,7 +50,7 @@ class Shared(NamedTuple):
 
 @dataclass(frozen=True)
 class KeyWalk:
-    """One warpgroup's keys. A step is one tile of one head's queries, from the last tile to the first."""
+    """One warpgroup's keys. A step is one tile of one head's queries."""
 
     backward: Backward
     table: TermTable
@@ -58,8 +60,7 @@ class KeyWalk:
     request: Request
     work: Work
     part: Array
-    last_tile: Array
-    tiles: Array
+    order: QueryOrder
     steps: Array
     me: Array
 
@@ -133,7 +134,8 @@ class KeyWalk:
         def by_threads() -> None:
             row = jnp.where(key < span, start + key, -1)
             index = (row, work.head) if self.tiling.parts == 1 else (self.part, row, work.head)
-            indexed.store_rows(ref, index, jnp.where(tile.per_row(live) >= 0, gradient, 0.0), tile)
+            kept = jnp.where(tile.per_row(live) >= 0, gradient, 0.0)
+            indexed.store_rows(ref, index, kept, tile, apart=len(index) - 2)
 
         def by_tma() -> None:
             staging.write(self.me, gradient)
@@ -169,16 +171,13 @@ class KeyWalk:
         token += band * ROWS
         return (head, self.request.start + token, panel * PANEL), token
 
-    def _locate(self, step: Int) -> tuple[Array, Array]:
-        """Returns the step's first token and its head.
+    def _visit(self, step: Int) -> Visit:
+        return self.order.visit(step * self.tiling.parts + self.part)
 
-        Blocks that start from the same tile share it in the L2 cache. Under a window each starts from another, so they
-        take one head after the other, and reach a neighbour's tiles while those are still there.
-        """
-        number = step * self.tiling.parts + self.part
-        group = self.backward.problem.group
-        tile, member = split(number, group) if self.request.left is None else split(number, self.tiles)[::-1]
-        return (self.last_tile - tile) * self.tiling.tokens, self.work.head * group + member
+    def _locate(self, step: Int) -> tuple[Array, Array]:
+        """Returns the step's first token and its head."""
+        visit = self._visit(step)
+        return visit.tile * self.tiling.tokens, self.work.head * self.backward.problem.group + visit.member
 
     def _receive(self, step: Array) -> Array:
         """Waits for a step's tiles, and zeroes the rows that see no key: they may hold anything."""
@@ -227,11 +226,17 @@ class KeyWalk:
         indices = request.index, head, tile.plus_columns(token), tile.per_row(key)
         distance = tile.minus_columns(key - request.position - token)
         slope = self.backward.problem.scores.slope(request.index, head)
-        return Pairs(*indices, distance, slope, lambda ref, index: indexed.gather_tile(ref, index, tile))
+        return Pairs(
+            *indices,
+            distance,
+            slope,
+            lambda ref, index: indexed.gather_tile(ref, index, tile),
+            self._strips(token, head).map,
+        )
 
     def _hide(self, weights: Array, step: Array) -> Array:
         request = self.request
-        token = self._locate(step)[0]
+        token, head = self._locate(step)
         first_live, end_live = self.request.live_keys()
         on_edge = (self.first_key < first_live) | (self.first_key + ROWS > end_live)
         on_edge |= token < request.first_token(self.first_key + ROWS - 1)
@@ -242,7 +247,15 @@ class KeyWalk:
             end = choose((key >= first_live) & (key < end_live), request.end_token(key), 0)
             return keep_columns(weights, token, None if request.right is None else request.first_token(key), end, 0.0)
 
-        return lax.cond(on_edge, hidden, lambda: weights)
+        is_partial = self._visit(step).is_partial
+        touches: list[Array | bool] = [True for _ in request.masks] if is_partial is None else [is_partial]
+        return strips.masked(
+            lambda: self._strips(token, head), lax.cond(on_edge, hidden, lambda: weights), 0.0, touches
+        )
+
+    def _strips(self, token: Array, head: Array) -> Strips:
+        key = _SQUARE.row_numbers() + self.first_key
+        return Strips(self.request, head, key, token, (token, self.first_key), has_keys_on_rows=True)
 
     def _exchange_slot(self, step: Array, warpgroup: Int) -> Array:
         return (step & 1) * self.tiling.warpgroups + warpgroup

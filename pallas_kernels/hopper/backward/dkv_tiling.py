@@ -9,7 +9,7 @@ from pallas_kernels.hopper.prefill.tiling import section_size
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.keys import PagedKeys
 from pallas_kernels.problems.schedule import TileSchedule
-from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.tile_kinds import TileShape
 
 _MOST_PANELS = 4  # of gradients that a warpgroup has registers for
 _BLOCKS_PER_MULTIPROCESSOR = 4
@@ -56,6 +56,10 @@ class KeyTiling:
         plain = bool(problem.scores.plain_factor) and problem.scores.dropout is None
         return cls(1 if alone else 2, tokens, has_producer=with_sums and plain and tokens == ROWS)
 
+    @property
+    def shape(self) -> TileShape:
+        return TileShape(self.tokens, self.warpgroups * ROWS)
+
     def spread(self, target: Target, problem: Attention) -> "KeyTiling":
         """Returns the tiling with enough parts to fill the chip, if there are few keys or few KV heads.
 
@@ -69,8 +73,6 @@ class KeyTiling:
 
     def schedule(self, problem: Attention) -> TileSchedule:
         keys = problem.keys
-        count = problem.queries.count
-        segments = Segments(None, None, count, count * keys.capacity) if isinstance(keys, PagedKeys) else keys.segments
         # Blocks of one head walk its queries in step, so the cache need not hold them all.
         section = section_size(problem, keys.heads, problem.queries.longest * (problem.q.shape[-1] + problem.value_dim))
-        return TileSchedule(segments, self.warpgroups * ROWS, keys.heads, section, ascending=True)
+        return TileSchedule(problem.key_segments, self.warpgroups * ROWS, keys.heads, section, ascending=True)

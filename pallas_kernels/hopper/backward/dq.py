@@ -35,9 +35,16 @@ def query_gradient(target: Target, backward: Backward, table: TermTable) -> Grad
     return sweep("query_gradient", target, tiling, _serve, inputs, backward.gradient_types(PAIR_SUMS | {"q"}))
 
 
-def recompute(rows: QueryRows, products: Array, first_key: Array, slopes: Array | None, terms: RowTerms) -> Softmax:
+def recompute(
+    rows: QueryRows,
+    products: Array,
+    first_key: Array,
+    slopes: Array | None,
+    terms: RowTerms,
+    is_partial: Array | None = None,
+) -> Softmax:
     softmax = Softmax.recompute(rows.scores, rows.pairs(Fragment(*products.shape), first_key, slopes), products, terms)
-    return softmax._replace(weights=rows.hide(softmax.weights, first_key, 0.0))
+    return softmax._replace(weights=rows.hide(softmax.weights, first_key, 0.0, is_partial))
 
 
 def _serve(job: Job, inputs: Inputs, refs: dict[str, Ref]) -> None:
@@ -59,7 +66,7 @@ def _serve(job: Job, inputs: Inputs, refs: dict[str, Ref]) -> None:
             tiles.issue_row_products(products, queries, slot, keys, key_slot)
             tiles.issue_row_products(d_weights, queries, slot + 1, stream.v.tiles, stream.values(i))
             ready = plgpu.wgmma_accumulator_load(products, wait_n=stream.v.tiles.panels)
-            softmax = recompute(rows, ready, stream.tiles.first_key(i), slopes, terms)
+            softmax = recompute(rows, ready, stream.tiles.first_key(i), slopes, terms, stream.tiles.is_partial(i))
             ready = d_weights[...]
             stream.v.release(stream.first_step + i)
             d_logits = softmax.d_logits(ready, terms.delta)

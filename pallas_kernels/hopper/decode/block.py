@@ -16,7 +16,6 @@ from pallas_kernels.hopper.memory import tiles
 from pallas_kernels.hopper.memory.kv_stream import KeyStream, allocate_pipelines
 from pallas_kernels.hopper.memory.pipeline import Pipeline
 from pallas_kernels.hopper.memory.tiles import Tiles, tile_bytes
-from pallas_kernels.portable import merge
 from pallas_kernels.portable.merge import Outlet
 from pallas_kernels.problems import faults
 from pallas_kernels.problems.attention import Attention
@@ -117,4 +116,4 @@ class UnquantisedKeys:
         queries.write(0, q)
         plgpu.commit_smem()  # the tensor cores see the queries
         results = rows.finish(*block.scan(step, (running, output.full(0.0))), takes_sinks=block.takes_sinks)
-        block.outlet.store(output, (result_row, head), 0, merge.Part(*results))
+        block.outlet.store(output, (result_row, head), 0, results)

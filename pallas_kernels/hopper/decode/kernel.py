@@ -104,7 +104,9 @@ def choose_splitting(problem: Attention, target: Target) -> Splitting:
     filling = int((1 if queries.count == 1 else _WAVES) * slots) // math.prod(_Rows(problem, usual).grid)
     possible = pl.cdiv(capacity, MIN_TILES * keys)
     shared = 0
-    if problem.keys.shared is not None and problem.scores.slopes is None and problem.scores.dropout is None:
+    scores = problem.scores
+    tells_requests_apart = scores.slopes is not None or scores.dropout is not None or problem.pair_functions
+    if problem.keys.shared is not None and not tells_requests_apart:
         shared = max(1, min(slots // math.prod(_Rows(problem, queries.count * usual).grid), possible))
     elif _needs_no_plan(queries) and possible <= (_FEW_PARTS_IF_FULL if queries.count > filling else _FEW_PARTS):
         return Splitting(tokens, keys, 0)

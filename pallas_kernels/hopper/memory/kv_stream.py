@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -120,7 +120,7 @@ class KeyStream(NamedTuple):
     k: Pipeline
     v: Pipeline
     request: Request
-    tiles: KeyTiles
+    tiles: Any  # `KeyTiles` or `ListedTiles`
     first_step: Int = 0
 
     def loads(self, keys: Keys, head: Array, i: Int) -> Loads:

@@ -47,19 +47,19 @@ def prefill(target: Target, problem: Attention, *, skip: int = 0) -> Results:
             descales = indexed.with_vector_indexing(descales, ROW_LAYOUT)
             descale = descales.of_products(request, head)
             job = job._replace(rows=replace(job.rows, descale=None if isinstance(descale, float) else descale))
-        out, *vectors = _attend(job._replace(rows=replace(job.rows, slack=slack)))
+        out, *vectors = _attend(job._replace(rows=replace(job.rows, slack=slack)), problem.return_max_logit)
         tile = Fragment(*out.shape)
         if descales is not None:
             out *= tile.per_row(descales.of_output(request, head))
         if epilogue is not None:
             out = epilogue.apply(out, refs.out.dtype, lambda ref: indexed.load_rows(ref, (head,), tile))
-        for ref, values in zip((refs.lse, refs.remainder), vectors, strict=True):
+        for ref, values in zip(refs[1:], vectors, strict=True):
             if ref is not None:
                 job.write_vector(ref, values)
         job.write_tile(refs.out, out)
 
     problem = _with_exact_keys(problem)
-    slack = _FP8_SLACK if problem.q.dtype == FP8 else 0.0
+    slack = _FP8_SLACK if problem.q.dtype == FP8 and not problem.return_max_logit else 0.0
     tiling = PrefillTiling.choose(target, problem, forward=True)
     types = problem.result_types()
 
@@ -70,7 +70,7 @@ def prefill(target: Target, problem: Attention, *, skip: int = 0) -> Results:
         return run(types, problem.epilogue)
     rows, heads, dim = types.out.shape
     partials = run(Results(*Part.types(tiling.parts * rows, heads, dim)), None)
-    outs, lses, remainders = (x.reshape(tiling.parts, rows, *x.shape[1:]) for x in partials)
+    outs, lses, remainders = (x.reshape(tiling.parts, rows, *x.shape[1:]) for x in partials[:3])
     out, lse = merge(target, Parts(outs, lses, problem.out_dtype, problem.epilogue, remainders))
     return Results(out, lse if problem.return_lse else None, None)
 
@@ -94,7 +94,7 @@ def _with_exact_keys(problem: Attention) -> Attention:
     return replace(problem, keys=keys, descales=Descales(None, k_descale, v_descale, problem.heads))
 
 
-def _attend(job: Job) -> Results:
+def _attend(job: Job, with_max_logit: bool) -> Results:
     """Issues each key tile's QK together with the PV of the tile before."""
     rows = job.rows
     stream = job.stream
@@ -106,7 +106,7 @@ def _attend(job: Job) -> Results:
 
     def absorb(i: Int, running: Running, products: Array) -> tuple[Running, Array, Array]:
         stream.k.release(stream.first_step + i)
-        return rows.absorb(running, products, stream.tiles.first_key(i), slopes)
+        return rows.absorb(running, products, stream.tiles.first_key(i), slopes, stream.tiles.is_partial(i))
 
     def advance(i: Array, carry: Any) -> Any:
         out, running, weights, rescale = carry
@@ -139,4 +139,5 @@ def _attend(job: Job) -> Results:
     out, running, weights, rescale = lax.fori_loop(1, last + 1, advance, carry)
     out = tiles.add_weighted_rows(out * output.per_row(rescale), weights, stream.v.tiles, stream.values(last))
     stream.v.release(stream.first_step + last)
-    return rows.finish(running, out, takes_sinks=job.is_first)
+    max_logit = rows.max_logit(running) if with_max_logit else None
+    return Results(*rows.finish(running, out, takes_sinks=job.is_first), max_logit)

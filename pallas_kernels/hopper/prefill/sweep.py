@@ -29,12 +29,15 @@ from pallas_kernels.hopper.memory.kv_stream import KeyStream, allocate_pipelines
 from pallas_kernels.hopper.memory.pipeline import Pipeline, arrivals, share_out, take_roles
 from pallas_kernels.hopper.memory.tiles import Tiles, panels_for
 from pallas_kernels.hopper.prefill.tiling import PrefillTiling
+from pallas_kernels.portable.list_tiles import list_tiles
 from pallas_kernels.problems import faults
 from pallas_kernels.problems.attention import MAX_ROWS, Attention, Request
 from pallas_kernels.problems.faults import Flag
 from pallas_kernels.problems.key_tiles import KeyTiles
 from pallas_kernels.problems.quantised import FP8
 from pallas_kernels.problems.schedule import Work
+from pallas_kernels.problems.tile_kinds import TileShape
+from pallas_kernels.problems.tile_lists import ListedTiles, TileLists
 
 _SCAN = WarpScan(lean=True)
 
@@ -50,6 +53,7 @@ class Inputs(NamedTuple):
     problem: Attention
     d_out: Ref | None = None  # is fetched like q
     extra: Any = None
+    lists: TileLists | None = None  # `sweep` makes them
 
 
 class _Outputs(NamedTuple):
@@ -129,7 +133,7 @@ def sweep(
     blocks = min(tasks, target.multiprocessors)
 
     def body(inputs: Inputs, outputs: _Outputs, shared: Shared) -> None:
-        block = _Block(inputs.problem, _sources(inputs), tiling, skip, shared, warpgroup_index(), forward)
+        block = _Block(inputs.problem, inputs.lists, _sources(inputs), tiling, skip, shared, warpgroup_index(), forward)
         produce = functools.partial(block.produce, outputs.counter, blocks)
         consume = functools.partial(block.consume, lambda job: serve(job, inputs, outputs.results))
         take_roles(block.me, consumers, tiling.registers, produce, consume)
@@ -153,6 +157,7 @@ def sweep(
         allocate_quantised_pipelines(keys, tiling.keys, 1) if keys.is_quantised else None,
         Tiles.allocate(consumers, ROWS, problem.value_dim, keys.v.dtype) if dtype == FP8 else None,
     )
+    inputs = inputs._replace(lists=list_tiles(problem, TileShape(consumers * tiling.tokens, tiling.keys)))
     counter = jnp.zeros(1, jnp.int32) if tasks > blocks else None
     options: dict[str, Any] = {"scratch": shared, "warpgroups": consumers + 1, "manual_barriers": True}
     return launch(name, body, inputs, _Outputs(outputs, counter), blocks=blocks, **options).results
@@ -167,6 +172,7 @@ class _Block:
     """A job is one tile of queries, and a step one tile of keys. Both are counted over the block's life."""
 
     problem: Attention
+    lists: TileLists | None
     sources: list[Ref]
     tiling: PrefillTiling
     skip: int
@@ -236,7 +242,7 @@ class _Block:
             stream = KeyStream(self.shared.k, self.shared.v, request, key_tiles, step)
 
             def take_part() -> None:
-                differs = self.tiling.consumers_differ
+                differs = self.tiling.consumers_differ and self.lists is None
                 with stream.seen_by(rows.first_token, rows.tokens) if differs else nullcontext(stream) as own:
                     serve(Job(rows, own, queries.tiles, tile, release_earlier, staging, is_first, is_bad))
 
@@ -281,14 +287,17 @@ class _Block:
         is_bad, has_bad_rows = (self.shared.work[slot, len(Work._fields) + i] != 0 for i in range(2))
         return _Verdict(is_bad, self.problem.queries.may_be_bad and has_bad_rows)
 
-    def _resolve(self, work: Work, has_bad_rows: Flag) -> tuple[Request, KeyTiles]:
+    def _resolve(self, work: Work, has_bad_rows: Flag) -> tuple[Request, Any]:
         request = self.problem.request(work.request)
         tiling = self.tiling
         if self.skip:
             request = replace(request, length=jnp.where(request.length > self.skip, request.length, 0))
         if has_bad_rows is not False:
             request = replace(request, length=jnp.where(has_bad_rows, request.span, request.length))
-        tiles = KeyTiles.visible(request, work.first_token, tiling.consumers * tiling.tokens, tiling.keys)
+        tiles: Any = KeyTiles.visible(request, work.first_token, tiling.consumers * tiling.tokens, tiling.keys)
+        if self.lists is not None:
+            listed = self.lists.of(self.problem, work.request, self._first_head(work), work.first_token)
+            tiles = ListedTiles.of(listed, work.first_token < request.length, tiling.keys)
         if tiling.parts == 1:
             return request, tiles
         part = split(work.head, tiling.parts)[1]

@@ -22,7 +22,8 @@ def section_size(problem: Attention, heads: int, head_bytes: int, sharers: int =
 
     Mixing heads only serves to put long tasks first. Where all are equal, one at a time reads least from memory.
     """
-    cached = (max(1, _L2_BYTES // max(head_bytes, 1)) if problem.uses_positions else 1) * sharers
+    is_uneven = problem.uses_positions or problem.visibility.masks
+    cached = (max(1, _L2_BYTES // max(head_bytes, 1)) if is_uneven else 1) * sharers
     return max(n for n in range(1, min(heads, cached) + 1) if heads % n == 0)
 
 
@@ -41,7 +42,7 @@ class PrefillTiling:
     @classmethod
     def choose(cls, target: Target, problem: Attention, *, forward: bool) -> "PrefillTiling":
         dims = (problem.q.shape[-1], problem.value_dim)
-        pack = math.gcd(problem.group, 8)
+        pack = 1 if problem.visibility.differs_by_head else math.gcd(problem.group, 8)
         scores = problem.scores
         head_bytes = problem.keys.capacity * sum(dims) * 2
         section = section_size(problem, problem.heads // pack, head_bytes, problem.group // pack)
@@ -49,7 +50,7 @@ class PrefillTiling:
             return cls(4, (32, 112), ROWS, 4, 2, pack, section)
 
         # A wide result, or more work for each pair, leaves too few registers for 128 keys.
-        light = not scores.reads_pairs if forward else scores.plain_factor and scores.dropout is None
+        light = scores.bias is None if forward else scores.plain_factor and scores.dropout is None
         sizes = [2 * ROWS, ROWS] if light and dims[forward] <= 128 else [ROWS]
         # Short jobs are bound by memory, and need the queries of several in flight.
         stages = [(4, 4), (2, 3), (2, 2), (2, 1)] if forward else [(2, 2), (2, 1)]
@@ -85,7 +86,7 @@ class PrefillTiling:
         queries = problem.queries
         height = self.consumers * self.tokens
         rows = queries.rows - (queries.count - 1) * isinstance(problem.keys, PagedKeys)
-        if problem.split_size or problem.return_remainder or rows <= 1:
+        if problem.split_size or problem.return_remainder or problem.return_max_logit or rows <= 1:
             return self
         tiles = pl.cdiv(rows, height) if queries.is_packed else queries.count * pl.cdiv(queries.longest, height)
         wanted = target.multiprocessors // (tiles * problem.heads // self.pack)
@@ -99,6 +100,7 @@ def _suits_four_consumers(target: Target, problem: Attention, pack: int) -> bool
     scores = problem.scores
     small_heads = max(problem.keys.dims) <= PANEL and problem.q.dtype.itemsize == 2 and not problem.keys.is_quantised
     plain = bool(scores.plain_factor) and scores.dropout is None and problem.visibility.tree is None
+    plain &= not problem.visibility.masks
     tall = queries.rows // queries.count * pack >= 8 * ROWS
     many = queries.rows * problem.heads >= 8 * ROWS * target.multiprocessors
     return small_heads and plain and tall and many and problem.split_size is None

@@ -1,0 +1,138 @@
+"""For each tile of queries, a list of the tiles of keys that its masks leave to visit, or the other way round."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.core.integers import clamp, divide, divide_up
+from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.problems.attention import Attention
+from pallas_kernels.problems.schedule import TileSchedule
+from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.tile_kinds import TileShape
+
+_LEAST_BUDGET = 16 << 20  # bytes, and more only in proportion to q
+_SHARE_OF_Q = 64
+_FEWEST_TILES = 3  # in a list. With fewer, the launches that make it would take longer than it could save
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The shapes of a call's lists. An *owner* is a tile that has a list: of queries, or if `by_key` of keys.
+
+    Lists grow with the square of the length. So in a long call, `sharers` neighbouring owners have one between them.
+    """
+
+    shape: TileShape
+    by_key: bool
+    heads: int  # that have lists of their own: 1, or those of q, or by key those of k
+    members: int  # heads of q that have entries of their own in one list
+    sharers: int = 1
+
+    @classmethod
+    def choose(cls, problem: Attention, shape: TileShape, *, by_key: bool) -> "Listing | None":
+        """Returns None for a call that is better off asking its masks about every tile, or that has none."""
+        masks = problem.visibility.masks
+        if not masks or problem.visibility.tree is not None:
+            return None
+        heads = members = 1
+        if problem.visibility.differs_by_head:
+            heads = problem.keys.heads if by_key else problem.heads
+            members = problem.group if by_key else 1
+        budget = max(_LEAST_BUDGET, problem.q.size * problem.q.dtype.itemsize // _SHARE_OF_Q)
+        listing = cls(shape, by_key, heads, members)
+        if listing.most_entries(problem) < _FEWEST_TILES * members:
+            return None
+        while 4 * listing.type(problem).size > budget:
+            if listing.tokens >= listing.owners(problem).longest:
+                return None
+            listing = cls(shape, by_key, heads, members, 2 * listing.sharers)
+        return listing
+
+    @property
+    def tokens(self) -> int:
+        """The queries or keys that one list serves."""
+        return self.sharers * (self.shape.keys if self.by_key else self.shape.queries)
+
+    def owners(self, problem: Attention) -> Segments:
+        return problem.key_segments if self.by_key else problem.queries
+
+    def schedule(self, problem: Attention) -> TileSchedule:
+        """Its tasks are the numbers of one head's lists."""
+        return TileSchedule(self.owners(problem), self.tokens, ascending=True)
+
+    def most_entries(self, problem: Attention) -> int:
+        if self.by_key:
+            return -(-problem.queries.longest // self.shape.queries) * self.members
+        return -(-problem.keys.capacity // self.shape.keys)
+
+    def type(self, problem: Attention) -> jax.ShapeDtypeStruct:
+        shape = self.heads, self.schedule(problem).tasks, 1 + self.most_entries(problem)
+        return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class TileLists:
+    """A list is its count, and then its entries from the last tile to the first.
+
+    An entry is twice (tile * members + member), plus 1 if the masks must be asked about that tile's pairs.
+    """
+
+    values: Ref  # [heads, lists, 1 + entries]
+    listing: Listing = field(metadata={"static": True})
+
+    def of(self, problem: Attention, request: Array, head: Int, first_token: Array) -> "TileList":
+        """Returns the list of the owner that starts there. A gap gets any, and must treat it as empty."""
+        listing = self.listing
+        first = listing.schedule(problem).first_task(problem.queries.nearest(request))
+        number = clamp(first + divide(first_token, listing.tokens), 0, self.values.shape[1] - 1)
+        return TileList(self.values, head if listing.heads > 1 else 0, number)
+
+
+class TileList(NamedTuple):
+    values: Ref
+    head: Int
+    number: Array
+
+    @property
+    def total(self) -> Array:
+        return self.values[self.head, self.number, 0]
+
+    def entry(self, index: Int) -> Array:
+        return self.values[self.head, self.number, 1 + index]
+
+
+class ListedTiles(NamedTuple):
+    """Like `KeyTiles`, for `total` entries of a list from its entry `first` on. There is always one."""
+
+    listed: TileList
+    first: Int
+    total: Array
+    size: int
+    is_empty: Array  # then that one is tile 0, and the masks are asked about it
+
+    @classmethod
+    def of(cls, listed: TileList, has_queries: Array, size: int) -> "ListedTiles":
+        total = jnp.where(has_queries, listed.total, 0)
+        return cls(listed, 0, jnp.maximum(total, 1), size, total == 0)
+
+    def first_key(self, index: Int) -> Array:
+        return (self._entry(index) >> 1) * self.size
+
+    def is_partial(self, index: Int) -> Array:
+        return (self._entry(index) & 1) != 0
+
+    def part(self, index: Array, parts: Int) -> "ListedTiles":
+        share = divide_up(self.total, parts)
+        return self._replace(first=index * share, total=jnp.minimum(share, self.total - index * share))
+
+    def within(self, part: "ListedTiles") -> "ListedTiles":
+        """Returns one of its parts, or the first tile in place of one that has none."""
+        return part._replace(first=jnp.where(part.total > 0, part.first, 0), total=jnp.maximum(part.total, 1))
+
+    def _entry(self, index: Int) -> Array:
+        return jnp.where(self.is_empty, 1, self.listed.entry(self.first + index))
