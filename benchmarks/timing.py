@@ -1,6 +1,7 @@
 """Device time, and the card's ceilings."""
 
 import collections
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -20,8 +21,15 @@ class _AsIfJitted:
 
     def __init__(self, function: Callable[[], Any]) -> None:
         self.function = function
+        self.is_warm = False
 
     def __call__(self) -> None:
+        """The profiler makes one call to warm up, and one that it records."""
+        for _ in range(REPEATS if self.is_warm else 1):
+            self._call_once()
+        self.is_warm = True
+
+    def _call_once(self) -> None:
         result = self.function()
         if any(type(x).__module__.startswith("torch") for x in jax.tree.leaves(result)):
             import torch
@@ -32,7 +40,10 @@ class _AsIfJitted:
 
 def by_kernel(function: Callable[[], Any]) -> tuple[float, dict[str, float]]:
     """The median over calls of the summed CUPTI times of every kernel that a call launches, and each one's, in µs."""
-    _, calls = profiler.Cupti(finalize=False).measure(_AsIfJitted(function), aggregate=False, iterations=REPEATS)()
+    _, launched = profiler.Cupti(finalize=False).measure(_AsIfJitted(function), aggregate=False)()
+    # XLA starts kernels that do not depend on each other in any order.
+    each = itertools.batched(launched, len(launched) // REPEATS)
+    calls = [sorted(launches, key=lambda launch: launch[0]) for launches in each]
     total = 1e3 * statistics.median(sum(ms for _, ms in launches) for launches in calls)
     time.sleep(min(0.3, 10 * REPEATS * total / 1e6))  # so that this contender's heat does not slow the next
     kernels: dict[str, float] = collections.defaultdict(float)

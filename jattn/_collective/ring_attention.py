@@ -16,6 +16,7 @@ from jattn._collective.ring import Ring
 from jattn._collective.ring_passes import Passes
 from jattn._inputs import arguments, checks, requests
 from jattn._inputs.arguments import Values
+from jattn._masks import reading
 from jattn._softmax import keywords
 from jattn._softmax.options import Options, Window
 from jattn._softmax.passes import attend
@@ -51,6 +52,7 @@ def ring_attention(
     causal: bool = False,
     q_lens: Values | None = None,
     cu_seqlens: Values | None = None,
+    segment_ids: Values | None = None,
     scale: ArrayLike | None = None,
     window: Window | None = None,
     softcap: ArrayLike | None = None,
@@ -75,6 +77,7 @@ def ring_attention(
         causal: Whether a query sees only the keys up to its own position.
         q_lens: [batch], the tokens of each right-padded sequence on all devices together.
         cu_seqlens: [batch + 1], the offsets of packed sequences among the tokens of all devices.
+        segment_ids: This device's [batch, length]. A query sees the keys with its id, on all devices.
         scale: The factor on q.k. The default is dim ** -0.5.
         window: (left, right), a sliding window: a query at position p sees the keys from p - left to p + right. None or
             -1 leaves a side open.
@@ -91,7 +94,7 @@ def ring_attention(
     Returns:
         This device's rows of the output, or with `return_lse` a pair of those and their float32 LSE.
     """
-    options = Options.among(locals(), besides="q k v axis_name cu_seqlens")
+    options = Options.among(locals(), besides="q k v axis_name cu_seqlens segment_ids")
     dispatch.require_known(backend)
     q = arguments.activations("q", q, (*requests.token_axes(cu_seqlens is not None), "heads", "dim"))
     k = arguments.activations("k", k, (*q.shape[:-2], "heads", q.shape[-1]), ("q", q))
@@ -101,6 +104,9 @@ def ring_attention(
     problem = options.dense(q, k, v) if cu_seqlens is None else options.packed(q, k, v, cu_seqlens, cu_seqlens)
     tokens = sequence.spanning(tokens, axis_name, {"q": q, "k": k, "v": problem.keys.v})
     problem = replace(problem, queries=tokens, keys=ContiguousKeys(k, problem.keys.v, tokens))
+    if segment_ids is not None:
+        ids = sequence.whole_ids(segment_ids, tokens, axis_name)
+        problem = replace(problem, visibility=replace(problem.visibility, masks=(reading.of_segments(ids, ids),)))
     size = sequence.axis_size(axis_name)
     ring = Ring(axis_name, size, q.shape[-3], balanced=problem.visibility.causal and size > 1)
     if ring.balanced and ring.length % 2:

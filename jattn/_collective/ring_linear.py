@@ -19,6 +19,7 @@ from jattn._collective import sequence
 from jattn._collective.sequence import where_requests
 from jattn._inputs import checks
 from jattn._inputs.arguments import Values
+from jattn._inputs.segment_ids import starts
 from jattn._linear import api as linear_api
 from jattn._linear import calls
 from jattn._transforms import sharding
@@ -41,6 +42,7 @@ def ring_linear_attention(
     transposed: bool = False,
     q_lens: Values | None = None,
     cu_seqlens: Values | None = None,
+    segment_ids: Values | None = None,
     initial_state: Values | None = None,
     scale: ArrayLike | None = None,
     backend: BackendName | None = None,
@@ -62,6 +64,8 @@ def ring_linear_attention(
         transposed: Whether states are stored as [value dim, dim].
         q_lens: [batch], the tokens of each right-padded sequence on all devices together.
         cu_seqlens: [batch + 1], the offsets of packed sequences among the tokens of all devices.
+        segment_ids: This device's [batch, length], for documents that are packed into rows. Each change of id starts
+            from a state of zero.
         initial_state: float32 [batch, value heads, dim, value dim]. The default is zero.
         scale: The factor on the output. The default is dim ** -0.5.
         backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
@@ -73,8 +77,10 @@ def ring_linear_attention(
     gates = calls.Gates(decay, beta, weight, normalize)
     problem = calls.with_initial(calls.recurrence(q, k, v, gates, q_lens, cu_seqlens, scale, transposed), initial_state)
     tokens = sequence.spanning(problem.tokens, axis_name, {"q": problem.q, "k": problem.k, "v": problem.v})
-    own = sequence.Run(axis_name, problem.q.shape[-3]).share(jax.tree.map(jnp.asarray, tokens))
-    checks.linear_along_axis(replace(problem, tokens=own), tokens)
+    run = sequence.Run(axis_name, problem.q.shape[-3])
+    checks.linear_along_axis(replace(problem, tokens=run.share(jax.tree.map(jnp.asarray, tokens))), tokens)
+    if segment_ids is not None:
+        problem = calls.restarting(problem, run.own(starts(sequence.whole_ids(segment_ids, tokens, axis_name))))
     return _advance(replace(problem, tokens=tokens), axis_name, backend)
 
 

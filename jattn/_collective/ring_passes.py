@@ -11,11 +11,13 @@ from jattn._backends.family import BackendName
 from jattn._backends.xla.faults import spoiled
 from jattn._collective import sequence
 from jattn._collective.ring import Ring
+from jattn._masks import reading
 from jattn._softmax import passes
 from jattn._softmax.merge import merge_states
 from jattn._transforms import autodiff, sharding
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.keys import ContiguousKeys
+from pallas_kernels.problems.pair_functions import PairFunction
 
 type KV = list[tuple[Array, Array]]
 """For each chunk."""
@@ -111,22 +113,34 @@ class Passes:
         token, key = (jnp.maximum(start - begin, 0) for start in starts)
         if (dropout := whole.scores.dropout) is not None:
             dropout = replace(dropout, origin=dropout.origin.moved(token=token, key=key))
+        masks = tuple(self._of_chunks(mask, starts) for mask in whole.visibility.masks)
         return replace(
             whole,
             q=dealt.q[a],
             queries=queries,
             keys=ContiguousKeys(*kv[b], keys),
-            visibility=replace(whole.visibility, q_offset=token - key),
+            visibility=replace(whole.visibility, q_offset=token - key, masks=masks),
             scores=replace(whole.scores, dropout=dropout, sinks=whole.scores.sinks if first else None),
             out_dtype=jnp.dtype(jnp.float32),
             return_lse=True,
+        )
+
+    def _of_chunks(self, mask: PairFunction, starts: tuple[Array, Array]) -> PairFunction:
+        """The only mask is that of segment ids, which has those of all queries and then those of all keys."""
+        sides = zip(mask.operands, starts, strict=True)
+        return reading.of_segments(
+            *(lax.dynamic_slice_in_dim(x.values, start, self.ring.chunk, 1) for x, start in sides)
         )
 
 
 def _sees_keys(pair: Attention) -> Array:
     request = pair.request(jnp.arange(pair.queries.count, dtype=jnp.int32))
     first, end = request.live_keys()
-    return jnp.any((request.length > 0) & (first < end))
+    sees_keys = (request.length > 0) & (first < end)
+    for mask in pair.visibility.masks:
+        queries, keys = (operand.values for operand in mask.operands)
+        sees_keys &= (queries.min(axis=1) <= keys.max(axis=1)) & (keys.min(axis=1) <= queries.max(axis=1))
+    return jnp.any(sees_keys)
 
 
 def _zeros[Tree](tree: Tree, dealt: Dealt) -> Tree:

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jattn._backends.xla.faults import spoiled
+from jattn._inputs.arguments import Values
+from jattn._inputs.segment_ids import ids_of_rows
 from jattn._transforms import sharding
 from pallas_kernels.core import jax_private
 from pallas_kernels.problems.attention import MAX_ROWS
@@ -66,6 +68,18 @@ def shifted[Tree](tree: Tree, axis_name: Hashable, steps: int = 1) -> Tree:
     return lax.ppermute(tree, axis_name, [(i, (i + steps) % size) for i in range(size)])
 
 
+def whole_ids(ids: Values, tokens: Segments, axis_name: Hashable) -> Array:
+    """Returns the int32 segment ids of all devices' tokens, from this one's. `tokens` are those of all devices.
+
+    Ids of 64 bits are numbered anew, so they are gathered before that.
+    """
+    own = replace(tokens, rows=tokens.rows // lax.axis_size(axis_name))
+    numbered = ids_of_rows(ids, own)
+    given = jnp.asarray(ids if isinstance(ids, Array) else numbered)
+    gathered = lax.all_gather(sharding.varying_along(given, axis_name), axis_name, axis=1, tiled=True)
+    return ids_of_rows(gathered, tokens)
+
+
 def where_requests(flags: Array, states: Array, others: Array | None = None) -> Array:
     """Chooses the states of the requests whose flags are set, and else the others or zeros."""
     return jnp.where(flags.reshape(-1, *[1] * (states.ndim - 1)), states, 0 if others is None else others)
@@ -81,6 +95,10 @@ class Run:
     @property
     def start(self) -> Array:
         return lax.axis_index(self.axis_name) * self.length
+
+    def own(self, by_token: Array) -> Array:
+        """Returns this device's part of [batch, the tokens of all devices]."""
+        return lax.dynamic_slice_in_dim(by_token, self.start, self.length, axis=1)
 
     def share(self, tokens: Segments) -> Segments:
         return within(tokens, self.start, self.length)

@@ -9,6 +9,7 @@ from jax import Array
 
 from jattn._inputs import arguments
 from jattn._inputs.arguments import Values
+from pallas_kernels.problems.segments import Segments
 
 type SegmentIds = Values | tuple[Values, Values]
 """[batch, length], or a pair of those for the queries and the keys."""
@@ -17,6 +18,17 @@ type SegmentIds = Values | tuple[Values, Values]
 def of_tokens(ids: Values, shape: tuple[int, ...]) -> Any:
     """Returns int32 ids of that shape, [batch, length]."""
     return _as_int32([_integers("segment_ids", ids, shape)])[0]
+
+
+def ids_of_rows(ids: Values | None, tokens: Segments) -> Any:
+    """Returns int32 ids for the tokens of a batch that is not packed, or None if there are none."""
+    if ids is None:
+        return None
+    if tokens.is_packed:
+        raise ValueError(
+            "pass segment_ids for documents in the rows of a batch, or cu_seqlens for packed input, got both"
+        )
+    return of_tokens(ids, (tokens.count, tokens.longest))
 
 
 def of_queries_and_keys(ids: Any, queries: tuple[int, int], keys: tuple[int, int]) -> list[Any]:
@@ -31,9 +43,9 @@ def of_queries_and_keys(ids: Any, queries: tuple[int, int], keys: tuple[int, int
     return [of_tokens(ids, queries)] * 2
 
 
-def starts(ids: Array, before: Array | None = None) -> Array:
-    """Marks the tokens whose id differs from the last one's. `before` is [batch, 1], the id before the first token."""
-    return ids != jnp.concatenate([ids[:, :1] if before is None else before, ids[:, :-1]], axis=1)
+def starts(ids: Array) -> Array:
+    """Marks the tokens whose id differs from that of the token before."""
+    return ids != jnp.concatenate([ids[:, :1], ids[:, :-1]], axis=1)
 
 
 def _integers(name: str, ids: Values, shape: tuple[int, ...]) -> Any:

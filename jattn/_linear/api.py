@@ -13,6 +13,7 @@ from jattn._backends import dispatch
 from jattn._backends.family import BackendName
 from jattn._inputs import checks
 from jattn._inputs.arguments import Values
+from jattn._inputs.segment_ids import ids_of_rows, starts
 from jattn._linear import calls
 from jattn._linear import passes as linear_passes
 from jattn._linear.calls import Gates
@@ -34,6 +35,7 @@ def linear_attention(
     transposed: bool = False,
     q_lens: Values | None = None,
     cu_seqlens: Values | None = None,
+    segment_ids: Values | None = None,
     initial_state: Values | None = None,
     scale: ArrayLike | None = None,
     backend: BackendName | None = None,
@@ -58,6 +60,8 @@ def linear_attention(
         transposed: Whether states are stored as [value dim, dim].
         q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
         cu_seqlens: [batch + 1], for packed input: request b has the rows cu_seqlens[b] to cu_seqlens[b + 1].
+        segment_ids: [batch, length], for documents that are packed into rows. Each change of id starts from a state of
+            zero, and a row's final state is that of its last document.
         initial_state: float32 [batch, value heads, dim, value dim]. The default is zero.
         scale: The factor on the output. The default is dim ** -0.5.
         backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
@@ -66,7 +70,7 @@ def linear_attention(
         The output, with the heads of q or v and the value dim, and each request's final state.
     """
     problem = calls.recurrence(q, k, v, Gates(decay, beta, weight, normalize), q_lens, cu_seqlens, scale, transposed)
-    return _run(calls.with_initial(problem, initial_state), None, backend)
+    return _run(calls.with_initial(problem, initial_state), None, segment_ids, backend)
 
 
 def segmented_linear_attention(
@@ -83,6 +87,7 @@ def segmented_linear_attention(
     transposed: bool = False,
     q_lens: Values | None = None,
     cu_seqlens: Values | None = None,
+    segment_ids: Values | None = None,
     has_state: Values | None = None,
     round_states: bool = False,
     checkpoint_at: Values | None = None,
@@ -107,6 +112,8 @@ def segmented_linear_attention(
         transposed: Whether states are stored as [value dim, dim].
         q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
         cu_seqlens: [batch + 1], for packed input: request b has the rows cu_seqlens[b] to cu_seqlens[b + 1].
+        segment_ids: [batch, length], for documents that are packed into rows. Each change of id starts from a state of
+            zero, and a row's final state is that of its last document.
         has_state: [batch]. A request whose flag is false starts from zero, whatever its slot holds. The default is
             true.
         round_states: Whether a bfloat16 or float16 pool is accepted. Rounding at each call loses slow decays.
@@ -124,12 +131,21 @@ def segmented_linear_attention(
     places = calls.state_pool(pool, problem.tokens.count, slots, has_state)
     if isinstance(checkpoint_at, calls.Tracked) and not isinstance(problem.rule, HeadDecay):
         raise ValueError(f"track_lens needs v with the {problem.k.shape[-2]} heads of k, got {problem.heads}")
-    return _run(replace(problem, pool=calls.with_checkpoints(places, checkpoint_at, checkpoint_slots)), pool, backend)
+    return _run(
+        replace(problem, pool=calls.with_checkpoints(places, checkpoint_at, checkpoint_slots)),
+        pool,
+        segment_ids,
+        backend,
+    )
 
 
-def _run(problem: Recurrence, pool: Array | None, backend: BackendName | None) -> tuple[Array, Array]:
+def _run(
+    problem: Recurrence, pool: Array | None, ids: Values | None, backend: BackendName | None
+) -> tuple[Array, Array]:
     dispatch.require_known(backend)
     checks.linear(problem)
+    if ids is not None:
+        problem = calls.restarting(problem, starts(ids_of_rows(ids, problem.tokens)))
     return advance(problem, pool, backend)
 
 

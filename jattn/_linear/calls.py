@@ -89,6 +89,17 @@ def _strength(name: str, value: Values, shape: tuple[int, ...]) -> Array:
     return array if array.ndim else array.__array_namespace__().broadcast_to(array, shape)
 
 
+def restarting(problem: Recurrence, starts: Array) -> Recurrence:
+    """Returns the call in which the state starts from zero at the marked tokens, by a decay that leaves nothing."""
+    rule = problem.rule
+    is_by_channel = rule.form == "channel"
+    decay = jnp.where(starts[..., None, None] if is_by_channel else starts[..., None], jnp.inf, rule.decay)
+    if decay.shape[2] != problem.heads:  # one number stood for all heads
+        decay = decay.repeat(problem.heads, axis=2)
+    kind = Delta if isinstance(rule, Delta) else TokenGates
+    return replace(problem, rule=kind(decay, rule.strength, "channel" if is_by_channel else "token"))
+
+
 def with_initial(problem: Recurrence, initial_state: Values | None) -> Recurrence:
     if initial_state is None:
         return problem

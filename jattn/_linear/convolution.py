@@ -13,6 +13,7 @@ from jattn._backends import dispatch
 from jattn._backends.family import BackendName
 from jattn._inputs import arguments, checks, requests
 from jattn._inputs.arguments import Shape, Values
+from jattn._inputs.segment_ids import ids_of_rows
 from jattn._linear import calls, convolution_passes
 from jattn._transforms import sharding
 from pallas_kernels.core.types import like
@@ -28,6 +29,7 @@ def causal_conv(
     activation: Literal["silu"] | None = None,
     q_lens: Values | None = None,
     cu_seqlens: Values | None = None,
+    segment_ids: Values | None = None,
     initial_state: Values | None = None,
     backend: BackendName | None = None,
 ) -> tuple[Array, Array]:
@@ -42,6 +44,8 @@ def causal_conv(
         activation: None or "silu".
         q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
         cu_seqlens: [batch + 1], for packed input: request b has the rows cu_seqlens[b] to cu_seqlens[b + 1].
+        segment_ids: [batch, length], for documents that are packed into rows. Each change of id starts from a state of
+            zero, and a row's final state is that of its last document.
         initial_state: [batch, width - 1, channels], the inputs before the first token, in the dtype of x or in
             float32. The default is zero.
         backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
@@ -49,7 +53,7 @@ def causal_conv(
     Returns:
         The output, like x, and each request's final state: its last width - 1 inputs.
     """
-    return _run(read(x, kernel, bias, activation, q_lens, cu_seqlens, initial_state), None, backend)
+    return _run(read(x, kernel, bias, activation, q_lens, cu_seqlens, segment_ids, initial_state), None, backend)
 
 
 def segmented_causal_conv(
@@ -62,6 +66,7 @@ def segmented_causal_conv(
     activation: Literal["silu"] | None = None,
     q_lens: Values | None = None,
     cu_seqlens: Values | None = None,
+    segment_ids: Values | None = None,
     has_state: Values | None = None,
     tree_mask: Values | None = None,
     accepted: Values | None = None,
@@ -81,6 +86,8 @@ def segmented_causal_conv(
         activation: None or "silu".
         q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
         cu_seqlens: [batch + 1], for packed input: request b has the rows cu_seqlens[b] to cu_seqlens[b + 1].
+        segment_ids: [batch, length], for documents that are packed into rows. Each change of id starts from a state of
+            zero, and a row's final state is that of its last document.
         has_state: [batch]. A request whose flag is false starts from zero, whatever its slot holds. The default is
             true.
         tree_mask: [batch, nodes, nodes], true at [b, i, j] if node j is i or an ancestor of i. A node's window then
@@ -96,7 +103,7 @@ def segmented_causal_conv(
     Returns:
         The output, like x, and the new pool.
     """
-    problem = read(x, kernel, bias, activation, q_lens, cu_seqlens)
+    problem = read(x, kernel, bias, activation, q_lens, cu_seqlens, segment_ids)
     tokens = problem.tokens
     pool = _states("pool", pool, "slots", problem)
     places = calls.with_checkpoints(
@@ -107,6 +114,8 @@ def segmented_causal_conv(
         raise ValueError("tree_mask needs accepted: 0 to verify the trees, or their paths to commit those")
     if accepted is not None and checkpoint_at is not None:
         raise ValueError("pass accepted for draft tokens or checkpoint_at for a prompt, got both")
+    if accepted is not None and segment_ids is not None:
+        raise ValueError("pass accepted for draft tokens or segment_ids for packed documents, got both")
     if tree is not None and tokens.is_packed:
         places = replace(places, most_tokens=tree.size)
     problem = replace(problem, pool=places, tree=tree)
@@ -120,6 +129,7 @@ def read(
     activation: Any,
     q_lens: Values | None,
     cu_seqlens: Values | None,
+    segment_ids: Values | None,
     initial_state: Values | None = None,
 ) -> Convolution:
     x = arguments.activations("x", x, (*requests.token_axes(cu_seqlens is not None), "channels"))
@@ -144,6 +154,7 @@ def read(
         requests.new_tokens(("x", as_one_head), ("cu_seqlens", cu_seqlens), q_lens),
         silu=activation is not None,
     )
+    problem = replace(problem, segment_ids=ids_of_rows(segment_ids, problem.tokens))
     if initial_state is None:
         return problem
     return replace(problem, initial=_states("initial_state", initial_state, problem.tokens.count, problem))
@@ -187,11 +198,12 @@ def convolve(problem: Convolution, pool: Array | None, backend: BackendName | No
     if not tokens.rows:  # the states still pass through, or start from zero
         x = jnp.zeros((tokens.count, 1, problem.channels), problem.x.dtype)
         idle = Segments(None, jnp.zeros(tokens.count, jnp.int32), tokens.count, tokens.count)
-        return problem.x, convolve(replace(problem, x=x, tokens=idle, tree=None), pool, backend)[1]
+        return problem.x, convolve(replace(problem, x=x, tokens=idle, tree=None, segment_ids=None), pool, backend)[1]
 
     def on_device(problem: Convolution, pool: Array | None) -> tuple[Array, Array]:
         rows = problem.x.reshape(math.prod(problem.x.shape[:-1]), problem.channels)
-        out, states = convolution_passes.convolve(replace(problem, x=rows), pool, backend)
+        ids = None if problem.segment_ids is None else problem.segment_ids.reshape(len(rows))
+        out, states = convolution_passes.convolve(replace(problem, x=rows, segment_ids=ids), pool, backend)
         return out.reshape(problem.x.shape), states
 
     return sharding.across_devices("convolution", on_device, (problem, pool), (like(problem.x), state_type))

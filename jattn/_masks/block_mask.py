@@ -10,8 +10,8 @@ from jax import Array
 from jattn._backends.xla import tile_kinds
 from jattn._inputs import arguments
 from jattn._inputs.arguments import Values
-from jattn._masks import cut, tracing
-from jattn._masks.cut import Numbering
+from jattn._masks import tracing
+from jattn._masks.operands import Numbering, pair_function
 from jattn._masks.tracing import Rule, Traced
 from pallas_kernels.problems.patches import BLOCK
 from pallas_kernels.problems.segments import Segments
@@ -27,8 +27,8 @@ class BlockMask:
     It is a pytree, with the kinds and the arrays that the rule closes over for leaves. It has no gradient.
 
     Args:
-        kinds: [batch or 1, heads or 1, ceil(queries / 128), ceil(keys / 128)]. 0 hides a block, 2 shows all of it, and 1
-            shows the pairs that the rule allows.
+        kinds: [batch or 1, heads or 1, ceil(queries / 128), ceil(keys / 128)]. 0 hides a block, 2 shows all of it,
+            and 1 shows the pairs that the rule allows.
         rule: A function of (b, h, i, j), as `attention` takes it. Without one, a kind of 1 counts as 2.
     """
 
@@ -90,7 +90,7 @@ def block_mask(rule: Rule, shape: Shape) -> BlockMask:
 def _kinds(rule: Traced, shape: Shape) -> Array:
     batch, heads, *lengths = shape
     queries, keys = (Numbering(Segments(None, None, batch, batch * length)) for length in lengths)
-    masks = (cut.pair_function(rule, queries, keys, heads),)
+    masks = (pair_function(rule, queries, keys, heads),)
     tile = TileShape(BLOCK, BLOCK)
     sizes = [size if name in rule.formula.inputs else 1 for name, size in (("request", batch), ("head", heads))]
     sizes += [-(-length // BLOCK) for length in lengths]

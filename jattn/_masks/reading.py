@@ -4,22 +4,21 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from jattn._inputs import arguments, segment_ids
 from jattn._inputs.arguments import Values
 from jattn._inputs.segment_ids import SegmentIds
-from jattn._masks import cut, tracing
+from jattn._masks import tracing
 from jattn._masks.block_mask import BlockMask
-from jattn._masks.cut import Numbering
+from jattn._masks.operands import Numbering, pair_function
 from jattn._masks.steps import BOOL, INT32, Steps
 from jattn._masks.tracing import Rule, Score, Traced
+from jattn._transforms import sharding
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.keys import PagedKeys
 from pallas_kernels.problems.pair_functions import Operand, PairFunction
 from pallas_kernels.problems.patches import BLOCK
-from pallas_kernels.problems.survey import surveyed
 
 type Mask = Values | Rule | BlockMask
 
@@ -83,23 +82,11 @@ def _is_empty(problem: Attention) -> bool:
 
 
 def _of_call(problem: Attention, traced: Traced) -> PairFunction:
-    return cut.pair_function(traced, *_numberings(problem), problem.heads)
-
-
-def _numberings(problem: Attention) -> tuple[Numbering, Numbering]:
-    """On pages, i and j are positions within a request. Elsewhere they are rows of q and k."""
-    sides = Numbering(problem.queries), Numbering(problem.key_segments)
-    return sides if not problem.queries.is_packed and not isinstance(problem.keys, PagedKeys) else _shifted(problem)
-
-
-@jax.jit
-def _shifted(problem: Attention) -> tuple[Numbering, Numbering]:
-    numbers = jnp.arange(problem.queries.count, dtype=jnp.int32)
-    known = surveyed(problem)
-    request = known.request(numbers)
+    queries = Numbering(problem.queries)
     if isinstance(problem.keys, PagedKeys):
-        return Numbering(problem.queries, request.position), Numbering(problem.key_segments)
-    return Numbering(problem.queries, request.start), Numbering(problem.key_segments, known.key_segments.start(numbers))
+        queries = Numbering(problem.queries, problem.keys.lengths, problem.visibility.q_offset)
+    queries, keys = jax.tree.map(sharding.replicated, (queries, Numbering(problem.key_segments)))  # they are indexed
+    return pair_function(traced, queries, keys, problem.heads)
 
 
 def _of_blocks(problem: Attention, mask: BlockMask) -> PairFunction:

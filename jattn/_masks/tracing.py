@@ -14,6 +14,7 @@ from jax.extend import core
 from jattn._masks.elements import add_on_scalars
 from jattn._masks.steps import Steps, application
 from jattn._transforms import sharding
+from pallas_kernels.core import jax_private
 from pallas_kernels.problems.formulas import Formula, Step
 
 type Rule = Callable[[Array, Array, Array, Array], Any]
@@ -34,6 +35,19 @@ _ADVICE = {
 }
 
 
+@dataclass(frozen=True)
+class OnOneDevice:
+    """Stands in for a function within the library, in a program that is never sharded or mapped.
+
+    A kernel then computes what it needs for each token, so that the bridge can launch the whole program without XLA.
+    """
+
+    function: Callable[..., Any]
+
+    def __call__(self, *arguments: Array) -> Any:
+        return self.function(*arguments)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Traced:
@@ -41,6 +55,7 @@ class Traced:
 
     formula: Formula = field(metadata={"static": True})
     arrays: tuple[Array, ...]
+    is_on_one_device: bool = field(default=False, metadata={"static": True})
 
 
 def trace_rule(name: str, rule: Rule) -> Traced:
@@ -54,7 +69,7 @@ def trace_rule(name: str, rule: Rule) -> Traced:
         return [visible]
 
     traced = _trace(checked, dict.fromkeys(INDICES, jnp.int32))
-    return Traced(traced.formula, lax.stop_gradient(traced.arrays))
+    return Traced(traced.formula, lax.stop_gradient(traced.arrays), isinstance(rule, OnOneDevice))
 
 
 def trace_score(score: Score) -> Traced:
@@ -68,9 +83,12 @@ def trace_score(score: Score) -> Traced:
         return logit.astype(jnp.float32)
 
     def with_derivative(logit: Array, *indices: Array) -> tuple[Array, Array]:
+        for axis in jax.sharding.get_abstract_mesh().manual_axes:  # else JAX would sum the derivative over the devices
+            logit = sharding.varying_along(logit, axis)
         return jax.value_and_grad(checked)(logit, *indices)
 
-    return _trace(with_derivative, {"logit": jnp.float32} | dict.fromkeys(INDICES, jnp.int32))
+    traced = _trace(with_derivative, {"logit": jnp.float32} | dict.fromkeys(INDICES, jnp.int32))
+    return Traced(traced.formula, traced.arrays, isinstance(score, OnOneDevice))
 
 
 def compute(formula: Formula, inputs: Mapping[Hashable, Array]) -> Array:
@@ -100,6 +118,11 @@ def _called(name: str, function: Callable[..., Any], parameters: str, arguments:
         result = function(*arguments)
     except tuple(_ADVICE) as error:
         raise TypeError(f"the arguments of {name} are traced: {_ADVICE[type(error)]}") from error
+    except jax_private.ShardingTypeError as error:
+        raise TypeError(
+            f"{name} indexes an array along an Explicit mesh axis, which JAX refuses: replicate it first, by "
+            "jax.sharding.reshard(array, jax.P())"
+        ) from error
     if not isinstance(result, Array | np.ndarray | np.generic | bool | int | float):
         raise TypeError(f"{name} must return one value, got {result!r:.80}")
     return jnp.asarray(result)
@@ -137,7 +160,7 @@ class _Reader:
         """A number on the host is compiled in. Everything else stays data."""
         if not type_.shape and not isinstance(value, Array):
             return self.steps.constant(value, type_.dtype)
-        self.arrays.append(jnp.asarray(value, type_.dtype))
+        self.arrays.append(sharding.replicated(jnp.asarray(value, type_.dtype)))
         return self.steps.input(len(self.arrays) - 1, type_.dtype, type_.shape)
 
     def _results(self, equation: core.JaxprEqn, operands: list[int]) -> list[int]:

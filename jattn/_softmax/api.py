@@ -96,8 +96,8 @@ def attention(
         bias: Is added to the logits, and broadcasts to [batch, heads, queries, keys].
         mask: Says where a key is visible, and the tiles that it hides are skipped. It is an array that broadcasts
             likewise, a `BlockMask`, or a function of the scalars (b, h, i, j), where i and j are rows of q and k.
-        segment_ids: [batch, length], or a pair of those for the queries and the keys. A query sees the keys with its id.
-        score: A function of (logit, b, h, i, j) that returns the logit to use. It follows the scale, cap, bias and ALiBi.
+        segment_ids: [batch, length], or a pair of those for queries and keys. A query sees the keys with its id.
+        score: A function of (logit, b, h, i, j) that returns the new logit. It follows scale, cap, bias and ALiBi.
         k_rope: [batch, keys, rope dim], the last channels of every head's key, which k then lacks (MLA).
         q_descale: For fp8, where q = stored * descale: a number, [heads] or [batch, heads], or the same by KV heads.
         k_descale: The same for k: a number, [KV heads] or [batch, KV heads].
@@ -125,8 +125,8 @@ def attention(
 
     Returns:
         The output, shaped like q with the value dim last. With `return_lse` the float32 LSE follows it in a tuple, and
-        lacks that last axis. With `return_max_logit`, float32 [heads] comes last. A row that sees no key has the output 0
-        and the LSE -inf.
+        lacks that last axis. With `return_max_logit`, float32 [heads] comes last. A row that sees no key has the
+        output 0 and the LSE -inf.
     """
     options = Options.among(locals(), besides="q k v bias")
     problem = options.with_bias(options.dense(q, k, v), bias)
@@ -221,7 +221,7 @@ def varlen_attention(
         kv_lens: [batch], if a sequence uses only the first of its keys.
         mask: A function of the scalars (b, h, i, j) that says whether a key is visible. b is the sequence, and i and j
             are rows of the packed q and k. The tiles that it hides are skipped.
-        score: A function of (logit, b, h, i, j) that returns the logit to use. It follows the scale, cap and ALiBi.
+        score: A function of (logit, b, h, i, j) that returns the new logit. It follows scale, cap and ALiBi.
         k_rope: [key tokens, rope dim], the last channels of every head's key, which k then lacks (MLA).
         q_descale: For fp8, where q = stored * descale: a number, [heads] or [batch, heads], or the same by KV heads.
         k_descale: The same for k: a number, [KV heads] or [batch, KV heads].
@@ -249,8 +249,8 @@ def varlen_attention(
 
     Returns:
         The output, shaped like q with the value dim last. With `return_lse` the float32 LSE follows it in a tuple, and
-        lacks that last axis. With `return_max_logit`, float32 [heads] comes last. A row that sees no key has the output 0
-        and the LSE -inf.
+        lacks that last axis. With `return_max_logit`, float32 [heads] comes last. A row that sees no key has the
+        output 0 and the LSE -inf.
     """
     options = Options.among(locals(), besides="q k v cu_seqlens_q cu_seqlens_k")
     return options.run(options.packed(q, k, v, cu_seqlens_q, cu_seqlens_k))
@@ -332,9 +332,9 @@ def paged_attention(
         causal: Whether a query sees only the keys up to its own position.
         q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
         cu_seqlens_q: [batch + 1], for packed queries: request b has the rows cu_seqlens_q[b] to cu_seqlens_q[b + 1].
-        mask: A function of the scalars (b, h, i, j) that says whether a key is visible. b is the request, and i and j are
-            the positions of the query and of the key in it. A prompt skips the tiles that it hides.
-        score: A function of (logit, b, h, i, j) that returns the logit to use. It follows the scale, cap and ALiBi.
+        mask: A function of the scalars (b, h, i, j) that says whether a key is visible. b is the request, and i and j
+            are the positions of the query and of the key in it. A prompt skips the tiles that it hides.
+        score: A function of (logit, b, h, i, j) that returns the new logit. It follows scale, cap and ALiBi.
         tree_mask: [batch, nodes, nodes], for a tree of draft tokens at the end of each request: true at [b, i, j] if
             node j is i or an ancestor of i.
         split_size: The keys in each part of a decode (split-KV). With it, a request's bits do not depend on the rest of
@@ -363,8 +363,8 @@ def paged_attention(
 
     Returns:
         The output, shaped like q with the value dim last. With `return_lse` the float32 LSE follows it in a tuple, and
-        lacks that last axis. With `return_max_logit`, float32 [heads] comes last. A row that sees no key has the output 0
-        and the LSE -inf.
+        lacks that last axis. With `return_max_logit`, float32 [heads] comes last. A row that sees no key has the
+        output 0 and the LSE -inf.
     """
     options = Options.among(locals(), besides="q cache page_table kv_lens cu_seqlens_q")
     return options.run(options.paged(q, cache, page_table, kv_lens, ("cu_seqlens_q", cu_seqlens_q)))

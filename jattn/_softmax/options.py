@@ -187,7 +187,8 @@ def as_asked(problem: Attention, out: Array, lse: Array | None, by_row: Array | 
     """Returns what a public function does. `by_row` has each row's largest logit."""
     results = [out, lse] if problem.return_lse else [out]
     if by_row is not None:
-        results.append(lax.stop_gradient(by_row).max(axis=range(by_row.ndim - 1), initial=-jnp.inf))
+        rows = lax.stop_gradient(by_row)
+        results.append(rows.max(axis=range(rows.ndim - 1), initial=None if rows.size else -jnp.inf))
     return out if len(results) == 1 else tuple(results)
 
 

@@ -79,7 +79,7 @@ class QueryRows:
         return Pairs(*indices, self.request.distances(by_patch, distance), tile.per_row(slopes), take, by_patch)
 
     def hide(self, values: Array, first_key: Array, fill: float, is_partial: Array | None = None) -> Array:
-        """Fills the pairs that are not visible. Only a tile on a range's edge, or one that a mask touches, pays for that.
+        """Fills the pairs that are not visible. Only a tile on a range's edge, or one that a mask touches, pays.
 
         A list of tiles says whether this one `is_partial`. Without that, the masks say.
         """

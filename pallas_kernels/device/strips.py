@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -61,7 +61,7 @@ class Strips(NamedTuple):
         return _STRIP.column_vector_numbers() + self.first_column + start
 
 
-def masked(strips: Callable[[], Strips], values: Array, fill: float, touches: list[Array | bool]) -> Array:
+def masked(strips: Callable[[], Strips], values: Array, fill: float, touches: Sequence[Array | bool]) -> Array:
     """Fills the pairs that the request's masks hide, if one of the flags says that they may hide any."""
 
     def hidden() -> Array:

@@ -28,7 +28,7 @@ from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.portable.conv_channels import Channels, Weights, channel_tile, count_tasks, locate
 from pallas_kernels.portable.states import move_states
 from pallas_kernels.problems import states
-from pallas_kernels.problems.convolution import Convolution
+from pallas_kernels.problems.convolution import Convolution, within_reach
 from pallas_kernels.problems.state_pool import LinearRequest
 
 _TOKENS = 128
@@ -119,6 +119,7 @@ class _Windows(NamedTuple):
     inputs: list[Array]
     gradients: list[Array]
     totals: list[Array]
+    reach: Array | None  # with segment ids, how many of those places the next token may read
 
 
 class _Task(NamedTuple):
@@ -143,7 +144,7 @@ class _Task(NamedTuple):
             self._prefetch(first + token, stop)
         places = [first + i - history for i in range(history)]
         inputs = [self.channels.inputs_at(sequence, problem.initial, place, place) for place in places]
-        windows = _Windows(inputs, [self.channels.tile.full(0.0)] * history, totals)
+        windows = _Windows(inputs, [self.channels.tile.full(0.0)] * history, totals, problem.reach(sequence, first))
 
         start = first
         if self.results.d_initial is not None:
@@ -160,9 +161,13 @@ class _Task(NamedTuple):
 
         @pl.when(stop == sequence.length)
         def _() -> None:
-            for i, gradient in enumerate(windows.gradients):
-                if self.inputs.d_final is not None:
-                    gradient += self.channels.load(self.inputs.d_final, sequence.source, i).astype(F32)
+            gradients = windows.gradients
+            if self.inputs.d_final is not None:
+                finals = [
+                    self.channels.load(self.inputs.d_final, sequence.source, i).astype(F32) for i in range(history)
+                ]
+                gradients = list(map(jnp.add, gradients, within_reach(finals, windows.reach)))
+            for i, gradient in enumerate(gradients):
                 self._write(stop - history + i, gradient, may_be_state=True)
 
         filler = self.channels.tile.full(sequence.filler)
@@ -177,18 +182,21 @@ class _Task(NamedTuple):
         row = self.sequence.start + token
         sources = self.inputs.problem.x, self.inputs.d_out
         loaded = [[self.channels.load(source, row + i) for source in sources] for i in range(count)]
-        inputs, gradients, totals = windows
+        inputs, gradients, totals, reach = windows
         for i, (newest, d_out) in enumerate(loaded):
-            inputs = [*inputs, intrinsics.widened(newest, self.channels.tile)]
+            reach = self.inputs.problem.reach_of(self.sequence, token + i, reach)
+            inputs = [*within_reach(inputs, reach), intrinsics.widened(newest, self.channels.tile)]
             d_sums = self._through_activation(inputs, intrinsics.widened(d_out, self.channels.tile))
             *older, last = self.weights.taps
-            gradients = [own + tap * d_sums for own, tap in zip(gradients, older, strict=True)] + [last * d_sums]
+            added = within_reach([tap * d_sums for tap in older], reach)
+            gradients = [own + more for own, more in zip(gradients, added, strict=True)] + [last * d_sums]
             self._write(token + i - len(older), gradients[0], may_be_state=count == 1)
             counted = d_sums if count > 1 else jnp.where(token < self.first + self.size, d_sums, 0.0)
             shares = [counted * own for own in inputs] + [counted]
             totals = [total + share for total, share in zip(totals, shares, strict=False)]
             inputs, gradients = inputs[1:], gradients[1:]
-        return _Windows(inputs, gradients, totals)
+            reach = None if reach is None else reach + 1
+        return _Windows(inputs, gradients, totals, reach)
 
     def _prefetch(self, token: Array, stop: Array) -> None:
         """Asks for a group of tokens. Each thread takes one of those, so together they reach every line."""

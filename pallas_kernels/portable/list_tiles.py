@@ -4,7 +4,7 @@
 
     least [tiles], greatest [tiles] = min and max of operand [tiles, queries or keys], over the other side too
 
-In `list_tiles` a block makes one list. Its lanes classify 32 tiles at a time, and a vote tells each where its entry goes.
+In `list_tiles` a block makes one list. Its lanes classify 32 tiles at a time, and a vote gives each entry its place.
 The lists are those of FlexAttention (Dong et al., 2024), but no pair is looked at to make them.
 """
 

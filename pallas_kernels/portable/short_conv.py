@@ -24,7 +24,7 @@ from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.device.warp_scan import IN_WARP
 from pallas_kernels.portable.conv_channels import Channels, Weights, channel_tile, count_tasks, locate
 from pallas_kernels.portable.trees import Branches, branches_of
-from pallas_kernels.problems.convolution import Convolution, Ending
+from pallas_kernels.problems.convolution import Convolution, Ending, within_reach
 from pallas_kernels.problems.state_pool import LinearRequest
 from pallas_kernels.problems.trees import MAX_NODES
 
@@ -78,14 +78,20 @@ class _Block(NamedTuple):
 
     def slide(self, first: Array, end: Array) -> None:
         """Writes the output of a chain's tokens."""
-        history = self.problem.width - 1
+        problem = self.problem
+        history = problem.width - 1
         window = [self._at(first + i - history, first + i - history) for i in range(history)]
+        window = within_reach(window, problem.reach(self.sequence, first))
         weights = self.channels.weights()
 
         def some_tokens(count: int, start: Array, turn: Array, window: list[Array]) -> list[Array]:
             token = start + turn * count
-            loaded = [self.channels.load(self.problem.x, self.sequence.start + token + i) for i in range(count)]
+            loaded = [self.channels.load(problem.x, self.sequence.start + token + i) for i in range(count)]
+            has_ids = problem.segment_ids is not None
+            begins = [problem.begins_segment(self.sequence, token + i) for i in range(count * has_ids)]
             for i, newest in enumerate(loaded):
+                if begins:
+                    window = [jnp.where(begins[i], 0.0, older) for older in window]
                 window = [*window, newest.astype(F32)]
                 self.write(token + i, self._output(weights, window))
                 window = window[1:]
@@ -126,7 +132,8 @@ class _Block(NamedTuple):
             @pl.when(slot >= 0)
             def _() -> None:
                 places = [tokens + i - history for i in range(history)]
-                for i, inputs in enumerate([self._at(place, token_at(place)) for place in places]):
+                window = [self._at(place, token_at(place)) for place in places]
+                for i, inputs in enumerate(within_reach(window, problem.reach(sequence, tokens))):
                     self.channels.store(states, (slot, i), jnp.where(ending.is_bad, jnp.nan, inputs))
 
         if problem.pool is not None and (checkpoints := problem.pool.checkpoints) is not None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.core.axes import WHOLE, Along
-from pallas_kernels.core.integers import choose
+from pallas_kernels.core.integers import choose, clamp
 from pallas_kernels.core.types import Ref
 from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.state_pool import LinearRequest, StatePool, request_in
@@ -17,6 +17,13 @@ from pallas_kernels.problems.trees import Tree, follow
 
 ALONG_WINDOWS = Along("b-k", "initial_state")
 ALONG_WINDOW_POOL = Along("--k", "pool", held=True)
+
+
+def within_reach(window: list[Array], reach: Array | None) -> list[Array]:
+    """Keeps the last so many entries of a window, and makes the others zero."""
+    if reach is None:
+        return window
+    return [jnp.where(len(window) - i <= reach, entry, 0.0) for i, entry in enumerate(window)]
 
 
 class Ending(NamedTuple):
@@ -46,6 +53,7 @@ class Convolution:
     tree: Tree | None = None
     accepted: Annotated[Ref | None, lambda problem, _: WHOLE if problem.accepts_alike else Along("b...")] = None
     accepts_alike: bool = field(default=False, metadata={"static": True})
+    segment_ids: Annotated[Ref | None, Along("t...")] = None  # [rows]. Where the id changes, the window starts empty
 
     @property
     def channels(self) -> int:
@@ -66,6 +74,25 @@ class Convolution:
 
     def sequence(self, number: Array) -> LinearRequest:
         return request_in(self.tokens, self.pool, number)
+
+    def begins_segment(self, sequence: LinearRequest, token: Array) -> Array:
+        """Whether a token has another id than the one before. A request's first token continues its state."""
+        assert self.segment_ids is not None
+        own, before = (self.segment_ids[clamp(sequence.start + i, 0, self.tokens.rows - 1)] for i in (token, token - 1))
+        return (token > 0) & (own != before)
+
+    def reach(self, sequence: LinearRequest, tokens: Array) -> Array | None:
+        """Returns how many of the last `width - 1` inputs count after so many tokens, or None for all of them."""
+        if self.segment_ids is None:
+            return None
+        reach = tokens * 0 + self.width - 1
+        for back in range(self.width - 2, 0, -1):
+            reach = choose(self.begins_segment(sequence, tokens - back), back, reach)
+        return reach
+
+    def reach_of(self, sequence: LinearRequest, token: Array, reach: Array | None) -> Array | None:
+        """Returns how many earlier inputs count for a token, given the `reach` after those before it."""
+        return None if reach is None else choose(self.begins_segment(sequence, token), 0, reach)
 
     def ending(self, sequence: LinearRequest, scan: Scan) -> Ending:
         """A call that commits may have its output ignored, so there a bad request's slot becomes NaN."""

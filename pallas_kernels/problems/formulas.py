@@ -13,6 +13,8 @@ from jax import Array
 from pallas_kernels.problems import scalar_ops
 from pallas_kernels.problems.trees import Take
 
+_MOVES = "pick", "reshape", "squeeze", "broadcast_in_dim", "slice", "dynamic_slice", "gather", "concatenate", "stack"
+
 
 @dataclass(frozen=True)
 class Application:
@@ -64,10 +66,10 @@ class Formula:
 
     @functools.cached_property
     def obstacle(self) -> str | None:
-        """The name of the last operation that no kernel has. Earlier ones may only prepare its operands."""
-        names = [step.name for step in self.steps if not is_simple(self.steps, step) and step.name != "pick"]
-        on_scalars = [step.name for step in self.steps if step.name in names and not step.shape]
-        return next(reversed(on_scalars or names), None)
+        """The name of an operation that no kernel has, if there is one. Those that only move elements come last."""
+        lacking = [step for step in self.steps if not is_simple(self.steps, step)]
+        causes = [x for x in lacking if x.name not in _MOVES and not (x.shape and x.name in scalar_ops.OPERATIONS)]
+        return (causes or lacking)[-1].name if lacking else None
 
     def only(self, *results: int) -> "Formula":
         """Returns the formula of those steps' values, without the steps that they do not need."""

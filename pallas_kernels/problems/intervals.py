@@ -62,7 +62,8 @@ def _of_primitive(step: Step, operands: list[Bounds], anything: Bounds) -> Bound
     name = step.name
     first = operands[0]
     if name == "select_n" and first.low.dtype == bool:
-        return _selected(*operands, anything)
+        condition, if_false, if_true = operands
+        return _selected(condition, if_false, if_true, anything)
     if name in ("eq", "ne", "lt", "le", "gt", "ge") and first.low.dtype != bool:
         return _compared(name, *operands)
     if step.dtype == bool and name in ("and", "or"):

@@ -114,6 +114,7 @@ class ListedTiles(NamedTuple):
     total: Array
     size: int
     is_empty: Array  # then that one is tile 0, and the masks are asked about it
+    loaded: Array | None = None
 
     @classmethod
     def of(cls, listed: TileList, has_queries: Array, size: int) -> "ListedTiles":
@@ -126,6 +127,10 @@ class ListedTiles(NamedTuple):
     def is_partial(self, index: Int) -> Array:
         return (self._entry(index) & 1) != 0
 
+    def with_entry(self, index: Int) -> "ListedTiles":
+        """Loads one entry now, and then answers only for that index. So a later wait can hide the load."""
+        return self._replace(loaded=self._entry(index))
+
     def part(self, index: Array, parts: Int) -> "ListedTiles":
         share = divide_up(self.total, parts)
         return self._replace(first=index * share, total=jnp.minimum(share, self.total - index * share))
@@ -135,4 +140,6 @@ class ListedTiles(NamedTuple):
         return part._replace(first=jnp.where(part.total > 0, part.first, 0), total=jnp.maximum(part.total, 1))
 
     def _entry(self, index: Int) -> Array:
+        if self.loaded is not None:
+            return self.loaded
         return jnp.where(self.is_empty, 1, self.listed.entry(self.first + index))

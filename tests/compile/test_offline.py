@@ -14,7 +14,7 @@ import jattn
 import pallas_kernels
 from benchmarks.hybrid import Gated
 from benchmarks.latent import Absorbed
-from benchmarks.suite import HYBRID, WORKLOADS
+from benchmarks.suite import HYBRID, MASKS, WORKLOADS
 from benchmarks.workloads import Training, with_gradients
 from jattn._backends import dispatch, tables
 from jattn._softmax import fp8
@@ -22,7 +22,7 @@ from jattn._transforms import rewrite
 from pallas_kernels.core.views import View
 from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.table import Table
-from tests.support import families
+from tests.support import families, rules
 from tests.support.batches import SLOW
 from tests.support.offline import array, kernels_of, lower, mesh
 
@@ -54,11 +54,11 @@ def build(capfd, monkeypatch):
     return run
 
 
-def assert_lean(report):
+def assert_lean(report, spills=SPILLS):
     kernels = re.findall(r"properties for (\w+)_mosaic.*?(\d+) bytes spill stores", report, re.DOTALL)
     assert kernels, report
     for name, spilled in kernels:
-        assert int(spilled) <= SPILLS.get(name, 0), report
+        assert int(spilled) <= spills.get(name, 0), report
     assert "serialized" not in report, report
 
 
@@ -109,6 +109,38 @@ def test_cutting_a_packed_sequence_takes_little_memory(build, length):
     workload = Gated("gated_delta", 1, length, key_heads=2, heads=4, packed=True)
     compiled, _ = build(workload.call, *jax.eval_shape(workload.inputs))
     assert compiled.memory_analysis().temp_size_in_bytes < 0.1 * workload.bytes
+
+
+@pytest.mark.parametrize("name", [name if name in ("X1b", "X2") else SLOW(name) for name in MASKS])
+def test_the_workloads_with_masks_are_lean(build, name):
+    compiled, report = build(MASKS[name].call, *jax.eval_shape(MASKS[name].inputs))
+    assert_lean(report, SPILLS | {"prefill": 16 * name.startswith("X3")})  # its rule keeps three words on the stack
+    if name.startswith(("X1", "X4")):  # a rule's operands are computed by XLA
+        assert_only_kernels(compiled)
+
+
+@pytest.mark.parametrize("name", ["window by head", SLOW("packed chunks"), SLOW("stripes by head")])
+@pytest.mark.parametrize("backend_name", ["mosaic", SLOW("xla")])
+def test_a_rule_takes_under_64_mib_at_131072_tokens(name, backend_name):
+    length = 2**17
+
+    def temporaries(**options):
+        attend = functools.partial(jattn.attention, **options, deterministic=True, backend=backend_name)
+        inputs = [array(1, length, heads, 128) for heads in (32, 8, 8, 32)]
+        both = functools.partial(with_gradients, attend, (0, 1, 2))
+        return lower(both, *inputs).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporaries(mask=rules.rules(jnp, 1, 32, length)[name]) - temporaries(causal=True) < 64 << 20
+
+
+def test_an_operation_that_no_kernel_has_takes_xla_with_a_warning(monkeypatch):
+    monkeypatch.setattr(dispatch, "_warned", set())
+
+    def attend(x):
+        return jattn.attention(x, x, x, score=lambda s, b, h, i, j: s - jnp.log1p(abs(i - j) * 1.0))
+
+    with pytest.warns(jattn.FallbackWarning, match="no operation 'log1p'"):
+        assert not kernels_of(lower(attend, array(1, 300, 2, 64)))
 
 
 def serve(cache, q, k, table, lengths, offsets, **options):

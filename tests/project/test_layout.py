@@ -18,9 +18,12 @@ LAYERS = [
     "pallas_kernels.hopper",
     "pallas_kernels",
     *(f"jattn.{name}" for name in ("_transforms", "_backends", "_inputs", "_flax", "_cache", "_latent_cache")),
-    *(f"jattn.{name}" for name in ("_calibrate", "_linear", "_softmax", "_serving", "_collective")),
+    *(f"jattn.{name}" for name in ("_calibrate", "_masks", "_linear", "_softmax", "_serving", "_collective")),
     "jattn",
-    *(f"torch_bridge.{name}" for name in ("_tensors", "_routes", "_schema", "_wrap", "_containers", "_cache")),
+    *(
+        f"torch_bridge.{name}"
+        for name in ("_tensors", "_routes", "_masks", "_schema", "_wrap", "_containers", "_cache")
+    ),
     *(f"torch_bridge.{name}" for name in ("_latent_cache", "_ops", "compat", "transformers")),
     "torch_bridge",
 ]

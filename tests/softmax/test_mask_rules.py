@@ -129,7 +129,7 @@ def test_hidden_tiles_are_skipped(backend, form):
     """A tile that is read spreads its NaN, even under weights of zero."""
     batch, ids = Batch.random([640], [640], dims=(128, 128)), np.arange(640)[None] // 256
     rule = lambda b, h, i, j: i // 256 == j // 256  # noqa: E731
-    masks = {"rule": rule, "blocks": jattn.block_mask(rule, (1, 1, 640, 640)), "array": ids.T == ids}
+    masks = {"rule": rule, "blocks": jattn.block_mask(rule, (1, 1, 640, 640)), "array": ids == ids.T}
     options = {"segment_ids": ids} if form == "ids" else {"mask": masks[form]}
 
     def results(q, k, v):

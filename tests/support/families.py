@@ -144,6 +144,38 @@ def _pages(draw, pages, page_size, kv_heads, dim, kind=None):
     return jattn.PagedKVCache(*stored, k_scale=scales[0].astype(FP32), v_scale=scales[1].astype(FP32))
 
 
+def masks(draw):
+    """Any ids and table entries are valid. Which gradients a bad offset spoils follows the tiles, except for v's."""
+    length, heads, dim = draw.randint(400, 700), draw.rotating(4, 2, 8), draw.rotating(128, 64, 40)
+    values = _qkv(draw, (2, length), (2, length), heads, 2, (dim, dim))
+    ids = np.cumsum(draw.rng.random((2, length)) < 0.01, axis=1)
+    indices = {"ids": ids, "widths": draw.lengths(heads, length), "offsets": offsets(draw.lengths(4, length // 2))}
+
+    def run(backend, values, indices):
+        ids, widths, edges = (indices[name] for name in ("ids", "widths", "offsets"))
+
+        def rule(b, h, i, j):
+            return (ids[b, i] == ids[b, j]) & (abs(i - j) < widths[h * (draw.turn % 2)]) | (ids[0, i - j] == 3)
+
+        def dense(x):
+            options = {"segment_ids": ids, "causal": True} if draw.turn == 0 else {"mask": rule}
+            out = jattn.attention(**x, **options, deterministic=True, backend=backend)
+            rows = x["v"].reshape(2, length, -1)
+            return {
+                "out": out,
+                "mixed": jattn.causal_conv(rows, jnp.ones((2 * dim, 4)), segment_ids=ids, backend=backend)[0],
+            }
+
+        def packed(x):
+            flat = (x[name].reshape(2 * length, -1, dim) for name in "qkv")
+            return {"out": jattn.varlen_attention(*flat, edges, edges, mask=rule, backend=backend)}
+
+        of_rows = {f"packed_{name}": x for name, x in with_gradients(packed, values, "v").items()}
+        return with_gradients(dense, values, "qkv") | of_rows
+
+    return Program(run, values, indices)
+
+
 def serving(draw):
     """Rotates, appends, attends with trees and a shared prefix, and commits."""
     count, kind, page_size = draw.rotating((7, None, 16), (3, "int4", 6), (270, "int8", 64), (20, FP8, 1))
@@ -454,6 +486,7 @@ FAMILIES = {
     for f in (
         dense,
         packed,
+        masks,
         serving,
         decoding,
         paged_training,

@@ -7,24 +7,31 @@ FP8 = "k_rope=None, q_descale=None, k_descale=None, v_descale=None, round_to_fp8
 CODINGS = "k_scale=None, v_scale=None, k_zero=None, v_zero=None"
 SOFTMAX = (
     "scale=None, window=None, softcap=None, alibi_slopes=None, sinks=None, kv_starts=None, q_offset=None, "
-    "dropout_rate=0.0, dropout_key=None, deterministic=False, return_lse=False, " + OUTPUT
+    "dropout_rate=0.0, dropout_key=None, deterministic=False, return_lse=False, return_max_logit=False, " + OUTPUT
 )
 LINEAR = "q_lens=None, cu_seqlens=None"
 GATES = f"beta=None, weight=None, normalize=False, transposed=False, {LINEAR}"
+IDS = "segment_ids=None"
+PAIRS = "mask=None, score=None"
 POOL = "has_state=None, round_states=False"
 CHECKPOINTS = "checkpoint_at=None, checkpoint_slots=None"
 SIGNATURES = {
-    "attention": f"(q, k, v, *, causal=False, q_lens=None, kv_lens=None, bias=None, mask=None, {FP8}, {SOFTMAX})",
-    "varlen_attention": f"(q, k, v, cu_seqlens_q, cu_seqlens_k, *, causal=False, kv_lens=None, {FP8}, {SOFTMAX})",
+    "attention": (
+        "(q, k, v, *, causal=False, q_lens=None, kv_lens=None, bias=None, mask=None, segment_ids=None, score=None, "
+        f"{FP8}, {SOFTMAX})"
+    ),
+    "varlen_attention": (
+        f"(q, k, v, cu_seqlens_q, cu_seqlens_k, *, causal=False, kv_lens=None, {PAIRS}, {FP8}, {SOFTMAX})"
+    ),
     "paged_attention": (
-        "(q, cache, page_table, kv_lens, *, causal=True, q_lens=None, cu_seqlens_q=None, tree_mask=None, "
+        f"(q, cache, page_table, kv_lens, *, causal=True, q_lens=None, cu_seqlens_q=None, {PAIRS}, tree_mask=None, "
         f"split_size=None, shared_prefix_len=None, {SOFTMAX})"
     ),
     "append_kv": "(cache, k, v, page_table, kv_lens, *, q_lens=None, cu_seqlens=None, backend=None)",
     "merge_states": f"(outs, lses, *, {OUTPUT})",
-    "linear_attention": f"(q, k, v, decay, *, {GATES}, initial_state=None, scale=None, backend=None)",
+    "linear_attention": f"(q, k, v, decay, *, {GATES}, {IDS}, initial_state=None, scale=None, backend=None)",
     "segmented_linear_attention": (
-        f"(q, k, v, decay, pool, slots, *, {GATES}, {POOL}, {CHECKPOINTS}, scale=None, backend=None)"
+        f"(q, k, v, decay, pool, slots, *, {GATES}, {IDS}, {POOL}, {CHECKPOINTS}, scale=None, backend=None)"
     ),
     "PagedKVCache": f"(k, v, *, layout='NHD', {CODINGS})",
     "calibrate_kv": "(k, v, dtype, *, per='head', zero_points=False, margin=1.0)",
@@ -41,9 +48,9 @@ SIGNATURES = {
     ),
     "commit_linear_attention": f"(k, v, decay, pool, slots, accepted, *, {GATES}, {POOL}, backend=None)",
     "commit_snapshots": "(snapshots, pool, slots, accepted, *, snapshot_rows=None, round_states=False, backend=None)",
-    "causal_conv": f"(x, kernel, bias=None, *, activation=None, {LINEAR}, initial_state=None, backend=None)",
+    "causal_conv": f"(x, kernel, bias=None, *, activation=None, {LINEAR}, {IDS}, initial_state=None, backend=None)",
     "segmented_causal_conv": (
-        f"(x, kernel, pool, slots, *, bias=None, activation=None, {LINEAR}, has_state=None, tree_mask=None, "
+        f"(x, kernel, pool, slots, *, bias=None, activation=None, {LINEAR}, {IDS}, has_state=None, tree_mask=None, "
         f"accepted=None, {CHECKPOINTS}, backend=None)"
     ),
     "LatentCache": "(kv, *, rope_dim=64, scale=None)",
@@ -62,6 +69,8 @@ SIGNATURES = {
         f"alibi_slopes=None, sinks=None, kv_starts=None, deterministic=False, return_lse=False, {OUTPUT})"
     ),
     "checking": "()",
+    "block_mask": "(rule, shape)",
+    "BlockMask": "(kinds, rule=None)",
     "dot_product_attention": (
         "(query, key, value, bias=None, mask=None, *, scale=None, is_causal=False, query_seq_lengths=None, "
         "key_value_seq_lengths=None, local_window_size=None, implementation=None, return_residual=False)"
@@ -72,13 +81,15 @@ SIGNATURES = {
         "force_fp32_for_softmax=False, qk_attn_weights_einsum=None, attn_weights_value_einsum=None, backend=None)"
     ),
     "ring_attention": (
-        f"(q, k, v, *, axis_name, causal=False, {LINEAR}, scale=None, window=None, softcap=None, alibi_slopes=None, "
-        "sinks=None, dropout_rate=0.0, dropout_key=None, deterministic=False, return_lse=False, out_dtype=None, "
-        "backend=None)"
+        f"(q, k, v, *, axis_name, causal=False, {LINEAR}, {IDS}, scale=None, window=None, softcap=None, "
+        "alibi_slopes=None, sinks=None, dropout_rate=0.0, dropout_key=None, deterministic=False, return_lse=False, "
+        "out_dtype=None, backend=None)"
     ),
-    "ring_linear_attention": f"(q, k, v, decay, *, axis_name, {GATES}, initial_state=None, scale=None, backend=None)",
+    "ring_linear_attention": (
+        f"(q, k, v, decay, *, axis_name, {GATES}, {IDS}, initial_state=None, scale=None, backend=None)"
+    ),
     "ring_causal_conv": (
-        f"(x, kernel, bias=None, *, axis_name, activation=None, {LINEAR}, initial_state=None, backend=None)"
+        f"(x, kernel, bias=None, *, axis_name, activation=None, {LINEAR}, {IDS}, initial_state=None, backend=None)"
     ),
     "spread_paged_attention": (
         "(q, cache, page_table, kv_lens, *, axis_name, causal=True, q_lens=None, split_size=None, scale=None, "

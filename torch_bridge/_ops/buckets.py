@@ -111,6 +111,7 @@ class Buckets:
                     if size < 1 or sizes.setdefault(axis, size) != size:
                         return None
         shapes = {slot: (*map(_named_or_size, named[slot], x.shape), x.dtype) for slot, x in slots.tensors.items()}
+        shapes |= {slot: shapes[slot][:2] for slot in shapes if "/" in axes.inputs.get(slot, "")}
         family = frozenset(slots.statics.items() - given.items()), frozenset(shapes.items()), slots.first.device
         padded = {axis: bucket(axis, size) for axis, size in sizes.items() if not self._is_exact((family, axis), size)}
         if not padded:
@@ -125,6 +126,9 @@ class Buckets:
         new: dict[str, Any] = {slot: (padded["batch"],) for slot in added if padded.get("batch", 0) > sizes["batch"]}
         for slot, tensor in slots.tensors.items():
             growth = [padded[axis] - sizes[axis] if axis in padded else 0 for axis in named[slot]]
+            for i, (axis, _, unit) in enumerate(name.partition("/") for name in axes.inputs.get(slot, "").split()):
+                if unit and axis in padded and len(growth) == 4:
+                    growth[i] = -(-padded[axis] // int(unit)) - -(-sizes[axis] // int(unit))
             own = {axis: sizes[axis] for axis in named[slot] if axis}
             small = math.prod(own.values()) < max(_LARGE, own.get("batch", 0) + 1)  # a decode's q always is
             if any(growth) or (small and padded.keys() & named[slot] and not tensor.is_contiguous()):

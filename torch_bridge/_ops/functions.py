@@ -9,7 +9,7 @@ import torch
 from torch_bridge._ops import append_attention, shortcut
 from torch_bridge._ops.library import Registered
 from torch_bridge._ops.runner import Tensors
-from torch_bridge._schema import roles
+from torch_bridge._schema import mask_roles, roles
 from torch_bridge._schema.descriptions import OPS, Op
 from torch_bridge._schema.slots import REQUIRED, Slots
 from torch_bridge._tensors import private
@@ -93,6 +93,8 @@ def _read(
             op.parameters[name].split(name, value, slots)
     if "dropout_rate" in keywords:
         _draw_key(slots)
+    if "segment_ids" in slots.tensors and "decay" in slots.tensors:
+        mask_roles.restart_by_decays(slots)
     if private.autocast_is_on() and not op.internal:
         _autocast(op, slots)
     return slots

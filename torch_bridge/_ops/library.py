@@ -136,7 +136,7 @@ class Registered:
         if (key := (statics.get("return_lse"), *slots.tensors)) not in self._outputs:
             axes = op.axes(slots)
             self._outputs[key] = (
-                {*axes.results, *op.updated_among(slots.tensors)},
+                {*axes.results, *op.updated_among(slots.tensors)} - {"max_logit"},
                 [x for x in op.keeps if x in axes.results | axes.extras],
             )
         context.results, keeps = self._outputs[key]

@@ -17,7 +17,19 @@ class WithOptionalLse[Plain, WithLse](Protocol):
     def __call__(self, *arguments: Any, return_lse: bool, **keywords: Any) -> Plain | WithLse: ...
 
 
-type Attention = WithOptionalLse[Tensor, tuple[Tensor, Tensor]]
+class Attention(Protocol):
+    @overload
+    def __call__(
+        self, *arguments: Any, return_lse: Literal[False] = ..., return_max_logit: Literal[False] = ..., **keywords: Any
+    ) -> Tensor: ...
+    @overload
+    def __call__(
+        self, *arguments: Any, return_lse: Literal[True], return_max_logit: Literal[False] = ..., **keywords: Any
+    ) -> tuple[Tensor, Tensor]: ...
+    @overload
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
+
+
 type AppendAttention = WithOptionalLse[tuple[Tensor, PagedKVCache], tuple[Tensor, Tensor, PagedKVCache]]
 
 

@@ -118,6 +118,8 @@ def _by_torch(step: Step, *blocks: Tensor) -> None:
     source, result = map(_as_array, step.buffers, blocks)
     if step.kind == "sum" and step.setting:
         torch.sum(source, step.setting, out=result)
+    elif step.kind == "max" and step.setting:
+        torch.amax(source, step.setting, out=result)
     elif source.shape == result.shape:
         result.copy_(source)
     else:

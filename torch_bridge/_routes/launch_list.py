@@ -33,9 +33,9 @@ class Buffer(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A launch has a Mosaic module as its `setting`, and a sum its axes."""
+    """A launch has a Mosaic module as its `setting`, and a sum or a max its axes."""
 
-    kind: str  # launch, zero, convert, sum, or resize, which cuts axes or extends them with zeros
+    kind: str  # launch, zero, convert, sum, max, or resize, which cuts axes or extends them with zeros
     buffers: tuple[Buffer, ...]  # the operands, then the results
     setting: Any = None
 
@@ -51,6 +51,9 @@ class _Value(NamedTuple):
 
     block: int | None
     updates: int = 0
+
+
+_MINUS_INFINITY = _Value(None, -1)  # which only a max may start from
 
 
 def read_launches(module: Any, operands: int, updates: Mapping[int, int]) -> LaunchList:
@@ -90,6 +93,8 @@ class _Reader:
         return [values[x] for x in end.operands]
 
     def buffer(self, value: _Value, type_: Any) -> Buffer:
+        if value == _MINUS_INFINITY:
+            raise NeedsXla("a constant")
         if value.block is None:
             filled = self._allocate(type_)
             self.steps.append(Step("zero", (filled,)))
@@ -116,8 +121,8 @@ class _Reader:
             return operands
         if name == "stablehlo.custom_call" and op.call_target_name.value == "mosaic_gpu_v2":
             return self._launch(op, operands)
-        if name == "stablehlo.constant" and _is_zero(op):
-            return [zero]
+        if name == "stablehlo.constant" and (fill := _fill_of(op)) is not None:
+            return [fill]
         if len(op.results) != 1 or not operands:
             raise NeedsXla(name)
         source, result = (Buffer(0, *_describe(x.type)) for x in (op.operands[0], op.result))
@@ -128,8 +133,13 @@ class _Reader:
         if name == "stablehlo.convert" and (result.dtype == "float32" or _converts_alike(source.dtype, result.dtype)):
             kind = "convert"
             setting = None
-        elif name == "stablehlo.reduce" and operands[1] == zero and source.dtype == "float32" and _is_sum(op):
+        elif (
+            name == "stablehlo.reduce" and operands[1] == zero and source.dtype == "float32" and _reduces_by(op, "add")
+        ):
             kind = "sum"
+            setting = tuple(op.dimensions)
+        elif name == "stablehlo.reduce" and operands[1] == _MINUS_INFINITY and _reduces_by(op, "maximum"):
+            kind = "max"
             setting = tuple(op.dimensions)
         elif _only_resizes(op) and all(x == zero for x in operands[1:]):
             kind = "resize"
@@ -162,12 +172,14 @@ def _describe(type_: Any) -> tuple[tuple[int, ...], str]:
     return tuple(type_.shape), _DTYPES[str(type_.element_type)]
 
 
-def _is_zero(constant: Any) -> bool:
+def _fill_of(constant: Any) -> _Value | None:
     _describe(constant.result.type)  # the bindings cannot read constants of every type
     if not isinstance(constant.value, ir.DenseElementsAttr) or not constant.value.is_splat:
-        return False
+        return None
     value = constant.value.get_splat_value().value
-    return value == 0 and not np.signbit(value)
+    if value == -math.inf:
+        return _MINUS_INFINITY
+    return _Value(None) if value == 0 and not np.signbit(value) else None
 
 
 def _keeps_order(op: Any) -> bool:
@@ -180,8 +192,8 @@ def _converts_alike(source: str, result: str) -> bool:
     return result in ("bfloat16", "float16") or (result == "int32" and "float" not in source and source != "uint32")
 
 
-def _is_sum(op: Any) -> bool:
-    return [one.operation.name for one in op.body.blocks[0].operations] == ["stablehlo.add", "stablehlo.return"]
+def _reduces_by(op: Any, name: str) -> bool:
+    return [one.operation.name for one in op.body.blocks[0].operations] == [f"stablehlo.{name}", "stablehlo.return"]
 
 
 def _only_resizes(op: Any) -> bool:

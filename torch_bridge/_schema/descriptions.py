@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 import torch
 
 import jattn
-from torch_bridge._schema.parameters import CONVOLUTION_ROLES, LATENT_ROLES, ROLES
+from pallas_kernels.problems.patches import BLOCK
+from torch_bridge._schema.parameters import CONVOLUTION_ROLES, DENSE_ROLES, LATENT_ROLES, ROLES
 from torch_bridge._schema.roles import Pool, Role
 from torch_bridge._schema.slots import Slots, Values, listed
 
 
 class TensorAxes(NamedTuple):
-    """Names the axes of a call's tensors. They line up from the right, and "_" is one that nothing shares."""
+    """Names the axes of a call's tensors. They line up from the right, and "_" is one that nothing shares.
+
+    "keys/128" has an entry for each 128 of the keys.
+    """
 
     inputs: dict[str, str]
     results: dict[str, str]  # the new tensors that the op returns, in order
@@ -67,7 +71,7 @@ class Op:
     def returned(self, keywords: Values) -> tuple[str, ...]:
         """The outputs that the public function returns, before what it has updated."""
         if "return_lse" in self.parameters:
-            return self.outputs[: 2 if keywords.get("return_lse") else 1]
+            return "out", *[name for name in ("lse", "max_logit") if keywords.get(f"return_{name}")]
         if self.outputs[:1] == ("q_latent_out",):
             return self.outputs[1:] if keywords.get("q_latent") is None else self.outputs
         return self.outputs[:1] if self.updates else self.outputs
@@ -105,12 +109,22 @@ def softmax(slots: Slots, keys: dict[str, str], key_counts: dict[str, str]) -> T
     inputs = {"q": f"{rows} heads _", "alibi_slopes": "batch heads", "kv_starts": "batch", "q_offset": "batch"}
     inputs |= dict.fromkeys(("bias", "mask"), "batch heads queries keys")
     inputs |= dict.fromkeys(("q_descale", "k_descale", "v_descale"), "batch _") | _TREES
+    inputs |= {"segment_ids": "batch queries", "key_segment_ids": "batch keys"} | _tables(slots)
+    inputs |= {"mask_kinds": f"batch _ queries/{BLOCK} keys/{BLOCK}"}
     results = {"out": f"{rows} heads value_dim"}
     extras = dict[str, str]()
     (results if slots.statics.get("return_lse") else extras)["lse"] = f"{rows} heads"
+    if slots.statics.get("return_max_logit"):
+        results["max_logit"] = "heads"
     if "bias" in slots.tensors:
         extras["remainder"] = f"{rows} heads"
     return TensorAxes(inputs | indices | keys, results, extras, counts | key_counts)
+
+
+def _tables(slots: Slots) -> dict[str, str]:
+    """Each axis of a tensor that a function closes over has a bucket of its own."""
+    tables = {slot: x for slot, x in slots.tensors.items() if "_tensors[" in slot}
+    return {slot: " ".join(f"rows{axis}_of_{slot}" for axis in range(x.ndim)) for slot, x in tables.items()}
 
 
 def contiguous(slots: Slots) -> TensorAxes:
@@ -201,6 +215,7 @@ def linear(slots: Slots) -> TensorAxes:
     states = "batch value_heads " + ("value_dim dim" if slots.statics.get("transposed") else "dim value_dim")
     inputs = {"q": f"{rows} heads dim", "k": f"{rows} key_heads dim", "v": f"{rows} value_heads value_dim"}
     inputs |= {"initial_state": states, "slots": "batch", "has_state": "batch"} | _checkpoints(slots)
+    inputs |= {"segment_ids": rows}
     inputs |= dict.fromkeys(("beta", "weight"), f"{rows} value_heads")
     if (rank := tensors["decay"].ndim) > 1:
         inputs["decay"] = f"{rows} value_heads" + " dim" * (rank == tensors["k"].ndim)
@@ -216,7 +231,7 @@ def _convolution(slots: Slots) -> TensorAxes:
     rows, indices, counts = tokens(slots, "cu_seqlens", "q_lens", "queries")
     states = "batch history channels"
     inputs = {"x": f"{rows} channels", "initial_state": states, "slots": "batch", "has_state": "batch"}
-    inputs |= indices | _checkpoints(slots) | _TREES
+    inputs |= indices | _checkpoints(slots) | _TREES | {"segment_ids": rows}
     if "accepted" in tensors:
         inputs["accepted"] = " ".join(("batch", "_")[: tensors["accepted"].ndim])
     results = {"out": inputs["x"]}
@@ -241,14 +256,15 @@ def _merge(slots: Slots) -> TensorAxes:
 
 
 _SOFTMAX = "out", "lse", "remainder"
+_WITHOUT_BIAS = "out", "lse", "max_logit"
 _ROTATED = "q_latent_out", "q_rope_out", "k_rope_out"
 
 OPS = {
     op.name: op
     for op in (
-        Op(jattn.attention, contiguous, _SOFTMAX, keeps=_SOFTMAX),
-        Op(jattn.varlen_attention, contiguous, _SOFTMAX[:2], keeps=_SOFTMAX[:2]),
-        Op(jattn.paged_attention, lambda slots: softmax(slots, PAGES, {}), _SOFTMAX[:2], keeps=_SOFTMAX[:2]),
+        Op(jattn.attention, contiguous, (*_SOFTMAX, "max_logit"), keeps=_SOFTMAX, roles=DENSE_ROLES),
+        Op(jattn.varlen_attention, contiguous, _WITHOUT_BIAS, keeps=_SOFTMAX[:2]),
+        Op(jattn.paged_attention, lambda slots: softmax(slots, PAGES, {}), _WITHOUT_BIAS, keeps=_SOFTMAX[:2]),
         Op(jattn.append_kv, _append, (), updates=("cache",)),
         Op(jattn.append_attention, _append_attention, _SOFTMAX[:2], updates=("cache",)),
         Op(jattn.merge_states, _merge, ("out", "lse")),

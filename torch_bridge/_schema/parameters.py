@@ -1,6 +1,6 @@
 """Each parameter's role, by its name."""
 
-from torch_bridge._schema import roles
+from torch_bridge._schema import mask_roles, roles
 
 ROLES: dict[str, roles.Role] = {
     **dict.fromkeys(("q", "k", "v", "q_latent", "q_rope", "latent", "k_rope"), roles.Heads()),
@@ -27,18 +27,19 @@ ROLES: dict[str, roles.Role] = {
     **dict.fromkeys(("beta", "weight"), roles.Floats()),
     **dict.fromkeys(("scale", "softcap", "dropout_rate", "out_scale"), roles.Scalar()),
     "bias": roles.Bias(),
-    "mask": roles.Mask(),
-    "score": roles.Mask(),
-    "segment_ids": roles.Indices(),
-    "return_max_logit": roles.Switch(),
+    "mask": mask_roles.AnyMask(),
+    "score": mask_roles.Function(),
+    "segment_ids": mask_roles.Ids(),
     "dropout_key": roles.Key(),
     **dict.fromkeys(("causal", "deterministic", "return_lse", "interleaved", "round_to_fp8"), roles.Switch()),
-    **dict.fromkeys(("normalize", "transposed", "round_states"), roles.Switch()),
+    **dict.fromkeys(("normalize", "transposed", "round_states", "return_max_logit"), roles.Switch()),
     "split_size": roles.Size(),
     "out_dtype": roles.OutputType(),
     "backend": roles.Backend(),
 }
-"""A parameter's name means the same in every op, but for these in latent attention and in the convolution:"""
+"""A parameter's name means the same in every op, but for these in dense and latent attention and in the convolution:"""
+
+DENSE_ROLES: dict[str, roles.Role] = ROLES | {"segment_ids": mask_roles.PairOfIds()}
 
 LATENT_ROLES: dict[str, roles.Role] = ROLES | {"cache": roles.Latents(), "sin": roles.OptionalFloats()}
 

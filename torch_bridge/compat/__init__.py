@@ -1,5 +1,5 @@
 """Drop-ins for other libraries' attention functions. docs/migration.md lists how they differ from the originals."""
 
-from torch_bridge.compat import causal_conv1d, fla, flash_attn, flashinfer, mamba_ssm, seg_la
+from torch_bridge.compat import causal_conv1d, fla, flash_attn, flashinfer, flex_attention, mamba_ssm, sdpa, seg_la
 
-__all__ = ["causal_conv1d", "fla", "flash_attn", "flashinfer", "mamba_ssm", "seg_la"]
+__all__ = ["causal_conv1d", "fla", "flash_attn", "flashinfer", "flex_attention", "mamba_ssm", "sdpa", "seg_la"]

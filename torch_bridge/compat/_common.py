@@ -64,6 +64,13 @@ def require_axes(name: str, tensor: Any, *axes: str) -> None:
         raise ValueError(f"{name} must have shape [{', '.join(axes)}], got {list(tensor.shape)}")
 
 
+def require_groups(heads: int, kv_heads: int, enable_gqa: bool) -> None:
+    if heads != kv_heads and not enable_gqa:
+        raise ValueError(
+            f"query has {heads} heads and key {kv_heads}: pass enable_gqa=True for grouped-query attention"
+        )
+
+
 def vector(name: str, array: Any) -> Any:
     """Drops the axes of size 1 after the first."""
     if array is not None and array.ndim and array.size != len(array):

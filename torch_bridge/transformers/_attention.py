@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_bridge._ops.functions import FUNCTIONS
 from torch_bridge.transformers import _documents, _keywords
-from torch_bridge.transformers._description import Description, together
+from torch_bridge.transformers._description import Description, numbers
 from torch_bridge.transformers._lazy_mask import LazyMask, State
 
 type Keywords = dict[str, Any]
@@ -36,9 +36,11 @@ def forward(
     offsets_q = given.get("cu_seq_lens_q")
     offsets_k = given.get("cu_seq_lens_k")
     if offsets_q is not None or offsets_k is not None or "position_ids" in keywords:
-        if _keywords.is_in_tower(module):
+        is_in_tower = _keywords.is_in_tower(module)
+        if is_in_tower:
             keywords.pop("position_ids", None)
-        elif offsets_q is not None or offsets_k is not None:
+        has_own_offsets = not is_in_tower or getattr(module, "jattn_packs", False)
+        if has_own_offsets and (offsets_q is not None or offsets_k is not None):
             keywords["cu_seq_lens_q"] = offsets_k if offsets_q is None else offsets_q
             keywords["cu_seq_lens_k"] = offsets_q if offsets_k is None else offsets_k
     causal = getattr(module, "is_causal", False) if given.get("is_causal") is None else given["is_causal"]
@@ -69,7 +71,7 @@ def _attend(
         made = FUNCTIONS["varlen_attention"](*(x.flatten(0, 1) for x in (q, k, v)), *packed, **options)
     else:
         if offsets is not None:
-            description = _restricted(description, together(*offsets, q.shape[0], q.shape[1], k.shape[1]))
+            options["segment_ids"] = [numbers(own, *x.shape[:2]) for own, x in zip(offsets, (q, k), strict=True)]
         made = FUNCTIONS["attention"](q, k, v, bias=bias, **options, **description.options())
     shape = *q.shape[:3], v.shape[3]
     if "sinks" not in given:
@@ -109,7 +111,7 @@ def _document_offsets(
 
         def checked(name: str, length: int) -> Tensor:
             live = description.live_keys(keys) if length == keys else None
-            is_causal = description.causal or not follows_positions or description.pairs is not None
+            is_causal = description.causal or not follows_positions or description.hides_pairs
             return _documents.from_offsets(name, given[name].to(q.device), live, batch * length, is_causal)
 
         names = "cu_seq_lens_q", "cu_seq_lens_k"
@@ -135,7 +137,7 @@ def _for_packing(
     length = k.shape[1]
     kv_starts = description.kv_starts
     kv_lens = description.kv_lens
-    if description.pairs is not None:
+    if description.hides_pairs:
         return None
     if kv_starts is None or kv_lens is None:
         return offsets

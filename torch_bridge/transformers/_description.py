@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_bridge._masks import symbols
+from torch_bridge._masks.recorded import Recorded
+
 
 class Description(NamedTuple):
     """A key is visible if every part that is present allows it. Lengths and offsets are int32."""
@@ -17,10 +20,15 @@ class Description(NamedTuple):
     kv_lens: Tensor | None = None
     pairs: Tensor | None = None  # booleans that broadcast to [batch, heads, queries, keys]
     offsets: Tensor | None = None  # of the documents among all rows' tokens. It comes with none of the last four
+    rule: Recorded | None = None  # a function of (b, h, i, j)
+
+    @property
+    def hides_pairs(self) -> bool:
+        return self.pairs is not None or self.rule is not None
 
     def options(self) -> dict[str, Any]:
         """Returns those of `attention`, which has none for the offsets."""
-        named = {"q_offset": self.q_offset, "kv_starts": self.kv_starts, "kv_lens": self.kv_lens, "mask": self.pairs}
+        named = {"q_offset": self.q_offset, "kv_starts": self.kv_starts, "kv_lens": self.kv_lens, "mask": self._mask()}
         options: dict[str, Any] = {name: x for name, x in named.items() if x is not None}
         if self.left is not None or self.right is not None:
             options["window"] = self.left, self.right
@@ -53,16 +61,29 @@ class Description(NamedTuple):
         if self.pairs is not None:
             visible = visible & self.pairs
         if self.offsets is not None:
-            visible = visible & together(self.offsets, self.offsets, batch, queries, keys)
+            ids = numbers(self.offsets, batch, keys)[:, None]
+            visible = visible & (ids[..., None] == ids[:, :, None])
+        if self.rule is not None:
+            request = torch.arange(batch, device=device)[:, None, None, None]
+            visible = visible & self.rule.on_tensors(
+                request, request * 0, torch.arange(queries, device=device)[:, None], key
+            )
         return visible.expand(shape)
 
+    def _mask(self) -> Any:
+        rule = self.rule
+        pairs = self.pairs
+        if rule is None or pairs is None:
+            return pairs if rule is None else rule
 
-def together(of_queries: Tensor, of_keys: Tensor, batch: int, queries: int, keys: int) -> Tensor:
-    """Turns the documents' offsets into [batch, 1, queries, keys] flags for the pairs within one document."""
-    return _numbers(of_queries, batch, queries)[:, None, :, None] == _numbers(of_keys, batch, keys)[:, None, None, :]
+        def both(*indices: Any) -> Any:
+            place = tuple(index if size > 1 else 0 for index, size in zip(indices, pairs.shape, strict=True))
+            return symbols.call(rule, *indices) & pairs[place]
+
+        return both
 
 
-def _numbers(offsets: Tensor, batch: int, length: int) -> Tensor:
-    """Offsets that are padded at their end with negative ones or zeros work too."""
+def numbers(offsets: Tensor, batch: int, length: int) -> Tensor:
+    """Returns each token's document. Offsets that are padded at their end with negative ones or zeros work too."""
     tokens = torch.arange(batch * length, dtype=offsets.dtype, device=offsets.device)
-    return torch.searchsorted(offsets.cummax(0).values, tokens, right=True).view(batch, length)
+    return torch.searchsorted(offsets.cummax(0).values, tokens, right=True, out_int32=True).view(batch, length)

@@ -37,7 +37,10 @@ def require_known(layer: Any, given: dict[str, Any]) -> None:
 
 def is_in_tower(layer: Any) -> bool:
     """Whether a layer reads images or sound. The offsets of the text's documents reach those layers too."""
-    config = getattr(layer, "config", None)
+    return is_of_tower(getattr(layer, "config", None))
+
+
+def is_of_tower(config: Any) -> bool:
     if getattr(config, "base_config_key", "") in ("vision_config", "audio_config"):
         return True
     return not hasattr(config, "vocab_size") and any([hasattr(config, name) for name in _OF_TOWERS])  # noqa: C419

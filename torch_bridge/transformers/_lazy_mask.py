@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_bridge._masks.recorded import Recorded
 from torch_bridge._tensors import private
 from torch_bridge.transformers._description import Description
 
 _aten = torch.ops.aten
 _ALIASES = _aten.alias.default, _aten.detach.default
 _COPIES = _aten.clone.default, _aten._to_copy.default
-_TENSORS = Description._fields[1:]
+_TENSORS = Description._fields[1:-1]
+_OF_RULE = "of_rule_"
 
 
 @dataclass
@@ -46,6 +48,8 @@ class LazyMask(Tensor):
             return self.state.built
         if name in _TENSORS:
             return getattr(self.state.description, name)
+        if name.startswith(_OF_RULE) and (rule := self.state.description.rule) is not None:
+            return rule.tensors[int(name.removeprefix(_OF_RULE))]
         raise AttributeError(f"'Tensor' object has no attribute {name!r}")
 
     def __repr__(self) -> str:
@@ -95,16 +99,21 @@ class LazyMask(Tensor):
         result = op(*given, **named)
         return first if isinstance(first, LazyMask) and result is given[0] else result
 
-    def __tensor_flatten__(self) -> tuple[list[str], bool]:
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[bool, str | None]]:
         """The tensors of a graph's input must be the same ones after the graph."""
         state = self.state
         names = [name for name in _TENSORS if getattr(state.description, name) is not None]
         names += ["built"] if state.built is not None and not state.is_traced_input else []
-        return ["anchor", *names], state.description.causal
+        rule = state.description.rule
+        names += [f"{_OF_RULE}{i}" for i in range(0 if rule is None else len(rule.tensors))]
+        return ["anchor", *names], (state.description.causal, None if rule is None else rule.text)
 
     @staticmethod
-    def __tensor_unflatten__(tensors: dict[str, Tensor], causal: bool, shape: Any, _strides: Any) -> "LazyMask":
-        description = Description(causal, **{name: tensors[name] for name in _TENSORS if name in tensors})
+    def __tensor_unflatten__(tensors: dict[str, Tensor], statics: Any, shape: Any, _strides: Any) -> "LazyMask":
+        causal, text = statics
+        of_rule = tuple(tensors[f"{_OF_RULE}{i}"] for i in range(sum(name.startswith(_OF_RULE) for name in tensors)))
+        rule = None if text is None else Recorded(text, of_rule)
+        description = Description(causal, **{name: tensors[name] for name in _TENSORS if name in tensors}, rule=rule)
         anchor = tensors["anchor"]
         is_traced_input = private.is_virtual(anchor) and "built" not in tensors
         return LazyMask(State(description, tensors.get("built"), is_traced_input), anchor, shape)
@@ -115,9 +124,10 @@ class LazyMask(Tensor):
 
 
 @torch.compiler.allow_in_graph
-def lazy_mask(anchor: Tensor, shape: tuple[int, ...], *parts: Any) -> Tensor:
-    """`anchor` is an empty tensor with the mask's type and device, and `parts` are those of its description."""
-    return LazyMask(State(Description(*parts)), anchor, shape)
+def lazy_mask(anchor: Tensor, shape: tuple[int, ...], parts: Any, rule: Any) -> Tensor:
+    """`anchor` is an empty tensor with the mask's type and device. The others are its description, as plain tuples."""
+    description = Description(*parts)._replace(rule=Recorded(rule[0], tuple(rule[1])) if rule else None)
+    return LazyMask(State(description), anchor, shape)
 
 
 def _changes_nothing(op: Any, mask: Tensor, *arguments: Any) -> bool:

@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_bridge._masks import symbols
 from torch_bridge._tensors import private
 from torch_bridge.compat._documents import offsets_at, starts_in
 from torch_bridge.transformers import _documents
 from torch_bridge.transformers._description import Description
 from torch_bridge.transformers._lazy_mask import lazy_mask
 from torch_bridge.transformers._patterns import Pattern, pattern_of
+
+_DECODE = 8  # queries, for which a flag for each pair takes no more memory than the keys do
 
 
 def make_mask(*, mask_function: Any = None, attention_mask: Tensor | None = None, **given: Any) -> Tensor:
@@ -25,16 +28,17 @@ def make_mask(*, mask_function: Any = None, attention_mask: Tensor | None = None
         return utils.eager_mask(mask_function=function, attention_mask=attention_mask, **given)
     pattern = pattern_of(function, utils)
     description = None if pattern is None else _describe(pattern, attention_mask, given, anchor.device)
+    if description is None and shape[2] > _DECODE:
+        description = _by_rule(function, attention_mask, given, anchor.device)
     if description is None:
         pairs = utils.sdpa_mask(mask_function=function, attention_mask=attention_mask, **given)
         description = Description(pairs=pairs)
-    return lazy_mask(anchor, shape, *description)
+    return lazy_mask(anchor, shape, tuple(description)[:-1], tuple(description.rule or ()))
 
 
 def _describe(
     pattern: Pattern, padding: Tensor | None, given: dict[str, Any], device: torch.device
 ) -> Description | None:
-    batch = given["batch_size"]
     queries = given["q_length"]
     keys = given["kv_length"]
     first_key = given.get("kv_offset", 0)
@@ -51,11 +55,33 @@ def _describe(
     if "remapped" in pattern:
         return None
     if padding is not None:
-        live = padding[:batch, first_key : first_key + keys].bool()
-        description = _with_padding(description, torch.nn.functional.pad(live, (0, keys - live.shape[1])))
+        description = _with_padding(description, _live_keys(padding, given))
     if is_aligned and description.kv_lens is None:
         return description
     return description._replace(q_offset=_number(q_offset, device))
+
+
+def _by_rule(function: Any, padding: Tensor | None, given: dict[str, Any], device: torch.device) -> Description | None:
+    """Returns None for a function that cannot be recorded."""
+    first_key = given.get("kv_offset", 0)
+    if isinstance(first_key, Tensor) or (padding is not None and padding.ndim != 2):
+        return None
+    first_query = _number(given.get("q_offset", 0), device)
+
+    def rule(b: Any, _head: Any, i: Any, j: Any) -> Any:
+        return function(b, i.new_zeros(()), i + first_query, j + first_key).bool()
+
+    try:
+        description = Description(rule=symbols.record("mask", rule, device))
+    except (NotImplementedError, TypeError):
+        return None
+    return description if padding is None else _with_padding(description, _live_keys(padding, given))
+
+
+def _live_keys(padding: Tensor, given: dict[str, Any]) -> Tensor:
+    first_key = given.get("kv_offset", 0)
+    live = padding[: given["batch_size"], first_key : first_key + given["kv_length"]].bool()
+    return torch.nn.functional.pad(live, (0, given["kv_length"] - live.shape[1]))
 
 
 def _with_padding(description: Description, live: Tensor) -> Description:

@@ -5,6 +5,8 @@ import logging
 import sys
 from typing import Any
 
+from torch_bridge.transformers import _towers
+
 _logger = logging.getLogger("transformers.jattn")  # so it follows transformers' verbosity
 
 
@@ -24,6 +26,7 @@ def serve_own_attention(base: Any) -> None:
         if module.__name__.startswith("transformers.models.") and not model._can_set_attn_implementation():
             _report(module.__name__.split(".")[2])
             return "eager"
+        _towers.take_the_packed_call(module)
         for name, layers in vars(module).items():  # in a model of which only some parts have their own
             if name.endswith("_ATTENTION_CLASSES") and isinstance(layers, dict) and "eager" in layers:
                 layers.setdefault("jattn", layers["eager"])

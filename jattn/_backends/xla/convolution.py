@@ -44,11 +44,13 @@ def convolution_gradients(_: Target, problem: Convolution, d_out: Array, d_state
         return _outputs(own, initial), _states_after(own, initial, ending.tokens)
 
     initial: Any = _first_states(problem, sequence, None) if problem.pool is None else problem.initial
-    _results, pull_back = jax.vjp(results, {"x": problem.x, "kernel": problem.kernel, "bias": problem.bias}, initial)
+    # In the type of x, each tap's share of its gradient would be rounded before their sum.
+    learned = {"x": problem.x.astype(F32), "kernel": problem.kernel, "bias": problem.bias}
+    _results, pull_back = jax.vjp(results, learned, initial)
     d_final = take(d_states, ending.slot).astype(F32) if d_states.size else jnp.zeros_like(initial)
-    gradients, d_initial = pull_back((d_out, d_final))
+    gradients, d_initial = pull_back((d_out.astype(F32), d_final))
     d_initial = jnp.where(sequence.source[:, None, None] >= 0, d_initial, 0.0)
-    gradients["x"] = spoiled(gradients["x"], bad_rows(problem.tokens, problem.sequence))
+    gradients["x"] = spoiled(gradients["x"], bad_rows(problem.tokens, problem.sequence)).astype(problem.x.dtype)
     if problem.initial is None:
         return gradients | {"states": None}
     return gradients | {"states": put(d_states, ending.slot, d_initial) if d_states.size else d_states}
@@ -97,6 +99,7 @@ def _outputs(problem: Convolution, initial: Array) -> Array:
         mask = live_mask(problem.tree, tokens)
         depths = mask.sum(axis=-1, dtype=jnp.int32) - 1
         depth = take(depths, (sequence.entry, token))
+    reach = problem.reach_of(sequence, token, problem.reach(sequence, token))
     total = 0.0 if problem.bias is None else problem.bias.astype(F32)
     for i in range(problem.width):
         place = depth + i - (problem.width - 1)
@@ -104,7 +107,8 @@ def _outputs(problem: Convolution, initial: Array) -> Array:
         if problem.tree is not None:
             is_there = take(mask, (sequence.entry, token)) & (depths[sequence.entry] == place[:, None])
             node = is_there.argmax(axis=1)
-        total += problem.kernel[:, i].astype(F32) * _inputs_at(problem, initial, sequence, place, node, is_live)
+        counts = is_live if reach is None else is_live & (problem.width - 1 - i <= reach)
+        total += problem.kernel[:, i].astype(F32) * _inputs_at(problem, initial, sequence, place, node, counts)
     out = jax.nn.silu(total) if problem.silu else total
     return spoiled(jnp.where(is_live[:, None], out, 0.0), ending.is_bad).astype(problem.x.dtype)
 
@@ -115,7 +119,8 @@ def _states_after(problem: Convolution, initial: Array, counts: Array) -> Array:
     place = counts[:, None] + jnp.arange(1 - problem.width, 0)
     is_path = problem.accepted is not None and not problem.counts_accepted and problem.accepted.size
     node = take(problem.accepted, (sequence.entry, place)) if is_path else place
-    return _inputs_at(problem, initial, sequence, place, node, True)
+    reach = problem.reach(sequence, counts[:, None])
+    return _inputs_at(problem, initial, sequence, place, node, reach is None or counts[:, None] - place <= reach)
 
 
 def _inputs_at(

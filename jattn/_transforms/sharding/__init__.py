@@ -7,7 +7,7 @@ the compiler knows them, so each pass is partitioned on its own. Both follow the
 from jattn._transforms.sharding.explicit import across_devices, fitting, has_explicit_axes, replicated
 from jattn._transforms.sharding.guard import sharding_p
 from jattn._transforms.sharding.layouts import layout_of
-from jattn._transforms.sharding.manual import varies_more, varying_axes, varying_like
+from jattn._transforms.sharding.manual import varies_more, varying_along, varying_axes, varying_like
 
 __all__ = [
     "across_devices",
@@ -17,6 +17,7 @@ __all__ = [
     "replicated",
     "sharding_p",
     "varies_more",
+    "varying_along",
     "varying_axes",
     "varying_like",
 ]

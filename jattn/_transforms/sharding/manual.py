@@ -5,6 +5,8 @@ from typing import Any
 import jax
 from jax import Array, lax
 
+from pallas_kernels.core import jax_private
+
 
 def varying_axes(tree: Any) -> frozenset[Any]:
     return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(tree)))
@@ -13,6 +15,11 @@ def varying_axes(tree: Any) -> frozenset[Any]:
 def varies_more(tree: Any, other: Any) -> bool:
     """An op's results vary like all of its operands together. So one that would change a cache's type runs as two."""
     return not varying_axes(tree) <= varying_axes(other)
+
+
+def varying_along(array: Array, axis_name: Any) -> Array:
+    is_typed = jax_private.checks_varying_axes() and axis_name in jax.sharding.get_abstract_mesh().manual_axes
+    return lax.pcast(array, axis_name, to="varying") if is_typed and axis_name not in varying_axes(array) else array
 
 
 def varying_like[Tree](tree: Tree, other: Any) -> Tree:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.core.integers import divide, divide_up, split
+from pallas_kernels.core.types import Int
 from pallas_kernels.problems.attention import Attention, Request
 from pallas_kernels.problems.schedule import Work
 from pallas_kernels.problems.tile_kinds import TileShape
@@ -29,7 +30,7 @@ class QueryOrder(NamedTuple):
     repeats: int  # the heads that each entry stands for. It is 1 if the list names the head too
     group: int
     head_by_head: bool
-    last_tile: Array | None = None
+    last_tile: Int = 0
     listed: TileList | None = None
 
     @classmethod

@@ -248,7 +248,7 @@ class KeyWalk:
             return keep_columns(weights, token, None if request.right is None else request.first_token(key), end, 0.0)
 
         is_partial = self._visit(step).is_partial
-        touches: list[Array | bool] = [True for _ in request.masks] if is_partial is None else [is_partial]
+        touches = [True for _ in request.masks] if is_partial is None else [is_partial]
         return strips.masked(
             lambda: self._strips(token, head), lax.cond(on_edge, hidden, lambda: weights), 0.0, touches
         )

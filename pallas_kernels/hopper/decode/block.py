@@ -46,7 +46,8 @@ class DecodeBlock(NamedTuple):
         """A NaN in one part reaches all of the request's rows in the merge, so each looks at its own pages alone."""
         problem = self.problem
         request = self.stream.request
-        lacks_pages = faults.lacks_pages(problem, request, *self.stream.tiles.key_range(), IN_WARP)
+        first_key, end_key = self.stream.tiles.key_range()
+        lacks_pages = faults.lacks_pages(problem, request, first_key, end_key, IN_WARP)
         if self.is_shared:
             return lacks_pages
         return faults.any_of(

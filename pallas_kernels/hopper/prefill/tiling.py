@@ -110,7 +110,8 @@ def _registers(problem: Attention) -> tuple[int, int]:
     """Returns the registers per thread of the producer and of two consumers, which have 504 between them."""
     if problem.keys.is_quantised:  # the one that fetches also dequantises
         return 72, 216
-    return (40, 232) if problem.keys.k_rope is None else (24, 240)
+    has_masks = bool(problem.visibility.masks) and not isinstance(problem.keys, PagedKeys)
+    return (24, 240) if has_masks or problem.keys.k_rope is not None else (40, 232)
 
 
 def _fits(problem: Attention, forward: bool, keys: int, key_stages: int, query_stages: int) -> bool:

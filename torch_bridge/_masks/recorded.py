@@ -1,0 +1,67 @@
+"""A function of a pair, as text and the tensors that it reads. The text can be a static argument of an op.
+
+Each line is one step: an operation's name, and then its operands. `%3` is the value with that number, where the
+function's arguments come first and then the steps. `@0` is a tensor. Others are Python's literals or torch's types.
+The last line names the result.
+"""
+
+import ast
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import torch
+from torch import Tensor
+
+from torch_bridge._masks.operations import OPERATIONS
+
+_ON_32_BITS = {"int64": "int32", "float64": "float32"}
+
+
+class Recorded(NamedTuple):
+    text: str
+    tensors: tuple[Tensor, ...]
+
+    def on_tensors(self, *arguments: Tensor) -> Tensor:
+        """Runs the function in torch. The arguments broadcast against each other."""
+        device = arguments[0].device
+
+        def apply(name: str, operands: list[Any], keywords: dict[str, Any]) -> Any:
+            first, *rest = operands
+            first = first if isinstance(first, Tensor) else torch.full((), first, device=device)
+            if name == "index":
+                return first[tuple(rest)]
+            return first.to(*rest) if name == "to" else getattr(torch, name)(first, *rest, **keywords)
+
+        tensors = [tensor.to(device) for tensor in self.tensors]
+        return replay(self.text, tensors, arguments, apply, lambda name: getattr(torch, name))
+
+
+def on_arrays(text: str, arrays: Sequence[Any]) -> Callable[..., Any]:
+    """Returns the function for JAX."""
+
+    def apply(name: str, operands: list[Any], keywords: dict[str, Any]) -> Any:
+        return OPERATIONS[name](*operands, **keywords)
+
+    return lambda *arguments: replay(
+        text, arrays, arguments, apply, lambda name: jnp.dtype(_ON_32_BITS.get(name, name))
+    )
+
+
+def replay(
+    text: str, tensors: Sequence[Any], arguments: Sequence[Any], apply: Callable[..., Any], dtype: Callable[[str], Any]
+) -> Any:
+    values = list(arguments)
+
+    def read(word: str) -> Any:
+        if word[0] in "%@":
+            return (values if word[0] == "%" else tensors)[int(word[1:])]
+        if word.startswith("torch."):
+            return dtype(word.removeprefix("torch."))
+        return float(word) if word in ("inf", "-inf", "nan") else ast.literal_eval(word)
+
+    *steps, result = text.split("\n")
+    for name, *words in map(str.split, steps):
+        keywords = {word.split("=")[0]: read(word.split("=")[1]) for word in words if "=" in word}
+        values.append(apply(name, [read(word) for word in words if "=" not in word], keywords))
+    return read(result)
