@@ -1,14 +1,13 @@
 """Device time, and the card's ceilings."""
 
 import collections
-import itertools
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.mosaic.gpu import profiler
 
 REPEATS = 15
@@ -41,15 +40,14 @@ class _AsIfJitted:
 def by_kernel(function: Callable[[], Any]) -> tuple[float, dict[str, float]]:
     """The median over calls of the summed CUPTI times of every kernel that a call launches, and each one's, in µs."""
     _, launched = profiler.Cupti(finalize=False).measure(_AsIfJitted(function), aggregate=False)()
-    # XLA starts kernels that do not depend on each other in any order.
-    each = itertools.batched(launched, len(launched) // REPEATS)
-    calls = [sorted(launches, key=lambda launch: launch[0]) for launches in each]
-    total = 1e3 * statistics.median(sum(ms for _, ms in launches) for launches in calls)
+    # Kernels that do not depend on each other start in any order, and those of another thread are reported apart.
+    by_name = collections.defaultdict(list)
+    for name, ms in launched:
+        by_name[name.split("_mosaic")[0]].append(1e3 * ms)
+    by_call = {name: np.reshape(times, (REPEATS, -1)).sum(axis=1) for name, times in by_name.items()}
+    total = float(np.median(sum(by_call.values())))
     time.sleep(min(0.3, 10 * REPEATS * total / 1e6))  # so that this contender's heat does not slow the next
-    kernels: dict[str, float] = collections.defaultdict(float)
-    for launches in zip(*calls, strict=True):
-        kernels[launches[0][0].split("_mosaic")[0]] += 1e3 * statistics.median(ms for _, ms in launches)
-    return total, dict(kernels)
+    return total, {name: float(np.median(times)) for name, times in by_call.items()}
 
 
 def microseconds(function: Callable[[], Any]) -> float:

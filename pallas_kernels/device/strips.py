@@ -96,6 +96,8 @@ def _take(ref: Ref, index: tuple[Int, ...], *, runs: bool) -> Array:
     shapes = {jnp.shape(i) for i in index} - {()}
     if shapes == {(STRIP,)}:
         return _spread(indexed.gather(ref, index, _STRIP.column_layout, runs=runs))
+    if not shapes and ref.dtype.itemsize == 4:
+        return _spread(indexed.element(ref, index))
     if shapes <= {(ROWS,)}:
         by_row = [jnp.broadcast_to(i, (ROWS,)) for i in index]
         return _spread(indexed.gather(ref, by_row, _STRIP.row_layout))

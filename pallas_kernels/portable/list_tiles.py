@@ -47,28 +47,29 @@ def list_tiles(problem: Attention, shape: TileShape, *, by_key: bool = False) ->
         head, number = split(block_index(), type_.shape[1])
         work = listing.schedule(problem).locate(number)
         request = problem.request(work.request)
-        first, end = _range_of_entries(listing, request, work.first_token)
-        end = jnp.where(work.exists & (first < end), end, first)
+        first, end = _range_of_tiles(listing, request, work.first_token)
+        tiles = jnp.where(work.exists & (first < end), end - first, 0)
         lane = _LANES.column_vector_numbers()
 
         def add_chunk(chunk: Array, total: Array) -> Array:
-            entry = end - 1 - chunk * LANES - lane
-            kind = _classify(problem, extremes, listing, request, head, work.first_token, jnp.maximum(entry, first))
-            is_listed = kind.high & (entry >= first)
+            member, earlier = split(lane + chunk * LANES, lane * 0 + tiles)
+            entry = (end - 1 - earlier) * listing.members + member
+            kind = _classify(problem, extremes, listing, request, head, work.first_token, entry)
+            is_listed = kind.high & (member < listing.members)
             before, count = intrinsics.count_in_warp(is_listed, _LANES.column_layout)
             place = choose(is_listed, 1 + total + before, -1)
             indexed.scatter(lists, (head, number, place), 2 * entry + choose(kind.low, 0, 1), _LANES.column_layout)
             return total + count
 
-        total = lax.fori_loop(0, divide_up(end - first, LANES), add_chunk, number * 0)
+        total = lax.fori_loop(0, divide_up(tiles * listing.members, LANES), add_chunk, number * 0)
         indexed.scatter(lists, (head, number, -lane), _spread(total), _LANES.column_layout)
 
     inputs = problem, _extremes(problem, shape)
     return TileLists(launch("list_tiles", body, inputs, type_, blocks=math.prod(type_.shape[:2])), listing)
 
 
-def _range_of_entries(listing: Listing, request: Request, first_token: Array) -> tuple[Array, Array]:
-    """Returns the entries, before they are doubled, that lengths, causality and the window leave to a list."""
+def _range_of_tiles(listing: Listing, request: Request, first_token: Array) -> tuple[Array, Array]:
+    """Returns the tiles that lengths, causality and the window leave to a list."""
     end_token = first_token + listing.tokens
     if listing.by_key:
         first, end = request.seeing_tokens(first_token, end_token)
@@ -77,7 +78,7 @@ def _range_of_entries(listing: Listing, request: Request, first_token: Array) ->
         first = request.first_key(first_token)
         end = jnp.where(first_token < request.length, request.end_key(jnp.minimum(end_token, request.length) - 1), 0)
         size = listing.shape.keys
-    return divide(first, size) * listing.members, divide_up(end, size) * listing.members
+    return divide(first, size), divide_up(end, size)
 
 
 def _classify(

@@ -50,9 +50,5 @@ class KeyTiles(NamedTuple):
     def is_partial(self, index: Int) -> None:
         """Only a list knows whether the masks hide any of a tile."""
 
-    def with_entry(self, index: Int) -> "KeyTiles":
-        """A range has nothing to load."""
-        return self
-
     def key_range(self) -> tuple[Array, Array]:
         return self.first_key(self.total - 1), self.first_key(-1)

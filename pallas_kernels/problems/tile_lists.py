@@ -1,5 +1,6 @@
 """For each tile of queries, a list of the tiles of keys that its masks leave to visit, or the other way round."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -29,7 +30,7 @@ class Listing:
     shape: TileShape
     by_key: bool
     heads: int  # that have lists of their own: 1, or those of q, or by key those of k
-    members: int  # heads of q that have entries of their own in one list
+    members: int  # heads of q that one list has entries for: by key, a whole group
     sharers: int = 1
 
     @classmethod
@@ -38,11 +39,11 @@ class Listing:
         masks = problem.visibility.masks
         if not masks or problem.visibility.tree is not None:
             return None
-        heads = members = 1
+        heads = 1
+        members = problem.group if by_key else 1
         if problem.visibility.differs_by_head:
             heads = problem.keys.heads if by_key else problem.heads
-            members = problem.group if by_key else 1
-        budget = max(_LEAST_BUDGET, problem.q.size * problem.q.dtype.itemsize // _SHARE_OF_Q)
+        budget = max(_LEAST_BUDGET, math.prod(problem.q.shape) * problem.q.dtype.itemsize // _SHARE_OF_Q)
         listing = cls(shape, by_key, heads, members)
         if listing.most_entries(problem) < _FEWEST_TILES * members:
             return None
@@ -77,13 +78,14 @@ class Listing:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class TileLists:
-    """A list is its count, and then its entries from the last tile to the first.
+    """A list is its count, and then for one member after another its entries, from the last tile to the first.
 
     An entry is twice (tile * members + member), plus 1 if the masks must be asked about that tile's pairs.
     """
 
     values: Ref  # [heads, lists, 1 + entries]
     listing: Listing = field(metadata={"static": True})
+    order: Ref | None = None  # of the owners, from `order_tiles`
 
     def of(self, problem: Attention, request: Array, head: Int, first_token: Array) -> "TileList":
         """Returns the list of the owner that starts there. A gap gets any, and must treat it as empty."""
@@ -114,7 +116,6 @@ class ListedTiles(NamedTuple):
     total: Array
     size: int
     is_empty: Array  # then that one is tile 0, and the masks are asked about it
-    loaded: Array | None = None
 
     @classmethod
     def of(cls, listed: TileList, has_queries: Array, size: int) -> "ListedTiles":
@@ -127,10 +128,6 @@ class ListedTiles(NamedTuple):
     def is_partial(self, index: Int) -> Array:
         return (self._entry(index) & 1) != 0
 
-    def with_entry(self, index: Int) -> "ListedTiles":
-        """Loads one entry now, and then answers only for that index. So a later wait can hide the load."""
-        return self._replace(loaded=self._entry(index))
-
     def part(self, index: Array, parts: Int) -> "ListedTiles":
         share = divide_up(self.total, parts)
         return self._replace(first=index * share, total=jnp.minimum(share, self.total - index * share))
@@ -140,6 +137,4 @@ class ListedTiles(NamedTuple):
         return part._replace(first=jnp.where(part.total > 0, part.first, 0), total=jnp.maximum(part.total, 1))
 
     def _entry(self, index: Int) -> Array:
-        if self.loaded is not None:
-            return self.loaded
         return jnp.where(self.is_empty, 1, self.listed.entry(self.first + index))

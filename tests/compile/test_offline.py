@@ -114,7 +114,7 @@ def test_cutting_a_packed_sequence_takes_little_memory(build, length):
 @pytest.mark.parametrize("name", [name if name in ("X1b", "X2") else SLOW(name) for name in MASKS])
 def test_the_workloads_with_masks_are_lean(build, name):
     compiled, report = build(MASKS[name].call, *jax.eval_shape(MASKS[name].inputs))
-    assert_lean(report, SPILLS | {"prefill": 16 * name.startswith("X3")})  # its rule keeps three words on the stack
+    assert_lean(report, SPILLS | {"prefill": 16 * ("varlen" not in name)})  # a mask keeps a few words on the stack
     if name.startswith(("X1", "X4")):  # a rule's operands are computed by XLA
         assert_only_kernels(compiled)
 

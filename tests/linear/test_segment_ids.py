@@ -123,7 +123,10 @@ def test_the_convolution_reads_no_other_document(backend, form, width, lengths):
         want["bias"] += gradients["bias"]
         want["initial_state"][b] += gradients["state"] * is_first
     for name, array in (got | {"out": out, "final": final}).items():
-        np.testing.assert_allclose(oracle.wide(array), want[name], rtol=2**-7, atol=1e-3, err_msg=name)
+        if form == "ring" and name == "x":  # at a device's edge, it is the sum of two rounded shares
+            oracle.check_share(array, want[name], 2**-8, name)
+        else:
+            np.testing.assert_allclose(oracle.wide(array), want[name], rtol=2**-7, atol=1e-3, err_msg=name)
 
 
 @pytest.mark.compiled

@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 
 import jattn
+from jattn._softmax.options import Options
+from pallas_kernels.portable.order_tiles import order_tiles
 from pallas_kernels.problems import tile_lists
+from pallas_kernels.problems.tile_kinds import TileShape
 from tests.support import oracle, rules
 from tests.support.batches import (
     COMPILED,
@@ -92,6 +95,27 @@ def test_neighbours_share_a_list_in_a_long_call(kernels, name, monkeypatch):
     monkeypatch.setattr(tile_lists, "_LEAST_BUDGET", 1024 if name == "window by head" else 200)
     monkeypatch.setattr(tile_lists, "_SHARE_OF_Q", 2**20)
     check_rule(Batch.random([1100], [1100], heads=(4, 2), dims=(128, 128)), kernels, name, causal=True)
+
+
+@pytest.mark.parametrize("heads", [COMPILED((2, 1)), FURTHER((4, 2))], ids=str)
+def test_scattered_blocks_beside_a_request_whose_blocks_are_not(kernels, heads):
+    batch, rng = Batch.random([2100] * 2, [2100] * 2, heads=heads), np.random.default_rng(0)
+    kinds = 2 * np.stack([rng.random((17, 17)) < 0.25, np.tri(17, dtype=bool)])[:, None]
+    means = {"mask": kinds.repeat(128, axis=2).repeat(128, axis=3) > 0}
+    check_gradients(batch, "dense", kernels, mask=jattn.BlockMask(kinds), means=means)
+
+
+@pytest.mark.parametrize("tiles", [16, SLOW_TO_INTERPRET(70)])
+def test_scattered_tiles_are_ranked_by_their_lists_and_others_are_not(kernels, tiles):
+    rng = np.random.default_rng(0)
+    seen = np.stack([rng.random((tiles, tiles)) < 0.25, np.tri(tiles, dtype=bool)])
+    lists = np.full((1, 2 * tiles, 1 + tiles), -77, np.int32)
+    for row, flags in zip(lists[0], seen.reshape(-1, tiles), strict=True):
+        row[: 1 + flags.sum()] = flags.sum(), *2 * np.flatnonzero(flags)[::-1]
+    x = np.zeros((2, 128 * tiles, 1, 8), jnp.bfloat16)
+    listing = tile_lists.Listing(TileShape(128, 128), by_key=True, heads=1, members=1)
+    order = order_tiles(Options().dense(x, x, x), tile_lists.TileLists(lists, listing))
+    np.testing.assert_array_equal(order, [np.argsort(-seen[0].sum(axis=1), kind="stable"), [-1] * tiles])
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,7 @@ def _pages(draw, pages, page_size, kv_heads, dim, kind=None):
 
 def masks(draw):
     """Any ids and table entries are valid. Which gradients a bad offset spoils follows the tiles, except for v's."""
-    length, heads, dim = draw.randint(400, 700), draw.rotating(4, 2, 8), draw.rotating(128, 64, 40)
+    length, heads, dim = draw.rotating(2100, 450, 700), draw.rotating(4, 2, 8), draw.rotating(128, 64, 40)
     values = _qkv(draw, (2, length), (2, length), heads, 2, (dim, dim))
     ids = np.cumsum(draw.rng.random((2, length)) < 0.01, axis=1)
     indices = {"ids": ids, "widths": draw.lengths(heads, length), "offsets": offsets(draw.lengths(4, length // 2))}

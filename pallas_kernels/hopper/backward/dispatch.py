@@ -16,6 +16,7 @@ from pallas_kernels.hopper.backward.dq_sums import QuerySums
 from pallas_kernels.hopper.backward.row_terms import TermTable, row_terms
 from pallas_kernels.hopper.memory.alignment import aligned, aligned_attention
 from pallas_kernels.portable.list_tiles import list_tiles
+from pallas_kernels.portable.order_tiles import order_tiles
 from pallas_kernels.problems.backward import PAIR_SUMS, Backward, Gradients
 from pallas_kernels.problems.keys import PagedKeys
 
@@ -56,6 +57,8 @@ def _row_gradients(
 ) -> tuple[Gradients, QuerySums | None]:
     tiling = KeyTiling.choose(backward.problem, with_sums=sums is not None).spread(target, backward.problem)
     lists = list_tiles(backward.problem, tiling.shape, by_key=True)
+    if lists is not None:
+        lists = replace(lists, order=order_tiles(backward.problem, lists))
     types = backward.gradient_types(names)
     if tiling.parts == 1:
         return key_gradients(backward, table, tiling, lists, types, sums)

@@ -25,8 +25,7 @@ from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import intrinsics
 from pallas_kernels.device.fragments import PANEL, ROWS
 from pallas_kernels.device.launch import block_index, launch, warpgroup_index
-from pallas_kernels.hopper.backward import dkv_producer
-from pallas_kernels.hopper.backward.dkv_order import QueryOrder
+from pallas_kernels.hopper.backward import dkv_order, dkv_producer
 from pallas_kernels.hopper.backward.dkv_steps import KeyWalk, Shared
 from pallas_kernels.hopper.backward.dkv_tiling import KeyTiling
 from pallas_kernels.hopper.backward.dq_sums import QuerySums
@@ -74,7 +73,7 @@ def key_gradients(
     def body(inputs: _Inputs, outputs: _Outputs, shared: Shared) -> None:
         only = inputs.only
         task, part = split(block_index() + (0 if only is None else only[0] * blocks), tiling.parts)
-        work = tiling.schedule(inputs.backward.problem).locate(task)
+        work = dkv_order.locate(tiling.schedule(inputs.backward.problem), inputs.lists, task)
 
         def act(role: Callable[[KeyWalk], None]) -> None:
             pl.when(work.exists)(lambda: role(_walk(inputs, tiling, work, part, shared, outputs.sums)))
@@ -116,7 +115,7 @@ def _walk(inputs: _Inputs, tiling: KeyTiling, work: Work, part: Array, shared: S
     problem = inputs.backward.problem
     me = warpgroup_index()
     request = problem.request(work.request)
-    order = QueryOrder.of(problem, request, work, tiling.shape, inputs.lists)
+    order = dkv_order.query_order(problem, request, work, tiling.shape, inputs.lists)
     steps = divide_up(order.total - part, tiling.parts)
     return KeyWalk(inputs.backward, inputs.table, tiling, shared, sums, request, work, part, order, steps, me)
 

@@ -18,7 +18,7 @@ from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed, strips
 from pallas_kernels.device.fragments import PANEL, ROWS, Fragment, keep_columns
 from pallas_kernels.device.strips import Strips
-from pallas_kernels.hopper.backward.dkv_order import QueryOrder, Visit
+from pallas_kernels.hopper.backward.dkv_order import QueryOrder
 from pallas_kernels.hopper.backward.dkv_tiling import KeyTiling
 from pallas_kernels.hopper.backward.dq_sums import Corner, QuerySums
 from pallas_kernels.hopper.backward.row_terms import TermTable
@@ -46,6 +46,14 @@ class Shared(NamedTuple):
     staging: Ref
     staged: Ref  # keeps a producer from a warpgroup's square until it is staged
     sent: Ref  # keeps both from the staging until the producer's copies have read it
+
+
+class _Place(NamedTuple):
+    """A step's queries."""
+
+    token: Array  # the first
+    head: Array
+    is_partial: Array | None
 
 
 @dataclass(frozen=True)
@@ -82,9 +90,10 @@ class KeyWalk:
     def advance(self, step: Array, gradients: dict[str, Ref]) -> None:
         """The product for q's gradient lags by a step, so that no warpgroup waits for another's softmax."""
         shared = self.shared
-        slot = self._receive(step)
+        place = self._locate(step)  # a list's entry is loaded once, while the step's tiles arrive
+        slot = self._receive(step, place)
         logits = [plgpu.ACC((ROWS, self.tiling.tokens), F32)] * (2 if "k" in gradients or self.sums else 1)
-        factors = pl.run_scoped(functools.partial(self._differentiate, step, slot), *logits)
+        factors = pl.run_scoped(functools.partial(self._differentiate, step, place, slot), *logits)
 
         def issue_sums() -> int:
             for name, rows in (("v", shared.d_out), ("k", shared.queries.tiles)):
@@ -151,7 +160,7 @@ class KeyWalk:
     def fetch(self, step: Array) -> None:
         shared = self.shared
         problem = self.backward.problem
-        token, head = self._locate(step)
+        token, head, _ = self._locate(step)
 
         def load(queries: Tiles, slot: Array, barrier: Ref) -> None:
             rows = pl.ds(self.request.start + token, self.tiling.tokens)
@@ -167,28 +176,26 @@ class KeyWalk:
     def square_place(self, step: Array, warpgroup: Int) -> tuple[Corner, Array]:
         """Returns where a warpgroup's share of a step's gradient of q belongs, and its first token."""
         band, panel = self._square_of(warpgroup)
-        token, head = self._locate(step)
+        token, head, _ = self._locate(step)
         token += band * ROWS
         return (head, self.request.start + token, panel * PANEL), token
 
-    def _visit(self, step: Int) -> Visit:
-        return self.order.visit(step * self.tiling.parts + self.part)
+    def _locate(self, step: Int) -> _Place:
+        tile, member, is_partial = self.order.visit(step * self.tiling.parts + self.part)
+        return _Place(tile * self.tiling.tokens, self.work.head * self.backward.problem.group + member, is_partial)
 
-    def _locate(self, step: Int) -> tuple[Array, Array]:
-        """Returns the step's first token and its head."""
-        visit = self._visit(step)
-        return visit.tile * self.tiling.tokens, self.work.head * self.backward.problem.group + visit.member
-
-    def _receive(self, step: Array) -> Array:
+    def _receive(self, step: Array, place: _Place) -> Array:
         """Waits for a step's tiles, and zeroes the rows that see no key: they may hold anything."""
         slot = self.shared.queries.wait(step)
-        token = self._locate(step)[0]
+        token = place.token
         first, end = self.request.seeing_tokens(0, self.request.key_end)
         for buffer in (self.shared.queries.tiles, self.shared.d_out):
             buffer.keep_rows(slot, first - token, end - token)
         return slot
 
-    def _differentiate(self, step: Array, slot: Array, products: Ref, d_weights: Ref | None = None) -> Gradients:
+    def _differentiate(
+        self, step: Array, place: _Place, slot: Array, products: Ref, d_weights: Ref | None = None
+    ) -> Gradients:
         """Returns the left factors of the gradients of v and of k: the weights, and the products' cotangents."""
         shared = self.shared
         tile = Fragment(*products.shape)
@@ -212,16 +219,16 @@ class KeyWalk:
                 self.fetch(step - 1 + self.tiling.stages)
 
         ready = plgpu.wgmma_accumulator_load(products, wait_n=0 if d_weights is None else shared.d_out.panels)
-        softmax = Softmax.recompute(self.backward.problem.scores, self._pairs(tile, step), ready, early or terms())
-        softmax = softmax._replace(weights=self._hide(softmax.weights, step))
+        softmax = Softmax.recompute(self.backward.problem.scores, self._pairs(tile, place), ready, early or terms())
+        softmax = softmax._replace(weights=self._hide(softmax.weights, place))
         factors = {"v": softmax.dropped().astype(dtype)}
         if d_weights is not None:
             factors["k"] = softmax.d_products(d_weights[...], terms().delta).astype(dtype)
         return factors
 
-    def _pairs(self, tile: Fragment, step: Array) -> Pairs:
+    def _pairs(self, tile: Fragment, place: _Place) -> Pairs:
         request = self.request
-        token, head = self._locate(step)
+        token, head, _ = place
         key = tile.row_numbers() + self.first_key
         indices = request.index, head, tile.plus_columns(token), tile.per_row(key)
         distance = tile.minus_columns(key - request.position - token)
@@ -234,9 +241,9 @@ class KeyWalk:
             self._strips(token, head).map,
         )
 
-    def _hide(self, weights: Array, step: Array) -> Array:
+    def _hide(self, weights: Array, place: _Place) -> Array:
         request = self.request
-        token, head = self._locate(step)
+        token, head, is_partial = place
         first_live, end_live = self.request.live_keys()
         on_edge = (self.first_key < first_live) | (self.first_key + ROWS > end_live)
         on_edge |= token < request.first_token(self.first_key + ROWS - 1)
@@ -247,7 +254,6 @@ class KeyWalk:
             end = choose((key >= first_live) & (key < end_live), request.end_token(key), 0)
             return keep_columns(weights, token, None if request.right is None else request.first_token(key), end, 0.0)
 
-        is_partial = self._visit(step).is_partial
         touches = [True for _ in request.masks] if is_partial is None else [is_partial]
         return strips.masked(
             lambda: self._strips(token, head), lax.cond(on_edge, hidden, lambda: weights), 0.0, touches

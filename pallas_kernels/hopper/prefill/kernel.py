@@ -104,13 +104,12 @@ def _attend(job: Job, with_max_logit: bool) -> Results:
     dtype = stream.v.tiles.dtype
     last = stream.tiles.total - 1
 
-    def absorb(i: Int, place: Any, running: Running, products: Array) -> tuple[Running, Array, Array]:
+    def absorb(i: Int, running: Running, products: Array) -> tuple[Running, Array, Array]:
         stream.k.release(stream.first_step + i)
-        return rows.absorb(running, products, place.first_key(i), slopes, place.is_partial(i))
+        return rows.absorb(running, products, stream.tiles.first_key(i), slopes, stream.tiles.is_partial(i))
 
     def advance(i: Array, carry: Any) -> Any:
         out, running, weights, rescale = carry
-        place = stream.tiles.with_entry(i)
         keys = stream.keys(i)
 
         def multiply(products: Ref) -> Any:
@@ -121,7 +120,7 @@ def _attend(job: Job, with_max_logit: bool) -> Results:
                 sums, absorbed = refs
                 tiles.issue_weighted_rows(sums, weights, stream.v.tiles, values)
                 ready = plgpu.wgmma_accumulator_load(products, wait_n=stream.v.tiles.bands)
-                jax.tree.map(lambda ref, value: ref.set(value), absorbed, absorb(i, place, running, ready))
+                jax.tree.map(lambda ref, value: ref.set(value), absorbed, absorb(i, running, ready))
 
             # Most tiles raise no row maximum. The branch also keeps ptxas from moving this ahead of QK, which hides it.
             raised = intrinsics.any_in_warp(rescale != 1, ROW_LAYOUT)
@@ -133,10 +132,7 @@ def _attend(job: Job, with_max_logit: bool) -> Results:
         return new_out, new_running, new_weights.astype(dtype), new_rescale
 
     running, weights, rescale = absorb(
-        0,
-        stream.tiles.with_entry(0),
-        Running.empty(job.is_bad),
-        tiles.row_products(job.tiles, job.slot, stream.k.tiles, stream.keys(0)),
+        0, Running.empty(job.is_bad), tiles.row_products(job.tiles, job.slot, stream.k.tiles, stream.keys(0))
     )
     carry = output.full(0.0), running, weights.astype(dtype), rescale
     job.started()

@@ -45,6 +45,8 @@ class PrefillTiling:
         pack = 1 if problem.visibility.differs_by_head else math.gcd(problem.group, 8)
         scores = problem.scores
         head_bytes = problem.keys.capacity * sum(dims) * 2
+        if problem.visibility.masks:  # tiles of queries then pass the keys out of step, which takes more of the cache
+            head_bytes *= 2
         section = section_size(problem, problem.heads // pack, head_bytes, problem.group // pack)
         if forward and _suits_four_consumers(target, problem, pack):
             return cls(4, (32, 112), ROWS, 4, 2, pack, section)
@@ -110,8 +112,7 @@ def _registers(problem: Attention) -> tuple[int, int]:
     """Returns the registers per thread of the producer and of two consumers, which have 504 between them."""
     if problem.keys.is_quantised:  # the one that fetches also dequantises
         return 72, 216
-    has_masks = bool(problem.visibility.masks) and not isinstance(problem.keys, PagedKeys)
-    return (24, 240) if has_masks or problem.keys.k_rope is not None else (40, 232)
+    return (40, 232) if problem.keys.k_rope is None else (24, 240)
 
 
 def _fits(problem: Attention, forward: bool, keys: int, key_stages: int, query_stages: int) -> bool:
