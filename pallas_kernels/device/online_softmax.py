@@ -17,6 +17,7 @@ from pallas_kernels.problems.attention import Request
 from pallas_kernels.problems.faults import Flag
 from pallas_kernels.problems.merge import Part
 from pallas_kernels.problems.scores import Pairs, Scores, finite, normalise
+from pallas_kernels.problems.tile_lists import Doubts
 
 _STRIP = Fragment(ROWS, STRIP)
 ROW_LAYOUT = _STRIP.row_layout
@@ -78,17 +79,15 @@ class QueryRows:
             return Pairs(*indices, distance, None, take, by_patch)
         return Pairs(*indices, self.request.distances(by_patch, distance), tile.per_row(slopes), take, by_patch)
 
-    def hide(self, values: Array, first_key: Array, fill: float, is_partial: Array | None = None) -> Array:
+    def hide(self, values: Array, first_key: Array, fill: float, doubts: Doubts | None = None) -> Array:
         """Fills the pairs that are not visible. Only a tile on a range's edge, or one that a mask touches, pays.
 
-        A list of tiles says whether this one `is_partial`. Without that, the masks say.
+        A list of tiles gives this one's `doubts`.
         """
         request = self.request
         tile = Fragment(*values.shape)
         end_key = first_key + tile.columns * (ROWS // self.height)
-        on_edge = end_key > request.end_key(self.first_token)
-        if request.hides_early_keys:
-            on_edge |= first_key < request.first_key(self.first_token + self.tokens - 1)
+        on_edge = doubts.is_on_edge if doubts else request.cuts_keys(self.first_token, self.tokens, first_key, end_key)
 
         def in_ranges() -> Array:
             token = self.token_and_head()[0]
@@ -97,11 +96,11 @@ class QueryRows:
             return keep_columns(values, origin, first, request.end_key(token), fill)
 
         kept = lax.cond(on_edge, in_ranges, lambda: values)
-        touches = [mask.touches(first_key, end_key) for mask in request.masks] if is_partial is None else [is_partial]
+        touches = [doubts.is_partial] if doubts else [mask.touches(first_key, end_key) for mask in request.masks]
         return strips.masked(lambda: self._strips(first_key, tile.columns), kept, fill, touches)
 
     def absorb(
-        self, running: Running, products: Array, first_key: Array, slopes: Array | None, is_partial: Array | None = None
+        self, running: Running, products: Array, first_key: Array, slopes: Array | None, doubts: Doubts | None = None
     ) -> tuple[Running, Array, Array]:
         """Takes in one tile of keys. Returns the new state, the tile's weights and the factor for earlier output."""
         tile = Fragment(*products.shape)
@@ -109,7 +108,7 @@ class QueryRows:
         logits = products
         if not self.scores.plain_factor:
             logits = self.scores.logits(logits if self.descale is None else logits * tile.per_row(self.descale), pairs)
-        logits = self.hide(logits, first_key, -jnp.inf, is_partial)
+        logits = self.hide(logits, first_key, -jnp.inf, doubts)
 
         row_max = jnp.maximum(running.row_max, functools.reduce(jnp.maximum, strips_of(logits)).max(axis=1))
         factor = self._factor * LOG2E

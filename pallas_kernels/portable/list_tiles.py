@@ -28,7 +28,7 @@ from pallas_kernels.problems.intervals import Bounds
 from pallas_kernels.problems.pair_functions import Operand
 from pallas_kernels.problems.patches import BLOCK, Patch, Side
 from pallas_kernels.problems.tile_kinds import Extremes, TileShape
-from pallas_kernels.problems.tile_lists import Listing, TileLists
+from pallas_kernels.problems.tile_lists import Doubts, Entry, Listing, TileLists
 
 _LANES = Fragment.streaming(LANES, run=1)
 _WIDEST_LOAD = 16  # bytes
@@ -53,16 +53,21 @@ def list_tiles(problem: Attention, shape: TileShape, *, by_key: bool = False) ->
 
         def add_chunk(chunk: Array, total: Array) -> Array:
             member, earlier = split(lane + chunk * LANES, lane * 0 + tiles)
-            entry = (end - 1 - earlier) * listing.members + member
-            kind = _classify(problem, extremes, listing, request, head, work.first_token, entry)
+            tile = end - 1 - earlier
+            own_head = head * listing.members + member
+            kind = _classify(problem, extremes, listing, request, own_head, work.first_token, tile)
+            doubts = Doubts(~kind.low, _is_on_edge(listing, request, work.first_token, tile))
+            entry = Entry(tile * listing.members + member, doubts)
             is_listed = kind.high & (member < listing.members)
             before, count = intrinsics.count_in_warp(is_listed, _LANES.column_layout)
             place = choose(is_listed, 1 + total + before, -1)
-            indexed.scatter(lists, (head, number, place), 2 * entry + choose(kind.low, 0, 1), _LANES.column_layout)
+            indexed.scatter(lists, (head, number, place), entry.pack(), _LANES.column_layout)
             return total + count
 
         total = lax.fori_loop(0, divide_up(tiles * listing.members, LANES), add_chunk, number * 0)
-        indexed.scatter(lists, (head, number, -lane), _spread(total), _LANES.column_layout)
+        stand_in = Entry(lane * 0, Doubts(lane >= 0, lane >= 0))
+        place = choose(lane > choose(total == 0, 1, 0), -1, lane)
+        indexed.scatter(lists, (head, number, place), choose(lane == 0, total, stand_in.pack()), _LANES.column_layout)
 
     inputs = problem, _extremes(problem, shape)
     return TileLists(launch("list_tiles", body, inputs, type_, blocks=math.prod(type_.shape[:2])), listing)
@@ -81,13 +86,18 @@ def _range_of_tiles(listing: Listing, request: Request, first_token: Array) -> t
     return divide(first, size), divide_up(end, size)
 
 
+def _is_on_edge(listing: Listing, request: Request, first: Array, tile: Array) -> Array:
+    queries, keys = listing.shape
+    if listing.by_key:
+        return request.cuts_tokens(first + tile * 0, listing.tokens, tile * queries, (tile + 1) * queries)
+    return request.cuts_keys(first, listing.tokens, tile * keys, (tile + 1) * keys)
+
+
 def _classify(
-    problem: Attention, extremes: Extremes, listing: Listing, request: Request, head: Array, first: Array, entry: Array
+    problem: Attention, extremes: Extremes, listing: Listing, request: Request, head: Array, first: Array, tile: Array
 ) -> Bounds:
     """Returns whether each lane's tile is full for all owners that share the list, and whether any may see it."""
     shape = listing.shape
-    tile, member = split(entry, listing.members)
-    head = head * listing.members + member
 
     def take(ref: Ref, index: tuple[Int, ...]) -> Array:
         return indexed.gather(ref, list(map(_spread, index)), _LANES.column_layout)
@@ -106,7 +116,7 @@ def _classify(
 
     if listing.sharers == 1:
         return of_owner(0)
-    not_full, seen = lax.fori_loop(0, listing.sharers, count, (entry * 0, entry * 0))
+    not_full, seen = lax.fori_loop(0, listing.sharers, count, (tile * 0, tile * 0))
     return Bounds(not_full == 0, seen > 0)
 
 

@@ -16,7 +16,7 @@ from pallas_kernels.device.fragments import LANES, Fragment
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.keys import PagedKeys
-from pallas_kernels.problems.tile_lists import TileLists
+from pallas_kernels.problems.tile_lists import Entry, TileLists
 
 _LANES = Fragment.streaming(LANES, run=1)
 _FEWEST_TILES = 16  # of keys. The queries of a shorter call stay in the cache in any order
@@ -46,8 +46,8 @@ def order_tiles(problem: Attention, lists: TileLists) -> Array | None:
             other = lane + chunk * LANES
             number = choose(other < tiles, request * tiles + other, -1)
             count = indexed.gather(values, (0, number, 0), _LANES.column_layout)
-            entries = (indexed.gather(values, (0, number, place), _LANES.column_layout) for place in (1, count))
-            last, first = (divide(entry, 2 * listing.members) for entry in entries)
+            words = (indexed.gather(values, (0, number, place), _LANES.column_layout) for place in (1, count))
+            last, first = (divide(Entry.unpack(word).number, listing.members) for word in words)
             is_ahead = (count > own) | ((count == own) & (other < tile))
             span = choose(count > 0, (last - first + 1) * listing.members, 0)
             return ahead + choose(is_ahead, 1, 0), held + count, spanned + span, jnp.maximum(longest, count)

@@ -119,6 +119,18 @@ class Request:
             return self.length
         return clamp(jnp.minimum(key - self.position, MAX_ROWS) + self.left + 1, 0, self.length)
 
+    def cuts_keys(self, first_token: Int, tokens: int, first_key: Array, end_key: Array) -> Array:
+        """Whether one of those tokens has one of those keys outside its range."""
+        is_cut = end_key > self.end_key(first_token)
+        return is_cut | (first_key < self.first_key(first_token + tokens - 1)) if self.hides_early_keys else is_cut
+
+    def cuts_tokens(self, first_key: Array, keys: int, first_token: Array, end_token: Array) -> Array:
+        """Whether one of those keys is not live, or has one of those tokens outside its range."""
+        first_live, end_live = self.live_keys()
+        is_cut = (first_key < first_live) | (first_key + keys > end_live)
+        is_cut |= first_token < self.first_token(first_key + keys - 1)
+        return is_cut | (end_token > self.end_token(first_key))
+
     def seeing_tokens(self, first_key: Int, end_key: Int) -> tuple[Array, Array]:
         """The range of tokens that see any of the given keys. It is empty if the end is not above the first."""
         first_live, end_live = self.live_keys()

@@ -47,8 +47,11 @@ class KeyTiles(NamedTuple):
     def first_key(self, index: Int) -> Array:
         return (self.last - index) * self.size
 
-    def is_partial(self, index: Int) -> None:
-        """Only a list knows whether the masks hide any of a tile."""
+    def doubts(self, index: Int) -> None:
+        """Only a list knows what may hide the pairs of a tile."""
+
+    def may_overhang(self, index: Int) -> bool:
+        return True
 
     def key_range(self) -> tuple[Array, Array]:
         return self.first_key(self.total - 1), self.first_key(-1)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.core.integers import clamp, divide, divide_up
+from pallas_kernels.core.integers import choose, clamp, divide, divide_up
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.schedule import TileSchedule
@@ -18,6 +18,27 @@ from pallas_kernels.problems.tile_kinds import TileShape
 _LEAST_BUDGET = 16 << 20  # bytes, and more only in proportion to q
 _SHARE_OF_Q = 64
 _FEWEST_TILES = 3  # in a list. With fewer, the launches that make it would take longer than it could save
+
+
+class Doubts(NamedTuple):
+    """What may hide some pairs of a listed tile."""
+
+    is_partial: Array  # the masks
+    is_on_edge: Array  # the queries' ranges of keys
+
+
+class Entry(NamedTuple):
+    """An entry of a list, which is stored as one int32."""
+
+    number: Array  # tile * members + member
+    doubts: Doubts
+
+    @classmethod
+    def unpack(cls, word: Array) -> "Entry":
+        return cls(word >> 2, Doubts((word & 1) != 0, (word & 2) != 0))
+
+    def pack(self) -> Array:
+        return 4 * self.number + choose(self.doubts.is_partial, 1, 0) + choose(self.doubts.is_on_edge, 2, 0)
 
 
 @dataclass(frozen=True)
@@ -80,7 +101,7 @@ class Listing:
 class TileLists:
     """A list is its count, and then for one member after another its entries, from the last tile to the first.
 
-    An entry is twice (tile * members + member), plus 1 if the masks must be asked about that tile's pairs.
+    An empty list has one entry all the same, for a kernel that must take a step: tile 0, with both doubts.
     """
 
     values: Ref  # [heads, lists, 1 + entries]
@@ -88,7 +109,7 @@ class TileLists:
     order: Ref | None = None  # of the owners, from `order_tiles`
 
     def of(self, problem: Attention, request: Array, head: Int, first_token: Array) -> "TileList":
-        """Returns the list of the owner that starts there. A gap gets any, and must treat it as empty."""
+        """Returns the list of the owner that starts there. A gap gets any, since it has no pairs."""
         listing = self.listing
         first = listing.schedule(problem).first_task(problem.queries.nearest(request))
         number = clamp(first + divide(first_token, listing.tokens), 0, self.values.shape[1] - 1)
@@ -104,8 +125,8 @@ class TileList(NamedTuple):
     def total(self) -> Array:
         return self.values[self.head, self.number, 0]
 
-    def entry(self, index: Int) -> Array:
-        return self.values[self.head, self.number, 1 + index]
+    def entry(self, index: Int) -> Entry:
+        return Entry.unpack(self.values[self.head, self.number, 1 + index])
 
 
 class ListedTiles(NamedTuple):
@@ -115,18 +136,20 @@ class ListedTiles(NamedTuple):
     first: Int
     total: Array
     size: int
-    is_empty: Array  # then that one is tile 0, and the masks are asked about it
 
     @classmethod
     def of(cls, listed: TileList, has_queries: Array, size: int) -> "ListedTiles":
-        total = jnp.where(has_queries, listed.total, 0)
-        return cls(listed, 0, jnp.maximum(total, 1), size, total == 0)
+        return cls(listed, 0, jnp.where(has_queries, jnp.maximum(listed.total, 1), 1), size)
 
     def first_key(self, index: Int) -> Array:
-        return (self._entry(index) >> 1) * self.size
+        return self.listed.entry(self.first + index).number * self.size
 
-    def is_partial(self, index: Int) -> Array:
-        return (self._entry(index) & 1) != 0
+    def doubts(self, index: Int) -> Doubts:
+        return self.listed.entry(self.first + index).doubts
+
+    def may_overhang(self, index: Int) -> Array:
+        """Whether a tile may reach past the request's live keys. Loading each entry to see would slow the loop."""
+        return (index == 0) | (index == self.total - 1)
 
     def part(self, index: Array, parts: Int) -> "ListedTiles":
         share = divide_up(self.total, parts)
@@ -135,6 +158,3 @@ class ListedTiles(NamedTuple):
     def within(self, part: "ListedTiles") -> "ListedTiles":
         """Returns one of its parts, or the first tile in place of one that has none."""
         return part._replace(first=jnp.where(part.total > 0, part.first, 0), total=jnp.maximum(part.total, 1))
-
-    def _entry(self, index: Int) -> Array:
-        return jnp.where(self.is_empty, 1, self.listed.entry(self.first + index))

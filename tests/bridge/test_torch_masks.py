@@ -206,6 +206,8 @@ def test_a_cuda_graph_replays_with_new_documents(place):
         ({"mask": lambda b, h, i, j: torch.lgamma(i - j) > 0}, NotImplementedError, "the operation 'lgamma'"),
         ({"mask": lambda b, h, i, j: torch.ones(3, 3)[i] > j}, NotImplementedError, "whole row"),
         ({"mask": lambda b, h, i, j: i - j}, TypeError, "mask must return one boolean"),
+        ({"mask": lambda b, h, i, j: i * 2**32 > j}, NotImplementedError, "over 32 bits"),
+        ({"mask": lambda b, h, i, j: (torch.arange(3) << 32)[i] > j}, ValueError, "32 bits"),
         ({"score": torch.zeros(3, 3)}, TypeError, "score must be a function"),
         ({"score": lambda s, b, h, i, j: s + torch.ones(3).requires_grad_()[i]}, NotImplementedError, "as the bias"),
         ({"segment_ids": torch.zeros(1, 3)}, TypeError, "must hold integers"),

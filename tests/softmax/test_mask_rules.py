@@ -53,6 +53,20 @@ def test_a_short_call_with_lists(backend, name, deterministic):
 
 
 @pytest.mark.parametrize(
+    ("form", "deterministic"), [COMPILED("dense", False), FURTHER("dense", True), FURTHER("packed", False)]
+)
+def test_nan_before_and_after_the_live_keys_reaches_no_listed_tile(backend, form, deterministic):
+    batch = Batch.random([300, 140], [1000, 700], heads=(4, 2), dims=(128, 128))
+    batch.hide(0, slice(700 - 333))
+    batch.hide(1, slice(300))
+    options = {"window": (333, 5), "kv_starts": [0, 300], "deterministic": deterministic}
+    starts = [(0, 0), (300, 1000) if form == "packed" else (0, 0)]
+    rule, whole = rule_and_mask("stripes by head", (2, 4, 2000, 2000))
+    means = {"mask": np.stack([mask[:, i : i + 300, j : j + 1000] for mask, (i, j) in zip(whole, starts, strict=True)])}
+    check_gradients(batch, form, backend, mask=rule, means=means, **options)
+
+
+@pytest.mark.parametrize(
     ("name", "dims", "heads", "deterministic"),
     [
         FURTHER("images", (64, 64), (8, 1), False),
@@ -111,7 +125,7 @@ def test_scattered_tiles_are_ranked_by_their_lists_and_others_are_not(kernels, t
     seen = np.stack([rng.random((tiles, tiles)) < 0.25, np.tri(tiles, dtype=bool)])
     lists = np.full((1, 2 * tiles, 1 + tiles), -77, np.int32)
     for row, flags in zip(lists[0], seen.reshape(-1, tiles), strict=True):
-        row[: 1 + flags.sum()] = flags.sum(), *2 * np.flatnonzero(flags)[::-1]
+        row[: 1 + flags.sum()] = flags.sum(), *4 * np.flatnonzero(flags)[::-1]
     x = np.zeros((2, 128 * tiles, 1, 8), jnp.bfloat16)
     listing = tile_lists.Listing(TileShape(128, 128), by_key=True, heads=1, members=1)
     order = order_tiles(Options().dense(x, x, x), tile_lists.TileLists(lists, listing))

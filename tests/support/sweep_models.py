@@ -51,8 +51,8 @@ packed documents raise an error.
 |---|---|---|---|
 """
 PATHS = {
-    "lengths": ("Lengths and windows", "They skip tiles, and take no quadratic memory."),
-    "mask": ("A mask or a bias", "Some layers have a bias, a pattern of their own or a mask that the model changes."),
+    "lengths": ("Lengths, windows and rules", "They skip tiles, and take no quadratic memory."),
+    "mask": ("A mask or a bias", "Some layers have a bias, or a mask that the model builds or changes."),
     "its own": ("Their own code", "They compute attention themselves, or have none, and never call jattn."),
     "refused": ("Refused", "They raise an error that names jattn and the cause."),
 }

@@ -113,7 +113,8 @@ def noting(calls):
 
     def noted(function):
         def call(*arguments, **options):
-            calls.append(any(x is not None and x.shape[-2] > 1 for x in map(options.get, ("mask", "bias"))))
+            arrays = [x for x in map(options.get, ("mask", "bias")) if isinstance(x, torch.Tensor)]
+            calls.append(any(x.shape[-2] > 1 for x in arrays))
             return function(*arguments, **options)
 
         return call

@@ -22,6 +22,7 @@ _FILLS = {"new_zeros": 0, "new_ones": 1, "zeros_like": 0, "ones_like": 1}
 _REFLECTED = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
 _UNCHANGING = "clone", "contiguous", "squeeze", "cpu", "cuda"
 _TO_BOOL = "eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "isfinite"
+_BOUNDING = "lt", "le", "gt", "ge", "minimum", "maximum", "clamp"  # to which a saturated integer means the same
 _TO_FLOAT = (
     "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt tanh sinh cosh sin cos tan atan atan2 reciprocal erf sigmoid"
 )
@@ -114,6 +115,8 @@ class _Tape:
             return self._converted(value, keywords.get("dtype") or first.dtype, [])
         if name not in OPERATIONS or name in ("to", "index") or (name in ("maximum", "minimum") and len(operands) != 2):
             self.refuse(f"the operation {name!r}")
+        if name not in _BOUNDING and any([type(x) is int and abs(x) > _INT32.max for x in operands]):  # noqa: C419
+            self.refuse(f"{name!r} with an integer of over 32 bits")
         words = [self.word(x, is_constant=i == 1 and name in NEED_A_CONSTANT) for i, x in enumerate(operands)]
         words += [f"{keyword}={self.word(x)}" for keyword, x in keywords.items()]
         return self.step(name, words, _result_type(name, operands, keywords))

@@ -24,6 +24,10 @@ class Table(roles.Role):
     def accepts(self, view: View) -> bool:
         return False
 
+    def check(self, name: str, tensor: Tensor) -> None:
+        if tensor.dtype == torch.int64 and not tensor.equal(tensor.int().long()):
+            raise ValueError("a function's integers have 32 bits, and it closes over a tensor whose values need more")
+
 
 class Function(roles.Role):
     """A function of tensors. It enters as its text, and the tensors that it closes over."""

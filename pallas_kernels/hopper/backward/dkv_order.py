@@ -9,13 +9,13 @@ from pallas_kernels.core.integers import divide, divide_up, split
 from pallas_kernels.problems.attention import Attention, Request
 from pallas_kernels.problems.schedule import TileSchedule, Work
 from pallas_kernels.problems.tile_kinds import TileShape
-from pallas_kernels.problems.tile_lists import TileList, TileLists
+from pallas_kernels.problems.tile_lists import Doubts, TileList, TileLists
 
 
 class Visit(NamedTuple):
     tile: Array
     member: Array  # of the group of heads
-    is_partial: Array | None  # whether the masks may hide any of its pairs, if a list says
+    doubts: Doubts | None  # if a list says them
 
 
 class TileRange(NamedTuple):
@@ -47,8 +47,8 @@ class ListedVisits(NamedTuple):
     def visit(self, number: Array) -> Visit:
         """A number past the end gives the last visit."""
         entry = self.listed.entry(jnp.minimum(number, self.total - 1))
-        tile, member = split(entry >> 1, self.group)
-        return Visit(tile, member, (entry & 1) != 0)
+        tile, member = split(entry.number, self.group)
+        return Visit(tile, member, entry.doubts)
 
 
 type QueryOrder = TileRange | ListedVisits

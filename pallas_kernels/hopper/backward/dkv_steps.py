@@ -31,6 +31,7 @@ from pallas_kernels.problems.backward import Backward, Gradients, RowTerms, Soft
 from pallas_kernels.problems.keys import PagedKeys
 from pallas_kernels.problems.schedule import Work
 from pallas_kernels.problems.scores import Pairs
+from pallas_kernels.problems.tile_lists import Doubts
 
 _SQUARE = Fragment(ROWS, PANEL)
 
@@ -53,7 +54,7 @@ class _Place(NamedTuple):
 
     token: Array  # the first
     head: Array
-    is_partial: Array | None
+    doubts: Doubts | None
 
 
 @dataclass(frozen=True)
@@ -181,8 +182,8 @@ class KeyWalk:
         return (head, self.request.start + token, panel * PANEL), token
 
     def _locate(self, step: Int) -> _Place:
-        tile, member, is_partial = self.order.visit(step * self.tiling.parts + self.part)
-        return _Place(tile * self.tiling.tokens, self.work.head * self.backward.problem.group + member, is_partial)
+        tile, member, doubts = self.order.visit(step * self.tiling.parts + self.part)
+        return _Place(tile * self.tiling.tokens, self.work.head * self.backward.problem.group + member, doubts)
 
     def _receive(self, step: Array, place: _Place) -> Array:
         """Waits for a step's tiles, and zeroes the rows that see no key: they may hold anything."""
@@ -243,18 +244,17 @@ class KeyWalk:
 
     def _hide(self, weights: Array, place: _Place) -> Array:
         request = self.request
-        token, head, is_partial = place
-        first_live, end_live = self.request.live_keys()
-        on_edge = (self.first_key < first_live) | (self.first_key + ROWS > end_live)
-        on_edge |= token < request.first_token(self.first_key + ROWS - 1)
-        on_edge |= token + self.tiling.tokens > request.end_token(self.first_key)
+        token, head, doubts = place
+        end_token = token + self.tiling.tokens
+        on_edge = doubts.is_on_edge if doubts else request.cuts_tokens(self.first_key, ROWS, token, end_token)
 
         def hidden() -> Array:
+            first_live, end_live = request.live_keys()
             key = _SQUARE.row_numbers() + self.first_key
             end = choose((key >= first_live) & (key < end_live), request.end_token(key), 0)
             return keep_columns(weights, token, None if request.right is None else request.first_token(key), end, 0.0)
 
-        touches = [True for _ in request.masks] if is_partial is None else [is_partial]
+        touches = [doubts.is_partial] if doubts else [True for _ in request.masks]
         return strips.masked(
             lambda: self._strips(token, head), lax.cond(on_edge, hidden, lambda: weights), 0.0, touches
         )

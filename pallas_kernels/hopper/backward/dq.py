@@ -27,6 +27,7 @@ from pallas_kernels.hopper.memory import tiles
 from pallas_kernels.hopper.prefill.sweep import Inputs, Job, sweep
 from pallas_kernels.hopper.prefill.tiling import PrefillTiling
 from pallas_kernels.problems.backward import PAIR_SUMS, Backward, Gradients, RowTerms, Softmax
+from pallas_kernels.problems.tile_lists import Doubts
 
 
 def query_gradient(target: Target, backward: Backward, table: TermTable) -> Gradients:
@@ -41,10 +42,10 @@ def recompute(
     first_key: Array,
     slopes: Array | None,
     terms: RowTerms,
-    is_partial: Array | None = None,
+    doubts: Doubts | None = None,
 ) -> Softmax:
     softmax = Softmax.recompute(rows.scores, rows.pairs(Fragment(*products.shape), first_key, slopes), products, terms)
-    return softmax._replace(weights=rows.hide(softmax.weights, first_key, 0.0, is_partial))
+    return softmax._replace(weights=rows.hide(softmax.weights, first_key, 0.0, doubts))
 
 
 def _serve(job: Job, inputs: Inputs, refs: dict[str, Ref]) -> None:
@@ -66,7 +67,7 @@ def _serve(job: Job, inputs: Inputs, refs: dict[str, Ref]) -> None:
             tiles.issue_row_products(products, queries, slot, keys, key_slot)
             tiles.issue_row_products(d_weights, queries, slot + 1, stream.v.tiles, stream.values(i))
             ready = plgpu.wgmma_accumulator_load(products, wait_n=stream.v.tiles.panels)
-            softmax = recompute(rows, ready, stream.tiles.first_key(i), slopes, terms, stream.tiles.is_partial(i))
+            softmax = recompute(rows, ready, stream.tiles.first_key(i), slopes, terms, stream.tiles.doubts(i))
             ready = d_weights[...]
             stream.v.release(stream.first_step + i)
             d_logits = softmax.d_logits(ready, terms.delta)

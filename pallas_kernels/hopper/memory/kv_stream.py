@@ -172,6 +172,10 @@ class KeyStream(NamedTuple):
     def cleaned(self, pipeline: Pipeline, i: Int) -> Array:
         """Waits for a tile, zeroes such rows, and returns its slot."""
         slot = pipeline.wait(self.first_step + i)
-        first_key = self.tiles.first_key(i)
-        pipeline.tiles.keep_rows(slot, *(bound - first_key for bound in self.request.live_keys()))
+
+        @pl.when(self.tiles.may_overhang(i))
+        def _() -> None:
+            first_key = self.tiles.first_key(i)
+            pipeline.tiles.keep_rows(slot, *(bound - first_key for bound in self.request.live_keys()))
+
         return slot

@@ -106,7 +106,7 @@ def _attend(job: Job, with_max_logit: bool) -> Results:
 
     def absorb(i: Int, running: Running, products: Array) -> tuple[Running, Array, Array]:
         stream.k.release(stream.first_step + i)
-        return rows.absorb(running, products, stream.tiles.first_key(i), slopes, stream.tiles.is_partial(i))
+        return rows.absorb(running, products, stream.tiles.first_key(i), slopes, stream.tiles.doubts(i))
 
     def advance(i: Array, carry: Any) -> Any:
         out, running, weights, rescale = carry
