@@ -112,7 +112,7 @@ def test_the_demo(capsys):
         "README.md",
         *(
             f"docs/{name}.md"
-            for name in ("api", "training", "serving", "recurrent", "quantisation", "latent", "models")
+            for name in ("api", "masks", "training", "serving", "recurrent", "quantisation", "latent", "models")
         ),
     ],
 )

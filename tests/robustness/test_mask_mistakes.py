@@ -140,6 +140,8 @@ def test_rules_without_indices_and_calls_without_pairs():
     assert jattn.attention(X[:0], X[:0], X[:0], mask=causal, return_max_logit=True)[1].tolist() == [-np.inf] * 2
 
 
-def test_a_bad_length_makes_the_largest_logit_nan():
-    lengths = jax.jit(lambda n: attend(kv_lens=n, return_max_logit=True)[1])
-    assert np.isnan(lengths(np.array([200, 201]))).all()
+@pytest.mark.compiled
+def test_a_bad_length_makes_the_largest_logit_nan(backend):
+    x = X.astype(BF16)
+    largest = jax.jit(lambda n: jattn.attention(x, x, x, kv_lens=n, return_max_logit=True, backend=backend)[1])
+    assert np.isnan(largest(np.array([200, 201]))).all() and np.isfinite(largest(np.array([200, 0]))).all()
