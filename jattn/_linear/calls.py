@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jattn._inputs import arguments, requests
 from jattn._inputs.arguments import Shape, Values
 from pallas_kernels.problems.recurrence import Recurrence
-from pallas_kernels.problems.rules import DecayForm, Delta, HeadDecay, Rule, TokenGates
+from pallas_kernels.problems.rules import FORGETS_ALL, DecayForm, Delta, HeadDecay, Rule, TokenGates
 from pallas_kernels.problems.state_pool import Checkpoints, StatePool
 
 
@@ -93,9 +93,9 @@ def restarting(problem: Recurrence, starts: Array) -> Recurrence:
     """Returns the call in which the state starts from zero at the marked tokens, by a decay that leaves nothing."""
     rule = problem.rule
     is_by_channel = rule.form == "channel"
-    decay = jnp.where(starts[..., None, None] if is_by_channel else starts[..., None], jnp.inf, rule.decay)
-    if decay.shape[2] != problem.heads:  # one number stood for all heads
-        decay = decay.repeat(problem.heads, axis=2)
+    decay = jnp.broadcast_to(rule.decay, (1, 1, problem.heads)) if rule.form == "head" else rule.decay
+    extra = starts.astype(decay.dtype) * FORGETS_ALL  # a select would lose the batch's sharding on Explicit axes
+    decay = (extra[..., None, None] if is_by_channel else extra[..., None]) + decay
     kind = Delta if isinstance(rule, Delta) else TokenGates
     return replace(problem, rule=kind(decay, rule.strength, "channel" if is_by_channel else "token"))
 

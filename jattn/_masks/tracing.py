@@ -14,7 +14,6 @@ from jax.extend import core
 from jattn._masks.elements import add_on_scalars
 from jattn._masks.steps import Steps, application
 from jattn._transforms import sharding
-from pallas_kernels.core import jax_private
 from pallas_kernels.problems.formulas import Formula, Step
 
 type Rule = Callable[[Array, Array, Array, Array], Any]
@@ -118,11 +117,6 @@ def _called(name: str, function: Callable[..., Any], parameters: str, arguments:
         result = function(*arguments)
     except tuple(_ADVICE) as error:
         raise TypeError(f"the arguments of {name} are traced: {_ADVICE[type(error)]}") from error
-    except jax_private.ShardingTypeError as error:
-        raise TypeError(
-            f"{name} indexes an array along an Explicit mesh axis, which JAX refuses: replicate it first, by "
-            "jax.sharding.reshard(array, jax.P())"
-        ) from error
     if not isinstance(result, Array | np.ndarray | np.generic | bool | int | float):
         raise TypeError(f"{name} must return one value, got {result!r:.80}")
     return jnp.asarray(result)
@@ -157,7 +151,7 @@ class _Reader:
         return list(map(value_of, jaxpr.outvars))
 
     def _closed_over(self, value: Any, type_: Any) -> int:
-        """A number on the host is compiled in. Everything else stays data."""
+        """A number on the host is compiled in. Everything else stays data, and is replicated so that it can be indexed."""
         if not type_.shape and not isinstance(value, Array):
             return self.steps.constant(value, type_.dtype)
         self.arrays.append(sharding.replicated(jnp.asarray(value, type_.dtype)))

@@ -8,8 +8,6 @@ import numpy as np
 from jax._src import config, core, sharding_impls
 from jax._src.lib import xla_client
 
-ShardingTypeError = core.ShardingTypeError
-
 
 def interpreting() -> bool:
     """Whether the caller is inside `plgpu.force_gpu_interpret_mode`."""

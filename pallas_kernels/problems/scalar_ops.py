@@ -131,6 +131,7 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "div": _divide,
     "rem": _remainder,
     "square": lambda x: x * x,
+    "log2": jnp.log2,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "integer_pow": _power,
     "shift_left": _shifting(lax.shift_left),

@@ -111,6 +111,7 @@ def test_no_block_of_a_random_rule_is_wrongly_skipped_or_taken(seed):
 FLOAT_FUNCTIONS = {
     "exponentials": lambda x: jnp.exp(x / 9) - jnp.exp2(x / 7) + jax.nn.sigmoid(x) + jnp.tanh(x) + lax.erf(x),
     "roots": lambda x: jnp.log(abs(x) + 1) + jnp.sqrt(x * x + 1) / 9 + lax.rsqrt(x**2 + 2) + (abs(x) + 1) ** -2,
+    "octaves": lambda x: jnp.log2(abs(x) + 1) + lax.round(x),
     "large angles": lambda x: jnp.sin(jnp.round(x) * 4096) + jnp.cos(jnp.floor(x) * 1024),
     "activations": lambda x: jax.nn.relu(x) / 9 + jax.nn.gelu(x) / 9 + lax.clamp(-1.0, x, 1.0) * jnp.sign(x),
     "edges": lambda x: jnp.where(jnp.isfinite(1 / x) & ~jnp.isnan(jnp.sqrt(x)), 1.0, -1.0),

@@ -27,13 +27,7 @@ INPUTS = {
 LETTERS = {"q": "b-h", "k": "b-h", "ids": "b", "widths": "h"}
 
 
-def whole(*arrays):
-    """JAX indexes no array along an Explicit axis."""
-    return map(sharding.replicated, map(jnp.asarray, arrays))
-
-
 def rule_of(ids, widths):
-    ids, widths = whole(ids, widths)
     return lambda b, h, i, j: (ids[b, i] == ids[b, j]) & (abs(i - j) < widths[h]) | (j == b + h)
 
 
@@ -51,12 +45,18 @@ def by_blocks(q, k, ids, widths, backend):
 
 
 def by_score(q, k, ids, widths, backend):
-    ids, widths = whole(ids, widths)
-
     def score(logit, b, h, i, j):
         return logit * (1 + b / 4) - abs(i - j) / widths[h] + (ids[b, i] == ids[b, j])
 
     return (jattn.attention(q, k, k, score=score, backend=backend),)
+
+
+def on_pages(q, k, ids, widths, backend):
+    """Each request has one page, and a length that follows from its ids."""
+    table = jnp.arange(len(q))[:, None]
+    cache = jattn.PagedKVCache(*[sharding.replicated(k)[:, :, :1]] * 2)
+    lengths = 200 + (ids == 0).sum(axis=1) // 2
+    return (jattn.paged_attention(q[:, :100], cache, table, lengths, mask=rule_of(ids, widths), backend=backend),)
 
 
 def by_table(q, k, ids, widths, backend):
@@ -85,7 +85,7 @@ def trained(function, backend):
         (hybrid, "Auto"),
         (by_blocks, "Explicit"),
         *(SLOW(function, "Auto") for function in (by_ids, by_rule, by_blocks, by_score)),
-        *(SLOW(function, "Explicit") for function in (by_ids, by_rule, by_score, hybrid)),
+        *(SLOW(function, "Explicit") for function in (by_ids, by_rule, by_score, hybrid, on_pages)),
     ],
 )
 def test_a_sharded_call_has_the_whole_calls_b_and_h_and_gathers_no_tokens(backend, function, kind):
@@ -95,16 +95,6 @@ def test_a_sharded_call_has_the_whole_calls_b_and_h_and_gathers_no_tokens(backen
     jax.tree.map(assert_shards_close, compiled(**inputs), jax.jit(both)(**INPUTS))
     if function in (hybrid, by_ids):
         assert collectives(compiled) <= ({"all-reduce"} if function is by_ids else set()), exchanges(compiled)
-
-
-def test_an_array_on_an_explicit_axis_is_indexed_by_jaxs_rules():
-    mesh = mesh_of("Explicit", jax.devices("cpu"), b=2, h=4)
-    x, ids = placed(mesh, (INPUTS["k"], INPUTS["ids"]), ("b-h", "b"))
-    with jax.set_mesh(mesh):
-        with pytest.raises(TypeError, match="replicate it first"):
-            jattn.attention(x, x, x, mask=lambda b, h, i, j: ids[b, j] > 0)
-        got = jattn.attention(x, x, x, mask=lambda b, h, i, j: ids.at[b, j].get(out_sharding=jax.P()) > 0)
-    assert_shards_close(got, jattn.attention(*[INPUTS["k"]] * 3, mask=INPUTS["ids"][:, None, None] > 0))
 
 
 @pytest.mark.parametrize("function", [by_blocks, SLOW(by_score), SLOW(by_table)])

@@ -1,6 +1,6 @@
 """Records a function by calling it on symbols in place of tensors.
 
-That takes microseconds and no device, so it is done at every call, and a closure that has changed is never stale.
+That takes a fraction of a millisecond, so it is done at every call, and a closure that has changed is never stale.
 Python integers become tensors, so that a new window or length compiles nothing. torch.compile traces all of this.
 """
 
