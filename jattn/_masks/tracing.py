@@ -151,7 +151,7 @@ class _Reader:
         return list(map(value_of, jaxpr.outvars))
 
     def _closed_over(self, value: Any, type_: Any) -> int:
-        """A number on the host is compiled in. Everything else stays data, and is replicated so that it can be indexed."""
+        """A number on the host is compiled in. All else stays data, and is replicated so that it can be indexed."""
         if not type_.shape and not isinstance(value, Array):
             return self.steps.constant(value, type_.dtype)
         self.arrays.append(sharding.replicated(jnp.asarray(value, type_.dtype)))

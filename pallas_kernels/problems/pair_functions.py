@@ -102,8 +102,6 @@ class PairFunction:
         if formula.obstacle is None:
             return evaluate(*scalars.values())
         # Only XLA gets here, and maps the function of scalars over its tile.
-        mapped = jnp.vectorize(
-            evaluate, signature=f"{','.join(['()'] * len(scalars))}->{','.join(['()'] * len(formula.results))}"
-        )
-        results = mapped(*scalars.values())
+        takes, gives = (",".join("()" for _ in values) for values in (scalars, formula.results))
+        results = jnp.vectorize(evaluate, signature=f"{takes}->{gives}")(*scalars.values())
         return results if isinstance(results, tuple) else (results,)

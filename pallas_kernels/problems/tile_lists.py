@@ -149,7 +149,7 @@ class ListedTiles(NamedTuple):
 
     def may_overhang(self, index: Int) -> Array:
         """Whether a tile may reach past the request's live keys. Loading each entry to see would slow the loop."""
-        return (index == 0) | (index == self.total - 1)
+        return jnp.logical_or(index == 0, index == self.total - 1)
 
     def part(self, index: Array, parts: Int) -> "ListedTiles":
         share = divide_up(self.total, parts)

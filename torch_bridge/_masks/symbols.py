@@ -81,11 +81,9 @@ class _Tape:
             return f"'{value}'"
         if value is None or isinstance(value, (bool, float, torch.dtype)):
             return f"{value}"
-        return (
-            self.word(value.item(), is_constant=is_constant)
-            if hasattr(value, "item")
-            else self.refuse(f"{type(value)}")
-        )
+        if not hasattr(value, "item"):
+            self.refuse(f"{type(value)}")
+        return self.word(value.item(), is_constant=is_constant)
 
     def tensor(self, tensor: Tensor) -> str:
         if self.name == "score" and tensor.requires_grad and torch.is_grad_enabled():

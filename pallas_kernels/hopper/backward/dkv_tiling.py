@@ -73,8 +73,8 @@ class KeyTiling:
 
     def schedule(self, problem: Attention) -> TileSchedule:
         keys = problem.keys
-        # Blocks of one head walk its queries in step, so the cache need not hold them all. With lists they do not, and it
-        # holds one head's queries, cotangents and float32 sums.
+        # Blocks of one head walk its queries in step, so the cache need not hold them all. With lists they do not,
+        # and it holds one head's queries, cotangents and float32 sums.
         elements = problem.queries.longest * (problem.q.shape[-1] + problem.value_dim)
         section = section_size(problem, keys.heads, 4 * elements if problem.visibility.masks else elements)
         return TileSchedule(problem.key_segments, self.warpgroups * ROWS, keys.heads, section, ascending=True)
