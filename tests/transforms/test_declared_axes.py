@@ -15,6 +15,7 @@ from pallas_kernels import problems
 from pallas_kernels.core.axes import declarations
 from pallas_kernels.problems.attention import Visibility
 from pallas_kernels.problems.quantised import Coding
+from pallas_kernels.problems.tile_lists import TileLists
 
 X = np.ones((4, 8, 2, 16), np.float32)
 
@@ -33,8 +34,11 @@ def holds_arrays(hint):
 
 
 def test_every_field_that_holds_an_array_declares_its_axes():
-    """A coding lies as its cache does, so the field that holds it declares for it."""
-    kinds = [kind for kind in descriptions() if kind is not Coding]
+    """A coding lies as its cache does, so the field that holds it declares for it.
+
+    Tile lists are no part of a call: a driver makes them after sharding and folding, which would refuse them.
+    """
+    kinds = [kind for kind in descriptions() if kind not in (Coding, TileLists)]
     arrays = [
         (kind, field.name)
         for kind in kinds

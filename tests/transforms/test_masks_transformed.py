@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jattn
-from jattn._transforms import folding, sharding
+from jattn._transforms import sharding
 from tests.support import rules
 from tests.support.batches import FP32, SLOW, normal
 from tests.support.meshes import along_axis, collectives, exchanges, mesh_of, placed, spec_of
@@ -117,24 +117,17 @@ def on_packed_rows(q, k, ids, widths, backend):
 
 
 @pytest.mark.parametrize(
-    ("function", "folds"),
+    ("function", "is_folded"),
     [(by_blocks, True), *(SLOW(x, True) for x in (by_ids, by_score, on_packed_rows)), SLOW(by_table, False)],
 )
-def test_each_mapped_call_gives_what_it_would_alone(backend, function, folds, monkeypatch):
-    both, outcomes, fold = trained(function, backend), [], folding.fold
-
-    def recorded(*arguments):
-        results = fold(*arguments)
-        outcomes.append(results is not None)
-        return results
-
-    monkeypatch.setattr(folding, "fold", recorded)
+def test_each_mapped_call_gives_what_it_would_alone(backend, function, is_folded, folds):
+    both = trained(function, backend)
     q, k, ids = (INPUTS[name].reshape(2, 2, *INPUTS[name].shape[1:]) for name in ("q", "k", "ids"))
     widths = np.stack([INPUTS["widths"], INPUTS["widths"][::-1]])
     got = jax.jit(jax.vmap(both))(q, k, ids, widths)
     want = jax.tree.map(lambda *x: np.stack(x), *map(jax.jit(both), q, k, ids, widths))
     jax.tree.map(assert_shards_close, got, want)
-    assert set(outcomes) == {folds}
+    assert set(folds) == {is_folded}
 
 
 def test_a_block_mask_passes_through_jit_scan_and_checkpoint(backend):

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import jattn
-from jattn._transforms import folding
 from tests.support.batches import BF16, FP32, normal, random_trees
 
 pytestmark = pytest.mark.compiled
@@ -160,22 +159,6 @@ LOOPED = {
     "the gradient of a cache": (paged, {"q": draw(0, CALLS, 3, 2, 4, DIM)} | TABLES, PAGES, "pages"),
     "the gradient of a bias for several requests": (jattn.attention, DENSE, {"bias": draw(9, 4, 12, 12)}, "bias"),
 }
-
-
-@pytest.fixture
-def folds(monkeypatch):
-    """Lists, for each op under `vmap` that is lowered from here on, whether it was folded."""
-    seen, fold = [], folding.fold
-
-    def noting(*arguments):
-        results = fold(*arguments)
-        seen.append(results is not None)
-        return results
-
-    jax.clear_caches()  # traces hold the function
-    monkeypatch.setattr(folding, "fold", noting)
-    yield seen
-    jax.clear_caches()
 
 
 def with_gradients(function, shared, names, backend):
