@@ -195,7 +195,9 @@ def test_training_with_every_option_copies_no_mask_and_no_bias():
     inputs |= {"bias": array(1, 2, 1, 8191), "sinks": FLOATS(2), "alibi_slopes": FLOATS(2), "softcap": FLOATS()}
     inputs |= {"dropout_rate": FLOATS(), "dropout_key": array(2, dtype=jnp.uint32)}
     lowered, kernels = kernels_for_gradients(jattn.attention, inputs, [*"qkv", "bias", "sinks", "alibi_slopes"])
-    assert len(kernels) == 5 and lowered.compile().memory_analysis().temp_size_in_bytes < 8191**2 / 2
+    listing = {"tile_extremes", "list_tiles", "order_tiles"}
+    assert listing <= kernels and len(kernels - listing) == 5
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 8191**2 / 2
 
 
 def test_the_other_gradients_are_kernels_too():
