@@ -23,8 +23,9 @@ def of_attention(problem: Attention) -> str | None:
     score = problem.scores.function
     functions = [("mask", mask) for mask in problem.visibility.masks] + [("score", score)] * (score is not None)
     for name, function in functions:
-        if function is not None and (operation := function.formula.obstacle) is not None:
-            return f"has no operation {operation!r} for a pair of a query and a key, and {name} uses it"
+        if function is not None and (step := function.formula.obstacle) is not None:
+            width = " in float64" if step.dtype is not None and step.dtype.name == "float64" else ""
+            return f"has no operation {step.name!r}{width} for a pair of a query and a key, and {name} uses it"
     return of_keys(problem.keys, problem.q.dtype)
 
 

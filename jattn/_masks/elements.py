@@ -9,7 +9,7 @@ import math
 
 from jax import lax
 
-from jattn._masks.steps import BOOL, INT32, Steps
+from jattn._masks.steps import INT32, Steps
 from pallas_kernels.problems import scalar_ops
 from pallas_kernels.problems.formulas import Step
 
@@ -123,10 +123,10 @@ def _gathered(steps: Steps, step: Step, index: Index) -> int:
     place = [steps.constant(0) if axis in numbers.collapsed_slice_dims else next(offsets) for axis in range(len(shape))]
     insides = []
     for entry, axis in enumerate(numbers.start_index_map):
-        start = steps.as_int32(_element(steps, starts, (*batch, steps.constant(entry))))
-        nearest = _clamped(steps, start, shape[axis] - parameters["slice_sizes"][axis])
-        place[axis] = _sum(steps, nearest, place[axis])
-        insides.append(steps.apply(lax.eq_p, start, nearest, dtype=BOOL))
+        start = _with_32_bits_or_more(steps, _element(steps, starts, (*batch, steps.constant(entry))))
+        most = shape[axis] - parameters["slice_sizes"][axis]
+        place[axis] = _sum(steps, _clamped(steps, start, most), place[axis])
+        insides += [steps.compare(lax.ge_p, start, 0), steps.compare(lax.le_p, start, most)]
     value = _element(steps, array, tuple(place))
     if parameters["mode"] != lax.GatherScatterMode.FILL_OR_DROP or not insides:
         return value
@@ -154,5 +154,10 @@ def _sum(steps: Steps, a: int, b: int) -> int:
 def _clamped(steps: Steps, value: int, most: int) -> int:
     if most == 0 or _known(steps, value) is not None:
         return steps.constant(min(max(_known(steps, value) or 0, 0), most))
-    at_least_zero = steps.apply(lax.max_p, steps.as_int32(value), steps.constant(0))
-    return steps.apply(lax.min_p, at_least_zero, steps.constant(most))
+    value = _with_32_bits_or_more(steps, value)
+    at_least_zero = steps.apply(lax.max_p, value, steps.constant(0, steps[value].dtype))
+    return steps.as_int32(steps.apply(lax.min_p, at_least_zero, steps.constant(most, steps[value].dtype)))
+
+
+def _with_32_bits_or_more(steps: Steps, value: int) -> int:
+    return value if steps[value].dtype.itemsize >= 4 else steps.as_int32(value)

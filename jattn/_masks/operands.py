@@ -104,9 +104,7 @@ def _operand(recipe: Recipe, traced: Traced, sides: Sides, heads: int) -> Operan
         return Operand(surveyed(side).origin(jnp.arange(side.tokens.count, dtype=jnp.int32)), ("request",))
     result = recipe.steps[-1]
     if result.shape:
-        table = tracing.compute(recipe, arrays)
-        is_wide = table.dtype.name in scalar_ops.TYPES and table.dtype.itemsize > 4
-        return Operand(scalar_ops.converted(table, table.dtype) if is_wide else table, None)
+        return Operand(tracing.compute(recipe, arrays), None)
     grid = _Grid.of(recipe.inputs, sides, heads)
     dtype = np.dtype(np.int32) if result.dtype.kind == "b" else scalar_ops.held_type(result.dtype)
     if result.name == "input" and result.detail in arrays:

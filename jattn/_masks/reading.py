@@ -15,6 +15,7 @@ from jattn._masks.operands import Numbering, pair_function
 from jattn._masks.steps import BOOL, INT32, Steps
 from jattn._masks.tracing import Rule, Score, Traced
 from jattn._transforms import sharding
+from pallas_kernels.core import jax_private
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.keys import PagedKeys
 from pallas_kernels.problems.pair_functions import Operand, PairFunction
@@ -105,6 +106,8 @@ def _of_blocks(problem: Attention, mask: BlockMask) -> PairFunction:
 def _require_fit(mask: BlockMask, pairs: tuple[int, int, int, int]) -> None:
     batch, heads, queries, keys = pairs
     blocks = -(-queries // BLOCK), -(-keys // BLOCK)
+    if mask.rule is not None and mask.rule.formula.has_64_bits and not jax_private.keeps_64_bits():
+        raise TypeError("the rule of mask computes with 64 bits, so the call needs jax_enable_x64 too")
     if mask.shape is not None and mask.rule is not None:
         sizes = zip(("request", "head"), "bh", mask.shape, pairs, strict=False)
         differing = [index for name, index, own, size in sizes if own != size and name in mask.rule.formula.inputs]

@@ -98,7 +98,7 @@ def compute(formula: Formula, inputs: Mapping[Hashable, Array]) -> Array:
             case "input":
                 return inputs[step.detail]
             case "constant":
-                return jnp.asarray(step.constant)
+                return jnp.asarray(step.constant, step.dtype)
             case "pick":
                 return operands[0][step.detail]
             case "lookup":

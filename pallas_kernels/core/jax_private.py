@@ -19,6 +19,15 @@ def unchecked_varying_axes() -> AbstractContextManager[Any]:
     return config._check_vma(False)
 
 
+def keeping_64_bits() -> AbstractContextManager[Any]:
+    """Lets 64-bit operands stay as they are. New arrays have 32 bits, NumPy's too, unless their type is named."""
+    return config.explicit_x64_dtypes("allow")
+
+
+def keeps_64_bits() -> bool:
+    return config.enable_x64.value or config.explicit_x64_dtypes.value == config.ExplicitX64Mode.ALLOW
+
+
 def checks_varying_axes() -> bool:
     return config._check_vma.value
 

@@ -183,6 +183,7 @@ def _lower(context: Any, *operands: Any, function: Callable[..., Any], layout: L
         nullcontext() if target.capability in (None, "9.0") else jax.default_device(devices[0]),
         jax_private.unchecked_varying_axes(),
         jax.enable_x64(False),
+        jax_private.keeping_64_bits(),  # which mask and score functions may use
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
     ):

@@ -64,12 +64,16 @@ class Formula:
     def inputs(self) -> frozenset[Hashable]:
         return frozenset(step.detail for step in self.steps if step.name == "input")
 
+    @property
+    def has_64_bits(self) -> bool:
+        return any(step.dtype in (np.int64, np.uint64, np.float64) for step in self.steps if step.dtype is not None)
+
     @functools.cached_property
-    def obstacle(self) -> str | None:
-        """The name of an operation that no kernel has, if there is one. Those that only move elements come last."""
+    def obstacle(self) -> Step | None:
+        """A step that no kernel can compute, if there is one. Those that only move elements come last."""
         lacking = [step for step in self.steps if not is_simple(self.steps, step)]
         causes = [x for x in lacking if x.name not in _MOVES and not (x.shape and x.name in scalar_ops.OPERATIONS)]
-        return (causes or lacking)[-1].name if lacking else None
+        return (causes or lacking)[-1] if lacking else None
 
     def only(self, *results: int) -> "Formula":
         """Returns the formula of those steps' values, without the steps that they do not need."""
@@ -96,7 +100,7 @@ class Formula:
             if step.name == "input":
                 return inputs[step.detail] if step.shape else _held(inputs[step.detail], step)
             if step.name == "constant":
-                return spread(step.constant.astype(scalar_ops.held_type(step.dtype)))
+                return scalar_ops.spread_constant(step.constant, spread)
             if step.name == "lookup":
                 return _held(take(operands[0], tuple(operands[1:])), step)
             if step.name == "pick":
@@ -134,4 +138,4 @@ def _held(value: Any, step: Step) -> Any:
 def _as_declared(value: Any, step: Step) -> Any:
     if step.dtype.name not in scalar_ops.TYPES:
         return value
-    return jnp.asarray(value).astype(step.dtype if step.dtype.itemsize < 4 else scalar_ops.held_type(step.dtype))
+    return jnp.asarray(value).astype(step.dtype)

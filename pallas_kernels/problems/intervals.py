@@ -23,8 +23,6 @@ from pallas_kernels.problems.trees import Take
 _MONOTONIC = frozenset({"add", "sub", "mul", "div", "min", "max", "clamp", "neg", "sign", "floor", "ceil", "round"})
 """They have their extremes where each operand has one of its own, as long as no divisor can be 0."""
 
-_SAFE = 2.0**30  # an integer whose estimate in float32 is below this has not overflowed
-
 
 class Bounds(NamedTuple):
     """For booleans, `low` says that all are true and `high` that some may be.
@@ -45,7 +43,7 @@ def bound(formula: Formula, inputs: Mapping[Hashable, Any], take: Take, spread: 
         if step.shape or step.dtype is None or step.dtype.name not in scalar_ops.TYPES:
             return None
         if step.name == "constant":
-            return Bounds(*[spread(step.constant.astype(scalar_ops.held_type(step.dtype)))] * 2)
+            return Bounds(*[scalar_ops.spread_constant(step.constant, spread)] * 2)
         anything = _widest(step.dtype, spread)
         if not formulas.is_simple(formula.steps, step) or any(x is None for x in operands):
             return anything
@@ -73,8 +71,10 @@ def _of_primitive(step: Step, operands: list[Bounds], anything: Bounds) -> Bound
     if name == "convert_element_type" and step.dtype == bool and first.low.dtype != bool:
         return _compared("ne", first, Bounds(first.low * 0, first.low * 0))
     is_full_width = step.dtype.itemsize >= 4 and step.dtype.kind != "u"
-    if is_full_width and name == "convert_element_type" and first.low.dtype in (bool, jnp.int32, anything.low.dtype):
+    if is_full_width and name == "convert_element_type" and _keeps_order(first.low.dtype, step.dtype):
         return Bounds(*(formulas.apply(step, [end]) for end in first))
+    if step.dtype == jnp.int32 and name == "convert_element_type" and first.low.dtype == jnp.int64:
+        return _from_corners(step, operands, anything)
     if is_full_width and name in _MONOTONIC:
         return _from_corners(step, operands, anything)
     if is_full_width and name in ("abs", "square"):
@@ -85,13 +85,22 @@ def _of_primitive(step: Step, operands: list[Bounds], anything: Bounds) -> Bound
     return _either(_all_single(operands), Bounds(value, value), anything)
 
 
+def _keeps_order(source: Any, target: Any) -> bool:
+    """Whether a conversion to a float or a signed integer does, for all values."""
+    return target.kind == "f" or np.can_cast(source, target)
+
+
+def _is_safe(estimate: Array, dtype: Any) -> Array:
+    """Whether a value of that type has not overflowed, by its estimate in float32."""
+    return jnp.abs(estimate) < (jnp.inf if dtype.kind == "f" else 2.0 ** (8 * dtype.itemsize - 2))
+
+
 def _from_corners(step: Step, operands: list[Bounds], anything: Bounds) -> Bounds:
     corners = list(itertools.product(*operands))
     values = [formulas.apply(step, corner) for corner in corners]
     as_float = step._replace(dtype=np.dtype(F32))
     estimates = [formulas.apply(as_float, [x.astype(F32) for x in corner]) for corner in corners]
-    limit = jnp.inf if anything.low.dtype == F32 else _SAFE
-    is_known = _every([jnp.abs(x) < limit for x in estimates] + _finite(operands))
+    is_known = _every([_is_safe(x, step.dtype) for x in estimates] + _finite(operands))
     if step.name == "div":
         is_known &= (operands[1].low > 0) | (operands[1].high < 0)
     extremes = Bounds(functools.reduce(jnp.minimum, values), functools.reduce(jnp.maximum, values))
@@ -99,7 +108,7 @@ def _from_corners(step: Step, operands: list[Bounds], anything: Bounds) -> Bound
 
 
 def _magnitudes(x: Bounds, anything: Bounds) -> Bounds:
-    is_known = jnp.abs(x.low.astype(F32)) < (jnp.inf if x.low.dtype == F32 else _SAFE)
+    is_known = _is_safe(x.low.astype(F32), x.low.dtype)
     magnitudes = Bounds(jnp.maximum(jnp.maximum(x.low, -x.high), 0), jnp.maximum(-x.low, x.high))
     return _either(_every([is_known, *_finite([x])]), magnitudes, anything)
 
@@ -145,7 +154,7 @@ def _all_single(operands: list[Bounds]) -> Array:
 
 
 def _finite(operands: list[Bounds]) -> list[Array]:
-    return [jnp.abs(end) < jnp.inf for x in operands for end in x if end.dtype == F32]
+    return [jnp.abs(end) < jnp.inf for x in operands for end in x if end.dtype.kind == "f"]
 
 
 def _every(flags: list[Array]) -> Array:
@@ -156,5 +165,5 @@ def _widest(dtype: Any, spread: Callable[[Any], Array]) -> Bounds:
     held = scalar_ops.held_type(dtype)
     if held.kind == "b":
         return Bounds(spread(np.False_), spread(np.True_))
-    ends = (-np.inf, np.inf) if held == F32 else (np.iinfo(held).min, np.iinfo(held).max)
-    return Bounds(*(spread(held.type(end)) for end in ends))
+    ends = (-np.inf, np.inf) if held.kind == "f" else (np.iinfo(held).min, np.iinfo(held).max)
+    return Bounds(*(scalar_ops.spread_constant(held.type(end), spread) for end in ends))

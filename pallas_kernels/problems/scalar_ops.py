@@ -1,7 +1,7 @@
 """The operations that a kernel can apply to a pair of a query and a key, by the names of JAX's primitives.
 
 Each gives what XLA gives. Mosaic lacks some, and leaves others undefined at their edges, so those are spelled out here.
-Values are *held* as booleans, int32, uint32 or float32, whatever their declared type.
+A number whose declared type has under 32 bits is *held* as an int32 or a float32. Other values are held as declared.
 """
 
 import functools
@@ -23,11 +23,26 @@ TYPES = frozenset({"bool", *_INTEGERS, *_FLOATS})
 
 _TURN = 6.28125, 1.9350051879882812e-3, 3.0199159819567e-7  # 2π, in parts whose whole multiples are exact
 
+_APPROXIMATE = "exp", "exp2", "log", "log2", "tanh", "logistic", "erf", "sqrt", "rsqrt", "sin", "cos"
+"""A kernel has these in float32 only."""
+
 
 def held_type(dtype: Any) -> np.dtype[Any]:
-    if dtype.name in ("bool", "uint32"):
+    if dtype.kind == "b" or dtype.itemsize >= 4:
         return dtype
-    return np.dtype(F32 if dtype.name in _FLOATS else np.uint32 if dtype.name == "uint64" else np.int32)
+    return np.dtype(F32 if dtype.name in _FLOATS else np.int32)
+
+
+def spread_constant(number: Any, spread: Callable[[Any], Array]) -> Array:
+    """Returns a NumPy number as it is held, all over a tile.
+
+    JAX cuts 64 bits short unless their type is named, and Mosaic has no constant from 2**63 on.
+    """
+    number = number.astype(held_type(number.dtype))
+    if number.dtype.itemsize < 8:
+        return spread(number)
+    signed = number.astype(np.int64) if number.dtype.kind == "u" else number
+    return spread(jnp.asarray(signed, signed.dtype)).astype(number.dtype)
 
 
 def converted(x: Array, dtype: Any) -> Array:
@@ -53,9 +68,10 @@ def rounded(x: Array, dtype: Any) -> Array:
 def select(condition: Array, if_true: Array, if_false: Array) -> Array:
     if if_true.dtype == bool:
         return (condition & if_true) | (~condition & if_false)
-    if if_true.dtype == F32:
+    if if_true.dtype.kind == "f":
         return jnp.where(condition, if_true, if_false)
-    return choose(condition, if_true.astype(jnp.int32), if_false.astype(jnp.int32)).astype(if_true.dtype)
+    signed = np.dtype(f"i{if_true.dtype.itemsize}")
+    return choose(condition, if_true.astype(signed), if_false.astype(signed)).astype(if_true.dtype)
 
 
 def _select_n(which: Array, first: Array, *others: Array) -> Array:
@@ -77,7 +93,7 @@ def _on_numbers(function: Callable[..., Array]) -> Callable[..., Array]:
 
 def _divide(a: Array, b: Array) -> Array:
     """An integer over 0 has all its bits set."""
-    if a.dtype == F32:
+    if a.dtype.kind == "f":
         return a / b
     return select(b == 0, ~b, lax.div(a, select(b == 0, b + 1, b)))
 
@@ -87,11 +103,12 @@ def _remainder(a: Array, b: Array) -> Array:
 
 
 def _shifting(shift: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
-    """A shift by 32 or more moves every bit out."""
+    """A shift by the type's width or more moves every bit out."""
 
     def apply(x: Array, bits: Array) -> Array:
-        emptied = shift(shift(x, bits * 0 + 31), bits * 0 + 1)
-        return select((bits & 31) == bits, shift(x, bits & 31), emptied)
+        most = 8 * x.dtype.itemsize - 1
+        emptied = shift(shift(x, bits * 0 + most), bits * 0 + 1)
+        return select((bits & most) == bits, shift(x, bits & most), emptied)
 
     return apply
 
@@ -157,6 +174,8 @@ def lacks(name: str, dtype: Any) -> bool:
     """Whether there is no such operation with results of that type."""
     if name not in OPERATIONS or dtype.name not in TYPES:
         return True
+    if name in _APPROXIMATE:
+        return dtype.name == "float64"
     if name == "shift_right_logical":
         return dtype.kind == "i" and dtype.itemsize < 4
     if name == "shift_right_arithmetic":

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.core.integers import clamp, divide
-from pallas_kernels.core.types import F32, Int, Ref
+from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.problems import intervals, scalar_ops
 from pallas_kernels.problems.intervals import Bounds
 from pallas_kernels.problems.pair_functions import Axis, Operand, PairFunction
@@ -44,7 +44,7 @@ type Extremes = Sequence[Sequence[Ref | None]]
 def as_bounds(values: Array, dtype: Any) -> Bounds:
     """Returns what single values bring to extremes of that type. NaN may be anything."""
     values = scalar_ops.converted(values, dtype)
-    if dtype != F32:
+    if dtype.kind != "f":
         return Bounds(values, values)
     return Bounds(jnp.where(values == values, values, -jnp.inf), jnp.where(values == values, values, jnp.inf))
 

@@ -9,7 +9,9 @@ import numpy as np
 from torch.nn.attention.flex_attention import create_block_mask
 
 import torch_bridge
+from pallas_kernels.core.jax_private import keeping_64_bits
 from tests.support.batches import SLOW
+from tests.support.rules import wide_rules
 from tests.support.tensors import FP32, assert_close, assert_equal, ints, normal
 from torch_bridge import configure
 from torch_bridge._masks import operations, recorded, symbols
@@ -50,6 +52,28 @@ def test_a_rule_gives_what_its_dense_mask_does(place, name):
     assert_close(got, want)
 
 
+@pytest.mark.parametrize(
+    "name", [name if name in ("hashes", "nanoseconds") else SLOW(name) for name in wide_rules(np.asarray, 1, 8)]
+)
+def test_a_rule_computes_with_all_64_bits(place, name):
+    inputs, rule = qkv(place.device), wide_rules(lambda x: torch.from_numpy(x).to(place.device), 2, 300)[name]
+    dense = rule(*indices(2, 300, place.device))
+    got, want = (trained(lambda *x: torch_bridge.attention(*x, mask=mask), inputs) for mask in (rule, dense))  # noqa: B023
+    assert_close(got, want)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, SLOW(torch.float64)], ids=str)
+def test_a_score_by_the_time_between_tokens(place, dtype):
+    inputs, times = qkv(place.device), (17 * 10**11 + 40 * torch.arange(300, device=place.device)).to(dtype)
+
+    def score(logit, b, h, i, j):
+        return logit - (times[i] - times[j]).abs() / 1000
+
+    bias = score(torch.zeros((), device=place.device), *indices(1, 300, place.device)).float()
+    got = trained(lambda *x: torch_bridge.attention(*x, score=score), inputs)
+    assert_close(got, trained(lambda *x: torch_bridge.attention(*x, bias=bias), inputs))
+
+
 def test_a_score_gives_what_its_bias_does_and_the_largest_logit(place):
     inputs, table = qkv(place.device), normal(4, 16, device=place.device)
 
@@ -70,7 +94,8 @@ def test_a_score_gives_what_its_bias_does_and_the_largest_logit(place):
 
 @pytest.mark.parametrize("name", sorted(operations.OPERATIONS.keys() - {"to", "index"}))
 def test_each_operation_means_what_it_does_in_torch(name):
-    x, y = torch.meshgrid(torch.arange(-9, 10), torch.tensor([1, 2, 5, 7]), indexing="ij")
+    numbers = torch.tensor([*range(-9, 10), 3 * 2**40, -(2**35)])
+    x, y = torch.meshgrid(numbers, torch.tensor([1, 2, 5, 7]), indexing="ij")
     function = getattr(torch, name)
     calls = {
         "where": lambda x, y: function(x > 0, x, y),
@@ -87,9 +112,34 @@ def test_each_operation_means_what_it_does_in_torch(name):
         want = (call := lambda x, y: function(x))(x, y)
     made = symbols.record("mask", lambda b, h, i, j: call(i, j), torch.device("cpu"))
     assert_equal(made.on_tensors(x, x, x, y).to(want.dtype), want)
-    arrays = [jnp.asarray(tensor.numpy()) for tensor in (*made.tensors, x, y)]
-    got = recorded.on_arrays(made.text, arrays[:-2])(0, 0, *arrays[-2:])
-    np.testing.assert_allclose(np.asarray(got, float), want.double().numpy(), rtol=1e-5, atol=1e-6)
+    tolerances = {"rtol": 1e-5 * want.is_floating_point(), "atol": 1e-6}
+    torch.testing.assert_close(replayed_by_jax(made, x, y), want, **tolerances, equal_nan=True)
+
+
+def replayed_by_jax(made, i, j):
+    with keeping_64_bits():
+        *arrays, i, j = (jnp.asarray(x, x.dtype) for x in map(torch.Tensor.numpy, (*made.tensors, i, j)))
+        return torch.from_numpy(np.array(recorded.on_arrays(made.text, arrays)(0, 0, i, j)))
+
+
+NOW = 1.7e9 + 0.3
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda t, n: (t < NOW) ^ (t - NOW > 0.1),
+        lambda t, n: t.clamp(min=NOW) - t.clamp_max(NOW) + t % 0.7 + t // 0.3,
+        lambda t, n: torch.where(n > 0, t, NOW) - t.masked_fill(n > 0, NOW) + t.new_full((), NOW),
+        lambda t, n: n / t + t / n + torch.add(t, t, alpha=0.1) + n.double() / 3,
+        lambda t, n: torch.div(t, 0.3, rounding_mode="trunc") + t / 0.3 + 0.3 / t,
+    ],
+)
+def test_python_floats_and_integers_lose_no_digit_beside_a_float64(function):
+    times = 1.7e9 + torch.arange(6, dtype=torch.float64) / 8
+    numbers = torch.tensor([-(2**40) - 1, 2**40 + 1] * 3)
+    made = symbols.record("mask", lambda b, h, i, j: function(i.double(), j.long()), torch.device("cpu"))
+    torch.testing.assert_close(replayed_by_jax(made, times, numbers), function(times, numbers), rtol=1e-13, atol=0)
 
 
 def test_a_table_may_be_indexed_axis_by_axis():
@@ -206,8 +256,7 @@ def test_a_cuda_graph_replays_with_new_documents(place):
         ({"mask": lambda b, h, i, j: torch.lgamma(i - j) > 0}, NotImplementedError, "the operation 'lgamma'"),
         ({"mask": lambda b, h, i, j: torch.ones(3, 3)[i] > j}, NotImplementedError, "whole row"),
         ({"mask": lambda b, h, i, j: i - j}, TypeError, "mask must return one boolean"),
-        ({"mask": lambda b, h, i, j: i * 2**32 > j}, NotImplementedError, "over 32 bits"),
-        ({"mask": lambda b, h, i, j: (torch.arange(3) << 32)[i] > j}, ValueError, "32 bits"),
+        ({"mask": lambda b, h, i, j: i * 2**64 > j}, NotImplementedError, "over 64 bits"),
         ({"score": torch.zeros(3, 3)}, TypeError, "score must be a function"),
         ({"score": lambda s, b, h, i, j: s + torch.ones(3).requires_grad_()[i]}, NotImplementedError, "as the bias"),
         ({"segment_ids": torch.zeros(1, 3)}, TypeError, "must hold integers"),

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jattn
@@ -17,6 +18,7 @@ from benchmarks.latent import Absorbed
 from benchmarks.suite import HYBRID, MASKS, WORKLOADS
 from benchmarks.workloads import Training, with_gradients
 from jattn._backends import dispatch, tables
+from jattn._masks.tracing import OnOneDevice
 from jattn._softmax import fp8
 from jattn._transforms import rewrite
 from pallas_kernels.core.views import View
@@ -117,6 +119,18 @@ def test_the_workloads_with_masks_are_lean(build, name):
     assert_lean(report, SPILLS | {"prefill": 16 * ("varlen" not in name)})  # a mask keeps a few words on the stack
     if name.startswith(("X1", "X4")):  # a rule's operands are computed by XLA
         assert_only_kernels(compiled)
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "nanoseconds" else SLOW(name) for name in rules.wide_rules(np.asarray, 1, 8)]
+)
+def test_a_rule_of_64_bits_compiles_to_kernels_alone(build, name):
+    with jax.enable_x64(True):
+        rule = OnOneDevice(rules.wide_rules(jnp.asarray, 2, 2048)[name])
+        attend = functools.partial(jattn.attention, mask=rule, backend="mosaic")
+        inputs = [array(2, 2048, heads, 128) for heads in (8, 2, 2, 8)]
+        compiled, _ = build(functools.partial(with_gradients, attend, (0, 1, 2)), *inputs)
+    assert_only_kernels(compiled)
 
 
 @pytest.mark.parametrize("name", ["window by head", SLOW("packed chunks"), SLOW("stripes by head")])

@@ -130,6 +130,25 @@ def test_with_64_bits_turned_on():
         assert_as_dense(mask, mask=lambda b, h, i, j: (ids[b, i] * 0.5 == ids[b, j] / 2) & table[i - j])
 
 
+def test_a_float64_function_that_no_kernel_has_is_refused_with_its_type_and_runs_on_xla():
+    def rule(b, h, i, j):
+        return jnp.sqrt(1e12 + (i - j).astype(jnp.float64)) > 1e6 + 1e-5
+
+    with jax.enable_x64(True):
+        with pytest.raises(ValueError, match="no operation 'sqrt' in float64"):
+            jattn.attention(*[X.astype(BF16)] * 3, mask=rule, backend="mosaic")
+        assert_as_dense(np.tri(200, k=-21, dtype=bool), mask=rule)
+
+
+def test_a_block_mask_with_64_bits_needs_their_mode():
+    with jax.enable_x64(True):
+        ids = jnp.asarray(IDS, jnp.int64) << 32
+        mask = jattn.block_mask(lambda b, h, i, j: ids[b, i] == ids[b, j], (2, 1, 200, 200))
+        assert_as_dense(IDS[:, None, :, None] == IDS[:, None, None], mask=mask)
+    with pytest.raises(TypeError, match="needs jax_enable_x64 too"):
+        attend(mask=mask)
+
+
 def test_rules_without_indices_and_calls_without_pairs():
     assert_as_dense(None, mask=lambda *_: True)
     assert not attend(mask=lambda *_: jnp.array(False)).any()

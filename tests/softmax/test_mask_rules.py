@@ -24,6 +24,7 @@ from tests.support.batches import (
 from tests.support.gradients import check_gradients
 
 NAMES = list(rules.rules(np, 1, 1, 8))
+WIDE_NAMES = list(rules.wide_rules(np.asarray, 1, 8))
 EVERYDAY = "packed", "window by head", "table by distance", "block diffusion"
 
 
@@ -45,6 +46,23 @@ def check_rule(batch, backend, name, *, built=False, **options):
 @pytest.mark.parametrize("name", [COMPILED(name) if name in EVERYDAY else FURTHER(name) for name in NAMES])
 def test_a_rule_gives_what_its_dense_mask_does(backend, name):
     check_rule(Batch.random([530, 333], [601, 333], heads=(4, 2), dims=(128, 128)), backend, name)
+
+
+@pytest.mark.parametrize(
+    "name", [COMPILED(name) if name in ("hashes", "seconds") else FURTHER(name) for name in WIDE_NAMES]
+)
+def test_a_rule_computes_with_all_64_bits(backend, name):
+    batch = Batch.random([530, 333], [601, 333], heads=(4, 2), dims=(128, 128))
+    means = {"mask": rules.dense(rules.wide_rules(np.asarray, 2, 601)[name], shape_of(batch))}
+    with jax.enable_x64(True):
+        check_gradients(batch, "dense", backend, mask=rules.wide_rules(jnp.asarray, 2, 601)[name], means=means)
+
+
+@pytest.mark.parametrize(("name", "blocks"), [("hashes", 0.4), ("nanoseconds", 0.2), ("seconds", 0.2)])
+def test_64_bits_skip_no_less(name, blocks):
+    with jax.enable_x64(True):
+        mask = jattn.block_mask(rules.wide_rules(jnp.asarray, 2, 4096)[name], (2, 1, 4096, 4096))
+    assert np.mean(np.asarray(mask.kinds) != 0) < blocks
 
 
 @pytest.mark.parametrize(("name", "deterministic"), [("packed", False), SLOW_TO_INTERPRET("window by head", True)])

@@ -80,6 +80,30 @@ def rules(xp, batch, heads, length):
     }
 
 
+def wide_rules(convert, batch, length):
+    """Returns rules that 32 bits would get wrong. `convert` makes NumPy's arrays those of JAX or of torch."""
+    rng = np.random.default_rng(5)
+    ticks = np.cumsum(rng.integers(0, 4, (batch, length)), axis=1)
+    hashes = convert((runs(rng, batch, length, [1, 2, -3, 4]).astype(np.int64) << 40) + 7)
+    nanoseconds = convert((1_700_000_000 + ticks) * 10**9)
+    seconds = convert(1.7e9 + ticks / 4)
+    odd = convert(rng.integers(0, 2**20, length) * 2 + 1)
+    band = convert(rng.random(16) < 0.6)
+
+    def by_minutes_apart(b, h, i, j):
+        return band[((nanoseconds[b, i] - nanoseconds[b, j]) // (60 * 10**9)).clip(0, 15)]
+
+    return {
+        "hashes": lambda b, h, i, j: (j <= i) & (hashes[b, i] == hashes[b, j]),
+        "nanoseconds": lambda b, h, i, j: abs(nanoseconds[b, i] - nanoseconds[b, j]) < 200 * 10**9,
+        "seconds": lambda b, h, i, j: abs(seconds[b, i] - seconds[b, j]) < 20.1,
+        "same minute": lambda b, h, i, j: nanoseconds[b, i] // (60 * 10**9) == nanoseconds[b, j] // (60 * 10**9),
+        "products": lambda b, h, i, j: odd[i] * odd[j] % 1001 < 500,
+        "a wide table": lambda b, h, i, j: hashes[b, abs(i - j)] > hashes[0, -1] // 3,
+        "minutes apart": by_minutes_apart,
+    }
+
+
 def scores(xp, heads, length):
     """Returns score functions by name."""
     rng = np.random.default_rng(4)

@@ -1,5 +1,6 @@
 """The torch operations that a mask or score function may apply to its arguments, each with its equal in JAX."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -10,26 +11,40 @@ from jax import lax
 
 _SAME_NAME = (
     "abs sign square maximum minimum where remainder fmod floor_divide floor ceil round trunc isnan isinf isfinite "
-    "exp exp2 expm1 log log2 log10 log1p sqrt tanh sinh cosh sin cos tan atan atan2 reciprocal "
     "logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor bitwise_not"
 )
+_SAME_NAME_ON_FLOATS = "exp exp2 expm1 log log2 log10 log1p sqrt tanh sinh cosh sin cos tan atan atan2 reciprocal"
+
+
+def _common_type(*operands: Any) -> Any:
+    """`jnp.result_type` would never give one of 64 bits."""
+    return functools.reduce(jnp.add, operands).dtype
+
+
+def _on_floats(function: Callable[..., Any]) -> Callable[..., Any]:
+    """torch makes integers float32 there, where JAX would make an int64 a float64."""
+
+    def apply(*operands: Any) -> Any:
+        dtype = _common_type(*operands)
+        dtype = dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.float32
+        return function(*(jnp.asarray(x, dtype) for x in operands))
+
+    return apply
 
 
 def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
-        return jnp.true_divide(a, b)
+        return _on_floats(jnp.true_divide)(a, b)
     if rounding_mode == "floor":
         return jnp.floor_divide(a, b)
-    a, b = (jnp.asarray(x, jnp.result_type(a, b)) for x in (a, b))
-    return jnp.trunc(a / b) if jnp.issubdtype(a.dtype, jnp.floating) else lax.div(a, b)
-
-
-def _on_floats(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda x: function(x * 1.0)
+    dtype = _common_type(a, b)
+    a, b = (jnp.asarray(x, dtype) for x in (a, b))
+    return jnp.trunc(a / b) if jnp.issubdtype(dtype, jnp.floating) else lax.div(a, b)
 
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(jnp, name) for name in _SAME_NAME.split()},
+    **{name: _on_floats(getattr(jnp, name)) for name in _SAME_NAME_ON_FLOATS.split()},
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "mul", "neg", "pow")},
     "add": lambda a, b, alpha=None: a + (b if alpha is None else alpha * b),
     "sub": lambda a, b, alpha=None: a - (b if alpha is None else alpha * b),
@@ -44,7 +59,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "rsqrt": _on_floats(lax.rsqrt),
     "erf": _on_floats(lax.erf),
     "sigmoid": _on_floats(jax.nn.sigmoid),
-    "to": lambda x, dtype: jnp.asarray(x).astype(dtype),
+    "to": lambda x, dtype: jnp.asarray(x, dtype),
     "index": lambda table, *index: table[index],
 }
 """By the names of torch's functions. The last two are a conversion and indexing."""

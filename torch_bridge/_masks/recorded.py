@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import torch
+from jax import Array
 from torch import Tensor
 
 from torch_bridge._masks.operations import OPERATIONS
-
-_ON_32_BITS = {"int64": "int32", "float64": "float32"}
 
 
 class Recorded(NamedTuple):
@@ -38,14 +37,18 @@ class Recorded(NamedTuple):
 
 
 def on_arrays(text: str, arrays: Sequence[Any]) -> Callable[..., Any]:
-    """Returns the function for JAX."""
+    """Returns the function for JAX, which must be `keeping_64_bits` when it calls that."""
 
     def apply(name: str, operands: list[Any], keywords: dict[str, Any]) -> Any:
-        return OPERATIONS[name](*operands, **keywords)
+        is_wide = any(isinstance(x, Array) and x.dtype == jnp.float64 for x in (*operands, *keywords.values()))
 
-    return lambda *arguments: replay(
-        text, arrays, arguments, apply, lambda name: jnp.dtype(_ON_32_BITS.get(name, name))
-    )
+        def exact(x: Any) -> Any:
+            """JAX would round a Python float to 32 bits on its way to a float64."""
+            return jnp.asarray(x, jnp.float64) if is_wide and isinstance(x, float) else x
+
+        return OPERATIONS[name](*map(exact, operands), **{keyword: exact(x) for keyword, x in keywords.items()})
+
+    return lambda *arguments: replay(text, arrays, arguments, apply, jnp.dtype)
 
 
 def replay(

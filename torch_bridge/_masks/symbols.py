@@ -15,14 +15,12 @@ from torch.overrides import TorchFunctionMode
 from torch_bridge._masks.operations import NEED_A_CONSTANT, OPERATIONS, OTHER_NAMES
 from torch_bridge._masks.recorded import Recorded, replay
 
-_INT32 = torch.iinfo(torch.int32)
 _CASTS = {"bool": torch.bool, "int": torch.int32, "long": torch.int64, "float": torch.float32}
 _CASTS |= {"double": torch.float64, "half": torch.float16, "bfloat16": torch.bfloat16}
 _FILLS = {"new_zeros": 0, "new_ones": 1, "zeros_like": 0, "ones_like": 1}
 _REFLECTED = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
 _UNCHANGING = "clone", "contiguous", "squeeze", "cpu", "cuda"
 _TO_BOOL = "eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "isfinite"
-_BOUNDING = "lt", "le", "gt", "ge", "minimum", "maximum", "clamp"  # to which a saturated integer means the same
 _TO_FLOAT = (
     "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt tanh sinh cosh sin cos tan atan atan2 reciprocal erf sigmoid"
 )
@@ -73,10 +71,7 @@ class _Tape:
         if isinstance(value, (Tensor, _Row)):
             self.refuse("an operation on a whole row or table, where it takes only single entries")
         if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
-            if is_constant or -1 <= value <= 1:
-                return f"{int(value)}"
-            number = max(_INT32.min, min(value, _INT32.max))
-            return self.tensor(torch.full((), number, dtype=torch.int32, device=self.device))
+            return self._integer(value, is_constant=is_constant)
         if isinstance(value, str):
             return f"'{value}'"
         if value is None or isinstance(value, (bool, float, torch.dtype)):
@@ -84,6 +79,15 @@ class _Tape:
         if not hasattr(value, "item"):
             self.refuse(f"{type(value)}")
         return self.word(value.item(), is_constant=is_constant)
+
+    def _integer(self, value: Any, *, is_constant: bool) -> str:
+        if not -(2**31) <= value < 2**31:
+            if not -(2**63) <= value < 2**63:
+                self.refuse("an integer of over 64 bits")
+            return self.tensor(torch.full((), value, dtype=torch.int64, device=self.device))
+        if is_constant or -1 <= value <= 1:
+            return f"{int(value)}"
+        return self.tensor(torch.full((), value, dtype=torch.int32, device=self.device))
 
     def tensor(self, tensor: Tensor) -> str:
         if self.name == "score" and tensor.requires_grad and torch.is_grad_enabled():
@@ -113,8 +117,6 @@ class _Tape:
             return self._converted(value, keywords.get("dtype") or first.dtype, [])
         if name not in OPERATIONS or name in ("to", "index") or (name in ("maximum", "minimum") and len(operands) != 2):
             self.refuse(f"the operation {name!r}")
-        if name not in _BOUNDING and any([type(x) is int and abs(x) > _INT32.max for x in operands]):  # noqa: C419
-            self.refuse(f"{name!r} with an integer of over 32 bits")
         words = [self.word(x, is_constant=i == 1 and name in NEED_A_CONSTANT) for i, x in enumerate(operands)]
         words += [f"{keyword}={self.word(x)}" for keyword, x in keywords.items()]
         return self.step(name, words, _result_type(name, operands, keywords))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from jattn._inputs import checks
 from jattn._transforms import rewrite
+from pallas_kernels.core.jax_private import keeping_64_bits
 from torch_bridge._schema.passes import ForwardPass
 from torch_bridge._schema.roles import Role
 from torch_bridge._schema.slots import Slots, host_value
@@ -92,7 +93,8 @@ def _rules(pass_: ForwardPass, slots: Slots) -> list[_Rule]:
         jax.ShapeDtypeStruct(x.shape, jax_dtype(slot, pass_.role(slot).dtype(slot, x)))
         for slot, x in slots.tensors.items()
     ]
-    jaxpr = jax.make_jaxpr(operands_of_checks)(*types).jaxpr
+    with keeping_64_bits():
+        jaxpr = jax.make_jaxpr(operands_of_checks)(*types).jaxpr
     places = {id(variable): i for i, variable in enumerate(jaxpr.invars)}
     for step in jaxpr.eqns:
         is_copy = rewrite.keeps_elements(step) or step.primitive.name == "convert_element_type"

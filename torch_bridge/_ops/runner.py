@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from jattn._inputs import checks
+from pallas_kernels.core.jax_private import keeping_64_bits
 from torch_bridge._ops import buckets, destinations
 from torch_bridge._ops.host_checks import HostChecks
 from torch_bridge._routes import choose
@@ -118,9 +119,11 @@ class Runner:
                 made = pass_.run(dict(zip(names, arrays, strict=True)), slots._replace(statics=statics))
                 return [made[name] for name in outputs]
 
-            program = jax.make_jaxpr(function)(*(operand.type for operand in operands))
             op = f"{pass_.op.name} {type(pass_).__name__} {names} {sorted(statics.items())} {checks.mode() is None}"
-            self._routes[key] = choose.compile_route(program, operands, updates, device, direct_launch=direct, op=op)
+            with keeping_64_bits():
+                program = jax.make_jaxpr(function)(*(operand.type for operand in operands))
+                route = choose.compile_route(program, operands, updates, device, direct_launch=direct, op=op)
+            self._routes[key] = route
         run = choose.entering(self._routes[key], entries, updates)
         order, in_place = ([list(slots.tensors).index(slot) for slot in some] for some in (names, updated))
         buffers = enumerate(into.items(), len(names))

@@ -16,17 +16,13 @@ from torch_bridge._schema.slots import REQUIRED, Declarations, Slots, Values, fr
 
 
 class Table(roles.Role):
-    """A tensor that a function closes over."""
+    """A tensor that a function closes over. It keeps its type, also one of 64 bits."""
 
     def dtype(self, name: str, tensor: Tensor) -> torch.dtype:
-        return {torch.int64: torch.int32, torch.float64: torch.float32}.get(tensor.dtype, tensor.dtype)
+        return tensor.dtype
 
     def accepts(self, view: View) -> bool:
         return False
-
-    def check(self, name: str, tensor: Tensor) -> None:
-        if tensor.dtype == torch.int64 and not tensor.equal(tensor.int().long()):
-            raise ValueError("a function's integers have 32 bits, and it closes over a tensor whose values need more")
 
 
 class Function(roles.Role):

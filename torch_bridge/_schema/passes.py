@@ -10,6 +10,7 @@ import torch
 from jax import Array
 
 from jattn._transforms import rewrite
+from pallas_kernels.core.jax_private import keeping_64_bits
 from torch_bridge._schema import roles
 from torch_bridge._schema.descriptions import CHECKPOINT_NAMES, Op, TensorAxes
 from torch_bridge._schema.roles import Role
@@ -70,7 +71,8 @@ class ForwardPass:
             )
             for slot, x in slots.tensors.items()
         }
-        jax.eval_shape(lambda arrays: self.op.on_arrays(arrays | slots.statics), types)
+        with keeping_64_bits():
+            jax.eval_shape(lambda arrays: self.op.on_arrays(arrays | slots.statics), types)
 
     def run(self, arrays: Arrays, slots: Slots) -> Arrays:
         """`slots` serves only for its statics and its shapes."""

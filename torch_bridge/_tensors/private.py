@@ -5,11 +5,10 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from jax._src import config, xla_bridge
+from jax._src import xla_bridge
 from jax._src.lib import _jax
 from torch.utils import _pytree
 
@@ -32,11 +31,6 @@ LAUNCH_FORMS = {
     ("function", "kernel", "launch_c", "torch"): (_POINTER, _POINTER, _POINTER, ctypes.POINTER(_POINTER), ctypes.c_int),
 }
 """What JAX's own launcher closes over, and the C function's arguments, in each release that is known."""
-
-
-def keeping_64_bits() -> AbstractContextManager[Any]:
-    """Lets int64 operands stay as they are, while new arrays keep JAX's 32-bit defaults."""
-    return config.explicit_x64_dtypes("allow")
 
 
 def kernel_compiler() -> Callable[[bytes], Any]:

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from jattn._transforms import rewrite
-from torch_bridge._tensors import autograd, memory, operands, private
+from pallas_kernels.core.jax_private import keeping_64_bits
+from torch_bridge._tensors import autograd, memory, operands
 from torch_bridge._tensors.context import keeping_context
 from torch_bridge._wrap.compiled import Compiled
 
@@ -150,7 +151,7 @@ def _precision(tensors: Sequence[Tensor]) -> Callable[[], Any]:
     if any(x.dtype in (torch.float64, torch.complex128) for x in tensors):
         return lambda: jax.enable_x64(True)
     wide = any(x.dtype in (torch.int64, torch.uint64) for x in tensors)
-    return private.keeping_64_bits if wide else contextlib.nullcontext
+    return keeping_64_bits if wide else contextlib.nullcontext
 
 
 def _types(tensors: Sequence[Tensor]) -> list[jax.ShapeDtypeStruct]:

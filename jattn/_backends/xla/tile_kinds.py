@@ -33,7 +33,7 @@ def _extremes(operand: Operand, shape: TileShape) -> Array | None:
     limits = (
         (-jnp.inf, jnp.inf) if type_.dtype.kind == "f" else (jnp.iinfo(type_.dtype).min, jnp.iinfo(type_.dtype).max)
     )
-    least, most = map(type_.dtype.type, limits)
+    least, most = (jnp.asarray(type_.dtype.type(limit), type_.dtype) for limit in limits)
     low, high = as_bounds(operand.values, type_.dtype)
     ends = (low, most, lax.min), (high, least, lax.max)
     return jnp.stack([lax.reduce_window(*end, window, window, padding) for end in ends])
