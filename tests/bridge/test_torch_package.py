@@ -12,6 +12,7 @@ torch = pytest.importorskip("torch")
 
 import jattn
 import torch_bridge
+from jattn._masks.tracing import OnOneDevice
 from tests import ROOT
 from tests.support.offline import array
 from tests.support.signatures import JAX_ONLY, SIGNATURES, signature
@@ -89,6 +90,17 @@ def test_a_plan_writes_only_to_the_operands_that_it_is_to_update():
 def test_other_programs_are_left_to_xla(function, reason):
     with pytest.raises(launch_list.NeedsXla, match=reason):
         plan_of(function, *APPEND, updates={0: 0})
+
+
+@pytest.mark.parametrize("dtype", ["int64", "float64"])
+def test_a_rule_on_64_bits_needs_no_xla(dtype):
+    def attend(x, times):
+        rule = OnOneDevice(lambda b, h, i, j: times[i - j] < 100)
+        return jattn.attention(x, x, x, mask=rule, backend="mosaic")
+
+    with jax.enable_x64(True):
+        plan = plan_of(attend, array(1, 64, 1, 64), array(64, dtype=dtype))
+    assert {step.kind for step in plan.steps} <= {"launch", "zero"}
 
 
 def test_a_stored_plan_comes_back_whole_or_not_at_all(tmp_path, monkeypatch):

@@ -10,8 +10,9 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-_DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "i1": "bool"}
-_DTYPES |= {f"{short}{bits}": f"{word}{bits}" for short, word in (("i", "int"), ("ui", "uint")) for bits in (8, 16, 32)}
+_DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "f64": "float64", "i1": "bool"}
+_DTYPES |= {f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
+_DTYPES |= {f"ui{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)}
 _DTYPES |= {"f8E4M3FN": "float8_e4m3fn", "f8E5M2": "float8_e5m2"}
 _SAME_BYTES = {"stablehlo.reshape", "stablehlo.broadcast_in_dim", "stablehlo.bitcast_convert"}
 
@@ -189,7 +190,9 @@ def _keeps_order(op: Any) -> bool:
 
 def _converts_alike(source: str, result: str) -> bool:
     """Returns whether XLA and torch agree. They differ on values that the new type cannot hold."""
-    return result in ("bfloat16", "float16") or (result == "int32" and "float" not in source and source != "uint32")
+    if result == "int32":
+        return source in ("bool", "int8", "int16", "int32", "uint8", "uint16")
+    return result in ("bfloat16", "float16") and source != "float64"
 
 
 def _reduces_by(op: Any, name: str) -> bool:
