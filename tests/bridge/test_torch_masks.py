@@ -128,7 +128,7 @@ NOW = 1.7e9 + 0.3
 @pytest.mark.parametrize(
     "function",
     [
-        lambda t, n: (t < NOW) ^ (t - NOW > 0.1),
+        lambda t, n: (t < NOW) ^ (NOW - t > 0.1),
         lambda t, n: t.clamp(min=NOW) - t.clamp_max(NOW) + t % 0.7 + t // 0.3,
         lambda t, n: torch.where(n > 0, t, NOW) - t.masked_fill(n > 0, NOW) + t.new_full((), NOW),
         lambda t, n: n / t + t / n + torch.add(t, t, alpha=0.1) + n.double() / 3,
@@ -139,7 +139,8 @@ def test_python_floats_and_integers_lose_no_digit_beside_a_float64(function):
     times = 1.7e9 + torch.arange(6, dtype=torch.float64) / 8
     numbers = torch.tensor([-(2**40) - 1, 2**40 + 1] * 3)
     made = symbols.record("mask", lambda b, h, i, j: function(i.double(), j.long()), torch.device("cpu"))
-    torch.testing.assert_close(replayed_by_jax(made, times, numbers), function(times, numbers), rtol=1e-13, atol=0)
+    for got in (replayed_by_jax(made, times, numbers), made.on_tensors(times, times, times, numbers)):
+        torch.testing.assert_close(got, function(times, numbers), rtol=1e-13, atol=0)
 
 
 def test_a_table_may_be_indexed_axis_by_axis():

@@ -27,7 +27,9 @@ class Recorded(NamedTuple):
 
         def apply(name: str, operands: list[Any], keywords: dict[str, Any]) -> Any:
             first, *rest = operands
-            first = first if isinstance(first, Tensor) else torch.full((), first, device=device)
+            if not isinstance(first, Tensor):
+                dtype = rest[0] if name == "to" else torch.result_type(first, rest[0])
+                first = torch.full((), first, dtype=dtype, device=device)
             if name == "index":
                 return first[tuple(rest)]
             return first.to(*rest) if name == "to" else getattr(torch, name)(first, *rest, **keywords)
