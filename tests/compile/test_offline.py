@@ -72,6 +72,18 @@ def assert_only_kernels(compiled):
         assert line.startswith("s32[1]"), line  # the work counter starts at zero
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_families_launch_every_kernel():
+    """It comes first, since the other workers would wait minutes for it at the end."""
+    source = "".join(path.read_text() for path in Path(pallas_kernels.__file__).parent.rglob("*.py"))
+    programs = (families.program(family, seed) for family in families.FAMILIES for seed in families.SEEDS)
+    launched = (kernels_of(lower(x.jitted("mosaic"), x.values, x.indices)) for x in programs)
+    with_roles = re.findall(r'(?:launch_roles|blocks\.launch)\(\s*"(\w+)"', source)
+    named = set(re.findall(r'(?<!blocks\.)(?:launch|sweep)\(\s*"(\w+)"', source))
+    assert set().union(*launched) == named | {f"{rule}_{name}" for rule in ("gated", "delta") for name in with_roles}
+
+
 @pytest.mark.parametrize("name", [name if name in CORE else SLOW(name) for name in WORKLOADS | HYBRID])
 def test_the_benchmark_is_lean_and_has_no_copies_or_large_temporaries(build, name):
     workload = (WORKLOADS | HYBRID)[name]
@@ -389,17 +401,6 @@ def test_a_serving_step_copies_neither_the_cache_nor_the_fused_projection(build)
     assert_lean(report)
     assert_only_kernels(compiled)
     assert compiled.memory_analysis().alias_size_in_bytes == 2 * cache.k.size * 2
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(900)
-def test_the_families_launch_every_kernel():
-    source = "".join(path.read_text() for path in Path(pallas_kernels.__file__).parent.rglob("*.py"))
-    programs = (families.program(family, seed) for family in families.FAMILIES for seed in families.SEEDS)
-    launched = (kernels_of(lower(x.jitted("mosaic"), x.values, x.indices)) for x in programs)
-    with_roles = re.findall(r'(?:launch_roles|blocks\.launch)\(\s*"(\w+)"', source)
-    named = set(re.findall(r'(?<!blocks\.)(?:launch|sweep)\(\s*"(\w+)"', source))
-    assert set().union(*launched) == named | {f"{rule}_{name}" for rule in ("gated", "delta") for name in with_roles}
 
 
 def test_tables_and_descales_are_kernels(build):
