@@ -6,8 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from pallas_kernels.core.target import Target
-from pallas_kernels.hopper.decode.kernel import choose_splitting, decode, decode_prefix
-from pallas_kernels.hopper.decode.merge import merge_splits
+from pallas_kernels.hopper.decode.kernel import choose_splitting, decode
 from pallas_kernels.hopper.memory.alignment import aligned_attention
 from pallas_kernels.hopper.prefill.kernel import prefill
 from pallas_kernels.portable.convert import convert
@@ -36,12 +35,7 @@ def _attend(target: Target, problem: Attention) -> Results:
     if not decodes or problem.return_remainder or problem.return_max_logit:
         return prefill(target, problem)
     results: Any = problem.result_types() if all_short else prefill(target, problem, skip=splitting.tokens)
-    results, partials, plan = decode(problem, splitting, results)
-    if partials is None or plan is None:
-        return results
-    if splitting.shared:
-        partials = decode_prefix(problem, splitting, plan, partials)
-    return merge_splits(partials, plan, problem, splitting, results)
+    return decode(problem, splitting, results)
 
 
 def _prepared(target: Target, problem: Attention) -> Attention:

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core.integers import choose, divide_up, search
+from pallas_kernels.core.integers import choose, search
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics, warp_sums
 from pallas_kernels.device.fragments import LANES, Fragment
@@ -49,26 +49,6 @@ def _before(sums: Ref, request: Int) -> Array:
     return choose(request <= 0, 0, sums[jnp.maximum(request - 1, 0)])
 
 
-class PlannedInputs(NamedTuple):
-    """The inputs of a kernel that splits keys."""
-
-    problem: Attention
-    plan: SplitPlan | None
-
-
-class PlannedOutputs(NamedTuple):
-    """The outputs of such a kernel. A request in one part gets final results, and any other partial ones."""
-
-    results: Any
-    partials: Any
-    plan: SplitPlan | None
-
-
-class PlannedScratch(NamedTuple):
-    own: Any
-    plan: Any
-
-
 @dataclass(frozen=True)
 class Requests:
     """All of a call's requests, in chunks. Every warp holds a whole chunk, so warps exchange nothing."""
@@ -95,20 +75,6 @@ class Requests:
 
         totals = amounts(self.chunk(0)[1])
         return [x.sum() for x in (totals if self.chunks == 1 else lax.fori_loop(1, self.chunks, add, totals))]
-
-
-def each_task(tasks: Int, blocks: int, most: int, serve: Callable[[Array, Int], Array]) -> None:
-    """Runs this block's share of the tasks. `serve` takes a task and the pipelines' next step, and advances that."""
-    first = block_index()
-    if blocks == most:
-
-        @pl.when(first < tasks)
-        def _() -> None:
-            serve(first, 0)
-
-    else:
-        turns = divide_up(jnp.maximum(tasks - first, 0), blocks)
-        lax.fori_loop(0, turns, lambda turn, step: serve(first + turn * blocks, step), first * 0)
 
 
 type Amounts = Callable[[Request], tuple[Array, Array]]

@@ -80,7 +80,7 @@ def test_the_families_launch_every_kernel():
     programs = (families.program(family, seed) for family in families.FAMILIES for seed in families.SEEDS)
     launched = (kernels_of(lower(x.jitted("mosaic"), x.values, x.indices)) for x in programs)
     with_roles = re.findall(r'(?:launch_roles|blocks\.launch)\(\s*"(\w+)"', source)
-    named = set(re.findall(r'(?<!blocks\.)(?:launch|sweep)\(\s*"(\w+)"', source))
+    named = set(re.findall(r'(?<!blocks\.)(?:launch|launch_split|sweep)\(\s*"(\w+)"', source))
     assert set().union(*launched) == named | {f"{rule}_{name}" for rule in ("gated", "delta") for name in with_roles}
 
 

@@ -7,7 +7,7 @@ A block takes one part of the keys for one KV head, and writes that part's outpu
 
 Its 64 rows, or 16 on a quantised cache, are tokens times the query heads of that KV head (GQA), so each key is read
 once. Tiles have 64 or 128 keys. In `decode` the rows are one request's, as in Flash-Decoding (Dao et al., 2023). In
-`decode_prefix` they come from the whole batch, as in Hydragen (Juravsky et al., 2024). `merge` joins the parts.
+`decode_prefix` they come from the whole batch, as in Hydragen (Juravsky et al., 2024). `merge_splits` ends both.
 """
 
 import math
@@ -22,7 +22,7 @@ from pallas_kernels.core.integers import split, unravel
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import Int
 from pallas_kernels.device import indexed
-from pallas_kernels.device.fragments import ROWS
+from pallas_kernels.device.fragments import ROWS, Fragment
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.device.online_softmax import QueryRows
 from pallas_kernels.hopper.decode.block import BLOCKS_PER_MULTIPROCESSOR, DecodeBlock, Shared, UnquantisedKeys
@@ -30,16 +30,10 @@ from pallas_kernels.hopper.decode.quantised_block import QuantisedKeys
 from pallas_kernels.hopper.decode.splitting import Splitting
 from pallas_kernels.hopper.memory.kv_stream import KeyStream
 from pallas_kernels.portable.merge import Outlet
-from pallas_kernels.portable.split_plan import (
-    MIN_TILES,
-    PlannedInputs,
-    PlannedOutputs,
-    PlannedScratch,
-    PlanRefs,
-    SplitPlan,
-    each_task,
-)
-from pallas_kernels.problems.attention import Attention, Request
+from pallas_kernels.portable.merge_splits import MergeTiling, ShortRequests, merge_splits
+from pallas_kernels.portable.split_keys import Cuts, SplitBlock, launch_split
+from pallas_kernels.portable.split_plan import MIN_TILES, SplitPlan
+from pallas_kernels.problems.attention import Attention, Request, Results
 from pallas_kernels.problems.merge import Part as Partials
 from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.summary import SHORT
@@ -48,7 +42,8 @@ _MAX_TREE_TILES = 8  # of rows. Each reads the keys again, from the L2 cache
 _WAVES = 1.8  # under 2, so that equal requests which fill the chip about twice stay whole
 _FEW_PARTS = 2  # cutting a request into no more would save less than the merge costs
 _FEW_PARTS_IF_FULL = 8  # likewise, if whole requests already fill the chip
-_MOST_BLOCKS = 2**13  # a wide page table allows far more fixed parts than there are, so blocks take several in turn
+_MOST_BLOCKS = 2**13
+_MANY_PARTS = 16
 
 
 def _method(problem: Attention) -> Any:
@@ -121,27 +116,23 @@ def _needs_no_plan(queries: Segments) -> bool:
     return queries.is_regular or (queries.summary is not None and queries.lengths is None and queries.sources is None)
 
 
-def decode(problem: Attention, splitting: Splitting, results: Any) -> PlannedOutputs:
-    """Writes the results of requests in one part. For the others, returns each part's float32 output and LSE."""
-    count = problem.queries.count
+def decode(problem: Attention, splitting: Splitting, results: Any) -> Results:
+    """Writes the first `splitting.tokens` rows of each request that is no longer."""
     per_part = _Rows(problem, splitting.tokens)
     grid = (splitting.most_parts(problem), *per_part.grid)
-    shape = splitting.most_rows(problem), problem.heads
-    if max(math.prod(grid), shape[0]) >= 2**31:
-        raise ValueError(f"split_size={problem.split_size} makes 2**31 parts or more of this page_table: raise it")
-    blocks = min(math.prod(grid), _MOST_BLOCKS) if splitting.every else math.prod(grid)
     planner = None if splitting.is_trivial else splitting.planner(problem)
+    most_blocks = _MOST_BLOCKS if splitting.every else math.prod(grid)
+    cuts = Cuts(planner, math.prod(grid), splitting.most_rows(problem), most_blocks, math.prod(per_part.grid))
     meets_prompts = planner is None and problem.queries.is_packed  # a plan would give those no part
 
-    def body(inputs: PlannedInputs, outputs: PlannedOutputs, scratch: PlannedScratch) -> None:
-        problem = inputs.problem
-        shared: Shared = scratch.own
-        plan = None if planner is None else planner.within(problem, PlanRefs(inputs.plan, outputs.plan, scratch.plan))
+    def body(block: SplitBlock) -> None:
+        problem = block.problem
+        shared: Shared = block.shared
 
         def serve(task: Array, first_step: Int) -> Array:
             number, kv_head, *place = unravel(task, grid)
-            request, tiles, is_first, is_partial, first_row = splitting.share(problem, plan, number)
-            outlet = Outlet(outputs.results, problem.epilogue, is_partial, outputs.partials)
+            request, tiles, is_first, is_partial, first_row = splitting.share(problem, block.plan, number)
+            outlet = Outlet(block.results, problem.epilogue, is_partial, block.partials)
             rows = _Rows(problem, splitting.tokens).of_block(request, kv_head, *place)
 
             def locate(row: Array, _layout: Any) -> tuple[Array, Array, Array]:
@@ -150,35 +141,42 @@ def decode(problem: Attention, splitting: Splitting, results: Any) -> PlannedOut
                 return jnp.where(live, request.source + token, -1), head, jnp.where(live, first_row + token, -1)
 
             stream = KeyStream(shared.k, shared.v, request, tiles, first_step)
-            block = DecodeBlock(problem, rows, kv_head, stream, locate, is_first, outlet)
+            own = DecodeBlock(problem, rows, kv_head, stream, locate, is_first, outlet)
             exists = rows.first_token < request.length
             if meets_prompts:
                 exists &= splitting.decodes(request)
             pl.when(exists if meets_prompts or per_part.turns > 1 else True)(
-                lambda: _method(problem).attend(block, shared.own)
+                lambda: _method(problem).attend(own, shared.own)
             )
             return first_step + jnp.where(exists, tiles.total, 0)
 
-        tasks = (count if plan is None else plan.parts[count - 1]) * math.prod(per_part.grid)
-        each_task(tasks, blocks, math.prod(grid), serve)
+        block.each_task(serve)
 
-    refs = PlanRefs() if planner is None else planner.before(problem)
-    partials = Partials.types(*shape, problem.value_dim)
-    outputs = PlannedOutputs(None if splitting.shared else results, None if planner is None else partials, refs.made)
-    scratch = PlannedScratch(_method(problem).allocate(problem), refs.scratch)
-    inputs = PlannedInputs(problem, refs.given)
-    outputs = launch("decode", body, inputs, outputs, blocks=blocks, scratch=scratch, manual_barriers=True)
-    return PlannedOutputs(outputs.results or results, outputs.partials, refs.given or outputs.plan)
+    scratch = _method(problem).allocate(problem)
+    made = launch_split("decode", body, problem, cuts, None if splitting.shared else results, scratch=scratch)
+    if made.plan is None:
+        return made.results
+    if splitting.shared:
+        made = made._replace(results=results, partials=_decode_prefix(problem, splitting, made.plan, made.partials))
+    return merge_splits(problem, made, ShortRequests(splitting.tokens), _merge_tiling(problem, splitting))
 
 
-def decode_prefix(problem: Attention, splitting: Splitting, plan: SplitPlan, partials: Partials) -> Partials:
+def _merge_tiling(problem: Attention, splitting: Splitting) -> MergeTiling:
+    """Small tiles spread a long merge out."""
+    parts = 8 if splitting.every else pl.cdiv(splitting.extra, problem.queries.count) + splitting.shared
+    if parts < _MANY_PARTS:
+        return MergeTiling(Fragment.streaming(problem.value_dim), 4 if parts <= 4 else 8)
+    return MergeTiling(Fragment.streaming(problem.value_dim, run=1), min(4 * _MANY_PARTS, parts))
+
+
+def _decode_prefix(problem: Attention, splitting: Splitting, plan: SplitPlan, partials: Partials) -> Partials:
     """Adds the parts of the shared prefix, for the requests that see all of it."""
     packed = problem.queries.is_packed
     count = problem.queries.rows if packed else problem.queries.count * splitting.tokens
     grid = splitting.shared, *_Rows(problem, count).grid
 
-    def body(inputs: PlannedInputs, partials: Partials, shared: Shared) -> None:
-        problem = inputs.problem
+    def body(inputs: tuple[Attention, SplitPlan], partials: Partials, shared: Shared) -> None:
+        problem, _plan = inputs
         part, kv_head, *place = unravel(block_index(), grid)
         tiles, parts = splitting.prefix(problem)
         zero = part * 0
@@ -206,7 +204,6 @@ def decode_prefix(problem: Attention, splitting: Splitting, plan: SplitPlan, par
             by_row, plan_by_row = indexed.with_vector_indexing(inputs, layout)
             request, token, live = find(by_row, slot)
             live &= head < (kv_head + 1) * problem.group
-            assert plan_by_row is not None
             result = plan_by_row.rows[request.index] - (part + 1) * request.length + token
             return jnp.where(live, request.source + token, -1), head, jnp.where(live, result, -1)
 
@@ -220,7 +217,7 @@ def decode_prefix(problem: Attention, splitting: Splitting, plan: SplitPlan, par
             )
             _method(problem).attend(block, shared.own)
 
-    inputs = PlannedInputs(replace(problem, scores=replace(problem.scores, sinks=None)), plan)
+    inputs = replace(problem, scores=replace(problem.scores, sinks=None)), plan
     scratch = _method(problem).allocate(problem)
     return launch(
         "decode_prefix", body, inputs, partials, blocks=math.prod(grid), scratch=scratch, manual_barriers=True

@@ -24,24 +24,17 @@ from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
-from pallas_kernels.device.launch import launch, warpgroup_index
+from pallas_kernels.device.launch import warpgroup_index
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, QueryRows, Running, normalised
 from pallas_kernels.device.warp_scan import IN_WARP
 from pallas_kernels.hopper.latent.feed import Feed, allocate_pipelines
-from pallas_kernels.hopper.latent.merge import latent_merge
 from pallas_kernels.hopper.latent.splitting import LatentSplitting, Task
 from pallas_kernels.hopper.memory import tiles
 from pallas_kernels.hopper.memory.kv_stream import KeyStream
 from pallas_kernels.hopper.memory.pipeline import Pipeline
 from pallas_kernels.hopper.memory.quantised_tiles import TOP, unit_for
 from pallas_kernels.hopper.memory.tiles import MOST_BYTES, Tiles, tile_bytes
-from pallas_kernels.portable.split_plan import (
-    PlannedInputs,
-    PlannedOutputs,
-    PlannedScratch,
-    PlanRefs,
-    each_task,
-)
+from pallas_kernels.portable.split_keys import SplitBlock, launch_split
 from pallas_kernels.problems import faults
 from pallas_kernels.problems.attention import MAX_ROWS, Attention, Results
 from pallas_kernels.problems.faults import Flag
@@ -49,7 +42,6 @@ from pallas_kernels.problems.merge import Part
 from pallas_kernels.problems.quantised import Descales
 
 _MOST_SUMS = 448  # columns in one warpgroup
-_MOST_BLOCKS = 2**11  # a wide page table allows far more fixed parts than there are, so blocks take several in turn
 _SQUARE = Fragment(ROWS, PANEL)
 
 
@@ -67,46 +59,31 @@ class Shared(NamedTuple):
 
 def latent_attention(target: Target, problem: Attention) -> Results:
     splitting = LatentSplitting.choose(problem, target.multiprocessors)
-    tasks = splitting.most_tasks(problem)
-    shape = (splitting.most_rows(problem), problem.heads)
-    if max(tasks, shape[0]) >= 2**31:
-        raise ValueError(f"split_size={problem.split_size} makes 2**31 parts or more of this page_table: raise it")
-    blocks = min(tasks, _MOST_BLOCKS) if splitting.every else tasks
 
-    def body(inputs: PlannedInputs, outputs: PlannedOutputs, scratch: PlannedScratch) -> None:
-        problem = inputs.problem
-        shared: Shared = scratch.own
+    def body(block: SplitBlock) -> None:
+        shared: Shared = block.shared
         me = warpgroup_index()
-        plan = planner.within(problem, PlanRefs(inputs.plan, outputs.plan, scratch.plan))
 
         def each_job(serve: Callable[[_Job], None]) -> None:
             def one(number: Array, step: Int) -> Array:
-                task = splitting.task(problem, plan, number)
+                assert block.plan is not None
+                task = splitting.task(block.problem, block.plan, number)
                 stream = KeyStream(shared.keys, shared.keys, task.request, task.tiles, step)
-                serve(_Job(problem, task, stream, shared, outputs.results, outputs.partials))
-                if blocks < tasks:
+                serve(_Job(block.problem, task, stream, shared, block.results, block.partials))
+                if block.takes_turns:
                     plgpu.barrier_arrive(shared.left)
                     plgpu.barrier_wait(shared.left)
                 return step + task.tiles.total
 
-            each_task(plan.parts[problem.queries.count - 1], blocks, tasks, one)
+            block.each_task(one)
 
         pl.when(me == 0)(lambda: each_job(_Job.weigh))
         pl.when(me == 1)(lambda: each_job(_Job.add_up))
 
-    planner = splitting.planner(problem)
-    refs = planner.before(problem)
-    outputs = launch(
-        "latent_attention",
-        body,
-        PlannedInputs(problem, refs.given),
-        PlannedOutputs(problem.result_types(), Part.types(*shape, problem.value_dim), refs.made),
-        blocks=blocks,
-        scratch=PlannedScratch(_allocate(problem), refs.scratch),
-        warpgroups=2,
-        manual_barriers=True,
-    )
-    return latent_merge(target, problem, refs.given or outputs.plan, outputs.partials, outputs.results)
+    cuts = splitting.cuts(problem)
+    scratch = _allocate(problem)
+    made = launch_split("latent_attention", body, problem, cuts, problem.result_types(), scratch=scratch, warpgroups=2)
+    return splitting.merge(problem, made)
 
 
 def _allocate(problem: Attention) -> Shared:

@@ -15,15 +15,19 @@ from jax.experimental import pallas as pl
 from pallas_kernels.core.integers import choose, divide, divide_up, split
 from pallas_kernels.core.types import F32
 from pallas_kernels.device import intrinsics
-from pallas_kernels.device.fragments import ROWS
+from pallas_kernels.device.fragments import ROWS, Fragment
+from pallas_kernels.portable.merge_splits import AllRows, MergeTiling, merge_splits
+from pallas_kernels.portable.split_keys import Cuts, SplitResults
 from pallas_kernels.portable.split_plan import MIN_TILES, Amounts, Planner, Requests, SplitPlan
-from pallas_kernels.problems.attention import MAX_ROWS, Attention, Request
+from pallas_kernels.problems.attention import MAX_ROWS, Attention, Request, Results
 from pallas_kernels.problems.key_tiles import KeyTiles
 
 _STRETCHES = 1.001, 1.12, 1.3  # of an even share. The first with which all tasks run at once is taken
 _WAVES = 2  # otherwise, with the second stretch
 _MOST_CUT_TOKENS = 8  # with a `split_size`
 _MOST_INLINE = 128  # requests whose plan fits in shared memory beside the tiles
+_MOST_BLOCKS = 2**11
+_MERGE_BLOCKS = 8  # for each multiprocessor. With few tokens, several blocks share each one
 
 
 class Task(NamedTuple):
@@ -45,7 +49,20 @@ class LatentSplitting:
     def choose(cls, problem: Attention, multiprocessors: int) -> "LatentSplitting":
         return cls(multiprocessors, problem.split_size and pl.cdiv(problem.split_size, ROWS))
 
-    def most_tasks(self, problem: Attention) -> int:
+    def cuts(self, problem: Attention) -> Cuts:
+        tasks = self._most_tasks(problem)
+        planner = Planner(self._rule, inline=problem.queries.count <= _MOST_INLINE)
+        return Cuts(planner, tasks, self._most_rows(problem), _MOST_BLOCKS if self.every else tasks)
+
+    def merge(self, problem: Attention, made: SplitResults) -> Results:
+        """How many parts are loaded together decides the rounding, so a `split_size` fixes it."""
+        tasks = problem.queries.count * pl.cdiv(problem.heads, ROWS)
+        at_once = 8 if self.every else min(16, max(4, self.multiprocessors // tasks))
+        sharers = max(1, _MERGE_BLOCKS * self.multiprocessors // problem.queries.rows)
+        tiling = MergeTiling(Fragment.streaming(problem.value_dim, run=4), at_once, sharers, expects_pairs=True)
+        return merge_splits(problem, made, AllRows(), tiling)
+
+    def _most_tasks(self, problem: Attention) -> int:
         queries = problem.queries
         heads = problem.heads
         whole = queries.count * pl.cdiv(queries.longest * heads, ROWS)
@@ -55,7 +72,7 @@ class LatentSplitting:
             return whole + cut * (self._most_cuts(problem) - 1)
         return whole + _WAVES * self.multiprocessors
 
-    def most_rows(self, problem: Attention) -> int:
+    def _most_rows(self, problem: Attention) -> int:
         """Without fixed cuts, a request has its share of the added tasks, and if it is cut, at most as many again."""
         queries = problem.queries
         tasks = _WAVES * self.multiprocessors
@@ -78,9 +95,6 @@ class LatentSplitting:
         own = tiles.cut(part, self.every) if self.every else tiles.part(part, parts)
         tiles = KeyTiles(jnp.where(is_whole, tiles.last, own.last), jnp.where(is_whole, tiles.total, own.total), ROWS)
         return Task(request, first_row, tiles, is_whole, plan.first_row(request.index) + part * request.length)
-
-    def planner(self, problem: Attention) -> Planner:
-        return Planner(self._rule, inline=problem.queries.count <= _MOST_INLINE)
 
     def _rule(self, requests: Requests) -> Amounts:
         def amounts(request: Request) -> tuple[Array, Array]:
