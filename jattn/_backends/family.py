@@ -2,6 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -29,8 +30,12 @@ class Family:
     ops: Mapping[str, str]
     obstacle: Callable[[Call, Target | None], str | None]
     prepare: str | None = None  # names a function that the operands of every op go through first
+    machine: str | None = (
+        None  # names a function from a target to the context in which the kernels have their `Machine`
+    )
 
     def run(self, op: str, target: Target, operands: tuple[Any, ...]) -> Any:
         if self.prepare is not None:
             operands = pkgutil.resolve_name(self.prepare)(operands)
-        return pkgutil.resolve_name(self.ops[op])(target, *operands)
+        with nullcontext() if self.machine is None else pkgutil.resolve_name(self.machine)(target):
+            return pkgutil.resolve_name(self.ops[op])(target, *operands)

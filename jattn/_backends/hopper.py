@@ -6,12 +6,12 @@ from pallas_kernels.core.target import Target
 
 _OPS = {
     "attention": "pallas_kernels.hopper.attention:attention",
-    "attention_gradients": "pallas_kernels.hopper.backward.dispatch:attention_gradients",
+    "attention_gradients": "pallas_kernels.hopper.backward.kernels:attention_gradients",
     "latent_attention": "pallas_kernels.hopper.latent.kernel:latent_attention",
-    "linear": "pallas_kernels.hopper.recurrent:linear",
-    "verify": "pallas_kernels.hopper.recurrent:verify",
-    "linear_gradients": "pallas_kernels.hopper.linear.gradients:linear_gradients",
-    "gated_gradients": "pallas_kernels.hopper.gated_backward.dispatch:gated_gradients",
+    "linear": "pallas_kernels.tiled.recurrent:linear",
+    "verify": "pallas_kernels.tiled.recurrent:verify",
+    "linear_gradients": "pallas_kernels.tiled.linear.gradients:linear_gradients",
+    "gated_gradients": "pallas_kernels.tiled.gated_backward.dispatch:gated_gradients",
 }
 
 
@@ -31,4 +31,10 @@ def _obstacle(call: Call, target: Target | None) -> str | None:
     return limits.of_recurrence(problem)
 
 
-FAMILY = Family("mosaic", _OPS, _obstacle, prepare="pallas_kernels.portable.summary:summarised")
+FAMILY = Family(
+    "mosaic",
+    _OPS,
+    _obstacle,
+    prepare="pallas_kernels.portable.summary:summarised",
+    machine="pallas_kernels.hopper.machine:running",
+)

@@ -4,6 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+SHARED_BYTES = {
+    "8.0": 163 << 10,
+    "8.6": 99 << 10,
+    "8.9": 99 << 10,
+    "9.0": 227 << 10,
+    "10.0": 227 << 10,
+    "12.0": 99 << 10,
+}
+"""The shared memory that a block may have. A wrong instruction aborts the process, so there are kernels for these
+compute capabilities alone, which the tests compile for."""
+
 
 @dataclass(frozen=True)
 class Target:
@@ -21,6 +32,11 @@ class Target:
         if platform != "cuda" or len({device.compute_capability for device in devices}) > 1:
             return cls(platform, kinds)
         return cls(platform, kinds, devices[0].compute_capability, devices[0].core_count)
+
+    @property
+    def shared_bytes(self) -> int:
+        """An unknown card counts as the smallest."""
+        return SHARED_BYTES.get(self.capability or "", min(SHARED_BYTES.values()))
 
     def __str__(self) -> str:
         device = self.kind or f"an unknown {self.platform} device"

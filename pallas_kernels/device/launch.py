@@ -10,6 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.core import primitive, views
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import Ref
+from pallas_kernels.device.machine import chosen_machine, running_on
 from pallas_kernels.device.warp_scan import IN_WARP
 from pallas_kernels.problems.survey import surveyed
 
@@ -37,11 +38,12 @@ def launch(
 
     An output given as a `ShapeDtypeStruct` starts uninitialised. One given as an array is updated in place.
     Those, and inputs, may be `Strided`, for a body that uses `indexed`, `Tiles` and single elements.
-    With `manual_barriers`, the body orders its own warps' use of shared memory, by `plgpu.commit_smem`,
+    With `manual_barriers`, the body orders its own warps' use of shared memory, by `Machine.publish`,
     and does not reduce across warps. The inputs arrive `surveyed`.
     """
     if blocks >= 2**31:
         raise ValueError(f"{name} would need {blocks} thread blocks, and the limit is 2**31 - 1: split the batch")
+    machine = chosen_machine()  # the body is traced later
     results, tree = jax.tree.flatten(outputs)
     fresh = {i: x for i, x in enumerate(results) if isinstance(x, jax.ShapeDtypeStruct)}
     updated = {i: x for i, x in enumerate(results) if i not in fresh}
@@ -59,7 +61,8 @@ def launch(
         def kernel(*refs: Ref) -> None:
             written = in_place | dict(zip(fresh, refs[len(leaves) : -1], strict=True))
             read = jax.tree.unflatten(input_tree, views.rebased(leaves, list(refs[: len(leaves)])))
-            body(surveyed(read, IN_WARP), in_order(written), refs[-1])
+            with running_on(machine):
+                body(surveyed(read, IN_WARP), in_order(written), refs[-1])
 
         made = plgpu.kernel(
             kernel,

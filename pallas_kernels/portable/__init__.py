@@ -1,1 +1,1 @@
-"""Kernels that need neither `wgmma` nor TMA."""
+"""Kernels that keep no tiles in shared memory, and so need no `Machine`."""

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jattn
-from pallas_kernels.hopper.gated import kernel, spans
+from pallas_kernels.tiled.gated import kernel, spans
 from tests.support import oracle
 from tests.support.batches import (
     BF16,

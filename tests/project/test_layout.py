@@ -13,8 +13,10 @@ from tests import ROOT
 # A module imports only from its own entry and from earlier ones. It belongs to the longest entry that starts its name.
 LAYERS = [
     *(f"pallas_kernels.{name}" for name in ("core", "problems", "device", "portable")),
-    *(f"pallas_kernels.hopper.{name}" for name in ("memory", "prefill", "decode", "latent", "linear")),
-    *(f"pallas_kernels.hopper.{name}" for name in ("gated", "delta", "gated_backward", "backward")),
+    *(f"pallas_kernels.tiled.{name}" for name in ("memory", "query_tiles", "prefill", "decode", "latent")),
+    *(f"pallas_kernels.tiled.{name}" for name in ("linear", "gated", "delta", "gated_backward", "backward")),
+    "pallas_kernels.tiled",
+    *(f"pallas_kernels.hopper.{name}" for name in ("key_copies", "machine", "prefill", "latent", "backward")),
     "pallas_kernels.hopper",
     "pallas_kernels",
     *(f"jattn.{name}" for name in ("_transforms", "_backends", "_inputs", "_flax", "_cache", "_latent_cache")),

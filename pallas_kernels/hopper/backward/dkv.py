@@ -20,22 +20,24 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core.integers import divide_up, split
+from pallas_kernels.core.integers import split
 from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import intrinsics
 from pallas_kernels.device.fragments import PANEL, ROWS
 from pallas_kernels.device.launch import block_index, launch, warpgroup_index
-from pallas_kernels.hopper.backward import dkv_order, dkv_producer
+from pallas_kernels.hopper.backward import dkv_producer
 from pallas_kernels.hopper.backward.dkv_steps import KeyWalk, Shared
-from pallas_kernels.hopper.backward.dkv_tiling import KeyTiling
-from pallas_kernels.hopper.backward.dq_sums import QuerySums
-from pallas_kernels.hopper.backward.row_terms import TermTable
-from pallas_kernels.hopper.memory.kv_stream import allocate_pipelines
-from pallas_kernels.hopper.memory.pipeline import Pipeline, take_roles
-from pallas_kernels.hopper.memory.tiles import Tiles
+from pallas_kernels.hopper.backward.dq_sums import TmaSums
 from pallas_kernels.problems.backward import Backward, Gradients
 from pallas_kernels.problems.schedule import Work
 from pallas_kernels.problems.tile_lists import TileLists
+from pallas_kernels.tiled.backward import dkv_order
+from pallas_kernels.tiled.backward.key_rows import KeyRows
+from pallas_kernels.tiled.backward.key_tiling import KeyTiling
+from pallas_kernels.tiled.backward.row_terms import TermTable
+from pallas_kernels.tiled.memory.kv_stream import allocate_pipelines
+from pallas_kernels.tiled.memory.pipeline import Pipeline, take_roles
+from pallas_kernels.tiled.memory.tiles import Tiles
 
 
 class _Inputs(NamedTuple):
@@ -47,7 +49,7 @@ class _Inputs(NamedTuple):
 
 class _Outputs(NamedTuple):
     gradients: dict[str, Ref]
-    sums: QuerySums | None
+    sums: TmaSums | None
 
 
 def key_gradients(
@@ -56,9 +58,9 @@ def key_gradients(
     tiling: KeyTiling,
     lists: TileLists | None,
     gradients: Any,
-    sums: QuerySums | None,
+    sums: TmaSums | None,
     only: Array | None = None,
-) -> tuple[Gradients, QuerySums | None]:
+) -> tuple[Gradients, TmaSums | None]:
     """Writes `gradients`, or with pages adds to them, for all requests or `only` one. Adds to `sums` if given.
 
     If the tiling has several parts, gradients that are not pages have a leading axis for them.
@@ -98,7 +100,7 @@ def key_gradients(
         plgpu.SMEM((stages, table.terms, tokens), F32),
         plgpu.Barrier(num_arrivals=warpgroups),
         None if sums is None else Tiles.allocate(2 * warpgroups, ROWS, tokens, dtype),
-        None if sums is None else QuerySums.allocate_staging(warpgroups),
+        None if sums is None else TmaSums.allocate_staging(warpgroups),
         plgpu.Barrier(num_arrivals=1, num_barriers=warpgroups) if tiling.has_producer else None,
         plgpu.Barrier(num_arrivals=1) if tiling.has_producer else None,
     )
@@ -112,20 +114,15 @@ def key_gradients(
 
 
 def _walk(inputs: _Inputs, tiling: KeyTiling, work: Work, part: Array, shared: Shared, sums: Any) -> KeyWalk:
-    problem = inputs.backward.problem
-    me = warpgroup_index()
-    request = problem.request(work.request)
-    order = dkv_order.query_order(problem, request, work, tiling.shape, inputs.lists)
-    steps = divide_up(order.total - part, tiling.parts)
-    return KeyWalk(inputs.backward, inputs.table, tiling, shared, sums, request, work, part, order, steps, me)
+    rows = KeyRows.of(inputs.backward.problem, inputs.lists, tiling, work, part, warpgroup_index())
+    return KeyWalk(**vars(rows), d_out=inputs.backward.d_out, table=inputs.table, shared=shared, sums=sums)
 
 
 def _serve(walk: KeyWalk, refs: dict[str, Ref]) -> None:
-    problem = walk.backward.problem
     shared = walk.shared
     sums = walk.sums
     steps = walk.steps
-    me = walk.me
+    me = warpgroup_index()
 
     def run(gradients: dict[str, Ref]) -> Gradients:
         pl.when(steps > 0)(walk.start)
@@ -144,6 +141,5 @@ def _serve(walk: KeyWalk, refs: dict[str, Ref]) -> None:
         plgpu.barrier_arrive(shared.done)
         plgpu.barrier_wait(shared.done)
     for name, gradient in gradients.items():
-        gradient = gradient * problem.scores.scale[0] if name == "k" else problem.scores.restore(gradient)
-        walk.write(refs[name], gradient, getattr(shared, name).tiles)
+        walk.write(refs[name], walk.finished(name, gradient), getattr(shared, name).tiles)
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)

@@ -16,36 +16,22 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core.integers import choose
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import intrinsics
-from pallas_kernels.device.fragments import PANEL, ROWS, STRIP, Fragment, add_strips
-from pallas_kernels.device.online_softmax import QueryRows
-from pallas_kernels.hopper.backward.row_terms import TermTable
-from pallas_kernels.hopper.memory import tiles
+from pallas_kernels.device.fragments import PANEL, ROWS, STRIP, Fragment
 from pallas_kernels.hopper.prefill.sweep import Inputs, Job, sweep
 from pallas_kernels.hopper.prefill.tiling import PrefillTiling
-from pallas_kernels.problems.backward import PAIR_SUMS, Backward, Gradients, RowTerms, Softmax
-from pallas_kernels.problems.tile_lists import Doubts
+from pallas_kernels.problems.backward import PAIR_SUMS, Backward, Gradients
+from pallas_kernels.tiled.backward.query_rows import add_shares, finish_rows, recompute
+from pallas_kernels.tiled.backward.row_terms import TermTable
+from pallas_kernels.tiled.memory import tiles
 
 
 def query_gradient(target: Target, backward: Backward, table: TermTable) -> Gradients:
     inputs = Inputs(backward.problem, backward.d_out, (table, backward.problem.queries))
     tiling = PrefillTiling.choose(target, backward.problem, forward=False)
     return sweep("query_gradient", target, tiling, _serve, inputs, backward.gradient_types(PAIR_SUMS | {"q"}))
-
-
-def recompute(
-    rows: QueryRows,
-    products: Array,
-    first_key: Array,
-    slopes: Array | None,
-    terms: RowTerms,
-    doubts: Doubts | None = None,
-) -> Softmax:
-    softmax = Softmax.recompute(rows.scores, rows.pairs(Fragment(*products.shape), first_key, slopes), products, terms)
-    return softmax._replace(weights=rows.hide(softmax.weights, first_key, 0.0, doubts))
 
 
 def _serve(job: Job, inputs: Inputs, refs: dict[str, Ref]) -> None:
@@ -70,8 +56,7 @@ def _serve(job: Job, inputs: Inputs, refs: dict[str, Ref]) -> None:
             softmax = recompute(rows, ready, stream.tiles.first_key(i), slopes, terms, stream.tiles.doubts(i))
             ready = d_weights[...]
             stream.v.release(stream.first_step + i)
-            d_logits = softmax.d_logits(ready, terms.delta)
-            shares = {name: add_strips(total, softmax.share(name, d_logits)) for name, total in sums.items()}
+            shares = add_shares(sums, softmax, ready, terms.delta)
             return shares, softmax.d_products(ready, terms.delta).astype(queries.dtype)
 
         sums, d_products = pl.run_scoped(differentiate, *[plgpu.ACC(tile.shape, F32)] * 2)
@@ -88,12 +73,6 @@ def _serve(job: Job, inputs: Inputs, refs: dict[str, Ref]) -> None:
 
     job.started()
     sums, panels = pl.run_scoped(run, *[plgpu.ACC((ROWS, PANEL), F32)] * (keys.panels if "q" in refs else 0))
-    # Other rows may hold anything, and so may what was computed from them.
-    token = rows.token_and_head()[0]
-    first, end = rows.request.seeing_tokens(0, rows.request.key_end)
-    kept = choose((token >= first) & (token < end), 1, 0)
-    for name, total in sums.items():
-        job.write_vector(refs[name], jnp.where(kept == 1, total.sum(axis=1), 0.0))
-    if panels:
-        gradient = jnp.concatenate(panels, axis=1) * rows.scores.scale[0]
-        job.write_tile(refs["q"], jnp.where(Fragment(*gradient.shape).per_row(kept) == 1, gradient, 0.0))
+    gradient = finish_rows(rows, sums, jnp.concatenate(panels, axis=1) if panels else None, refs)
+    if gradient is not None:
+        job.write_tile(refs["q"], gradient)

@@ -19,10 +19,10 @@ from pallas_kernels.core.types import F32, Int, Ref, like
 from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.fragments import PANEL, ROWS, WARP_ROWS, Fragment
 from pallas_kernels.device.launch import block_index, launch
-from pallas_kernels.hopper.memory import swizzled
-from pallas_kernels.hopper.memory.tiles import panels_for
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.scores import Scalar
+from pallas_kernels.tiled.memory import swizzled
+from pallas_kernels.tiled.memory.tiles import panels_for
 
 _SPARE_ROWS = 2 * ROWS  # for the last tile to overhang
 _COLUMNS = 32  # that fill one 128-byte swizzle row
@@ -34,11 +34,11 @@ type Corner = tuple[Array, Array, Int]
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class QuerySums:
+class TmaSums:
     values: Ref  # [heads, rows, whole panels], with the columns in the order of `swizzled.store`
 
     @classmethod
-    def of(cls, problem: Attention) -> "QuerySums":
+    def of(cls, problem: Attention) -> "TmaSums":
         rows, heads, dim = problem.q.shape
         return cls(jax.ShapeDtypeStruct((heads, rows + _SPARE_ROWS, panels_for(dim) * PANEL), F32))
 

@@ -11,11 +11,13 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device.fragments import PANEL, ROWS
-from pallas_kernels.hopper.memory.kv_stream import KeyStream, keys_per_copy, tile_arrivals
-from pallas_kernels.hopper.memory.pipeline import Load, Pipeline
-from pallas_kernels.hopper.memory.quantised_tiles import QuantisedTiles
-from pallas_kernels.hopper.memory.tiles import Tiles, tile_bytes
+from pallas_kernels.device.machine import Load
+from pallas_kernels.hopper.key_copies import keys_per_copy, tile_arrivals
 from pallas_kernels.problems.keys import Keys
+from pallas_kernels.tiled.memory.kv_stream import KeyStream
+from pallas_kernels.tiled.memory.pipeline import Pipeline
+from pallas_kernels.tiled.memory.quantised_tiles import QuantisedTiles
+from pallas_kernels.tiled.memory.tiles import Tiles, tile_bytes
 
 _MOST_STAGES = 6
 _FIRST_TILES = 2  # that are asked for before any has come. With more, all blocks get their second tile late

@@ -20,17 +20,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Int, Ref
-from pallas_kernels.device import indexed, intrinsics
+from pallas_kernels.device import intrinsics
 from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, Running
-from pallas_kernels.hopper.memory import tiles
 from pallas_kernels.hopper.prefill.sweep import Inputs, Job, sweep
 from pallas_kernels.hopper.prefill.tiling import PrefillTiling
-from pallas_kernels.portable.merge import merge
 from pallas_kernels.problems.attention import Attention, Results
-from pallas_kernels.problems.keys import PagedKeys
-from pallas_kernels.problems.merge import Part, Parts
-from pallas_kernels.problems.quantised import FP8, Coding, Descales, Epilogue
+from pallas_kernels.problems.quantised import FP8
+from pallas_kernels.tiled.memory import tiles
+from pallas_kernels.tiled.prefill import finish_band, in_parts, with_descale, with_exact_keys
 
 _FP8_SLACK = 8.0
 
@@ -39,59 +37,17 @@ def prefill(target: Target, problem: Attention, *, skip: int = 0) -> Results:
     """Attends. Requests of up to `skip` queries are left to another kernel, with their live rows."""
 
     def serve(job: Job, inputs: Inputs, refs: Results) -> None:
-        descales = inputs.problem.descales
-        epilogue = inputs.problem.epilogue
-        request = job.rows.request.index
-        _, head = job.rows.token_and_head()
-        if descales is not None:
-            descales = indexed.with_vector_indexing(descales, ROW_LAYOUT)
-            descale = descales.of_products(request, head)
-            job = job._replace(rows=replace(job.rows, descale=None if isinstance(descale, float) else descale))
-        out, *vectors = _attend(job._replace(rows=replace(job.rows, slack=slack)), problem.return_max_logit)
-        tile = Fragment(*out.shape)
-        if descales is not None:
-            out *= tile.per_row(descales.of_output(request, head))
-        if epilogue is not None:
-            out = epilogue.apply(out, refs.out.dtype, lambda ref: indexed.load_rows(ref, (head,), tile))
-        for ref, values in zip(refs[1:], vectors, strict=True):
-            if ref is not None:
-                job.write_vector(ref, values)
-        job.write_tile(refs.out, out)
+        rows = replace(with_descale(inputs.problem, job.rows), slack=slack)
+        results = _attend(job._replace(rows=rows), problem.return_max_logit)
+        job.write_tile(refs.out, finish_band(inputs.problem, rows, results, refs))
 
-    problem = _with_exact_keys(problem)
+    def run(problem: Attention, results: Results) -> Results:
+        return sweep("prefill", target, tiling, serve, Inputs(problem), results, skip=skip)
+
+    problem = with_exact_keys(problem)
     slack = _FP8_SLACK if problem.q.dtype == FP8 and not problem.return_max_logit else 0.0
     tiling = PrefillTiling.choose(target, problem, forward=True)
-    types = problem.result_types()
-
-    def run(results: Results, epilogue: Epilogue | None) -> Results:
-        return sweep("prefill", target, tiling, serve, Inputs(replace(problem, epilogue=epilogue)), results, skip=skip)
-
-    if tiling.parts == 1:
-        return run(types, problem.epilogue)
-    rows, heads, dim = types.out.shape
-    partials = run(Results(*Part.types(tiling.parts * rows, heads, dim)), None)
-    outs, lses, remainders = (x.reshape(tiling.parts, rows, *x.shape[1:]) for x in partials[:3])
-    out, lse = merge(target, Parts(outs, lses, problem.out_dtype, problem.epilogue, remainders))
-    return Results(out, lse if problem.return_lse else None, None)
-
-
-def _with_exact_keys(problem: Attention) -> Attention:
-    """Turns a cache's scale that is one number for a head into a descale, so that dequantising rounds nothing."""
-    keys = problem.keys
-    if not isinstance(keys, PagedKeys):
-        return problem
-
-    def as_descale(coding: Coding) -> tuple[Coding, Array | None]:
-        if coding.zero is not None or coding.scale is None or len(coding.scale.shape) > 1:
-            return coding, None
-        return Coding(), coding.scale.reshape(1, -1)
-
-    k_coding, k_descale = as_descale(keys.k_coding)
-    v_coding, v_descale = as_descale(keys.v_coding)
-    if k_descale is None and v_descale is None:
-        return problem
-    keys = replace(keys, k_coding=k_coding, v_coding=v_coding)
-    return replace(problem, keys=keys, descales=Descales(None, k_descale, v_descale, problem.heads))
+    return in_parts(target, problem, tiling.parts, run)
 
 
 def _attend(job: Job, with_max_logit: bool) -> Results:

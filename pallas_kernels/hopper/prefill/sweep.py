@@ -8,7 +8,7 @@ while one of them is in its softmax, another has the tensor cores.
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -16,28 +16,29 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core.integers import divide, split, unravel
+from pallas_kernels.core.integers import divide, unravel
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.fragments import ROWS, Fragment
 from pallas_kernels.device.launch import block_index, launch, warpgroup_index
-from pallas_kernels.device.online_softmax import ROW_LAYOUT, QueryRows
+from pallas_kernels.device.machine import Window
+from pallas_kernels.device.online_softmax import QueryRows
 from pallas_kernels.device.warp_scan import WarpScan
-from pallas_kernels.hopper.memory.dequantise import allocate_dequantised_pipelines, fill_dequantised
-from pallas_kernels.hopper.memory.kv_stream import KeyStream, allocate_pipelines, allocate_quantised_pipelines
-from pallas_kernels.hopper.memory.pipeline import Pipeline, arrivals, share_out, take_roles
-from pallas_kernels.hopper.memory.tiles import Tiles, panels_for
+from pallas_kernels.hopper.key_copies import arrivals, share_out
+from pallas_kernels.hopper.prefill.dequantise import allocate_dequantised_pipelines, fill_dequantised
 from pallas_kernels.hopper.prefill.tiling import PrefillTiling
 from pallas_kernels.portable.list_tiles import list_tiles
 from pallas_kernels.problems import faults
 from pallas_kernels.problems.attention import MAX_ROWS, Attention, Request
 from pallas_kernels.problems.faults import Flag
-from pallas_kernels.problems.key_tiles import KeyTiles
 from pallas_kernels.problems.quantised import FP8
 from pallas_kernels.problems.schedule import Work
-from pallas_kernels.problems.tile_kinds import TileShape
-from pallas_kernels.problems.tile_lists import ListedTiles, TileLists
+from pallas_kernels.problems.tile_lists import TileLists
+from pallas_kernels.tiled.memory.kv_stream import KeyStream, allocate_pipelines, allocate_quantised_pipelines
+from pallas_kernels.tiled.memory.pipeline import Pipeline, take_roles
+from pallas_kernels.tiled.memory.tiles import Tiles, panels_for
+from pallas_kernels.tiled.query_tiles import result_index
 
 _SCAN = WarpScan(lean=True)
 
@@ -73,14 +74,11 @@ class Job(NamedTuple):
     is_first: Array | bool  # among the parts
     is_bad: Flag  # whether the request has a bad value. Only a forward pass looks
 
-    def write_vector(self, ref: Ref, values: Array) -> None:
-        indexed.scatter(ref, self._index(), values, ROW_LAYOUT)
-
     def write_tile(self, ref: Ref, values: Array) -> None:
         tiles, slot = self.staging
 
         def by_threads() -> None:
-            indexed.store_rows(ref, self._index(), values, Fragment(*values.shape))
+            indexed.store_rows(ref, result_index(self.rows), values, Fragment(*values.shape))
 
         def by_tma() -> None:
             tiles.write(slot, values)
@@ -93,11 +91,6 @@ class Job(NamedTuple):
             lax.cond(self.rows.first_token + self.rows.tokens <= self.rows.request.span, by_tma, by_threads)
         else:
             by_threads()
-
-    def _index(self) -> tuple[Array, Array]:
-        request = self.rows.request
-        token, head = self.rows.token_and_head()
-        return jnp.where(token < request.span, request.start + token, -1), head
 
 
 class Shared(NamedTuple):
@@ -127,7 +120,7 @@ def sweep(
     problem = inputs.problem
     forward = inputs.d_out is None
     widths = [source.shape[-1] for source in _sources(inputs)]
-    consumers = tiling.consumers
+    consumers = tiling.bands
     stages = tiling.query_stages
     tasks = tiling.schedule(problem, skip).tasks
     blocks = min(tasks, target.multiprocessors)
@@ -157,7 +150,7 @@ def sweep(
         allocate_quantised_pipelines(keys, tiling.keys, 1) if keys.is_quantised else None,
         Tiles.allocate(consumers, ROWS, problem.value_dim, keys.v.dtype) if dtype == FP8 else None,
     )
-    inputs = inputs._replace(lists=list_tiles(problem, TileShape(consumers * tiling.tokens, tiling.keys)))
+    inputs = inputs._replace(lists=list_tiles(problem, tiling.shape))
     counter = jnp.zeros(1, jnp.int32) if tasks > blocks else None
     options: dict[str, Any] = {"scratch": shared, "warpgroups": consumers + 1, "manual_barriers": True}
     return launch(name, body, inputs, _Outputs(outputs, counter), blocks=blocks, **options).results
@@ -192,7 +185,7 @@ class _Block:
         def serve(work: Work, job: Array, step: Array, cleared: Array) -> tuple[Array, Array, Array]:
             has_bad_rows = self.forward and self.problem.queries.is_bad(work.request)
             request, key_tiles = self._resolve(work, has_bad_rows)
-            kv_head = divide(self._first_head(work), self.problem.group)
+            kv_head = divide(self.tiling.first_head(work), self.problem.group)
             is_bad, cleared = self._inspect(work, request, cleared)
             self._post(job, work, request, _Verdict(faults.any_of(is_bad, has_bad_rows), has_bad_rows))
             stream = KeyStream(shared.k, shared.v, request, key_tiles, step)
@@ -229,7 +222,7 @@ class _Block:
             work, job, step = carry
             is_bad, has_bad_rows = self._verdict(queries.slot(job))
             request, key_tiles = self._resolve(work, has_bad_rows)
-            rows = self._rows(work, request, me)
+            rows = self.tiling.rows(self.problem, work, request, me)
             tile = self._first_tile(queries.slot(job), me)
 
             def release_earlier() -> None:
@@ -238,7 +231,7 @@ class _Block:
                     pl.when(job > 0)(lambda: self._release(job - 1))
 
             staging = (queries.tiles, tile) if self.shared.outputs is None else (self.shared.outputs, me)
-            is_first = self.tiling.parts == 1 or split(work.head, self.tiling.parts)[1] == 0
+            is_first = self.tiling.is_first_part(work)
             stream = KeyStream(self.shared.k, self.shared.v, request, key_tiles, step)
 
             def take_part() -> None:
@@ -288,35 +281,10 @@ class _Block:
         return _Verdict(is_bad, self.problem.queries.may_be_bad and has_bad_rows)
 
     def _resolve(self, work: Work, has_bad_rows: Flag) -> tuple[Request, Any]:
-        request = self.problem.request(work.request)
-        tiling = self.tiling
-        if self.skip:
-            request = replace(request, length=jnp.where(request.length > self.skip, request.length, 0))
-        if has_bad_rows is not False:
-            request = replace(request, length=jnp.where(has_bad_rows, request.span, request.length))
-        tiles: Any = KeyTiles.visible(request, work.first_token, tiling.consumers * tiling.tokens, tiling.keys)
-        if self.lists is not None:
-            listed = self.lists.of(self.problem, work.request, self._first_head(work), work.first_token)
-            tiles = ListedTiles.of(listed, work.first_token < request.length, tiling.keys)
-        if tiling.parts == 1:
-            return request, tiles
-        part = split(work.head, tiling.parts)[1]
-        own = tiles.part(part, tiling.parts)
-        start = request.start + part * self.problem.queries.rows
-        request = replace(request, start=start, length=jnp.where(own.total > 0, request.length, 0))
-        return request, tiles.within(own)
-
-    def _first_head(self, work: Work) -> Array:
-        return divide(work.head, self.tiling.parts) * self.tiling.pack
-
-    def _rows(self, work: Work, request: Request, consumer: Int) -> QueryRows:
-        tokens = self.tiling.tokens
-        return QueryRows(
-            self.problem.scores, request, work.first_token + consumer * tokens, self._first_head(work), tokens
-        )
+        return self.tiling.resolve(self.problem, self.lists, work, self.skip, has_bad_rows)
 
     def _first_tile(self, slot: Array, consumer: Array) -> Array:
-        return (slot * self.tiling.consumers + consumer) * len(self.sources)
+        return (slot * self.tiling.bands + consumer) * len(self.sources)
 
     def _post(self, job: Array, work: Work, request: Request, verdict: _Verdict) -> None:
         """Hands the consumers a job. The copies' arrivals publish its description too."""
@@ -326,16 +294,14 @@ class _Block:
                 self.shared.work[slot, i] = jnp.asarray(value, jnp.int32)
 
             def copy(i: int, panels: int, piece: Array) -> None:
-                consumer, member, panel = unravel(piece, (self.tiling.consumers, self.tiling.pack, panels))
-                rows = self._rows(work, request, consumer)
+                consumer, member, panel = unravel(piece, (self.tiling.bands, self.tiling.pack, panels))
+                rows = self.tiling.rows(self.problem, work, request, consumer)
                 source = _of_head(self.sources[i], request.source, rows, member)
                 queries.load_panel(self._first_tile(slot, consumer) + i, member * rows.tokens, panel, source, barrier)
 
             for i, source in enumerate(self.sources):
                 panels = panels_for(source.shape[-1], source.dtype.itemsize)
-                share_out(
-                    self.tiling.consumers * self.tiling.pack * panels, functools.partial(copy, i, panels), barrier
-                )
+                share_out(self.tiling.bands * self.tiling.pack * panels, functools.partial(copy, i, panels), barrier)
 
         self.shared.queries.fill(job, load)
 
@@ -344,6 +310,6 @@ class _Block:
         self.shared.queries.release(job)
 
 
-def _of_head(ref: Ref, start: Array, rows: QueryRows, member: Int) -> Ref:
+def _of_head(ref: Ref, start: Array, rows: QueryRows, member: Int) -> Window:
     """Returns one head's piece of a tile, in a [rows, heads, dim] array."""
-    return ref.at[pl.ds(start + rows.first_token, rows.tokens), rows.first_head + member]
+    return Window(ref, (pl.ds(start + rows.first_token, rows.tokens), rows.first_head + member))

@@ -1,55 +1,32 @@
 """The block sizes of a sweep, by rules over shapes."""
 
-import math
 from dataclasses import dataclass, replace
-
-from jax.experimental import pallas as pl
 
 from pallas_kernels.core.target import Target
 from pallas_kernels.device.fragments import PANEL, ROWS
-from pallas_kernels.hopper.memory.kv_stream import quantised_stage_bytes
-from pallas_kernels.hopper.memory.tiles import MOST_BYTES, SHARED_BYTES, tile_bytes
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.keys import PagedKeys
-from pallas_kernels.problems.schedule import TileSchedule
-
-_L2_BYTES = 32 << 20
-_FEWEST_KEYS = 1024  # in a part, which pays for float32 results and their merge
-
-
-def section_size(problem: Attention, heads: int, head_bytes: int, sharers: int = 1) -> int:
-    """The most heads whose data fits in the L2 cache together, if `sharers` of them have the same.
-
-    Mixing heads only serves to put long tasks first. Where all are equal, one at a time reads least from memory.
-    """
-    is_uneven = problem.uses_positions or problem.visibility.masks
-    cached = (max(1, _L2_BYTES // max(head_bytes, 1)) if is_uneven else 1) * sharers
-    return max(n for n in range(1, min(heads, cached) + 1) if heads % n == 0)
+from pallas_kernels.tiled.memory.kv_stream import quantised_stage_bytes
+from pallas_kernels.tiled.memory.tiles import most_room, room_for_tiles, tile_bytes
+from pallas_kernels.tiled.query_tiles import QueryTiling, pack_of
 
 
-@dataclass(frozen=True)
-class PrefillTiling:
-    consumers: int  # warpgroups that compute
+@dataclass(frozen=True, kw_only=True)
+class PrefillTiling(QueryTiling):
+    """Each band has a warpgroup that computes, its consumer."""
+
     registers: tuple[int, int]  # per thread of the warpgroup that fetches, and of a consumer
-    keys: int  # in a tile
     key_stages: int
     query_stages: int
-    pack: int  # query heads that share a warpgroup's rows
-    section: int
-    parts: int = 1  # jobs that share the keys of one tile of queries
     keys_first: bool = False  # whether K is fetched a tile ahead of V, which leaves it time to look up its pages
 
     @classmethod
     def choose(cls, target: Target, problem: Attention, *, forward: bool) -> "PrefillTiling":
         dims = (problem.q.shape[-1], problem.value_dim)
-        pack = 1 if problem.visibility.differs_by_head else math.gcd(problem.group, 8)
+        pack = pack_of(problem)
         scores = problem.scores
-        head_bytes = problem.keys.capacity * sum(dims) * 2
-        if problem.visibility.masks:  # tiles of queries then pass the keys out of step, which takes more of the cache
-            head_bytes *= 2
-        section = section_size(problem, problem.heads // pack, head_bytes, problem.group // pack)
         if forward and _suits_four_consumers(target, problem, pack):
-            return cls(4, (32, 112), ROWS, 4, 2, pack, section)
+            return cls(bands=4, keys=ROWS, pack=pack, registers=(32, 112), key_stages=4, query_stages=2)
 
         # A wide result, or more work for each pair, leaves too few registers for 128 keys.
         light = scores.bias is None if forward else scores.plain_factor and scores.dropout is None
@@ -58,42 +35,18 @@ class PrefillTiling:
         stages = [(4, 4), (2, 3), (2, 2), (2, 1)] if forward else [(2, 2), (2, 1)]
         choices = [(keys, *counts) for keys in sizes for counts in stages]
         keys, key_stages, query_stages = next((x for x in choices if _fits(problem, forward, *x)), (ROWS, 1, 1))
-        tiling = cls(2, _registers(problem), keys, key_stages, query_stages, pack, section)
+        registers = _registers(problem)
+        tiling = cls(
+            bands=2, keys=keys, pack=pack, registers=registers, key_stages=key_stages, query_stages=query_stages
+        )
         if not forward:
             return tiling
-        return replace(tiling, keys_first=isinstance(problem.keys, PagedKeys))._spread(target, problem)
-
-    @property
-    def tokens(self) -> int:
-        """The number of tokens in one warpgroup's rows."""
-        return ROWS // self.pack
+        return replace(tiling, keys_first=isinstance(problem.keys, PagedKeys)).spread(target, problem)
 
     @property
     def consumers_differ(self) -> bool:
         """Whether a consumer often sees none of a tile of keys. Finding that out takes time."""
-        return self.consumers > 2 or self.parts > 1
-
-    def schedule(self, problem: Attention, skip: int) -> TileSchedule:
-        """Returns the schedule. Its heads count packs and, within each pack, parts."""
-        heads = problem.heads // self.pack * self.parts
-        section = self.section * self.parts
-        return TileSchedule(problem.queries, self.consumers * self.tokens, heads, section, skip)
-
-    def _spread(self, target: Target, problem: Attention) -> "PrefillTiling":
-        """Returns the tiling with enough parts to fill the chip, if there are few queries on many keys.
-
-        In a packed batch on pages, all requests but one may be decodes, which are not the sweep's. Their rows are in
-        every part all the same, which bounds the parts.
-        """
-        queries = problem.queries
-        height = self.consumers * self.tokens
-        rows = queries.rows - (queries.count - 1) * isinstance(problem.keys, PagedKeys)
-        if problem.split_size or problem.return_remainder or problem.return_max_logit or rows <= 1:
-            return self
-        tiles = pl.cdiv(rows, height) if queries.is_packed else queries.count * pl.cdiv(queries.longest, height)
-        wanted = target.multiprocessors // (tiles * problem.heads // self.pack)
-        allowed = 2 * target.multiprocessors * self.consumers * ROWS // (queries.rows * problem.heads)
-        return replace(self, parts=max(1, min(wanted, allowed, problem.keys.capacity // _FEWEST_KEYS)))
+        return self.bands > 2 or self.parts > 1
 
 
 def _suits_four_consumers(target: Target, problem: Attention, pack: int) -> bool:
@@ -125,5 +78,5 @@ def _fits(problem: Attention, forward: bool, keys: int, key_stages: int, query_s
     else:
         total += query_stages * tile_bytes(2 * ROWS, max(dims)) * (1 if forward else 2)
     if problem.keys.is_quantised:
-        return total + quantised_stage_bytes(problem.keys, keys) <= SHARED_BYTES
-    return total <= MOST_BYTES
+        return total + quantised_stage_bytes(problem.keys, keys) <= room_for_tiles()
+    return total <= most_room()

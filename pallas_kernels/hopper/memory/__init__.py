@@ -1,1 +1,0 @@
-"""Shared memory and TMA: tiles, and the pipelines that fill them."""

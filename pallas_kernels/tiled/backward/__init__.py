@@ -1,0 +1,1 @@
+"""What the gradients of softmax attention are on any machine: all but the two large kernels."""
