@@ -22,7 +22,10 @@ import pytest
 from jax.experimental.mosaic.gpu import FragmentedArray
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+import jattn
+
 pytest.register_assert_rewrite("tests.support")
+from tests.support import cards
 from tests.support.selection import Selection
 
 hypothesis.settings.register_profile(
@@ -56,18 +59,33 @@ FragmentedArray.select = keeping_signs(FragmentedArray.select)
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the cases that are marked slow")
     parser.addoption("--trust", action="store_true", help="also run the tests that are marked so")
+    parser.addoption("--card", choices=cards.OLDER, help="run the kernels of that card, as it would get them")
 
 
 def pytest_configure(config):
     config.pluginmanager.register(Selection(config, HOPPER))
+    jax.config.update("jax_default_matmul_precision", "highest")  # the tests of TF32 ask for it
+    if config.getoption("card"):
+        cards.stand_in_for(config.getoption("card"), pytest.MonkeyPatch())
 
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        plain = [] if "kernels" in metafunc.fixturenames else ["xla"]
+        plain = [] if "kernels" in metafunc.fixturenames or metafunc.config.getoption("card") else ["xla"]
         metafunc.parametrize("backend", plain + ["interpreter"] * INTERPRETER + ["mosaic"] * HOPPER, indirect=True)
     if "place" in metafunc.fixturenames:
         metafunc.parametrize("place", ["direct", "dlpack"] if HOPPER else ["cpu"], indirect=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """The cards with the least shared memory refuse the widest scans, as documented. An A100 refuses none."""
+    try:
+        return (yield)
+    except (ValueError, jattn.FallbackWarning) as error:
+        if item.config.getoption("card") in ("A10", "L40S") and "for this scan in the shared memory" in str(error):
+            pytest.xfail(str(error))
+        raise
 
 
 def pytest_runtest_setup(item):
@@ -103,13 +121,14 @@ def forget_the_bridges_programs():
 
 @pytest.fixture
 def backend(request):
+    family = "mosaic_mma" if request.config.getoption("card") else "mosaic"
     if request.param != "interpreter":
-        yield request.param
+        yield family if request.param == "mosaic" else request.param
         return
     from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import reset_gpu_interpret_mode_state
 
     with plgpu.force_gpu_interpret_mode():
-        yield "mosaic"
+        yield family
     reset_gpu_interpret_mode_state()  # a kernel that raised would leave its memory to the next test
 
 

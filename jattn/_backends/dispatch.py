@@ -9,15 +9,15 @@ from typing import Any
 
 import jax
 
-from jattn._backends import hopper, portable, xla
+from jattn._backends import hopper, mma, portable, xla
 from jattn._backends.family import BackendName, Call, Family
 from jattn._transforms import folding, sharding, source_digest
 from pallas_kernels.core import primitive
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import like
 
-FAMILIES = hopper.FAMILY, portable.FAMILY, xla.FAMILY  # fastest first
-_BACKENDS = tuple(dict.fromkeys(family.backend for family in FAMILIES))
+FAMILIES = hopper.FAMILY, mma.FAMILY, portable.FAMILY, xla.FAMILY  # fastest first
+BACKENDS = tuple(dict.fromkeys(name for family in FAMILIES for name in family.backends))
 _warned: set[str] = set()
 
 
@@ -38,8 +38,8 @@ def warn_of_fallback(cause: str, switch: str) -> None:
 
 
 def require_known(backend: BackendName | None) -> None:
-    if backend is not None and (not isinstance(backend, str) or backend not in _BACKENDS):
-        raise ValueError(f"backend must be None, {' or '.join(map(repr, _BACKENDS))}, got {backend!r}")
+    if backend is not None and (not isinstance(backend, str) or backend not in BACKENDS):
+        raise ValueError(f"backend must be None or one of {', '.join(map(repr, BACKENDS))}, got {backend!r}")
 
 
 def choose(call: Call, target: Target | None, backend: BackendName | None = None) -> tuple[Family, str | None]:
@@ -49,9 +49,10 @@ def choose(call: Call, target: Target | None, backend: BackendName | None = None
     """
     obstacle = None
     for family in FAMILIES:
-        if call.op not in family.ops or (backend == "xla" != family.backend):
+        is_named = backend is None or backend in family.backends
+        if call.op not in family.ops or not (is_named or family is xla.FAMILY):
             continue
-        if obstacle is not None and backend not in (None, family.backend):
+        if obstacle is not None and not is_named:
             raise ValueError(f"backend={backend!r} {obstacle}")
         if (own := family.obstacle(call, target)) is None:
             return family, obstacle
@@ -68,7 +69,7 @@ def run(op: str, operands: tuple[Any, ...], result_types: Any, *, backend: Backe
         # In an export for GPUs that are not attached, a caller who names the backend answers for the device.
         is_vouched_for = backend is not None and target == Target("cuda")
         family, obstacle = choose(Call(op, operands, types), None if is_vouched_for else target, backend)
-        if obstacle is not None and family.backend == "xla" and target.platform in ("cuda", "rocm"):
+        if obstacle is not None and family is xla.FAMILY and target.platform in ("cuda", "rocm"):
             _warn_once(obstacle)
         return family.run(op, target, operands)
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from pallas_kernels.core.target import Target
 
-type BackendName = Literal["mosaic", "xla"]
+type BackendName = Literal["mosaic", "mosaic_mma", "xla"]
 
 
 class Call(NamedTuple):
@@ -26,7 +26,7 @@ class Family:
     `ops` names each implementation as "module:function", so that no kernel is imported before it is needed.
     """
 
-    backend: BackendName
+    backends: tuple[BackendName, ...]  # that include it
     ops: Mapping[str, str]
     obstacle: Callable[[Call, Target | None], str | None]
     prepare: str | None = None  # names a function that the operands of every op go through first

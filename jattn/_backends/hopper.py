@@ -18,21 +18,11 @@ _OPS = {
 def _obstacle(call: Call, target: Target | None) -> str | None:
     if target is not None and target.capability != "9.0":
         return f"needs a Hopper GPU (compute capability 9.0), and the call is compiled for {target}"
-    problem = call.operands[0]
-    match call.op:
-        case "attention":
-            return limits.of_attention(problem)
-        case "attention_gradients":
-            return limits.of_attention(problem.problem)
-        case "latent_attention":
-            return limits.of_keys(problem.keys, problem.latent_dtype)
-        case "linear_gradients" | "gated_gradients":
-            return limits.of_linear_backward(problem)
-    return limits.of_recurrence(problem)
+    return limits.of_tiled(call, has_tf32=False)
 
 
 FAMILY = Family(
-    "mosaic",
+    ("mosaic",),
     _OPS,
     _obstacle,
     prepare="pallas_kernels.portable.summary:summarised",

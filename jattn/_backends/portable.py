@@ -1,15 +1,9 @@
-"""The family of kernels that need no tensor cores and no TMA, and so run on every GPU from Ampere on."""
-
-import jax
+"""The family of kernels that keep no tiles in shared memory, and run on every GPU from Ampere on."""
 
 from jattn._backends import limits
 from jattn._backends.family import Call, Family
 from pallas_kernels.core.target import Target
-from pallas_kernels.problems.quantised import FP8
 
-# A wrong instruction aborts the process, so these are only the capabilities that the tests compile for.
-CAPABILITIES = "8.0", "8.6", "8.9", "9.0", "10.0", "12.0"
-_WITHOUT_FP8 = "8.0", "8.6"
 _OPS = {
     "append": "pallas_kernels.portable.append:append",
     "extract": "pallas_kernels.portable.append:extract",
@@ -33,16 +27,7 @@ _OPS = {
 
 
 def _obstacle(call: Call, target: Target | None) -> str | None:
-    return (None if target is None else _device_obstacle(call, target)) or _input_obstacle(call)
-
-
-def _device_obstacle(call: Call, target: Target) -> str | None:
-    if target.capability not in CAPABILITIES:
-        return f"needs a GPU of compute capability {', '.join(CAPABILITIES)}, and the call is compiled for {target}"
-    has_fp8 = any(array.dtype == FP8 for array in jax.tree.leaves((call.operands, call.result_types)))
-    if has_fp8 and target.capability in _WITHOUT_FP8:
-        return f"needs compute capability 8.9 or above for {FP8}, and the call is compiled for {target}"
-    return None
+    return (None if target is None else limits.of_device(target)) or _input_obstacle(call)
 
 
 def _input_obstacle(call: Call) -> str | None:
@@ -60,4 +45,4 @@ def _input_obstacle(call: Call) -> str | None:
     return None
 
 
-FAMILY = Family("mosaic", _OPS, _obstacle, prepare="pallas_kernels.portable.summary:summarised")
+FAMILY = Family(("mosaic", "mosaic_mma"), _OPS, _obstacle, prepare="pallas_kernels.portable.summary:summarised")

@@ -89,7 +89,7 @@ def ring_attention(
         deterministic: Whether the gradients must repeat bit for bit, which is slower. It does not turn dropout off.
         return_lse: Whether to return each row's log-sum-exp (LSE) too, as `merge_states` takes it.
         out_dtype: A floating type for the output, by default that of the queries.
-        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+        backend: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, or None for the fastest.
 
     Returns:
         This device's rows of the output, or with `return_lse` a pair of those and their float32 LSE.

@@ -50,7 +50,7 @@ def ring_causal_conv(
             from a state of zero.
         initial_state: [batch, width - 1, channels], the inputs before the first token, in the dtype of x or in
             float32. The default is zero.
-        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+        backend: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, or None for the fastest.
 
     Returns:
         This device's rows of the output, and the final states, which are the same on each device.

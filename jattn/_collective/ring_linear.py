@@ -68,7 +68,7 @@ def ring_linear_attention(
             from a state of zero.
         initial_state: float32 [batch, value heads, dim, value dim]. The default is zero.
         scale: The factor on the output. The default is dim ** -0.5.
-        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+        backend: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, or None for the fastest.
 
     Returns:
         This device's rows of the output, and the final states, which are the same on each device.

@@ -126,7 +126,7 @@ def spread_paged_attention(
         out_scale: For a quantised output, which is (out + out_shift) * out_smooth / out_scale. int8 needs it.
         out_shift: [heads, value dim], for a quantised output.
         out_smooth: [heads, value dim], for a quantised output.
-        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+        backend: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, or None for the fastest.
 
     Returns:
         The output, shaped like q with the value dim last. With `return_lse` a pair of it and the float32 LSE, which

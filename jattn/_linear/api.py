@@ -64,7 +64,7 @@ def linear_attention(
             zero, and a row's final state is that of its last document.
         initial_state: float32 [batch, value heads, dim, value dim]. The default is zero.
         scale: The factor on the output. The default is dim ** -0.5.
-        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+        backend: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, or None for the fastest.
 
     Returns:
         The output, with the heads of q or v and the value dim, and each request's final state.
@@ -121,7 +121,7 @@ def segmented_linear_attention(
             after so many is also stored, for prefix caching.
         checkpoint_slots: [batch, n], the slots that those states go to. A negative one marks no checkpoint.
         scale: The factor on the output. The default is dim ** -0.5.
-        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+        backend: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, or None for the fastest.
 
     Returns:
         The output, with the heads of q or v and the value dim, and the new pool.

@@ -48,7 +48,7 @@ def causal_conv(
             zero, and a row's final state is that of its last document.
         initial_state: [batch, width - 1, channels], the inputs before the first token, in the dtype of x or in
             float32. The default is zero.
-        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+        backend: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, or None for the fastest.
 
     Returns:
         The output, like x, and each request's final state: its last width - 1 inputs.
@@ -98,7 +98,7 @@ def segmented_causal_conv(
         checkpoint_at: [batch, n], numbers of a request's tokens in this call, which are multiples of 64. The state
             after so many is also stored, for prefix caching.
         checkpoint_slots: [batch, n], the slots that those states go to. A negative one marks no checkpoint.
-        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+        backend: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, or None for the fastest.
 
     Returns:
         The output, like x, and the new pool.

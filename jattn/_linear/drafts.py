@@ -108,7 +108,7 @@ def verify_linear_attention(
         snapshots: float32 [rows, steps, value heads, dim, value dim], to receive the state after each token of a chain.
         snapshot_rows: [batch], each request's row of `snapshots`. The default is its own number.
         scale: The factor on the output. The default is dim ** -0.5.
-        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+        backend: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, or None for the fastest.
 
     Returns:
         The output, or with `snapshots` a pair of it and the new snapshots.
@@ -178,7 +178,7 @@ def commit_linear_attention(
         has_state: [batch]. A request whose flag is false starts from zero, whatever its slot holds. The default is
             true.
         round_states: Whether a bfloat16 or float16 pool is accepted. Rounding at each call loses slow decays.
-        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+        backend: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, or None for the fastest.
 
     Returns:
         The new pool.
@@ -215,7 +215,7 @@ def commit_snapshots(
         accepted: [batch], the accepted tokens of each chain. With 0, the slot stays as it is.
         snapshot_rows: [batch], each request's row of `snapshots`. The default is its own number.
         round_states: Whether a bfloat16 or float16 pool is accepted. Rounding at each call loses slow decays.
-        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+        backend: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, or None for the fastest.
 
     Returns:
         The new pool.

@@ -45,7 +45,7 @@ def append_kv(
         kv_lens: [batch], the keys of each request, including the new tokens.
         q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
         cu_seqlens: [batch + 1], for packed input: request b has the rows cu_seqlens[b] to cu_seqlens[b + 1].
-        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+        backend: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, or None for the fastest.
 
     Returns:
         The new cache.
@@ -91,7 +91,7 @@ def rotary_append_kv(
         tree_mask: [batch, nodes, nodes], for a tree of draft tokens. A node then stands at its depth after the earlier
             keys.
         interleaved: Whether pair i is the channels (2i, 2i + 1), and not (i, i + pairs).
-        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+        backend: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, or None for the fastest.
 
     Returns:
         The rotated q, and the new cache.
@@ -140,7 +140,7 @@ def commit_kv(
         kv_lens: [batch], the keys of each request, including all of its nodes.
         tree_sizes: A number or [batch], the nodes, which are a request's last keys.
         accepted: [batch, steps], the nodes from the root down, up to the first negative entry.
-        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+        backend: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, or None for the fastest.
 
     Returns:
         The new cache, in which node accepted[b, i] has the place of node i.

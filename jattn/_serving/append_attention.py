@@ -126,7 +126,7 @@ def append_attention(
         out_scale: For a quantised output, which is (out + out_shift) * out_smooth / out_scale. int8 needs it.
         out_shift: [heads, value dim], for a quantised output.
         out_smooth: [heads, value dim], for a quantised output.
-        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+        backend: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, or None for the fastest.
 
     Returns:
         (output, new cache), or with `return_lse` (output, LSE, new cache).

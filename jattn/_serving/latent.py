@@ -101,7 +101,7 @@ def mla_append(
             request's keys.
         q_descale: A number, [heads] or [batch, heads]. With it, the queries come back in fp8, as q / q_descale.
         q_latent: The rest of the queries, to be quantised too. It needs `q_descale`.
-        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+        backend: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, or None for the fastest.
 
     Returns:
         (rotated q_rope, rotated k_rope, new cache), after the quantised `q_latent` if that is given.
@@ -209,7 +209,7 @@ def mla_attention(
         return_lse: Whether to return each row's log-sum-exp (LSE) too, as `merge_states` takes it.
         out_dtype: The output's type, by default that of the queries. int8 and float8_e4m3fn quantise it.
         out_scale: For a quantised output, which is out / out_scale. int8 needs it.
-        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+        backend: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, or None for the fastest.
 
     Returns:
         The output, shaped like `q_latent`, or with `return_lse` a pair of it and the float32 LSE.

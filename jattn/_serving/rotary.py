@@ -101,7 +101,7 @@ def apply_rotary(
         q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
         cu_seqlens: [batch + 1], for packed input: request b has the rows cu_seqlens[b] to cu_seqlens[b + 1].
         interleaved: Whether pair i is the channels (2i, 2i + 1), and not (i, i + pairs).
-        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+        backend: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, or None for the fastest.
 
     Returns:
         The rotated x, with zeros for padding.

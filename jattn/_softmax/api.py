@@ -121,7 +121,7 @@ def attention(
         out_scale: For a quantised output, which is (out + out_shift) * out_smooth / out_scale. int8 needs it.
         out_shift: [heads, value dim], for a quantised output.
         out_smooth: [heads, value dim], for a quantised output.
-        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+        backend: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, or None for the fastest.
 
     Returns:
         The output, shaped like q with the value dim last. With `return_lse` the float32 LSE follows it in a tuple, and
@@ -245,7 +245,7 @@ def varlen_attention(
         out_scale: For a quantised output, which is (out + out_shift) * out_smooth / out_scale. int8 needs it.
         out_shift: [heads, value dim], for a quantised output.
         out_smooth: [heads, value dim], for a quantised output.
-        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+        backend: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, or None for the fastest.
 
     Returns:
         The output, shaped like q with the value dim last. With `return_lse` the float32 LSE follows it in a tuple, and
@@ -359,7 +359,7 @@ def paged_attention(
         out_scale: For a quantised output, which is (out + out_shift) * out_smooth / out_scale. int8 needs it.
         out_shift: [heads, value dim], for a quantised output.
         out_smooth: [heads, value dim], for a quantised output.
-        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+        backend: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, or None for the fastest.
 
     Returns:
         The output, shaped like q with the value dim last. With `return_lse` the float32 LSE follows it in a tuple, and

@@ -35,8 +35,8 @@ class Target:
 
     @property
     def shared_bytes(self) -> int:
-        """An unknown card counts as the smallest."""
-        return SHARED_BYTES.get(self.capability or "", min(SHARED_BYTES.values()))
+        """Mosaic takes an unknown card for a Hopper, and so does this."""
+        return SHARED_BYTES[self.capability or "9.0"]
 
     def __str__(self) -> str:
         device = self.kind or f"an unknown {self.platform} device"

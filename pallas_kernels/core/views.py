@@ -169,6 +169,12 @@ class Strided:
             place[0] = choose(functools.reduce(operator.and_, inside), place[0], view.base[0])
         return place
 
+    def run_from(self, index: Sequence[Int], axis: int) -> tuple[list[Any], int]:
+        """Returns a whole row's index in the base, and the axis there along which a run of such rows goes on."""
+        along = self.view.axes[self.groups[axis][-1]]
+        assert self.view.has_whole_rows and along is not None
+        return self._place([*index, 0])[:-1], along
+
     def _place(self, index: Sequence[Int]) -> list[Any]:
         place: list[Any] = list(self.view.starts)
         for i, group in zip(index, self.groups, strict=True):

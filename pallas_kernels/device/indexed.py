@@ -24,29 +24,32 @@ from pallas_kernels.core import jax_private
 from pallas_kernels.core.integers import clamp
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.core.views import Strided
+from pallas_kernels.device import float8
 from pallas_kernels.device.fragments import Fragment
+from pallas_kernels.device.machine import converts_fp8
 from pallas_kernels.device.mosaic_private import from_registers
 
 # JAX 0.11 takes every ref as written, and allows that. Later releases refuse it for an input.
-_READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
+READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
 
 
 def gather(ref: Ref, index: Sequence[Int], layout: Any, *, runs: bool = False) -> Array:
     """Returns ref[index], for one scalar or array of indices per axis.
 
     `runs` promises that the neighbours which a thread holds are aligned neighbours in memory, so one access moves all.
-    Booleans come as bytes.
+    Booleans come as bytes, and fp8 as float32.
     """
     shape, indices = _broadcast(index, layout)
     if isinstance(ref, Strided):
         return gather(ref.base, _in_base(ref, index, shape), layout, runs=runs and _has_runs(ref, layout))
     if jax_private.interpreting():
-        return ref[...].at[tuple(indices)].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        values = ref[...].at[tuple(indices)].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return _from_fp8(lax.bitcast_convert_type(values, jnp.int8)) if _is_fp8(ref) else values
 
     dtype = jnp.dtype(jnp.int8 if ref.dtype == bool or _is_fp8(ref) else ref.dtype)
     result_type = plgpu.ShapeDtypeStruct(shape, dtype, layout=layout)
 
-    @plgpu.inline_mgpu(arg_types=(_READ_ONLY, *[layout] * len(indices)), return_type=result_type)
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY, *[layout] * len(indices)), return_type=result_type)
     def load(_: Any, memory: ir.Value, *indices: Any) -> Any:
         kind = mgpu.utils.dtype_to_ir_type(dtype)
         signed = mgpu.utils.is_signed(dtype)
@@ -59,7 +62,7 @@ def gather(ref: Ref, index: Sequence[Int], layout: Any, *, runs: bool = False) -
             )
         return from_registers(registers, result.layout, is_signed=signed)
 
-    return lax.bitcast_convert_type(load(ref, *indices), ref.dtype) if _is_fp8(ref) else load(ref, *indices)
+    return _from_fp8(load(ref, *indices)) if _is_fp8(ref) else load(ref, *indices)
 
 
 def gather_tile(ref: Ref, index: Sequence[Int], tile: Fragment, *, runs: bool = False) -> Array:
@@ -75,7 +78,7 @@ def prefetch(ref: Ref, index: Sequence[Int], layout: Any) -> None:
     if jax_private.interpreting():
         return None
 
-    @plgpu.inline_mgpu(arg_types=(_READ_ONLY, *[layout] * len(indices)))
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY, *[layout] * len(indices)))
     def ask(_: Any, memory: ir.Value, *indices: Any) -> None:
         for *_place, inside, pointer in _accesses(memory, indices, runs=True):
             ptx = "@$0 prefetch.global.L2 [$1];"
@@ -104,8 +107,10 @@ def scatter(
         runs = runs and _has_runs(ref, layout)
         apart = (ref.view.axes[ref.groups[apart][-1]] or 0) if apart else 0
         return scatter(ref.base, _in_base(ref, index, shape), value, layout, runs=runs, add=add, apart=apart)
-    value = plgpu.layout_cast(value.astype(ref.dtype), layout)
+    value = _to_fp8(plgpu.layout_cast(value, layout)) if _is_fp8(ref) else value.astype(ref.dtype)
+    value = plgpu.layout_cast(value, layout)
     if jax_private.interpreting():
+        value = lax.bitcast_convert_type(value, ref.dtype) if _is_fp8(ref) else value
         fixed = [axis for axis, i in enumerate(index) if jnp.ndim(i) == 0 and axis != apart]
         return _interpret_scatter(ref, indices, value, add, runs, (apart, *fixed))
 
@@ -119,7 +124,7 @@ def scatter(
             with mgpu.when(inside):
                 llvm.store(part, pointer, alignment=min(mgpu.bytewidth(part.type), 16))
 
-    store(ref, lax.bitcast_convert_type(value, jnp.int8) if _is_fp8(ref) else value, *indices)
+    store(ref, value, *indices)
 
 
 def load_rows(source: Ref, index: tuple[Any, ...], tile: Fragment, first_column: Int = 0) -> Array:
@@ -156,6 +161,18 @@ class _VectorIndexed:
 def _is_fp8(ref: Ref) -> bool:
     """LLVM has no such type, so it moves as bytes."""
     return ref.dtype == jnp.float8_e4m3fn
+
+
+def _from_fp8(stored: Array) -> Array:
+    if not converts_fp8():
+        return float8.decoded(stored)
+    return lax.bitcast_convert_type(stored, jnp.float8_e4m3fn).astype(jnp.float32)
+
+
+def _to_fp8(values: Array) -> Array:
+    if not converts_fp8():
+        return float8.encoded(values.astype(jnp.float32))
+    return lax.bitcast_convert_type(values.astype(jnp.float8_e4m3fn), jnp.int8)
 
 
 def _has_runs(ref: Strided, layout: Any) -> bool:
@@ -235,7 +252,10 @@ def _load_if(condition: ir.Value, pointer: ir.Value, result_type: ir.Type) -> ir
 
 def _add_if(condition: ir.Value, pointer: ir.Value, run: ir.Value) -> None:
     values = [_element(run, position) for position in range(ir.VectorType(run.type).shape[0])]
-    ptx = f"@$0 red.global.add.v{len(values)}.f32 [$1], {{{', '.join(f'${i + 2}' for i in range(len(values)))}}};"
+    names = [f"${i + 2}" for i in range(len(values))]
+    ptx = f"@$0 red.global.add.v{len(values)}.f32 [$1], {{{', '.join(names)}}};"
+    if mgpu.utils.get_arch().major < 9:
+        ptx = " ".join(f"@$0 red.global.add.f32 [$1 + {4 * i}], {name};" for i, name in enumerate(names))
     void = ir.Type.parse("!llvm.void")
     llvm.inline_asm(void, [condition, pointer, *values], ptx, "b,l" + ",f" * len(values), has_side_effects=True)
 

@@ -14,7 +14,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, math, memref, nvvm, vector
 
 from pallas_kernels.core import jax_private
-from pallas_kernels.core.types import Ref
+from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device.fragments import LANES, STRIP, WARP_ROWS, WARPS, Fragment
 from pallas_kernels.device.mosaic_private import from_registers
 
@@ -102,11 +102,12 @@ def count_in_warp(flags: Array, layout: Any) -> tuple[Array, Array]:
     return vote(plgpu.layout_cast(flags, layout))
 
 
-def uniform(value: Array) -> Array:
+def uniform(value: Int) -> Array:
     """Tells ptxas that a warp's threads agree on an int32. What follows from it then stays in uniform registers.
 
     In a loop, it also keeps addresses that follow from the value from being hoisted, each into registers of its own.
     """
+    value = jnp.asarray(value)
     if jax_private.interpreting():
         return value
 
@@ -134,6 +135,11 @@ def fresh_thread_index() -> ir.Value:
     """For inline code: the thread's index in its block, from which nothing is hoisted out of a loop."""
     i32 = ir.IntegerType.get_signless(32)
     return mgpu.utils.inline_ptx("mov.u32 $0, %tid.x;", result_types=i32, has_side_effects=True)
+
+
+def fresh_thread_in_warpgroup() -> ir.Value:
+    thread = fresh_thread_index()
+    return arith.andi(thread, mgpu.c(WARPS * LANES - 1, thread.type))
 
 
 def keep_zero() -> None:

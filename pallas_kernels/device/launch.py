@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.core import primitive, views
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import Ref
-from pallas_kernels.device.machine import chosen_machine, running_on
+from pallas_kernels.device.machine import Card, traced_card, tracing_for
 from pallas_kernels.device.warp_scan import IN_WARP
 from pallas_kernels.problems.survey import surveyed
 
@@ -43,7 +43,7 @@ def launch(
     """
     if blocks >= 2**31:
         raise ValueError(f"{name} would need {blocks} thread blocks, and the limit is 2**31 - 1: split the batch")
-    machine = chosen_machine()  # the body is traced later
+    machine = traced_card().machine  # the body is traced later
     results, tree = jax.tree.flatten(outputs)
     fresh = {i: x for i, x in enumerate(results) if isinstance(x, jax.ShapeDtypeStruct)}
     updated = {i: x for i, x in enumerate(results) if i not in fresh}
@@ -53,7 +53,7 @@ def launch(
     if manual_barriers:
         params = params.replace(reduction_scratch_bytes=0)
 
-    def run(_: Target, operands: Any) -> Any:
+    def run(target: Target, operands: Any) -> Any:
         read_only, written_in_place = operands
         leaves, input_tree = jax.tree.flatten(read_only)
         in_place = {i: jax.new_ref(x) for i, x in views.bases(written_in_place).items()}
@@ -61,7 +61,7 @@ def launch(
         def kernel(*refs: Ref) -> None:
             written = in_place | dict(zip(fresh, refs[len(leaves) : -1], strict=True))
             read = jax.tree.unflatten(input_tree, views.rebased(leaves, list(refs[: len(leaves)])))
-            with running_on(machine):
+            with tracing_for(Card(target, machine)):
                 body(surveyed(read, IN_WARP), in_order(written), refs[-1])
 
         made = plgpu.kernel(

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from jax import Array
 from jax.experimental import pallas as pl
 
+from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.problems.keys import Keys
 
@@ -51,6 +52,10 @@ class Machine(Protocol):
     def moves_registers(self) -> bool:
         """Whether a warpgroup can give registers to another. If not, those of a block all have equally many."""
 
+    @property
+    def takes_bands(self) -> bool:
+        """Whether `weigh_rows` needs a tall tile to be stored in bands of 64 rows."""
+
     def with_sums[Result](self, function: Callable[..., Result], *shapes: tuple[int, int]) -> Result:
         """Returns `function(*sums)`, for `Sums` that start from zero."""
 
@@ -65,6 +70,9 @@ class Machine(Protocol):
 
     def ready(self, sums: Sums, pending: int) -> Array:
         """Returns `sums[...]`, without waiting for so many products that were started after its own."""
+
+    def store_transposed(self, rows: Ref, values: Array) -> None:
+        """Does rows[...] = values.T, for a 16-bit panel or some of its rows."""
 
     def publish(self) -> None:
         """A barrier among a warpgroup's warps, after which products and copies see what those have stored."""
@@ -91,24 +99,36 @@ class Machine(Protocol):
         """Returns the copies for a tile of K and of V. It may look up their pages at once."""
 
 
-_machine: ContextVar[Machine | None] = ContextVar("machine", default=None)
+class Card(NamedTuple):
+    """What a kernel is traced for. One that keeps no tiles needs no machine."""
+
+    target: Target | None = None
+    machine: Machine | None = None
+
+
+_card: ContextVar[Card] = ContextVar("card")
 
 
 @contextmanager
-def running_on(own: Machine | None) -> Iterator[None]:
+def tracing_for(card: Card) -> Iterator[None]:
     """A family holds this around each of its ops, and `launch` again when it traces a kernel's body."""
-    token = _machine.set(own)
+    token = _card.set(card)
     try:
         yield
     finally:
-        _machine.reset(token)
+        _card.reset(token)
 
 
-def chosen_machine() -> Machine | None:
-    return _machine.get()
+def traced_card() -> Card:
+    return _card.get(Card())
 
 
 def machine() -> Machine:
-    own = _machine.get()
+    own = traced_card().machine
     assert own is not None, "this kernel needs a family that has a machine"
     return own
+
+
+def converts_fp8() -> bool:
+    target = traced_card().target
+    return target is None or target.capability not in ("8.0", "8.6")

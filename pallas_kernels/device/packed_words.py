@@ -18,6 +18,9 @@ _FIELDS = {
 
 def pairs_of(word: ir.Value, dtype: Any, *, crossed: bool) -> tuple[list[tuple[int, int]], list[Any]]:
     """Returns a word's values as pairs of float16, after their positions. A `crossed` pair has one from each half."""
+    if dtype == FP8 and (mgpu.utils.get_arch().major, mgpu.utils.get_arch().minor) < (8, 9):
+        positions = [(0, 2), (1, 3)] if crossed else [(0, 1), (2, 3)]
+        return positions, [_fp8_pair(word, *pair) for pair in positions]
     if dtype == FP8:
         order = "prmt.b32 word, $2, 0, 0x3120;" if crossed else "mov.b32 word, $2;"
         convert = "mov.b32 {low, high}, word; cvt.rn.f16x2.e4m3x2 $0, low; cvt.rn.f16x2.e4m3x2 $1, high;"
@@ -31,6 +34,23 @@ def pairs_of(word: ir.Value, dtype: Any, *, crossed: bool) -> tuple[list[tuple[i
         shifted = split_by(word, 1 << shift)[0]
         pairs += run_ptx(ptx, [word.type], [shifted], "=r,r")
     return [(i, i + len(fields)) for i in range(len(fields))], pairs
+
+
+def _fp8_pair(word: ir.Value, first: int, second: int) -> ir.Value:
+    """Converts two of a word's bytes without the instruction for it.
+
+    Seven bits under a float16's sign and the top of its exponent stand for the value over 256, subnormal or not. If all
+    are set, the carry from adding one fills the exponent, which makes NaN.
+    """
+    lines = [
+        f"prmt.b32 both, $1, 0, {second << 12 | 0x400 | first << 4 | 0x4};",
+        "shr.u32 size, both, 1; and.b32 size, size, 0x3F803F80;",
+        "add.u32 carry, size, 0x00800080;",
+        "lop3.b32 size, carry, 0x40004000, size, (0xf0 & 0xcc) | 0xaa;",
+        "lop3.b32 both, both, 0x80008000, size, (0xf0 & 0xcc) | 0xaa;",
+        "mov.b32 factor, 0x5C005C00; mul.f16x2 $0, both, factor;",
+    ]
+    return run_ptx(f"{{ .reg .b32 both, size, carry, factor; {' '.join(lines)} }}", [word.type], [word], "=r,r")[0]
 
 
 def floats_of(word: ir.Value, dtype: Any) -> list[Any]:

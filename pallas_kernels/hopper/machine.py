@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,19 +14,21 @@ from pallas_kernels.core.target import SHARED_BYTES, Target
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device.fragments import ROWS
 from pallas_kernels.device.launch import block_index
-from pallas_kernels.device.machine import Loads, Sums, Window, running_on
+from pallas_kernels.device.machine import Card, Loads, Sums, Window, tracing_for
 from pallas_kernels.hopper import key_copies
 from pallas_kernels.problems.keys import Keys
 from pallas_kernels.tiled.memory.tiles import Tiles
 
 
-def running(_target: Target) -> AbstractContextManager[None]:
-    return running_on(Hopper())
+def running(target: Target) -> AbstractContextManager[None]:
+    return tracing_for(Card(target, Hopper()))
 
 
+@dataclass(frozen=True)
 class Hopper:
-    shared_bytes = SHARED_BYTES["9.0"]
-    moves_registers = True
+    shared_bytes: int = SHARED_BYTES["9.0"]
+    moves_registers: bool = True
+    takes_bands = True
 
     def with_sums[Result](self, function: Callable[..., Result], *shapes: tuple[int, int]) -> Result:
         return pl.run_scoped(function, *(plgpu.ACC(shape, F32) for shape in shapes))
@@ -43,6 +46,9 @@ class Hopper:
 
     def ready(self, sums: Sums, pending: int) -> Array:
         return plgpu.wgmma_accumulator_load(sums, wait_n=pending)
+
+    def store_transposed(self, rows: Ref, values: Array) -> None:
+        rows.T[...] = values
 
     def publish(self) -> None:
         plgpu.commit_smem()

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import divide, split
 from pallas_kernels.core.target import Target
-from pallas_kernels.core.types import Int
+from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device.fragments import ROWS
 from pallas_kernels.device.online_softmax import QueryRows
 from pallas_kernels.problems.attention import Attention, Request
@@ -23,6 +23,20 @@ from pallas_kernels.problems.tile_lists import ListedTiles, TileLists
 
 _L2_BYTES = 32 << 20
 _FEWEST_KEYS = 1024  # in a part, which pays for float32 results and their merge
+
+
+class Inputs(NamedTuple):
+    """Those of either machine's `sweep`."""
+
+    problem: Attention
+    d_out: Ref | None = None  # is fetched like q
+    extra: Any = None
+    lists: TileLists | None = None  # `sweep` makes them
+
+    @property
+    def sources(self) -> list[Ref]:
+        """The arrays that are fetched by tiles of queries."""
+        return [source for source in (self.problem.q, self.d_out) if source is not None]
 
 
 def section_size(problem: Attention, heads: int, head_bytes: int, sharers: int = 1) -> int:

@@ -299,7 +299,7 @@ BAD_CALLS = [
     (TypeError, "causal must be True or False", {"causal": None}),
     (TypeError, "out_dtype must be torch.bfloat16", {"out_dtype": "float32"}),
     (ValueError, "dropout_rate must be at least 0 and below 1", {"dropout_rate": 1.0}),
-    (ValueError, "backend='mosaic' needs a Hopper GPU", {"backend": "mosaic"}),
+    (ValueError, "backend='mosaic' needs a GPU of compute capability", {"backend": "mosaic"}),
     (TypeError, "unexpected argument 'is_causal'", {"is_causal": True}),
 ]
 

@@ -18,10 +18,13 @@ LAYERS = [
     "pallas_kernels.tiled",
     *(f"pallas_kernels.hopper.{name}" for name in ("key_copies", "machine", "prefill", "latent", "backward")),
     "pallas_kernels.hopper",
+    "pallas_kernels.mma",
     "pallas_kernels",
     *(f"jattn.{name}" for name in ("_transforms", "_backends", "_inputs", "_flax", "_cache", "_latent_cache")),
     *(f"jattn.{name}" for name in ("_calibrate", "_masks", "_linear", "_softmax", "_serving", "_collective")),
     "jattn",
+    "jattn._demo",
+    "jattn.__main__",
     *(
         f"torch_bridge.{name}"
         for name in ("_tensors", "_routes", "_masks", "_schema", "_wrap", "_containers", "_cache")
@@ -60,7 +63,7 @@ def test_imports_run_one_way():
 
 def test_every_module_has_a_layer_of_its_own():
     loose = {module for module in map(module_of, SOURCES) if "." not in LAYERS[layer_of(module)]}
-    assert loose == {"pallas_kernels", "jattn", "jattn.__main__", "torch_bridge"}
+    assert loose == {"pallas_kernels", "jattn", "torch_bridge"}
 
 
 def test_descriptions_and_the_xla_backend_load_no_mosaic():
@@ -78,7 +81,7 @@ assert not loaded, loaded
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
 
 
-@pytest.mark.parametrize("family", dispatch.FAMILIES, ids=["hopper", "portable", "xla"])
+@pytest.mark.parametrize("family", dispatch.FAMILIES, ids=["hopper", "mma", "portable", "xla"])
 def test_a_family_names_functions_that_exist_for_ops_that_xla_has(family):
     assert family.ops.keys() <= xla.FAMILY.ops.keys()
     assert all(callable(pkgutil.resolve_name(name)) for name in family.ops.values())

@@ -123,7 +123,7 @@ BAD = {
         ({"dropout_key": jax.random.split(jax.random.key(0))}, r"dropout_key must be one key .*\[2\]"),
         ({"deterministic": "yes"}, "deterministic must be True or False"),
         ({"out_dtype": np.int32}, "out_dtype must be bfloat16, float16, float32, int8 or float8_e4m3fn"),
-        ({"backend": "triton"}, "backend must be None, 'mosaic' or 'xla', got 'triton'"),
+        ({"backend": "triton"}, "backend must be None or one of 'mosaic', 'mosaic_mma', 'xla', got 'triton'"),
         ({"backend": "mosaic"} | dict.fromkeys("qkv", Q.astype(FP32)), "backend='mosaic' needs .* got float32"),
         ({"backend": "mosaic", "v": zeros(2, 5, 2, 264)}, "head dims up to 256, got 264"),
     ],
@@ -259,7 +259,7 @@ def test_a_negative_decay_is_refused_while_it_is_differentiated():
 def test_the_kernels_are_refused_on_a_cpu():
     with (
         jax.default_device(jax.devices("cpu")[0]),
-        pytest.raises(ValueError, match=r"needs a Hopper GPU.*compiled for cpu"),
+        pytest.raises(ValueError, match=r"needs a GPU of compute capability 8.0.*compiled for cpu"),
     ):
         jattn.attention(**DENSE, backend="mosaic")
 

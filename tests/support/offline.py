@@ -3,28 +3,14 @@
 import functools
 import os
 import re
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax._src import lib, xla_bridge  # jax.experimental.topologies needs a live CUDA backend
 
+from tests import ROOT
+from tests.support.cards import CARDS
 
-class Card(NamedTuple):
-    name: str
-    capability: str
-    cores: int
-    shared: int  # bytes that a block may have
-
-
-CARDS = {
-    "A100": Card("NVIDIA A100-SXM4-80GB", "8.0", 108, 166912),
-    "A10": Card("NVIDIA A10", "8.6", 72, 101376),
-    "L40S": Card("NVIDIA L40S", "8.9", 142, 101376),
-    "H100": Card("NVIDIA H100 80GB HBM3", "9.0", 132, 232448),
-    "B200": Card("NVIDIA B200", "10.0", 148, 232448),
-    "RTX5090": Card("NVIDIA GeForce RTX 5090", "12.0", 170, 101376),
-}
 DESCRIPTION = """
 platform_name: "CUDA"
 device_description_str: "{name}"
@@ -66,3 +52,12 @@ def lower(function, *args, card="H100", **jit_options):
 
 def kernels_of(lowered):
     return set(re.findall(r"\\00(?!stable)(\w+)_mosaic_gpu\\00", lowered.as_text()))
+
+
+def kernels_in(*folders):
+    """Returns the names that the source in those folders of `pallas_kernels` gives its kernels."""
+    paths = (path for folder in folders for path in (ROOT / "pallas_kernels" / folder).rglob("*.py"))
+    source = "".join(path.read_text() for path in paths)
+    with_roles = re.findall(r'(?:launch_roles|blocks\.launch)\(\s*"(\w+)"', source)
+    named = set(re.findall(r'(?<!blocks\.)(?:launch|launch_split|sweep)\(\s*"(\w+)"', source))
+    return named | {f"{rule}_{name}" for rule in ("gated", "delta") for name in with_roles}

@@ -31,4 +31,4 @@ _OPS = {
     "replay": "jattn._backends.xla.drafts:replay",
 }
 
-FAMILY = Family("xla", _OPS, obstacle=lambda _call, _target: None)
+FAMILY = Family(("xla",), _OPS, obstacle=lambda _call, _target: None)

@@ -32,19 +32,12 @@ from pallas_kernels.problems.backward import Backward, Gradients
 from pallas_kernels.problems.schedule import Work
 from pallas_kernels.problems.tile_lists import TileLists
 from pallas_kernels.tiled.backward import dkv_order
-from pallas_kernels.tiled.backward.key_rows import KeyRows
+from pallas_kernels.tiled.backward.key_rows import KeyInputs, KeyRows
 from pallas_kernels.tiled.backward.key_tiling import KeyTiling
 from pallas_kernels.tiled.backward.row_terms import TermTable
 from pallas_kernels.tiled.memory.kv_stream import allocate_pipelines
 from pallas_kernels.tiled.memory.pipeline import Pipeline, take_roles
 from pallas_kernels.tiled.memory.tiles import Tiles
-
-
-class _Inputs(NamedTuple):
-    backward: Backward
-    table: TermTable
-    lists: TileLists | None
-    only: Ref | None
 
 
 class _Outputs(NamedTuple):
@@ -61,18 +54,15 @@ def key_gradients(
     sums: TmaSums | None,
     only: Array | None = None,
 ) -> tuple[Gradients, TmaSums | None]:
-    """Writes `gradients`, or with pages adds to them, for all requests or `only` one. Adds to `sums` if given.
-
-    If the tiling has several parts, gradients that are not pages have a leading axis for them.
-    """
+    """This is a `KeyGradients`."""
     problem = backward.problem
     warpgroups = tiling.warpgroups
     tokens = tiling.tokens
     stages = tiling.stages
     dtype = problem.q.dtype
-    blocks = tiling.parts * tiling.schedule(problem).tasks // (1 if only is None else problem.queries.count)
+    blocks = tiling.blocks(problem, only is not None)
 
-    def body(inputs: _Inputs, outputs: _Outputs, shared: Shared) -> None:
+    def body(inputs: KeyInputs, outputs: _Outputs, shared: Shared) -> None:
         only = inputs.only
         task, part = split(block_index() + (0 if only is None else only[0] * blocks), tiling.parts)
         work = dkv_order.locate(tiling.schedule(inputs.backward.problem), inputs.lists, task)
@@ -109,11 +99,11 @@ def key_gradients(
         "warpgroups": warpgroups + tiling.has_producer,
         "manual_barriers": True,
     }
-    inputs = _Inputs(backward, table, lists, only)
+    inputs = KeyInputs(backward, table, lists, only)
     return launch("key_gradients", body, inputs, _Outputs(gradients, sums), blocks=blocks, **options)
 
 
-def _walk(inputs: _Inputs, tiling: KeyTiling, work: Work, part: Array, shared: Shared, sums: Any) -> KeyWalk:
+def _walk(inputs: KeyInputs, tiling: KeyTiling, work: Work, part: Array, shared: Shared, sums: Any) -> KeyWalk:
     rows = KeyRows.of(inputs.backward.problem, inputs.lists, tiling, work, part, warpgroup_index())
     return KeyWalk(**vars(rows), d_out=inputs.backward.d_out, table=inputs.table, shared=shared, sums=sums)
 

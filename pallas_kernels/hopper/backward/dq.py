@@ -20,12 +20,13 @@ from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import intrinsics
 from pallas_kernels.device.fragments import PANEL, ROWS, STRIP, Fragment
-from pallas_kernels.hopper.prefill.sweep import Inputs, Job, sweep
+from pallas_kernels.hopper.prefill.sweep import Job, sweep
 from pallas_kernels.hopper.prefill.tiling import PrefillTiling
 from pallas_kernels.problems.backward import PAIR_SUMS, Backward, Gradients
 from pallas_kernels.tiled.backward.query_rows import add_shares, finish_rows, recompute
 from pallas_kernels.tiled.backward.row_terms import TermTable
 from pallas_kernels.tiled.memory import tiles
+from pallas_kernels.tiled.query_tiles import Inputs
 
 
 def query_gradient(target: Target, backward: Backward, table: TermTable) -> Gradients:

@@ -35,7 +35,7 @@ def fill_dequantised(stream: KeyStream, quantised: tuple[Pipeline, Pipeline], ke
         dequantiser = Dequantiser.of(source.tiles, coding, keys, stream.request, head, stream.tiles.first_key(i))
 
         def write(tiles: Tiles, slot: Array, barrier: Ref) -> None:
-            dequantiser.write(source.wait(step), tiles, slot)
+            dequantiser.write(source.wait(step), tiles, slot, tiles.panels)
             plgpu.commit_smem()  # the tensor cores see the new tile, and every warp has finished with its source
             plgpu.barrier_arrive(barrier)
 

@@ -23,12 +23,13 @@ from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import intrinsics
 from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, Running
-from pallas_kernels.hopper.prefill.sweep import Inputs, Job, sweep
+from pallas_kernels.hopper.prefill.sweep import Job, sweep
 from pallas_kernels.hopper.prefill.tiling import PrefillTiling
 from pallas_kernels.problems.attention import Attention, Results
 from pallas_kernels.problems.quantised import FP8
 from pallas_kernels.tiled.memory import tiles
 from pallas_kernels.tiled.prefill import finish_band, in_parts, with_descale, with_exact_keys
+from pallas_kernels.tiled.query_tiles import Inputs
 
 _FP8_SLACK = 8.0
 

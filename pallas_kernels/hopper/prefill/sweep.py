@@ -38,7 +38,7 @@ from pallas_kernels.problems.tile_lists import TileLists
 from pallas_kernels.tiled.memory.kv_stream import KeyStream, allocate_pipelines, allocate_quantised_pipelines
 from pallas_kernels.tiled.memory.pipeline import Pipeline, take_roles
 from pallas_kernels.tiled.memory.tiles import Tiles, panels_for
-from pallas_kernels.tiled.query_tiles import result_index
+from pallas_kernels.tiled.query_tiles import Inputs, result_index
 
 _SCAN = WarpScan(lean=True)
 
@@ -48,13 +48,6 @@ class _Verdict(NamedTuple):
 
     is_bad: Flag = False
     has_bad_rows: Flag = False  # then all of its span counts as live, and gets NaN
-
-
-class Inputs(NamedTuple):
-    problem: Attention
-    d_out: Ref | None = None  # is fetched like q
-    extra: Any = None
-    lists: TileLists | None = None  # `sweep` makes them
 
 
 class _Outputs(NamedTuple):
@@ -119,14 +112,14 @@ def sweep(
     """
     problem = inputs.problem
     forward = inputs.d_out is None
-    widths = [source.shape[-1] for source in _sources(inputs)]
+    widths = [source.shape[-1] for source in inputs.sources]
     consumers = tiling.bands
     stages = tiling.query_stages
     tasks = tiling.schedule(problem, skip).tasks
     blocks = min(tasks, target.multiprocessors)
 
     def body(inputs: Inputs, outputs: _Outputs, shared: Shared) -> None:
-        block = _Block(inputs.problem, inputs.lists, _sources(inputs), tiling, skip, shared, warpgroup_index(), forward)
+        block = _Block(inputs.problem, inputs.lists, inputs.sources, tiling, skip, shared, warpgroup_index(), forward)
         produce = functools.partial(block.produce, outputs.counter, blocks)
         consume = functools.partial(block.consume, lambda job: serve(job, inputs, outputs.results))
         take_roles(block.me, consumers, tiling.registers, produce, consume)
@@ -154,10 +147,6 @@ def sweep(
     counter = jnp.zeros(1, jnp.int32) if tasks > blocks else None
     options: dict[str, Any] = {"scratch": shared, "warpgroups": consumers + 1, "manual_barriers": True}
     return launch(name, body, inputs, _Outputs(outputs, counter), blocks=blocks, **options).results
-
-
-def _sources(inputs: Inputs) -> list[Ref]:
-    return [source for source in (inputs.problem.q, inputs.d_out) if source is not None]
 
 
 @dataclass(frozen=True)

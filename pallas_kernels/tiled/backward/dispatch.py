@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,6 +13,7 @@ from pallas_kernels.portable.order_tiles import order_tiles
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.backward import PAIR_SUMS, Backward, Gradients
 from pallas_kernels.problems.keys import PagedKeys
+from pallas_kernels.problems.tile_lists import TileLists
 from pallas_kernels.tiled.backward.dbias import bias_gradient
 from pallas_kernels.tiled.backward.dkv_parts import parts_type, sum_parts
 from pallas_kernels.tiled.backward.key_tiling import KeyTiling, passes
@@ -20,12 +21,29 @@ from pallas_kernels.tiled.backward.row_terms import QuerySums, TermTable, row_te
 from pallas_kernels.tiled.memory.alignment import aligned, aligned_attention
 
 
+class KeyGradients(Protocol):
+    def __call__(
+        self,
+        backward: Backward,
+        table: TermTable,
+        tiling: KeyTiling,
+        lists: TileLists | None,
+        gradients: Any,
+        sums: Any,
+        only: Array | None = None,
+    ) -> tuple[Gradients, Any]:
+        """Writes `gradients`, or with pages adds to them, for all requests or `only` one. Adds to `sums` if given.
+
+        If the tiling has several parts, gradients that are not pages have a leading axis for them.
+        """
+
+
 class Kernels(NamedTuple):
     """What each machine has of its own."""
 
     key_tiling: Callable[[Attention, bool], KeyTiling]  # for the fast pass if the flag is set
     query_sums: Callable[[Attention], QuerySums | None]  # their types, or None if the fast pass cannot serve the call
-    key_gradients: Callable[..., tuple[Gradients, Any]]
+    key_gradients: KeyGradients
     query_gradient: Callable[[Target, Backward, TermTable], Gradients]
 
 

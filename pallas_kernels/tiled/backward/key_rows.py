@@ -12,15 +12,23 @@ from pallas_kernels.device import indexed, strips
 from pallas_kernels.device.fragments import PANEL, ROWS, Fragment, keep_columns
 from pallas_kernels.device.strips import Strips
 from pallas_kernels.problems.attention import Attention, Request
-from pallas_kernels.problems.backward import RowTerms, Softmax
+from pallas_kernels.problems.backward import Backward, RowTerms, Softmax
 from pallas_kernels.problems.keys import PagedKeys
 from pallas_kernels.problems.schedule import Work
 from pallas_kernels.problems.scores import Pairs
 from pallas_kernels.problems.tile_lists import Doubts, TileLists
 from pallas_kernels.tiled.backward.dkv_order import QueryOrder, query_order
 from pallas_kernels.tiled.backward.key_tiling import KeyTiling
+from pallas_kernels.tiled.backward.row_terms import TermTable
 
 _SQUARE = Fragment(ROWS, PANEL)
+
+
+class KeyInputs(NamedTuple):
+    backward: Backward
+    table: TermTable
+    lists: TileLists | None
+    only: Ref | None
 
 
 class Place(NamedTuple):

@@ -49,6 +49,9 @@ class KeyTiling:
         allowed = _MOST_PARTS // (problem.queries.count * problem.keys.heads)
         return replace(self, parts=max(1, min(wanted, queries_per_key, allowed)))
 
+    def blocks(self, problem: Attention, of_one_request: bool) -> int:
+        return self.parts * self.schedule(problem).tasks // (problem.queries.count if of_one_request else 1)
+
     def schedule(self, problem: Attention) -> TileSchedule:
         keys = problem.keys
         # Blocks of one head walk its queries in step, so the cache need not hold them all. With lists they do not,

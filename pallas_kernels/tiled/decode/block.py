@@ -83,14 +83,14 @@ class DecodeBlock(NamedTuple):
 
 
 class UnquantisedKeys:
-    """Attends to 16-bit keys, with 64 queries on the rows of a warpgroup's products."""
+    """Attends to keys of q's type, with 64 queries on the rows of a warpgroup's products."""
 
     height = ROWS
 
     @staticmethod
     def keys(problem: Attention) -> int:
         """Returns the number of keys in a tile."""
-        return 2 * ROWS if max(problem.keys.dims) <= PANEL else ROWS
+        return 2 * ROWS if max(problem.keys.dims) * problem.q.dtype.itemsize <= 2 * PANEL else ROWS
 
     @classmethod
     def allocate(cls, problem: Attention) -> Shared:
@@ -106,7 +106,7 @@ class UnquantisedKeys:
     def attend(block: DecodeBlock, queries: Tiles) -> None:
         rows = block.rows
         stream = block.stream
-        output = Fragment(ROWS, stream.v.tiles.panels * PANEL)
+        output = Fragment(ROWS, stream.v.tiles.panels * stream.v.tiles.columns)
         slopes = rows.slopes()
 
         def step(i: Array, carry: tuple[Running, Array]) -> tuple[Running, Array]:
@@ -120,7 +120,7 @@ class UnquantisedKeys:
 
         block.start()
         query_row, head, result_row = block.locate(rows.numbers(), ROW_LAYOUT)
-        q = indexed.load_rows(block.problem.q, (query_row, head), Fragment(ROWS, queries.panels * PANEL))
+        q = indexed.load_rows(block.problem.q, (query_row, head), Fragment(ROWS, queries.panels * queries.columns))
         running = Running.empty(block.is_bad())  # while q and the first keys are on their way
         queries.write(0, q)
         machine().publish()  # the tensor cores see the queries

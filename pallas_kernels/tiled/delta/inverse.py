@@ -33,7 +33,7 @@ class Lower(NamedTuple):
 def invert(lower: Lower, scratch: Ref) -> Array:
     """Returns (I - lower) ** -1 in float16, which may overwrite the scratch.
 
-    Each warp inverts its own 16 x 16, and `wgmma` takes the last two doublings.
+    Each warp inverts its own 16 x 16, and products of the whole warpgroup take the last two doublings.
     """
     rows = warp_products.block_rows()
     warp = rows >> 4

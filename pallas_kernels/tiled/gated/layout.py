@@ -1,13 +1,17 @@
 """How a block of the gated scan divides its warpgroups, registers and shared memory."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device.fragments import PANEL
+from pallas_kernels.device.machine import machine
 from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.tiled.linear.chunks import CHUNK
 from pallas_kernels.tiled.memory.tiles import Tiles, panels_for, room_for_tiles, tile_bytes
@@ -21,7 +25,24 @@ class Stages(NamedTuple):
     values: int  # of each scanner
 
 
-_DEEPEST_FIRST = [Stages(*x) for x in ((4, 3, 4), (4, 2, 3), (3, 2, 3), (3, 2, 2), (2, 2, 3), (2, 2, 2), (1, 1, 2))]
+_DEEPEST_FIRST = [
+    Stages(*x)
+    for x in (
+        (4, 3, 4),
+        (4, 2, 3),
+        (3, 2, 3),
+        (3, 2, 2),
+        (2, 2, 3),
+        (2, 2, 2),
+        (2, 1, 2),
+        (2, 1, 1),
+        (1, 1, 2),
+        (1, 1, 1),
+    )
+]
+
+
+_ALIGNMENT = 1024  # bytes, to which Mosaic rounds up each buffer in shared memory
 
 
 class Factor(IntEnum):
@@ -39,6 +60,7 @@ class Layout:
 
     scanners: int
     solvers: int
+    scanners_solve: bool  # two warpgroups each do both. With a decay for each channel, solving is most of the work
     heads: int  # of v, which share the block's q and k. With two, each has a scanner
     stages: Stages
     answers: bool  # whether there are queries
@@ -46,7 +68,8 @@ class Layout:
     by_channel: bool
     key_dim: int
     reverse: bool  # whether the chunks are taken from the last to the first
-    records: bool  # whether the scanners store their state at every chunk
+    has_outbox: bool  # whether recorded states leave by a copy. Scanners that solve have no room, and time enough
+    has_maxima: bool  # whether the scanners find the units of float16 records
 
     @classmethod
     def of(
@@ -65,26 +88,56 @@ class Layout:
         scanners = scanners if _has_narrow_keys(problem) else 1
         second_fits = _has_narrow_keys(problem) and (scanners == 1 or by_channel or not answers)
         solvers = 2 if second_fits and (recalls or by_channel) else 1
-        dim = problem.k.shape[-1]
-        layout = cls(scanners, solvers, heads, _DEEPEST_FIRST[0], answers, recalls, by_channel, dim, reverse, records)
-        # A waiter must see every phase of a barrier, so each stage of keys belongs to one solver.
-        layouts = (replace(layout, stages=stages) for stages in _DEEPEST_FIRST if stages.keys % solvers == 0)
-        return next(layout for layout in layouts if layout.tile_bytes <= room_for_tiles())
+        scanners_solve = by_channel and scanners == solvers == 2
+        if not machine().moves_registers:  # then there are enough for two warpgroups only
+            solvers = scanners
+            scanners_solve = scanners == 2
+        largest = cls(
+            scanners=scanners,
+            solvers=solvers,
+            scanners_solve=scanners_solve,
+            heads=heads,
+            stages=_DEEPEST_FIRST[0],
+            answers=answers,
+            recalls=recalls,
+            by_channel=by_channel,
+            key_dim=problem.k.shape[-1],
+            reverse=reverse,
+            has_outbox=records and not scanners_solve,
+            has_maxima=records and problem.k.dtype == "float16",
+        )
+        return next(layout for layout in largest._and_smaller() if layout._fits())
+
+    def _and_smaller(self) -> Iterator["Layout"]:
+        """Where shared memory is short, the stages go first, and then the second scanner and the outbox."""
+        single = replace(self, scanners=1, solvers=1, scanners_solve=False, heads=1, has_outbox=False)
+        for layout in (self, single):
+            # A waiter must see every phase of a barrier, so each stage of keys belongs to one solver.
+            usable = (x for x in _DEEPEST_FIRST if x.keys % layout.solvers == 0 and x.solved >= layout.solvers)
+            yield from (replace(layout, stages=stages) for stages in usable)
+
+    def _fits(self) -> bool:
+        """One more buffer's worth is left for the barriers."""
+        floats = map(math.prod, self.vector_shapes.values())
+        vector_bytes = sum(pl.cdiv(4 * count, _ALIGNMENT) * _ALIGNMENT for count in floats) + _ALIGNMENT
+        return self.tile_bytes <= min(room_for_tiles(), machine().shared_bytes - vector_bytes)
 
     @property
-    def scanners_solve(self) -> bool:
-        """With a decay for each channel a solver has several times a scanner's work, so two warpgroups each do both."""
-        return self.by_channel and self.scanners == self.solvers == 2
+    def vector_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the float32 buffers in `Shared`."""
+        solved = self.stages.solved * self.heads
+        fades = (solved, panels_for(self.key_dim) * PANEL) if self.by_channel else (solved,)
+        shapes: dict[str, tuple[int, ...]] = {
+            "factors": (solved, len(Factor), CHUNK),
+            "fades": fades,
+            "exchange": (solved, 2, CHUNK),
+        }
+        return shapes | {"maxima": (self.scanners, 2, CHUNK)} if self.has_maxima else shapes
 
     @property
     def scanners_fetch(self) -> bool:
         """With plain writes a scanner has the time to refill the keys, if they then still arrive a chunk ahead."""
         return not self.recalls and self.stages.keys > self.stages.solved + self.solvers
-
-    @property
-    def has_outbox(self) -> bool:
-        """Whether recorded states leave by a copy. Scanners that solve have no room for that, and time enough."""
-        return self.records and not self.scanners_solve
 
     @property
     def strips(self) -> int:
@@ -142,12 +195,12 @@ class Shared(NamedTuple):
     joining_keys: Tiles | None  # with a decay for each channel: the keys, faded to the chunk's end
     decays: Tiles | None  # and each solver's decays, in float16
     outbox: Tiles | None  # each scanner's state, on its way to a record
-    maxima: Ref | None  # each scanner's scratch, for the units of float16 records
     correction: Any
     factors: Ref
     fades: Ref  # what a chunk leaves of the state
     exchange: Ref  # two vectors for each stage, which a solver's warps pass to each other
     barriers: Barriers
+    maxima: Ref | None = None  # each scanner's scratch, for the units of float16 records
 
     @classmethod
     def allocate(cls, layout: Layout, dtype: Any, of_correction: Any) -> "Shared":
@@ -173,10 +226,7 @@ class Shared(NamedTuple):
             joining_keys=tiles(stages.solved, layout.key_dim) if layout.by_channel else None,
             decays=tiles(layout.solvers, layout.key_dim, "float16") if layout.by_channel else None,
             outbox=tiles(layout.scanners, layout.key_dim) if layout.has_outbox else None,
-            maxima=plgpu.SMEM((layout.scanners, 2, CHUNK), F32) if layout.records and dtype == "float16" else None,
             correction=of_correction,
-            factors=plgpu.SMEM((solved, len(Factor), CHUNK), F32),
-            fades=plgpu.SMEM((stages.solved, panels * PANEL) if layout.by_channel else (solved,), F32),
-            exchange=plgpu.SMEM((solved, 2, CHUNK), F32),
             barriers=barriers,
+            **{name: plgpu.SMEM(shape, F32) for name, shape in layout.vector_shapes.items()},
         )

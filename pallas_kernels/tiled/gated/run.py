@@ -34,6 +34,10 @@ class Run(NamedTuple):
         """Returns the run of another of the block's heads, given that of its first."""
         return self if self.layout.heads == 1 else self._replace(head=self.head + place, place=place)
 
+    def of_first_head(self) -> "Run":
+        """The opposite of `beside`."""
+        return self if self.layout.heads == 1 else self._replace(head=self.head - self.place, place=0)
+
     @property
     def chunks(self) -> Array:
         return divide_up(self.length, CHUNK)

@@ -30,15 +30,18 @@ class Strip(NamedTuple):
 
     def prime(self) -> None:
         if self.run.layout.scanners_solve:
-            Solver(self.run, self.correction, self.number).prime()
+            Solver(self.run.of_first_head(), self.correction, self.number).prime()
         pl.loop(0, self.run.layout.stages.values - 1)(lambda number: self._fetch_values(Chunk(self.run, number)))
 
     def enter(self, number: Array) -> Chunk:
         """Starts a step. A ragged batch has more numbers to keep, so there no address may leave the loop."""
         run = self.run
         chunk = Chunk(run, number if run.problem.tokens.is_regular else intrinsics.uniform(number))
+        if run.layout.stages.values == 1:  # they arrive while the chunk is solved
+            machine().await_sent()
+            self._fetch_values(chunk)
         if run.layout.scanners_solve:
-            Solver(run, self.correction, self.number).solve_own(chunk)
+            Solver(run.of_first_head(), self.correction, self.number).solve_own(chunk)
         return chunk
 
     def await_solver(self, chunk: Chunk) -> None:
@@ -53,7 +56,8 @@ class Strip(NamedTuple):
         """Returns what the chunk leaves of a state, and its fade: a scalar, or a vector along the state's columns."""
         shared = self.run.shared
         if not self.run.layout.by_channel:
-            return state * shared.fades[chunk.stage], shared.fades[chunk.stage]
+            fade = shared.fades[chunk.stage]
+            return state * fade, fade
         tile = Fragment(*state.shape)
         fades = plgpu.load(shared.fades.at[chunk.stage], layout=tile.column_layout, optimized=False)
         return state * tile.per_column(fades), fades
@@ -78,7 +82,7 @@ class Strip(NamedTuple):
     def replace_values(self, chunk: Chunk, out: Array) -> None:
         """Puts a transposed square in the place of the values. Each warp overwrites only those that it has read."""
         values = self.run.shared.v
-        values.panel(self.value_slot(chunk), 0).T[...] = out.astype(values.dtype)
+        machine().store_transposed(values.panel(self.value_slot(chunk), 0), out.astype(values.dtype))
 
     def release(self, chunk: Chunk) -> None:
         """Frees the chunk's stages. No arrival may be left over at the end of a run."""
@@ -110,7 +114,8 @@ class Strip(NamedTuple):
 
     def refill_values(self, chunk: Chunk) -> None:
         """Ends a step. The values of a later chunk take the tile of the one before."""
-        self._fetch_values(chunk.later(self.run.layout.stages.values - 1))
+        if (ahead := self.run.layout.stages.values - 1) > 0:
+            self._fetch_values(chunk.later(ahead))
 
     def fill_rows(self, task: ScanTask, out_ref: Ref) -> None:
         """Writes the task's output rows that come after its last token."""

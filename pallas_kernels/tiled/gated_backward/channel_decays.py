@@ -12,6 +12,7 @@ nothing cancels. Four levels stay within a warp's 16 tokens. The paths from and 
 the chunk's ends for anchors.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import NamedTuple
@@ -58,7 +59,12 @@ def add_head(consumer: Consumer, head: Head, totals: KeyGradients | None) -> Key
         decays = gather_decays(task.inputs.problem.rule.decay, rows, head.number, consumer.afresh().column)
         scratch.decays.write_square(consumer.number, 0, rounded_decays(decays))
 
-    sums = value_sums(consumer, head, after_first_strip=load_decays)
+    if task.layout.lends_stage:
+        sums = value_sums(consumer, head)
+        intrinsics.join_warps()  # every warp has finished with the stage
+        load_decays()
+    else:
+        sums = value_sums(consumer, head, after_first_strip=load_decays)
     plgpu.barrier_wait(task.shared.barriers.gates_ready.at[head.gate_slot])
     unit = _share_pairs(consumer, sums)
 
@@ -74,6 +80,8 @@ def add_head(consumer: Consumer, head: Head, totals: KeyGradients | None) -> Key
     if consumer.gradients.strength is not None:
         _store_strength_gradient(consumer, head, own.written)
     consumer.close_exchange()
+    if task.layout.lends_stage:
+        task.shared.values.release(head.step(task.layout.strips - 1))
     return KeyGradients(own.d_q, own.d_k)
 
 
@@ -91,10 +99,15 @@ def _store_strength_gradient(consumer: Consumer, head: Head, written: Array) -> 
 
 def _share_pairs(consumer: Consumer, sums: ValueSums) -> Array | None:
     """Shares the weights, which have neither decay nor strength, and returns their unit."""
-    factors = zip(sums.pairs, (consumer.query_scales(), -consumer.key_norms()), strict=False)
-    weights = [pairs * HALF_SQUARE.per_row(factor) for pairs, factor in factors]
-    unit = consumer.publish_weights([consumer.where_ahead(operator.gt, weight) for weight in weights])
-    consumer.share(Partial.OWN, row_sums(consumer.where_ahead(operator.eq, weights[0])))
+    factors = consumer.query_scales(), -consumer.key_norms()
+    below = []
+    diagonals = []
+    for side, pairs in zip(consumer.sides, sums.pairs, strict=True):
+        weights = [own * HALF_SQUARE.per_row(factor) for own, factor in zip(pairs, factors, strict=False)]
+        below.append([side.where_ahead(operator.gt, weight) for weight in weights])
+        diagonals.append(row_sums(side.where_ahead(operator.eq, weights[0])))
+    unit = consumer.publish_weights(below)
+    consumer.share(Partial.OWN, functools.reduce(operator.add, diagonals))
     consumer.share(Partial.CROSSING, sums.crossing)
     consumer.meet()
     return unit

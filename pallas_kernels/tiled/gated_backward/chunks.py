@@ -1,7 +1,7 @@
 """The gradients of q, k and the gates, for all chunks at once, from what the two scans have recorded.
 
 A block stays on its multiprocessor, and takes one chunk of one key head after another. Its producer streams the heads
-of v that share those keys, 64 value columns at a time. Each of its two consumers sums 64 columns of the gradients of q
+of v that share those keys, 64 value columns at a time. Each of its consumers sums 64 columns of the gradients of q
 and k over them, in float32 registers, so nothing is added in memory and every run gives the same bits.
 """
 
@@ -17,17 +17,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Ref
-from pallas_kernels.core.views import dense
 from pallas_kernels.device import indexed, intrinsics, warp_products
+from pallas_kernels.device.fragments import PANEL
 from pallas_kernels.device.launch import launch, warpgroup_index
 from pallas_kernels.device.machine import machine
 from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.problems.rules import NORM_EPSILON
 from pallas_kernels.tiled.gated.gates import TOKEN_LANES
-from pallas_kernels.tiled.gated_backward import channel_decays, token_decays
+from pallas_kernels.tiled.gated_backward import channel_decays, joins, token_decays
 from pallas_kernels.tiled.gated_backward.consumer import Consumer, KeyGradients, row_sums
 from pallas_kernels.tiled.gated_backward.gate_gradients import Pending
-from pallas_kernels.tiled.gated_backward.layout import CONSUMERS, ChunkLayout, Partial, Shared
+from pallas_kernels.tiled.gated_backward.layout import ChunkLayout, Partial, Shared
 from pallas_kernels.tiled.gated_backward.producer import produce
 from pallas_kernels.tiled.gated_backward.tasks import Gradients, Head, Inputs, Task, for_each_task, task_grid
 from pallas_kernels.tiled.gated_backward.totals import parking_type, sum_heads
@@ -43,6 +43,7 @@ def chunk_gradients(target: Target, inputs: Inputs) -> Gradients:
 
     def body(inputs: Inputs, results: tuple[Gradients, Ref | None], shared: Shared) -> None:
         me = warpgroup_index()
+        shared = shared.unpacked()
 
         def as_producer() -> None:
             gradients, _ = results
@@ -58,7 +59,7 @@ def chunk_gradients(target: Target, inputs: Inputs) -> Gradients:
             for_each_task(inputs, layout, shared, blocks, lambda task, _: _consume(me, *results, task), None)
             plgpu.barrier_wait(shared.barriers.parted)
 
-        take_roles(me, CONSUMERS, layout.registers, as_producer, as_consumer)
+        take_roles(me, layout.consumers, layout.registers, as_producer, as_consumer)
 
     shared = Shared.allocate(layout, problem.k.dtype)
     results = _gradient_types(problem, layout), parking_type(layout, blocks)
@@ -69,24 +70,24 @@ def chunk_gradients(target: Target, inputs: Inputs) -> Gradients:
         results,
         blocks=blocks,
         scratch=shared,
-        warpgroups=CONSUMERS + 1,
+        warpgroups=layout.consumers + 1,
         manual_barriers=True,
     )
-    return gradients if layout.halves == 1 else _joined(problem, layout, gradients)
+    return gradients if layout.slices == 1 else _joined(problem, layout, gradients)
 
 
 def _gradient_types(problem: Recurrence, layout: ChunkLayout) -> Gradients:
     rule = problem.rule
-    by_token = problem.tokens.rows, problem.heads * layout.halves
+    by_token = problem.tokens.rows, problem.heads * layout.slices
 
-    def typed(array: Ref, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape, array.dtype if layout.halves == 1 else F32)
+    def typed(array: Ref, shape: tuple[int, ...], *, is_joined: bool) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, F32 if is_joined and layout.slices > 1 else array.dtype)
 
     return Gradients(
-        q=typed(problem.q, problem.q.shape),
-        k=typed(problem.k, problem.k.shape),
-        decay=typed(rule.decay, rule.decay.shape if layout.by_channel else by_token),
-        strength=None if rule.strength is None else typed(rule.strength, by_token),
+        q=typed(problem.q, problem.q.shape, is_joined=problem.normalize),
+        k=typed(problem.k, problem.k.shape, is_joined=problem.normalize),
+        decay=typed(rule.decay, rule.decay.shape if layout.by_channel else by_token, is_joined=not layout.by_channel),
+        strength=None if rule.strength is None else typed(rule.strength, by_token, is_joined=True),
     )
 
 
@@ -96,7 +97,7 @@ def _consume(number: Array, gradients: Gradients, parking: Ref | None, task: Tas
     add_head = channel_decays.add_head if task.layout.by_channel else token_decays.add_head
 
     def finish(totals: KeyGradients) -> None:
-        if task.inputs.problem.normalize and task.layout.halves == 1:
+        if task.inputs.problem.normalize and task.layout.slices == 1:
             totals = _through_norms(consumer.afresh(), totals)
         _send_keys(consumer.afresh(), totals)
         keys.release(task.turn)
@@ -113,10 +114,19 @@ def _consume(number: Array, gradients: Gradients, parking: Ref | None, task: Tas
 
 def _publish_norms(consumer: Consumer) -> None:
     task = consumer.task
-    panels = task.layout.key_panels
+    problem = task.inputs.problem
+    panels = task.layout.consumers
+
+    def whole_rows(which: int, source: Ref) -> list[Array]:
+        """A task that has only a slice of the columns reads all of them from global memory."""
+        if task.layout.slices == 1:
+            return [task.shared.keys.tiles.read_square(consumer.key_slot, which * panels + i) for i in range(panels)]
+        index = task.rows(warp_products.block_rows()), task.key_head
+        return [indexed.load_rows(source, index, SQUARE, column) for column in range(0, source.shape[-1], PANEL)]
+
     intrinsics.join_warps()  # every warp has read those of the task before
-    for which in range(2):
-        tiles = [task.shared.keys.tiles.read_square(consumer.key_slot, which * panels + i) for i in range(panels)]
+    for which, source in enumerate((problem.q, problem.k)):
+        tiles = whole_rows(which, source)
         squares = warp_products.row_dots(zip(tiles, tiles, strict=True))
         task.shared.norms[consumer.number, which] = lax.rsqrt(squares + NORM_EPSILON)
     intrinsics.join_warps()
@@ -143,7 +153,7 @@ def _send_keys(consumer: Consumer, totals: KeyGradients) -> None:
         _store_keys(consumer, task.rows(warp_products.block_rows()), totals)
 
     def by_copy() -> None:
-        panels = [consumer.number, task.layout.key_panels + consumer.number]
+        panels = [consumer.number, task.layout.consumers + consumer.number]
         intrinsics.join_warps()  # every warp has finished its products
         for panel, total in zip(panels, totals, strict=True):
             tiles.write_square(consumer.key_slot, panel, total)
@@ -153,7 +163,7 @@ def _send_keys(consumer: Consumer, totals: KeyGradients) -> None:
         machine().send()
         machine().await_sent()
 
-    if task.layout.halves > 1:
+    if consumer.gradients.q.dtype != tiles.dtype:
         return by_threads()
     pl.when(task.tokens == CHUNK)(by_copy)
     return pl.when(task.tokens < CHUNK)(by_threads)
@@ -192,21 +202,13 @@ def _fill_rows(consumer: Consumer) -> None:
 
 
 def _joined(problem: Recurrence, layout: ChunkLayout, gradients: Gradients) -> Gradients:
-    """Takes the sums over all key columns, which no task of wide keys has."""
-
-    def summed(shares: Array) -> Array:
-        return shares.reshape(len(shares), problem.heads, layout.halves).sum(axis=-1)
-
-    def through_norm(vector: Ref, total: Array) -> Array:
-        if not problem.normalize:
-            return total
-        vector = jnp.where(total.any(axis=-1, keepdims=True), dense(vector).astype(F32), 0.0)  # padding may hold NaN
-        squares = jnp.square(vector).sum(axis=-1, keepdims=True) + NORM_EPSILON
-        return total - vector * (vector * total).sum(axis=-1, keepdims=True) / squares
-
-    return Gradients(
-        q=through_norm(problem.q, gradients.q),
-        k=through_norm(problem.k, gradients.k),
-        decay=gradients.decay if layout.by_channel else summed(gradients.decay),
-        strength=jax.tree.map(summed, gradients.strength),
-    )
+    rule = problem.rule
+    q, k, decay, strength = gradients
+    if problem.normalize:
+        q = joins.through_norm(problem.q, q)
+        k = joins.through_norm(problem.k, k)
+    if not layout.by_channel:
+        decay = joins.sum_gate_shares(decay, problem.heads, rule.decay.dtype)
+    if rule.strength is not None and strength is not None:
+        strength = joins.sum_gate_shares(strength, problem.heads, rule.strength.dtype)
+    return Gradients(q, k, decay, strength)

@@ -1,6 +1,8 @@
-"""A consumer of `chunk_gradients`: its tiles, and how it exchanges sums with the other."""
+"""A consumer of `chunk_gradients`: its tiles, and how it exchanges sums with the other, if there is one."""
 
-from collections.abc import Callable, Sequence
+import functools
+import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,15 +12,41 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics, warp_products
-from pallas_kernels.device.fragments import PANEL, STRIP, Fragment, add_strips, strips_of
+from pallas_kernels.device.fragments import STRIP, Fragment, add_strips, strips_of
 from pallas_kernels.device.machine import machine
 from pallas_kernels.tiled.gated.gates import TOKEN_LANES
-from pallas_kernels.tiled.gated_backward.layout import CONSUMERS, Gate, Partial
+from pallas_kernels.tiled.gated_backward.layout import Gate, Partial
 from pallas_kernels.tiled.gated_backward.tasks import Gradients, Head, Task
 from pallas_kernels.tiled.linear.chunks import CHUNK, SQUARE, unit_for
 
-HALF_SQUARE = Fragment(CHUNK, CHUNK // CONSUMERS)
-"""A consumer's share of a square of tokens, which has the readers on its rows and the writers on its columns."""
+HALF_SQUARE = Fragment(CHUNK, CHUNK // 2)
+"""Of a square of tokens, which has the readers on its rows and the writers on its columns."""
+
+
+class Side(NamedTuple):
+    """The writers of one `HALF_SQUARE`."""
+
+    number: Int
+    is_last: bool = True  # among those of its consumer
+
+    @property
+    def first(self) -> Int:
+        return self.number * HALF_SQUARE.columns
+
+    @property
+    def writers(self) -> Any:
+        return pl.ds(self.first, HALF_SQUARE.columns)
+
+    def where_ahead(self, compare: Callable[[Array, int], Array], values: Array) -> Array:
+        """Keeps the entries for which `compare(reader, writer)` holds, and zeroes the rest."""
+        strip = Fragment(CHUNK, STRIP)
+        ahead = strip.per_row(warp_products.block_rows() - self.first) - strip.column_numbers()
+        kept = [jnp.where(compare(ahead, i * STRIP), own, 0.0) for i, own in enumerate(strips_of(values))]
+        return jnp.concatenate(kept, axis=1)
+
+
+type Halves = list[list[Array]]
+"""For each of a consumer's sides, a `HALF_SQUARE` for each reader."""
 
 
 class KeyGradients(NamedTuple):
@@ -39,19 +67,14 @@ class Consumer(NamedTuple):
         return self._replace(number=intrinsics.uniform(self.number), key_slot=intrinsics.uniform(self.key_slot))
 
     @property
-    def first_panel(self) -> Array | int:
-        """The first of the task's panels of q or k, of which each consumer has one."""
-        return self.task.half * CONSUMERS if self.task.layout.halves > 1 else 0
-
-    @property
     def column(self) -> Array:
         """Its first key column."""
-        return (self.first_panel + self.number) * PANEL
+        return self.task.key_column(self.number)
 
     @property
-    def own_writers(self) -> Any:
-        """The tokens on its columns of a square."""
-        return pl.ds(self.number * HALF_SQUARE.columns, HALF_SQUARE.columns)
+    def sides(self) -> list[Side]:
+        """A single consumer takes both in turn."""
+        return [Side(self.number)] if self.task.layout.consumers == 2 else [Side(0, is_last=False), Side(1)]
 
     def weights(self) -> list[Ref]:
         """Returns each reader's weights, transposed. The index is traced, for the same reason as in `afresh`."""
@@ -59,27 +82,18 @@ class Consumer(NamedTuple):
         return [self.task.shared.weights.panel(first + reader, 0) for reader in range(self.task.layout.readers)]
 
     def queries(self, panel: Int | None = None) -> Ref:
-        """Returns a panel of q, by default its own."""
-        return self.task.shared.keys.tiles.panel(
-            self.key_slot, self.first_panel + self.number if panel is None else panel
-        )
+        """Returns one of the task's panels of q, by default its own."""
+        return self.task.shared.keys.tiles.panel(self.key_slot, self.number if panel is None else panel)
 
     def keys(self, panel: Int | None = None) -> Ref:
-        return self.queries(self.task.layout.key_panels + (self.first_panel + self.number if panel is None else panel))
+        return self.queries(self.task.layout.consumers + (self.number if panel is None else panel))
 
     def own_queries(self) -> Array:
         """Returns its panel of q in float32."""
-        return self._widened(self.first_panel + self.number)
+        return self._widened(self.number)
 
     def own_keys(self) -> Array:
-        return self._widened(self.task.layout.key_panels + self.first_panel + self.number)
-
-    def where_ahead(self, compare: Callable[[Array, int], Array], values: Array) -> Array:
-        """Keeps the entries of its half of a square for which `compare(reader, writer)` holds, and zeroes the rest."""
-        strip = Fragment(CHUNK, STRIP)
-        ahead = strip.per_row(warp_products.block_rows() - self.number * HALF_SQUARE.columns) - strip.column_numbers()
-        kept = [jnp.where(compare(ahead, i * STRIP), own, 0.0) for i, own in enumerate(strips_of(values))]
-        return jnp.concatenate(kept, axis=1)
+        return self._widened(self.task.layout.consumers + self.number)
 
     def query_norms(self) -> Any:
         """Returns, along the rows, the factors that normalise q, or 1."""
@@ -103,7 +117,7 @@ class Consumer(NamedTuple):
         plgpu.barrier_wait(self.task.shared.barriers.parted)
 
     def meet(self) -> None:
-        """Waits until both consumers have written their shares."""
+        """Waits until all consumers have written their shares."""
         machine().publish()
         plgpu.barrier_arrive(self.task.shared.barriers.met)
         plgpu.barrier_wait(self.task.shared.barriers.met)
@@ -115,21 +129,24 @@ class Consumer(NamedTuple):
         self.task.shared.partials[self.number, int(which)] = vector
 
     def total(self, which: Partial, layout: Any) -> Array:
-        first, second = self._shares(which, layout)
-        return first + second
+        return functools.reduce(operator.add, self._shares(which, layout))
 
-    def publish_weights(self, squares: Sequence[Array]) -> Array | None:
-        """Opens an exchange with its half of each reader's weights. Returns their unit if they are float16."""
+    def publish_weights(self, halves: Halves) -> Array | None:
+        """Opens an exchange with its share of each reader's weights. Returns their unit if they are float16."""
         weights = self.task.shared.weights
         unit = None
         self.open_exchange()
         if weights.dtype == jnp.float16:
-            largest = jnp.abs(squares[0]) if len(squares) == 1 else jnp.maximum(*map(jnp.abs, squares))
+            largest = functools.reduce(jnp.maximum, (jnp.abs(half) for own in halves for half in own))
             self.share(Partial.LARGEST, largest.max(axis=1))
             self.meet()
-            unit = unit_for(jnp.maximum(*self._shares(Partial.LARGEST, TOKEN_LANES.column_layout)).max())
-        for tile, square in zip(self.weights(), squares, strict=True):
-            tile.at[self.own_writers].T[...] = in_units(square, unit).astype(weights.dtype)
+            unit = unit_for(
+                functools.reduce(jnp.maximum, self._shares(Partial.LARGEST, TOKEN_LANES.column_layout)).max()
+            )
+        tiles = self.weights()
+        for side, own in zip(self.sides, halves, strict=True):
+            for tile, half in zip(tiles, own, strict=True):
+                machine().store_transposed(tile.at[side.writers], in_units(half, unit).astype(weights.dtype))
         return unit
 
     def store_panel(self, destination: Ref, rows: Array, head: Int, values: Array) -> None:
@@ -149,7 +166,10 @@ class Consumer(NamedTuple):
 
     def _shares(self, which: Partial, layout: Any) -> list[Array]:
         partials = self.task.shared.partials
-        return [plgpu.load(partials.at[i, int(which)], layout=layout, optimized=False) for i in range(CONSUMERS)]
+        return [
+            plgpu.load(partials.at[i, int(which)], layout=layout, optimized=False)
+            for i in range(self.task.layout.consumers)
+        ]
 
 
 def along_rows(vector: Ref) -> Array:

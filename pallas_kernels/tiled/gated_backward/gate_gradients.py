@@ -17,7 +17,7 @@ from pallas_kernels.core.types import Ref
 from pallas_kernels.device import indexed, intrinsics, warp_sums
 from pallas_kernels.device.fragments import WARPS
 from pallas_kernels.tiled.gated.gates import TOKEN_LANES
-from pallas_kernels.tiled.gated_backward.layout import CONSUMERS, Gate, Partial, Shared
+from pallas_kernels.tiled.gated_backward.layout import Gate, Partial, Shared
 from pallas_kernels.tiled.gated_backward.tasks import Gradients, Head
 from pallas_kernels.tiled.linear.chunks import CHUNK
 
@@ -45,7 +45,7 @@ class Pending(NamedTuple):
 
     def _store_gradients(self, shared: Shared, gradients: Gradients) -> None:
         def total(which: Partial) -> Array:
-            first, *others = (_load(shared.partials.at[i, int(which)]) for i in range(CONSUMERS))
+            first, *others = (_load(shared.partials.at[i, int(which)]) for i in range(shared.partials.shape[0]))
             return sum(others, first)
 
         def gate(which: Gate) -> Ref:

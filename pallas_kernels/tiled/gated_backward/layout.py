@@ -1,6 +1,6 @@
 """How a block of `chunk_gradients` divides its work and its shared memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -8,28 +8,27 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.core import jax_private
 from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device.fragments import PANEL, WARPS
+from pallas_kernels.device.machine import machine
 from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.problems.rules import Delta
 from pallas_kernels.tiled.linear.chunks import CHUNK
 from pallas_kernels.tiled.memory.pipeline import Pipeline
-from pallas_kernels.tiled.memory.tiles import Tiles, panels_for, room_for_tiles, tile_bytes
-
-CONSUMERS = 2
-"""Each has 64 key columns, and half of the columns of each square."""
+from pallas_kernels.tiled.memory.tiles import Overlay, Tiles, panels_for, room_for_tiles, tile_bytes
 
 _MORE_VECTORS = 4096  # bytes, beyond those of other kernels
 
 
 class Part(IntEnum):
-    """The panels of a stage, which holds 64 value columns of one head. A state has one for each consumer."""
+    """What a stage holds of 64 value columns of one head. A state has a panel for each consumer, and the rest one."""
 
     STATE = 0
-    D_STATE = CONSUMERS
-    WRITTEN = 2 * CONSUMERS
-    D_OUT = 2 * CONSUMERS + 1
-    D_V = 2 * CONSUMERS + 2  # for the delta rule alone
+    D_STATE = 1
+    WRITTEN = 2
+    D_OUT = 3
+    D_V = 4  # for the delta rule alone
 
 
 class Gate(IntEnum):
@@ -55,26 +54,43 @@ class Partial(IntEnum):
 
 @dataclass(frozen=True)
 class ChunkLayout:
-    """A task is one chunk of one key head. Keys of over 128 columns are cut into `halves`, with a task for each."""
+    """A task is one chunk of one key head. Each consumer has 64 key columns, and its share of each square's columns.
 
+    Keys that are wider than all of those together are cut into `slices`, with a task for each.
+    """
+
+    consumers: int  # two need registers from their producer
     recalls: bool
     by_channel: bool
-    halves: int
+    slices: int
     strips: int  # of 64 value columns
     heads: int  # of v, that share the task's keys
-    path_parts: int  # in bfloat16, of which two match the precision of float16. Wide keys leave room for one
+    path_parts: int  # in bfloat16, of which two match the precision of float16
+    lends_stage: bool = False  # whether the `ChannelScratch` takes the place of the only stage, for lack of room
 
     @classmethod
     def of(cls, problem: Recurrence) -> "ChunkLayout":
-        halves = pl.cdiv(panels_for(problem.k.shape[-1]), CONSUMERS)
-        return cls(
+        consumers = 2 if machine().moves_registers else 1
+        layout = cls(
+            consumers=consumers,
             recalls=isinstance(problem.rule, Delta),
             by_channel=problem.rule.form == "channel",
-            halves=halves,
+            slices=pl.cdiv(panels_for(problem.k.shape[-1]), consumers),
             strips=panels_for(problem.v.shape[-1]),
             heads=problem.states_per_key,
-            path_parts=2 if problem.k.dtype == jnp.float16 and halves == 1 else 1,
+            path_parts=2 if problem.k.dtype == jnp.float16 else 1,
         )
+        return layout if layout.stages > 0 else replace(layout, lends_stage=True)
+
+    def panel_of(self, part: int) -> int:
+        """Returns the first panel of a `Part` in a stage."""
+        states = min(part, Part.WRITTEN)
+        return states * self.consumers + part - states
+
+    @property
+    def cotangents(self) -> range:
+        """The panels of a stage that hold each reader's cotangent."""
+        return range(self.panel_of(Part.D_OUT), self.parts)
 
     @property
     def readers(self) -> int:
@@ -88,23 +104,26 @@ class ChunkLayout:
 
     @property
     def parts(self) -> int:
-        return Part.D_OUT + self.readers
-
-    @property
-    def key_panels(self) -> int:
-        """The panels of q, and as many of k. A task has them whole, for their norms."""
-        return self.halves * CONSUMERS
+        return self.panel_of(Part.D_OUT) + self.readers
 
     @property
     def key_stages(self) -> int:
         """A task with a decay for each channel is long enough to wait for its keys."""
-        return 2 if self.halves == 1 and not self.by_channel else 1
+        has_room = self._squares - 4 * self.consumers - self.readers >= 2 * self.parts
+        return 2 if has_room and not self.by_channel else 1
 
     @property
     def stages(self) -> int:
-        scratch = CONSUMERS * (3 + 2 * self.path_parts) * self.by_channel
-        others = 2 * self.key_panels * self.key_stages + self.readers + scratch
-        return ((room_for_tiles() - _MORE_VECTORS) // tile_bytes(CHUNK, PANEL) - others) // self.parts
+        if self.lends_stage:
+            return 1
+        scratch = self.consumers * (3 + 2 * self.path_parts) * self.by_channel
+        others = 2 * self.consumers * self.key_stages + self.readers + scratch
+        return (self._squares - others) // self.parts
+
+    @property
+    def _squares(self) -> int:
+        """The panels for which there is room."""
+        return (room_for_tiles() - _MORE_VECTORS) // tile_bytes(CHUNK, PANEL)
 
     @property
     def holds_strips(self) -> bool:
@@ -114,7 +133,7 @@ class ChunkLayout:
     @property
     def parks_totals(self) -> bool:
         """Whether a head needs so many registers that the gradients of q and k from earlier heads find none."""
-        return self.heads > 1 and (self.by_channel or (self.recalls and not self.holds_strips))
+        return self.heads > 1 and (self.by_channel or (self.recalls and (self.consumers == 1 or not self.holds_strips)))
 
     @property
     def gate_stages(self) -> int:
@@ -124,7 +143,7 @@ class ChunkLayout:
 
 class Barriers(NamedTuple):
     gates_ready: Ref
-    met: Ref  # both consumers have written their shares
+    met: Ref  # all consumers have written their shares
     summed: Ref  # the same, for the producer
     parted: Ref  # all have read them
 
@@ -139,7 +158,7 @@ class ChannelScratch(NamedTuple):
 
 
 class Shared(NamedTuple):
-    keys: Pipeline  # the panels of q, and then those of k
+    keys: Pipeline  # each consumer's panel of q, and then those of k
     values: Pipeline
     weights: Tiles  # a transposed square for each reader
     channels: ChannelScratch | None
@@ -148,31 +167,43 @@ class Shared(NamedTuple):
     partials: Ref
     columns: Ref  # each warp's sums along the columns of the paths within the chunk
     barriers: Barriers
+    overlay: Overlay | None = None  # holds the tiles of `values` and of `channels`, if those share their bytes
 
     @classmethod
     def allocate(cls, layout: ChunkLayout, dtype: Any) -> "Shared":
         def pipeline(stages: int, panels: int) -> Pipeline:
             tiles = Tiles.allocate(stages, CHUNK, panels * PANEL, dtype)
-            return Pipeline.allocate(tiles, stages, copies=panels, consumers=CONSUMERS)
+            return Pipeline.allocate(tiles, stages, copies=panels, consumers=layout.consumers)
 
         def own_squares(dtype: Any) -> Tiles:
-            return Tiles.allocate(CONSUMERS, CHUNK, PANEL, dtype)
+            return Tiles.allocate(layout.consumers, CHUNK, PANEL, dtype)
 
-        paths = Tiles.allocate(2 * CONSUMERS, CHUNK, layout.path_parts * PANEL, jnp.bfloat16)
+        paths = Tiles.allocate(2 * layout.consumers, CHUNK, layout.path_parts * PANEL, jnp.bfloat16)
         channels = ChannelScratch(own_squares(jnp.float16), own_squares(dtype), own_squares(dtype), paths)
-        return cls(
-            keys=pipeline(layout.key_stages, 2 * layout.key_panels),
+        shared = cls(
+            keys=pipeline(layout.key_stages, 2 * layout.consumers),
             values=pipeline(layout.stages, layout.parts),
             weights=Tiles.allocate(layout.readers, CHUNK, CHUNK, dtype),
             channels=channels if layout.by_channel else None,
             gates=plgpu.SMEM((layout.gate_stages, len(Gate), CHUNK), F32),
-            norms=plgpu.SMEM((CONSUMERS, 2, CHUNK), F32),
-            partials=plgpu.SMEM((CONSUMERS, len(Partial), CHUNK), F32),
+            norms=plgpu.SMEM((layout.consumers, 2, CHUNK), F32),
+            partials=plgpu.SMEM((layout.consumers, len(Partial), CHUNK), F32),
             columns=plgpu.SMEM((WARPS, CHUNK), F32),
             barriers=Barriers(
                 gates_ready=plgpu.Barrier(num_arrivals=1, num_barriers=layout.gate_stages),
-                met=plgpu.Barrier(num_arrivals=CONSUMERS),
-                summed=plgpu.Barrier(num_arrivals=CONSUMERS),
-                parted=plgpu.Barrier(num_arrivals=CONSUMERS + (not layout.by_channel)),
+                met=plgpu.Barrier(num_arrivals=layout.consumers),
+                summed=plgpu.Barrier(num_arrivals=layout.consumers),
+                parted=plgpu.Barrier(num_arrivals=layout.consumers + (not layout.by_channel)),
             ),
         )
+        if not layout.lends_stage or jax_private.interpreting():  # it aliases nothing
+            return shared
+        overlay = Overlay.allocate([shared.values.tiles], list(channels))
+        return shared._replace(values=replace(shared.values, tiles=overlay.sets[0][0]), channels=None, overlay=overlay)
+
+    def unpacked(self) -> "Shared":
+        """Takes the tiles out of the overlay, inside the kernel."""
+        if self.overlay is None:
+            return self
+        (stage,) = self.overlay.tiles(0)
+        return self._replace(values=replace(self.values, tiles=stage), channels=ChannelScratch(*self.overlay.tiles(1)))

@@ -12,7 +12,7 @@ from pallas_kernels.device.fragments import PANEL
 from pallas_kernels.tiled.gated.channel_decays import prefetch_decays
 from pallas_kernels.tiled.gated.gates import STEEPEST, TOKEN_LANES, gate_vector, read_decays, spent_in
 from pallas_kernels.tiled.gated_backward.gate_gradients import Pending
-from pallas_kernels.tiled.gated_backward.layout import CONSUMERS, Gate, Part
+from pallas_kernels.tiled.gated_backward.layout import Gate, Part
 from pallas_kernels.tiled.gated_backward.tasks import Gradients, Head, Task
 from pallas_kernels.tiled.linear.chunks import SQUARE
 from pallas_kernels.tiled.memory.tiles import Tiles
@@ -35,12 +35,14 @@ def produce(gradients: Gradients, task: Task, pending: Pending | None) -> Pendin
 
 def _fetch_keys(task: Task) -> None:
     problem = task.inputs.problem
-    panels = task.layout.key_panels
+    panels = task.layout.consumers
 
     def load(tiles: Tiles, slot: Array, barrier: Ref) -> None:
         for first, source in ((0, problem.q), (panels, problem.k)):
             for panel in range(panels):
-                tiles.load_square(slot, first + panel, task.window(source, task.key_head), barrier, panel * PANEL)
+                tiles.load_square(
+                    slot, first + panel, task.window(source, task.key_head), barrier, task.key_column(panel)
+                )
 
     task.shared.keys.fill(task.turn, load)
 
@@ -74,20 +76,22 @@ def _serve_head(head: Head) -> None:
 def _fetch_strip(head: Head, strip: Array) -> None:
     task = head.task
     inputs = task.inputs
+    layout = task.layout
     column = strip * PANEL
     writes = inputs.history.writes
 
     def load(tiles: Tiles, slot: Array, barrier: Ref) -> None:
         for part, record in ((Part.STATE, inputs.history.states), (Part.D_STATE, inputs.d_states)):
             source = record.window(task.entry, head.number, column)
-            for consumer in range(CONSUMERS):
-                tiles.load_square(slot, part + consumer, source, barrier, (task.half * CONSUMERS + consumer) * PANEL)
+            for consumer in range(layout.consumers):
+                key_column = task.key_column(consumer)
+                tiles.load_square(slot, layout.panel_of(part) + consumer, source, barrier, key_column)
         written = (
             task.window(inputs.problem.v, head.number) if writes is None else writes.window(task.entry, head.number)
         )
-        tiles.load_square(slot, int(Part.WRITTEN), written, barrier, column)
-        tiles.load_square(slot, int(Part.D_OUT), task.window(inputs.d_out, head.number), barrier, column)
+        tiles.load_square(slot, layout.panel_of(Part.WRITTEN), written, barrier, column)
+        tiles.load_square(slot, layout.panel_of(Part.D_OUT), task.window(inputs.d_out, head.number), barrier, column)
         if inputs.d_v is not None:
-            tiles.load_square(slot, int(Part.D_V), task.window(inputs.d_v, head.number), barrier, column)
+            tiles.load_square(slot, layout.panel_of(Part.D_V), task.window(inputs.d_v, head.number), barrier, column)
 
     task.shared.values.fill(head.step(strip), load)

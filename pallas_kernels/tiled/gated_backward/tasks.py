@@ -1,7 +1,7 @@
 """The tasks of `chunk_gradients`, as all warpgroups of a block see them."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.core.integers import divide_up, split, unravel
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import intrinsics
+from pallas_kernels.device.fragments import PANEL
 from pallas_kernels.device.launch import block_index
 from pallas_kernels.device.machine import Window
 from pallas_kernels.problems.recurrence import Recurrence
@@ -28,12 +29,12 @@ class Inputs(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """If keys are cut into halves, sums over their columns have an entry for each, and all arrays are float32."""
+    """If keys are cut into slices, sums over their columns have an entry for each, and what needs a join is float32."""
 
     q: Ref
     k: Ref
-    decay: Ref  # [rows, heads * halves], or [rows, heads, key dim]
-    strength: Ref | None  # [rows, heads * halves]
+    decay: Ref  # [rows, heads * slices], or [rows, heads, key dim]
+    strength: Ref | None  # [rows, heads * slices]
 
 
 class Task(NamedTuple):
@@ -46,8 +47,12 @@ class Task(NamedTuple):
     owned: Array  # rows, of which those past the tokens are only filled
     filler: Array
     key_head: Array
-    half: Array
+    slice: Array
     turn: Array  # among the block's tasks that have tokens
+
+    def key_column(self, consumer: Int) -> Any:
+        """Returns the first of a consumer's columns of q and k."""
+        return (consumer + (self.slice * self.layout.consumers if self.layout.slices > 1 else 0)) * PANEL
 
     def rows(self, numbers: Array) -> Array:
         """Returns the rows of the tokens with those numbers, and -1 past the last."""
@@ -79,7 +84,7 @@ class Head(NamedTuple):
     @property
     def gate_column(self) -> Array:
         """Its column in the gradients that have one number for each token."""
-        return self.number * self.task.layout.halves + self.task.half
+        return self.number * self.task.layout.slices + self.task.slice
 
     def gate(self, which: Gate) -> Ref:
         return self.task.shared.gates.at[self.gate_slot, int(which)]
@@ -90,7 +95,7 @@ class Head(NamedTuple):
 
 
 def task_grid(problem: Recurrence, layout: ChunkLayout) -> tuple[int, int, int]:
-    return chunk_schedule(problem.tokens).tasks, problem.k.shape[-2], layout.halves
+    return chunk_schedule(problem.tokens).tasks, problem.k.shape[-2], layout.slices
 
 
 def for_each_task[Carry](
@@ -108,7 +113,7 @@ def for_each_task[Carry](
 
     def take(round_: Array, before: tuple[Array, Carry]) -> tuple[Array, Carry]:
         turn, carry = before
-        entry, key_head, half = unravel(block_index() + round_ * blocks, grid)
+        entry, key_head, own_slice = unravel(block_index() + round_ * blocks, grid)
         work = locate(entry)
         sequence = problem.sequence(work.request)
         start = sequence.start + work.first_token
@@ -116,9 +121,9 @@ def for_each_task[Carry](
         owned = tokens_in_chunk(problem, jnp.where(work.exists, sequence.span - work.first_token, 0))
         if not problem.tokens.is_regular:
             start, tokens, owned = map(intrinsics.uniform, (start, tokens, owned))
-        task = Task(inputs, layout, shared, entry, start, tokens, owned, sequence.filler, key_head, half, turn)
+        task = Task(inputs, layout, shared, entry, start, tokens, owned, sequence.filler, key_head, own_slice, turn)
         return turn + jnp.minimum(tokens, 1), serve(task, carry)
 
-    entries, heads, halves = grid
-    rounds = divide_up(entries * heads * halves - block_index(), blocks)
+    entries, heads, slices = grid
+    rounds = divide_up(entries * heads * slices - block_index(), blocks)
     return lax.fori_loop(0, rounds, take, (jnp.int32(0), carry))[1]

@@ -10,7 +10,9 @@ after it. With fades[i, j] = exp(spent[j] - spent[i]), for each reader:
 The sums of the paths go to the producer, which makes the gates' gradients of them.
 """
 
+import functools
 import operator
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -22,14 +24,15 @@ from pallas_kernels.tiled.gated_backward.consumer import (
     HALF_SQUARE,
     Consumer,
     KeyGradients,
+    Side,
     along_rows,
     from_units,
     in_units,
     row_sums,
 )
-from pallas_kernels.tiled.gated_backward.layout import CONSUMERS, Gate, Partial
+from pallas_kernels.tiled.gated_backward.layout import Gate, Partial
 from pallas_kernels.tiled.gated_backward.tasks import Head
-from pallas_kernels.tiled.gated_backward.value_sums import ValueSums, held_pairs, value_sums
+from pallas_kernels.tiled.gated_backward.value_sums import ValueSums, held_pairs, release_strips, value_sums
 from pallas_kernels.tiled.linear.chunks import CHUNK, SQUARE
 
 
@@ -81,34 +84,54 @@ def _add_states(
     return KeyGradients(d_q, d_k), read, written
 
 
+class _Within(NamedTuple):
+    """One side's paths within the chunk."""
+
+    weights: list[Array]
+    paths: Array  # before the strength
+    read: Array  # their sums, for each token that reads
+    own: Array  # the path from a token's key to its own query
+
+
 def _share_pairs(consumer: Consumer, head: Head, sums: ValueSums, read: Array) -> Array | None:
     """Shares the weights and the sums of the paths within the chunk, and returns the weights' unit."""
+    sides = consumer.sides
+    found = [_within(consumer, head, side, sums.pairs[i] if sums.pairs else None) for i, side in enumerate(sides)]
+    unit = consumer.publish_weights([own.weights for own in found])
+    consumer.share(Partial.READ, sum((own.read for own in found), read))
+    consumer.share(Partial.OWN, functools.reduce(operator.add, (own.own for own in found)))
+    for side, own in zip(sides, found, strict=True):
+        warp_sums.store_column_sums(head.task.shared.columns, jnp.asarray(side.first), own.paths)
+    return unit
+
+
+def _within(consumer: Consumer, head: Head, side: Side, pairs: list[Array] | None) -> _Within:
+    """Without `pairs`, the strips are held, and the last side releases them."""
     task = head.task
     spent = head.gate(Gate.SPENT)
-    panels = [consumer.first_panel + i for i in range(CONSUMERS)]
+    panels = range(task.layout.consumers)
     readers = [consumer.queries, consumer.keys][: task.layout.readers]
 
-    operands = [[(reader(i), consumer.keys(i).at[consumer.own_writers].T) for i in panels] for reader in readers]
-    pairs, overlaps = (
-        held_pairs(consumer, head, operands) if task.layout.holds_strips else (sums.pairs, products(*operands))
-    )
+    operands = [[(reader(i), consumer.keys(i).at[side.writers].T) for i in panels] for reader in readers]
+    if pairs is None:
+        pairs, overlaps = held_pairs(head, side, operands)
+        if side.is_last:
+            release_strips(head)
+    else:
+        overlaps = list(products(*operands))
 
     # A token's own key reaches its query, but not itself. The strengths come later.
-    earlier = plgpu.load(spent.at[consumer.own_writers], layout=HALF_SQUARE.column_layout, optimized=False)
+    earlier = plgpu.load(spent.at[side.writers], layout=HALF_SQUARE.column_layout, optimized=False)
     fades = jnp.exp2(HALF_SQUARE.per_column(earlier) - HALF_SQUARE.per_row(along_rows(spent)))
-    of_queries = consumer.where_ahead(operator.ge, fades) * HALF_SQUARE.per_row(consumer.query_scales())
-    of_keys = consumer.where_ahead(operator.gt, fades) * HALF_SQUARE.per_row(-consumer.key_norms())
+    of_queries = side.where_ahead(operator.ge, fades) * HALF_SQUARE.per_row(consumer.query_scales())
+    of_keys = side.where_ahead(operator.gt, fades) * HALF_SQUARE.per_row(-consumer.key_norms())
     weights = [own * factors for own, factors in zip(pairs, (of_queries, of_keys), strict=False)]
     to_queries = weights[0] * overlaps[0]
-    paths = consumer.where_ahead(operator.gt, to_queries)
+    paths = side.where_ahead(operator.gt, to_queries)
     own = row_sums(to_queries - paths)
     for weight, overlap in zip(weights[1:], overlaps[1:], strict=True):
         paths += weight * overlap
 
-    strength = consumer.strengths(head, HALF_SQUARE.column_layout, consumer.own_writers)
+    strength = consumer.strengths(head, HALF_SQUARE.column_layout, side.writers)
     strength = HALF_SQUARE.per_column(strength) if jnp.ndim(strength) else strength
-    unit = consumer.publish_weights([weight * strength for weight in weights])
-    consumer.share(Partial.READ, read + row_sums(paths * strength))
-    consumer.share(Partial.OWN, own)
-    warp_sums.store_column_sums(task.shared.columns, consumer.number * HALF_SQUARE.columns, paths)
-    return unit
+    return _Within([weight * strength for weight in weights], paths, row_sums(paths * strength), own)

@@ -12,7 +12,7 @@ from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import indexed
 from pallas_kernels.device.launch import block_index
 from pallas_kernels.tiled.gated_backward.consumer import Consumer, KeyGradients
-from pallas_kernels.tiled.gated_backward.layout import CONSUMERS, ChunkLayout
+from pallas_kernels.tiled.gated_backward.layout import ChunkLayout
 from pallas_kernels.tiled.gated_backward.records import IN_STRIPS, in_strips
 from pallas_kernels.tiled.gated_backward.tasks import Head
 from pallas_kernels.tiled.linear.chunks import SQUARE
@@ -25,7 +25,7 @@ def parking_type(layout: ChunkLayout, blocks: int) -> jax.ShapeDtypeStruct | Non
     """The array in which totals wait is small enough to stay in L2. A thread reads only what it wrote."""
     if not layout.parks_totals:
         return None
-    return jax.ShapeDtypeStruct((blocks * CONSUMERS, len(KeyGradients._fields), *IN_STRIPS), F32)
+    return jax.ShapeDtypeStruct((blocks * layout.consumers, len(KeyGradients._fields), *IN_STRIPS), F32)
 
 
 def sum_heads(
@@ -42,7 +42,7 @@ def sum_heads(
     @pl.loop(0, heads)
     def _(place: Array) -> None:
         own = add_head(consumer, Head(task, place), None)
-        lot = block_index() * CONSUMERS + consumer.afresh().number
+        lot = block_index() * task.layout.consumers + consumer.afresh().number
         earlier = [
             indexed.gather(parking, (choose(place == 0, -1, lot), i, *in_strips()), SQUARE.layout, runs=True)
             for i in (0, 1)

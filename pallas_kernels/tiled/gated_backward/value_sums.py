@@ -9,6 +9,7 @@
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from jax import Array
 from pallas_kernels.core.types import Ref
 from pallas_kernels.device import intrinsics, warp_products
 from pallas_kernels.tiled.gated.run import Pairs, products
-from pallas_kernels.tiled.gated_backward.consumer import Consumer, from_units, in_units
+from pallas_kernels.tiled.gated_backward.consumer import Consumer, Halves, Side, from_units, in_units
 from pallas_kernels.tiled.gated_backward.layout import Part
 from pallas_kernels.tiled.gated_backward.records import Record
 from pallas_kernels.tiled.gated_backward.tasks import Head
@@ -26,7 +27,7 @@ from pallas_kernels.tiled.linear.chunks import SQUARE
 
 class ValueSums(NamedTuple):
     reads: list[Array]
-    pairs: list[Array]  # empty if the strips are held, for `held_pairs`
+    pairs: Halves  # empty if the strips are held, for `held_pairs`
     writes: Array
     crossing: Array  # along a square's rows
 
@@ -43,15 +44,16 @@ def value_sums(consumer: Consumer, head: Head, after_first_strip: Callable[[], N
     after_first_strip()
     for strip in range(1, layout.strips):
         sums, crossing = _add_strip(consumer.afresh(), head, strip, sums, crossing)
-    return ValueSums(sums[: layout.readers], sums[layout.readers + 1 :], sums[layout.readers], crossing)
+    pairs = [list(own) for own in itertools.batched(sums[layout.readers + 1 :], layout.readers)]
+    return ValueSums(sums[: layout.readers], pairs, sums[layout.readers], crossing)
 
 
-def held_pairs(consumer: Consumer, head: Head, others: Sequence[Pairs]) -> tuple[list[Array], list[Array]]:
-    """Returns the pairs of strips that are held, and releases those. The `others` are taken at the same time."""
+def held_pairs(head: Head, side: Side, others: Sequence[Pairs]) -> tuple[list[Array], list[Array]]:
+    """Returns one side's pairs of strips that are held. The `others` are taken at the same time."""
     task = head.task
     pipeline = task.shared.values
     strips = range(task.layout.strips)
-    by_strip = [_pairs(consumer, head, strip, intrinsics.uniform(pipeline.slot(head.step(strip)))) for strip in strips]
+    by_strip = [_pairs(head, side, strip, intrinsics.uniform(pipeline.slot(head.step(strip)))) for strip in strips]
     by_reader = list(zip(*by_strip, strict=True))
     if by_strip[0][0].unit is None:
         made = products(*others, *([(x.left, x.right) for x in own] for own in by_reader))
@@ -59,9 +61,12 @@ def held_pairs(consumer: Consumer, head: Head, others: Sequence[Pairs]) -> tuple
     else:
         made = products(*others)
         pairs = functools.reduce(_add_products, by_strip, [])
-    for strip in strips:
-        pipeline.release(head.step(strip))
     return pairs, list(made[: len(others)])
+
+
+def release_strips(head: Head) -> None:
+    for strip in range(head.task.layout.strips):
+        head.task.shared.values.release(head.step(strip))
 
 
 def _add_strip(
@@ -70,9 +75,9 @@ def _add_strip(
     task = head.task
     pipeline = task.shared.values
     slot = intrinsics.uniform(pipeline.wait(head.step(strip)))
-    pipeline.tiles.keep_first_rows(slot, task.tokens, first_panel=Part.WRITTEN)
+    pipeline.tiles.keep_first_rows(slot, task.tokens, first_panel=task.layout.panel_of(Part.WRITTEN))
     part = functools.partial(pipeline.tiles.panel, slot)
-    own_panels = [int(which) + consumer.number for which in (Part.STATE, Part.D_STATE)]
+    own_panels = [task.layout.panel_of(which) + consumer.number for which in (Part.STATE, Part.D_STATE)]
     state, d_state = map(part, own_panels)
     records = task.inputs.history.states, task.inputs.d_states, task.inputs.history.writes
     state_unit, d_state_unit, written_unit = (_unit(record, head, strip) for record in records)
@@ -81,21 +86,23 @@ def _add_strip(
     left, right = (pipeline.tiles.read_square(slot, panel, transposed=True) for panel in own_panels)
     crossing += from_units(warp_products.row_dots([(left, right)]), _times(state_unit, d_state_unit))
 
-    operands = [_Product(part(which), state, state_unit) for which in range(Part.D_OUT, task.layout.parts)]
-    operands.append(_Product(part(int(Part.WRITTEN)), d_state, _times(written_unit, d_state_unit)))
+    operands = [_Product(part(which), state, state_unit) for which in task.layout.cotangents]
+    operands.append(_Product(part(task.layout.panel_of(Part.WRITTEN)), d_state, _times(written_unit, d_state_unit)))
     if task.layout.holds_strips:
         return _add_products(sums, operands), crossing
-    sums = _add_products(sums, operands + _pairs(consumer, head, strip, slot))
-    pipeline.release(head.step(strip))
+    operands += [product for side in consumer.sides for product in _pairs(head, side, strip, slot)]
+    sums = _add_products(sums, operands)
+    if not task.layout.lends_stage or strip < task.layout.strips - 1:
+        pipeline.release(head.step(strip))
     return sums, crossing
 
 
-def _pairs(consumer: Consumer, head: Head, strip: int, slot: Array) -> list[_Product]:
+def _pairs(head: Head, side: Side, strip: int, slot: Array) -> list[_Product]:
     task = head.task
     part = functools.partial(task.shared.values.tiles.panel, slot)
-    written = part(int(Part.WRITTEN)).at[consumer.own_writers].T
+    written = part(task.layout.panel_of(Part.WRITTEN)).at[side.writers].T
     unit = _unit(task.inputs.history.writes, head, strip)
-    return [_Product(part(which), written, unit) for which in range(Part.D_OUT, task.layout.parts)]
+    return [_Product(part(which), written, unit) for which in task.layout.cotangents]
 
 
 def _add_products(sums: list[Array], operands: list[_Product]) -> list[Array]:

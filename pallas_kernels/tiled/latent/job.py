@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels.core.integers import split
-from pallas_kernels.core.types import F32
+from pallas_kernels.core.types import F32, Int
 from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, QueryRows, normalised
@@ -110,7 +110,7 @@ class LatentJob:
         token, head = self._rows().token_and_head()
         return jnp.where(token < self.task.request.length, first + token, -1), head
 
-    def write(self, sums: Array | None, factor: Array, first_column: int, vectors: tuple[Array, ...] = ()) -> None:
+    def write(self, sums: Array | None, factor: Array, first_column: Int, vectors: tuple[Array, ...] = ()) -> None:
         """Stores some columns of the output, and the LSE with its remainder if those are given."""
         # Otherwise the indices of the queries are kept for this, in registers that the loop needs.
         anew = replace(self, task=self.task._replace(first_row=intrinsics.uniform(self.task.first_row)))

@@ -4,7 +4,7 @@ A state is held transposed, 64 value columns on its rows. A decay is only ever m
 so no exponential can overflow.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,15 +26,14 @@ from pallas_kernels.tiled.memory.pipeline import Pipeline
 from pallas_kernels.tiled.memory.tiles import Tiles
 
 CHUNK = ROWS
-STAGES = 2
 SQUARE = Fragment(CHUNK, PANEL)
 
 _LEAST_UNIT = 2.0**-40  # so that a sum divided by it stays within float32
 _EXPONENT_BITS = 0x7F800000
 
 
-def allocate_pipeline(width: int, dtype: DTypeLike) -> Pipeline:
-    return Pipeline.allocate(Tiles.allocate(STAGES, CHUNK, width, dtype), STAGES, copies=tiles.panels_for(width))
+def allocate_pipeline(width: int, dtype: DTypeLike, stages: int = 2) -> Pipeline:
+    return Pipeline.allocate(Tiles.allocate(stages, CHUNK, width, dtype), stages, copies=tiles.panels_for(width))
 
 
 def tokens_in_chunk(problem: Recurrence, remaining: Array) -> Array:
@@ -187,8 +186,8 @@ class Stream(NamedTuple):
         return plgpu.load(self.pipeline.tiles.panel(slot, 0).T, layout=SQUARE.layout)
 
 
-def prime(streams: Iterable[Stream]) -> None:
-    for step in range(STAGES):
+def prime(streams: Sequence[Stream]) -> None:
+    for step in range(streams[0].pipeline.stages):
         for stream in streams:
             stream.fetch(step)
 
@@ -196,7 +195,7 @@ def prime(streams: Iterable[Stream]) -> None:
 def refill(step: Int, *streams: Stream) -> None:
     machine().publish()  # every warp has finished with the step's slots
     for stream in streams:
-        stream.fetch(step + STAGES)
+        stream.fetch(step + stream.pipeline.stages)
 
 
 def issue_outer_products(state: Ref, values: Array, keys: Tiles, slot: Array, *, exact: bool) -> None:

@@ -31,7 +31,6 @@ from pallas_kernels.problems.state_pool import LinearRequest
 from pallas_kernels.tiled.linear.chunks import (
     CHUNK,
     SQUARE,
-    STAGES,
     Chunks,
     RoundedState,
     RoundedWeights,
@@ -116,10 +115,12 @@ def linear_scan(target: Target, problem: LinearScan, results: Any, *, shortest: 
         tasks.for_each(problem, first, serve)
         machine().await_sent()
 
+    wide, square = (tiles.tile_bytes(CHUNK, width) for width in (key_dim, PANEL))
+    stages = min(2, (tiles.room_for_tiles() - wide - square) // (2 * wide + square))
     shared = Shared(
-        q=allocate_pipeline(key_dim, dtype),
-        k=allocate_pipeline(key_dim, dtype),
-        v=allocate_pipeline(PANEL, dtype),
+        q=allocate_pipeline(key_dim, dtype, stages),
+        k=allocate_pipeline(key_dim, dtype, stages),
+        v=allocate_pipeline(PANEL, dtype, stages),
         state=RoundedState.allocate(key_dim, dtype),
         out=Tiles.allocate(1, CHUNK, PANEL, dtype),
     )
@@ -253,7 +254,7 @@ class _Scan:
         # The last copy has left the staging tile, and every warp has finished with the slots and the old state.
         machine().await_sent()
         for stream, step in spent:
-            stream.fetch(step + STAGES)
+            stream.fetch(step + stream.pipeline.stages)
         self.shared.out.write(0, out)
         machine().publish() if state is None else self.shared.state.publish(state)
 

@@ -32,9 +32,9 @@ class Dequantiser(NamedTuple):
         by_band = [cache_scales.of_keys(coding, keys, request, head, key, tile.row_layout) for key in firsts]
         return cls(source, coding, head, by_band)
 
-    def write(self, source_slot: Int, tiles: Tiles, slot: Int) -> None:
+    def write(self, source_slot: Int, tiles: Tiles, slot: Int, panels: int) -> None:
         tile = self.source.fragment(PANEL)
-        for panel in range(tiles.panels):
+        for panel in range(panels):
             fixed = None if self.by_band else cache_scales.of_heads(self.coding, self.head, tile, panel * PANEL)
             for band in range(tiles.rows // ROWS):
                 coding = self.by_band[band].map(tile.per_row) if self.by_band else fixed

@@ -23,7 +23,7 @@ def allocate_pipelines(
     """Returns pipelines for tiles of K and of V."""
 
     def pipeline(source: Ref, width: int, banded: bool) -> Pipeline:
-        tiles = Tiles.allocate(stages, rows, width, source.dtype, banded=banded)
+        tiles = Tiles.allocate(stages, rows, width, source.dtype, banded=banded and machine().takes_bands)
         return Pipeline.allocate(tiles, stages, copies=machine().key_arrivals(keys, tiles), consumers=consumers)
 
     return pipeline(keys.k, keys.dims[0], False), pipeline(keys.v, keys.dims[1], banded_values)

@@ -44,9 +44,47 @@ def store(ref: Ref, values: Array, *, afresh: bool = False) -> None:
         thread = intrinsics.fresh_thread_index() if afresh else mgpu.utils.thread_idx()
         registers = [vector.bitcast(ir.VectorType.get((per_register,), i32), x) for x in values.registers.flat]
         words = [vector.extract(x, [], [i]) for x in registers for i in range(per_register)]
+        if mgpu.utils.get_arch().major < 9:
+            assert per_register == 1
+            _store_words(memory, thread, words)
+            return
         for i, pointer in enumerate(_along_own_rows(memory, thread, lower_first=per_register == 1)):
             ptx = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};"
             mgpu.utils.inline_ptx(ptx, pointer, *words[4 * i : 4 * i + 4], has_side_effects=True, convergent=True)
+
+    run(ref, values)
+
+
+def _store_words(memory: ir.Value, thread: ir.Value, words: list[ir.Value]) -> None:
+    """Before Hopper there is no `stmatrix`. The words go strip by strip, the upper row first."""
+    row = _bits(thread, 2, 3)
+    first = _sum(
+        (_bits(thread, 5, 2), WARP_ROWS * _ROW_BYTES), (row, _ROW_BYTES + _CHUNK_BYTES), (_bits(thread, 0, 2), 4)
+    )
+    for i, word in enumerate(words):
+        strip, lower = divmod(i, 2)
+        pointer = _advanced(memory, arith.xori(first, mgpu.c(strip * _CHUNK_BYTES, first.type)))
+        ptx = f"st.shared.b32 [$0 + {lower * 8 * _ROW_BYTES}], $1;"
+        mgpu.utils.inline_ptx(ptx, pointer, word, has_side_effects=True)
+
+
+def store_transposed(ref: Ref, values: Array) -> None:
+    """Does ref[...] = values.T without `stmatrix`, for 16-bit rows that are swizzled and tiled. It needs a GPU."""
+    transforms = plgpu.TilingTransform((8, _ROW_BYTES // 2)), plgpu.SwizzleTransform(_ROW_BYTES)  # type: ignore[abstract]
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(transforms), plgpu.Layout.WGMMA))
+    def run(_: Any, memory: ir.Value, values: Any) -> None:
+        i32 = ir.IntegerType.get_signless(32)
+        thread = intrinsics.fresh_thread_index()
+        row = _bits(thread, 2, 3)
+        chunk = arith.xori(_sum((_bits(thread, 5, 2), 2)), row)
+        first = _sum((row, _ROW_BYTES), (chunk, _CHUNK_BYTES), (_bits(thread, 0, 2), 4))
+        for i, pair in enumerate(values.registers.flat):
+            strip, lower = divmod(i, 2)
+            pointer = _advanced(memory, arith.xori(first, mgpu.c(lower * _CHUNK_BYTES, i32)))
+            turn = "movmatrix.sync.aligned.m8n8.trans.b16 word, $1;"
+            ptx = f"{{ .reg .b32 word; {turn} st.shared.b32 [$0 + {strip * STRIP * _ROW_BYTES}], word; }}"
+            mgpu.utils.inline_ptx(ptx, pointer, mgpu.utils.bitcast(pair, i32), has_side_effects=True, convergent=True)
 
     run(ref, values)
 

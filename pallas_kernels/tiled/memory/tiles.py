@@ -1,6 +1,6 @@
 """Tiles in shared memory: copies to and from them, and products of them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -17,6 +17,8 @@ from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.machine import Sums, Window, machine
 from pallas_kernels.tiled.memory import swizzled
 
+_VIEWS = 3  # that `Tiles` have
+
 
 def room_for_tiles() -> int:
     """Returns the bytes that a block has for tiles. The rest is for barriers, vectors and alignment."""
@@ -30,6 +32,11 @@ def most_room() -> int:
 
 def panels_for(width: int, itemsize: int = 2) -> int:
     return pl.cdiv(width * itemsize, 2 * PANEL)
+
+
+def padded_width(width: int, itemsize: int = 2) -> int:
+    """Returns the columns of the whole panels that hold so many."""
+    return panels_for(width, itemsize) * 2 * PANEL // itemsize
 
 
 def tile_bytes(rows: int, width: int, itemsize: int = 2) -> int:
@@ -114,9 +121,9 @@ class Tiles:
         machine().store(self.untiled(slot, 0, destination.rows, panel), destination, column)
 
     def write(self, slot: Int, value: Array) -> None:
-        for panel in range(value.shape[1] // PANEL):
+        for panel in range(value.shape[1] // self.columns):
             ref = self.panel(slot, panel)
-            ref[...] = value[:, panel * PANEL : (panel + 1) * PANEL].astype(ref.dtype)
+            ref[...] = value[:, panel * self.columns : (panel + 1) * self.columns].astype(ref.dtype)
 
     def write_without_barriers(self, slot: Int, value: Array) -> None:
         """A faster `write`, for a kernel with manual barriers."""
@@ -144,7 +151,7 @@ class Tiles:
 
         @pl.when((first > 0) | (end < self.rows))
         def _() -> None:
-            fragment = Fragment(self.band_rows, PANEL)
+            fragment = Fragment(self.band_rows, self.columns)
             for band in range(self.bands):
                 row = fragment.per_row(fragment.row_numbers() + band * self.band_rows)
                 for panel in range(self.panels):
@@ -167,6 +174,26 @@ class Tiles:
             return self.views.at[slot, pl.ds(row, size), pl.ds(panel * self.columns, self.columns)]
         band, row = divmod(row, self.band_rows) if isinstance(row, int) else split(row, self.band_rows)
         return self.views[0].at[slot, band, panel, pl.ds(row, size)]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Overlay:
+    """Sets of tiles in the same bytes, for uses that never meet."""
+
+    memory: Any
+    sets: list[list[Tiles]]
+
+    @classmethod
+    def allocate(cls, *sets: list[Tiles]) -> "Overlay":
+        views = (own for tiles in sets for own in zip(*(x.views.refs for x in tiles), strict=True))
+        bare = [[replace(x, views=None) for x in tiles] for tiles in sets]
+        return cls(plgpu.RefUnion(*views), bare)
+
+    def tiles(self, number: int) -> list[Tiles]:
+        """Returns one of the sets, inside the kernel."""
+        by_tiles = zip(*(self.memory[number * _VIEWS + i] for i in range(_VIEWS)), strict=True)
+        return [replace(x, views=views) for x, views in zip(self.sets[number], by_tiles, strict=True)]
 
 
 def issue_row_products(sums: Sums, left: Tiles, left_slot: Int, right: Tiles, right_slot: Int) -> None:

@@ -1,0 +1,50 @@
+"""Fetches tiles of keys by `cp.async`. Each row looks up its own page, so pages may have any size."""
+
+from typing import NamedTuple
+
+from jax import Array
+
+from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.device import indexed
+from pallas_kernels.mma import copies
+from pallas_kernels.mma.copies import Panels, Rows
+from pallas_kernels.problems.keys import Keys, PagedKeys, Place
+from pallas_kernels.tiled.memory.tiles import Tiles
+
+
+class KeyCopy(NamedTuple):
+    """Some keys of one request and head. Those outside the `bounds` arrive as zeros, whatever memory holds."""
+
+    keys: Keys
+    request: Array
+    head: Int
+    numbers: Array
+    bounds: tuple[Int, Int]
+    place: Place | None  # on pages
+
+    @classmethod
+    def of(cls, keys: Keys, request: Array, head: Int, first: Int, count: int, bounds: tuple[Int, Int]) -> "KeyCopy":
+        numbers = copies.row_numbers(count, first)
+        place = None
+        if isinstance(keys, PagedKeys):
+            place = indexed.with_vector_indexing(keys, copies.copy_layout(count)).find(request, numbers)
+        return cls(keys, request, head, numbers, bounds, place)
+
+    def fetch_keys(self, tiles: Tiles, slot: Int, first_row: Int = 0) -> None:
+        keys = self.keys
+        own = tiles.panels if keys.k_rope is None else keys.k.shape[-1] // tiles.columns
+        copies.fetch(Panels.of(tiles, slot, len(self.numbers), first_row, range(own)), self._rows(keys.k, self.head))
+        if keys.k_rope is not None:
+            rest = Panels.of(tiles, slot, len(self.numbers), first_row, range(own, tiles.panels))
+            copies.fetch(rest, self._rows(keys.k_rope, 0))
+
+    def fetch_values(self, tiles: Tiles, slot: Int, first_row: Int = 0) -> None:
+        rows = self._rows(self.keys.v, self.head, self.keys.value_shift(self.request))
+        copies.fetch(Panels.of(tiles, slot, len(self.numbers), first_row), rows)
+
+    def _rows(self, array: Ref, head: Int, shift: Array | None = None) -> Rows:
+        if self.place is None:
+            _, start = self.keys.find(self.request, 0)
+            return Rows.run(array, (start if shift is None else start + shift, head), 0, self.numbers, self.bounds)
+        first, end = self.bounds
+        return Rows.at(array, self.keys.index(*self.place, head), (self.numbers >= first) & (self.numbers < end))
