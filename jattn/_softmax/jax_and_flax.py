@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
@@ -13,9 +14,16 @@ from jax.typing import ArrayLike, DTypeLike
 from jattn._backends.family import BackendName
 from jattn._inputs import arguments
 from jattn._inputs.arguments import Values
+from jattn._inputs.precision import allows_tf32
 from jattn._softmax.options import Options
 
-_BACKENDS: dict[str | None, BackendName | None] = {None: None, "cudnn": None, "xla": "xla", "mosaic": "mosaic"}
+_BACKENDS: dict[str | None, BackendName | None] = {
+    None: None,
+    "cudnn": None,
+    "xla": "xla",
+    "mosaic": "mosaic",
+    "mosaic_mma": "mosaic_mma",
+}
 
 
 class _Keywords(TypedDict, total=False):
@@ -24,7 +32,7 @@ class _Keywords(TypedDict, total=False):
     query_seq_lengths: Values | None
     key_value_seq_lengths: Values | None
     local_window_size: int | tuple[int, int] | None
-    implementation: Literal["xla", "cudnn", "mosaic"] | None
+    implementation: Literal["xla", "cudnn", "mosaic", "mosaic_mma"] | None
 
 
 @overload
@@ -72,7 +80,7 @@ def dot_product_attention(
     query_seq_lengths: Values | None = None,
     key_value_seq_lengths: Values | None = None,
     local_window_size: int | tuple[int, int] | None = None,
-    implementation: Literal["xla", "cudnn", "mosaic"] | None = None,
+    implementation: Literal["xla", "cudnn", "mosaic", "mosaic_mma"] | None = None,
     return_residual: bool = False,
 ) -> Array | tuple[Array, Array]:
     """Replaces `jax.nn.dot_product_attention`. As there, the first query lines up with the first key.
@@ -88,7 +96,8 @@ def dot_product_attention(
         query_seq_lengths: [batch], the queries of each sequence in a right-padded batch.
         key_value_seq_lengths: [batch], the same for the keys.
         local_window_size: A sliding window's (left, right) sides, or one number for both.
-        implementation: "mosaic" for the GPU kernels, "xla" for plain JAX, and None or "cudnn" for the fastest.
+        implementation: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, and None or "cudnn" for
+            the fastest.
         return_residual: Whether to return each row's log-sum-exp too, in the inputs' type and with no gradient.
 
     Returns:
@@ -153,13 +162,13 @@ def flax_attention(
         dropout_rate: The share of the weights to drop. The rest are scaled by 1 / (1 - rate).
         deterministic: Turns dropout off, as in Flax.
         dtype: The type to compute in, by default that of the inputs.
-        precision: Has no effect, since products always have the highest precision.
+        precision: Whether float32 inputs may be rounded to TF32, as in `jnp.matmul`. None follows JAX's setting.
         module: Must be None, since jattn never holds the weights that Flax would sow.
         is_causal: Whether query i sees only the keys up to i.
         force_fp32_for_softmax: Has no effect, since the softmax is always in float32.
         qk_attn_weights_einsum: Must be None.
         attn_weights_value_einsum: Must be None.
-        backend: "mosaic" for the GPU kernels, "xla" for plain JAX, or None for the fastest that can serve.
+        backend: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, or None for the fastest.
 
     Returns:
         The output, [batch..., queries, heads, value dim].
@@ -188,6 +197,7 @@ def flax_attention(
         backend=backend,
     )
     problem = options.dense(*(x.astype(dtype).reshape(math.prod(batch), *x.shape[-3:]) for x in (q, k, v)))
+    problem = replace(problem, allows_tf32=problem.q.dtype == jnp.float32 and allows_tf32(precision))
     out = options.run(options.with_bias(problem, bias))
     return out.reshape(*batch, *out.shape[1:])
 

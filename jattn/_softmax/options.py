@@ -11,7 +11,7 @@ from jattn import _cache
 from jattn._backends import dispatch
 from jattn._backends.family import BackendName
 from jattn._cache import PagedKVCache
-from jattn._inputs import arguments, checks, requests
+from jattn._inputs import arguments, checks, precision, requests
 from jattn._inputs.arguments import Values
 from jattn._inputs.segment_ids import SegmentIds
 from jattn._masks import reading
@@ -144,6 +144,7 @@ class Options:
         )
         return_lse = arguments.switch("return_lse", self.return_lse)
         problem = Attention(q, queries, keys, visibility, scores, dtype, return_lse, epilogue=epilogue)
+        problem = replace(problem, allows_tf32=q.dtype == jnp.float32 and precision.allows_tf32())
         problem = replace(problem, return_max_logit=arguments.switch("return_max_logit", self.return_max_logit))
         return reading.with_score(reading.with_mask(problem, self.mask), self.score)
 

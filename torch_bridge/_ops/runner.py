@@ -15,7 +15,7 @@ from torch_bridge._routes import choose
 from torch_bridge._schema import roles
 from torch_bridge._schema.passes import BackwardPass, ForwardPass, Pass
 from torch_bridge._schema.slots import Slots
-from torch_bridge._tensors import operands, settings
+from torch_bridge._tensors import operands, private, settings
 from torch_bridge._tensors.context import keeping_context
 from torch_bridge._tensors.operands import Entry, signature
 
@@ -28,7 +28,7 @@ type Prepared = Callable[[list[Tensor]], Tensors]
 
 
 def modes() -> tuple[Any, ...]:
-    return settings.current, checks.mode(), torch.are_deterministic_algorithms_enabled()
+    return settings.current, checks.mode(), torch.are_deterministic_algorithms_enabled(), private.allows_tf32()
 
 
 class Runner:
@@ -111,7 +111,8 @@ class Runner:
         operands = [entry.operand for entry in entries]
         updates = {len(outputs) - len(updated) + i: names.index(slot) for i, slot in enumerate(updated)}
         direct = settings.current.direct_launch
-        key = call, *operands, direct, checks.mode()
+        precision = "tensorfloat32" if slots.first.dtype == torch.float32 and private.allows_tf32() else "highest"
+        key = call, *operands, direct, checks.mode(), precision
         if key not in self._routes:
             choose.require_not_capturing(device)
 
@@ -120,7 +121,8 @@ class Runner:
                 return [made[name] for name in outputs]
 
             op = f"{pass_.op.name} {type(pass_).__name__} {names} {sorted(statics.items())} {checks.mode() is None}"
-            with keeping_64_bits():
+            op += f" {precision}"
+            with keeping_64_bits(), jax.default_matmul_precision(precision):
                 program = jax.make_jaxpr(function)(*(operand.type for operand in operands))
                 route = choose.compile_route(program, operands, updates, device, direct_launch=direct, op=op)
             self._routes[key] = route

@@ -53,6 +53,11 @@ def compile_kernel(module: bytes, device: int) -> Launch:
     return driver.with_status(lambda stream, addresses: bound(stream, addresses, device))
 
 
+def allows_tf32() -> bool:
+    """`torch.backends.cuda.matmul.fp32_precision`, which all of torch's older switches set too, without its lookups."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+
+
 def current_stream(device: int) -> int:
     """`torch.cuda.current_stream` builds an object, which costs as much as a launch."""
     return torch._C._cuda_getCurrentRawStream(device)
