@@ -43,6 +43,6 @@ def test_the_demo_runs_with_and_without_torch(source, tmp_path):
             UV, "pip", "install", "--python", python, "--constraint", ROOT / "constraints.txt", f"jattn{extras} @ {url}"
         )
         assert run(python, "-I", "-c", "import jattn; print(jattn.__file__)").stdout.startswith(str(tmp_path / "env"))
-        assert run(python, "-I", "-m", "jattn").stdout.count("gradient") == 6
+        assert run(python, "-I", "-m", "jattn").stdout.count("gradient") == 7
         bridge = run(python, "-I", "-c", BRIDGE, check=bool(extras))
         assert extras or "jattn[torch]" in bridge.stderr

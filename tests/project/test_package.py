@@ -66,7 +66,7 @@ sys.exit("torch_bridge did not need torch")
 def test_private_names_stand_in_one_module_of_each_package():
     sources = [path for name in ("jattn", "pallas_kernels", "torch_bridge") for path in ROOT.glob(f"{name}/**/*.py")]
     private = [path.name for path in sources if re.search(r"\b(jax|torch)\._[a-zA-Z]", path.read_text())]
-    assert private == ["jax_private.py", "private.py"]
+    assert sorted(private) == ["jax_private.py", "mosaic_private.py", "private.py"]
     constructors = [path.name for path in sources if re.search(r"_registers=|_check_canonical", path.read_text())]
     assert constructors == ["mosaic_private.py"]
 
@@ -87,11 +87,12 @@ def test_private_jax_names_have_not_moved():
 
 
 def test_the_demo_reports_a_wrong_result(capsys, monkeypatch):
-    def doubled(*sizes, cases=demo._cases):
+    def doubled(*sizes, cases=demo.core.cases):
         yield (case := next(cases(*sizes)))._replace(expected=2 * case.expected)
 
-    monkeypatch.setattr(demo, "_cases", doubled)
-    monkeypatch.setattr(demo, "_gradient_cases", lambda *sizes: ())
+    monkeypatch.setattr(demo.core, "cases", doubled)
+    monkeypatch.setattr(demo.core, "gradient_cases", lambda *sizes: ())
+    monkeypatch.setattr(demo.hybrid, "cases", lambda *sizes: ())
     assert demo.main() == 1
     printed = capsys.readouterr()
     assert "5.0e-01" in printed.out and "FAILED" in printed.err
@@ -103,7 +104,8 @@ def test_the_demo(capsys):
     assert demo.main() == 0
     printed = capsys.readouterr().out
     assert all(name in printed for name in list(SIGNATURES)[: list(SIGNATURES).index("PagedKVCache")])
-    assert printed.count("gradient") == 6
+    assert printed.count("gradient") == 7
+    assert "mla_attention" in printed and jax.__version__ in printed
 
 
 @pytest.mark.parametrize(
