@@ -10,6 +10,7 @@ from jax import Array
 
 import jattn
 from benchmarks.workloads import Inputs, Samples, normals
+from jattn._backends.family import BackendName
 from tests.support import oracle
 
 
@@ -25,6 +26,7 @@ class Gated:
     dims: tuple[int, int] = (128, 128)
     transposed: bool = False
     packed: bool = False
+    backend: BackendName = "mosaic"
 
     trained = 0, 1, 2, 3, 4, 5
     ceiling = "copy"
@@ -56,7 +58,7 @@ class Gated:
 
     def call(self, *inputs: Array) -> Any:
         q, k, v, decay, strength, states, slots, offsets = inputs
-        options: dict[str, Any] = self._rule(strength) | {"transposed": self.transposed, "backend": "mosaic"}
+        options: dict[str, Any] = self._rule(strength) | {"transposed": self.transposed, "backend": self.backend}
         options["cu_seqlens"] = offsets if self.packed else None
         if self.length == 1:
             return jattn.segmented_linear_attention(q, k, v, decay, states, slots, **options)

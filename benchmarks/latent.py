@@ -9,6 +9,7 @@ from jax import Array
 
 import jattn
 from benchmarks.workloads import Inputs, Samples, Softmax, normals
+from jattn._backends.family import BackendName
 from tests.support import oracle
 
 LATENT = 512
@@ -35,6 +36,7 @@ class Absorbed:
     heads: int
     tokens: int = 1
     dtype: str = "bfloat16"
+    backend: BackendName = "mosaic"
 
     donated = ()
 
@@ -56,7 +58,7 @@ class Absorbed:
         return *normals((1,), (*rows, LATENT), (*rows, ROPE))[1:], *_pages(self.kv_lens, self.dtype)
 
     def call(self, *inputs: Any) -> Any:
-        return jattn.mla_attention(*inputs, scale=SCALE, backend="mosaic")
+        return jattn.mla_attention(*inputs, scale=SCALE, backend=self.backend)
 
     def samples(self, inputs: Inputs, out: Array) -> Samples:
         """The last heads of the first and the last request."""

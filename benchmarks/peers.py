@@ -16,7 +16,7 @@ from benchmarks import mask_peers
 from benchmarks.hybrid import Gated
 from benchmarks.latent import LATENT, ROPE, SCALE, Absorbed
 from benchmarks.serving import Drafts, Paged
-from benchmarks.suite import Workload
+from benchmarks.suite import Workload, on_backend
 from benchmarks.workloads import Inputs, Linear, Merge, Softmax, Training, with_gradients
 
 type Call = Callable[[], Any]
@@ -295,8 +295,43 @@ def sglang(workload: Workload, inputs: Inputs) -> Call | None:
     return functools.partial(seg_la.seg_la_fwd, q, k, v, pool, decay, meta, *snapshots)
 
 
+def _sdpa(workload: Workload, inputs: Inputs, dtype: str, kernel: str) -> Call | None:
+    """Only the flash kernel takes fewer heads of k than of q, so for the other they are repeated beforehand."""
+    forward = workload.forward if isinstance(workload, Training) else workload
+    if not isinstance(forward, Softmax) or forward.dtype != dtype:
+        return None
+    if forward.packed or forward.page_size or forward.window or forward.deterministic:
+        return None
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    q, k, v = _tensors(*inputs[:3])
+    repeats = 1 if kernel == "FLASH_ATTENTION" else forward.heads // forward.kv_heads
+    k, v = (x.repeat_interleave(repeats, dim=2) for x in (k, v))
+
+    @sdpa_kernel(getattr(SDPBackend, kernel))
+    def output() -> Any:
+        by_head = (x.transpose(1, 2) for x in (q, k, v))
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return attend(*by_head, is_causal=forward.causal, enable_gqa=repeats == 1).transpose(1, 2)
+
+    if workload is forward:
+        return output
+    call = _both_passes(output, [q, k, v], *_tensors(inputs[-1]))
+    return call if repeats == 1 else lambda: call()[:2]  # the others are the gradients of other arrays than jattn's
+
+
+def hopper(workload: Workload, inputs: Inputs) -> Call | None:
+    """Is jattn itself, on the kernels that a Hopper gets by default."""
+    forward: Any = workload.forward if isinstance(workload, Training) else workload
+    if getattr(forward, "backend", None) != "mosaic_mma" or getattr(forward, "dtype", None) == "float32":
+        return None
+    return _jitted(on_backend(workload, "mosaic").call, *inputs)
+
+
 PEERS: dict[str, Peer] = {
     "cuDNN": cudnn,
+    "FA2": functools.partial(_sdpa, dtype="bfloat16", kernel="FLASH_ATTENTION"),
     "FA3": fa3,
     "FA4": mask_peers.fa4,
     "Flex": mask_peers.flex,
@@ -305,4 +340,6 @@ PEERS: dict[str, Peer] = {
     "tokamax": tokamax,
     "FLA": fla,
     "SGLang": sglang,
+    "SDPA": functools.partial(_sdpa, dtype="float32", kernel="EFFICIENT_ATTENTION"),
+    "Hopper": hopper,
 }

@@ -1,6 +1,7 @@
 """The workloads by name."""
 
 from dataclasses import replace
+from typing import Any
 
 from benchmarks.hybrid import Gated, ShortConv
 from benchmarks.latent import Absorbed, LatentAppend, Unabsorbed
@@ -8,6 +9,7 @@ from benchmarks.masks import DOCUMENTS, Masked
 from benchmarks.serving import Drafts, Fp8, Paged
 from benchmarks.shapes import SHAPES
 from benchmarks.workloads import Linear, Merge, Softmax, Training
+from jattn._backends.family import BackendName
 
 type Workload = (
     Softmax
@@ -116,6 +118,22 @@ MASKS: dict[str, Workload] = {
     **{f"{name[:2]}b{name[2:]}": Training(forward) for name, forward in _MASKED.items()},
 }
 
+
+def on_backend(workload: Any, backend: BackendName) -> Any:
+    if isinstance(workload, Training):
+        return Training(on_backend(workload.forward, backend))
+    return replace(workload, backend=backend)
+
+
+_ON_MMA = {name: name for name in ("F1", "F1b", "F3", "F3b", "L1", "D1", "M1")} | {"P1": "P1/16"}
+_TF32 = replace(_FLASH["F1"], dtype="float32", backend="mosaic_mma")
+
+MMA: dict[str, Workload] = {
+    **{f"{name}/mma": on_backend((WORKLOADS | HYBRID)[own], "mosaic_mma") for name, own in _ON_MMA.items()},
+    "F1/tf32": _TF32,
+    "F1b/tf32": Training(_TF32),
+}
+
 MAIN = {
     "F1": "causal, 4 x 4096",
     "F2": "full, 2 x 8192, 16 heads on 16",
@@ -138,11 +156,12 @@ MAIN = {
     "L4": "linear drafts, 64 chains of 4",
 }
 
-EVERY_WORKLOAD: dict[str, Workload] = WORKLOADS | SHAPES | HYBRID | MASKS
+EVERY_WORKLOAD: dict[str, Workload] = WORKLOADS | SHAPES | HYBRID | MASKS | MMA
 GROUPS = {
     "main": list(MAIN),
     "variants": [name for name in WORKLOADS if name not in MAIN],
     "shapes": list(SHAPES),
     "hybrid": list(HYBRID),
     "masks": list(MASKS),
+    "mma": list(MMA),
 }

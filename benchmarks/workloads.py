@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 import jattn
+from jattn._backends.family import BackendName
 from tests.support import oracle
 
 type Inputs = tuple[Any, ...]
@@ -41,6 +42,8 @@ class Softmax:
     causal: bool = True
     deterministic: bool = False
     window: int | None = None  # the most keys that a causal query sees
+    dtype: str = "bfloat16"
+    backend: BackendName = "mosaic"
 
     trained = 0, 1, 2
     donated = ()
@@ -63,7 +66,7 @@ class Softmax:
     @property
     def bytes(self) -> int:
         keys = sum(min(k, q - 1 + (self.window or k)) for q, k in zip(self.q_lens, self.kv_lens, strict=True))
-        return 4 * self.dim * (sum(self.q_lens) * self.heads + keys * self.kv_heads)
+        return 2 * jnp.dtype(self.dtype).itemsize * self.dim * (sum(self.q_lens) * self.heads + keys * self.kv_heads)
 
     @property
     def mask(self) -> dict[str, Any]:
@@ -81,10 +84,10 @@ class Softmax:
             keys = (int(counts.sum()), self.page_size)
             indices = [*indices, table, np.array(self.kv_lens)]
         shapes = (*tokens, self.heads, self.dim), *[(*keys, self.kv_heads, self.dim)] * 2
-        return *normals(*shapes), *(jnp.asarray(x, jnp.int32) for x in indices)
+        return *normals(*shapes, dtype=self.dtype), *(jnp.asarray(x, jnp.int32) for x in indices)
 
     def call(self, q: Array, k: Array, v: Array, offsets: Array, *pages: Array) -> Any:
-        options: dict[str, Any] = self.mask | {"deterministic": self.deterministic, "backend": "mosaic"}
+        options: dict[str, Any] = self.mask | {"deterministic": self.deterministic, "backend": self.backend}
         if pages:
             cache = jattn.PagedKVCache(k, v)
             return jattn.paged_attention(q, cache, *pages, cu_seqlens_q=offsets if self.packed else None, **options)
@@ -149,6 +152,7 @@ class Linear:
     heads: int
     packed: bool = False
     dim: int = 128
+    backend: BackendName = "mosaic"
 
     trained = 0, 1, 2, 4
     ceiling = "copy"
@@ -172,7 +176,7 @@ class Linear:
         return *normals(*[(*tokens, self.heads, self.dim)] * 3), decay, *states, slots, offsets
 
     def call(self, q: Array, k: Array, v: Array, decay: Array, states: Array, slots: Array, offsets: Array) -> Any:
-        options: dict[str, Any] = {"cu_seqlens": offsets if self.packed else None, "backend": "mosaic"}
+        options: dict[str, Any] = {"cu_seqlens": offsets if self.packed else None, "backend": self.backend}
         if self.length == 1:
             return jattn.segmented_linear_attention(q, k, v, decay, states, slots, **options)
         return jattn.linear_attention(q, k, v, decay, initial_state=states, **options)
