@@ -20,16 +20,18 @@ VENV = $(or $(PYTHON),$(error jattn needs Python 3.12 or newer: pass PYTHON=/pat
 INSTALL = $(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --constraint constraints.txt
 PYTEST := -m pytest --quiet --numprocesses auto --maxprocesses 12 --dist worksteal $(if $(THOROUGH),--thorough)
 
+AS_CARD := $(if $(CARD),--card $(CARD))
+
 # Without bytecode, every test process compiles JAX and torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint contract oldest-transformers offline package models trust generate train reference bench bench-batching bench-torch bench-training bench-qwen figures
+.PHONY: demo test lint contract other-cards oldest-transformers offline package models trust generate train reference bench bench-batching bench-torch bench-training bench-qwen figures
 .NOTPARALLEL:
 
 demo: .venv/base
 	.venv/bin/python -m jattn
 
-test: lint contract $(if $(findstring torch,$(TEST_EXTRAS)),oldest-transformers reference) $(if $(filter Linux,$(shell uname)),offline)
+test: lint contract other-cards $(if $(findstring torch,$(TEST_EXTRAS)),oldest-transformers reference) $(if $(filter Linux,$(shell uname)),offline)
 
 lint: .venv/dev
 	.venv/bin/ruff check .
@@ -38,6 +40,17 @@ lint: .venv/dev
 
 contract: .venv/dev $(if $(findstring torch,$(TEST_EXTRAS)),activations.npz)
 	.venv/bin/python $(PYTEST) -m 'not offline'
+
+# A Hopper stands in for the cards with the oldest instructions and the least shared memory. A CPU takes a sample.
+other-cards: .venv/dev
+ifeq ($(CUDA),)
+	.venv/bin/python $(PYTEST) --card A100 -k interpreter tests/softmax/test_attention_gradients.py
+	.venv/bin/python $(PYTEST) --card A10 -k interpreter tests/softmax/test_attention.py \
+		tests/serving/test_latent_attention.py tests/serving/test_quantised_cache.py tests/linear/test_gated_gradients.py
+else
+	.venv/bin/python $(PYTEST) --card A100 -m 'not offline'
+	.venv/bin/python $(PYTEST) --card A10 -m 'not offline'
+endif
 
 # The pinned huggingface-hub declares a plugin for pytest that the older one in front of it lacks.
 oldest-transformers: .venv/dev .venv-transformers/installed
@@ -58,8 +71,8 @@ models: .venv/dev .venv-transformers/installed
 
 # The largest arrays fit only if each test's memory goes back to the driver.
 trust: .venv/dev
-	.venv/bin/python $(PYTEST) --trust tests/robustness/test_races_and_bounds.py
-	XLA_PYTHON_CLIENT_ALLOCATOR=platform .venv/bin/python -m pytest --quiet --trust -m trust tests/robustness/test_limits.py
+	.venv/bin/python $(PYTEST) $(AS_CARD) --trust tests/robustness/test_races_and_bounds.py
+	XLA_PYTHON_CLIENT_ALLOCATOR=platform .venv/bin/python -m pytest --quiet $(AS_CARD) --trust -m trust tests/robustness/test_limits.py
 
 reference: .venv/dev
 	.venv/bin/pdoc --docformat google --no-show-source --output-directory build/reference jattn torch_bridge

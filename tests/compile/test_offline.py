@@ -4,7 +4,6 @@ import functools
 import re
 import warnings
 from dataclasses import replace
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,6 @@ import numpy as np
 import pytest
 
 import jattn
-import pallas_kernels
 from benchmarks.hybrid import Gated
 from benchmarks.latent import Absorbed
 from benchmarks.suite import HYBRID, MASKS, WORKLOADS
@@ -26,7 +24,7 @@ from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.table import Table
 from tests.support import families, rules
 from tests.support.batches import SLOW
-from tests.support.offline import array, kernels_of, lower, mesh
+from tests.support.offline import array, kernels_in, kernels_of, lower, mesh
 
 pytestmark = pytest.mark.offline
 
@@ -76,12 +74,9 @@ def assert_only_kernels(compiled):
 @pytest.mark.timeout(900)
 def test_the_families_launch_every_kernel():
     """It comes first, since the other workers would wait minutes for it at the end."""
-    source = "".join(path.read_text() for path in Path(pallas_kernels.__file__).parent.rglob("*.py"))
-    programs = (families.program(family, seed) for family in families.FAMILIES for seed in families.SEEDS)
+    programs = (families.program(family, seed) for family, seed in families.COVER)
     launched = (kernels_of(lower(x.jitted("mosaic"), x.values, x.indices)) for x in programs)
-    with_roles = re.findall(r'(?:launch_roles|blocks\.launch)\(\s*"(\w+)"', source)
-    named = set(re.findall(r'(?<!blocks\.)(?:launch|launch_split|sweep)\(\s*"(\w+)"', source))
-    assert set().union(*launched) == named | {f"{rule}_{name}" for rule in ("gated", "delta") for name in with_roles}
+    assert set().union(*launched) == kernels_in("portable", "tiled", "hopper")
 
 
 @pytest.mark.parametrize("name", [name if name in CORE else SLOW(name) for name in WORKLOADS | HYBRID])

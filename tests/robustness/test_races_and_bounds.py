@@ -48,8 +48,9 @@ def test_memcheck_sees_a_kernel_that_overruns():
 
 
 @EACH_PROGRAM
-def test_memcheck_is_clean(family, seed):
-    run = under_memcheck("-m", "tests.support.families", family, seed)
+def test_memcheck_is_clean(family, seed, pytestconfig):
+    card = pytestconfig.getoption("card")
+    run = under_memcheck("-m", "tests.support.families", family, seed, *[card] * bool(card))
     assert "ran to the end" in run.stdout and "ERROR SUMMARY: 0 errors" in run.stdout, (
         run.stdout[:4000] + run.stderr[-2000:]
     )

@@ -13,12 +13,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jattn
 from jattn._backends.tables import computed
 from jattn._softmax import fp8
 from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.table import Table
+from tests.support import cards
 from tests.support.batches import BF16, FP8, FP16, FP32, normal, random_trees
 
 EXTREMES = [-(2**31), -(2**29) - 1, -5, -1, 10**6, 2**29 + 1, 2**31 - 1]
@@ -469,7 +471,11 @@ def crowd(draw):
         places, starts, on = (indices["table"], indices["lengths"]), indices["offsets"], {"backend": backend}
 
         def attend(x):
-            return {"packed": jattn.varlen_attention(x["q"], x["k"], x["v"], starts, starts, causal=True, **on)}
+            """Without the LSE, the gradients of q and k for a single token would be zero, and so only rounding."""
+            out, lse = jattn.varlen_attention(
+                x["q"], x["k"], x["v"], starts, starts, causal=True, return_lse=True, **on
+            )
+            return {"packed": out, "lse": lse}
 
         cache = jattn.append_kv(x["cache"], x["k"], x["v"], *places, cu_seqlens=starts, **on)
         shared = indices.get("shared_prefix_len")
@@ -503,6 +509,12 @@ FAMILIES = {
 SEEDS = range(3)
 """Enough to take every branch above that decides between kernels."""
 
+COVER = [
+    *((family, 0) for family in FAMILIES if family not in ("packed", "decoding", "crowd")),
+    *(("dense", 1), ("serving", 2), ("gated", 2), ("gated_training", 2)),
+]
+"""Enough programs to launch every kernel once."""
+
 
 def program(family, seed):
     made = FAMILIES[family](Draw(seed))
@@ -511,6 +523,8 @@ def program(family, seed):
 
 if __name__ == "__main__":
     faulthandler.dump_traceback_later(300, exit=True)  # shows whether a stall is in compiling, a kernel or the exit
+    if sys.argv[3:]:
+        cards.stand_in_for(sys.argv[3], pytest.MonkeyPatch())
     chosen = program(sys.argv[1], int(sys.argv[2]))
     run, values = chosen.jitted("mosaic"), jax.device_put(chosen.values)
     for turn, indices in enumerate([chosen.indices, *map(chosen.hostile, range(8))]):
