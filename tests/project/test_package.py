@@ -67,7 +67,7 @@ def test_private_names_stand_in_one_module_of_each_package():
     sources = [path for name in ("jattn", "pallas_kernels", "torch_bridge") for path in ROOT.glob(f"{name}/**/*.py")]
     private = [path.name for path in sources if re.search(r"\b(jax|torch)\._[a-zA-Z]", path.read_text())]
     assert sorted(private) == ["jax_private.py", "mosaic_private.py", "private.py"]
-    constructors = [path.name for path in sources if re.search(r"_registers=|_check_canonical", path.read_text())]
+    constructors = [path.name for path in sources if re.search(r"\b_registers=|_check_canonical", path.read_text())]
     assert constructors == ["mosaic_private.py"]
 
 
