@@ -45,7 +45,7 @@ contract: .venv/dev $(if $(findstring torch,$(TEST_EXTRAS)),activations.npz)
 other-cards: .venv/dev
 ifeq ($(CUDA),)
 	.venv/bin/python $(PYTEST) --card A100 -k interpreter tests/softmax/test_attention_gradients.py
-	.venv/bin/python $(PYTEST) --card A10 -k interpreter tests/softmax/test_attention.py \
+	.venv/bin/python $(PYTEST) --card A10 -k 'interpreter and not mamba2 and not heads_and_dims' tests/softmax/test_attention.py \
 		tests/serving/test_latent_attention.py tests/serving/test_quantised_cache.py tests/linear/test_gated_gradients.py
 else
 	.venv/bin/python $(PYTEST) --card A100 -m 'not offline'

@@ -94,6 +94,13 @@ def of_keys(keys: Keys, dtype: Any) -> str | None:
     return _of_type(dtype) or _of_head_dims(keys.dims) or _of_pages(keys)
 
 
+def of_appended(keys: Keys, dtype: Any) -> str | None:
+    """An append multiplies nothing, so it also takes a cache in float32."""
+    if dtype == keys.k.dtype == jnp.float32:
+        return _of_head_dims(keys.dims) or _of_pages(keys)
+    return of_keys(keys, dtype)
+
+
 def of_recurrence(problem: Recurrence) -> str | None:
     return _of_head_dims((problem.k.shape[-1], problem.v.shape[-1]))
 

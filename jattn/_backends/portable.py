@@ -33,9 +33,9 @@ def _obstacle(call: Call, target: Target | None) -> str | None:
 def _input_obstacle(call: Call) -> str | None:
     match call.op, call.operands:
         case "append", (keys, new):
-            return limits.of_keys(keys, new.k.dtype)
+            return limits.of_appended(keys, new.k.dtype)
         case "extract", (keys, _):
-            return limits.of_keys(keys, keys.k.dtype)
+            return limits.of_appended(keys, keys.k.dtype)
         case "latent_append" | "latent_extract", (keys, new):
             return limits.of_keys(keys, new.k_rope.dtype)
         case "replay", (problem, *_):

@@ -19,6 +19,7 @@ from jattn._backends import dispatch, tables
 from jattn._masks.tracing import OnOneDevice
 from jattn._softmax import fp8
 from jattn._transforms import rewrite
+from pallas_kernels.core.target import SHARED_BYTES
 from pallas_kernels.core.views import View
 from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.table import Table
@@ -344,13 +345,14 @@ def test_under_shard_map_a_pool_stays_in_place():
 @pytest.mark.parametrize(
     ("card", "options", "reason", "portable"),
     [
-        ("A100", {}, "compute capability 8.0", {"append"}),
-        ("H100", {"dtype": jnp.float32}, "got float32", {"walk_requests"}),
+        ("A100", {}, "(compute capability 8.0)", set()),
+        ("H100", {"dtype": jnp.float32}, "got float32", {"append", "walk_requests"}),
         ("H100", {"dim": 264}, "up to 256", set()),
     ],
 )
 def test_falling_back_to_xla_warns_once(monkeypatch, card, options, reason, portable):
     monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.delitem(SHARED_BYTES, "8.0")  # so that the A100 stands for a card without kernels
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for function, inputs in ((serve, serving_inputs), (recur, linear_inputs)):

@@ -80,9 +80,11 @@ def test_a_sample_compiles_for_each_other_card(card):
     assert {"prefill_mma", "key_gradients_mma"} < set(builds["F1b/mma"]["kernels"])
 
 
-@pytest.mark.parametrize("card", [SLOW("A10"), SLOW("A100")])
-def test_the_widest_heads_fit_in_shared_memory(card):
-    assert_all_fit(card, compiled_for(card, WIDEST))
+@pytest.mark.parametrize(
+    ("card", "names"), [("A10", ["prefill", "int8 decode"]), SLOW("A10", WIDEST), SLOW("A100", WIDEST)]
+)
+def test_the_widest_heads_fit_in_shared_memory(card, names):
+    assert_all_fit(card, compiled_for(card, names))
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,18 @@ def test_values_and_gradients(kernels, form, dims, options):
             oracle.check_gradient(gradient, exact[name], naive[name], name)
 
 
+def test_an_append_and_its_gradient_keep_every_bit(kernels):
+    k, v, d_k, d_v = (normal(np.random.default_rng(i), 2, 16, 2, 64, dtype=FP32) for i in range(4))
+    empty = jattn.PagedKVCache.empty(2, 16, 2, 64, FP32)
+
+    def appended(k, v):
+        cache = jattn.append_kv(empty, k, v, [[1], [0]], [16, 16], backend=kernels)
+        return cache.k[::-1], cache.v[::-1]
+
+    pages, pull_back = jax.vjp(appended, k, v)
+    np.testing.assert_array_equal([*pages, *pull_back((d_k, d_v))], [k, v, d_k, d_v])
+
+
 @pytest.mark.gpu("mosaic")
 @pytest.mark.usefixtures("tf32")
 def test_values_keep_the_range_of_float32_and_are_rounded_without_bias(kernels):
