@@ -21,7 +21,7 @@ import jattn
 from benchmarks.hybrid import Gated
 from benchmarks.serving import Paged
 from benchmarks.suite import EVERY_WORKLOAD, HYBRID, MASKS, MMA, WORKLOADS
-from benchmarks.workloads import Linear, Training
+from benchmarks.workloads import Linear, Softmax, Training
 from pallas_kernels.core.target import SHARED_BYTES
 from tests.support import families
 from tests.support.batches import SLOW
@@ -45,7 +45,7 @@ WIDEST = {
     "paged": replace(WORKLOADS["P6"], dim=256),
     "float32": replace(WORKLOADS["P6"], dtype="float32"),
     "int8": Paged(replace(WORKLOADS["P5"], dim=256), dtype="int8"),
-    "int8 decode": Paged(replace(WORKLOADS["P3"], dim=256), dtype="int8"),
+    "int8 decode": Paged(Softmax((1,) * 200, (16384,) * 200, 16, heads=8, kv_heads=1, dim=256), dtype="int8"),
     "lightning": Training(Linear(8, 4096, 32)),
     "gated_delta": Training(Gated("gated_delta", 8, 4096, dims=(256, 256))),
     "kda": Training(Gated("kda", 8, 4096)),

@@ -35,7 +35,7 @@ def stages_for(stage_bytes: int, other_bytes: int = 0) -> int:
 class Shared(NamedTuple):
     k: Pipeline
     v: Pipeline
-    own: Any  # the queries' tile, or with a quantised cache the vectors by which the warps merge
+    queries: Tiles | None  # a quantised cache's stay in registers
 
 
 class DecodeBlock(NamedTuple):

@@ -146,7 +146,7 @@ def decode(problem: Attention, splitting: Splitting, results: Any) -> Results:
             if meets_prompts:
                 exists &= splitting.decodes(request)
             pl.when(exists if meets_prompts or per_part.turns > 1 else True)(
-                lambda: _method(problem).attend(own, shared.own)
+                lambda: _method(problem).attend(own, shared.queries)
             )
             return first_step + jnp.where(exists, tiles.total, 0)
 
@@ -215,7 +215,7 @@ def _decode_prefix(problem: Attention, splitting: Splitting, plan: SplitPlan, pa
             block = DecodeBlock(
                 problem, rows, kv_head, stream, locate, takes_sinks=False, outlet=outlet, is_shared=True
             )
-            _method(problem).attend(block, shared.own)
+            _method(problem).attend(block, shared.queries)
 
     inputs = replace(problem, scores=replace(problem.scores, sinks=None)), plan
     scratch = _method(problem).allocate(problem)

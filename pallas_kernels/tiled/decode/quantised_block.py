@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core.types import F32, Int, Ref
+from pallas_kernels.core.types import F32, Int
 from pallas_kernels.device import cache_scales, indexed, intrinsics
 from pallas_kernels.device.fragments import ROWS, STRIP, WARP_ROWS, WARPS, Fragment, add_strips
 from pallas_kernels.device.machine import machine
@@ -42,18 +42,18 @@ class QuantisedKeys:
     @classmethod
     def allocate(cls, problem: Attention) -> Shared:
         stages = stages_for(quantised_stage_bytes(problem.keys, KEYS))
-        vectors = plgpu.SMEM((ROWS,), F32), plgpu.SMEM((ROWS,), F32)
-        k, v = allocate_quantised_pipelines(problem.keys, KEYS, stages, (ROWS, problem.value_dim))
-        return Shared(k, v, vectors)
+        spares = (2, ROWS), (ROWS, problem.value_dim)  # the warps merge through the tiles: LSEs in K's, outputs in V's
+        return Shared(*allocate_quantised_pipelines(problem.keys, KEYS, stages, spares), None)
 
     @staticmethod
-    def attend(block: DecodeBlock, scratch: tuple[Ref, Ref]) -> None:
+    def attend(block: DecodeBlock, _queries: None) -> None:
         block.start()
         keys: Any = block.problem.keys
         rows = block.rows
         stream = block.stream
         queries = _Queries.load(block)
         slopes = block.rows.slopes()
+        key_tiles: Any = stream.k.tiles
         values: Any = stream.v.tiles
         tile = values.fragment(block.problem.value_dim)
 
@@ -81,6 +81,7 @@ class QuantisedKeys:
         )
         takes_sinks = (_STRIP.row_numbers() < WARP_ROWS) & block.takes_sinks
         out, *vectors = rows.finish(running, out, takes_sinks=takes_sinks, tile=tile)
+        scratch = [key_tiles.spare.at[i] for i in range(len(vectors))]
         for ref, vector in zip(scratch, vectors, strict=True):
             ref[...] = vector
         _merge_warps(block, merge.Part(values.overwrite(out), *scratch))

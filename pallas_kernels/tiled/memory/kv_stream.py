@@ -1,7 +1,7 @@
 """Brings one request's keys and values into shared memory, a tile at a time."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jax import Array
@@ -30,11 +30,13 @@ def allocate_pipelines(
 
 
 def allocate_quantised_pipelines(
-    keys: Keys, rows: int, stages: int, spare: tuple[int, int] = (1, 1)
+    keys: Keys, rows: int, stages: int, spares: Sequence[tuple[int, int]] = ((1, 1), (1, 1))
 ) -> tuple[Pipeline, Pipeline]:
-    """Returns pipelines for the stored tiles of a quantised cache. V's tiles get the `spare` view."""
-    k = QuantisedTiles.for_pages(stages, rows, keys.k, machine().keys_per_copy(keys))
-    v = QuantisedTiles.for_pages(stages, rows, keys.v, machine().keys_per_copy(keys), spare)
+    """Returns pipelines for the stored tiles of a quantised cache, whose spare views have those shapes."""
+    run = machine().keys_per_copy(keys)
+    k, v = (
+        QuantisedTiles.for_pages(stages, rows, x, run, spare) for x, spare in zip((keys.k, keys.v), spares, strict=True)
+    )
     k_pipeline, v_pipeline = (
         Pipeline.allocate(tiles, stages, copies=machine().key_arrivals(keys, tiles)) for tiles in (k, v)
     )

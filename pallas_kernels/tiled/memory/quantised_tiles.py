@@ -89,10 +89,14 @@ class QuantisedTiles(Tiles):
     def dtype(self) -> Any:
         return self.views[0].dtype
 
+    @property
+    def spare(self) -> Ref:
+        return self.views[2]
+
     def overwrite(self, values: Array) -> Ref:
         """Puts a float32 `fragment` in the place of the tiles."""
-        store_runs(self.views[2], values, self.fragment(0).layout)
-        return self.views[2]
+        store_runs(self.spare, values, self.fragment(0).layout)
+        return self.spare
 
     def fragment(self, columns: int) -> Fragment:
         """The layout of 64 rows of channels."""
