@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -79,11 +80,12 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """The cards with the least shared memory refuse the widest scans, as documented. An A100 refuses none."""
+    """The cards with the least shared memory refuse scans over 128 wide, as documented. An A100 refuses none."""
     try:
         return (yield)
     except (ValueError, jattn.FallbackWarning) as error:
-        if item.config.getoption("card") in ("A10", "L40S") and "for this scan in the shared memory" in str(error):
+        refused = re.search(r"for this scan in the shared memory of .*, got (\d+)", str(error))
+        if item.config.getoption("card") in ("A10", "L40S") and refused and int(refused[1]) > 128:
             pytest.xfail(str(error))
         raise
 
