@@ -132,7 +132,7 @@ def checked_calls(name: str) -> dict[str, Call]:
 
 
 def measure_fallback() -> Rows:
-    """Times F1 on the XLA backend, which GPUs other than a Hopper get, beside the FlashAttention-2 that torch has."""
+    """Times F1 on the XLA backend, which GPUs without kernels get, beside the FlashAttention-2 that torch has."""
     q, k, v = WORKLOADS["F1"].inputs()[:3]
     attend = functools.partial(jattn.attention, causal=True, backend="xla")
     forward = jax.jit(attend)

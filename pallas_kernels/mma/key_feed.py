@@ -54,7 +54,7 @@ class KeyFeed(NamedTuple):
     values_first: bool
 
     def start(self) -> None:
-        self._fetch(0, values=self.values_first)
+        self._start(self._copy(0), values=self.values_first)
 
     def keys(self, i: Array) -> Matrix:
         return self._take(i, values=False)
@@ -82,9 +82,6 @@ class KeyFeed(NamedTuple):
         assert isinstance(keys, PagedKeys) and isinstance(stored, QuantisedTiles)
         coding: Coding = keys.v_coding if values else keys.k_coding
         return Dequantiser.of(stored, coding, keys, self.request, self.head, self.tiles.first_key(i))
-
-    def _fetch(self, i: Int, *, values: bool) -> None:
-        self._start(self._copy(i), values=values)
 
     def _copy(self, i: Int) -> KeyCopy:
         """The tile after the last has no live key, which keeps a step free of branches."""

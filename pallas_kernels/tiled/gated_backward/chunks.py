@@ -3,6 +3,7 @@
 A block stays on its multiprocessor, and takes one chunk of one key head after another. Its producer streams the heads
 of v that share those keys, 64 value columns at a time. Each of its consumers sums 64 columns of the gradients of q
 and k over them, in float32 registers, so nothing is added in memory and every run gives the same bits.
+Keys that are wider than all consumers together are taken in slices, and `joins` then ends the pass.
 """
 
 import functools
