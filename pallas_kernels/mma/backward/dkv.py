@@ -159,7 +159,7 @@ class _Walk(KeyRows):
         (d_weights,) = products([Matrix.tile(shared.v, self.me)], d_out.T)
         d_products = lax.optimization_barrier(softmax.d_products(d_weights, terms().delta).astype(queries.dtype))
         if shared.d_products is not None:
-            shared.d_products.write_without_barriers(self.me, d_products)
+            shared.d_products.write_square(self.me, 0, d_products)
         if "k" in totals:
             (totals["k"],) = add_products([totals["k"]], [d_products], queries)
         return totals
