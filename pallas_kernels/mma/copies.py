@@ -105,7 +105,7 @@ def fetch(panels: Panels, source: Rows, column: Int = 0) -> None:
 
     def copy(shared: str, far: str, operands: list[ir.Value]) -> None:
         instruction = f"cp.async.cg.shared.global.L2::128B {shared}, {far}, {_CHUNK}, skip;"
-        _do(f"{{ .reg .pred skip; not.pred skip, $2; {instruction} }}", operands, "r,l,b")
+        run_for_effect(f"{{ .reg .pred skip; not.pred skip, $2; {instruction} }}", operands, "r,l,b")
 
     _for_each_chunk(panels, source, column, indexed.READ_ONLY, copy)
 
@@ -119,7 +119,9 @@ def store(panels: Panels, destination: Rows, column: Int = 0) -> None:
 
     def copy(shared: str, far: str, operands: list[ir.Value]) -> None:
         load = f"ld.shared.v4.b32 {{a, b, c, d}}, {shared};"
-        _do(f"{{ .reg .b32 a, b, c, d; {load} @$2 st.global.v4.b32 {far}, {{a, b, c, d}}; }}", operands, "r,l,b")
+        run_for_effect(
+            f"{{ .reg .b32 a, b, c, d; {load} @$2 st.global.v4.b32 {far}, {{a, b, c, d}}; }}", operands, "r,l,b"
+        )
 
     _for_each_chunk(panels, destination, column, plgpu.RefType(), copy)
 
@@ -139,9 +141,9 @@ def fetch_vectors(destination: Ref, source: Ref) -> None:
         row, chunk = (arith.extui(ir.IntegerType.get_signless(64), x) for x in split_by(thread, per_row))
         stride = ir.MemRefType(source.type).get_strides_and_offset()[0][0]
         far = arith.addi(_global_address(source), arith.addi(times(row, 4 * stride), times(chunk, _CHUNK)))
-        shared = arith.addi(_shared_address(destination), times(thread, _CHUNK))
+        shared = arith.addi(shared_address(destination), times(thread, _CHUNK))
         has_chunk = arith.cmpi(arith.CmpIPredicate.ult, thread, _int(rows * per_row))
-        _do(f"@$2 cp.async.cg.shared.global [$0], [$1], {_CHUNK};", [shared, far, has_chunk], "r,l,b")
+        run_for_effect(f"@$2 cp.async.cg.shared.global [$0], [$1], {_CHUNK};", [shared, far, has_chunk], "r,l,b")
 
     copy(destination, source)
 
@@ -152,7 +154,7 @@ def await_copies(barrier: Ref | None = None) -> None:
     A block of several warpgroups passes the barrier for `intrinsics.join_warpgroups`.
     """
     if not jax_private.interpreting():
-        plgpu.inline_mgpu()(lambda _: _do("cp.async.wait_all;"))()
+        plgpu.inline_mgpu()(lambda _: run_for_effect("cp.async.wait_all;"))()
     join_block(barrier)
 
 
@@ -166,7 +168,7 @@ def arrive_when_copied(barrier: Ref) -> None:
 
     @plgpu.inline_mgpu(arg_types=(_SCALAR,))
     def arrive(_: Any, address: Any) -> None:
-        _do("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", [address.registers.item()], "r")
+        run_for_effect("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", [address.registers.item()], "r")
 
     arrive(barrier_address(barrier))
 
@@ -199,7 +201,7 @@ def _for_each_chunk(
         own_column = arith.addi(column.registers.item(), times(chunk, _CHUNK // itemsize))
         turn = split_by(split_by(own_row, 8)[1], _PER_ROW * _CHUNK // line)[0]
         near = arith.addi(times(own_row, line), times(arith.xori(chunk, turn), _CHUNK))
-        near = arith.addi(_shared_address(panel), near)
+        near = arith.addi(shared_address(panel), near)
         by_row = list(zip(*([run[0] for run in intrinsics.runs_of(x)] for x in vectors), strict=True))
         _live, *first = by_row[0]
 
@@ -227,7 +229,7 @@ def _for_each_chunk(
     run(panels.refs[0], rows.array, jnp.asarray(column, jnp.int32), *(plgpu.layout_cast(x, layout) for x in vectors))
 
 
-def _shared_address(memory: ir.Value) -> ir.Value:
+def shared_address(memory: ir.Value) -> ir.Value:
     return llvm.ptrtoint(ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(memory))
 
 
@@ -236,7 +238,7 @@ def _global_address(memory: ir.Value) -> ir.Value:
     return llvm.ptrtoint(ir.IntegerType.get_signless(64), pointer)
 
 
-def _do(ptx: str, operands: Sequence[ir.Value] = (), constraints: str = "") -> None:
+def run_for_effect(ptx: str, operands: Sequence[ir.Value] = (), constraints: str = "") -> None:
     constraints = ",".join(filter(None, [constraints, "~{memory}"]))
     llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, ptx, constraints, has_side_effects=True)
 

@@ -25,6 +25,7 @@ from pallas_kernels.device.online_softmax import ROW_LAYOUT, Running
 from pallas_kernels.mma import copies
 from pallas_kernels.mma.key_copies import KeyCopy
 from pallas_kernels.mma.products import Matrix, add_products, products
+from pallas_kernels.mma.shares import summed
 from pallas_kernels.portable.split_keys import SplitBlock, launch_split
 from pallas_kernels.problems.attention import Attention, Results
 from pallas_kernels.problems.key_tiles import KeyTiles
@@ -43,7 +44,7 @@ class Shared(NamedTuple):
     keys: Tiles  # one for each stage
     quantised: QuantisedTiles | None  # each warpgroup's keys as they are stored, with a single stage of `keys`
     q_rope: Tiles
-    shares: Tiles  # each warpgroup's share of the products
+    shares: Ref  # for `summed`
     joined: Ref  # for `copies.join_block`
 
 
@@ -67,7 +68,7 @@ def latent_attention(target: Target, problem: Attention) -> Results:
         Tiles.allocate(stages, _KEYS, width, dtype),
         QuantisedTiles.in_panels(_WARPGROUPS, _OWN_KEYS, keys.k, 2 * PANEL) if keys.is_quantised else None,
         Tiles.allocate(1, ROWS, width - latent_dim, dtype),
-        Tiles.allocate(_WARPGROUPS, ROWS, _KEYS, F32),
+        plgpu.SMEM((_WARPGROUPS, ROWS, _KEYS), F32),
         plgpu.Barrier(num_arrivals=_WARPGROUPS),
     )
     cuts = splitting.cuts(problem)
@@ -94,13 +95,10 @@ class _Job(LatentJob):
         me = self.me
         tiles = self._tiles
         self._fetch(0)
-        panels, q_rope, rows = self.queries(shared.keys.dtype)
-        count = len(panels)
+        count = self.problem.value_dim // PANEL
         half = pl.cdiv(count, _WARPGROUPS)
-        panels += [Fragment(ROWS, PANEL).full(0.0).astype(shared.keys.dtype)] * (count % 2)
-        queries = lax.cond(
-            me == 0, lambda: jnp.concatenate(panels[:half], 1), lambda: jnp.concatenate(panels[half:], 1)
-        )
+        panels, q_rope, rows = self.queries(shared.keys.dtype, [(me * half + i) * PANEL for i in range(half)])
+        queries = jnp.concatenate(panels, axis=1)
         pl.when(me == 1)(lambda: shared.q_rope.write(0, q_rope))
         output = Fragment(*queries.shape)
 
@@ -114,7 +112,8 @@ class _Job(LatentJob):
                 return products([Matrix.tile(shared.q_rope, 0)], k_rope.T)[0]
 
             (share,) = add_products([lax.cond(me == 1, of_rope, lambda: _PAIRS.full(0.0))], [queries], latents.T)
-            running, weights, rescale = rows.absorb(running, self._summed(share), tiles.first_key(i), None)
+            whole = summed(share, me, shared.shares, shared.joined)
+            running, weights, rescale = rows.absorb(running, whole, tiles.first_key(i), None)
             raised = intrinsics.any_in_warp(rescale != 1, ROW_LAYOUT)
             out = lax.cond(raised, lambda: out * output.per_row(rescale), lambda: out)
             (out,) = add_products([out], [(weights * self.top).astype(latents.dtype)], latents)
@@ -135,13 +134,6 @@ class _Job(LatentJob):
         last, total, size = self.task.tiles
         each = size // _KEYS
         return KeyTiles((last + 1) * each - 1, total * each, _KEYS)
-
-    def _summed(self, share: Array) -> Array:
-        """Both warpgroups get the same bits."""
-        shares = self.shared.shares
-        shares.panel(self.me, 0)[...] = share
-        copies.join_block(self.shared.joined)
-        return share + plgpu.load(shares.panel(1 - self.me, 0), layout=_PAIRS.layout)
 
     def _receive(self, i: Array) -> Int:
         """Returns the slot of a step's keys, and fetches the next ones if there is room for them already."""

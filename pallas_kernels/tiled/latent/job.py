@@ -1,7 +1,7 @@
 """A task of latent attention before and after its loop over the keys."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels.core.integers import split
-from pallas_kernels.core.types import F32, Int
+from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, QueryRows, normalised
@@ -62,23 +62,27 @@ class LatentJob:
             problem.queries.is_bad(task.request.index),
         )
 
-    def queries(self, dtype: DTypeLike) -> tuple[list[Array], Array, QueryRows]:
+    def queries(self, dtype: DTypeLike, columns: Sequence[Int] | None = None) -> tuple[list[Array], Array, QueryRows]:
         """Returns the panels of the latent part, the rotary part, and the rows with the factor for their products.
 
+        With `columns`, it takes only the latent panels that start there. One past the end is zeros.
         fp8 dequantises fastest to float16, so bfloat16 queries are scaled into that one's range.
         """
         problem = self.problem
         index = self._index(self.task.request.start)
-        squares = [
-            indexed.load_rows(q, index, _SQUARE, column)
-            for q in (problem.q, problem.q_rope)
-            if q is not None
-            for column in range(0, q.shape[-1], PANEL)
-        ]
+
+        def panels_of(q: Ref, columns: Sequence[Int] | None = None) -> list[Array]:
+            starts = range(0, q.shape[-1], PANEL) if columns is None else columns
+            return [indexed.load_rows(q, index, _SQUARE, column) for column in starts]
+
+        latent = panels_of(problem.q, columns)
+        rotary = panels_of(problem.q_rope)
+        count = len(latent)
+        squares = latent + rotary
         descale = self._descale(Descales.of_products)
-        count = problem.value_dim // PANEL
         if problem.q.dtype == jnp.bfloat16 != dtype:
-            largest = functools.reduce(jnp.maximum, (jnp.abs(x.astype(F32)).max(axis=1) for x in squares))
+            whole = squares if columns is None else panels_of(problem.q) + panels_of(problem.q_rope)
+            largest = functools.reduce(jnp.maximum, (jnp.abs(x.astype(F32)).max(axis=1) for x in whole))
             inverse = _SQUARE.per_row((1 / (unit := unit_for(largest))).astype(jnp.bfloat16))
             squares = [x * inverse for x in squares]
             descale = descale * unit
