@@ -175,7 +175,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", choices=["bfloat16", "float16", "float32"], help="default: float32 on a CPU, else bfloat16"
     )
-    parser.add_argument("--backend", choices=["mosaic", "xla"])
+    parser.add_argument("--backend", choices=["mosaic", "mosaic_mma", "xla"])
 
 
 def from_options(parser: argparse.ArgumentParser, options: argparse.Namespace) -> tuple[Config, Weights, Any]:

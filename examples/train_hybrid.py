@@ -158,7 +158,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for name, (default, meaning) in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=meaning + f" ({default})" * bool(default))
     parser.add_argument("--prompt", action="append", help="may be repeated")
-    parser.add_argument("--backend", choices=["mosaic", "xla"])
+    parser.add_argument("--backend", choices=["mosaic", "mosaic_mma", "xla"])
     options = parser.parse_args(arguments)
     options.rows = options.data if options.rows is None else options.rows
     for name in (name for name in sizes if getattr(options, name.replace("-", "_")) < 1):
