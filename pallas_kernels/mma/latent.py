@@ -37,6 +37,7 @@ from pallas_kernels.tiled.memory.tiles import Tiles, most_room, tile_bytes
 _WARPGROUPS = 2
 _KEYS = 32
 _OWN_KEYS = _KEYS // _WARPGROUPS  # that a warpgroup fetches
+_WIDE = 7 * PANEL  # latent columns, from which on each warpgroup has four panels
 _PAIRS = Fragment(ROWS, _KEYS)
 
 
@@ -44,6 +45,7 @@ class Shared(NamedTuple):
     keys: Tiles  # one for each stage
     quantised: QuantisedTiles | None  # each warpgroup's keys as they are stored, with a single stage of `keys`
     q_rope: Tiles
+    q_last: Tiles | None  # each warpgroup's last panel of queries, if that is not in registers
     shares: Ref  # for `summed`
     joined: Ref  # for `copies.join_block`
 
@@ -68,6 +70,7 @@ def latent_attention(target: Target, problem: Attention) -> Results:
         Tiles.allocate(stages, _KEYS, width, dtype),
         QuantisedTiles.in_panels(_WARPGROUPS, _OWN_KEYS, keys.k, 2 * PANEL) if keys.is_quantised else None,
         Tiles.allocate(1, ROWS, width - latent_dim, dtype),
+        Tiles.allocate(_WARPGROUPS, ROWS, PANEL, dtype) if _stores_last_queries(problem) else None,
         plgpu.SMEM((_WARPGROUPS, ROWS, _KEYS), F32),
         plgpu.Barrier(num_arrivals=_WARPGROUPS),
     )
@@ -77,10 +80,21 @@ def latent_attention(target: Target, problem: Attention) -> Results:
     return splitting.merge(problem, made)
 
 
-def _stages(problem: Attention) -> int:
+def _room_for_keys(problem: Attention) -> int:
     width, latent_dim = problem.keys.dims
-    room = most_room() - tile_bytes(ROWS, width - latent_dim) - _WARPGROUPS * tile_bytes(ROWS, _KEYS, 4)
-    return 1 if problem.keys.is_quantised else min(2, room // tile_bytes(_KEYS, width))
+    return most_room() - tile_bytes(ROWS, width - latent_dim) - _WARPGROUPS * tile_bytes(ROWS, _KEYS, 4)
+
+
+def _stages(problem: Attention) -> int:
+    keys = problem.keys
+    return 1 if keys.is_quantised else min(2, _room_for_keys(problem) // tile_bytes(_KEYS, keys.dims[0]))
+
+
+def _stores_last_queries(problem: Attention) -> bool:
+    """Dequantising takes registers, and at the widest latents there are none to spare."""
+    width, latent_dim = problem.keys.dims
+    left = _room_for_keys(problem) - tile_bytes(_KEYS, width) - tile_bytes(_KEYS, width, 1)
+    return problem.keys.is_quantised and latent_dim >= _WIDE and left >= _WARPGROUPS * tile_bytes(ROWS, PANEL)
 
 
 @dataclass(frozen=True)
@@ -95,23 +109,19 @@ class _Job(LatentJob):
         me = self.me
         tiles = self._tiles
         self._fetch(0)
-        count = self.problem.value_dim // PANEL
-        half = pl.cdiv(count, _WARPGROUPS)
+        half = pl.cdiv(self.problem.value_dim // PANEL, _WARPGROUPS)
         panels, q_rope, rows = self.queries(shared.keys.dtype, [(me * half + i) * PANEL for i in range(half)])
+        if shared.q_last is not None:
+            shared.q_last.write(me, panels.pop())
         queries = jnp.concatenate(panels, axis=1)
         pl.when(me == 1)(lambda: shared.q_rope.write(0, q_rope))
-        output = Fragment(*queries.shape)
+        output = Fragment(ROWS, half * PANEL)
 
         def step(i: Array, carry: tuple[Running, Array]) -> tuple[Running, Array]:
             running, out = carry
             slot = self._receive(i)
             latents = Matrix.tile(shared.keys, slot, me * half, half)
-
-            def of_rope() -> Array:
-                k_rope = Matrix.tile(shared.keys, slot, count, shared.q_rope.panels)
-                return products([Matrix.tile(shared.q_rope, 0)], k_rope.T)[0]
-
-            (share,) = add_products([lax.cond(me == 1, of_rope, lambda: _PAIRS.full(0.0))], [queries], latents.T)
+            share = self._share(queries, slot, me * half)
             whole = summed(share, me, shared.shares, shared.joined)
             running, weights, rescale = rows.absorb(running, whole, tiles.first_key(i), None)
             raised = intrinsics.any_in_warp(rescale != 1, ROW_LAYOUT)
@@ -134,6 +144,22 @@ class _Job(LatentJob):
         last, total, size = self.task.tiles
         each = size // _KEYS
         return KeyTiles((last + 1) * each - 1, total * each, _KEYS)
+
+    def _share(self, queries: Array, slot: Int, first_panel: Array) -> Array:
+        """Returns the products over the warpgroup's columns. The second one's include the rotary part."""
+        shared = self.shared
+        held = queries.shape[1] // PANEL
+
+        def of_rope() -> Array:
+            k_rope = Matrix.tile(shared.keys, slot, self.problem.value_dim // PANEL, shared.q_rope.panels)
+            return products([Matrix.tile(shared.q_rope, 0)], k_rope.T)[0]
+
+        share = lax.cond(self.me == 1, of_rope, lambda: _PAIRS.full(0.0))
+        (share,) = add_products([share], [queries], Matrix.tile(shared.keys, slot, first_panel, held).T)
+        if shared.q_last is not None:
+            last = Matrix.tile(shared.keys, slot, first_panel + held, 1)
+            (share,) = add_products([share], [Matrix.tile(shared.q_last, self.me)], last.T)
+        return share
 
     def _receive(self, i: Array) -> Int:
         """Returns the slot of a step's keys, and fetches the next ones if there is room for them already."""

@@ -62,6 +62,7 @@ def test_any_head_count(backend, heads):
         FURTHER((512, 64), 2, FP16, 0.02),
         FURTHER((512, 64), 7, BF16, 3.0),
         FURTHER((512, 128), 16, BF16, 0.02),
+        FURTHER((448, 64), 16, BF16, 0.02),
         FURTHER((64, 64), 64, BF16, 0.02),
     ],
 )
