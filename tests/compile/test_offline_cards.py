@@ -32,11 +32,9 @@ from tests.support.processes import outputs_of_processes
 pytestmark = [pytest.mark.offline, pytest.mark.timeout(1800)]
 
 OTHER_CARDS = [card for card in CARDS if card != "H100"]
-# In bytes. These kernels use every register, and keep some on the stack.
-SPILLS = {"prefill_mma": 24, "key_gradients_mma": 32, "latent_attention_mma": 72}
-SPILLS |= {"delta_scan": 8, "delta_reverse": 72, "chunk_gradients": 104}
-SPILLS_ON_BLACKWELL = SPILLS | {"linear_scan": 32, "latent_attention_mma": 256}
-WITHOUT_SPILLS = ["F1/mma", "F1b/mma", "P1/mma", "L1/mma", "D1/mma", "F1/tf32"]  # before Blackwell
+# In bytes. These kernels use every register, and keep some on the stack. Before Blackwell, none may in the group `mma`.
+SPILLS = {"prefill_mma": 20, "key_gradients_mma": 24, "delta_scan": 8, "delta_reverse": 72, "chunk_gradients": 104}
+SPILLS_ON_BLACKWELL = SPILLS | {"linear_scan": 32, "latent_attention_mma": 96}
 # Between them they have every instruction that depends on the card.
 SAMPLE = ["F1b/mma", "F1/tf32", "P1/fp8", "M2/fp8", "D1/mma", "rows:0"]
 WIDEST = {
@@ -62,13 +60,13 @@ def assert_all_fit(card, builds):
     assert {name: own["shared"] for name, own in builds.items() if own["shared"] > CARDS[card].shared} == {}
     for name in builds.keys() & EVERY_WORKLOAD:
         is_blackwell = float(CARDS[card].capability) >= 10
-        allowed = SPILLS_ON_BLACKWELL if is_blackwell else {} if name in WITHOUT_SPILLS else SPILLS
+        allowed = SPILLS_ON_BLACKWELL if is_blackwell else {} if name in MMA else SPILLS
         assert [(kernel, size) for kernel, size in builds[name]["spills"] if size > allowed.get(kernel, 0)] == [], name
 
 
 def test_every_kernel_compiles_for_an_a100():
     programs = [f"{family}:{seed}" for family, seed in families.COVER]
-    builds = compiled_for("A100", dict.fromkeys([*WITHOUT_SPILLS, *SAMPLE, *programs]))
+    builds = compiled_for("A100", dict.fromkeys([*MMA, *SAMPLE, *programs]))
     assert_all_fit("A100", builds)
     assert {kernel for own in builds.values() for kernel in own["kernels"]} == kernels_in("portable", "tiled", "mma")
 
