@@ -5,7 +5,8 @@
 
 The 64 rows are the heads of one token after another's, and a tile has 32 keys. Each of two warpgroups keeps one half of
 the latent columns in its registers, of both the queries and the output. They exchange their shares of the products,
-and each then takes the whole softmax. So the tiles fit in the shared memory of the smallest card.
+and each then takes the whole softmax. So the tiles fit in the shared memory of the smallest card. Beside a wide fp8
+cache, one panel of each warpgroup's queries stays in shared memory, which leaves registers for dequantising.
 """
 
 from dataclasses import dataclass

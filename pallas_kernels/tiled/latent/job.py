@@ -65,7 +65,7 @@ class LatentJob:
     def queries(self, dtype: DTypeLike, columns: Sequence[Int] | None = None) -> tuple[list[Array], Array, QueryRows]:
         """Returns the panels of the latent part, the rotary part, and the rows with the factor for their products.
 
-        With `columns`, it takes only the latent panels that start there. One past the end is zeros.
+        With `columns`, it takes only the latent panels that start there. A panel past the last column is all zeros.
         fp8 dequantises fastest to float16, so bfloat16 queries are scaled into that one's range.
         """
         problem = self.problem
