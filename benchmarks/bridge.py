@@ -58,15 +58,14 @@ def small_calls() -> tuple[dict[str, Call], dict[str, Call]]:
         }
 
     inputs = itertools.cycle(normal(2000, 128, 8, 128).split(1))  # more addresses than the DLPack route remembers
-    odd = [x[:, :100].contiguous() for x in (q, k, v)]
-    for length in (98, 99):
-        torch_bridge.attention(*(x[:, :length].contiguous() for x in odd))
+    longest = [normal(1, 400, heads, 128) for heads in (32, 8, 8)]
+    changing = itertools.cycle([[x[:, :length] for x in longest] for length in range(100, 400)])  # none is remembered
     ours = softmax_calls(attend, lambda x: x) | {
         "paged decode": lambda: torch_bridge.paged_attention(step, cache, table, lengths),
         "append": lambda: torch_bridge.append_kv(cache, new, new, table, lengths),
         "linear step": lambda: torch_bridge.segmented_linear_attention(step, new, new, decay, pool, slots),
         "attention, new addresses": lambda: attend(next(inputs), next(inputs), next(inputs)),
-        "attention, padded to a bucket": lambda: torch_bridge.attention(*odd),
+        "attention, a new size each time": lambda: attend(*next(changing)),
     }
     return ours, softmax_calls(sdpa, lambda x: x.transpose(1, 2))
 

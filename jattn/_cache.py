@@ -185,7 +185,7 @@ def table_and_lengths(page_table: Values, kv_lens: Values, count: int | str, pag
     table = arguments.integers("page_table", page_table, (count, "pages per request"))
     if (capacity := table.shape[1] * page_size) > MAX_ROWS:
         raise ValueError(f"page_table may hold 2**29 tokens per request, got {capacity}")
-    return table, arguments.integers("kv_lens", kv_lens, (len(table),))
+    return table, arguments.integers("kv_lens", kv_lens, (table.shape[0],))
 
 
 def holding(cache: PagedKVCache, contents: Contents) -> PagedKVCache:

@@ -5,11 +5,13 @@ import os
 import re
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # keeps a CUDA plugin available for compiling offline
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JATTN_CACHE_DIR", os.path.join(tempfile.gettempdir(), "jattn-tests"))
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # there is a worker for each core
 # Each interpreted warpgroup blocks one of XLA's CPU threads at a barrier, so a thread per core can deadlock.
@@ -119,6 +121,8 @@ def forget_the_bridges_programs():
         caller.shortcuts.__init__()
         for runner in (caller.run.forward, caller.run._backward):
             runner.__init__(runner.pass_)
+    if functions:
+        sys.modules["torch_bridge._ops.resident"].get.cache_clear()
 
 
 @pytest.fixture

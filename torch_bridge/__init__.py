@@ -13,6 +13,7 @@ from torch_bridge._cache import PagedKVCache, calibrate_kv
 from torch_bridge._latent_cache import LatentCache
 from torch_bridge._ops import result_types
 from torch_bridge._ops.functions import FUNCTIONS
+from torch_bridge._ops.precompile import precompile
 from torch_bridge._ops.rotary import rotary_tables
 from torch_bridge._tensors import context, settings
 from torch_bridge._tensors.dlpack import to_jax, to_torch
@@ -56,6 +57,7 @@ __all__ = [
     "mla_append",
     "mla_attention",
     "paged_attention",
+    "precompile",
     "rotary_append_kv",
     "rotary_tables",
     "segmented_causal_conv",

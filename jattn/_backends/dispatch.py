@@ -12,7 +12,7 @@ import jax
 from jattn._backends import hopper, mma, portable, xla
 from jattn._backends.family import BackendName, Call, Family
 from jattn._transforms import folding, sharding, source_digest
-from pallas_kernels.core import primitive
+from pallas_kernels.core import primitive, sizes
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import like
 
@@ -71,6 +71,8 @@ def run(op: str, operands: tuple[Any, ...], result_types: Any, *, backend: Backe
         family, obstacle = choose(Call(op, operands, types), None if is_vouched_for else target, backend)
         if obstacle is not None and family is xla.FAMILY and target.platform in ("cuda", "rocm"):
             _warn_once(obstacle)
+        if family is xla.FAMILY and any(sizes.varies(*x.shape) for x in jax.tree.leaves((operands, types))):
+            raise sizes.NeedsConstants(f"{op} runs on XLA")
         return family.run(op, target, operands)
 
     layout = sharding.layout_of(op, operands, result_types, backend)

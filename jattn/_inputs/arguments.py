@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from pallas_kernels.core.sizes import varies
 from pallas_kernels.problems.quantised import FP8, INT8, Epilogue
 from pallas_kernels.problems.scores import Constant, Dropout, Scalar
 
@@ -56,6 +57,8 @@ def activations(
 
 
 def size(name: str, value: Any, least: int = 1) -> int:
+    if varies(value) and value >= least:
+        return value
     known = hasattr(value, "__index__") and not isinstance(value, jax.core.Tracer | bool)
     if not known or operator.index(value) < least:
         raise ValueError(
@@ -139,7 +142,7 @@ def mask(value: Values | None, shape: tuple[int, ...]) -> Any:
 
 def require_one_reading(name: str, value: Values | None, batch: int, heads: int) -> None:
     """NumPy's rule gives the first of three axes to the heads, but padding masks have it for the batch."""
-    if value is not None and batch == heads > 1 and len(shape := as_array(name, value).shape) == 3 and shape[0] > 1:
+    if value is not None and len(shape := as_array(name, value).shape) == 3 and shape[0] > 1 and batch == heads > 1:
         raise ValueError(
             f"{name} of shape {list(shape)} could be [batch, queries, keys] or [heads, queries, keys]: pass "
             f"{name}[:, None] for the first, or {name}[None] for the second"

@@ -132,7 +132,7 @@ def stored(name: str, value: Values, shape: Shape, round_states: bool | None) ->
 
 def state_pool(pool: Array, count: int, slots: Values, has_state: Values | None) -> StatePool:
     flags = None if has_state is None else arguments.flags("has_state", has_state, (count,))
-    return StatePool(arguments.integers("slots", slots, (count,)), len(pool), flags)
+    return StatePool(arguments.integers("slots", slots, (count,)), pool.shape[0], flags)
 
 
 def with_checkpoints(pool: StatePool, at: Values | Tracked | None, slots: Values | None) -> StatePool:
@@ -141,7 +141,7 @@ def with_checkpoints(pool: StatePool, at: Values | Tracked | None, slots: Values
     if at is None or slots is None:
         given, missing = ("checkpoint_slots", "checkpoint_at") if at is None else ("checkpoint_at", "checkpoint_slots")
         raise ValueError(f"{given} needs {missing}, got None")
-    count = len(pool.slots)
+    count = pool.slots.shape[0]
     places = arguments.integers("checkpoint_at", at.at if isinstance(at, Tracked) else at, (count, "n"), (count,))
     checkpoints = Checkpoints(
         places, arguments.integers("checkpoint_slots", slots, places.shape), isinstance(at, Tracked)

@@ -202,7 +202,7 @@ def convolve(problem: Convolution, pool: Array | None, backend: BackendName | No
 
     def on_device(problem: Convolution, pool: Array | None) -> tuple[Array, Array]:
         rows = problem.x.reshape(math.prod(problem.x.shape[:-1]), problem.channels)
-        ids = None if problem.segment_ids is None else problem.segment_ids.reshape(len(rows))
+        ids = None if problem.segment_ids is None else problem.segment_ids.reshape(rows.shape[0])
         out, states = convolution_passes.convolve(replace(problem, x=rows, segment_ids=ids), pool, backend)
         return out.reshape(problem.x.shape), states
 

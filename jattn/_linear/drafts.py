@@ -224,9 +224,9 @@ def commit_snapshots(
     pool = calls.stored("pool", pool, ("slots", "heads", "dim", "value dim"), round_states)
     snapshots = calls.stored("snapshots", snapshots, ("rows", "steps", *pool.shape[1:]), round_states)
     slots = arguments.integers("slots", slots, ("batch",))
-    count = len(slots)
+    count = slots.shape[0]
     tokens = Segments(None, arguments.integers("accepted", accepted, (count,)), count, count * snapshots.shape[1])
-    places = _with_snapshots(StatePool(slots, len(pool)), snapshots, snapshot_rows)
+    places = _with_snapshots(StatePool(slots, pool.shape[0]), snapshots, snapshot_rows)
     checks.restore(tokens, places)
     if 0 in (count, snapshots.size, pool.size):
         return pool
@@ -234,11 +234,11 @@ def commit_snapshots(
 
 
 def _with_snapshots(pool: StatePool, snapshots: Array, rows: Values | None) -> StatePool:
-    count = len(pool.slots)
-    if rows is None and len(snapshots) < count:
-        raise ValueError(f"snapshots must have a row for each of the {count} requests, got {len(snapshots)}")
+    count = pool.slots.shape[0]
+    if rows is None and snapshots.shape[0] < count:
+        raise ValueError(f"snapshots must have a row for each of the {count} requests, got {snapshots.shape[0]}")
     rows = arguments.optional_integers("snapshot_rows", rows, (count,))
-    return replace(pool, snapshot_rows=rows, snapshot_count=len(snapshots))
+    return replace(pool, snapshot_rows=rows, snapshot_count=snapshots.shape[0])
 
 
 @functools.partial(jax.jit, static_argnames="backend")

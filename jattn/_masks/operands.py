@@ -14,6 +14,7 @@ from jattn._backends import tables
 from jattn._masks import tracing
 from jattn._masks.cut import Recipe, cut
 from jattn._masks.tracing import Traced
+from pallas_kernels.core.sizes import scope_of
 from pallas_kernels.problems import scalar_ops
 from pallas_kernels.problems.formulas import Formula
 from pallas_kernels.problems.pair_functions import Operand, PairFunction
@@ -86,8 +87,13 @@ class _Grid:
         }
 
 
-@functools.partial(jax.jit, static_argnames="heads")
 def pair_function(traced: Traced, queries: Numbering, keys: Numbering, heads: int) -> PairFunction:
+    return _pair_function(traced, queries, keys, heads, scope_of(queries.tokens.rows, keys.tokens.rows))
+
+
+@functools.partial(jax.jit, static_argnames=("heads", "_scope"))
+def _pair_function(traced: Traced, queries: Numbering, keys: Numbering, heads: int, _scope: Any) -> PairFunction:
+    """The scope keeps a trace on symbols apart from one on ints, since no array's shape need tell them apart."""
     sides = {"query": queries, "key": keys}
     formula, recipes = cut(traced.formula, frozenset(name for name, side in sides.items() if side.is_shifted))
     operands = tuple(_operand(recipe, traced, sides, heads) for recipe in recipes)

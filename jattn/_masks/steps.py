@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from pallas_kernels.core.sizes import varies
 from pallas_kernels.problems.formulas import Application, Formula, Step
 
 INT32 = np.dtype(np.int32)
@@ -44,6 +45,8 @@ class Steps:
         return self.add(Step("input", (), dtype, shape, name))
 
     def constant(self, value: Any, dtype: Any = INT32) -> int:
+        if varies(value):
+            return self.converted(self.add(Step("size", (), INT32, (), value)), dtype)
         return self.add(Step("constant", (), dtype, (), np.asarray(value).astype(dtype).tobytes()))
 
     def apply(self, primitive: Any, *operands: int, dtype: Any = None, **parameters: Any) -> int:
@@ -55,10 +58,13 @@ class Steps:
         return self.apply(primitive, value, self.constant(number, self[value].dtype), dtype=BOOL)
 
     def as_int32(self, value: int) -> int:
-        if self[value].dtype == INT32:
+        return self.converted(value, INT32)
+
+    def converted(self, value: int, dtype: Any) -> int:
+        if self[value].dtype == dtype:
             return value
-        parameters = {"new_dtype": INT32, "weak_type": False, "sharding": None}
-        return self.apply(lax.convert_element_type_p, value, dtype=INT32, **parameters)
+        parameters = {"new_dtype": dtype, "weak_type": False, "sharding": None}
+        return self.apply(lax.convert_element_type_p, value, dtype=dtype, **parameters)
 
     def formula(self, *results: int) -> Formula:
         return Formula(tuple(self._steps), ()).only(*results)

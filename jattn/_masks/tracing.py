@@ -14,6 +14,7 @@ from jax.extend import core
 from jattn._masks.elements import add_on_scalars
 from jattn._masks.steps import Steps, application
 from jattn._transforms import sharding
+from pallas_kernels.core.sizes import size_p
 from pallas_kernels.problems.formulas import Formula, Step
 
 type Rule = Callable[[Array, Array, Array, Array], Any]
@@ -99,6 +100,8 @@ def compute(formula: Formula, inputs: Mapping[Hashable, Array]) -> Array:
                 return inputs[step.detail]
             case "constant":
                 return jnp.asarray(step.constant, step.dtype)
+            case "size":
+                return jnp.asarray(step.detail, step.dtype)
             case "pick":
                 return operands[0][step.detail]
             case "lookup":
@@ -163,6 +166,8 @@ class _Reader:
         types: list[Any] = [variable.aval for variable in equation.outvars]
         if name in _IDENTITIES:
             return operands
+        if equation.primitive is size_p:
+            return [steps.constant(equation.params["size"].size)]
         if name in _CALLS:
             return self.read(equation.params[_CALLS[name]], operands)
         if name == "cond" and not any(type_.shape for type_ in types):

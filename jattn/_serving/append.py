@@ -148,7 +148,7 @@ def commit_kv(
     dispatch.require_known(backend)
     cache = _cache.checked(cache)
     keys = _cache.paged_keys(cache, page_table, kv_lens, "batch")
-    count = len(keys.table)
+    count = keys.table.shape[0]
     paths = Paths(requests.paths(accepted, count), arguments.integers("tree_sizes", tree_sizes, (), (count,)))
     checks.commit(keys, paths)
     if 0 in (paths.accepted.size, keys.capacity, cache.num_pages):
@@ -172,7 +172,7 @@ def _run(cache: PagedKVCache, keys: PagedKeys, new: NewTokens, backend: BackendN
 
 
 def extend(keys: PagedKeys, new: NewTokens, backend: BackendName | None) -> tuple[Contents, Array | None]:
-    if 0 in (new.tokens.rows, new.tokens.count, keys.capacity, len(keys.k)):
+    if 0 in (new.tokens.rows, new.tokens.count, keys.capacity, keys.k.shape[0]):
         return keys.contents, None if new.rotation is None else rotary.rotate(new.rotation, new.q, new.tokens, backend)
     return _append(keys, new, backend)
 

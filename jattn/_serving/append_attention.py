@@ -204,7 +204,7 @@ def _serve(operands: tuple[Array, NewTokens, Attention], deterministic: bool, ba
 
     qkv, new, problem = operands
     keys = problem.keys
-    empty = 0 in (qkv.size, new.tokens.count, keys.capacity, len(keys.k))
+    empty = 0 in (qkv.size, new.tokens.count, keys.capacity, keys.k.shape[0])
     if empty or keys.dims[0] != keys.dims[1] or sharding.has_explicit_axes(operands):
         return in_steps(*operands)
     return autodiff.with_derivative_of(in_steps, on_views, operands)

@@ -264,7 +264,7 @@ def _tables(cos: Values, sin: Values | None, rope_dim: int) -> tuple[Array, Arra
             f"sin must be an array, unless cos is TensorRT-LLM's table [positions, {rope_dim}, 2], got None"
         )
     arguments.require_shape("cos", table, ("positions", rope_dim, 2) if sin is None else ("positions", rope_dim // 2))
-    if not len(table):
+    if not table.shape[0]:
         raise ValueError(f"cos must have at least one row, got {list(table.shape)}")
     return table, None if sin is None else arguments.activations("sin", sin, table.shape)
 
@@ -283,10 +283,10 @@ def _attend(problem: Attention, deterministic: bool, backend: BackendName | None
 
 def _addressable(keys: LatentKeys) -> LatentKeys:
     """The backends need a page and a table to address, even where there is no key."""
-    if keys.capacity and len(keys.k):
+    if keys.capacity and keys.k.shape[0]:
         return keys
     pages = jnp.zeros((1, *keys.k.shape[1:]), keys.k.dtype)
-    table = jnp.full((len(keys.table), 1), -1, jnp.int32)
+    table = jnp.full((keys.table.shape[0], 1), -1, jnp.int32)
     return replace(keys, k=pages, table=table)
 
 
@@ -311,7 +311,7 @@ def _write(keys: LatentKeys, new: NewLatents, backend: BackendName | None) -> tu
     table = new.rotation.cos
     q_rope, q_latent = jax.tree.map(requests.flatten_tokens, (new.q_rope, new.q_latent))
     latent, k_rope = (x.reshape(tokens.rows, -1) for x in (new.latent, new.k_rope))
-    rotation = replace(new.rotation, cos=table.reshape(len(table), -1))
+    rotation = replace(new.rotation, cos=table.reshape(table.shape[0], -1))
     new = NewLatents(q_rope, latent, k_rope, tokens, rotation, q_latent, new.q_descale)
     used = _addressable(keys)
     pages, rotated = _differentiable_append(used, new, backend)
@@ -358,11 +358,11 @@ def _table_gradients(keys: LatentKeys, new: NewLatents, cotangents: NewLatents) 
     def shares(x: Array, d_x: Array) -> list[Array]:
         x = x.astype(jnp.float32)
         d_x = d_x.astype(jnp.float32)
-        return rotary.table_gradients((x[..., ::2], x[..., 1::2]), jnp.split(d_x, 2, axis=-1), position, len(table))
+        return rotary.table_gradients((x[..., ::2], x[..., 1::2]), jnp.split(d_x, 2, axis=-1), position, table.shape[0])
 
     cos, sin = map(jnp.add, shares(new.q_rope, cotangents.q_rope), shares(new.k_rope[:, None], d_k[:, None]))
     empty = autodiff.no_gradients(new.rotation)
     if new.rotation.sin is not None:
         return replace(empty, cos=cos.astype(table.dtype), sin=sin.astype(new.rotation.sin.dtype))
-    read = jnp.stack([cos, sin], axis=-1).reshape(len(table), -1).astype(table.dtype)
+    read = jnp.stack([cos, sin], axis=-1).reshape(table.shape[0], -1).astype(table.dtype)
     return replace(empty, cos=jnp.concatenate([read, jnp.zeros_like(read)], axis=1))

@@ -115,8 +115,10 @@ def apply_rotary(
     turns = rotation(x, cos, sin, positions, interleaved)
     if positions is not None and q_offset is not None:
         raise ValueError("pass positions or q_offset, got both")
-    if all(given is None for given in (positions, q_offset, q_lens, cu_seqlens)) and x.shape[1] > len(turns.cos):
-        raise ValueError(f"cos and sin must have a row for each of x's {x.shape[1]} positions, got {len(turns.cos)}")
+    if all(given is None for given in (positions, q_offset, q_lens, cu_seqlens)) and x.shape[1] > turns.cos.shape[0]:
+        raise ValueError(
+            f"cos and sin must have a row for each of x's {x.shape[1]} positions, got {turns.cos.shape[0]}"
+        )
     turns = replace(turns, starts=arguments.optional_integers("q_offset", q_offset, (), (tokens.count,)))
     checks.rotation(turns, tokens)
     return rotate(turns, x, tokens, backend)
@@ -176,7 +178,7 @@ def _table_shares(turns: Rotation, x: Array, tokens: Segments, d_out: Array) -> 
     def shares(_: Any, operands: Any) -> list[Array]:
         turns, x, tokens, d_out = dense(operands)
         x, d_out = (rows.pairs_of(turns, y.astype(jnp.float32)) for y in (x, d_out))
-        return table_gradients(x, d_out, rows.positions(turns, tokens), len(turns.cos))
+        return table_gradients(x, d_out, rows.positions(turns, tokens), turns.cos.shape[0])
 
     operands = (turns, x, tokens, d_out)
     types = [jax.ShapeDtypeStruct(turns.cos.shape, jnp.float32)] * 2

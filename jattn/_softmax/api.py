@@ -134,7 +134,7 @@ def attention(
     if not callable(mask) and not isinstance(mask, BlockMask):
         arguments.require_one_reading("mask", mask, batch, heads)
     arguments.require_one_reading("bias", bias, batch, heads)
-    if q_offset is None and length > 1 and problem.uses_positions:
+    if q_offset is None and (q_lens is None) != (kv_lens is None) and length > 1 and problem.uses_positions:
         _require_both_lengths(q_lens, kv_lens, is_square=length == problem.keys.k.shape[1])
     return options.run(problem)
 

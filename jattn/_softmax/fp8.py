@@ -79,7 +79,7 @@ def pull_back(problem: Attention, gradients: Attention, wanted: Any) -> Attentio
 def _d_descale(conversion: Any, d_values: Array) -> Array:
     shares = jnp.where(d_values == 0, 0.0, d_values.astype(jnp.float32) * conversion.x.astype(jnp.float32)).sum(axis=-1)
     requests, heads = conversion.descale.shape
-    shares = shares.reshape(len(shares), heads, -1).sum(axis=-1)
+    shares = shares.reshape(shares.shape[0], heads, -1).sum(axis=-1)
     return sum_by_request(shares, conversion.tokens) if requests > 1 else shares.sum(axis=0, keepdims=True)
 
 

@@ -69,7 +69,8 @@ def pull_back_part(
     flat = _flattened(problem)
     run = functools.partial(dispatch.run, backend=backend)
     out, lse, d_out, d_lse = (
-        None if x is None else x.reshape(len(flat.q), *x.shape[problem.q.ndim - 2 :]) for x in (*results, *cotangents)
+        None if x is None else x.reshape(flat.q.shape[0], *x.shape[problem.q.ndim - 2 :])
+        for x in (*results, *cotangents)
     )
     made = _pull_back(run, deterministic, (flat, Results(out, lse, None)), Results(d_out, d_lse), wanted)
     q, k, v = shaped_like((made.q, made.keys.k, made.keys.v), (problem.q, problem.keys.k, problem.keys.v))
@@ -94,7 +95,7 @@ def _flattened(problem: Attention) -> Attention:
     if isinstance(keys, ContiguousKeys):
         k_rope = None if keys.k_rope is None else keys.k_rope.reshape(keys.segments.rows, 1, keys.k_rope.shape[-1])
         keys = ContiguousKeys(requests.flatten_tokens(keys.k), requests.flatten_tokens(keys.v), keys.segments, k_rope)
-    if 0 in (keys.capacity, len(keys.k)):  # the backends need an array to address, even with no key in it
+    if 0 in (keys.capacity, keys.k.shape[0]):  # the backends need an array to address, even with no key in it
         k, v = (jnp.zeros((1, keys.heads, dim), problem.q.dtype) for dim in keys.dims)
         lengths = keys.lengths if isinstance(keys, PagedKeys) else keys.segments.lengths  # any but 0 is bad
         keys = ContiguousKeys(k, v, Segments(None, lengths, problem.queries.count, 0))

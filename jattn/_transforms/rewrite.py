@@ -25,7 +25,7 @@ def rewrite(program: Any, arguments: Sequence[Any], rule: Rule = lambda *_: None
     def read(atom: Any) -> Any:
         return atom.val if isinstance(atom, core.Literal) else values[atom]
 
-    for step in _needed(jaxpr):
+    for step in needed_steps(jaxpr):
         operands = list(map(read, step.invars))
         if step.primitive in _CALLS:
             results: Any = rewrite(step.params[_CALLS[step.primitive]], operands, rule)
@@ -37,7 +37,7 @@ def rewrite(program: Any, arguments: Sequence[Any], rule: Rule = lambda *_: None
     return list(map(read, jaxpr.outvars))
 
 
-def _needed(jaxpr: Any) -> list[core.JaxprEqn]:
+def needed_steps(jaxpr: Any) -> list[core.JaxprEqn]:
     used = set(map(id, jaxpr.outvars))
     steps = []
     for step in reversed(jaxpr.eqns):
@@ -86,7 +86,8 @@ def on_views(
             return None
         if keeps_elements(step):
             shape = step.outvars[0].aval.shape  # type: ignore[attr-defined]
-            reshaped = operands[0] if shape == operands[0].shape else operands[0].reshaped(shape)
+            is_unchanged = len(shape) == len(operands[0].shape) and shape == operands[0].shape
+            reshaped = operands[0] if is_unchanged else operands[0].reshaped(shape)
             return None if reshaped is None else [reshaped]
         if step.primitive is primitive.call_p:
             return primitive.call_again([x if addressable(x) else dense(x) for x in operands], **step.params)

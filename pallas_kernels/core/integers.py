@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_kernels.core.sizes import varies
 from pallas_kernels.core.types import Int
 
 
@@ -40,6 +41,8 @@ def choose(condition: Array | bool, scalar: Int, otherwise: Int) -> Array:
 def search(edge: Callable[[Array], Array], count: int, value: Array) -> Array:
     """Returns the last i in [0, count) with edge(i) <= value, or 0. It is in range even if `edge` is not sorted."""
     found = value * 0
+    if varies(count):
+        return search_from(edge, found, jnp.asarray(count - 1, jnp.int32), count - 1, value)
     for bit in reversed(range((count - 1).bit_length())):
         probe = jnp.minimum(found + (1 << bit), count - 1)
         found = jnp.where(edge(probe) <= value, probe, found)

@@ -1,17 +1,28 @@
 """Every name that this package takes from JAX's private modules."""
 
+import io
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
-from jax._src import config, core, sharding_impls
+from jax._src import config, core, dtypes, sharding_impls
 from jax._src.lib import xla_client
+from jaxlib.mlir import ir
 
 
 def interpreting() -> bool:
     """Whether the caller is inside `plgpu.force_gpu_interpret_mode`."""
     return config.pallas_tpu_interpret_mode_context_manager.value is not None
+
+
+def treat_as_int(kind: type, aval: Any) -> None:
+    """Lets the instances of a class stand where a Python int can, as JAX's own symbolic dimensions do."""
+    core.pytype_aval_mappings[kind] = lambda _: aval
+    dtypes.register_weak_scalar_type(kind)
+    dtypes.python_scalar_types.add(kind)
+    dtypes.python_scalar_types_to_dtypes[kind] = dtypes.python_scalar_types_to_dtypes[int]
+    dtypes.register_canonicalize_value_handler(kind, None)
 
 
 def unchecked_varying_axes() -> AbstractContextManager[Any]:
@@ -59,3 +70,19 @@ def tiled_like(sharding: Any, grid: Sequence[int], tile: Any) -> Any:
         order = np.argsort(tile, kind="stable").reshape(*grid, -1)
         tiled = xla_client.HloSharding.subgroup_with_device_ordering(order, [xla_client.OpSharding.Type.REPLICATED])
     return sharding_impls.GSPMDSharding(sharding._device_assignment, tiled)
+
+
+def read_mosaic(serialised: bytes) -> Any:
+    """Returns the module that a custom call holds. An MLIR context must be current."""
+    from jax.experimental.mosaic.gpu.core import _run_serde_pass
+
+    ir.Context.current.allow_unregistered_dialects = True
+    return _run_serde_pass(ir.Module.parse(serialised), serialize=False)
+
+
+def write_mosaic(module: Any) -> bytes:
+    from jax.experimental.mosaic.gpu.core import _run_serde_pass
+
+    serialised = io.BytesIO()
+    _run_serde_pass(module, serialize=True).operation.write_bytecode(serialised, desired_version=0)
+    return serialised.getvalue()

@@ -5,9 +5,10 @@ transformations see plain arrays going in and out, never a kernel or a ref.
 """
 
 import functools
+import gc
 import itertools
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,6 +30,17 @@ type Fold = Callable[[Any, Sequence[bool], Any, Callable[[Any, Any], Any]], list
 It takes the operands, which of their leaves have a leading mapped axis, one call's result types, and a function that
 makes a call from its operands and result types. It returns the leaves of the results, each with that leading axis.
 """
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """The function of a call that is one launch of so many blocks, and nothing else."""
+
+    run: Callable[[Target, Any], Any]
+    blocks: int
+
+    def __call__(self, target: Target, operands: Any) -> Any:
+        return self.run(target, operands)
 
 
 def call[In, Out](
@@ -139,6 +151,42 @@ def call_again(operands: list[Any], *, name: str, function: Any, types: Any, upd
     return call(name, lambda target, given: views.rebased(results, function(target, None, *given)), operands, results)
 
 
+def kernel_of(params: dict[str, Any]) -> Kernel | None:
+    """Takes the parameters of a traced `call`, and returns None for an op, whose function makes further calls."""
+    function = getattr(params["function"], "function", None)
+    return function if isinstance(function, Kernel) else None
+
+
+def updated_by(params: dict[str, Any]) -> dict[int, int]:
+    """Returns the operand that each result of a traced `call` is written over, if any."""
+    return {result: operand for result, operand in enumerate(params["updates"]) if operand is not None}
+
+
+@contextmanager
+def tracing_quickly() -> Iterator[None]:
+    """Tracing a kernel makes so many objects, and drops so few, that collecting garbage would only take time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextmanager
+def own_settings() -> Iterator[None]:
+    """A call's function is traced under these, whatever the caller has set."""
+    with (
+        jax_private.unchecked_varying_axes(),
+        jax.enable_x64(False),
+        jax_private.keeping_64_bits(),  # which mask and score functions may use
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
+
+
 def _run_eagerly(*operands: Array, **params: Any) -> Any:
     """JAX looks for the source of a NaN by running a jitted function again without jit, which would lead back here."""
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
@@ -178,15 +226,9 @@ def _lower(context: Any, *operands: Any, function: Callable[..., Any], layout: L
     attached = client is not None and len(platforms) == 1 and (client.platform == "cpu") == (platforms[0] == "cpu")
     devices = client.devices() if attached else []
     target = Target.of(" and ".join(platforms), devices)
-    with (
-        # Mosaic chooses instructions for the default device, and for a Hopper if that is no GPU.
-        nullcontext() if target.capability in (None, "9.0") else jax.default_device(devices[0]),
-        jax_private.unchecked_varying_axes(),
-        jax.enable_x64(False),
-        jax_private.keeping_64_bits(),  # which mask and score functions may use
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-    ):
+    # Mosaic chooses instructions for the default device, and for a Hopper if that is no GPU.
+    on_device = nullcontext() if target.capability in (None, "9.0") else jax.default_device(devices[0])
+    with on_device, own_settings(), tracing_quickly():
         context = partitioner.with_plain_types(context)
         if layout is not None and partitioner.automatic_devices(context) > 1:
             return partitioner.lower(context, operands, layout, functools.partial(_on_share, function, layout, params))

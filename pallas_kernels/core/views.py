@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.core import sized, sizes
 from pallas_kernels.core.integers import choose, unravel
 from pallas_kernels.core.types import Int, Ref
 
@@ -36,14 +37,19 @@ class View:
         offset: int,
         room: int,
         aligned: Callable[[int], bool] = lambda _: True,
+        *,
+        in_pieces: bool = True,
     ) -> "View | None":
-        """Finds a base, at an `aligned` offset within a buffer of `room` elements. None if there is none."""
+        """Finds a base, at an `aligned` offset within a buffer of `room` elements. None if there is none.
+
+        With `in_pieces`, the innermost axis is best one of several equal pieces, which leaves the view whole rows.
+        """
         moving = sorted((i for i, size in enumerate(shape) if size > 1 and strides[i]), key=lambda i: -strides[i])
         levels: list[tuple[int | None, int]] = [(i, strides[i]) for i in moving]
         if not moving or strides[moving[-1]] > 1:
             choices = [[*levels, (None, 1)]]
-        elif len(moving) > 1 and strides[moving[-2]] > (width := shape[moving[-1]]):
-            choices = [[*levels[:-1], (None, width), levels[-1]], levels]  # best if it is one of several equal pieces
+        elif in_pieces and len(moving) > 1 and strides[moving[-2]] > (width := shape[moving[-1]]):
+            choices = [[*levels[:-1], (None, width), levels[-1]], levels]
         else:
             choices = [levels]
         for levels in choices:
@@ -70,12 +76,12 @@ class View:
         starts = tuple(shift // math.prod(extents[i + 1 :]) % extent for i, extent in enumerate(extents))
         axes = tuple(owners.index(i) if i in owners else None for i in range(len(shape)))
         view = cls(shape, axes, tuple(extents), starts)
-        return view if all(map(operator.le, map(operator.add, starts, view._sizes()), extents)) else None
+        return view if all(map(operator.le, map(operator.add, starts, view.sizes_in_base()), extents)) else None
 
     @property
     def strides(self) -> tuple[int, ...]:
         """The strides of the base, in elements."""
-        return tuple(math.prod(self.base[i + 1 :]) for i in range(len(self.base)))
+        return sized.strides(self.base)
 
     @property
     def shift(self) -> int:
@@ -85,7 +91,8 @@ class View:
     @property
     def has_whole_rows(self) -> bool:
         """Whether its last axis is all of the base's, and nothing repeats. TMA and wide accesses need that."""
-        return None not in self.axes and (self.axes[-1], self.shape[-1]) == (len(self.base) - 1, self.base[-1])
+        is_innermost = self.axes[-1] == len(self.base) - 1
+        return None not in self.axes and is_innermost and sizes.are_same(self.shape[-1], self.base[-1])
 
     def has_runs(self, run: int) -> bool:
         """Whether aligned runs of so many elements along its last axis are such runs in the base too."""
@@ -94,15 +101,17 @@ class View:
 
     def read(self, base: Array) -> Array:
         kept = sorted((axis, i) for i, axis in enumerate(self.axes) if axis is not None)
-        part = lax.slice(base, self.starts, tuple(map(operator.add, self.starts, self._sizes())))
+        part = lax.slice(base, self.starts, tuple(map(operator.add, self.starts, self.sizes_in_base())))
         part = part.reshape([self.shape[i] for _, i in kept]).transpose(_order([i for _, i in kept]))
         return lax.broadcast_in_dim(part, self.shape, sorted(i for _, i in kept))
 
     def write(self, base: Array, values: Array) -> Array:
         """Returns the base with new values for the view, in which no element may repeat."""
-        return lax.dynamic_update_slice(base, values.transpose(_order(self.axes)).reshape(self._sizes()), self.starts)
+        return lax.dynamic_update_slice(
+            base, values.transpose(_order(self.axes)).reshape(self.sizes_in_base()), self.starts
+        )
 
-    def _sizes(self) -> list[int]:
+    def sizes_in_base(self) -> list[int]:
         return [self.shape[self.axes.index(axis)] if axis in self.axes else 1 for axis in range(len(self.base))]
 
 
@@ -143,18 +152,18 @@ class Strided:
 
     def reshaped(self, shape: Sequence[int]) -> "Strided | None":
         """Returns the view in a new shape, or None unless that only flattens neighbouring axes or adds unit ones."""
-        sizes = self.view.shape
+        own = self.view.shape
         groups = list[tuple[int, ...]]()
         end = len(self.view.shape)
         for size in reversed(shape):
-            start = max(end - 1, 0) if size > 1 or (end and sizes[end - 1] == 1) else end
-            while start and math.prod(sizes[start:end]) < size:
+            start = max(end - 1, 0) if size > 1 or (end and own[end - 1] == 1) else end
+            while start and math.prod(own[start:end]) < size:
                 start -= 1
             groups.insert(0, tuple(range(start, end)))
             end = start
         groups[:1] = [(*range(end), *group) for group in groups[:1]]
         result = replace(self, groups=tuple(groups))
-        return result if result.shape == tuple(shape) and groups[-1:] == [(len(sizes) - 1,)] else None
+        return result if result.shape == tuple(shape) and groups[-1:] == [(len(own) - 1,)] else None
 
     def locate(self, index: Sequence[Int]) -> list[Any]:
         """The index in the base. One outside the view stays outside the base."""
@@ -163,7 +172,7 @@ class Strided:
         inside = []
         for i, group, size in zip(index, self.groups, self.shape, strict=True):
             axis = view.axes[group[0]] if len(group) == 1 else None
-            if axis is None or view.base[axis] != size:
+            if axis is None or not sizes.are_same(view.base[axis], size):
                 inside.append((i >= 0) & (i < size))
         if inside:
             place[0] = choose(functools.reduce(operator.and_, inside), place[0], view.base[0])
@@ -181,7 +190,7 @@ class Strided:
             parts = unravel(jnp.asarray(i), tuple(self.view.shape[axis] for axis in group))
             for axis, part in zip((self.view.axes[axis] for axis in group), parts, strict=False):
                 if axis is not None:
-                    place[axis] = part + place[axis] if place[axis] else part
+                    place[axis] = part + place[axis] if sizes.varies(place[axis]) or place[axis] else part
         return place
 
 
@@ -201,7 +210,7 @@ class _Slicer:
             if isinstance(i, pl.Slice):
                 axis: Any = view.axes[group[-1]]
                 place[axis] = pl.ds(place[axis], i.size)
-        return operand.base.at[tuple(place)]
+        return sized.memory_of(operand.base).at[tuple(place)]
 
 
 def dense[Tree](tree: Tree) -> Tree:

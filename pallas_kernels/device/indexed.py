@@ -20,11 +20,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from pallas_kernels.core import jax_private
+from pallas_kernels.core import jax_private, sized, sizes
 from pallas_kernels.core.integers import clamp
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.core.views import Strided
-from pallas_kernels.device import float8
+from pallas_kernels.device import float8, parameters
 from pallas_kernels.device.fragments import Fragment
 from pallas_kernels.device.machine import converts_fp8
 from pallas_kernels.device.mosaic_private import from_registers
@@ -55,14 +55,15 @@ def gather(ref: Ref, index: Sequence[Int], layout: Any, *, runs: bool = False) -
         signed = mgpu.utils.is_signed(dtype)
         result = mgpu.FragmentedArray.splat(mgpu.c(0, kind), shape, indices[0].layout, is_signed=signed)
         registers = result.registers.copy()
-        for register, position, inside, pointer in _accesses(memory, indices, runs):
+        for register, position, inside, pointer in _accesses(memory, ref.shape, indices, runs):
             value = _load_if(inside, pointer, result.registers[register].type if position is None else kind)
             registers[register] = (
                 value if position is None else vector.insert(value, registers[register], [], [position])
             )
         return from_registers(registers, result.layout, is_signed=signed)
 
-    return _from_fp8(load(ref, *indices)) if _is_fp8(ref) else load(ref, *indices)
+    values = load(sized.memory_of(ref), *indices)
+    return _from_fp8(values) if _is_fp8(ref) else values
 
 
 def gather_tile(ref: Ref, index: Sequence[Int], tile: Fragment, *, runs: bool = False) -> Array:
@@ -80,11 +81,11 @@ def prefetch(ref: Ref, index: Sequence[Int], layout: Any) -> None:
 
     @plgpu.inline_mgpu(arg_types=(READ_ONLY, *[layout] * len(indices)))
     def ask(_: Any, memory: ir.Value, *indices: Any) -> None:
-        for *_place, inside, pointer in _accesses(memory, indices, runs=True):
+        for *_place, inside, pointer in _accesses(memory, ref.shape, indices, runs=True):
             ptx = "@$0 prefetch.global.L2 [$1];"
             llvm.inline_asm(ir.Type.parse("!llvm.void"), [inside, pointer], ptx, "b,l", has_side_effects=True)
 
-    return ask(ref, *indices)
+    return ask(sized.memory_of(ref), *indices)
 
 
 def element(ref: Ref, index: Sequence[Int]) -> Array:
@@ -116,7 +117,7 @@ def scatter(
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[layout] * (1 + len(indices))))
     def store(_: Any, memory: ir.Value, value: Any, *indices: Any) -> None:
-        for register, position, inside, pointer in _accesses(memory, indices, runs):
+        for register, position, inside, pointer in _accesses(memory, ref.shape, indices, runs):
             part = value.registers[register] if position is None else _element(value.registers[register], position)
             if add:
                 _add_if(inside, pointer, part)
@@ -124,7 +125,7 @@ def scatter(
             with mgpu.when(inside):
                 llvm.store(part, pointer, alignment=min(mgpu.bytewidth(part.type), 16))
 
-    store(ref, value, *indices)
+    store(sized.memory_of(ref), value, *indices)
 
 
 def load_rows(source: Ref, index: tuple[Any, ...], tile: Fragment, first_column: Int = 0) -> Array:
@@ -196,27 +197,30 @@ def _element(register: ir.Value, position: int) -> ir.Value:
     return vector.extract(register, [], [position])
 
 
-def _accesses(memory: ir.Value, indices: Sequence[Any], runs: bool) -> Iterator[tuple[Any, int | None, Any, Any]]:
+def _accesses(
+    memory: ir.Value, shape: Sequence[int], indices: Sequence[Any], runs: bool
+) -> Iterator[tuple[Any, int | None, Any, Any]]:
     """Yields (register, position in it or None for all, whether that is in bounds, pointer).
 
     Offsets are taken from a thread's first element, so that the compiler sees constant distances and keeps one address.
     """
     memory_type = ir.MemRefType(memory.type)
     i64 = ir.IntegerType.get_signless(64)
-    strides, _ = memory_type.get_strides_and_offset()
+    strides = sized.strides(shape) if sizes.varies(*shape) else memory_type.get_strides_and_offset()[0]
     unit = ir.IntegerType.get_signless(max(8, mgpu.bitwidth(memory_type.element_type)))
 
     # Most accesses share most of their indices, and each instruction that is emitted takes time to compile.
     element = functools.cache(_element)
     difference = functools.cache(arith.subi)
+    scalar = functools.cache(parameters.scalar)
 
     @functools.cache
     def is_below(index: ir.Value, size: int) -> ir.Value:
-        return arith.cmpi(arith.CmpIPredicate.ult, index, mgpu.c(size, index.type))
+        return arith.cmpi(arith.CmpIPredicate.ult, index, scalar(size, 32))
 
     @functools.cache
     def distance(steps: ir.Value, stride: int) -> ir.Value:
-        return arith.muli(arith.extsi(i64, steps), mgpu.c(stride, i64))
+        return arith.muli(arith.extsi(i64, steps), scalar(stride, 64))
 
     def advanced(pointer: ir.Value, steps: Sequence[ir.Value]) -> ir.Value:
         terms = [distance(step, stride) for step, stride in zip(steps, strides, strict=True)]
@@ -227,7 +231,7 @@ def _accesses(memory: ir.Value, indices: Sequence[Any], runs: bool) -> Iterator[
     for register in np.ndindex(indices[0].registers.shape):
         for position in [None] if runs else range(indices[0].layout.vector_length):
             index = [element(array.registers[register], position or 0) for array in indices]
-            inside = functools.reduce(arith.andi, map(is_below, index, memory_type.shape))
+            inside = functools.reduce(arith.andi, map(is_below, index, shape))
             yield register, position, inside, advanced(base, list(map(difference, index, first)))
 
 

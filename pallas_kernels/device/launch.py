@@ -7,12 +7,15 @@ import jax
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core import primitive, views
+from pallas_kernels.core import primitive, sized, sizes, views
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import Ref
+from pallas_kernels.device import parameters as parameters  # it lowers the sizes in a body
 from pallas_kernels.device.machine import Card, traced_card, tracing_for
 from pallas_kernels.device.warp_scan import IN_WARP
 from pallas_kernels.problems.survey import surveyed
+
+_MOST_BLOCKS = 2**31 - 1
 
 
 def block_index() -> jax.Array:
@@ -39,14 +42,15 @@ def launch(
     An output given as a `ShapeDtypeStruct` starts uninitialised. One given as an array is updated in place.
     Those, and inputs, may be `Strided`, for a body that uses `indexed`, `Tiles` and single elements.
     With `manual_barriers`, the body orders its own warps' use of shared memory, by `Machine.publish`,
-    and does not reduce across warps. The inputs arrive `surveyed`.
+    and does not reduce across warps. The inputs arrive `surveyed`, and refs whose shapes hold a `Size` as `Sized`.
     """
-    if blocks >= 2**31:
+    if blocks > _MOST_BLOCKS:
         raise ValueError(f"{name} would need {blocks} thread blocks, and the limit is 2**31 - 1: split the batch")
     machine = traced_card().machine  # the body is traced later
     results, tree = jax.tree.flatten(outputs)
     fresh = {i: x for i, x in enumerate(results) if isinstance(x, jax.ShapeDtypeStruct)}
     updated = {i: x for i, x in enumerate(results) if i not in fresh}
+    shapes = [x.shape for x in jax.tree.leaves(views.bases((inputs, results)))]  # `run` gets placeholders
     params = plgpu.CompilerParams(
         approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=manual_barriers
     )
@@ -60,15 +64,16 @@ def launch(
 
         def kernel(*refs: Ref) -> None:
             written = in_place | dict(zip(fresh, refs[len(leaves) : -1], strict=True))
-            read = jax.tree.unflatten(input_tree, views.rebased(leaves, list(refs[: len(leaves)])))
+            own = list(map(sized.with_shape, [*refs[: len(leaves)], *map(written.get, range(len(results)))], shapes))
+            read = jax.tree.unflatten(input_tree, views.rebased(leaves, own[: len(leaves)]))
             with tracing_for(Card(target, machine)):
-                body(surveyed(read, IN_WARP), in_order(written), refs[-1])
+                body(surveyed(read, IN_WARP), in_order(dict(enumerate(own[len(leaves) :]))), refs[-1])
 
         made = plgpu.kernel(
             kernel,
-            out_type=tuple(fresh.values()),
+            out_type=tuple(map(sized.placeholder, fresh.values())),
             scratch_types=[scratch],
-            grid=(blocks,),
+            grid=(_MOST_BLOCKS if sizes.varies(blocks) else blocks,),
             grid_names=("block",),
             num_threads=warpgroups,
             thread_name="warpgroup",
@@ -80,8 +85,12 @@ def launch(
     def in_order(by_index: dict[int, Any]) -> Any:
         return jax.tree.unflatten(tree, views.rebased(results, [by_index[i] for i in range(len(results))]))
 
+    def types(in_place: dict[int, Any]) -> Any:
+        return jax.tree.unflatten(tree, [in_place.get(i, x) for i, x in enumerate(results)])
+
     def isolate(tree: Any) -> Any:
         """In a loop, XLA fuses slices into a custom call, and then forgets that it works in place."""
         return views.rebased(tree, jax.tree.map(lax.optimization_barrier, views.bases(tree))) if updated else tree
 
-    return isolate(primitive.call(name, run, isolate((inputs, updated)), outputs))
+    inputs, isolated = isolate((inputs, updated))
+    return isolate(primitive.call(name, primitive.Kernel(run, blocks), (inputs, isolated), types(isolated)))

@@ -1,13 +1,16 @@
 """All that this package takes from the private parts of Mosaic GPU and of its lowering in Pallas."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax._src.pallas.mosaic_gpu import lowering
+from jax._src.pallas.mosaic_gpu import core, lowering
 from jax._src.state.types import TransformedRef, TransposeTransform
 from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu.fragmented_array import mgpu_lib as mosaic_gpu
 from jax.extend.core import Primitive
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
@@ -44,11 +47,21 @@ def barrier_address(barrier: Ref) -> Array:
     return _first_barrier_p.bind(barrier.ref) + number * _BARRIER_BYTES
 
 
-def _lower_first_barrier(_context: Any, barriers: Any) -> Any:
-    address = llvm.ptrtoint(ir.IntegerType.get_signless(32), barriers[0].get_ptr())
-    return mgpu.FragmentedArray.splat(address, (), is_signed=True)
+def lower_scalar(primitive: Primitive, rule: Callable[..., ir.Value]) -> None:
+    """Says how a primitive gives its int32, in the code of a warpgroup and of a single warp."""
+
+    def lower(_context: Any, *operands: Any, **params: Any) -> Any:
+        return mgpu.FragmentedArray.splat(rule(*operands, **params), (), is_signed=True)
+
+    for semantics in (core.LANExWG_SEMANTICS, core.LANExWARP_SEMANTICS):
+        lowering.register_lowering_rule(primitive, *semantics)(lower)
 
 
 _first_barrier_p = Primitive("jattn_first_barrier")
 _first_barrier_p.def_abstract_eval(lambda _: jax.core.ShapedArray((), jnp.int32))
-lowering.register_lowering_rule(_first_barrier_p, mgpu.LoweringSemantics.Lane)(_lower_first_barrier)
+lower_scalar(_first_barrier_p, lambda barriers: llvm.ptrtoint(ir.IntegerType.get_signless(32), barriers[0].get_ptr()))
+
+# Mosaic starts ptxas to ask for its version at each conversion of a boolean or an 8-bit type, and so at each branch.
+if mosaic_gpu is not None:
+    _extension = mosaic_gpu._mosaic_gpu_ext
+    _extension._get_ptxas_isa_version = functools.cache(_extension._get_ptxas_isa_version)

@@ -7,6 +7,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
+from pallas_kernels.device import parameters
 from pallas_kernels.problems.quantised import FP8, INT4_PAIRS, INT8
 
 # For each value in 16 bits of a word: a shift, its mask, and the float16 that stands for a value of 0.
@@ -78,7 +79,7 @@ def run_ptx(ptx: str, types: list[Any], operands: list[Any], constraints: str, o
 
 
 def times(x: ir.Value, factor: int) -> ir.Value:
-    return arith.muli(x, mgpu.c(factor, x.type))
+    return arith.muli(x, parameters.scalar(factor, ir.IntegerType(x.type).width))
 
 
 def split_by(x: ir.Value, divisor: int) -> tuple[ir.Value, ir.Value]:

@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import divide_up
+from pallas_kernels.core.sizes import bounds, capped
 from pallas_kernels.core.types import Int
 from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.fragments import LANES, Fragment
@@ -33,7 +34,7 @@ class WarpScan:
     def anywhere[Arrays](
         self, function: Callable[[Arrays, Array], Array], arrays: Arrays, first: Int, end: Int, most: int
     ) -> Array:
-        lanes = _lanes(min(4 if self.lean else 8, pl.next_power_of_2(pl.cdiv(most, LANES))))
+        lanes = _lanes(pl.next_power_of_2(capped(pl.cdiv(most, LANES), 4 if self.lean else 8)))
         arrays = indexed.with_vector_indexing(arrays, lanes.column_layout)
 
         def in_chunk(chunk: Int) -> Array:
@@ -41,7 +42,7 @@ class WarpScan:
             numbers = lanes.column_vector_numbers() + (intrinsics.uniform(jnp.int32(start)) if self.lean else start)
             return intrinsics.any_in_warp(function(arrays, numbers) & (numbers < end), lanes.column_layout)
 
-        if most <= lanes.columns:
+        if bounds(most).high <= lanes.columns:
             return in_chunk(0)
         chunks = divide_up(jnp.maximum(end - first, 0), lanes.columns)
         return lax.fori_loop(0, chunks, lambda chunk, found: found | in_chunk(chunk), chunks < 0)

@@ -26,7 +26,8 @@ def keys_per_copy(keys: Keys) -> int:
     if not isinstance(keys, PagedKeys):
         return ROWS
     is_plain = keys.v is not None and not keys.is_quantised
-    return ROWS if keys.table.shape[1] == 1 and is_plain else math.gcd(keys.page_size, ROWS)
+    is_uneven = keys.page_size > ROWS and keys.page_size % ROWS != 0
+    return ROWS if is_plain and is_uneven and keys.table.shape[1] == 1 else math.gcd(keys.page_size, ROWS)
 
 
 def arrivals(copies: int) -> int:

@@ -10,6 +10,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.core import sized
 from pallas_kernels.core.target import SHARED_BYTES, Target
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device.fragments import ROWS
@@ -77,4 +78,4 @@ class Hopper:
 
 def _overhanging(window: Window, column: Int, panel: Ref) -> Ref:
     """A panel of a global array. Only a traced offset may cross the edge, where TMA reads zeros and writes none."""
-    return window.array.at[window.place].at[:, pl.ds(block_index() * 0 + column, panel.shape[1])]
+    return sized.memory_of(window.array).at[window.place].at[:, pl.ds(block_index() * 0 + column, panel.shape[1])]

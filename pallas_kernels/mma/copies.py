@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from pallas_kernels.core import jax_private
+from pallas_kernels.core import jax_private, sized
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.core.views import Strided
 from pallas_kernels.device import indexed, intrinsics
@@ -126,26 +127,26 @@ def store(panels: Panels, destination: Rows, column: Int = 0) -> None:
     _for_each_chunk(panels, destination, column, plgpu.RefType(), copy)
 
 
-def fetch_vectors(destination: Ref, source: Ref) -> None:
-    """Starts to copy a few float32 rows that start at multiples of 16 bytes, and are all in range."""
-    if jax_private.interpreting():
-        destination[...] = source[...]
-        return
+def fetch_vectors(destination: Ref, source: Ref, plane: Array, column: Array) -> None:
+    """Starts to copy a few float32 rows of source[plane], from a column at a multiple of 16 bytes. All are in range."""
     rows, columns = destination.shape
+    if jax_private.interpreting():
+        destination[...] = source[plane, :, pl.ds(column, columns)]
+        return
     per_row = columns * 4 // _CHUNK
     assert rows * per_row <= WARPS * LANES
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), indexed.READ_ONLY))
-    def copy(_: Any, destination: ir.Value, source: ir.Value) -> None:
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), indexed.READ_ONLY, _SCALAR, _SCALAR))
+    def copy(_: Any, destination: ir.Value, memory: ir.Value, plane: Any, column: Any) -> None:
         thread = intrinsics.fresh_thread_in_warpgroup()
-        row, chunk = (arith.extui(ir.IntegerType.get_signless(64), x) for x in split_by(thread, per_row))
-        stride = ir.MemRefType(source.type).get_strides_and_offset()[0][0]
-        far = arith.addi(_global_address(source), arith.addi(times(row, 4 * stride), times(chunk, _CHUNK)))
+        row, chunk = split_by(thread, per_row)
+        index = plane.registers.item(), row, arith.addi(column.registers.item(), times(chunk, _CHUNK // 4))
+        far = global_address(memory, source, index)
         shared = arith.addi(shared_address(destination), times(thread, _CHUNK))
         has_chunk = arith.cmpi(arith.CmpIPredicate.ult, thread, _int(rows * per_row))
         run_for_effect(f"@$2 cp.async.cg.shared.global [$0], [$1], {_CHUNK};", [shared, far, has_chunk], "r,l,b")
 
-    copy(destination, source)
+    copy(destination, sized.memory_of(source), plane, column)
 
 
 def await_copies(barrier: Ref | None = None) -> None:
@@ -196,7 +197,7 @@ def _for_each_chunk(
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType((swizzle,)), access, _SCALAR, *[layout] * len(vectors)))
     def run(_: Any, panel: ir.Value, array: ir.Value, column: Any, *vectors: Any) -> None:
         i64 = ir.IntegerType.get_signless(64)
-        *strides, _one = ir.MemRefType(array.type).get_strides_and_offset()[0]
+        *strides, _one = sized.strides(rows.array.shape)
         own_row, chunk = split_by(intrinsics.fresh_thread_in_warpgroup(), _PER_ROW)
         own_column = arith.addi(column.registers.item(), times(chunk, _CHUNK // itemsize))
         turn = split_by(split_by(own_row, 8)[1], _PER_ROW * _CHUNK // line)[0]
@@ -211,7 +212,7 @@ def _for_each_chunk(
 
         def copy_all() -> None:
             offset = advanced(times(arith.extui(i64, own_column), itemsize), first)
-            base = arith.addi(_global_address(array), _opaque(offset))
+            base = arith.addi(global_address(array, rows.array), _opaque(offset))
             for i, (live, *place) in enumerate(by_row):
                 far = advanced(base, list(map(arith.subi, place, first)))
                 for number in range(len(panels.refs)):
@@ -226,16 +227,21 @@ def _for_each_chunk(
         with mgpu.when(arith.cmpi(arith.CmpIPredicate.ult, chunk, _int(line // _CHUNK))):
             copy_all()
 
-    run(panels.refs[0], rows.array, jnp.asarray(column, jnp.int32), *(plgpu.layout_cast(x, layout) for x in vectors))
+    array = sized.memory_of(rows.array)
+    run(panels.refs[0], array, jnp.asarray(column, jnp.int32), *(plgpu.layout_cast(x, layout) for x in vectors))
 
 
 def shared_address(memory: ir.Value) -> ir.Value:
     return llvm.ptrtoint(ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(memory))
 
 
-def _global_address(memory: ir.Value) -> ir.Value:
+def global_address(memory: ir.Value, ref: Ref, index: Sequence[ir.Value] = ()) -> ir.Value:
+    """Returns the address of ref[*index], given the ref's memory. Axes past the index are at 0."""
+    i64 = ir.IntegerType.get_signless(64)
     pointer = llvm.addrspacecast(llvm.PointerType.get(address_space=1), mgpu.utils.memref_ptr(memory))
-    return llvm.ptrtoint(ir.IntegerType.get_signless(64), pointer)
+    steps = zip(index, sized.strides(ref.shape), strict=False)
+    offsets = (times(arith.extsi(i64, i), ref.dtype.itemsize * stride) for i, stride in steps)
+    return functools.reduce(arith.addi, offsets, llvm.ptrtoint(i64, pointer))
 
 
 def run_for_effect(ptx: str, operands: Sequence[ir.Value] = (), constraints: str = "") -> None:

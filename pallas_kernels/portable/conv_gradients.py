@@ -19,6 +19,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import choose, clamp, divide, divide_up, split
+from pallas_kernels.core.sizes import if_less
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Ref, like
 from pallas_kernels.core.views import dense
@@ -86,7 +87,7 @@ def _slide_all(target: Target, inputs: _Inputs) -> _Results:
     tile = channel_tile(math.gcd(problem.channels, _RUN))
     strips = pl.cdiv(problem.channels, tile.rows * tile.columns)
     most = min(max(_BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors // strips, 1), _MOST_SHARES)
-    size = _TOKENS if problem.tokens.rows >= _TOKENS * most else _TOKENS // 4
+    size = if_less(problem.tokens.rows, _TOKENS * most, _TOKENS // 4, _TOKENS)
     tasks = count_tasks(problem.tokens, size)
     blocks = pl.cdiv(tasks, pl.cdiv(tasks, most))
     sums = problem.width + (problem.bias is not None)

@@ -17,6 +17,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import choose, divide, divide_up, split, unravel
+from pallas_kernels.core.sizes import most, varies
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.fragments import LANES, Fragment
@@ -137,7 +138,7 @@ def _extremes(problem: Attention, shape: TileShape) -> Extremes:
             pl.when(block_index() < reduction.blocks)(lambda: reduction.run(result))  # noqa: B023
 
     results, tree = jax.tree.flatten(types)
-    blocks = max(_Reduction(operand, shape).blocks for operand in reduced)
+    blocks = most(*(_Reduction(operand, shape).blocks for operand in reduced))
     return jax.tree.unflatten(tree, launch("tile_extremes", body, reduced, results, blocks=blocks))
 
 
@@ -151,9 +152,11 @@ class _Reduction:
         *self.outer, self.inner = (i for i, span in enumerate(self.spans) if span > 1)
         span = self.spans[self.inner]
         size = self.values.shape[self.inner]
-        run = max(math.gcd(size, _WIDEST_LOAD // self.values.dtype.itemsize), span // LANES)
+        widest = _WIDEST_LOAD // self.values.dtype.itemsize
+        aligned = (1 if size % widest else widest) if varies(size) else math.gcd(size, widest)
+        run = max(aligned, span // LANES)
         self.tile = Fragment.streaming(span, run=run, max_columns=span)
-        self.runs = self.inner == len(self.spans) - 1 and size % self.tile.run == 0
+        self.runs = self.inner == len(self.spans) - 1 and aligned % self.tile.run == 0
         self.grid = [pl.cdiv(size, span) for size, span in zip(self.values.shape, self.spans, strict=True)]
         self.grid[self.inner] = pl.cdiv(self.grid[self.inner], self.tile.rows)
         self.blocks = math.prod(self.grid)

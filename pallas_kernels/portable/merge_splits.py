@@ -7,6 +7,7 @@ A *piece* is a tile of [some heads, up to 256 columns] of one token, of which se
 kernel also writes the rows of padding, which have no part.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import choose, divide, split, unravel
+from pallas_kernels.core.sizes import are_same, bounds, least
 from pallas_kernels.core.types import Int
 from pallas_kernels.device.fragments import Fragment
 from pallas_kernels.device.launch import block_index, launch
@@ -71,7 +73,8 @@ class AllRows:
 
 class MergeTiling(NamedTuple):
     tile: Fragment
-    at_once: int  # parts that are loaded together, which decides the rounding
+    expected: int  # parts of a request
+    batches: tuple[int, ...]  # of parts that are loaded together. The first that holds those decides the rounding
     most_sharers: int | None = None  # blocks that share a token's pieces. By default each piece has its own
     expects_pairs: bool = False  # a batch that is not full repeats loads, which costs most with two parts
 
@@ -80,7 +83,7 @@ def merge_splits(problem: Attention, made: SplitResults, rows: ShortRequests | A
     tile = tiling.tile
     pieces = pl.cdiv(problem.heads, tile.rows), pl.cdiv(problem.value_dim, tile.columns)
     per_token = math.prod(pieces)
-    sharers = min(per_token, tiling.most_sharers or per_token)
+    sharers = per_token if tiling.most_sharers is None else least(per_token, tiling.most_sharers)
 
     def body(inputs: tuple[merge.Part, SplitPlan, Segments, Any], results: Results, _scratch: None) -> None:
         partials, plan, queries, epilogue = inputs
@@ -99,8 +102,14 @@ def merge_splits(problem: Attention, made: SplitResults, rows: ShortRequests | A
             def load(part: Int) -> merge.Part:
                 return merge.load_part(tile, partials, (first_row + part * length + token, head), column)
 
-            def in_batches() -> merge.Merged:
-                return merge.merge_many(tile, parts, load, tiling.at_once)
+            def in_batches(batches: tuple[int, ...] = tiling.batches) -> merge.Merged:
+                smallest = functools.partial(merge.merge_many, tile, parts, load, batches[0])
+                fewest, most = bounds(tiling.expected)
+                if len(batches) == 1 or most <= batches[0]:
+                    return smallest()
+                larger = functools.partial(in_batches, batches[1:])
+                is_more = jnp.asarray(tiling.expected) > batches[0]
+                return larger() if fewest > batches[0] else lax.cond(is_more, larger, smallest)
 
             if tiling.expects_pairs:
                 merged = lax.cond(parts == 2, lambda: merge.merge_many(tile, 2, load), in_batches)
@@ -114,7 +123,7 @@ def merge_splits(problem: Attention, made: SplitResults, rows: ShortRequests | A
             is_live = (token >= 0) & (token < length)
             parts = choose(~is_live, 0, all_parts)
             is_written = is_live & (parts == 0)  # by the request's only part
-            if sharers == per_token:
+            if are_same(sharers, per_token):
                 pl.when(~is_written)(lambda: join(token, parts, sharer))
             else:
                 pl.loop(sharer, choose(is_written, 0, per_token), step=sharers)(lambda i: join(token, parts, i))

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import divide_up
+from pallas_kernels.core.sizes import are_same, least, most
 from pallas_kernels.core.types import Int
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.portable.split_plan import Planner, PlanRefs, SplitPlan
@@ -29,7 +30,7 @@ class Cuts(NamedTuple):
 
     @property
     def blocks(self) -> int:
-        return min(self.most_tasks, self.most_blocks)
+        return least(self.most_tasks, self.most_blocks)
 
 
 class SplitResults(NamedTuple):
@@ -52,7 +53,7 @@ class SplitBlock(NamedTuple):
 
     @property
     def takes_turns(self) -> bool:
-        return self.cuts.blocks < self.cuts.most_tasks
+        return not are_same(self.cuts.blocks, self.cuts.most_tasks)
 
     def each_task(self, serve: Callable[[Array, Int], Array]) -> None:
         """Runs the block's tasks. `serve` takes a task's number and the pipelines' next step, and advances that."""
@@ -81,7 +82,7 @@ def launch_split(
     warpgroups: int = 1,
 ) -> SplitResults:
     """`results` is None if every request has several parts."""
-    if max(cuts.most_tasks, cuts.most_rows) >= 2**31:
+    if most(cuts.most_tasks, cuts.most_rows) >= 2**31:
         raise ValueError(f"split_size={problem.split_size} makes 2**31 parts or more of this page_table: raise it")
     planner = cuts.planner
 

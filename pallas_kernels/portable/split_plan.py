@@ -17,6 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.integers import choose, search
+from pallas_kernels.core.sizes import capped
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics, warp_sums
 from pallas_kernels.device.fragments import LANES, Fragment
@@ -57,7 +58,7 @@ class Requests:
 
     @property
     def lanes(self) -> Fragment:
-        run = min(_MOST_PER_LANE, pl.next_power_of_2(pl.cdiv(self.problem.queries.count, LANES)))
+        run = pl.next_power_of_2(capped(pl.cdiv(self.problem.queries.count, LANES), _MOST_PER_LANE))
         return Fragment.streaming(LANES * run, run=run, max_columns=LANES * run)
 
     @property

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.core import sizes
 from pallas_kernels.core.integers import choose, split
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed
@@ -45,8 +46,8 @@ def _is_large(node: Any) -> bool:
 
 
 def _summaries(batches: list[Segments]) -> list[Array]:
-    tiles = pl.cdiv(max(tokens.count for tokens in batches) + 1, _TILE.columns)
-    blocks = min(tiles, _MOST_BLOCKS)
+    tiles = pl.cdiv(sizes.most(*(tokens.count for tokens in batches)) + 1, _TILE.columns)
+    blocks = sizes.least(tiles, _MOST_BLOCKS)
     steps = pl.cdiv(tiles, blocks)
 
     def summarise(offsets: list[Ref], shares: list[Ref], _scratch: None) -> None:
@@ -66,7 +67,7 @@ def _summaries(batches: list[Segments]) -> list[Array]:
 
     def join(shares: list[Ref], summaries: list[Ref], _scratch: None) -> None:
         term = _TILE.per_row(_TILE.row_numbers())
-        firsts = range(0, blocks, _TILE.columns)
+        firsts = range(0, sizes.capped(blocks, _MOST_BLOCKS), _TILE.columns)
         columns = [jnp.minimum(_TILE.column_numbers() + first, blocks - 1) for first in firsts]
         for own, summary in zip(shares, summaries, strict=True):
             loaded = [indexed.gather(own, (term, column), _TILE.layout) for column in columns]

@@ -35,6 +35,7 @@ class Step(NamedTuple):
     |-------------|-------------------------------------------------------|-----------------------------------|
     | "input"     | the name of an argument, or the number of an array    |                                   |
     | "constant"  | its bytes                                             |                                   |
+    | "size"      | a `Size`, which is constant within a launch           |                                   |
     | "lookup"    |                                                       | an array, and an index within it  |
     | "pick"      | which result                                          | a primitive that has several      |
     | a primitive | its `Application`                                     | its own                           |
@@ -101,6 +102,8 @@ class Formula:
                 return inputs[step.detail] if step.shape else _held(inputs[step.detail], step)
             if step.name == "constant":
                 return scalar_ops.spread_constant(step.constant, spread)
+            if step.name == "size":
+                return spread(jnp.asarray(step.detail, step.dtype))
             if step.name == "lookup":
                 return _held(take(operands[0], tuple(operands[1:])), step)
             if step.name == "pick":
@@ -115,7 +118,7 @@ class Formula:
 
 def is_simple(steps: Sequence[Step], step: Step) -> bool:
     """Whether a kernel can compute the step."""
-    if step.name in ("input", "constant", "lookup"):
+    if step.name in ("input", "constant", "size", "lookup"):
         return step.dtype.name in scalar_ops.TYPES
     if step.dtype is None or step.shape or scalar_ops.lacks(step.name, step.dtype):
         return False

@@ -44,6 +44,8 @@ def bound(formula: Formula, inputs: Mapping[Hashable, Any], take: Take, spread: 
             return None
         if step.name == "constant":
             return Bounds(*[scalar_ops.spread_constant(step.constant, spread)] * 2)
+        if step.name == "size":
+            return Bounds(*[spread(jnp.asarray(step.detail, step.dtype))] * 2)
         anything = _widest(step.dtype, spread)
         if not formulas.is_simple(formula.steps, step) or any(x is None for x in operands):
             return anything

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.core.integers import choose, divide, divide_up, search, search_from, split
+from pallas_kernels.core.sizes import least
 from pallas_kernels.problems.segments import GAPS, Segments
 from pallas_kernels.problems.summary import Shortcut, Summary
 
@@ -44,7 +45,7 @@ class TileSchedule:
             return segments.count * -(-segments.longest // self.tokens) * self.heads
         if segments.calls is not None:
             return segments.calls * self._tiles_per_call * self.heads
-        partial_tiles = min(segments.count, segments.rows // (self.skip + 1)) + GAPS
+        partial_tiles = least(segments.count, segments.rows // (self.skip + 1)) + GAPS
         return (segments.rows // self.tokens + partial_tiles) * self.heads
 
     def locate(self, task: Array) -> Work:
@@ -120,9 +121,9 @@ class TileSchedule:
         if self.skip:
             long = summary.longer_than(self.skip, self.segments.count)
             return lambda _: long
-        least, most = summary.drifts()
-        tiles_behind = 1 + divide(jnp.maximum(most, 0), self.tokens)
-        requests_ahead = 1 + jnp.maximum(-least, 0)
+        lowest, highest = summary.drifts()
+        tiles_behind = 1 + divide(jnp.maximum(highest, 0), self.tokens)
+        requests_ahead = 1 + jnp.maximum(-lowest, 0)
 
         def without_drift(tile: Array) -> Array:
             tile = jnp.maximum(tile, 1)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.core.integers import choose, clamp, divide, divide_up
+from pallas_kernels.core.sizes import most
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.schedule import TileSchedule
@@ -64,7 +65,7 @@ class Listing:
         members = problem.group if by_key else 1
         if problem.visibility.differs_by_head:
             heads = problem.keys.heads if by_key else problem.heads
-        budget = max(_LEAST_BUDGET, math.prod(problem.q.shape) * problem.q.dtype.itemsize // _SHARE_OF_Q)
+        budget = most(_LEAST_BUDGET, math.prod(problem.q.shape) * problem.q.dtype.itemsize // _SHARE_OF_Q)
         listing = cls(shape, by_key, heads, members)
         if listing.most_entries(problem) < _FEWEST_TILES * members:
             return None

@@ -9,6 +9,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import divide, split
+from pallas_kernels.core.sizes import if_less, least, most
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device.fragments import ROWS
@@ -45,8 +46,11 @@ def section_size(problem: Attention, heads: int, head_bytes: int, sharers: int =
     Mixing heads only serves to put long tasks first. Where all are equal, one at a time reads least from memory.
     """
     is_uneven = problem.uses_positions or problem.visibility.masks
-    cached = (max(1, _L2_BYTES // max(head_bytes, 1)) if is_uneven else 1) * sharers
-    return max(n for n in range(1, min(heads, cached) + 1) if heads % n == 0)
+    cached = (most(1, _L2_BYTES // most(head_bytes, 1)) if is_uneven else 1) * sharers
+    section = 1
+    for divisor in (n for n in range(2, heads + 1) if heads % n == 0):
+        section = if_less(cached, divisor, section, divisor)
+    return section
 
 
 def pack_of(problem: Attention) -> int:
@@ -91,12 +95,16 @@ class QueryTiling:
         height = self.shape.queries
         slots = at_once * target.multiprocessors
         rows = queries.rows - (queries.count - 1) * isinstance(problem.keys, PagedKeys)
-        if problem.split_size or problem.return_remainder or problem.return_max_logit or rows <= 1:
+        if problem.split_size or problem.return_remainder or problem.return_max_logit:
             return self
-        tiles = pl.cdiv(rows, height) if queries.is_packed else queries.count * pl.cdiv(queries.longest, height)
+        tiles = (
+            pl.cdiv(most(rows, 1), height) if queries.is_packed else queries.count * pl.cdiv(queries.longest, height)
+        )
         wanted = slots // (tiles * problem.heads // self.pack)
         allowed = 2 * slots * self.bands * ROWS // (queries.rows * problem.heads)
-        return replace(self, parts=max(1, min(wanted, allowed, problem.keys.capacity // _FEWEST_KEYS)))
+        parts = most(1, least(wanted, allowed, problem.keys.capacity // _FEWEST_KEYS))
+        parts = if_less(1, rows, parts, 1)
+        return self if parts == 1 else replace(self, parts=parts)
 
     def resolve(
         self, problem: Attention, lists: TileLists | None, work: Work, skip: int, has_bad_rows: Flag

@@ -17,7 +17,7 @@ from pallas_kernels.tiled.gated.kernel import gated_scan
 from pallas_kernels.tiled.linear.problem import LinearScan
 from pallas_kernels.tiled.linear.scan import linear_scan
 from pallas_kernels.tiled.linear.tree import linear_tree
-from pallas_kernels.tiled.memory.alignment import aligned_recurrence
+from pallas_kernels.tiled.memory.alignment import aligned_recurrence, cut_to
 
 
 def linear(target: Target, problem: Recurrence, pool: Array | None) -> tuple[Array, Array]:
@@ -29,12 +29,12 @@ def linear(target: Target, problem: Recurrence, pool: Array | None) -> tuple[Arr
     has_prompts = tokens.is_packed or tokens.longest > 1
     if has_prompts and problem.k.dtype == F32:
         out, states = walk_requests(padded, (out, states))
-        return out[..., : problem.v.shape[-1]], states
+        return cut_to(problem.v.shape[-1], out), states
     if has_prompts:
         out, states = _chunked_scan(target, padded, (out, states), shortest=2)
     if tokens.is_packed or tokens.lengths is not None or tokens.longest == 1:
         out, states = linear_step(padded, (out, states))
-    return out[..., : problem.v.shape[-1]], states
+    return cut_to(problem.v.shape[-1], out), states
 
 
 def verify(target: Target, problem: Recurrence, tree: Tree | None, snapshots: Any) -> tuple[Array, Any]:
@@ -49,7 +49,7 @@ def verify(target: Target, problem: Recurrence, tree: Tree | None, snapshots: An
     else:
         of_long_chains = _chunked_scan(target, padded, (padded.out_type(), None), shortest=STEPS + 1)
         out, _ = walk_chains(padded, of_long_chains, longest=STEPS)
-    return out[..., : problem.v.shape[-1]], snapshots
+    return cut_to(problem.v.shape[-1], out), snapshots
 
 
 def _chunked_scan(target: Target, problem: Recurrence, results: Any, *, shortest: int) -> tuple[Array, Any]:

@@ -1,4 +1,6 @@
-"""Sizes that change at every call."""
+"""Sizes that change at every call, on the way through XLA."""
+
+import functools
 
 import pytest
 
@@ -8,10 +10,11 @@ import torch_bridge
 from tests.support.batches import SLOW
 from tests.support.tensors import OPS, arguments_of, assert_close, clone, ints, normal, with_gradients
 from torch_bridge import configure
+from torch_bridge._ops import resident
 from torch_bridge._ops.functions import CALLERS
 from torch_bridge._ops.runner import Runner
 from torch_bridge._ops.shortcut import Shortcuts
-from torch_bridge._routes import choose
+from torch_bridge._routes import through_xla
 
 
 @pytest.fixture
@@ -19,9 +22,10 @@ def compilations(monkeypatch):
     """Makes the ops forget what they have seen, and lists the programs that they ask for, without compiling them."""
     asked = []
 
-    def record(program, operands, updates, *_, **__):
-        asked.append(operands)
-        types = [(x.shape, getattr(torch, x.dtype.name)) for x in program.out_avals]
+    def record(traced, _device):
+        asked.append(traced.operands)
+        types = [(x.shape, getattr(torch, x.dtype.name)) for x in traced.jaxpr.out_avals]
+        updates = traced.updates
         return lambda bases, _: [
             bases[updates[i]] if i in updates else torch.empty(x, dtype=y) for i, (x, y) in enumerate(types)
         ]
@@ -29,8 +33,10 @@ def compilations(monkeypatch):
     for caller in CALLERS.values():
         monkeypatch.setattr(caller.run, "forward", Runner(caller.run.forward.pass_))
         monkeypatch.setattr(caller, "shortcuts", Shortcuts())
-    monkeypatch.setattr(choose, "compile_route", record)
-    return asked
+    monkeypatch.setattr(through_xla, "compile_route", record)
+    resident.get.cache_clear()
+    yield asked
+    resident.get.cache_clear()
 
 
 TOTALS = sorted({1, 2, 3, 5, 9, 100, 777, 3000} | {2**n + step for n in range(3, 13) for step in (-1, 0)})
@@ -57,11 +63,18 @@ def test_totals_up_to_4096_cost_at_most_15_compilations(compilations, name):
     assert 8 < len(compilations) <= 15
 
 
-def test_steady_shapes_and_strict_mode_pad_nothing(compilations):
+def test_a_bucket_follows_from_the_size_alone_and_strict_mode_pads_nothing(compilations):
     for total, strict in ((50, False), (70, False), (50, False), (90, True), (100, False)):
         with configure(strict=strict):
             CALLS["attention"](*[normal(total, 1, 8)] * 3)
-    assert [operands[0].shape[1] for operands in compilations] == [50, 70, 90, 128]
+    assert [operands[0].shape[1] for operands in compilations] == [64, 128, 90]
+
+
+def test_programs_that_have_gone_unused_longest_are_dropped(compilations, monkeypatch):
+    monkeypatch.setattr(resident, "get", functools.lru_cache(2)(resident.get.__wrapped__))
+    for total in (1, 8, 1, 32, 1, 8):
+        CALLS["attention"](*[normal(total, 1, 8)] * 3)
+    assert [operands[0].shape[1] for operands in compilations] == [1, 8, 32, 8]
 
 
 def test_a_slice_that_slides_stops_compiling(compilations):
@@ -79,10 +92,11 @@ def test_a_slice_that_slides_stops_compiling(compilations):
     ],
 )
 def test_padding_changes_no_value_and_no_gradient(place, deterministic_algorithms, name):
-    """In torch's deterministic mode every size is padded, and fresh memory holds NaN."""
+    """In torch's deterministic mode, fresh memory holds NaN."""
     function, arguments = getattr(torch_bridge, name), arguments_of(name, place.device)
     with place.allowing_dlpack(name == "paged_attention"):
-        exact = with_gradients(function, arguments)
+        with configure(bucketing=False):
+            exact = with_gradients(function, arguments)
         deterministic_algorithms(True)
         with configure(bucketing=True):
             padded = with_gradients(function, arguments, exact[2])

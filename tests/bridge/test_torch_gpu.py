@@ -11,7 +11,6 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-import jattn
 import torch_bridge
 from tests.support.sweeps import captured
 from tests.support.tensors import (
@@ -27,8 +26,6 @@ from tests.support.tensors import (
     with_gradients,
 )
 from torch_bridge import PagedKVCache, configure, to_jax, to_torch
-from torch_bridge._routes import direct
-from torch_bridge._tensors import private
 
 pytestmark = pytest.mark.gpu
 
@@ -223,19 +220,6 @@ def test_what_a_graph_cannot_capture_raises():
         torch_bridge.attention(q, q, q, softcap=1.2345)
 
 
-def test_without_the_private_entry_point_calls_warn_once_and_go_through_dlpack(monkeypatch):
-    monkeypatch.setattr(private, "LAUNCH_FORMS", {})
-    monkeypatch.setattr(direct, "_kernel", direct._kernel.__wrapped__)
-    direct.works.cache_clear()
-    v = torch.full((1, 8, 1, 8), 7, dtype=BF16, device="cuda")
-    try:
-        with pytest.warns(jattn.FallbackWarning, match="cannot launch kernels directly") as caught:
-            assert all((torch_bridge.attention(v, v, v, scale=scale) == 7).all() for scale in (0.123, 0.456))
-        assert sum(x.category is jattn.FallbackWarning for x in caught) == 1
-    finally:
-        direct.works.cache_clear()
-
-
 @pytest.mark.parametrize("imports", ["torch, torch_bridge, jax", "jax, jattn, torch, torch_bridge"])
 def test_jax_leaves_the_memory_to_torch(imports):
     """Other tests share the GPU, so this asks JAX what it holds. The benchmark allocates 60 GB."""
@@ -250,17 +234,15 @@ assert 0 < jax.devices()[0].memory_stats()["pool_bytes"] < 2**30
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=environment, check=True)
 
 
-@pytest.mark.parametrize("direct", [True, False])
-def test_a_second_process_finds_what_the_first_has_compiled(tmp_path, direct):
-    program = f"""
+def test_a_second_process_finds_the_programs_of_the_dlpack_route_in_jaxs_cache(tmp_path):
+    program = """
 import sys, jax, torch, torch_bridge
-torch_bridge.configure(direct_launch={direct})
-events, lower = [], torch_bridge._routes.direct.lower
+torch_bridge.configure(direct_launch=False)
+events = []
 jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
-torch_bridge._routes.direct.lower = lambda *arguments: events.append("lowered") or lower(*arguments)
 v = torch.full((1, 9, 1, 8), 7, dtype=torch.bfloat16, device="cuda")
 assert (torch_bridge.attention(v, v, v) == 7).all()
-print(events.count("lowered") if {direct} else events.count("/jax/compilation_cache/cache_misses"))
+print(events.count("/jax/compilation_cache/cache_misses"))
 """
     environment = os.environ | {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
@@ -269,7 +251,7 @@ print(events.count("lowered") if {direct} else events.count("/jax/compilation_ca
     first, second = (
         int(subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=environment)) for _ in "ab"
     )
-    assert second == first - 1 == direct  # the direct route's test of itself is lowered in each process
+    assert (first, second) == (1, 0)
 
 
 def test_the_callers_context_stays_current():
@@ -294,14 +276,14 @@ for number, call in enumerate(2 * calls):
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
 
 
-def test_running_out_of_memory_leaves_the_pool_as_it_was():
+@pytest.mark.parametrize(("direct", "rooms"), [(True, range(20, 260, 40)), (False, range(300, 900, 40))])
+def test_running_out_of_memory_leaves_the_pool_as_it_was(direct, rooms):
     pool, slots = torch.zeros(2, 8, 128, 128, device="cuda"), ints([0, 1], "cuda")
     total, outcomes = torch.cuda.get_device_properties(0).total_memory, set()
-    with configure(bucketing=True):
-        for length in (64, 65, 30000):  # the third is padded to a bucket
-            x = torch.ones(2, length, 8, 128, dtype=BF16, device="cuda")
-            torch_bridge.segmented_linear_attention(x, x, x, 0.0, pool, slots)
-        for room in range(300, 900, 40):
+    with configure(direct_launch=direct):
+        x = torch.ones(2, 30000, 8, 128, dtype=BF16, device="cuda")  # through DLPack it is padded to a bucket
+        torch_bridge.segmented_linear_attention(x, x, x, 0.0, pool, slots)
+        for room in rooms:
             pool.zero_()
             torch.cuda.empty_cache()
             torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + room * 2**20) / total)
@@ -317,15 +299,10 @@ def test_running_out_of_memory_leaves_the_pool_as_it_was():
     assert outcomes == {(False, 0), (True, 30000)}
 
 
-@pytest.mark.parametrize("from_the_log", [False, True])
-def test_a_launch_that_the_driver_refuses_raises(from_the_log):
-    """It refuses all work for a stream whose capture has failed. JAX 0.12.1's launcher drops the status."""
-    program = f"""
+def test_a_launch_that_the_driver_refuses_raises():
+    """It refuses all work for a stream whose capture has failed."""
+    program = """
 import ctypes, os, pytest, torch, torch_bridge
-from torch_bridge._tensors import driver, private
-if {from_the_log}:
-    compile_kernel, with_status = private.compile_kernel, driver.with_status
-    private.compile_kernel = lambda *given: with_status(compile_kernel(*given))
 q, driver = torch.ones(1, 8, 1, 8, dtype=torch.bfloat16, device="cuda"), ctypes.CDLL("libcuda.so.1")
 with torch.cuda.stream(stream := torch.cuda.Stream()):
     for _ in range(3):

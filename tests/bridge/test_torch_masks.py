@@ -15,7 +15,7 @@ from tests.support.rules import wide_rules
 from tests.support.tensors import FP32, assert_close, assert_equal, ints, normal
 from torch_bridge import configure
 from torch_bridge._masks import operations, recorded, symbols
-from torch_bridge._routes import choose
+from torch_bridge._ops.plan import Plan
 
 
 def qkv(device, length=300, batch=2):
@@ -153,8 +153,8 @@ def test_a_table_may_be_indexed_axis_by_axis():
 
 
 def test_new_tensors_numbers_and_lengths_compile_little_and_are_never_stale(place, monkeypatch):
-    programs, compile_route = [], choose.compile_route
-    monkeypatch.setattr(choose, "compile_route", lambda *x, **y: programs.append(x) or compile_route(*x, **y))
+    programs, trace = [], Plan.trace
+    monkeypatch.setattr(Plan, "trace", lambda *x: programs.append(x) or trace(*x))
     closed_over = {}
 
     def rule(b, h, i, j):

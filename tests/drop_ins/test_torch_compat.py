@@ -14,7 +14,7 @@ from tests import ROOT
 from tests.support import torch_oracle as reference
 from tests.support.signatures import signature
 from tests.support.tensors import assert_equal, clone, ints, normal
-from torch_bridge._routes import choose
+from torch_bridge._routes import through_xla
 from torch_bridge.compat import flash_attn, flashinfer, seg_la
 from torch_bridge.compat.flash_attn.bert_padding import index_first_axis, pad_input, unpad_input
 from torch_bridge.compat.flash_attn.layers.rotary import apply_rotary_emb
@@ -212,15 +212,15 @@ def test_new_windows_and_lengths_compile_nothing(place, monkeypatch):
         reference.check_attention(out[1], q[1], k[1], v[1], window=(left, right))
 
     run(3, 4, 5)
-    monkeypatch.setattr(choose, "compile_route", None)
+    monkeypatch.setattr(through_xla, "compile_route", None)
     for arguments in ((3, 4, 5), (0, 0, 40), (-1, 7, 1), (20, -1, 9), (2**40, 1, 9)):
         run(*arguments)
 
 
 @pytest.mark.slow
 def test_padded_lses_of_any_length_share_a_few_compilations(monkeypatch):
-    q, lengths, asked, compile_route = normal(9, 1, 24), ints([4, 5]), [], choose.compile_route
-    monkeypatch.setattr(choose, "compile_route", lambda *x, **y: asked.append(x) or compile_route(*x, **y))
+    q, lengths, asked, compile_route = normal(9, 1, 24), ints([4, 5]), [], through_xla.compile_route
+    monkeypatch.setattr(through_xla, "compile_route", lambda *x, **y: asked.append(x) or compile_route(*x, **y))
     options = {"actual_seq_lens_q": lengths, "actual_seq_lens_kv": lengths, "causal": True, "return_lse": True}
     options |= {"backend": "cubin"}
     lses = [
@@ -229,7 +229,7 @@ def test_padded_lses_of_any_length_share_a_few_compilations(monkeypatch):
         )[1]
         for rows in range(9, 30)
     ]
-    assert len(asked) == 3
+    assert len(asked) == 1
     for rows, lse in enumerate(lses, 9):
         assert lse.shape == (2, rows, 1) and lse.is_contiguous() and lse[:, 5:].isneginf().all()
         assert_equal(lse[:, :5], lses[0][:, :5])

@@ -126,7 +126,7 @@ def test_a_bad_checkpoint_spoils_its_own_request(backend, family, at, slot):
 def cutting(monkeypatch):
     """Lets the maps of spans take any memory, and fails a test in which no sequence was cut."""
     calls = []
-    monkeypatch.setattr(spans, "MOST_SHARE", np.inf)
+    monkeypatch.setattr(spans, "MOST_PERCENT", 10**9)
     monkeypatch.setattr(kernel, "span_states", lambda *given: calls.append(given) or spans.span_states(*given))
     jax.clear_caches()
     yield

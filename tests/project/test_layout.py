@@ -20,7 +20,10 @@ LAYERS = [
     "pallas_kernels.hopper",
     "pallas_kernels.mma",
     "pallas_kernels",
-    *(f"jattn.{name}" for name in ("_transforms", "_backends", "_inputs", "_flax", "_cache", "_latent_cache")),
+    *(
+        f"jattn.{name}"
+        for name in ("_transforms", "_launches", "_backends", "_inputs", "_flax", "_cache", "_latent_cache")
+    ),
     *(f"jattn.{name}" for name in ("_calibrate", "_masks", "_linear", "_softmax", "_serving", "_collective")),
     "jattn",
     "jattn._demo",

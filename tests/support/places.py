@@ -24,7 +24,7 @@ class Place(contextlib.ExitStack):
 
         monkeypatch.setattr(other, "__call__", guarded)
         torch.manual_seed(0)
-        self.enter_context(configure(direct_launch=route != "dlpack", bucketing=False))
+        self.enter_context(configure(direct_launch=route != "dlpack", bucketing=route == "direct"))
         self.enter_context(warnings.catch_warnings(action="error", category=jattn.FallbackWarning))
 
     @contextlib.contextmanager

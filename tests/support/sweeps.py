@@ -12,6 +12,7 @@ import jattn
 import torch_bridge
 from tests.support.batches import SLOW
 from tests.support.tensors import ints
+from torch_bridge._tensors import settings
 
 
 class Draw:
@@ -29,10 +30,10 @@ class Draw:
 
     @contextlib.contextmanager
     def sometimes_padded(self):
-        """With deterministic algorithms the bridge pads every size to its bucket, and new memory holds NaN."""
+        """Through XLA, sizes are then padded to their buckets. With deterministic algorithms new memory holds NaN."""
         torch.use_deterministic_algorithms(padded := self("padded to buckets", False, False, True))
         try:
-            with torch_bridge.configure(bucketing=padded):
+            with torch_bridge.configure(bucketing=padded or settings.current.bucketing):
                 yield
         finally:
             torch.use_deterministic_algorithms(False)

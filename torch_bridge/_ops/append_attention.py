@@ -8,7 +8,7 @@ from torch import Tensor
 
 from jattn._serving.append_attention import split
 from torch_bridge._ops.host_checks import HostChecks
-from torch_bridge._ops.runner import MOST_SIGNATURES, PLAIN_TENSORS
+from torch_bridge._ops.runner import MOST_KINDS, PLAIN_TENSORS
 from torch_bridge._schema.descriptions import OPS
 from torch_bridge._schema.passes import ForwardPass
 from torch_bridge._schema.slots import Slots
@@ -45,7 +45,7 @@ def _validate(slots: Slots) -> None:
     """An error must come before the cache changes."""
     key = *slots.statics.items(), *((slot, x.shape, x.dtype, x.device) for slot, x in slots.tensors.items())
     if key not in _host_checks:
-        if len(_host_checks) >= MOST_SIGNATURES:
+        if len(_host_checks) >= MOST_KINDS:
             _host_checks.clear()
         _host_checks[key] = HostChecks(ForwardPass(OPS["append_attention"]), slots)
     if PLAIN_TENSORS.issuperset(map(type, slots.tensors.values())) and not private.is_traced():

@@ -1,6 +1,6 @@
-"""Pads the sizes that keep changing, so that a few compilations serve them all.
+"""Pads the sizes of a call through XLA, which takes only constant ones, so that a few compilations serve them all.
 
-The first sizes that an axis takes are compiled as they are, so a program with steady shapes never pays for a copy.
+Padding can change a result's last bits. So a bucket follows from the size alone, and not from the calls before.
 """
 
 import collections
@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from torch_bridge._schema import roles
+from torch_bridge._schema.descriptions import varies
 from torch_bridge._schema.passes import Pass
 from torch_bridge._schema.slots import Slots
 
-_EXACT_SIZES = 2  # of each axis, besides 1
+_MOST_REMEMBERED = 2**12
 _LAYOUTS = 4  # of views, for one set of sizes
 _LARGE = 1024  # tokens. A tensor that fills its bucket stays a view from here on, which costs a compilation
 _DECODE = 8  # queries, which have a kernel of their own
@@ -26,10 +27,6 @@ def bucket(axis: str, size: int) -> int:
     if power > _DOUBLING:
         return size + -size % (power // 8)
     return power if axis in ("batch", "entries") else _DECODE if size <= _DECODE else max(power, 32)
-
-
-def _varies(axis: str) -> bool:
-    return axis in ("batch", "queries", "keys", "entries") or axis.startswith("rows")
 
 
 class Padding(NamedTuple):
@@ -86,26 +83,25 @@ def cut(tensor: Tensor, shape: tuple[int, ...], room: Tensor | None) -> Tensor:
 
 
 class Buckets:
-    """One pass's memory of the sizes that it has seen. A family is a call without those sizes."""
+    """One pass's memory of the buckets and layouts that it has seen. A family is a call without its sizes."""
 
     def __init__(self, pass_: Pass) -> None:
         self._pass = pass_
         self._valid = set[Any]()
-        self._exact: dict[Any, set[int]] = collections.defaultdict(set)
         self._layouts: dict[Any, set[Any]] = collections.defaultdict(set)
 
     def choose(self, slots: Slots) -> Padding | None:
         """Returns None for a call that runs as it is, which includes one whose shapes disagree."""
         axes = self._pass.axes(slots)
         named = dict[str, list[str | None]]()
-        given = {axis: size for axis, size in (axes.sizes or {}).items() if _varies(axis) and size > 0}
+        given = {axis: size for axis, size in (axes.sizes or {}).items() if varies(axis) and size > 0}
         sizes = dict(given)
         for slot, tensor in slots.tensors.items():
             role = self._pass.role(slot)
             names = axes.inputs.get(slot, "").split()
             named[slot] = [None] * tensor.ndim
             for i, (axis, size) in enumerate(zip(reversed(names), reversed(tensor.shape), strict=False), start=1):
-                if _varies(axis) and not (size == 1 and isinstance(role, roles.Bias)):
+                if varies(axis) and not (size == 1 and isinstance(role, roles.Bias)):
                     named[slot][-i] = axis
                     size -= getattr(role, "extra", 0)
                     if size < 1 or sizes.setdefault(axis, size) != size:
@@ -113,11 +109,13 @@ class Buckets:
         shapes = {slot: (*map(_named_or_size, named[slot], x.shape), x.dtype) for slot, x in slots.tensors.items()}
         shapes |= {slot: shapes[slot][:2] for slot in shapes if "/" in axes.inputs.get(slot, "")}
         family = frozenset(slots.statics.items() - given.items()), frozenset(shapes.items()), slots.first.device
-        padded = {axis: bucket(axis, size) for axis, size in sizes.items() if not self._is_exact((family, axis), size)}
+        padded = {axis: bucket(axis, size) for axis, size in sizes.items() if size > 1}
         if not padded:
             return None
         if (key := (family, *(sizes | padded).items())) not in self._valid:
             self._pass.validate(slots)  # with the caller's own shapes and lengths
+            if len(self._valid) >= _MOST_REMEMBERED:
+                self._valid.clear()
             self._valid.add(key)
         counts = {slot: sizes[axis] * (axes.units or {}).get(slot, 1) for slot, axis in axes.counts.items()}
         offsets = {slot: size for slot, size in counts.items() if getattr(self._pass.role(slot), "extra", 0)}
@@ -139,18 +137,12 @@ class Buckets:
 
     def allows(self, call: Any, layout: Any) -> bool:
         """Whether one more layout of views may be compiled. A slice that slides has a new one at each call."""
+        if len(self._layouts) >= _MOST_REMEMBERED:
+            self._layouts.clear()
         known = self._layouts[call]
         if len(known) < _LAYOUTS:
             known.add(layout)
         return layout in known
-
-    def _is_exact(self, axis: Any, size: int) -> bool:
-        if size == 1 or torch.are_deterministic_algorithms_enabled():  # then no bit may depend on earlier calls
-            return size == 1
-        known = self._exact[axis]
-        if len(known) < _EXACT_SIZES:
-            known.add(size)
-        return size in known
 
 
 def _named_or_size(axis: str | None, size: int) -> str | int:

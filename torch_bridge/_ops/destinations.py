@@ -9,9 +9,9 @@ from torch_bridge._tensors import operands
 
 
 def signature(name: str, tensor: Any) -> tuple[Any, ...]:
-    """Returns all that `require_fit` and `lies_as_a_result` look at."""
+    """Returns all that `require_fit` and `lies_as_a_result` look at, but for the way in which the tensor lies."""
     _require_tensor(name, tensor)
-    return name, tensor.requires_grad, *operands.signature(tensor)
+    return name, tensor.requires_grad, tensor.dtype, tensor.device, tensor.is_neg()
 
 
 def require_fit(name: str, tensor: Any, shape: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> None:

@@ -8,7 +8,8 @@ import torch
 
 from torch_bridge._ops import append_attention, shortcut
 from torch_bridge._ops.library import Registered
-from torch_bridge._ops.runner import Tensors
+from torch_bridge._ops.plan import Tensors
+from torch_bridge._ops.runner import PLAIN_TENSORS
 from torch_bridge._schema import mask_roles, roles
 from torch_bridge._schema.descriptions import OPS, Op
 from torch_bridge._schema.slots import REQUIRED, Slots
@@ -42,8 +43,10 @@ class Caller:
         if self._in_steps is not None and slots.need_gradient:
             return self._in_steps(given, slots)
         made = self.run(slots, into)
-        if key is not None and not slots.statics.get("saves"):
-            self.shortcuts.remember(key, tensors, slots, into or {}, given, self.run.forward)
+        if key is not None and PLAIN_TENSORS.issuperset(map(type, tensors)) and not slots.first.is_meta:
+            repeat = shortcut.repeat_of(self.run.prepared(slots, into or {}), tensors, slots, into or {}, given)
+            if repeat is not None:
+                self.shortcuts.add(key, shortcut.guards_for_any_size(self.op, slots, tensors), repeat)
         return made
 
 

@@ -12,7 +12,7 @@ from jattn._inputs import checks
 from jattn._transforms import rewrite
 from pallas_kernels.core.jax_private import keeping_64_bits
 from torch_bridge._schema.passes import ForwardPass
-from torch_bridge._schema.roles import Role
+from torch_bridge._schema.roles import Role, Window
 from torch_bridge._schema.slots import Slots, host_value
 from torch_bridge._tensors.context import keeping_context
 from torch_bridge._tensors.operands import jax_dtype
@@ -64,6 +64,12 @@ class HostChecks:
         if len(self._passed) >= _MOST_REMEMBERED:
             self._passed.clear()
         self._passed.add(digest)
+
+
+def has_host_values(pass_: ForwardPass, slots: Slots) -> bool:
+    """Whether a call may have anything to check. A window's sides that were numbers have been checked as such."""
+    named = slots.tensors.items()
+    return any(x.is_cpu or (_may_be_known(x) and not isinstance(pass_.role(slot), Window)) for slot, x in named)
 
 
 def _may_be_known(tensor: Tensor) -> bool:

@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_bridge._ops import destinations
-from torch_bridge._ops.runner import PLAIN_TENSORS, Runner, Tensors
+from torch_bridge._ops.plan import Tensors
+from torch_bridge._ops.runner import PLAIN_TENSORS, Prepared, Runner
+from torch_bridge._ops.saving import Saving
 from torch_bridge._schema.descriptions import Op
 from torch_bridge._schema.passes import BackwardPass, ForwardPass
 from torch_bridge._schema.slots import REQUIRED, Slots, Values, listed
@@ -67,7 +69,6 @@ class Registered:
         defaults = op.defaults | dict.fromkeys(more) | {"wanted": ""}
         self._backward_schema = Schema(op.types | more | {"wanted": "str"}, defaults)
         self._functional_name = f"{op.name}_functional" if op.updated else op.name
-        self._outputs: dict[Any, tuple[set[str], list[str]]] = {}  # those with gradients, and those that are kept
         self._register()
 
     def __call__(self, slots: Slots, into: Tensors | None = None) -> Tensors:
@@ -92,62 +93,41 @@ class Registered:
                     destinations.require_fit(name, tensor, made[name].shape, made[name].dtype, made[name].device)
                 made = made | {name: destinations.deliver(made[name], tensor) for name, tensor in into.items()}
             return made | {slot: tensors[slot].copy_(made[slot]) if saves else tensors[slot] for slot in updated}
-        if not saves:
-            return self.forward(slots, into)
-        for slot in (updated := op.updated_among(tensors)):
-            autograd.require_updatable(slot, tensors[slot])
-        names: list[str] = []
-        made = _Eager.apply(self, slots, names, *tensors.values())
-        made = dict(zip(names, made, strict=True))
-        return made | {slot: autograd.Updated.apply(tensors[slot], made[slot]) for slot in updated}
+        into = into or {}
+        return self.prepared(slots, into)([*tensors.values(), *into.values()])
 
-    def run_and_remember(self, context: Any, slots: Slots) -> Tensors:
-        stand_ins = self._stand_ins(slots)  # first, since nothing may fail once a pool has advanced
-        made = self.forward(slots) | stand_ins
-        self._remember(context, slots, made, {slot: x.detach() for slot, x in stand_ins.items()})
-        return made
+    def prepared(self, slots: Slots, into: Tensors) -> Prepared:
+        """Returns a plain eager call as a function of its tensors, which may have other sizes."""
+        kind = self.forward.kind(slots, into)
+        if not slots.statics.get("saves"):
+            return kind
+        updated = {slot: list(slots.tensors).index(slot) for slot in self.op.updated_among(slots.tensors)}
+        saving = Saving.of(self.op, slots, [*self.forward.pass_.types(slots), *updated])
+        eager = _Call(self, kind, saving, updated)
 
-    def _stand_ins(self, slots: Slots) -> Tensors:
-        return {slot: autograd.stand_in(slots.tensors[slot]) for slot in self.op.updated_among(slots.tensors)}
+        def differentiable(tensors: list[Tensor]) -> Tensors:
+            for slot, i in updated.items():
+                autograd.require_updatable(slot, tensors[i])
+            made = dict(zip(saving.outputs, _apply_eagerly(eager, *tensors)))  # noqa: B905
+            for slot, i in updated.items():
+                made[slot] = autograd.Updated.apply(tensors[i], made[slot])
+            return made
+
+        return differentiable
 
     def pull_back(self, context: Any, cotangents: Sequence[Tensor | None]) -> Tensors:
-        tensors = dict(zip(context.slots, context.saved_tensors, strict=True))
-        given = {f"d_{name}": x for name, x in zip(context.outputs, cotangents, strict=True) if x is not None}
-        given = {name: x for name, x in given.items() if name[2:] in context.results}
-        if not given or not context.wanted:
+        wanted = context.saving.wanted
+        if (slots := context.saving.for_backward(context, cotangents)) is None:
             return {}
-        slots = Slots(tensors | given, context.statics | {"wanted": context.wanted})
+        tensors = slots.tensors
         if _is_plain(slots) and not torch.is_grad_enabled():
-            slots.tensors.update({name: private.allocated(x) for name, x in given.items()})
+            tensors.update({name: private.allocated(x) for name, x in tensors.items() if name.startswith("d_")})
             made = self._backward(slots)
         else:
-            arguments = self._backward_schema.pack(slots.tensors | slots.statics | {"wanted": " ".join(context.wanted)})
+            arguments = self._backward_schema.pack(tensors | slots.statics | {"wanted": " ".join(wanted)})
             made = getattr(torch.ops.jattn, f"{self.op.name}_backward")(*arguments)
-            made = dict(zip(context.wanted, made, strict=True))
+            made = dict(zip(wanted, made, strict=True))
         return {slot: x if x.device == tensors[slot].device else x.to(tensors[slot].device) for slot, x in made.items()}
-
-    def _remember(self, context: Any, slots: Slots, made: Tensors, stand_ins: Tensors) -> None:
-        op = self.op
-        statics = dict(slots.statics)
-        if not statics.pop("saves"):
-            raise ValueError(f"jattn::{op.name} has no gradient with saves=False")
-        if (rate := slots.tensors.get("dropout_rate_tensor")) is not None and rate.requires_grad:
-            raise NotImplementedError("dropout_rate has no gradient: detach it")
-        if (key := (statics.get("return_lse"), *slots.tensors)) not in self._outputs:
-            axes = op.axes(slots)
-            self._outputs[key] = (
-                {*axes.results, *op.updated_among(slots.tensors)} - {"max_logit"},
-                [x for x in op.keeps if x in axes.results | axes.extras],
-            )
-        context.results, keeps = self._outputs[key]
-        kept = slots.tensors | stand_ins | {name: made[name] for name in keeps}
-        context.save_for_backward(*kept.values())
-        context.slots = list(kept)
-        context.statics = statics
-        context.outputs = list(made)
-        context.wanted = tuple(s for s, x in slots.tensors.items() if x.requires_grad and op.role(s).differentiable)
-        context.mark_non_differentiable(*(x for name, x in made.items() if name not in context.results))
-        context.set_materialize_grads(False)
 
     def _register(self) -> None:
         op = self.op
@@ -185,7 +165,8 @@ class Registered:
         def remember(ctx: Any, inputs: Any, output: Any) -> None:
             ctx.lists = {slot: len(x) for slot, x in zip(schema.names, inputs, strict=True) if isinstance(x, list)}
             slots = schema.unpack(inputs)
-            self._remember(ctx, slots, dict(zip(returned, _several(output), strict=True)), self._stand_ins(slots))
+            saved = [autograd.stand_in(x) if slot in op.updated else x for slot, x in slots.tensors.items()]
+            Saving.of(op, slots, returned).save(ctx, saved, dict(zip(returned, _several(output), strict=True)))
 
         def pull_back(context: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
             made: Values = self.pull_back(context, cotangents)
@@ -198,18 +179,32 @@ class Registered:
             define(op.name, self.forward, op.outputs, op.updated)
 
 
+class _Call(NamedTuple):
+    registered: Registered
+    run: Prepared
+    saving: Saving
+    updated: dict[str, int]  # the place of each among the inputs
+
+
 class _Eager(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, registered: Registered, slots: Slots, names: list[str], *_: Tensor) -> Any:
-        made = registered.run_and_remember(context, slots)
-        context.registered = registered
-        context.inputs = list(slots.tensors)
-        names += made
+    def forward(context: Any, call: _Call, *tensors: Tensor) -> Any:
+        saved = list(tensors)
+        stand_ins = {}
+        for slot, i in call.updated.items():  # first, since nothing may fail once a pool has advanced
+            stand_ins[slot] = autograd.stand_in(tensors[i])
+            saved[i] = stand_ins[slot].detach()
+        made = call.run(list(tensors)) | stand_ins
+        call.saving.save(context, saved, made)
+        context.registered = call.registered
         return tuple(made.values())
 
     @staticmethod
     def backward(context: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, None, *map(context.registered.pull_back(context, cotangents).get, context.inputs)
+        return None, *map(context.registered.pull_back(context, cotangents).get, context.saving.inputs)
+
+
+_apply_eagerly = private.plain_apply(_Eager)
 
 
 def _several(results: Any) -> tuple[Tensor, ...]:

@@ -1,28 +1,29 @@
-"""Runs one pass of an op on tensors. All decisions are taken once per signature."""
+"""Runs one pass of an op on tensors. It decides how once for all sizes where it can, and else once for each."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import torch
 from torch import Tensor
 
 from jattn._inputs import checks
-from pallas_kernels.core.jax_private import keeping_64_bits
-from torch_bridge._ops import buckets, destinations
-from torch_bridge._ops.host_checks import HostChecks
-from torch_bridge._routes import choose
-from torch_bridge._schema import roles
-from torch_bridge._schema.passes import BackwardPass, ForwardPass, Pass
+from torch_bridge._ops import buckets, destinations, resident
+from torch_bridge._ops.any_size import AnySize
+from torch_bridge._ops.host_checks import HostChecks, has_host_values
+from torch_bridge._ops.plan import Plan, Tensors
+from torch_bridge._routes import through_xla
+from torch_bridge._schema.passes import ForwardPass, Pass
 from torch_bridge._schema.slots import Slots
-from torch_bridge._tensors import operands, private, settings
+from torch_bridge._tensors import private, settings
 from torch_bridge._tensors.context import keeping_context
-from torch_bridge._tensors.operands import Entry, signature
+from torch_bridge._tensors.operands import signature
 
-MOST_SIGNATURES = 2**13  # forgetting one compiles nothing again
+MOST_KINDS = 2**10  # forgetting a kind or a signature compiles nothing again
+MOST_SIGNATURES = 2**8  # of one kind
+_MOST_PATTERNS = 32  # of one kind, which are tried in turn
 PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 
-type Tensors = dict[str, Tensor]
 type Prepared = Callable[[list[Tensor]], Tensors]
 """Takes the slots' tensors, followed by those that are to receive some of the outputs."""
 
@@ -34,129 +35,137 @@ def modes() -> tuple[Any, ...]:
 class Runner:
     def __init__(self, pass_: Pass) -> None:
         self.pass_ = pass_
-        self._buckets = buckets.Buckets(pass_)
-        self._prepared: dict[Any, Prepared] = {}
-        self._routes: dict[Any, choose.Route] = {}
+        self.buckets = buckets.Buckets(pass_)
+        self._kinds: dict[Any, Kind] = {}
 
     def __call__(self, slots: Slots, into: Tensors | None = None) -> Tensors:
         """Returns the pass's outputs, and the tensors that it has updated."""
         into = into or {}
-        return self.prepared(slots, into)([*slots.tensors.values(), *into.values()])
+        return self.kind(slots, into)([*slots.tensors.values(), *into.values()])
 
-    def prepared(self, slots: Slots, into: Tensors, padded: bool = False) -> Prepared:
-        """Returns the pass as a function of tensors with the signatures of these."""
+    def kind(self, slots: Slots, into: Tensors, padded: bool = False) -> "Kind":
         tensors, statics = slots
-        key = padded, modes(), *statics.items(), *tensors, *map(signature, tensors.values())
+        key = padded, modes(), *statics.items(), *tensors, *[_type(x) for x in tensors.values()]
         if into:
             key += tuple(map(destinations.signature, into, into.values()))
+        if (kind := self._kinds.get(key)) is None:
+            if len(self._kinds) >= MOST_KINDS:
+                self._kinds.clear()
+            kind = self._kinds[key] = Kind(self, slots, into, padded)
+        return kind
+
+
+def _type(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.device, tensor.ndim, tensor.is_neg()
+
+
+class Kind:
+    """The calls of a pass that differ only in the shapes, strides and places of their tensors."""
+
+    def __init__(self, runner: Runner, slots: Slots, into: Tensors, padded: bool) -> None:
+        self.runner = runner
+        self._pass = runner.pass_
+        self._names = list(slots.tensors)
+        self._into = list(into)
+        self._statics = dict(slots.statics)
+        self._padded = padded
+        self._settings = current = settings.current
+        self.is_on_gpu = slots.first.is_cuda
+        self.is_direct = current.direct_launch and self.is_on_gpu and checks.mode() is None and not padded
+        self._patterns: list[tuple[Any, AnySize]] = []
+        self._prepared: dict[Any, Prepared] = {}
+
+    def __call__(self, tensors: list[Tensor]) -> Tensors:
+        """See `Prepared`."""
+        for match, run in self._patterns:
+            if (given := match(tensors)) is not None and (made := run(tensors, given)) is not None:
+                return made
+        key = tuple(map(signature, tensors))
         if (prepared := self._prepared.get(key)) is None:
             if len(self._prepared) >= MOST_SIGNATURES:
                 self._prepared.clear()
-            prepared = self._prepared[key] = self._prepare(slots, into, padded)
-        return prepared
+            prepared = self._prepared[key] = self._prepare(tensors)
+        return prepared(tensors)
+
+    def named(self, tensors: list[Tensor]) -> tuple[Slots, Tensors]:
+        count = len(self._names)
+        slots = Slots(dict(zip(self._names, tensors[:count], strict=True)), self._statics)
+        return slots, dict(zip(self._into, tensors[count:], strict=True))
+
+    def generalise(self, slots: Slots, into: Tensors, *, remember: bool = True) -> tuple[AnySize, tuple[int, ...]]:
+        """Returns what launches the call directly, and its sizes. If remembered, it gets all calls that lie alike."""
+        tensors = [*slots.tensors.values(), *into.values()]
+        for match, known in self._patterns:
+            if (given := match(tensors)) is not None:
+                return known, given
+        general = AnySize(Plan(self._pass, slots), slots, into, exactly=not self._settings.bucketing)
+        if remember and general.match is not None and self._settings.bucketing:
+            self._patterns = [*self._patterns[1 - _MOST_PATTERNS :], (general.match, general)]
+        return general, tuple(general.pattern.examples)
 
     @keeping_context
-    def _prepare(self, slots: Slots, into: Tensors, padded: bool) -> Prepared:
-        current = settings.current
-        buckets = current.bucketing and not current.strict
-        check = HostChecks(self.pass_, slots) if isinstance(self.pass_, ForwardPass) and not padded else None
-        padding = self._buckets.choose(slots) if buckets and not padded and checks.mode() is None else None
-        run = self._prepare_exactly(slots, into, buckets) if padding is None else self._prepare_padded(slots, padding)
-        buffers = list(enumerate(into, len(slots.tensors)))
-        for name, tensor in into.items():
-            destinations.require_fit(name, tensor, *self.pass_.types(slots)[name], slots.first.device)
-        check = check or None
+    def _prepare(self, tensors: list[Tensor]) -> Prepared:
+        slots, into = self.named(tensors)
+        check = None
+        if isinstance(self._pass, ForwardPass) and not self._padded and has_host_values(self._pass, slots):
+            check = HostChecks(self._pass, slots)
+        try:
+            for name, tensor in into.items():
+                destinations.require_fit(name, tensor, *self._pass.types(slots)[name], slots.first.device)
+            run = self._prepare_directly(slots, into, remember=not check) if self.is_direct else None
+            run = run or self._prepare_through_xla(slots, into)
+        except Exception:
+            self._pass.validate(slots)  # a mistake in the arguments comes before what has followed from it
+            raise
+        if self._settings.recording is not None:
+            self._settings.recording.add(self, tensors)
+        if not check:
+            return run
 
         def checked(tensors: list[Tensor]) -> Tensors:
-            if check is not None:
-                check(tensors)
-            made = run(tensors)
-            for i, name in buffers:
-                made[name] = destinations.deliver(made[name], tensors[i])
-            return made
+            check(tensors)
+            return run(tensors)
 
-        return checked if check or buffers else run
+        return checked
+
+    def _prepare_directly(self, slots: Slots, into: Tensors, *, remember: bool) -> Prepared | None:
+        general, given = self.generalise(slots, into, remember=remember)
+        run: Any = functools.partial(general, given=given)
+        return None if general.programs.route(given) is None else run
+
+    def _prepare_through_xla(self, slots: Slots, into: Tensors) -> Prepared:
+        pads = self._settings.bucketing and not self._settings.strict
+        if pads and not self._padded and checks.mode() is None and (padding := self.runner.buckets.choose(slots)):
+            return self._prepare_padded(slots, padding)
+        plan = Plan(self._pass, slots)
+        entries = [plan.enter(slot, slots.tensors[slot]) for slot in plan.names]
+        call = f"{plan.device} {plan.describe(plan.statics)} {[entry.operand[:2] for entry in entries]}"
+        layout = tuple(x.operand.view for slot, x in zip(plan.names, entries, strict=True) if not plan.is_pinned(slot))
+        if pads and not self.runner.buckets.allows(call, layout):
+            entries = [plan.enter(slot, slots.tensors[slot], views=plan.is_pinned(slot)) for slot in plan.names]
+        given = [entry.operand for entry in entries]
+        description = f"{call} {[operand.view for operand in given]}"
+        recipe = resident.Recipe(
+            description, lambda: through_xla.compile_route(plan.trace(given, plan.statics), plan.device)
+        )
+        resident.get(recipe)
+        run = plan.runner(entries, into)
+        return lambda tensors: run(resident.get(recipe), tensors)
 
     def _prepare_padded(self, slots: Slots, padding: buckets.Padding) -> Prepared:
-        names = list(slots.tensors)
+        names = self._names
+        buffers = list(enumerate(self._into, len(names)))
         statics = slots.statics | padding.statics
-        types = self.pass_.types(slots)
+        types = self._pass.types(slots)
         device = slots.first.device
-        updates = bool(self.pass_.updated)
+        updates = bool(self._pass.updated)
 
         def run(tensors: list[Tensor]) -> Tensors:
             named = padding.apply(dict(zip(names, tensors, strict=False)))
             # Once a pool has advanced, nothing may run out of memory.
             room = {name: torch.empty(x, dtype=dtype, device=device) for name, (x, dtype) in types.items() if updates}
-            made = self.prepared(Slots(named, statics), {}, padded=True)(list(named.values()))
-            return made | {name: buckets.cut(made[name], shape, room.get(name)) for name, (shape, _) in types.items()}
+            made = self.runner.kind(Slots(named, statics), {}, padded=True)(list(named.values()))
+            made |= {name: buckets.cut(made[name], shape, room.get(name)) for name, (shape, _) in types.items()}
+            return made | {name: destinations.deliver(made[name], tensors[i]) for i, name in buffers}
 
         return run
-
-    def _prepare_exactly(self, slots: Slots, into: Tensors, buckets: bool) -> Prepared:
-        pass_ = self.pass_
-        device = slots.first.device
-        names = sorted(slots.tensors)
-        defaults = self.pass_.op.defaults
-        statics = {name: x for name, x in slots.statics.items() if x != defaults.get(name, False)}
-        if "deterministic" in defaults and torch.are_deterministic_algorithms_enabled():
-            statics["deterministic"] = True
-        entries = [self._enter(slot, slots.tensors[slot], device, views=True) for slot in names]
-        call = device, frozenset(statics.items()), *names, *(entry.operand[:2] for entry in entries)
-        layout = tuple(x.operand.view for slot, x in zip(names, entries, strict=True) if not self._is_pinned(slot))
-        if buckets and not self._buckets.allows(call, layout):
-            entries = [self._enter(slot, slots.tensors[slot], device, views=self._is_pinned(slot)) for slot in names]
-        updated = [slot for slot in pass_.updated if slot in names]
-        outputs = [*pass_.types(slots), *updated]
-        operands = [entry.operand for entry in entries]
-        updates = {len(outputs) - len(updated) + i: names.index(slot) for i, slot in enumerate(updated)}
-        direct = settings.current.direct_launch
-        precision = "tensorfloat32" if slots.first.dtype == torch.float32 and private.allows_tf32() else "highest"
-        key = call, *operands, direct, checks.mode(), precision
-        if key not in self._routes:
-            choose.require_not_capturing(device)
-
-            def function(*arrays: Any) -> list[Any]:
-                made = pass_.run(dict(zip(names, arrays, strict=True)), slots._replace(statics=statics))
-                return [made[name] for name in outputs]
-
-            op = f"{pass_.op.name} {type(pass_).__name__} {names} {sorted(statics.items())} {checks.mode() is None}"
-            op += f" {precision}"
-            with keeping_64_bits(), jax.default_matmul_precision(precision):
-                program = jax.make_jaxpr(function)(*(operand.type for operand in operands))
-                route = choose.compile_route(program, operands, updates, device, direct_launch=direct, op=op)
-            self._routes[key] = route
-        run = choose.entering(self._routes[key], entries, updates)
-        order, in_place = ([list(slots.tensors).index(slot) for slot in some] for some in (names, updated))
-        buffers = enumerate(into.items(), len(names))
-        offers = [(outputs.index(name), i) for i, (name, x) in buffers if destinations.lies_as_a_result(x)]
-
-        def prepared(tensors: list[Tensor]) -> Tensors:
-            if (
-                len(in_place) > 1
-                and len(places := {tensors[i].data_ptr() for i in in_place}) < len(in_place)
-                and 0 not in places
-            ):
-                raise ValueError(f"{' and '.join(updated)} are updated in place, and must not be the same memory")
-            offered = {result: tensors[i] for result, i in offers} if offers else None
-            return dict(zip(outputs, run([tensors[i] for i in order], offered)))  # noqa: B905
-
-        return prepared
-
-    def _is_pinned(self, slot: str) -> bool:
-        return isinstance(self.pass_.role(slot), roles.Pool | roles.Unread)
-
-    def _enter(self, slot: str, tensor: Tensor, device: torch.device, *, views: bool) -> Entry:
-        role = self.pass_.role(slot)
-        if isinstance(role, roles.Activation) and tensor.device != device:
-            raise ValueError(f"{slot} must be on {device} like the call's first tensor, got {tensor.device}")
-        if slot in self.pass_.updated:
-            operands.require_distinct_elements(slot, tensor)
-        entry = operands.enter(
-            slot, tensor, device, lambda view: views and role.accepts(view), role.dtype(slot, tensor)
-        )
-        if isinstance(role, roles.Pool) and tensor.is_cuda:
-            operands.require_no_copy(slot, entry, "which a cache or pool on a GPU never is")
-        if settings.current.strict and not isinstance(self.pass_, BackwardPass):  # autograd chooses how cotangents lie
-            operands.require_no_copy(slot, entry, "which strict mode refuses")
-        return entry

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,16 +11,18 @@ from torch import Tensor
 from torch_bridge._cache import PagedKVCache
 from torch_bridge._latent_cache import LatentCache
 from torch_bridge._ops import runner
-from torch_bridge._ops.runner import PLAIN_TENSORS, Runner, Tensors
-from torch_bridge._schema.roles import Window, cache_slots
+from torch_bridge._ops.plan import Tensors
+from torch_bridge._ops.runner import PLAIN_TENSORS, Prepared
+from torch_bridge._schema.descriptions import Op
+from torch_bridge._schema.roles import Bias, Window, cache_slots
 from torch_bridge._schema.slots import Slots, filled
 from torch_bridge._tensors import private
-from torch_bridge._tensors.operands import GPU_ALIGNMENT, place
 
 _STATIC = frozenset({bool, int, float, np.float64, str, type(None), torch.dtype})
 _SIDES = frozenset({int, type(None)})
 _MOST_FORMS = 16  # under one key, which are tried in turn
 
+type Guard = Callable[[Tensor], bool]
 type Repeat = Callable[[list[Tensor]], Any]
 
 
@@ -42,73 +44,62 @@ def scan(arguments: tuple[Any, ...], keywords: dict[str, Any], into: Tensors | N
         key.append(kind)
     if not tensors or private.is_intercepted() or private.autocast_is_on() or private.is_in_forward_mode():
         return None, tensors
-    key.append(tensors[0].shape)
     if into:
         key += into
         tensors += into.values()
     return tuple(key), tensors
 
 
-class _Form(NamedTuple):
-    """Calls whose tensors have the same types, shapes and strides. Those in other places have other repeats."""
-
-    guards: list[Callable[[Tensor], bool]]
-    strided: list[bool]
-    repeats: dict[Any, Repeat]
-
-    def places(self, tensors: list[Tensor]) -> Any:
-        pairs = zip(tensors, self.strided)  # noqa: B905
-        return tuple([(strided or x.data_ptr() % GPU_ALIGNMENT) and place(x) for x, strided in pairs])
-
-
 class Shortcuts:
+    """Finds a repeat by a call's key, and by a guard on each of its tensors."""
+
     def __init__(self) -> None:
-        self._forms: dict[Any, list[_Form]] = {}
-        self._count = 0
+        self._forms: dict[Any, list[tuple[list[Guard], Repeat]]] = {}
 
     def find(self, key: Any, tensors: list[Tensor]) -> Repeat | None:
-        form = self._form(key, tensors)
-        return None if form is None else form.repeats.get(form.places(tensors))
-
-    def remember(
-        self, key: Any, tensors: list[Tensor], slots: Slots, into: Tensors, given: dict[str, Any], runner: Runner
-    ) -> None:
-        """Keeps the call as a function of the tensors from `scan`, if its slots are those in order, and numbers."""
-        if type(window := given.get("window")) is tuple:
-            given = given | dict(zip(Window.SIDES, window, strict=True))
-        numbers = {slot: given[slot] for slot in slots.tensors if type(given.get(slot)) in (int, float)}
-        taken = [x for slot, x in slots.tensors.items() if slot not in numbers]
-        device = slots.first.device
-        same = list(map(id, tensors)) == [id(x) for x in (*taken, *into.values())]
-        if not same or slots.first.is_meta or not PLAIN_TENSORS.issuperset(map(type, tensors)):
-            return
-        prepared = runner.prepared(slots, into)
-        constants = [
-            (i, float(numbers[slot]) if x.is_floating_point() else numbers[slot])
-            for i, (slot, x) in enumerate(slots.tensors.items())
-            if slot in numbers
-        ]
-
-        def repeat(tensors: list[Tensor]) -> Tensors:
-            tensors = tensors.copy()
-            for i, number in constants:
-                tensors.insert(i, filled(number, device))
-            return prepared(tensors)
-
-        self.add(key, tensors, repeat if constants else prepared)
-
-    def add(self, key: Any, tensors: list[Tensor], repeat: Repeat) -> None:
-        self._count += 1
-        if self._count > runner.MOST_SIGNATURES:
-            self._forms = {}
-            self._count = 1
-        if (form := self._form(key, tensors)) is None:
-            form = _Form(list(map(private.guard, tensors)), [not x.is_contiguous() for x in tensors], {})
-            self._forms[key] = [form, *self._forms.get(key, ())][:_MOST_FORMS]
-        form.repeats[form.places(tensors)] = repeat
-
-    def _form(self, key: Any, tensors: list[Tensor]) -> _Form | None:
-        for form in self._forms.get(key, ()):
-            if all(map(operator.call, form.guards, tensors)):
-                return form
+        for guards, repeat in self._forms.get(key, ()):
+            if all(map(operator.call, guards, tensors)):
+                return repeat
         return None
+
+    def add(self, key: Any, guards: list[Guard], repeat: Repeat) -> None:
+        if len(self._forms) >= runner.MOST_KINDS:
+            self._forms = {}
+        self._forms[key] = [(guards, repeat), *self._forms.get(key, ())][:_MOST_FORMS]
+
+
+def repeat_of(
+    prepared: Prepared, tensors: list[Tensor], slots: Slots, into: Tensors, given: dict[str, Any]
+) -> Repeat | None:
+    """Returns the call as a function of the tensors from `scan`, if its slots are those in order, and numbers."""
+    if type(window := given.get("window")) is tuple:
+        given = given | dict(zip(Window.SIDES, window, strict=True))
+    numbers = {slot: given[slot] for slot in slots.tensors if type(given.get(slot)) in (int, float)}
+    taken = [x for slot, x in slots.tensors.items() if slot not in numbers]
+    device = slots.first.device
+    if list(map(id, tensors)) != [id(x) for x in (*taken, *into.values())]:
+        return None
+    constants = [
+        (i, float(numbers[slot]) if x.is_floating_point() else numbers[slot])
+        for i, (slot, x) in enumerate(slots.tensors.items())
+        if slot in numbers
+    ]
+
+    def repeat(tensors: list[Tensor]) -> Tensors:
+        tensors = tensors.copy()
+        for i, number in constants:
+            tensors.insert(i, filled(number, device))
+        return prepared(tensors)
+
+    return repeat if constants else prepared
+
+
+def guards_for_any_size(op: Op, slots: Slots, tensors: list[Tensor]) -> list[Guard]:
+    """Reading the arguments looks at no shape, and at strides only to find a bias or a mask that is expanded."""
+    biases = [x for slot, x in slots.tensors.items() if isinstance(op.role(slot), Bias)]
+
+    def guard(tensor: Tensor) -> Guard:
+        is_alike = private.guard(tensor, any_size=True)
+        return (lambda x: is_alike(x) and 0 not in x.stride()) if any(tensor is x for x in biases) else is_alike
+
+    return list(map(guard, tensors))

@@ -1,125 +1,168 @@
-"""The direct route: a launch list's kernels go onto torch's current stream, in torch's memory."""
+"""The direct route: a program's kernels go onto torch's current stream, in torch's memory."""
 
-import functools
-import itertools
+import collections
+import ctypes
 import operator
 import struct
+import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import jax
-import numpy as np
 import torch
 from torch import Tensor
 
-import jattn
-from jattn._backends import dispatch
-from torch_bridge._routes import launch_list
-from torch_bridge._routes.launch_list import Buffer, LaunchList, Step
-from torch_bridge._tensors import dlpack, driver, memory, private
-from torch_bridge._tensors.driver import driver_of
-from torch_bridge._tensors.operands import Operand
+from jattn._launches.program import STREAM, Array, ByTorch, Launch, Program, Zeroing
+from torch_bridge._tensors import driver, memory, private
+from torch_bridge._tensors.driver import Driver, driver_of
 
-_ALIGNMENT = 512  # as torch's allocator gives it
+_DESCRIPTOR_BYTES = 128
+_DESCRIPTOR_ALIGNMENT = 64
 
-type Action = Callable[[int, list[int], list[Tensor]], None]
-"""Takes the stream, every block's address, and the blocks that are tensors."""
+type Action = Callable[[list[Any], list[Tensor]], None]
+"""Takes a call's values and its tensors."""
+
+_unused: collections.deque[tuple[Driver, list[Any]]] = collections.deque()
+"""Modules of programs that are gone. Unloading waits for the device, so it is left to the next load."""
 
 
 class Direct:
-    """Results, and blocks that torch's own ops touch, are tensors. All other blocks share one."""
+    """A program that is loaded on one device."""
 
-    def __init__(self, launches: LaunchList, operands: Sequence[Operand], device: torch.device) -> None:
+    def __init__(self, program: Program, device: torch.device) -> None:
         self._index = device.index
         self._driver = driver_of(device.index)
-        self._operands = operands
-        self._leads = [(i, operand.lead) for i, operand in enumerate(operands) if operand.lead]
-        self._sizes = [operand.base_type.size * operand.dtype.itemsize for operand in operands]
-        own = {x.block: x for step in launches.steps if step.kind not in ("launch", "zero") for x in step.buffers}
-        own = {
-            block: x
-            for block, x in (own | {x.block: x for x in launches.results}).items()
-            if block >= launches.operands
-        }
-        shared = {x.block: x.nbytes for step in launches.steps for x in step.buffers}
-        shared = {block: size for block, size in shared.items() if block >= launches.operands and block not in own}
-        *self._offsets, total = itertools.accumulate((x + -x % _ALIGNMENT for x in shared.values()), initial=0)
-        self._allocators = [private.allocator(device, x.shape, getattr(torch, x.dtype)) for x in own.values()]
-        self._allocate_shared = private.allocator(device, (total,), torch.uint8)
-        self._place = {block: i for i, block in enumerate([*range(launches.operands), *own, *shared])}
-        self._results = [self._place[x.block] for x in launches.results]
-        self._offers = {i: (self._place[x.block], x.nbytes) for i, x in enumerate(launches.results) if x.block in own}
-        modules = {step.setting for step in launches.steps if step.kind == "launch"}
-        with ThreadPoolExecutor() as threads:
-            list(threads.map(functools.partial(_kernel, device.index), modules))
-        self._actions = [self._action(step) for step in launches.steps]
+        self._operands = program.operands
+        self._spans = program.spans
+        self._leads = [(i, program.spans[i].lead) for i in program.views]
+        self._fresh = [(x.shape, x.strides, getattr(torch, x.dtype)) for x in program.fresh]
+        self._shared = operator.itemgetter(*program.shared) if program.shared else None
+        self._results = program.results
+        self._allocate = private.allocator(device)
+        self._launching = threading.Lock()  # each launch has one buffer for its parameters
+        self._modules: list[Any] = []
+        _unload_unused()
+        with self._driver:
+            self._actions = list(map(self._action, program.steps))
+        weakref.finalize(self, _unused.append, (self._driver, self._modules))
 
-    def __call__(self, operands: Sequence[Tensor], offered: Mapping[int, Tensor] | None = None) -> list[Tensor]:
+    def __call__(
+        self, values: tuple[Any, ...], operands: Sequence[Tensor], offered: Mapping[int, Tensor] | None
+    ) -> list[Tensor]:
+        """Takes what the program's source gives for the call's sizes."""
         tensors = [*operands]
         addresses = list(map(Tensor.data_ptr, operands))
         if 0 in addresses:
             for tensor in operands:
                 memory.require_memory("a tensor", tensor)
         for i, lead in self._leads:
-            addresses[i] -= lead
-        if offered:
-            tensors += self._take_or_allocate(offered, addresses)
-        else:
-            tensors += map(operator.call, self._allocators)
-        addresses += map(Tensor.data_ptr, tensors[len(operands) :])
-        if self._offsets:
-            shared = self._allocate_shared()
-            addresses += map(shared.data_ptr().__add__, self._offsets)
+            addresses[i] -= values[lead]
+        allocate = self._allocate
+        taken = self._take(offered, values, addresses) if offered else ()
+        for shape, strides, dtype in self._fresh:
+            place = len(tensors)
+            tensor = taken[place] if place in taken else allocate(values[shape], values[strides], dtype)
+            tensors.append(tensor)
+            addresses.append(tensor.data_ptr())
+        if self._shared is not None:
+            *starts, shape = self._shared(values)
+            shared = allocate(shape, (1,), torch.uint8)
+            addresses += map(shared.data_ptr().__add__, starts)
         stream = private.current_stream(self._index)
-        with self._driver:
+        own = [*values, *reversed(addresses), stream]
+        with self._launching, self._driver:
+            if stream and self._modules and self._driver.is_capturing(stream):
+                self._modules.clear()  # a graph may outlive the program, so they are never unloaded
             for action in self._actions:
-                action(stream, addresses, tensors)
+                action(own, tensors)
         return [tensors[i] for i in self._results]
 
-    def _take_or_allocate(self, offered: Mapping[int, Tensor], addresses: list[int]) -> list[Tensor]:
-        """Takes an offered tensor if it lies apart from all that the kernels read."""
-        own: list[Tensor | None] = [None] * len(self._allocators)
-        for i, tensor in offered.items():
-            if i in self._offers:
-                place, nbytes = self._offers[i]
-                first = tensor.data_ptr()
-                for address, size in zip(addresses, self._sizes):  # noqa: B905
-                    if -nbytes < first - address < size:
-                        break
-                else:
-                    own[place - len(addresses)] = tensor
-        return [make() if x is None else x for x, make in zip(own, self._allocators)]  # noqa: B905
+    def _take(self, offered: Mapping[int, Tensor], values: tuple[Any, ...], addresses: list[int]) -> Any:
+        """Returns the offered tensors that lie apart from all that the kernels read, by their places."""
+        taken = {}
+        spans = self._spans
+        for result, tensor in offered.items():
+            place = self._results[result]
+            first = tensor.data_ptr()
+            nbytes = values[spans[place].nbytes]
+            for address, span in zip(addresses, spans):  # noqa: B905
+                if -nbytes < first - address < values[span.nbytes]:
+                    break
+            else:
+                taken[place] = tensor
+        return taken
 
-    def _action(self, step: Step) -> Action:
-        places = [self._place[x.block] for x in step.buffers]
-        if step.kind == "launch":
-            launch = _kernel(self._index, step.setting)
-            pack = struct.Struct(f"{len(places) + 1}Q").pack
-            pick = operator.itemgetter(*places, 0)  # a tuple, even for one buffer
-
-            def start(stream: int, addresses: list[int], _: list[Tensor]) -> None:
-                if status := launch(stream, pack(*pick(addresses))):
-                    raise driver.error(status)
-
-            return start
-        if step.kind == "zero":
+    def _action(self, step: Launch | Zeroing | ByTorch) -> Action:
+        spans = self._spans
+        if isinstance(step, Launch):
+            module, function = self._driver.load(step.machine_code, step.name, step.shared_bytes)
+            self._modules.append(module)
+            return _launcher(step, function)
+        if isinstance(step, Zeroing):
             zero = self._driver.zero
-            place = places[0]
-            nbytes = step.buffers[0].nbytes
-            return lambda stream, addresses, _: zero(addresses[place], nbytes, stream)
-        return lambda _stream, _addresses, tensors: _by_torch(step, *(self._whole(i, tensors[i]) for i in places))
+            address, nbytes = step
+            return lambda values, _: zero(values[address], values[nbytes], values[STREAM])
 
-    def _whole(self, place: int, tensor: Tensor) -> Tensor:
-        return self._operands[place].base_of(tensor) if place < len(self._operands) else tensor
+        def as_tensor(array: Array, values: list[Any], tensors: list[Tensor]) -> Tensor:
+            tensor = tensors[array.tensor].detach()
+            lead, size = (values[i] // tensor.itemsize for i in spans[array.tensor])
+            block = tensor.as_strided((size,), (1,), tensor.storage_offset() - lead)
+            return block.view(getattr(torch, array.dtype)).view(values[array.shape])
+
+        return lambda *call: _by_torch(step, as_tensor(step.source, *call), as_tensor(step.result, *call))
 
 
-def _by_torch(step: Step, *blocks: Tensor) -> None:
-    source, result = map(_as_array, step.buffers, blocks)
-    if step.kind == "sum" and step.setting:
-        torch.sum(source, step.setting, out=result)
-    elif step.kind == "max" and step.setting:
-        torch.amax(source, step.setting, out=result)
+def _launcher(launch: Launch, function: ctypes.c_void_p) -> Action:
+    """All that changes between calls lies in one buffer of 64-bit words, at which the driver's arguments point.
+
+    A parameter of 32 bits is the lower half of its word.
+    """
+    places = [STREAM, launch.blocks]
+
+    def add(values: Sequence[int]) -> int:
+        places.extend(values)
+        return 8 * (len(places) - len(values))
+
+    parameters = [None if value is None else add([value]) for value in launch.parameters]
+    encodings = [(x, add(x.values)) for x in launch.encodings]
+    words = (ctypes.c_int64 * len(places))()
+    room = ctypes.create_string_buffer(_DESCRIPTOR_BYTES * len(encodings) + _DESCRIPTOR_ALIGNMENT)
+    skipped = -ctypes.addressof(room) % _DESCRIPTOR_ALIGNMENT
+    to_encode = []
+    for i, (encoding, offset) in enumerate(encodings):
+        rank = len(encoding.box)
+        descriptor = ctypes.byref(room, skipped + _DESCRIPTOR_BYTES * i)
+        address = ctypes.c_void_p.from_buffer(words, offset)
+        shape, strides = (ctypes.byref(words, offset + 8 * first) for first in (1, 1 + rank))
+        box, steps = ((ctypes.c_uint32 * rank)(*x) for x in (encoding.box, [1] * rank))
+        to_encode.append(
+            (descriptor, encoding.dtype, rank, address, shape, strides, box, steps, 0, encoding.swizzle, 0, 0)
+        )
+    addresses = [ctypes.addressof(room) + skipped if x is None else ctypes.addressof(words) + x for x in parameters]
+    table = (ctypes.c_void_p * len(addresses))(*addresses)
+    stream = ctypes.c_void_p.from_buffer(words, 0)
+    blocks = ctypes.c_uint32.from_buffer(words, 8)
+    to_launch = function, blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes, stream, table, None
+    fill = struct.Struct(f"{len(places)}q").pack_into
+    pick = operator.itemgetter(*places)
+    encode, start = driver.launching_functions()
+
+    def run(values: list[Any], _: list[Tensor]) -> None:
+        fill(words, 0, *pick(values))
+        for arguments in to_encode:
+            if status := encode(*arguments):
+                raise driver.error(status)
+        if status := start(*to_launch):
+            raise driver.error(status)
+
+    return run
+
+
+def _by_torch(step: ByTorch, source: Tensor, result: Tensor) -> None:
+    if step.kind == "sum" and step.axes:
+        torch.sum(source, step.axes, out=result)
+    elif step.kind == "max" and step.axes:
+        torch.amax(source, step.axes, out=result)
     elif source.shape == result.shape:
         result.copy_(source)
     else:
@@ -127,38 +170,7 @@ def _by_torch(step: Step, *blocks: Tensor) -> None:
         (result if result[common].shape == result.shape else result.zero_())[common] = source[common]
 
 
-def _as_array(buffer: Buffer, block: Tensor) -> Tensor:
-    return block.view(-1).view(getattr(torch, buffer.dtype)).view(buffer.shape)
-
-
-@functools.cache
-def _kernel(device: int, module: bytes) -> private.Launch:
-    """A kernel is never unloaded, since a CUDA graph may hold it."""
-    with driver_of(device):
-        return private.compile_kernel(module, device)
-
-
-def lower(function: Callable[..., Any], operands: Sequence[Any], device: torch.device) -> Any:
-    place = dlpack.side_of(device).sharding
-    return jax.jit(function, in_shardings=place, keep_unused=True).lower(*operands).compiler_ir()
-
-
-@functools.cache
-def works(device: torch.device) -> bool:
-    """Direct launch rests on a private entry point, so its first use on each device runs a merge that it knows."""
-    operands = [Operand(shape, np.dtype("float32")) for shape in ((2, 1, 8), (2, 1))]
-    try:
-        launches = launch_list.read_launches(
-            lower(jattn.merge_states, [x.type for x in operands], device), len(operands), {}
-        )
-        merge = Direct(launches, operands, device)
-        with torch.cuda.stream(torch.cuda.Stream(device)):  # reading the result then waits for none of the user's work
-            outs = torch.arange(16, dtype=torch.float32, device=device).view(2, 1, 8)
-            out = merge([outs, outs.new_zeros(2, 1)])[0].view(-1).tolist()
-        if any(not abs(value - (i + 4)) < 1e-3 for i, value in enumerate(out)):
-            raise ArithmeticError(f"its test gave {out}")
-    except Exception as error:  # whatever has changed in JAX, the other route still works
-        cause = f"torch_bridge cannot launch kernels directly, and uses DLPack, which is slower: {error!r}"
-        dispatch.warn_of_fallback(cause, "direct_launch=False to torch_bridge.configure")
-        return False
-    return True
+def _unload_unused() -> None:
+    while _unused:
+        owner, modules = _unused.popleft()
+        owner.unload(modules)

@@ -1,6 +1,7 @@
 """The DLPack route: XLA runs a program in torch's memory."""
 
 import atexit
+import functools
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -12,12 +13,26 @@ import torch
 from jax import Array
 from torch import Tensor
 
+from pallas_kernels.core import sized
+from torch_bridge._routes.route import Route, Traced, require_not_capturing
 from torch_bridge._tensors import dlpack, memory, private
 from torch_bridge._tensors.context import keeping_context
 from torch_bridge._tensors.operands import Operand, torch_dtype
 
 _MOST_ADDRESSES = 512  # for each operand and result
 _on_loan: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+
+@keeping_context
+def compile_route(traced: Traced, device: torch.device) -> Route:
+    require_not_capturing(device)
+    operands = traced.operands
+    updates = traced.updates
+    types = enumerate(traced.jaxpr.out_avals)
+    results = [operands[updates[i]] if i in updates else Operand(x.shape, x.dtype) for i, x in types]
+    route = OnGpu if device.type == "cuda" else OnCpu
+    with traced.settings():
+        return route(traced.on_bases(), operands, results, updates, dlpack.side_of(device))
 
 
 class _Exchange:
@@ -114,9 +129,9 @@ class OnGpu(_Exchange):
         super().__init__(*arguments, jax.ShapeDtypeStruct((1,), jnp.uint8))
         device = self.side.device
         self._token = torch.empty(1, dtype=torch.uint8, device=device)
-        self._allocators = [
-            private.allocator(device, x.shape, y) for x, y in zip(self.results, self.dtypes, strict=True)
-        ]
+        allocate = private.allocator(device)
+        types = zip(self.results, self.dtypes, strict=True)
+        self._allocators = [functools.partial(allocate, x.shape, sized.strides(x.shape), dtype) for x, dtype in types]
         self._targets = [_Arrays(self.results[i], self.side) for i in self.donated]
         self._sources = [_Arrays(self.operands[i], self.side) for i in self.read]
 

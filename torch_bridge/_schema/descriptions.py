@@ -29,6 +29,11 @@ class TensorAxes(NamedTuple):
     units: dict[str, int] | None = None  # for offsets that count in elements, those to a step along their axis
 
 
+def varies(axis: str) -> bool:
+    """Whether the axis of that name has another size from call to call, as those of heads do not."""
+    return axis in ("batch", "queries", "keys", "entries") or axis.startswith("rows")
+
+
 class Op:
     """`outputs` names everything that `axes` can return. The backward pass reads those that it `keeps`.
 

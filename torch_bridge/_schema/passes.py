@@ -11,6 +11,7 @@ from jax import Array
 
 from jattn._transforms import rewrite
 from pallas_kernels.core.jax_private import keeping_64_bits
+from pallas_kernels.core.sizes import example
 from torch_bridge._schema import roles
 from torch_bridge._schema.descriptions import CHECKPOINT_NAMES, Op, TensorAxes
 from torch_bridge._schema.roles import Role
@@ -67,7 +68,7 @@ class ForwardPass:
         """Raises what the JAX op would."""
         types = {
             slot: jax.ShapeDtypeStruct(
-                tuple(map(int, x.shape)), operands.jax_dtype(slot, self.role(slot).dtype(slot, x))
+                tuple(map(example, x.shape)), operands.jax_dtype(slot, self.role(slot).dtype(slot, x))
             )
             for slot, x in slots.tensors.items()
         }

@@ -2,12 +2,10 @@
 
 import ctypes
 import functools
-import re
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 _WITHOUT_TIMING = 2
-_LOG_BYTES = 25600  # the most that the driver keeps
+_MOST_SHARED_BYTES = 8  # the attribute of a function
 
 
 @functools.cache
@@ -37,8 +35,30 @@ class Driver:
     def __exit__(self, *_: object) -> None:
         self._library.cuCtxPopCurrent_v2(self._popped)
 
+    def load(self, machine_code: bytes, name: str, shared_bytes: int) -> tuple[ctypes.c_void_p, ctypes.c_void_p]:
+        """Returns a module, and its kernel of that name."""
+        module = ctypes.c_void_p()
+        function = ctypes.c_void_p()
+        _check(self._library.cuModuleLoadData(ctypes.byref(module), machine_code))
+        _check(self._library.cuModuleGetFunction(ctypes.byref(function), module, name.encode()))
+        _check(self._library.cuFuncSetAttribute(function, _MOST_SHARED_BYTES, shared_bytes))
+        return module, function
+
+    def unload(self, modules: Sequence[ctypes.c_void_p]) -> None:
+        """Waits for the device first, which may still be running their kernels."""
+        with self:
+            for module in modules:
+                _check(self._library.cuCtxSynchronize())
+                _check(self._library.cuModuleUnload(module))
+
+    def is_capturing(self, stream: int) -> bool:
+        status = ctypes.c_int()
+        self._library.cuStreamIsCapturing(ctypes.c_void_p(stream), ctypes.byref(status))
+        return status.value != 0
+
     def zero(self, address: int, nbytes: int, stream: int) -> None:
-        _check(self._library.cuMemsetD8Async(address, 0, nbytes, stream))
+        if nbytes:
+            _check(self._library.cuMemsetD8Async(address, 0, nbytes, stream))
 
     def order(self, earlier: int, later: int) -> None:
         """Makes one stream wait for the work that another has now."""
@@ -51,27 +71,10 @@ class Driver:
             _check(library.cuEventDestroy_v2(event))
 
 
-def with_status(launch: Callable[[int, bytes], None]) -> Callable[[int, bytes], int]:
-    """Mends a launcher that drops the driver's status. From CUDA 12.9 on, the driver keeps a log of its errors."""
-    driver = ctypes.CDLL("libcuda.so.1")
-    if not hasattr(driver, "cuLogsCurrent"):
-        raise NotImplementedError("under this release of JAX, only a driver for CUDA 12.9 or later tells of a failure")
-
-    def logged(stream: int, addresses: bytes) -> int:
-        before = ctypes.c_uint()
-        after = ctypes.c_uint()
-        driver.cuLogsCurrent(ctypes.byref(before), 0)
-        launch(stream, addresses)
-        driver.cuLogsCurrent(ctypes.byref(after), 0)
-        if after.value == before.value:
-            return 0
-        text = ctypes.create_string_buffer(_LOG_BYTES)
-        size = ctypes.c_size_t(_LOG_BYTES)
-        _check(driver.cuLogsDumpToMemory(ctypes.byref(before), text, ctypes.byref(size), 0))
-        refusal = re.search(rf"\[{threading.get_ident()}\].*Returning (\d+) ", text.value.decode(errors="replace"))
-        return int(refusal[1]) if refusal else 0
-
-    return logged
+@functools.cache
+def launching_functions() -> tuple[Callable[..., int], Callable[..., int]]:
+    """Returns those that encode a descriptor for TMA and launch a kernel. The second may block, so frees the GIL."""
+    return ctypes.PyDLL("libcuda.so.1").cuTensorMapEncodeTiled, ctypes.CDLL("libcuda.so.1").cuLaunchKernel
 
 
 def error(code: int) -> RuntimeError:

@@ -84,8 +84,13 @@ def enter(
     device: torch.device,
     accepts: Callable[[View], bool] = lambda _: True,
     dtype: torch.dtype | None = None,
+    *,
+    in_pieces: bool = True,
 ) -> Entry:
-    """Plans for a program on `device` that wants `dtype`, and can address the views that it `accepts`."""
+    """Plans for a program on `device` that wants `dtype`, and can address the views that it `accepts`.
+
+    See `View.of` for `in_pieces`.
+    """
     memory.require_memory(name, tensor)
     dtype = dtype or tensor.dtype
     compact = Operand(tuple(tensor.shape), jax_dtype(name, dtype))
@@ -108,7 +113,8 @@ def enter(
 
     if tensor.numel() == 0 or (tensor.is_contiguous() and aligned(offset)):
         return Entry(compact)
-    view = View.of(tensor.shape, tensor.stride(), offset, tensor.untyped_storage().nbytes() // size, aligned)
+    room = tensor.untyped_storage().nbytes() // size
+    view = View.of(tensor.shape, tensor.stride(), offset, room, aligned, in_pieces=in_pieces)
     if view is not None and accepts(view):
         return Entry(compact._replace(view=view))
     if tensor.is_contiguous():

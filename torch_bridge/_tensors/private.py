@@ -1,56 +1,22 @@
 """Every private name that this package takes from JAX and from torch."""
 
-import ctypes
-import functools
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from jax._src import xla_bridge
+from jax._src import lib, xla_bridge
 from jax._src.lib import _jax
 from torch.utils import _pytree
-
-from torch_bridge._tensors import driver
 
 import_capsule = _jax.dlpack_managed_tensor_to_buffer
 export_capsule = _jax.buffer_to_dlpack_managed_tensor
 jax_has_started = xla_bridge.backends_are_initialized
+cuda_folder = lib.cuda_path
 autocast_is_on = torch._C._is_any_autocast_enabled
 assert_on_device = torch._assert_async
 map_only = _pytree.tree_map_only
 no_torch_function = torch._C._disabled_torch_function_impl
-
-type Launch = Callable[[int, bytes], int]
-"""Takes a stream and the packed addresses of a kernel's operands and results. It returns the driver's status."""
-
-_POINTER = ctypes.c_void_p
-LAUNCH_FORMS = {
-    ("function", "launch_c", "torch"): (_POINTER, _POINTER, ctypes.POINTER(_POINTER)),
-    ("function", "kernel", "launch_c", "torch"): (_POINTER, _POINTER, _POINTER, ctypes.POINTER(_POINTER), ctypes.c_int),
-}
-"""What JAX's own launcher closes over, and the C function's arguments, in each release that is known."""
-
-
-def kernel_compiler() -> Callable[[bytes], Any]:
-    from jax.experimental.mosaic.gpu.core import _compile_as_torch_gpu_kernel
-
-    return _compile_as_torch_gpu_kernel
-
-
-def compile_kernel(module: bytes, device: int) -> Launch:
-    """JAX's launcher always takes the default stream, so this calls the C function behind it."""
-    parts = inspect.getclosurevars(kernel_compiler()(module)[0]).nonlocals
-    if "launch_c" not in parts or LAUNCH_FORMS.get(tuple(sorted(parts))) != tuple(parts["launch_c"].argtypes):
-        raise NotImplementedError("this release of JAX launches kernels in a new way")
-    if "kernel" not in parts:
-        # JAX declares it without a result, but it is the function whose status XLA's own call tests.
-        launch = ctypes.cast(parts["launch_c"], ctypes.CFUNCTYPE(ctypes.c_int, _POINTER, _POINTER, ctypes.c_char_p))
-        return functools.partial(launch, parts["function"])
-    form = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _POINTER, ctypes.c_char_p, ctypes.c_int)
-    bound = functools.partial(ctypes.cast(parts["launch_c"], form), parts["kernel"], parts["function"])
-    return driver.with_status(lambda stream, addresses: bound(stream, addresses, device))
 
 
 def allows_tf32() -> bool:
@@ -155,22 +121,36 @@ def autograd_may_update(tensor: torch.Tensor) -> bool:
     return plain and autograd_may_update(tensor._base)
 
 
-def guard(tensor: torch.Tensor) -> Callable[[torch.Tensor], bool]:
-    """Tests whether another has this one's class, dtype, device, shape, strides, `requires_grad` and lazy negation."""
-    return torch._C._dynamo.guards.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+def guard(tensor: torch.Tensor, *, any_size: bool = False) -> Callable[[torch.Tensor], bool]:
+    """Tests whether another has this one's class, dtype, device, shape, strides, `requires_grad` and lazy negation.
+
+    With `any_size`, only the number of axes counts of the shape and the strides.
+    """
+    free = [[None] * tensor.ndim] if any_size else None
+    return torch._C._dynamo.guards.TensorGuards(tensor, dynamic_dims_sizes=free, dynamic_dims_strides=free).check
+
+
+def plain_apply(function: Any) -> Callable[..., Any]:
+    """Returns an autograd function's `apply` without its Python part, which serves only `torch.func`."""
+    return super(torch.autograd.Function, function).apply
 
 
 def version(tensor: torch.Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
-def allocator(device: torch.device, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-    """`torch.empty` on a GPU. On the current one it takes Inductor's way, which is several times faster."""
-    strides = torch.empty(shape, device="meta").stride()
+def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
+    """`torch.empty_strided` on a GPU. On the current one it takes Inductor's way, which is several times faster."""
     index = device.index
     current = torch._C._cuda_getDevice
     fast = torch._C._dynamo.guards._empty_strided_cuda
-    return lambda: fast(shape, strides, dtype) if current() == index else torch.empty(shape, dtype=dtype, device=device)
+
+    def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if current() == index:
+            return fast(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return allocate
 
 
 def tensor_at(address: int, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

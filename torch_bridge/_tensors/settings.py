@@ -3,7 +3,7 @@
 import os
 import threading
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -22,6 +22,7 @@ class Settings(NamedTuple):
     strict: bool = False
     bucketing: bool = True
     direct_launch: bool = True
+    recording: Any = None  # is told of each kind of call, inside `precompile`
 
 
 current = Settings()
@@ -35,15 +36,15 @@ class configure:
     Settings hold for all threads, because autograd runs backward passes on its own.
 
     Args:
-        strict: Whether to refuse a tensor that the bridge would have to copy. It turns `bucketing` off.
-        bucketing: Whether to pad sizes that keep changing, to spare compilations.
+        strict: Whether to refuse a tensor that the bridge would have to copy. It then pads none.
+        bucketing: Whether many sizes share one program. Without it each size is compiled.
         direct_launch: Whether to launch kernels on torch's stream. Without it every call goes through DLPack.
     """
 
     def __init__(
         self, *, strict: bool | None = None, bucketing: bool | None = None, direct_launch: bool | None = None
     ) -> None:
-        given = zip(Settings._fields, (strict, bucketing, direct_launch), strict=True)
+        given = {"strict": strict, "bucketing": bucketing, "direct_launch": direct_launch}.items()
         self._changes = {name: arguments.switch(name, value) for name, value in given if value is not None}
         with _changing:
             self._apply()
@@ -66,6 +67,15 @@ class configure:
         global current
         self._earlier = current
         current = current._replace(**self._changes)
+
+
+def recording(calls: Any) -> configure:
+    """Returns a block within which `calls.add` is told of each new kind of call and its tensors."""
+    block = configure()
+    with _changing:
+        block._changes = {"recording": calls}
+        block._apply()
+    return block
 
 
 def leave_memory_to_torch() -> None:

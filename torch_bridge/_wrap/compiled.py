@@ -1,17 +1,21 @@
 """A wrapped function's program, on tensors."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_bridge._routes import choose
+from torch_bridge._routes import through_xla
+from torch_bridge._routes.programs import Programs
+from torch_bridge._routes.route import Route, Traced, entering
 from torch_bridge._tensors import settings
 from torch_bridge._tensors.context import keeping_context
 from torch_bridge._tensors.operands import enter, require_distinct_elements, require_no_copy, signature
 
 _MOST_SIGNATURES = 2**10
+_MOST_ROUTES = 64
 
 
 class Compiled:
@@ -21,8 +25,8 @@ class Compiled:
         self._program = program
         self._updates = updates
         self._checks_strictly = checks_strictly
-        self._calls: dict[Any, choose.Route] = {}
-        self._routes: dict[Any, choose.Route] = {}
+        self._calls: dict[Any, Route] = {}
+        self._routes: dict[Any, Route] = {}
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if self._updates and _interleave(tensors, set(self._updates.values())):
@@ -34,7 +38,7 @@ class Compiled:
         return self._calls[key](tensors, None)
 
     @keeping_context
-    def _prepare(self, tensors: Sequence[Tensor]) -> choose.Route:
+    def _prepare(self, tensors: Sequence[Tensor]) -> Route:
         devices = {x.device for x in tensors if not x.is_cpu} or {
             torch.device("cpu") if tensors else torch.empty(0).device
         }
@@ -54,10 +58,13 @@ class Compiled:
         operands = [entry.operand for entry in entries]
         direct = current.direct_launch
         if (key := (device, direct, *operands)) not in self._routes:
-            choose.require_not_capturing(device)
-            route = choose.compile_route(self._program, operands, self._updates, device, direct_launch=direct)
-            self._routes[key] = route
-        return choose.entering(self._routes[key], entries, self._updates)
+            if len(self._routes) >= _MOST_ROUTES:
+                self._routes.clear()
+                self._calls.clear()
+            traced = Traced(self._program, operands, self._updates, is_one_op=False)
+            route = Programs(lambda: traced, (), device, None).route(()) if direct and device.type == "cuda" else None
+            self._routes[key] = route or through_xla.compile_route(traced, device)
+        return functools.partial(entering(entries, self._updates), self._routes[key])
 
 
 def _interleave(tensors: Sequence[Tensor], donated: set[int]) -> bool:

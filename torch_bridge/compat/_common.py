@@ -73,7 +73,7 @@ def require_groups(heads: int, kv_heads: int, enable_gqa: bool) -> None:
 
 def vector(name: str, array: Any) -> Any:
     """Drops the axes of size 1 after the first."""
-    if array is not None and array.ndim and array.size != len(array):
+    if array is not None and array.ndim and array.size != array.shape[0]:
         raise ValueError(f"{name} must have one entry for each index of its first axis, got {list(array.shape)}")
     return None if array is None else array.reshape(array.shape[:1])
 
@@ -84,4 +84,4 @@ def differences(offsets: Array) -> Table:
     def entry(offsets: Any, i: Array) -> Array:
         return choose(offsets[i + 1] <= 0, 0, offsets[i + 1] - offsets[i])
 
-    return Table((len(offsets) - 1,), entry, (offsets,))
+    return Table((offsets.shape[0] - 1,), entry, (offsets,))

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from torch_bridge._ops import shortcut
 from torch_bridge._ops.functions import Caller
-from torch_bridge._ops.runner import Tensors
+from torch_bridge._ops.plan import Tensors
+from torch_bridge._tensors import private
 
 type Views = dict[str, Callable[[Tensor], Tensor]]
 
@@ -39,13 +40,13 @@ def repeating[**P](translate: Callable[P, Call]) -> Callable[P, Any]:
     @functools.wraps(translate)
     def function(*arguments: P.args, **keywords: P.kwargs) -> Any:
         key, given = (None, []) if torch.compiler.is_compiling() else shortcut.scan(arguments, keywords, {})
-        repeat = None if key is None else shortcuts.find(key, given)
+        repeat = None if key is None else shortcuts.find((key, given[0].shape), given)
         if repeat is not None and (made := repeat(given)) is not None:
             return made
         call = translate(*arguments, **keywords)
         made = call.finish(call.caller(*call.for_op()) | call.into)
         if key is not None and (repeat := _repeat(call, given)) is not None:
-            shortcuts.add(key, given, repeat)
+            shortcuts.add((key, given[0].shape), list(map(private.guard, given)), repeat)
         return made
 
     return function

@@ -28,14 +28,17 @@ def forward(
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, length, dim], and returns [batch, length, heads, dim]."""
     _keywords.require_known(module, given)
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    if not torch.is_autocast_enabled(q.device.type):  # some models leave q and k in float32 after a norm or a rotation
+    q = query.transpose(1, 2)
+    k = key.transpose(1, 2)
+    v = value.transpose(1, 2)
+    # Some models leave q and k in float32 after a norm or a rotation.
+    if not q.dtype == k.dtype == v.dtype and not torch.is_autocast_enabled(q.device.type):
         q = q.to(v.dtype)
         k = k.to(v.dtype)
     keywords = {name: given[name] for name in _PASSED if given.get(name) is not None}
     offsets_q = given.get("cu_seq_lens_q")
     offsets_k = given.get("cu_seq_lens_k")
-    if offsets_q is not None or offsets_k is not None or "position_ids" in keywords:
+    if offsets_q is not None or offsets_k is not None or ("position_ids" in keywords and q.shape[1] > 1):
         is_in_tower = _keywords.is_in_tower(module)
         if is_in_tower:
             keywords.pop("position_ids", None)
@@ -75,7 +78,7 @@ def _attend(
         made = FUNCTIONS["attention"](q, k, v, bias=bias, **options, **description.options())
     shape = *q.shape[:3], v.shape[3]
     if "sinks" not in given:
-        return made.view(shape)
+        return made if made.ndim == 4 else made.view(shape)
     return _with_sinks(made[0].view(shape), made[1].view(shape[:3]), given["sinks"])
 
 
@@ -119,8 +122,8 @@ def _document_offsets(
         return _once(state, "offsets", sources, lambda: (checked(names[0], queries), checked(names[1], keys)))
     offsets = description.offsets
     positions: Any = given.get("position_ids")
-    has_positions = positions is not None and positions.shape in ((1, queries), (batch, queries))
-    if offsets is None and follows_positions and has_positions and queries == keys > 1:
+    has_positions = queries == keys > 1 and positions is not None and positions.shape in ((1, keys), (batch, keys))
+    if offsets is None and follows_positions and has_positions:
         offsets = _once(
             state,
             "positions",

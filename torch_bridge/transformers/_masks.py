@@ -81,21 +81,20 @@ def _by_rule(function: Any, padding: Tensor | None, given: dict[str, Any], devic
 def _live_keys(padding: Tensor, given: dict[str, Any]) -> Tensor:
     first_key = given.get("kv_offset", 0)
     live = padding[: given["batch_size"], first_key : first_key + given["kv_length"]].bool()
-    return torch.nn.functional.pad(live, (0, given["kv_length"] - live.shape[1]))
+    missing = given["kv_length"] - live.shape[1]
+    return torch.nn.functional.pad(live, (0, missing)) if missing else live
 
 
 def _with_padding(description: Description, live: Tensor) -> Description:
     """Holes need a flag for each key, which slows the kernels. So do all keys, if the host cannot look for holes."""
-    keys = live.shape[1]
+    can_wait = _documents.can_wait(live)
+    if can_wait and live.all():
+        return description
     count = live.sum(dim=1, dtype=torch.int32)
     seen = live.cumsum(dim=1)
     starts = (seen == 0).sum(dim=1, dtype=torch.int32)
-    ends = ((seen < count[:, None]).sum(dim=1, dtype=torch.int32) + 1).clamp(max=keys)
-    has_holes = True
-    if _documents.can_wait(live):
-        has_holes, is_full = torch.stack([(ends - starts > count).any(), (count == keys).all()]).tolist()
-        if is_full:
-            return description
+    ends = ((seen < count[:, None]).sum(dim=1, dtype=torch.int32) + 1).clamp(max=live.shape[1])
+    has_holes = not can_wait or (ends - starts > count).any()
     return description._replace(kv_starts=starts, kv_lens=ends, pairs=live[:, None, None] if has_holes else None)
 
 

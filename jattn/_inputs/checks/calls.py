@@ -6,6 +6,7 @@ A rule is skipped if one of its operands is on the device, so each is given no m
 from dataclasses import replace
 from typing import Any
 
+import jax
 from jax import Array
 
 from jattn._inputs.checks import numbers, pages
@@ -190,7 +191,9 @@ def _rotation(turns: Rotation, tokens: Segments) -> None:
     if turns.starts is not None:
         require(numbers.not_negative, "q_offset", turns.starts)
     ends = turns.ends if turns.positions is None else None
-    require(token_rules.positions_have_angles, replace(turns, cos=None, sin=None, ends=ends), tokens, len(turns.cos))
+    places = replace(turns, cos=None, sin=None, ends=ends)
+    if jax.tree.leaves((places, tokens)):  # else the shapes say it all, and `apply_rotary` has checked those
+        require(token_rules.positions_have_angles, places, tokens, turns.cos.shape[0])
 
 
 def _linear(problem: Recurrence, *, writes: bool) -> None:

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.core import sized
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.machine import Window
@@ -122,7 +123,8 @@ class KeyWalk(KeyRows):
             columns = pl.ds(first_column + token, self.tiling.tokens)
             queries.load(slot, 0, Window(problem.q, (rows, head)), barrier)
             shared.d_out.load(slot, 0, Window(self.d_out, (rows, head)), barrier)
-            plgpu.copy_gmem_to_smem(self.table.values.at[head, :, columns], shared.terms.at[slot], barrier)
+            terms = sized.memory_of(self.table.values).at[head, :, columns]
+            plgpu.copy_gmem_to_smem(terms, shared.terms.at[slot], barrier)
 
         first_column = self.table.first_column(problem.queries, self.request.index)
         fetcher = self.tiling.warpgroups if self.tiling.has_producer else 0

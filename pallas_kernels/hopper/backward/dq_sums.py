@@ -13,7 +13,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core import jax_private
+from pallas_kernels.core import jax_private, sized
 from pallas_kernels.core.integers import split
 from pallas_kernels.core.types import F32, Int, Ref, like
 from pallas_kernels.device import indexed, intrinsics
@@ -75,7 +75,8 @@ class TmaSums:
         head, row, column = place
         for half in range(_HALVES):
             source = staging.at[slot, half, pl.ds(first, count)]
-            destination = self.values.at[head, pl.ds(row + first, count), pl.ds(column + half * _COLUMNS, _COLUMNS)]
+            window = head, pl.ds(row + first, count), pl.ds(column + half * _COLUMNS, _COLUMNS)
+            destination = sized.memory_of(self.values).at[window]
             if jax_private.interpreting():  # it runs one block at a time, and has no copies that add
                 destination[...] += source[...]
             else:

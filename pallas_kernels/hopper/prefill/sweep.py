@@ -16,7 +16,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.core import sized
 from pallas_kernels.core.integers import divide, unravel
+from pallas_kernels.core.sizes import are_same, if_less, least, varies
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics
@@ -116,7 +118,7 @@ def sweep(
     consumers = tiling.bands
     stages = tiling.query_stages
     tasks = tiling.schedule(problem, skip).tasks
-    blocks = min(tasks, target.multiprocessors)
+    blocks = least(tasks, target.multiprocessors)
 
     def body(inputs: Inputs, outputs: _Outputs, shared: Shared) -> None:
         block = _Block(inputs.problem, inputs.lists, inputs.sources, tiling, skip, shared, warpgroup_index(), forward)
@@ -144,7 +146,8 @@ def sweep(
         Tiles.allocate(consumers, ROWS, problem.value_dim, keys.v.dtype) if dtype == FP8 else None,
     )
     inputs = inputs._replace(lists=list_tiles(problem, tiling.shape))
-    counter = jnp.zeros(1, jnp.int32) if tasks > blocks else None
+    counters = if_less(blocks, tasks, 1, 0)  # zeroing one takes as long as a launch
+    counter = None if are_same(counters, 0) else jnp.zeros(counters, jnp.int32)
     options: dict[str, Any] = {"scratch": shared, "warpgroups": consumers + 1, "manual_barriers": True}
     return launch(name, body, inputs, _Outputs(outputs, counter), blocks=blocks, **options).results
 
@@ -171,6 +174,17 @@ class _Block:
         def nth_task(number: Array) -> Array:
             return number if shortcut is None else shortcut.task(number)
 
+        def claim(task: Array) -> Array:
+            """Returns how many tasks have been claimed. Without a counter, each block has only its first."""
+            if counter is None:
+                return task
+            increment = functools.partial(intrinsics.fetch_and_increment, sized.memory_of(counter), shared.claimed)
+            return (
+                lax.cond(jnp.asarray(counter.shape[0]) > 0, increment, lambda: task)
+                if varies(*counter.shape)
+                else increment()
+            )
+
         def serve(work: Work, job: Array, step: Array, cleared: Array) -> tuple[Array, Array, Array]:
             has_bad_rows = self.forward and self.problem.queries.is_bad(work.request)
             request, key_tiles = self._resolve(work, has_bad_rows)
@@ -190,8 +204,7 @@ class _Block:
             task, *progress = carry
             work = locate(task)
             after = lax.cond(work.exists, lambda: serve(work, *progress), lambda: tuple(progress))
-            taken = task if counter is None else intrinsics.fetch_and_increment(counter, shared.claimed)
-            return nth_task(blocks + taken), *after
+            return nth_task(blocks + claim(task)), *after
 
         zero = block_index() * 0
         start: tuple[Array, ...] = nth_task(block_index()), zero, zero, zero - 1

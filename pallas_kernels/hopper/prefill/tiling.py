@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from pallas_kernels.core.sizes import least
 from pallas_kernels.core.target import Target
 from pallas_kernels.device.fragments import PANEL, ROWS
 from pallas_kernels.problems.attention import Attention
@@ -56,9 +57,10 @@ def _suits_four_consumers(target: Target, problem: Attention, pack: int) -> bool
     small_heads = max(problem.keys.dims) <= PANEL and problem.q.dtype.itemsize == 2 and not problem.keys.is_quantised
     plain = bool(scores.plain_factor) and scores.dropout is None and problem.visibility.tree is None
     plain &= not problem.visibility.masks
-    tall = queries.rows // queries.count * pack >= 8 * ROWS
-    many = queries.rows * problem.heads >= 8 * ROWS * target.multiprocessors
-    return small_heads and plain and tall and many and problem.split_size is None
+    if not small_heads or not plain or problem.split_size is not None:
+        return False
+    mean_height = queries.rows // queries.count * pack
+    return least(mean_height, queries.rows * problem.heads // target.multiprocessors) >= 8 * ROWS
 
 
 def _registers(problem: Attention) -> tuple[int, int]:

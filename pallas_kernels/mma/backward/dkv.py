@@ -196,10 +196,8 @@ class _Walk(KeyRows):
         for tiles, source in ((shared.q, self.problem.q), (shared.d_out, self.d_out)):
             rows = Rows.run(source, (self.request.start, head), 0, numbers, self.live_tokens())
             copies.fetch(Panels.of(tiles, slot, share, self.me * share), rows)
-        columns = pl.ds(self.table.first_column(self.problem.queries, self.request.index) + token, tokens)
-        pl.when(self.me == 0)(
-            lambda: copies.fetch_vectors(shared.terms.at[slot], self.table.values.at[head, :, columns])
-        )
+        column = self.table.first_column(self.problem.queries, self.request.index) + token
+        pl.when(self.me == 0)(lambda: copies.fetch_vectors(shared.terms.at[slot], self.table.values, head, column))
 
     def _write(self, ref: Ref, gradient: Array, staging: Tiles) -> None:
         keys = self.problem.keys

@@ -17,13 +17,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
-from pallas_kernels.core import jax_private
+from pallas_kernels.core import jax_private, sized
 from pallas_kernels.core.integers import split
 from pallas_kernels.core.types import F32, Int, Ref, like
-from pallas_kernels.device import indexed, intrinsics
+from pallas_kernels.device import indexed, intrinsics, parameters
 from pallas_kernels.device.fragments import LANES, PANEL, ROWS, STRIP, WARP_ROWS, Fragment
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.device.packed_words import split_by, times
+from pallas_kernels.mma.copies import global_address
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.scores import Scalar
 from pallas_kernels.tiled.memory.tiles import panels_for
@@ -52,19 +53,19 @@ class AtomicSums:
 
     def add(self, head: Array, first_row: Array, panel: Int, square: Array, kept: tuple[Array, Array]) -> None:
         """Adds a range of a square's rows. The others may hold NaN, and belong to another request."""
-        planes = self.values.at[head, pl.ds(panel * _PLANES, _PLANES)]
         if jax_private.interpreting():  # it runs one block at a time
+            planes = self.values.at[head, pl.ds(panel * _PLANES, _PLANES)]
             row = jnp.arange(ROWS)
             row = jnp.where((row >= kept[0]) & (row < kept[1]), row + first_row, planes.shape[1])
             shares = square.reshape(ROWS, -1, _PER_ROW, 2).transpose(1, 3, 0, 2).reshape(_PLANES, ROWS, _PER_ROW)
             planes[...] = planes[...].at[:, row].add(shares, mode="drop")
             return
 
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.Layout.WGMMA, _SCALAR, _SCALAR, _SCALAR))
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.Layout.WGMMA, *[_SCALAR] * 5))
         def add(_: Any, memory: ir.Value, square: Any, *scalars: Any) -> None:
-            _add_square(memory, square, *(x.registers.item() for x in scalars))
+            _add_square(memory, self.values, square, *(x.registers.item() for x in scalars))
 
-        add(planes, square, first_row, *kept)
+        add(sized.memory_of(self.values), square, head, jnp.int32(panel * _PLANES), first_row, *kept)
 
     def finish(self, problem: Attention) -> Array:
         """Returns the gradient of q."""
@@ -87,18 +88,14 @@ class AtomicSums:
         return launch("round_atomic_sums", body, inputs, like(problem.q), blocks=pl.cdiv(rows, tile.rows) * heads)
 
 
-def _add_square(planes: ir.Value, square: Any, first_row: ir.Value, first: ir.Value, end: ir.Value) -> None:
-    i64 = ir.IntegerType.get_signless(64)
+def _add_square(memory: ir.Value, sums: Ref, square: Any, *scalars: ir.Value) -> None:
+    head, first_plane, first_row, first, end = scalars
     row_bytes = 4 * _PER_ROW
-    plane_bytes = ir.MemRefType(planes.type).shape[1] * row_bytes
+    plane_bytes = sums.shape[2] * row_bytes
     warp, lane = split_by(intrinsics.fresh_thread_in_warpgroup(), LANES)
     own, column = split_by(lane, _PER_ROW)
     upper = arith.addi(times(warp, WARP_ROWS), own)
-    start = llvm.addrspacecast(llvm.PointerType.get(address_space=1), mgpu.utils.memref_ptr(planes))
-    offset = arith.addi(
-        times(arith.extsi(i64, arith.addi(first_row, upper)), row_bytes), arith.extui(i64, times(column, 4))
-    )
-    address = arith.addi(llvm.ptrtoint(i64, start), offset)
+    address = global_address(memory, sums, (head, first_plane, arith.addi(first_row, upper), column))
     for i, pair in enumerate(intrinsics.runs_of(square)):
         strip, lower = divmod(i, 2)
         row = arith.addi(upper, mgpu.c(8 * lower, upper.type))
@@ -106,6 +103,6 @@ def _add_square(planes: ir.Value, square: Any, first_row: ir.Value, first: ir.Va
             arith.cmpi(arith.CmpIPredicate.sge, row, first), arith.cmpi(arith.CmpIPredicate.slt, row, end)
         )
         for parity, value in enumerate(pair):
-            plane = arith.addi(address, mgpu.c((2 * strip + parity) * plane_bytes, i64))
+            plane = arith.addi(address, parameters.scalar((2 * strip + parity) * plane_bytes, 64))
             ptx = f"@$0 red.global.add.f32 [$1 + {8 * lower * row_bytes}], $2;"
             llvm.inline_asm(ir.Type.parse("!llvm.void"), [is_kept, plane, value], ptx, "b,l,f", has_side_effects=True)

@@ -18,7 +18,7 @@ from pallas_kernels.tiled.backward.dbias import bias_gradient
 from pallas_kernels.tiled.backward.dkv_parts import parts_type, sum_parts
 from pallas_kernels.tiled.backward.key_tiling import KeyTiling, passes
 from pallas_kernels.tiled.backward.row_terms import QuerySums, TermTable, row_terms
-from pallas_kernels.tiled.memory.alignment import aligned, aligned_attention
+from pallas_kernels.tiled.memory.alignment import aligned, aligned_attention, cut_to
 
 
 class KeyGradients(Protocol):
@@ -52,7 +52,7 @@ def attention_gradients(target: Target, backward: Backward, kernels: Kernels) ->
     d_out = aligned(backward.d_out)
     padded = replace(backward, problem=aligned_attention(backward.problem), results=results, d_out=d_out)
     gradients = _gradients(target, padded, kernels)
-    return {name: gradients[name][..., : x.shape[-1]] for name, x in backward.gradient_types(backward.wanted).items()}
+    return {name: cut_to(x.shape[-1], gradients[name]) for name, x in backward.gradient_types(backward.wanted).items()}
 
 
 def _gradients(target: Target, backward: Backward, kernels: Kernels) -> Gradients:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from pallas_kernels.core.sizes import least
 from pallas_kernels.core.target import Target
 from pallas_kernels.device.fragments import ROWS
 from pallas_kernels.problems.attention import Attention
@@ -47,7 +48,8 @@ class KeyTiling:
         wanted = _BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors // schedule.tasks
         queries_per_key = problem.queries.rows * problem.group // schedule.segments.rows
         allowed = _MOST_PARTS // (problem.queries.count * problem.keys.heads)
-        return replace(self, parts=max(1, min(wanted, queries_per_key, allowed)))
+        parts = least(wanted, queries_per_key, allowed)
+        return replace(self, parts=parts) if parts > 1 else self
 
     def blocks(self, problem: Attention, of_one_request: bool) -> int:
         return self.parts * self.schedule(problem).tasks // (problem.queries.count if of_one_request else 1)

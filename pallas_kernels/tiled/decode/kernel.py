@@ -19,6 +19,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import split, unravel
+from pallas_kernels.core.sizes import fixed, if_less, least, most
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import Int
 from pallas_kernels.device import indexed
@@ -60,7 +61,7 @@ class _Rows:
     @property
     def tokens(self) -> int:
         """The number of tokens in one block."""
-        return max(1, min(self.count, _method(self.problem).height // self.problem.group))
+        return max(1, fixed(min(self.count, _method(self.problem).height // self.problem.group)))
 
     @property
     def turns(self) -> int:
@@ -82,18 +83,26 @@ class _Rows:
         )
 
 
+def keys_in_tile(problem: Attention) -> int:
+    return _method(problem).keys(problem)
+
+
+def _most_tokens(problem: Attention) -> int:
+    return max(1, min(SHORT, ROWS // problem.group))
+
+
 def choose_splitting(problem: Attention, target: Target) -> Splitting:
     """One request's parts are equal, and fill the chip once. Uneven ones are cut finer, so that none ends late."""
     queries = problem.queries
-    keys = _method(problem).keys(problem)
+    keys = keys_in_tile(problem)
     capacity = problem.keys.capacity
-    tokens = max(1, min(queries.longest, SHORT, ROWS // problem.group))
+    tokens = _most_tokens(problem) if queries.is_packed else fixed(min(queries.longest, _most_tokens(problem)))
     if problem.split_size is not None:
         every = pl.cdiv(problem.split_size, keys)
         return Splitting(tokens, keys, queries.count * (pl.cdiv(capacity, every * keys) - 1), every)
     if problem.visibility.tree is not None and not queries.is_packed:
         idle = queries.rows * problem.heads < ROWS * target.multiprocessors  # `prefill` would fill under half the chip
-        tokens = queries.longest if idle and _Rows(problem, queries.longest).turns <= _MAX_TREE_TILES else tokens
+        tokens = fixed(queries.longest) if idle and _Rows(problem, queries.longest).turns <= _MAX_TREE_TILES else tokens
     slots = BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors
     usual = 1 if queries.is_packed else tokens
     filling = int((1 if queries.count == 1 else _WAVES) * slots) // math.prod(_Rows(problem, usual).grid)
@@ -102,10 +111,10 @@ def choose_splitting(problem: Attention, target: Target) -> Splitting:
     scores = problem.scores
     tells_requests_apart = scores.slopes is not None or scores.dropout is not None or problem.pair_functions
     if problem.keys.shared is not None and not tells_requests_apart:
-        shared = max(1, min(slots // math.prod(_Rows(problem, queries.count * usual).grid), possible))
-    elif _needs_no_plan(queries) and possible <= (_FEW_PARTS_IF_FULL if queries.count > filling else _FEW_PARTS):
+        shared = most(1, least(slots // math.prod(_Rows(problem, queries.count * usual).grid), possible))
+    elif _needs_no_plan(queries) and possible <= if_less(filling, queries.count, _FEW_PARTS_IF_FULL, _FEW_PARTS):
         return Splitting(tokens, keys, 0)
-    return Splitting(tokens, keys, max(1, min(filling, queries.count * possible)), None, shared)
+    return Splitting(tokens, keys, most(1, least(filling, queries.count * possible)), None, shared)
 
 
 def _needs_no_plan(queries: Segments) -> bool:
@@ -165,8 +174,8 @@ def _merge_tiling(problem: Attention, splitting: Splitting) -> MergeTiling:
     """Small tiles spread a long merge out."""
     parts = 8 if splitting.every else pl.cdiv(splitting.extra, problem.queries.count) + splitting.shared
     if parts < _MANY_PARTS:
-        return MergeTiling(Fragment.streaming(problem.value_dim), 4 if parts <= 4 else 8)
-    return MergeTiling(Fragment.streaming(problem.value_dim, run=1), min(4 * _MANY_PARTS, parts))
+        return MergeTiling(Fragment.streaming(problem.value_dim), parts, (4, 8))
+    return MergeTiling(Fragment.streaming(problem.value_dim, run=1), parts, (20, 34, 64))
 
 
 def _decode_prefix(problem: Attention, splitting: Splitting, plan: SplitPlan, partials: Partials) -> Partials:

@@ -8,6 +8,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import choose, divide, divide_up
+from pallas_kernels.core.sizes import least
 from pallas_kernels.device import intrinsics
 from pallas_kernels.portable.split_plan import MIN_TILES, Amounts, Planner, Requests, SplitPlan
 from pallas_kernels.problems.attention import Attention, Request
@@ -47,7 +48,7 @@ class Splitting:
         return problem.queries.count + self.extra
 
     def most_rows(self, problem: Attention) -> int:
-        rows = min(problem.queries.rows, problem.queries.count * self.tokens)
+        rows = least(problem.queries.rows, problem.queries.count * self.tokens)
         if self.every:
             return rows * pl.cdiv(problem.keys.capacity, self.every * self.keys)
         return rows * (1 + self.shared) + self.extra * self.tokens

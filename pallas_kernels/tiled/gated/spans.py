@@ -21,6 +21,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.integers import choose, divide, divide_up, unravel
+from pallas_kernels.core.sizes import capped, if_less, least
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed, intrinsics
@@ -45,7 +46,7 @@ from pallas_kernels.tiled.memory.tiles import Tiles, panels_for
 
 FEWEST_TOKENS = 2048
 """The shortest part."""
-MOST_SHARE = 0.09
+MOST_PERCENT = 9
 """The memory that the maps may take, as a share of that of the inputs and the output."""
 _FEWEST_SPANS = 3  # finding the maps about doubles the work
 _MOST_SPANS = 16  # their maps are chained one by one
@@ -56,14 +57,17 @@ def span_size(target: Target, problem: Recurrence, *, recalls: bool) -> int | No
     tokens = problem.tokens
     sequences = 1 if tokens.is_packed else tokens.count
     blocks = problem.heads // heads_per_block(problem, recalls=recalls) * pl.cdiv(panels_for(problem.v.shape[-1]), 2)
-    most = min(target.multiprocessors // (sequences * blocks), _MOST_SPANS, tokens.longest // FEWEST_TOKENS)
+    most = least(target.multiprocessors // (sequences * blocks), _MOST_SPANS, tokens.longest // FEWEST_TOKENS)
+    if most < _FEWEST_SPANS:
+        return None
     arrays = problem.q, problem.k, problem.v, problem.out_type()
-    budget = MOST_SHARE * sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
-    for spans in range(most, _FEWEST_SPANS - 1, -1):
+    budget = MOST_PERCENT * sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays) // 100
+    shortest = 0  # of the spans whose maps fit
+    for spans in range(_FEWEST_SPANS, capped(most, _MOST_SPANS) + 1):
         size = pl.cdiv(tokens.longest, spans * 2 * CHUNK) * 2 * CHUNK
-        if _maps_type(problem, size, recalls=recalls).size * jnp.dtype(F32).itemsize <= budget:
-            return size
-    return None
+        nbytes = _maps_type(problem, size, recalls=recalls).size * jnp.dtype(F32).itemsize
+        shortest = if_less(most, spans, shortest, if_less(budget, nbytes, shortest, size))
+    return shortest or None
 
 
 def _maps_type(problem: Recurrence, size: int, *, recalls: bool) -> jax.ShapeDtypeStruct:
@@ -88,7 +92,7 @@ class Spans:
     @property
     def part(self) -> int:
         """The tokens in a part. Halves of spans share the chip more evenly."""
-        return self.size // 2 if self.size >= 2 * FEWEST_TOKENS else self.size
+        return if_less(self.size, 2 * FEWEST_TOKENS, self.size, self.size // 2)
 
     def schedule(self, problem: Recurrence) -> TileSchedule:
         return TileSchedule(problem.tokens, self.part, skip=self.size)

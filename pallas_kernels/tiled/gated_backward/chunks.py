@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.core.sizes import least
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import indexed, intrinsics, warp_products
@@ -40,7 +41,7 @@ def chunk_gradients(target: Target, inputs: Inputs) -> Gradients:
     """The gradient of a decay for each head comes as one for each token."""
     problem = inputs.problem
     layout = ChunkLayout.of(problem)
-    blocks = min(target.multiprocessors, math.prod(task_grid(problem, layout)))
+    blocks = least(target.multiprocessors, math.prod(task_grid(problem, layout)))
 
     def body(inputs: Inputs, results: tuple[Gradients, Ref | None], shared: Shared) -> None:
         me = warpgroup_index()

@@ -24,7 +24,7 @@ from pallas_kernels.tiled.gated_backward.records import Record
 from pallas_kernels.tiled.gated_backward.reverse_scan import Reversed, reverse_scan
 from pallas_kernels.tiled.gated_backward.states_scan import states_scan
 from pallas_kernels.tiled.gated_backward.tasks import Inputs
-from pallas_kernels.tiled.memory.alignment import aligned, aligned_recurrence
+from pallas_kernels.tiled.memory.alignment import aligned, aligned_recurrence, cut_to
 
 
 def gated_gradients(target: Target, backward: LinearBackward) -> dict[str, Array]:
@@ -43,7 +43,7 @@ def gated_gradients(target: Target, backward: LinearBackward) -> dict[str, Array
         history = states_scan(target, problem, correction, inverses)
         inputs = Inputs(problem, d_out, None if correction is None else d_v, history, d_states)
         gradients |= chunk_gradients(target, inputs)._asdict()
-    return {name: gradients[name][..., : own.shape[-1]].astype(own.dtype) for name, own in types.items()}
+    return {name: cut_to(own.shape[-1], gradients[name]).astype(own.dtype) for name, own in types.items()}
 
 
 def _sum_over_members(target: Target, backward: LinearBackward) -> dict[str, Array]:

@@ -13,6 +13,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import choose, divide, divide_up, split
+from pallas_kernels.core.sizes import least, most
 from pallas_kernels.core.types import F32
 from pallas_kernels.device import intrinsics
 from pallas_kernels.device.fragments import ROWS, Fragment
@@ -57,18 +58,20 @@ class LatentSplitting:
     def merge(self, problem: Attention, made: SplitResults) -> Results:
         """How many parts are loaded together decides the rounding, so a `split_size` fixes it."""
         tasks = problem.queries.count * pl.cdiv(problem.heads, ROWS)
-        at_once = 8 if self.every else min(16, max(4, self.multiprocessors // tasks))
-        sharers = max(1, _MERGE_BLOCKS * self.multiprocessors // problem.queries.rows)
-        tiling = MergeTiling(Fragment.streaming(problem.value_dim, run=4), at_once, sharers, expects_pairs=True)
+        parts = 8 if self.every else self.multiprocessors // tasks
+        sharers = most(1, _MERGE_BLOCKS * self.multiprocessors // problem.queries.rows)
+        tiling = MergeTiling(
+            Fragment.streaming(problem.value_dim, run=4), parts, (4, 8, 16), sharers, expects_pairs=True
+        )
         return merge_splits(problem, made, AllRows(), tiling)
 
     def _most_tasks(self, problem: Attention) -> int:
         queries = problem.queries
         heads = problem.heads
         whole = queries.count * pl.cdiv(queries.longest * heads, ROWS)
-        whole = min(whole, queries.rows * heads // ROWS + queries.count)
+        whole = least(whole, queries.rows * heads // ROWS + queries.count)
         if self.every:
-            cut = min(whole, queries.count * pl.cdiv(_MOST_CUT_TOKENS * heads, ROWS))
+            cut = least(whole, queries.count * pl.cdiv(_MOST_CUT_TOKENS * heads, ROWS))
             return whole + cut * (self._most_cuts(problem) - 1)
         return whole + _WAVES * self.multiprocessors
 
@@ -77,9 +80,9 @@ class LatentSplitting:
         queries = problem.queries
         tasks = _WAVES * self.multiprocessors
         if self.every:
-            return min(queries.rows, queries.count * _MOST_CUT_TOKENS) * self._most_cuts(problem)
-        added = min(tasks * queries.longest, pl.cdiv(tasks * ROWS, problem.heads))
-        return added + min(added, queries.rows)
+            return least(queries.rows, queries.count * _MOST_CUT_TOKENS) * self._most_cuts(problem)
+        added = least(tasks * queries.longest, pl.cdiv(tasks * ROWS, problem.heads))
+        return added + least(added, queries.rows)
 
     def task(self, problem: Attention, plan: SplitPlan, number: Array) -> Task:
         """Neighbours read the same keys, and the last rows of a prompt, which see the most, come first."""

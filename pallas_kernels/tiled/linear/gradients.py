@@ -17,6 +17,7 @@ from pallas_kernels.problems.states import Move, past_the_scan
 from pallas_kernels.tiled.linear.decay_gradient import decay_gradient
 from pallas_kernels.tiled.linear.problem import LinearScan
 from pallas_kernels.tiled.linear.scan import linear_scan
+from pallas_kernels.tiled.memory.alignment import cut_to
 
 
 def linear_gradients(target: Target, backward: LinearBackward) -> dict[str, Array]:
@@ -46,4 +47,4 @@ def _scan(target: Target, problem: Recurrence, *, reverse: bool) -> tuple[Array,
     out, final = linear_scan(target, scan, (scan.out_type(), final_type), shortest=1)
     if final is not None and (tokens.is_packed or tokens.lengths is not None):
         final = move_states(target, Move(tokens, None, past_the_scan), scan.initial, final)
-    return out[..., : problem.v.shape[-1]], final
+    return cut_to(problem.v.shape[-1], out), final

@@ -17,6 +17,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import clamp, divide, divide_up, unravel
+from pallas_kernels.core.sizes import least
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed
@@ -49,7 +50,7 @@ def span_size(target: Target, problem: LinearScan) -> int | None:
     tokens = problem.tokens
     blocks = problem.heads * panels_for(problem.v.shape[-1])
     spans = _BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors // (blocks * (1 if tokens.is_packed else tokens.count))
-    spans = min(spans, _MOST_SPANS, tokens.longest // _FEWEST_TOKENS)
+    spans = least(spans, _MOST_SPANS, tokens.longest // _FEWEST_TOKENS)
     return pl.cdiv(tokens.longest, spans * CHUNK) * CHUNK if spans >= _FEWEST_SPANS else None
 
 

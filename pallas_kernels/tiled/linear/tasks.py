@@ -8,6 +8,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import clamp, divide_up
+from pallas_kernels.core.sizes import least
 from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.problems.schedule import TileSchedule
 from pallas_kernels.problems.segments import GAPS, Segments
@@ -46,7 +47,7 @@ class ScanTasks(NamedTuple):
     @property
     def blocks(self) -> int:
         """Most requests of a packed batch may be single steps. Blocks that skip many each cost less than idle ones."""
-        return min(self.total, pl.cdiv(self.tokens.rows, CHUNK)) if self.tokens.is_packed else self.total
+        return least(self.total, pl.cdiv(self.tokens.rows, CHUNK)) if self.tokens.is_packed else self.total
 
     def for_each(self, problem: Recurrence, block: Array, serve: Callable[[ScanTask], None]) -> None:
         """Serves the tasks of one of the `blocks`. `problem` has the kernel's refs."""

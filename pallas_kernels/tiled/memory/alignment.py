@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels.core.views import dense
 from pallas_kernels.device.fragments import PANEL
@@ -17,6 +17,11 @@ _ALIGNMENT = 8  # 16-bit elements
 def aligned(array: Array) -> Array:
     missing = -array.shape[-1] % _ALIGNMENT
     return jnp.pad(dense(array), [(0, 0)] * (len(array.shape) - 1) + [(0, missing)]) if missing else array
+
+
+def cut_to(dim: int, array: Array) -> Array:
+    """Does the opposite of `aligned`. Indexing would be a gather where a shape holds a `Size`."""
+    return array if array.shape[-1] == dim else lax.slice_in_dim(array, 0, dim, axis=-1)
 
 
 def aligned_attention(problem: Attention) -> Attention:

@@ -74,7 +74,7 @@ def _with_kvcache(
     all_at_first = cos is not None and not in_order and length > 1
     table, kv_lens, positions = tables.computed(
         Table((count, 1), lambda request, _: request) if page_table is None else page_table,
-        before if k is None and len(before) == count else Table((count,), total, (before, new_lens)),
+        before if k is None and before.shape[0] == count else Table((count,), total, (before, new_lens)),
         Table((count, length), lambda x, request, _: earlier(x, request), (before,)) if all_at_first else None,
     )
     rotary: dict[str, Any] = {"cos": cos, "sin": sin, "interleaved": interleaved}

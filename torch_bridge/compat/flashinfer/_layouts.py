@@ -24,7 +24,7 @@ class Starts(NamedTuple):
 def starts(name: str, offsets: Array, stride: int, count: int, rows: int) -> Starts:
     """The last offset may be missing."""
     offsets = arguments.integers(name, offsets, (count + 1,), (count,))
-    if len(offsets) > count:
+    if offsets.shape[0] > count:
         return Starts(offsets, stride)
     return Starts(Table((count + 1,), lambda given, i: choose(i == count, rows, row_at(given[i], stride)), (offsets,)))
 
@@ -39,7 +39,7 @@ def lengths_between(starts: Starts) -> Table:
     def entry(offsets: Any, i: Array) -> Array:
         return row_at(offsets[i + 1], starts.stride) - row_at(offsets[i], starts.stride)
 
-    return Table((len(starts.offsets) - 1,), entry, (starts.offsets,))
+    return Table((starts.offsets.shape[0] - 1,), entry, (starts.offsets,))
 
 
 def without_gaps(lengths: Array) -> Starts:
@@ -47,9 +47,9 @@ def without_gaps(lengths: Array) -> Starts:
         def add(j: Array, total: Array) -> Array:
             return jnp.minimum(total + choose(i <= j, 0, clamp(given[j], 0, MAX_ROWS)), MAX_ROWS + 1)
 
-        return lax.fori_loop(0, len(lengths), add, i * 0)
+        return lax.fori_loop(0, lengths.shape[0], add, i * 0)
 
-    return Starts(Table((len(lengths) + 1,), entry, (lengths,)))
+    return Starts(Table((lengths.shape[0] + 1,), entry, (lengths,)))
 
 
 def factor(natural: bool) -> float:

@@ -66,7 +66,7 @@ def _packed(
     """
     given = dict(locals())
     q_lens, kv_lens = _lengths(q_lens, kv_lens)
-    count = len(kv_lens) if steps else len(given["batch_offsets_q"]) - 1 if q_lens is None else len(q_lens)
+    count = kv_lens.shape[0] if steps else given["batch_offsets_q"].shape[0] - 1 if q_lens is None else q_lens.shape[0]
     if kv_lens is not None:
         arguments.require_shape("actual_seq_lens_kv", kv_lens, (count,))
     keys, values = (given[name if k is not None else f"cache_{name}"] for name in "kv")
@@ -126,7 +126,7 @@ def _packed(
     if starts["stats"] is None and rows is not None:
         table = _layouts.padded_lse(lse, problem.queries, rows, natural)
     else:
-        size = len(q) if rows is None else rows
+        size = q.shape[0] if rows is None else rows
         table = _layouts.lse_at(starts["stats"] or starts["q"], lse, problem.queries, size, natural)
     return {"out": out, "lse": tables.computed(table)[0]}
 
@@ -148,7 +148,7 @@ def _even(
     options: Any = {"scale": _number(locals(), "scale"), "window": window, "sinks": sinks, "out_dtype": out_dtype}
     cache = jattn.PagedKVCache(cache_k, cache_v, layout="HND")
     steps = q.shape[1:-2] or (1,)
-    operands = q.reshape(len(q), *steps, *q.shape[-2:]), cache, page_table, _lengths(None, kv_lens)[1]
+    operands = q.reshape(q.shape[0], *steps, *q.shape[-2:]), cache, page_table, _lengths(None, kv_lens)[1]
     results: Any = jattn.paged_attention(*operands, return_lse=return_lse, **options)  # type: ignore[arg-type]
     out = results[0] if return_lse else results
     made = {"out": out.reshape(*q.shape[:-1], out.shape[-1])}
