@@ -1,7 +1,6 @@
-"""A launch list as plain data, ready to be stored and run. It holds no size, only the way to find each.
+"""A launch list as plain data, ready to be stored and run.
 
-A call first evaluates the program's `source` on its sizes. That gives its *values*: every number that a step needs.
-The address of each block and the stream follow them, and the steps refer to all by their places there.
+It holds no size, only a Python expression for each. Those may name the symbols, and whatever `Program.lines` assign.
 """
 
 import itertools
@@ -17,6 +16,9 @@ _ALIGNMENT = 512  # as torch's allocator gives it
 
 DESCRIPTORS = "descriptors"
 """Stands for the parameter that holds all of a kernel's descriptors."""
+
+type Expression = str
+"""It may also name `address0` and so on, which are those of the blocks in the program's order."""
 
 
 class Descriptor(NamedTuple):
@@ -45,7 +47,7 @@ class Encoding(NamedTuple):
     dtype: int
     box: tuple[int, ...]
     swizzle: int
-    values: tuple[int, ...]  # the address, the shape, and the strides in bytes but for the innermost
+    values: tuple[Expression, ...]  # the address, the shape, and the strides in bytes but for the innermost
 
 
 class Launch(NamedTuple):
@@ -53,26 +55,28 @@ class Launch(NamedTuple):
     machine_code: bytes
     threads: int
     shared_bytes: int
-    blocks: int  # a value, as each parameter is but that of the descriptors
-    parameters: tuple[int | None, ...]
+    blocks: Expression
+    parameters: tuple[Expression | None, ...]  # None stands for the descriptors
     encodings: tuple[Encoding, ...]
 
 
 class Zeroing(NamedTuple):
-    address: int
-    nbytes: int
+    address: Expression
+    nbytes: Expression
 
 
 class Array(NamedTuple):
-    """A block that is a tensor. Its shape and strides are values."""
+    """A block that is a tensor."""
 
-    tensor: int
-    shape: int
-    strides: int
+    block: int
+    shape: Expression
+    strides: Expression
     dtype: str
 
 
-class ByTorch(NamedTuple):
+class OnArrays(NamedTuple):
+    """A small step, of one of the kinds that a `Step` has."""
+
     kind: str
     source: Array
     result: Array
@@ -80,87 +84,72 @@ class ByTorch(NamedTuple):
 
 
 class Span(NamedTuple):
-    """The memory of a tensor, as values in bytes. That of a view is its base."""
+    """The memory of a tensor, in bytes. That of a view is its base."""
 
-    lead: int  # before the tensor's first element
-    nbytes: int
+    lead: Expression  # before the tensor's first element
+    nbytes: Expression
 
 
 class Program(NamedTuple):
-    """The tensors are the operands, then the results and whatever else torch's ops touch. Other blocks share one."""
+    """The first blocks are tensors: the operands, then the results and the others that small steps touch."""
 
-    source: str
+    symbols: str
+    lines: tuple[str, ...]  # statements, which return None if a guard fails
     operands: int
-    views: tuple[int, ...]  # the operands that may have a lead
     spans: tuple[Span, ...]  # of each tensor
     fresh: tuple[Array, ...]  # the tensors that a call allocates
-    shared: tuple[int, ...]  # values: the start of each other block, and then the shape of them all
-    steps: tuple[Launch | Zeroing | ByTorch, ...]
-    results: tuple[int, ...]  # among the tensors
-
-
-STREAM = -1
-"""The last of a call's values. The addresses come before it, backwards."""
-
-
-def address_of(tensor: int) -> int:
-    return STREAM - 1 - tensor
+    shared: tuple[Expression, ...]  # the start of each other block in one allocation, and then its size
+    steps: tuple[Launch | Zeroing | OnArrays, ...]
+    results: tuple[int, ...]
 
 
 def assemble(launches: LaunchList, kernels: Sequence[Kernel], leads: Sequence[int], scope: sizes.Scope) -> Program:
     """Takes each launch's kernel, and the bytes that each operand has before its tensor. It adds no machine code."""
     count = len(launches.operands)
-    by_torch = [x for step in launches.steps if step.kind not in ("launch", "zero") for x in step.buffers]
-    own = {x.block: x for x in (*by_torch, *launches.results) if x.block >= count}
+    on_arrays = [x for step in launches.steps if step.kind not in ("launch", "zero") for x in step.buffers]
+    own = {x.block: x for x in (*on_arrays, *launches.results) if x.block >= count}
     others = {x.block: x for step in launches.steps for x in step.buffers if x.block >= count and x.block not in own}
-    table = _Table({block: i for i, block in enumerate([*range(count), *own, *others])})
+    writer = _Writer({block: i for i, block in enumerate([*range(count), *own, *others])})
     room = (x.nbytes + -x.nbytes % _ALIGNMENT for x in others.values())
-    *starts, total = itertools.accumulate(room, initial=0)
-    shared = tuple(map(table.value, [*starts, (total,)])) if others else ()
-    tensors = itertools.zip_longest(leads, [*launches.operands, *own.values()], fillvalue=0)
-    spans = tuple(Span(table.value(lead), table.value(x.nbytes)) for lead, x in tensors)  # type: ignore[union-attr]
+    shared = tuple(map(writer.text, itertools.accumulate(room, initial=0))) if others else ()
+    tensors = zip([*leads, *[0] * len(own)], [*launches.operands, *own.values()], strict=True)
+    spans = tuple(Span(writer.text(lead), writer.text(x.nbytes)) for lead, x in tensors)
     remaining = iter(kernels)
-    steps = tuple(table.launch(next(remaining)) if x.kind == "launch" else table.step(x) for x in launches.steps)
-    fresh = tuple(map(table.array, own.values()))
-    views = tuple(i for i, lead in enumerate(leads) if sizes.varies(lead) or lead)
-    results = tuple(table.places[x.block] for x in launches.results)
-    return Program(scope.function(tuple(table.sizes)), count, views, spans, fresh, shared, steps, results)
+    steps = tuple(writer.launch(next(remaining)) if x.kind == "launch" else writer.step(x) for x in launches.steps)
+    fresh = tuple(map(writer.array, own.values()))
+    results = tuple(writer.blocks[x.block] for x in launches.results)
+    return Program(scope.symbols, scope.lines(writer.written), count, spans, fresh, shared, steps, results)
 
 
-class _Table:
-    """Gives each size its place among the values."""
+class _Writer:
+    def __init__(self, blocks: dict[int, int]) -> None:
+        self.blocks = blocks  # from the launch list's numbers to the program's
+        self.written: list[Any] = []  # the sizes
 
-    def __init__(self, places: dict[int, int]) -> None:
-        self.places = places  # of each block among the addresses
-        self.sizes: list[Any] = []
-        self._known: dict[str, int] = {}
-
-    def value(self, size: Any) -> int:
-        if isinstance(size, Buffer):
-            return address_of(self.places[size.block])
-        if (text := sizes.text(size)) not in self._known:
-            self._known[text] = len(self.sizes)
-            self.sizes.append(size)
-        return self._known[text]
+    def text(self, value: Any) -> Expression:
+        if isinstance(value, Buffer):
+            return f"address{self.blocks[value.block]}"
+        self.written.append(value)
+        return sizes.text(value)
 
     def array(self, buffer: Buffer) -> Array:
         shape = buffer.shape
-        return Array(self.places[buffer.block], self.value(shape), self.value(sized.strides(shape)), buffer.dtype)
+        return Array(self.blocks[buffer.block], self.text(shape), self.text(sized.strides(shape)), buffer.dtype)
 
-    def step(self, step: Step) -> Zeroing | ByTorch:
+    def step(self, step: Step) -> Zeroing | OnArrays:
         if step.kind == "zero":
-            return Zeroing(self.value(step.buffers[0]), self.value(step.buffers[0].nbytes))
+            return Zeroing(self.text(step.buffers[0]), self.text(step.buffers[0].nbytes))
         source, result = map(self.array, step.buffers)
-        return ByTorch(step.kind, source, result, step.setting)
+        return OnArrays(step.kind, source, result, step.setting)
 
     def launch(self, kernel: Kernel) -> Launch:
-        parameters = tuple(None if x is DESCRIPTORS else self.value(x) for x in kernel.parameters)
+        parameters = tuple(None if x is DESCRIPTORS else self.text(x) for x in kernel.parameters)
         encodings = tuple(map(self._encoding, kernel.descriptors))
-        blocks = self.value(kernel.blocks)
+        blocks = self.text(kernel.blocks)
         return Launch(kernel.name, b"", kernel.threads, kernel.shared_bytes, blocks, parameters, encodings)
 
     def _encoding(self, descriptor: Descriptor) -> Encoding:
         itemsize = jnp.dtype(descriptor.buffer.dtype).itemsize
         strides = [stride * itemsize for stride in descriptor.strides[-2::-1]]
-        values = tuple(map(self.value, [descriptor.buffer, *descriptor.shape[::-1], *strides]))
+        values = tuple(map(self.text, [descriptor.buffer, *descriptor.shape[::-1], *strides]))
         return Encoding(descriptor.dtype, descriptor.box[::-1], descriptor.swizzle, values)

@@ -6,13 +6,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.core.sizes import varies
+from pallas_kernels.core.sizes import Size, reciprocal, varies
 from pallas_kernels.core.types import Int
 
 
 def divide(a: Int, b: Int) -> Array:
     """Returns a // b for a >= 0. The operator would spend instructions on the sign."""
-    return lax.div(jnp.asarray(a, jnp.int32), jnp.asarray(b, jnp.int32))
+    dividend = jnp.asarray(a, jnp.int32)
+    if not (isinstance(b, Size) and 0 < b < 2**31):
+        return lax.div(dividend, jnp.asarray(b, jnp.int32))
+    # A GPU divides by way of floats, which is slow and leaves the uniform registers.
+    multiplier, shift = (jnp.asarray(x, jnp.int32) for x in reciprocal(b))
+    high = (dividend.astype(jnp.int64) * multiplier.astype(jnp.int64) >> 32).astype(jnp.int32)
+    return (dividend + high >> shift) - (dividend >> 31)
 
 
 def divide_up(a: Int, b: Int) -> Array:

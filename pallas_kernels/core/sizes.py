@@ -75,14 +75,18 @@ class Scope:
             self.atoms.append(_Atom(text, _atoms_in(operands), example, bounds, bounds))
         return Size(self, {(self._known[text],): 1})
 
-    def function(self, result: Any) -> str:
-        """Returns the source of `evaluate(*symbols)`. That gives nested tuples of sizes, or None if a guard fails."""
+    @property
+    def symbols(self) -> str:
+        """Their names, as a list of Python parameters."""
+        return "".join(f"n{i}, " for i, atom in enumerate(self.atoms) if not atom.text)
+
+    def lines(self, sizes: Any = ()) -> tuple[str, ...]:
+        """Returns statements that return None if a guard fails, and else assign all that the sizes' texts name."""
         narrowed = {i for i, atom in enumerate(self.atoms) if atom.guarded != atom.natural}
-        needed = _atoms_in(jax.tree.leaves(result)).union(narrowed, *self.guards.values())
+        needed = _atoms_in(jax.tree.leaves(sizes)).union(narrowed, *self.guards.values())
         for i in reversed(range(len(self.atoms))):
             needed |= self.atoms[i].needs if i in needed else set()
-        symbols = ", ".join(f"n{i}" for i, atom in enumerate(self.atoms) if not atom.text)
-        lines = [f"def evaluate({symbols}):"]
+        lines = []
         for i in sorted(needed):
             atom = self.atoms[i]
             conditions = [f"n{i} >= {atom.guarded.low}"] * (atom.guarded.low > atom.natural.low)
@@ -90,7 +94,14 @@ class Scope:
             conditions += [guard for guard, atoms in self.guards.items() if max(atoms) == i]
             lines += [f"n{i} = {atom.text}"] * bool(atom.text)
             lines += [f"if not ({' and '.join(conditions)}): return None"] * bool(conditions)
-        return "\n    ".join([*lines, f"return {text(result)}"])
+        return tuple(lines)
+
+
+def function_of(symbols: str, lines: Iterable[str], result: str = "True") -> Callable[..., Any]:
+    """Takes a scope's symbols and lines, and returns a function of the first that gives the result or None."""
+    names: dict[str, Any] = {}
+    exec("\n    ".join([f"def function({symbols}):", *lines, f"return {result}"]), names)
+    return names.pop("function")
 
 
 class Size:
@@ -306,6 +317,19 @@ def if_less(size: Any, limit: Any, then: Any, otherwise: Any) -> Any:
     value = example(then if example(size) < example(limit) else otherwise)
     ends = [*bounds(then), *bounds(otherwise)]
     return (size - limit).scope.atom(choice, (size, limit, then, otherwise), value, Range(min(ends), max(ends)))
+
+
+def reciprocal(divisor: Size) -> tuple[Size, Size]:
+    """Returns the int32 multiplier and the shift with which a kernel divides by a size, for any int32 dividend.
+
+    The method is that of Granlund and Montgomery (1994), for signed words.
+    """
+    scope = divisor.scope
+    bits = max((divisor.example - 1).bit_length(), 1)
+    length = scope.atom(f"({text(divisor - 1)}).bit_length() or 1", [divisor], bits, Range(1, 31))
+    formula = f"(2**31 << {text(length)}) // ({text(divisor)}) + 1 - 2**32"
+    multiplier = (2**31 << bits) // divisor.example + 1 - 2**32
+    return scope.atom(formula, [length, divisor], multiplier, Range(-(2**31), 1)), length - 1
 
 
 def capped(size: Any, limit: int) -> int:

@@ -10,6 +10,7 @@ from jax import Array
 
 from pallas_kernels.core.integers import choose, divide, divide_up, search, search_from, split
 from pallas_kernels.core.sizes import least
+from pallas_kernels.core.types import Int
 from pallas_kernels.problems.segments import GAPS, Segments
 from pallas_kernels.problems.summary import Shortcut, Summary
 
@@ -57,6 +58,7 @@ class TileSchedule:
 
     def _locate(self, owner_of: Callable[[Array], Array] | None, task: Array) -> Work:
         segments = self.segments
+        tiles: Int
         if owner_of is not None:
             request = owner_of(task)
             span = segments.span(request)
@@ -65,7 +67,7 @@ class TileSchedule:
             exists = (place >= 0) & (place < tiles * self.heads) & ((span > self.skip) | segments.is_gap(request))
             tiles = jnp.maximum(tiles, 1)
         else:
-            tiles = jnp.asarray(-(-segments.longest // self.tokens))
+            tiles = -(-segments.longest // self.tokens)
             request, place = split(task, tiles * self.heads)
             exists = request < segments.count
         place, member = split(place, self.section)

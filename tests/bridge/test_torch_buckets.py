@@ -26,7 +26,7 @@ def compilations(monkeypatch):
         asked.append(traced.operands)
         types = [(x.shape, getattr(torch, x.dtype.name)) for x in traced.jaxpr.out_avals]
         updates = traced.updates
-        return lambda bases, _: [
+        return lambda _sizes, bases, _offered: [
             bases[updates[i]] if i in updates else torch.empty(x, dtype=y) for i, (x, y) in enumerate(types)
         ]
 

@@ -53,7 +53,7 @@ def test_a_pattern_finds_where_another_tensor_lies_or_refuses_it(monkeypatch):
 
 
 def program(number, nbytes=0):
-    return Program(f"program {number}", 0, (), (), (), (), (bytes(nbytes),), ())
+    return Program("", (f"program {number}",), 0, (), (), (), (bytes(nbytes),), ())
 
 
 @pytest.fixture
@@ -122,7 +122,7 @@ def test_writers_and_readers_need_no_turns(folder, monkeypatch):
 
     def work(number):
         store.save(f"call {number % 5}", program(number % 7, 50_000))
-        return all(x == program(x.source[-1], 50_000) for x in stored(f"call {number % 3}"))
+        return all(x == program(x.lines[0][-1], 50_000) for x in stored(f"call {number % 3}"))
 
     with ThreadPoolExecutor(8) as threads:
         assert all(threads.map(work, range(400)))

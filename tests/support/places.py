@@ -7,7 +7,7 @@ import torch
 
 import jattn
 from torch_bridge import configure
-from torch_bridge._routes import direct, through_xla
+from torch_bridge._routes import programs, through_xla
 from torch_bridge._tensors import dlpack
 
 
@@ -15,7 +15,7 @@ class Place(contextlib.ExitStack):
     def __init__(self, route, monkeypatch):
         super().__init__()
         self.route, self.device, self._monkeypatch = route, "cpu" if route == "cpu" else "cuda", monkeypatch
-        self._allowed, other = False, through_xla.OnGpu if route == "direct" else direct.Direct
+        self._allowed, other = False, through_xla.OnGpu if route == "direct" else programs.Programs
         run = other.__call__
 
         def guarded(*arguments):

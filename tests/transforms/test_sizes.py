@@ -3,9 +3,12 @@
 import operator
 import random
 
+import jax
+import numpy as np
 import pytest
 
-from pallas_kernels.core import sizes
+from jattn._transforms.rewrite import rewrite
+from pallas_kernels.core import integers, jax_private, sizes
 
 OPERATIONS = [
     operator.add,
@@ -33,9 +36,7 @@ def compute(seed, symbols):
 
 
 def evaluator(scope, result):
-    names = {}
-    exec(scope.function(result), names)
-    return names["evaluate"]
+    return sizes.function_of(scope.symbols, scope.lines(result), sizes.text(result))
 
 
 def test_random_arithmetic():
@@ -70,3 +71,20 @@ def test_a_size_becomes_an_int_only_on_request():
             convert(length)
     assert f"{length} {(length, 2)}" == "5 (5, 2)" and sizes.fixed(length) == 5
     assert [evaluator(scope, ())(n) for n in (4, 5, 6)] == [None, (), None]
+
+
+def test_a_kernel_divides_by_a_size_as_by_a_constant():
+    draw, scope = random.Random(0), sizes.Scope()
+    divisor = scope.symbol(5, least=1)
+    with jax_private.keeping_64_bits():
+        program = jax.make_jaxpr(lambda x: integers.divide(x, divisor))(np.zeros(1000, np.int32))
+        evaluate = evaluator(scope, tuple(x.params["size"].size for x in program.eqns if x.primitive is sizes.size_p))
+        for value in (1, 2, 3, 7, 64, 65, 2**30, 2**31 - 1, *(draw.randrange(1, 2**n) for n in range(1, 32))):
+            edges = [0, 1, -1, value, value - 1, -value, 2**31 - 1, -(2**31), (2**31 - 1) // value * value - 1]
+            dividends = np.array(edges + [draw.randrange(-(2**31), 2**31) for _ in range(991)], np.int32)
+            given = iter(evaluate(value))
+
+            def rule(step, _operands, given=given):
+                return [np.int32(next(given))] if step.primitive is sizes.size_p else None
+
+            np.testing.assert_array_equal(rewrite(program, [dividends], rule)[0], jax.lax.div(dividends, value))

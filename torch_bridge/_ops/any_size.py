@@ -1,5 +1,6 @@
 """Launches a call directly, with programs that serve other sizes too."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,7 +44,6 @@ class AnySize:
         )
         is_general &= all(map(destinations.lies_as_a_result, into.values()))
         self.match: Match | None = pattern.matcher() if is_general else None
-        self._run = plan.runner([entries[slot] for slot in plan.names], into)
 
         source = pattern.function((tuple(_spelled(general[slot]) for slot in plan.names), tuple(counts.items())))
         description = f"{plan.describe(statics)} {source} {pattern.least}"
@@ -53,18 +53,13 @@ class AnySize:
             spelled, counts = eval(source)(*symbols)
             return plan.trace(list(map(_operand, spelled)), statics | dict(counts))
 
-        self._recipe = resident.Recipe(
-            f"{plan.device} {description}", lambda: Programs(trace, least, plan.device, description)
-        )
+        make = functools.partial(Programs, trace, least, plan.device, description)
+        self._recipe = resident.Recipe(f"{plan.device} {description}", make)
+        self.run = plan.runner([entries[slot] for slot in plan.names], into, self._recipe)
 
     @property
     def programs(self) -> Programs:
         return resident.get(self._recipe)
-
-    def __call__(self, tensors: list[Tensor], given: tuple[int, ...]) -> Tensors | None:
-        """Takes the symbols' values. Returns None, and does nothing, if the call needs XLA."""
-        route = resident.get(self._recipe).route(given)
-        return None if route is None else self._run(route, tensors)
 
 
 def axis_names(plan: Plan, slots: Slots) -> dict[str, list[str | None]]:

@@ -56,8 +56,12 @@ def _public_function(call: Caller) -> Callable[..., Any]:
     updates = op.updates[0] if op.updates else None
     place = call.positional.index(updates) if updates in call.positional else len(call.positional)
 
+    is_plain = not updates and op.returned({}) == ("out",)
+
     def function(*arguments: Any, **keywords: Any) -> Any:
         made = call(arguments, keywords)
+        if is_plain and "return_lse" not in keywords and "return_max_logit" not in keywords:
+            return made["out"]
         updated = updates and (arguments[place] if place < len(arguments) else keywords.get(updates))
         results = [made[output] for output in op.returned(keywords)] + ([] if updated is None else [updated])
         return results[0] if len(results) == 1 else tuple(results)

@@ -102,8 +102,11 @@ class Registered:
         if not slots.statics.get("saves"):
             return kind
         updated = {slot: list(slots.tensors).index(slot) for slot in self.op.updated_among(slots.tensors)}
-        saving = Saving.of(self.op, slots, [*self.forward.pass_.types(slots), *updated])
+        saving = Saving.of(self.op, slots, [*self.op.axes(slots).results, *updated])
         eager = _Call(self, kind, saving, updated)
+
+        if not updated:
+            return lambda tensors: dict(zip(saving.outputs, _apply_eagerly(eager, *tensors)))  # noqa: B905
 
         def differentiable(tensors: list[Tensor]) -> Tensors:
             for slot, i in updated.items():
@@ -189,15 +192,18 @@ class _Call(NamedTuple):
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, call: _Call, *tensors: Tensor) -> Any:
-        saved = list(tensors)
-        stand_ins = {}
-        for slot, i in call.updated.items():  # first, since nothing may fail once a pool has advanced
-            stand_ins[slot] = autograd.stand_in(tensors[i])
-            saved[i] = stand_ins[slot].detach()
-        made = call.run(list(tensors)) | stand_ins
-        call.saving.save(context, saved, made)
-        context.registered = call.registered
-        return tuple(made.values())
+        context.registered, run, saving, updated = call
+        inputs = [*tensors]
+        if not updated:
+            saving.save(context, inputs, made := run(inputs))
+            return tuple(map(made.get, saving.outputs))
+        # The stand-ins come first, since nothing may fail once a pool has advanced.
+        stand_ins = {slot: autograd.stand_in(tensors[i]) for slot, i in updated.items()}
+        saved = [
+            stand_ins[slot].detach() if slot in updated else x for slot, x in zip(saving.inputs, tensors, strict=True)
+        ]
+        saving.save(context, saved, made := run(inputs) | stand_ins)
+        return tuple(map(made.get, saving.outputs))
 
     @staticmethod
     def backward(context: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,9 +12,9 @@ from torch import Tensor
 
 from jattn._inputs import checks
 from pallas_kernels.core.jax_private import keeping_64_bits
-from torch_bridge._ops import destinations
+from torch_bridge._ops import destinations, resident
 from torch_bridge._routes import route
-from torch_bridge._routes.route import Route, Traced
+from torch_bridge._routes.route import Traced
 from torch_bridge._schema import roles
 from torch_bridge._schema.passes import BackwardPass, Pass
 from torch_bridge._schema.slots import Slots, Values
@@ -21,6 +22,8 @@ from torch_bridge._tensors import operands, private, settings
 from torch_bridge._tensors.operands import Entry, Operand
 
 type Tensors = dict[str, Tensor]
+type Run = Callable[..., Any]
+"""Takes the slots' tensors, those that are to receive outputs, and any symbols' values. It gives None for XLA."""
 
 
 class _Type(NamedTuple):
@@ -93,20 +96,23 @@ class Plan:
             operands.require_no_copy(slot, entry, "which strict mode refuses")
         return entry
 
-    def runner(self, entries: Sequence[Entry], into: Tensors) -> Callable[[Route, list[Tensor]], Tensors]:
-        """Returns a function that runs a route on the slots' tensors, which those of `into` follow."""
+    def runner(self, entries: Sequence[Entry], into: Tensors, recipe: resident.Recipe) -> Run:
+        """Takes the recipe of a route."""
         run = route.entering(entries, self.updates)
         outputs = self.outputs
         order, in_place = ([list(self.dtypes).index(slot) for slot in some] for some in (self.names, self.updated))
+        in_order = operator.itemgetter(*order) if len(order) > 1 else lambda tensors: tensors[:1]
         buffers = list(enumerate(into, len(order)))
         offers = [(outputs.index(name), i) for i, name in buffers if destinations.lies_as_a_result(into[name])]
         require_apart = functools.partial(_require_apart, self.updated, in_place) if len(in_place) > 1 else None
 
-        def prepared(route: Route, tensors: list[Tensor]) -> Tensors:
+        def prepared(tensors: list[Tensor], sizes: tuple[int, ...] = ()) -> Tensors | None:
             if require_apart is not None:
                 require_apart(tensors)
             offered = {result: tensors[i] for result, i in offers} if offers else None
-            made = dict(zip(outputs, run(route, [tensors[i] for i in order], offered)))  # noqa: B905
+            if (results := run(resident.get(recipe), sizes, in_order(tensors), offered)) is None:
+                return None
+            made = dict(zip(outputs, results))  # noqa: B905
             for i, name in buffers:
                 made[name] = destinations.deliver(made[name], tensors[i])
             return made

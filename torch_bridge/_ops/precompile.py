@@ -81,7 +81,7 @@ def precompile(
             programs = layout.general.programs
             own = needed.setdefault(programs, [])
             for sizes in layout.sizes():
-                if not any(served.evaluate(*sizes) is not None for served in reversed(own)):
+                if not any(served.fits(*sizes) for served in reversed(own)):
                     own.append(layout.cover(sizes))  # the earlier ones are being compiled meanwhile
                     bar.set_postfix(programs=sum(map(len, needed.values())))
     pairs = [(programs, served) for programs, own in needed.items() for served in own]

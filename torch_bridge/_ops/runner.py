@@ -11,13 +11,14 @@ from jattn._inputs import checks
 from torch_bridge._ops import buckets, destinations, resident
 from torch_bridge._ops.any_size import AnySize
 from torch_bridge._ops.host_checks import HostChecks, has_host_values
-from torch_bridge._ops.plan import Plan, Tensors
+from torch_bridge._ops.plan import Plan, Run, Tensors
 from torch_bridge._routes import through_xla
 from torch_bridge._schema.passes import ForwardPass, Pass
 from torch_bridge._schema.slots import Slots
 from torch_bridge._tensors import private, settings
 from torch_bridge._tensors.context import keeping_context
 from torch_bridge._tensors.operands import signature
+from torch_bridge._tensors.pattern import Match
 
 MOST_KINDS = 2**10  # forgetting a kind or a signature compiles nothing again
 MOST_SIGNATURES = 2**8  # of one kind
@@ -29,7 +30,7 @@ type Prepared = Callable[[list[Tensor]], Tensors]
 
 
 def modes() -> tuple[Any, ...]:
-    return settings.current, checks.mode(), torch.are_deterministic_algorithms_enabled(), private.allows_tf32()
+    return settings.current, checks.mode(), private.is_deterministic(), private.allows_tf32()
 
 
 class Runner:
@@ -72,12 +73,12 @@ class Kind:
         self._settings = current = settings.current
         self.is_on_gpu = slots.first.is_cuda
         self.is_direct = current.direct_launch and self.is_on_gpu and checks.mode() is None and not padded
-        self._patterns: list[tuple[Any, AnySize]] = []
+        self._patterns: list[tuple[Match, Run, AnySize]] = []
         self._prepared: dict[Any, Prepared] = {}
 
     def __call__(self, tensors: list[Tensor]) -> Tensors:
         """See `Prepared`."""
-        for match, run in self._patterns:
+        for match, run, _ in self._patterns:
             if (given := match(tensors)) is not None and (made := run(tensors, given)) is not None:
                 return made
         key = tuple(map(signature, tensors))
@@ -95,12 +96,12 @@ class Kind:
     def generalise(self, slots: Slots, into: Tensors, *, remember: bool = True) -> tuple[AnySize, tuple[int, ...]]:
         """Returns what launches the call directly, and its sizes. If remembered, it gets all calls that lie alike."""
         tensors = [*slots.tensors.values(), *into.values()]
-        for match, known in self._patterns:
+        for match, _, known in self._patterns:
             if (given := match(tensors)) is not None:
                 return known, given
         general = AnySize(Plan(self._pass, slots), slots, into, exactly=not self._settings.bucketing)
         if remember and general.match is not None and self._settings.bucketing:
-            self._patterns = [*self._patterns[1 - _MOST_PATTERNS :], (general.match, general)]
+            self._patterns = [*self._patterns[1 - _MOST_PATTERNS :], (general.match, general.run, general)]
         return general, tuple(general.pattern.examples)
 
     @keeping_context
@@ -130,8 +131,7 @@ class Kind:
 
     def _prepare_directly(self, slots: Slots, into: Tensors, *, remember: bool) -> Prepared | None:
         general, given = self.generalise(slots, into, remember=remember)
-        run: Any = functools.partial(general, given=given)
-        return None if general.programs.route(given) is None else run
+        return None if general.programs.route(given) is None else functools.partial(general.run, sizes=given)
 
     def _prepare_through_xla(self, slots: Slots, into: Tensors) -> Prepared:
         pads = self._settings.bucketing and not self._settings.strict
@@ -149,8 +149,7 @@ class Kind:
             description, lambda: through_xla.compile_route(plan.trace(given, plan.statics), plan.device)
         )
         resident.get(recipe)
-        run = plan.runner(entries, into)
-        return lambda tensors: run(resident.get(recipe), tensors)
+        return plan.runner(entries, into, recipe)
 
     def _prepare_padded(self, slots: Slots, padding: buckets.Padding) -> Prepared:
         names = self._names

@@ -13,7 +13,7 @@ from torch_bridge._schema.slots import Slots, Values
 class Saving(NamedTuple):
     inputs: list[str]
     outputs: list[str]
-    keeps: list[str]  # the outputs that are saved after the inputs
+    keeps: list[str]  # what is saved after the inputs, which need not be among the outputs
     without_gradient: list[str]  # among the outputs
     wanted: tuple[str, ...]  # the inputs that get a gradient
     statics: Values
@@ -39,7 +39,8 @@ class Saving(NamedTuple):
     def save(self, context: Any, inputs: Sequence[Tensor], made: Tensors) -> None:
         context.saving = self
         context.save_for_backward(*inputs, *map(made.get, self.keeps))
-        context.mark_non_differentiable(*map(made.get, self.without_gradient))
+        if self.without_gradient:
+            context.mark_non_differentiable(*map(made.get, self.without_gradient))
         context.set_materialize_grads(False)
 
     def for_backward(self, context: Any, cotangents: Sequence[Tensor | None]) -> Slots | None:

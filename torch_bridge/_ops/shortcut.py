@@ -1,7 +1,10 @@
 """Repeats a plain call without reading its arguments again, which would take as long as launching its kernels."""
 
+import functools
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -19,6 +22,7 @@ from torch_bridge._schema.slots import Slots, filled
 from torch_bridge._tensors import private
 
 _STATIC = frozenset({bool, int, float, np.float64, str, type(None), torch.dtype})
+_NESTED = frozenset({tuple, PagedKVCache, LatentCache})
 _SIDES = frozenset({int, type(None)})
 _MOST_FORMS = 16  # under one key, which are tried in turn
 
@@ -28,26 +32,50 @@ type Repeat = Callable[[list[Tensor]], Any]
 
 def scan(arguments: tuple[Any, ...], keywords: dict[str, Any], into: Tensors | None) -> tuple[Any, list[Tensor]]:
     """Returns all but the tensors that decides how a call runs, and those. The first is None unless it is plain."""
-    key: list[Any] = [runner.modes(), into is None and torch.is_grad_enabled(), *keywords]
-    tensors: list[Tensor] = []
-    for value in (*arguments, *keywords.values()):
-        if (kind := type(value)) in PLAIN_TENSORS:
-            tensors.append(value)
-        elif kind in _STATIC or (kind is tuple and _SIDES.issuperset(map(type, value))):
-            key.append(value)
-        elif kind is PagedKVCache or kind is LatentCache:
-            leaves = cache_slots(value)
-            tensors += leaves.values()
-            key += value.layout if kind is PagedKVCache else value.rope_dim, *leaves
-        else:
-            return None, tensors
-        key.append(kind)
-    if not tensors or private.is_intercepted() or private.autocast_is_on() or private.is_in_forward_mode():
-        return None, tensors
+    values = *arguments, *keywords.values()
+    sorting = _sorting(*map(type, values))
+    if sorting is None or private.takes_no_plain_calls():
+        return None, []
+    tensors = [*compress(values, sorting.is_tensor)]
+    key = (
+        sorting,
+        runner.modes(),
+        into is None and torch.is_grad_enabled(),
+        *keywords,
+        *compress(values, sorting.is_static),
+    )
+    for place, earlier in sorting.nested:
+        value = values[place]
+        if type(value) is tuple:
+            if not _SIDES.issuperset(map(type, value)):
+                return None, []
+            key += (value,)
+            continue
+        leaves = cache_slots(value)
+        tensors[earlier:earlier] = leaves.values()
+        key += value.layout if type(value) is PagedKVCache else value.rope_dim, *leaves
     if into:
-        key += into
+        key += tuple(into)
         tensors += into.values()
-    return tuple(key), tensors
+    return key if tensors else None, tensors
+
+
+@dataclass(frozen=True, eq=False)
+class _Sorting:
+    """Says what each of a call's values is. It stands for their types in a key."""
+
+    is_tensor: list[bool]
+    is_static: list[bool]
+    nested: list[tuple[int, int]]  # the place of each cache or tuple, last first, and how many tensors precede it
+
+
+@functools.lru_cache(runner.MOST_KINDS)
+def _sorting(*kinds: type) -> _Sorting | None:
+    if not set(kinds) <= PLAIN_TENSORS | _STATIC | _NESTED:
+        return None
+    is_tensor = [kind in PLAIN_TENSORS for kind in kinds]
+    nested = [(place, sum(is_tensor[:place])) for place, kind in enumerate(kinds) if kind in _NESTED]
+    return _Sorting(is_tensor, [kind in _STATIC for kind in kinds], nested[::-1])
 
 
 class Shortcuts:

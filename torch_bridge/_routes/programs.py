@@ -1,6 +1,5 @@
 """The programs that launch one kind of call directly. Between them they serve all its sizes."""
 
-import functools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from jattn._backends import dispatch
 from jattn._launches import building
@@ -17,23 +17,26 @@ from jattn._launches.machine_code import UnknownForm
 from jattn._launches.program import Program
 from pallas_kernels.core import primitive, sizes
 from pallas_kernels.core.target import Target
-from torch_bridge._routes import store
-from torch_bridge._routes.direct import Direct
+from torch_bridge._routes import direct, store
 from torch_bridge._routes.route import Route, Traced, require_not_capturing
 from torch_bridge._tensors import dlpack
 from torch_bridge._tensors.context import keeping_context
 
-_MOST_SIZES = 256  # whose values are remembered
 _WITHOUT_SYMBOLS = "bucketing=False to torch_bridge.configure"
 
 
 @dataclass
 class Served:
-    """The sizes for which `evaluate` gives values. They need XLA if there is no program."""
+    """The sizes that `fits` accepts. They need XLA if there is neither a program nor, once that is loaded, a route."""
 
-    evaluate: Callable[..., Any]
-    program: Program | Building | Direct | None
+    fits: Callable[..., bool | None]
+    program: Program | Building | None
     name: str = ""  # in the store
+    route: Route | None = None
+
+    @classmethod
+    def by(cls, program: Program, source: Program | Building) -> "Served":
+        return cls(sizes.function_of(program.symbols, program.lines), source, store.name_of(program))
 
 
 class Programs:
@@ -51,40 +54,48 @@ class Programs:
         self._description = description and f"{description} {_target(device)!r}"
         self._served: list[Served] = []
         self._changing = threading.RLock()
-        self.route = functools.lru_cache(_MOST_SIZES)(self._route)
+        self._loaded: list[Route] = []  # the last to have served comes first
 
-    def _route(self, given: tuple[int, ...]) -> Route | None:
-        """Returns None if those sizes need XLA."""
-        for served in self._served:
-            if type(served.program) is Direct and (values := served.evaluate(*given)) is not None:
-                return functools.partial(served.program, values)
-        served = self.cover(given)
-        direct = self.load(served)
-        return None if direct is None else functools.partial(direct, served.evaluate(*given))
+    def __call__(self, given: tuple[int, ...], operands: Sequence[Tensor], offered: Any) -> list[Tensor] | None:
+        """Is a `Route`. It returns None, and does nothing, if those sizes need XLA."""
+        loaded = self._loaded
+        for route in loaded:
+            if (results := route(given, operands, offered)) is not None:
+                if route is not loaded[0]:
+                    self._loaded = [route, *(other for other in loaded if other is not route)]
+                return results
+        own = self.route(given)
+        return own and own(given, operands, offered)
+
+    def route(self, given: tuple[int, ...]) -> Route | None:
+        return self.load(self.cover(given))
 
     def find(self, given: Sequence[int]) -> Served | None:
-        return next((served for served in self._served if served.evaluate(*given) is not None), None)
+        return next((served for served in self._served if served.fits(*given)), None)
 
     def cover(self, given: Sequence[int]) -> Served:
         """Finds a program for the sizes, or starts to build one."""
         with self._changing:
             if self.find(given) is None and self._description is not None:
                 for program in store.load(self._description, {served.name for served in self._served}):
-                    self._served.append(Served(_evaluator(program.source), program, store.name_of(program)))
+                    self._served.append(Served.by(program, program))
             if (served := self.find(given)) is None:
                 require_not_capturing(self._device)
                 self._served.append(served := self._start(given))
             return served
 
-    def load(self, served: Served) -> Direct | None:
+    def load(self, served: Served) -> Route | None:
         """Waits for the program's machine code, and puts it on the device."""
         with self._changing:
             if isinstance(served.program, Building):
                 served.program = self._finish(served)
-            if isinstance(served.program, Program):
+            if served.program is not None:
                 require_not_capturing(self._device)
-                served.program = Direct(served.program, self._device)
-            return served.program
+                served.route = direct.load(served.program, self._device)
+                served.program = None
+            if served.route is not None and served.route not in self._loaded:
+                self._loaded = [served.route, *self._loaded]
+            return served.route
 
     @keeping_context
     def _start(self, given: Sequence[int]) -> Served:
@@ -107,8 +118,8 @@ class Programs:
                 started = _start_building(self._trace(*symbols), scope, self._device)
         except (NeedsXla, sizes.NeedsConstants, UnknownForm) as error:
             _warn_if_unknown(error)
-            return Served(_evaluator(scope.function(())), None)
-        return Served(_evaluator(started.program.source), started, store.name_of(started.program))
+            return Served(sizes.function_of(scope.symbols, scope.lines()), None)
+        return Served.by(started.program, started)
 
     def _finish(self, served: Served) -> Program | None:
         assert isinstance(served.program, Building)
@@ -136,12 +147,6 @@ def _warn_if_unknown(error: Exception) -> None:
     if isinstance(error, UnknownForm):
         cause = f"torch_bridge cannot launch kernels directly, and uses DLPack, which is slower: {error}"
         dispatch.warn_of_fallback(cause, "direct_launch=False to torch_bridge.configure")
-
-
-def _evaluator(source: str) -> Callable[..., Any]:
-    names: dict[str, Any] = {}
-    exec(source, names)
-    return names["evaluate"]
 
 
 def _target(device: torch.device) -> Target:

@@ -12,13 +12,13 @@ from jattn._transforms import rewrite
 from torch_bridge._tensors import memory
 from torch_bridge._tensors.operands import Entry, Operand
 
-type Route = Callable[[Sequence[Tensor], Mapping[int, Tensor] | None], list[Tensor]]
-"""From the operands to the results. An updated operand comes back as itself, or else as its new value.
+type Route = Callable[[tuple[int, ...], Sequence[Tensor], Mapping[int, Tensor] | None], Any]
+"""From the symbols' values and the operands to the results. An updated operand comes back as itself, or as its value.
 
 It may write a result to the contiguous and aligned tensor that it is offered for it, and then returns that.
 """
 
-type Entering = Callable[[Route, Sequence[Tensor], Mapping[int, Tensor] | None], list[Tensor]]
+type Entering = Callable[[Route, tuple[int, ...], Sequence[Tensor], Mapping[int, Tensor] | None], Any]
 
 
 class Traced(NamedTuple):
@@ -46,12 +46,13 @@ def entering(entries: Sequence[Entry], updates: Mapping[int, int]) -> Entering:
     copies = [(i, entry.copy) for i, entry in enumerate(entries) if entry.copy]
     updated_copies = [i for i, _ in copies if i in updates.values()]  # they are on the host, or else empty
 
-    def run(route: Route, tensors: Sequence[Tensor], offered: Mapping[int, Tensor] | None) -> list[Tensor]:
+    def run(route: Route, sizes: tuple[int, ...], tensors: Sequence[Tensor], offered: Any) -> list[Tensor] | None:
         entered = list(tensors)
         for i, copy in copies:
             entered[i] = copy(entered[i])
         before = {j: entered[j].clone() for j in updated_copies} if updated_copies else {}
-        results = route(entered, offered)
+        if (results := route(sizes, entered, offered)) is None:
+            return None
         for i, j in updates.items():
             if j in before:
                 memory.write_changes(tensors[j], before[j], results[i])

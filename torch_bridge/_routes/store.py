@@ -73,7 +73,7 @@ def save(description: str, program: Program) -> None:
 
 
 def name_of(program: Program) -> str:
-    return _digest(program.source.encode())
+    return _digest(repr(program.lines).encode())
 
 
 def _folder(description: str) -> Path | None:

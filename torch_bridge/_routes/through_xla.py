@@ -82,7 +82,7 @@ class OnCpu(_Exchange):
     donates = False
 
     @keeping_context
-    def __call__(self, tensors: Sequence[Tensor], _offered: Any) -> list[Tensor]:
+    def __call__(self, _sizes: Any, tensors: Sequence[Tensor], _offered: Any) -> list[Tensor]:
         side = self.side
         updates = self.updates
         _require_memory(tensors)
@@ -136,7 +136,7 @@ class OnGpu(_Exchange):
         self._sources = [_Arrays(self.operands[i], self.side) for i in self.read]
 
     @keeping_context
-    def __call__(self, tensors: Sequence[Tensor], _offered: Any) -> list[Tensor]:
+    def __call__(self, _sizes: Any, tensors: Sequence[Tensor], _offered: Any) -> list[Tensor]:
         side = self.side
         updates = self.updates
         _require_memory(tensors)

@@ -22,6 +22,7 @@ class Driver:
 
     def __init__(self, device: int) -> None:
         self._library = ctypes.CDLL("libcuda.so.1")
+        self._get_current = ctypes.PyDLL("libcuda.so.1").cuCtxGetCurrent
         handle = ctypes.c_int()
         self._context = ctypes.c_void_p()
         self._popped = ctypes.pointer(ctypes.c_void_p())
@@ -33,6 +34,18 @@ class Driver:
         _check(self._library.cuCtxPushCurrent_v2(self._context))
 
     def __exit__(self, *_: object) -> None:
+        self.pop()
+
+    def push_unless_current(self) -> bool:
+        """Returns whether it has pushed the context. Asking takes less time than pushing and popping."""
+        current = ctypes.c_void_p()
+        self._get_current(ctypes.byref(current))
+        if current.value == self._context.value:
+            return False
+        self.__enter__()
+        return True
+
+    def pop(self) -> None:
         self._library.cuCtxPopCurrent_v2(self._popped)
 
     def load(self, machine_code: bytes, name: str, shared_bytes: int) -> tuple[ctypes.c_void_p, ctypes.c_void_p]:
@@ -57,8 +70,7 @@ class Driver:
         return status.value != 0
 
     def zero(self, address: int, nbytes: int, stream: int) -> None:
-        if nbytes:
-            _check(self._library.cuMemsetD8Async(address, 0, nbytes, stream))
+        _check(self._library.cuMemsetD8Async(address, 0, nbytes, stream))
 
     def order(self, earlier: int, later: int) -> None:
         """Makes one stream wait for the work that another has now."""

@@ -44,7 +44,9 @@ class Pattern:
             return 1 if name == "entries" and not is_view else 2  # no code makes a case of a table's one column
 
         general = tuple(
-            size if name is None else self.size(name, size - extra, f"shape[{axis}] - {extra}", least(name)) + extra
+            size
+            if name is None
+            else self.size(name, size - extra, f"shape[{axis}]" + " - 1" * extra, least(name)) + extra
             for axis, (size, name) in enumerate(zip(shape, names, strict=True))
         )
         self._require(f"shape == {sizes.text(general)}")
@@ -82,16 +84,10 @@ class Pattern:
 
     def function(self, result: Any) -> str:
         """Returns the source of a function from the symbols to a nest of tuples of sizes."""
-        return f"lambda {self._symbols}: {sizes.text(result)}"
+        return f"lambda {self._scope.symbols}: {sizes.text(result)}"
 
     def matcher(self) -> Match:
-        names: dict[str, Any] = {}
-        exec("\n    ".join(["def match(tensors):", *self._lines, f"return ({self._symbols})"]), names)
-        return names["match"]
-
-    @property
-    def _symbols(self) -> str:
-        return "".join(f"n{i}, " for i in range(len(self.examples)))
+        return sizes.function_of("tensors", self._lines, f"({self._scope.symbols})")
 
     def _next_tensor(self) -> None:
         self._lines += [f"tensor = tensors[{self._tensors}]", "shape = tensor.shape"]

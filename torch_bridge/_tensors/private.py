@@ -7,16 +7,24 @@ from typing import Any
 import torch
 from jax._src import lib, xla_bridge
 from jax._src.lib import _jax
+from torch.autograd import forward_ad
 from torch.utils import _pytree
 
 import_capsule = _jax.dlpack_managed_tensor_to_buffer
 export_capsule = _jax.buffer_to_dlpack_managed_tensor
 jax_has_started = xla_bridge.backends_are_initialized
 cuda_folder = lib.cuda_path
+current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # the public one builds an object, slowly
 autocast_is_on = torch._C._is_any_autocast_enabled
 assert_on_device = torch._assert_async
 map_only = _pytree.tree_map_only
 no_torch_function = torch._C._disabled_torch_function_impl
+is_deterministic = torch._C._get_deterministic_algorithms
+
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_transforms = torch._C._are_functorch_transforms_active
+_has_function_modes = torch._C._is_torch_function_mode_enabled
+_tracing_state = torch._C._get_tracing_state
 
 
 def allows_tf32() -> bool:
@@ -24,20 +32,16 @@ def allows_tf32() -> bool:
     return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
-def current_stream(device: int) -> int:
-    """`torch.cuda.current_stream` builds an object, which costs as much as a launch."""
-    return torch._C._cuda_getCurrentRawStream(device)
-
-
 def is_intercepted() -> bool:
     """Whether a mode, a transform or a tracer must see each op."""
-    state = torch._C
-    return bool(
-        state._len_torch_dispatch_stack()
-        or state._are_functorch_transforms_active()
-        or state._is_torch_function_mode_enabled()
-        or state._get_tracing_state()
-    )
+    return bool(_dispatch_modes() or _has_transforms() or _has_function_modes() or _tracing_state())
+
+
+def takes_no_plain_calls() -> bool:
+    """Whether calls are intercepted, cast, or differentiated in forward mode."""
+    if _dispatch_modes() or _has_transforms() or _has_function_modes() or _tracing_state() or autocast_is_on():
+        return True
+    return forward_ad._current_level >= 0
 
 
 def is_traced() -> bool:
@@ -110,7 +114,7 @@ def torch_has_opened(device: int) -> bool:
 
 
 def is_in_forward_mode() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
+    return forward_ad._current_level >= 0
 
 
 def autograd_may_update(tensor: torch.Tensor) -> bool:

@@ -1,7 +1,7 @@
 """A wrapped function's program, on tensors."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ class Compiled:
         self._program = program
         self._updates = updates
         self._checks_strictly = checks_strictly
-        self._calls: dict[Any, Route] = {}
+        self._calls: dict[Any, Callable[..., list[Tensor]]] = {}
         self._routes: dict[Any, Route] = {}
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -38,7 +38,7 @@ class Compiled:
         return self._calls[key](tensors, None)
 
     @keeping_context
-    def _prepare(self, tensors: Sequence[Tensor]) -> Route:
+    def _prepare(self, tensors: Sequence[Tensor]) -> Callable[..., list[Tensor]]:
         devices = {x.device for x in tensors if not x.is_cpu} or {
             torch.device("cpu") if tensors else torch.empty(0).device
         }
@@ -64,7 +64,7 @@ class Compiled:
             traced = Traced(self._program, operands, self._updates, is_one_op=False)
             route = Programs(lambda: traced, (), device, None).route(()) if direct and device.type == "cuda" else None
             self._routes[key] = route or through_xla.compile_route(traced, device)
-        return functools.partial(entering(entries, self._updates), self._routes[key])
+        return functools.partial(entering(entries, self._updates), self._routes[key], ())
 
 
 def _interleave(tensors: Sequence[Tensor], donated: set[int]) -> bool:
