@@ -36,7 +36,7 @@ LLAMA = {
 }
 PROMPTS = 40, 100, 23, 300, 41, 41
 NEW_TOKENS = 48
-_WARM_CHATS = 5
+_WARM_CHATS = 10
 
 LIMITS = {"max_tokens": 8192, "max_requests": 256, "max_table_width": 2048}
 STEPS = 1000
@@ -52,8 +52,11 @@ def _seconds(call: Callable[[], Any]) -> float:
     return time.perf_counter() - started
 
 
-def chats(implementation: str) -> dict[str, float]:
-    """The weights are random, and every chat runs to its last token."""
+def chats(implementation: str, compares: bool) -> dict[str, float]:
+    """The weights are random, and every chat runs to its last token.
+
+    Processes differ in speed by more than warm chats do. So one that `compares` lets both implementations take turns.
+    """
     import transformers
 
     torch_bridge.transformers.register()
@@ -69,8 +72,14 @@ def chats(implementation: str) -> dict[str, float]:
         return _seconds(lambda: model.generate(prompt, attention_mask=mask, do_sample=False, pad_token_id=0, **lengths))
 
     times = list(map(chat, prompts))
-    warm = statistics.median(chat(prompts[-1]) for _ in range(_WARM_CHATS))
-    return {"Six chats, s": sum(times), "The first, s": times[0], "A warm chat, s": warm}
+    row = {"Six chats, s": sum(times), "The first, s": times[0]}
+    if not compares:
+        return row
+    warm: dict[str, list[float]] = {"jattn": [], "sdpa": []}
+    for name in [*warm] * _WARM_CHATS:
+        model.set_attn_implementation(name)
+        warm[name].append(chat(prompts[-1]))
+    return row | {f"A warm chat on {name}, s": statistics.median(own[1:]) for name, own in warm.items()}
 
 
 class Step(NamedTuple):
@@ -166,8 +175,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as store:
         os.environ["JATTN_CACHE_DIR"] = store
         if "chats" in options.parts:
-            runs = {"SDPA": "sdpa", "jattn, empty store": "jattn", "jattn, full store": "jattn"}
-            rows = {name: _in_a_new_process(chats, implementation) for name, implementation in runs.items()}
+            runs = {
+                "SDPA": ("sdpa", False),
+                "jattn, empty store": ("jattn", False),
+                "jattn, full store": ("jattn", True),
+            }
+            rows = {name: _in_a_new_process(chats, *run) for name, run in runs.items()}
             report.add("Chats with a Llama of 1B parameters", rows, options.output)
         if "steps" in options.parts:
             for title in ("with an empty store", "after a restart"):

@@ -1,12 +1,13 @@
 """Index arithmetic that works alike on scalars and vectors, inside and outside kernels."""
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.core.sizes import Size, reciprocal, varies
+from pallas_kernels.core.sizes import Size, bit_length, reciprocal, varies
 from pallas_kernels.core.types import Int
 
 
@@ -46,13 +47,15 @@ def choose(condition: Array | bool, scalar: Int, otherwise: Int) -> Array:
 
 def search(edge: Callable[[Array], Array], count: int, value: Array) -> Array:
     """Returns the last i in [0, count) with edge(i) <= value, or 0. It is in range even if `edge` is not sorted."""
-    found = value * 0
+
+    def advance(found: Array, step: Int) -> Array:
+        probe = jnp.minimum(found + step, count - 1)
+        return jnp.where(edge(probe) <= value, probe, found)
+
     if varies(count):
-        return search_from(edge, found, jnp.asarray(count - 1, jnp.int32), count - 1, value)
-    for bit in reversed(range((count - 1).bit_length())):
-        probe = jnp.minimum(found + (1 << bit), count - 1)
-        found = jnp.where(edge(probe) <= value, probe, found)
-    return found
+        first = jnp.int32(1) << jnp.asarray(bit_length(count - 1), jnp.int32) >> 1
+        return lax.while_loop(lambda x: x[1] > 0, lambda x: (advance(*x), x[1] >> 1), (value * 0, first))[0]
+    return functools.reduce(advance, (1 << bit for bit in reversed(range((count - 1).bit_length()))), value * 0)
 
 
 def search_from(edge: Callable[[Array], Array], first: Array, width: Array, last: int, value: Array) -> Array:

@@ -319,17 +319,22 @@ def if_less(size: Any, limit: Any, then: Any, otherwise: Any) -> Any:
     return (size - limit).scope.atom(choice, (size, limit, then, otherwise), value, Range(min(ends), max(ends)))
 
 
+def bit_length(size: Any) -> Any:
+    """Returns that of a size that is not negative."""
+    if not isinstance(size, Size):
+        return size.bit_length()
+    return size.scope.atom(f"({text(size)}).bit_length()", [size], size.example.bit_length(), Range(0, 63))
+
+
 def reciprocal(divisor: Size) -> tuple[Size, Size]:
     """Returns the int32 multiplier and the shift with which a kernel divides by a size, for any int32 dividend.
 
     The method is that of Granlund and Montgomery (1994), for signed words.
     """
-    scope = divisor.scope
-    bits = max((divisor.example - 1).bit_length(), 1)
-    length = scope.atom(f"({text(divisor - 1)}).bit_length() or 1", [divisor], bits, Range(1, 31))
+    length = bit_length(most(divisor - 1, 1))
     formula = f"(2**31 << {text(length)}) // ({text(divisor)}) + 1 - 2**32"
-    multiplier = (2**31 << bits) // divisor.example + 1 - 2**32
-    return scope.atom(formula, [length, divisor], multiplier, Range(-(2**31), 1)), length - 1
+    multiplier = (2**31 << example(length)) // divisor.example + 1 - 2**32
+    return divisor.scope.atom(formula, [length, divisor], multiplier, Range(-(2**31), 1)), length - 1
 
 
 def capped(size: Any, limit: int) -> int:

@@ -6,6 +6,7 @@ Each warp holds a chunk of up to 256 requests. A small batch is planned by every
 which takes less time than a launch. A larger one gets a kernel for it.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.integers import choose, search
-from pallas_kernels.core.sizes import capped
+from pallas_kernels.core.sizes import capped, varies
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics, warp_sums
 from pallas_kernels.device.fragments import LANES, Fragment
@@ -55,15 +56,17 @@ class Requests:
     """All of a call's requests, in chunks. Every warp holds a whole chunk, so warps exchange nothing."""
 
     problem: Attention
+    most_per_lane: int = _MOST_PER_LANE
 
     @property
     def lanes(self) -> Fragment:
-        run = pl.next_power_of_2(capped(pl.cdiv(self.problem.queries.count, LANES), _MOST_PER_LANE))
+        run = pl.next_power_of_2(capped(pl.cdiv(self.problem.queries.count, LANES), self.most_per_lane))
         return Fragment.streaming(LANES * run, run=run, max_columns=LANES * run)
 
     @property
     def chunks(self) -> int:
-        return pl.cdiv(self.problem.queries.count, self.lanes.columns)
+        """One with fewer to a lane than the most is for a batch that it holds at once."""
+        return pl.cdiv(self.problem.queries.count, self.lanes.columns) if self.most_per_lane == _MOST_PER_LANE else 1
 
     def chunk(self, index: Int) -> tuple[Array, Request]:
         """Returns a chunk's numbers and its requests. Those past the last request have no queries."""
@@ -111,16 +114,23 @@ class Planner:
         if refs.given is not None:
             return refs.given
         assert refs.made is not None
-        requests = Requests(problem)
         plan = SplitPlan(refs.scratch.at[0], refs.scratch.at[1])
-        numbers, chunk = requests.chunk(0)
-        layout = requests.lanes.column_layout
-        for own, shared, amounts in zip(plan, refs.made, self.rule(requests)(chunk), strict=True):
-            sums = warp_sums.running_sums(amounts, layout)
-            intrinsics.store_runs(own, sums, layout)
-            indexed.scatter(shared, (choose(block_index() > 0, -1, numbers),), sums, layout)
+        in_general = functools.partial(self._share, Requests(problem), plan, refs.made)
+        if varies(problem.queries.count):  # then a small batch need not pay for the largest
+            if_small = functools.partial(self._share, Requests(problem, most_per_lane=1), plan, refs.made)
+            lax.cond(jnp.asarray(problem.queries.count) > LANES, in_general, if_small)
+        else:
+            in_general()
         intrinsics.join_warps()  # one warp has stored them for all
         return plan
+
+    def _share(self, requests: Requests, plan: SplitPlan, made: SplitPlan) -> None:
+        numbers, chunk = requests.chunk(0)
+        layout = requests.lanes.column_layout
+        for own, shared, amounts in zip(plan, made, self.rule(requests)(chunk), strict=True):
+            sums = warp_sums.running_sums(amounts, layout)
+            intrinsics.store_runs(own.at[: len(sums)], sums, layout)
+            indexed.scatter(shared, (choose(block_index() > 0, -1, numbers),), sums, layout)
 
     def _write(self, problem: Attention, plan: SplitPlan, _scratch: None) -> None:
         requests = Requests(problem)
