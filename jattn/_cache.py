@@ -13,7 +13,7 @@ from jattn import _flax
 from jattn._inputs import arguments
 from jattn._inputs.arguments import Values
 from pallas_kernels.problems.attention import MAX_ROWS
-from pallas_kernels.problems.keys import Contents, PagedKeys
+from pallas_kernels.problems.keys import Contents, PagedKeys, SlotKeys
 from pallas_kernels.problems.quantised import FP8, INT4_PAIRS, RANGES, Coding, pack_int4, per_element
 
 type PageLayout = Literal["NHD", "HND"]
@@ -179,6 +179,10 @@ def like(cache: PagedKVCache) -> tuple[str, Array] | None:
 def paged_keys(cache: PagedKVCache, page_table: Values, kv_lens: Values, count: int | str) -> PagedKeys:
     table, lengths = table_and_lengths(page_table, kv_lens, count, cache.page_size)
     return PagedKeys(cache.k, cache.v, table, lengths, cache.layout == "HND", _coding(cache, "k"), _coding(cache, "v"))
+
+
+def slot_keys(cache: PagedKVCache, slots: Array) -> SlotKeys:
+    return SlotKeys(cache.k, cache.v, None, slots, cache.layout == "HND", _coding(cache, "k"), _coding(cache, "v"))
 
 
 def table_and_lengths(page_table: Values, kv_lens: Values, count: int | str, page_size: int) -> tuple[Any, Any]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.core import views
+from pallas_kernels.core import sizes, views
 from pallas_kernels.core.views import Strided
 from pallas_kernels.problems.keys import PagedKeys
 from pallas_kernels.problems.segments import Segments
@@ -45,6 +45,8 @@ def sum_at(places: Array, shares: Array, count: int) -> Array:
 
     A scatter that adds would be shorter, but its bits do not repeat on a GPU.
     """
+    if sizes.varies(*places.shape):
+        raise sizes.NeedsConstants("an associative scan needs its length")
 
     def join(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
         earlier_place, earlier_sum = earlier

@@ -27,11 +27,12 @@ def append_kv(
     cache: PagedKVCache,
     k: Values,
     v: Values,
-    page_table: Values,
-    kv_lens: Values,
+    page_table: Values | None = None,
+    kv_lens: Values | None = None,
     *,
     q_lens: Values | None = None,
     cu_seqlens: Values | None = None,
+    slot_mapping: Values | None = None,
     backend: BackendName | None = None,
 ) -> PagedKVCache:
     """Writes each request's new keys and values to a paged KV cache as its last ones, quantised if the cache is.
@@ -45,12 +46,21 @@ def append_kv(
         kv_lens: [batch], the keys of each request, including the new tokens.
         q_lens: [batch], the tokens of each request in a right-padded batch. By default all count.
         cu_seqlens: [batch + 1], for packed input: request b has the rows cu_seqlens[b] to cu_seqlens[b + 1].
+        slot_mapping: [tokens] or [batch, length], in place of the four arguments before it. A token goes to row
+            slot % page_size of the page slot // page_size, or nowhere if its slot is negative.
         backend: "mosaic" or "mosaic_mma" for GPU kernels, "xla" for plain JAX, or None for the fastest.
 
     Returns:
         The new cache.
     """
     cache = _cache.checked(cache)
+    if slot_mapping is not None:
+        others = {"page_table": page_table, "kv_lens": kv_lens, "q_lens": q_lens, "cu_seqlens": cu_seqlens}
+        if given := [name for name, value in others.items() if value is not None]:
+            raise ValueError(f"slot_mapping gives each token's place: leave out {' and '.join(given)}")
+        return _append_to_slots(cache, k, v, slot_mapping, backend)
+    if page_table is None or kv_lens is None:
+        raise TypeError("append_kv needs page_table and kv_lens, or else slot_mapping")
     new = _new_tokens(cache, k, v, q_lens, cu_seqlens)
     return _run(cache, _cache.paged_keys(cache, page_table, kv_lens, new.tokens.count), new, backend)[1]
 
@@ -156,11 +166,27 @@ def commit_kv(
     return _cache.holding(cache, _commit(keys, paths, backend))
 
 
-def _new_tokens(cache: PagedKVCache, k: Values, v: Values, q_lens: Values | None, offsets: Values | None) -> NewTokens:
-    axes = requests.token_axes(offsets is not None)
+def _append_to_slots(
+    cache: PagedKVCache, k: Values, v: Values, slot_mapping: Values, backend: BackendName | None
+) -> PagedKVCache:
+    dispatch.require_known(backend)
+    k, v = _keys_and_values(cache, k, v, packed=arguments.as_array("k", k).ndim != 4)
+    slots = arguments.integers("slot_mapping", slot_mapping, k.shape[:-2])
+    keys = _cache.slot_keys(cache, slots.reshape(slots.size))
+    k, v = (x.reshape(slots.size, 1, *x.shape[-2:]) for x in (k, v))
+    new = _new_tokens(cache, k, v, None, None)
+    checks.append_to_slots(keys)
+    return _cache.holding(cache, extend(keys, new, backend)[0])
+
+
+def _keys_and_values(cache: PagedKVCache, k: Values, v: Values, *, packed: bool) -> tuple[Array, Array]:
     dims = _cache.dims(cache)
-    k = arguments.activations("k", k, (*axes, cache.num_kv_heads, dims[0]), _cache.like(cache))
-    v = arguments.activations("v", v, (*k.shape[:-1], dims[1]), _cache.like(cache) or ("k", k))
+    k = arguments.activations("k", k, (*requests.token_axes(packed), cache.num_kv_heads, dims[0]), _cache.like(cache))
+    return k, arguments.activations("v", v, (*k.shape[:-1], dims[1]), _cache.like(cache) or ("k", k))
+
+
+def _new_tokens(cache: PagedKVCache, k: Values, v: Values, q_lens: Values | None, offsets: Values | None) -> NewTokens:
+    k, v = _keys_and_values(cache, k, v, packed=offsets is not None)
     return NewTokens(k, v, requests.new_tokens(("k", k), ("cu_seqlens", offsets), q_lens))
 
 

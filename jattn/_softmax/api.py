@@ -303,6 +303,7 @@ def paged_attention(
     tree_mask: Values | None = None,
     split_size: int | None = None,
     shared_prefix_len: Values | None = None,
+    q_descale: Values | None = None,
     scale: ArrayLike | None = None,
     window: Window | None = None,
     softcap: ArrayLike | None = None,
@@ -341,6 +342,8 @@ def paged_attention(
             the batch.
         shared_prefix_len: The number of leading keys that all requests share. Their whole pages are read once, from the
             table's first row that is not idle.
+        q_descale: For fp8 queries, where q = stored * descale: a number, [heads] or [batch, heads], or the same by KV
+            heads.
         scale: The factor on q.k. The default is dim ** -0.5.
         window: (left, right), a sliding window: a query at position p sees the keys from p - left to p + right. None or
             -1 leaves a side open.

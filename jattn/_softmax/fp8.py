@@ -12,6 +12,7 @@ from jax import Array
 from jattn._backends import dispatch
 from jattn._backends.indexing import sum_by_request
 from jattn._inputs.requests import flatten_tokens
+from jattn._transforms import autodiff, sharding
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.conversion import Conversion
 from pallas_kernels.problems.quantised import FP8
@@ -30,6 +31,22 @@ def rescaled(x: Array, descale: Array | None, tokens: Segments, dtype: Any, *, d
         return x
     conversion = Conversion(flatten_tokens(x), jnp.dtype(dtype), descale, None if descale is None else tokens, divides)
     return _convert(_run_anywhere, conversion).reshape(x.shape)
+
+
+def dequantised_queries(q: Array, descale: Array | None, tokens: Segments, dtype: Any) -> Array:
+    """Returns fp8 queries in the type in which the paged kernels multiply."""
+    if not q.size or not tokens.count:
+        return jnp.zeros(q.shape, dtype)
+
+    def convert(conversion: Conversion) -> Array:
+        assert conversion.tokens is not None
+        return rescaled(conversion.x, conversion.descale, conversion.tokens, dtype)
+
+    def on_device(conversion: Conversion) -> Array:
+        return autodiff.without_gradient("paged attention on fp8 queries", conversion, convert)
+
+    conversion = Conversion(q, jnp.dtype(dtype), descale, tokens)
+    return sharding.across_devices("convert", on_device, (conversion,), conversion.result_type())
 
 
 def fitted(x: Array, tokens: Segments) -> tuple[Array, Array]:

@@ -73,6 +73,7 @@ class _OnPages(Spread, total=False):
 
 class Paged(_OnPages, _Training, total=False):
     cu_seqlens_q: Values | None
+    q_descale: Values | None
     q_offset: Values | None
     mask: Rule | None
     score: Score | None

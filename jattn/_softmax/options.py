@@ -17,7 +17,7 @@ from jattn._inputs.segment_ids import SegmentIds
 from jattn._masks import reading
 from jattn._masks.reading import Mask
 from jattn._masks.tracing import Score
-from jattn._softmax import passes
+from jattn._softmax import fp8, passes
 from pallas_kernels.problems.attention import MAX_ROWS, Attention, Visibility
 from pallas_kernels.problems.keys import ContiguousKeys, Keys
 from pallas_kernels.problems.quantised import FP8, Descales
@@ -27,7 +27,7 @@ from pallas_kernels.problems.segments import Segments
 type Window = tuple[ArrayLike | None, ArrayLike | None]
 
 _INPUTS = *arguments.FLOATS, FP8
-_OF_CONTIGUOUS_KEYS = "kv_lens", "k_rope", "q_descale", "k_descale", "v_descale", "round_to_fp8", "segment_ids"
+_OF_CONTIGUOUS_KEYS = "kv_lens", "k_rope", "k_descale", "v_descale", "round_to_fp8", "segment_ids"
 _OF_PAGES = "tree_mask", "split_size", "shared_prefix_len"
 
 
@@ -105,13 +105,21 @@ class Options:
         self._require_unset(*_OF_CONTIGUOUS_KEYS)
         cache = _cache.checked(cache)
         shape = *requests.token_axes(offsets[1] is not None), "heads", _cache.dims(cache)[0]
-        q = arguments.activations("q", q, shape, _cache.like(cache))
+        q = arguments.activations("q", q, shape, None, _INPUTS)
+        if q.dtype != FP8:
+            arguments.activations("q", q, shape, _cache.like(cache))
+            if self.q_descale is not None:
+                raise ValueError(f"q_descale needs q in float8_e4m3fn, got {q.dtype}")
         arguments.require_heads(q, "the cache", cache.num_kv_heads, ())
         queries = requests.new_tokens(("q", q), offsets, self.q_lens)
         keys = _cache.paged_keys(cache, table, kv_lens, queries.count)
         keys = replace(keys, shared=arguments.optional_integers("shared_prefix_len", self.shared_prefix_len, ()))
         tree = requests.tree(self.tree_mask, queries, continues=True)
         problem = self.apply(q, queries, keys)
+        if q.dtype == FP8:
+            descale = arguments.descale("q_descale", self.q_descale, queries.count, q.shape[-2], keys.heads)
+            dtype = jnp.bfloat16 if keys.is_quantised else keys.k.dtype
+            problem = replace(problem, q=fp8.dequantised_queries(q, descale, queries, dtype))
         if tree is not None and (self.q_offset is not None or not problem.visibility.causal):
             raise ValueError(
                 "tree_mask sets the queries' positions and replaces causality: leave out q_offset and causal"

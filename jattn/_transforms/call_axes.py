@@ -151,7 +151,8 @@ def _table_shares(rotation: Rotation, x: Any, tokens: Segments, d_out: Any, tabl
 
 
 def _convert(conversion: Conversion, result: Any) -> CallAxes:
-    rows, heads, _ = conversion.x.shape
+    rows = conversion.x.shape[0]
+    heads = conversion.x.shape[-2]
     scaled = 1 if conversion.descale is None else conversion.descale.shape[1]
     sizes = Sizes(rows if conversion.tokens is None else _batch(conversion.tokens), scaled, heads // scaled)
     return CallAxes(sizes, declared(conversion), declared(result, _BY_QUERY_HEAD))

@@ -18,7 +18,7 @@ from pallas_kernels.problems.segments import Segments
 class Conversion:
     """x [rows, heads, dim] times its descale, or over it."""
 
-    x: Annotated[Ref, Along("th-", "x")]
+    x: Annotated[Ref, Along("t...h-", "x")]
     dtype: Any = field(metadata={"static": True})
     descale: Annotated[Ref | None, Along("bk", repeats=True)] = None
     tokens: Segments | None = None

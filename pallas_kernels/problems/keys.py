@@ -181,6 +181,25 @@ class PagedKeys:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
+class SlotKeys(PagedKeys):
+    """A cache to append to, with no table. Each token is a request, and `lengths` has its row in the whole cache."""
+
+    @property
+    def capacity(self) -> int:
+        return self.page_size
+
+    def destination(self, token: Token) -> Place:
+        pages = self.k.shape[0]
+        slot = self.lengths[token.request]
+        page, row = split(jnp.maximum(slot, 0), self.page_size)
+        return jnp.where(token.is_live & (slot >= 0) & (page < pages), page, pages), row
+
+    def excess(self, token: Token) -> Array:
+        return token.request * 0
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class LatentKeys(PagedKeys):
     """k is [pages, page, dim], with one head. There is no v: the values are the first `latent_dim` columns of k."""
 

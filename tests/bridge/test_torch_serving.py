@@ -99,6 +99,12 @@ def call_of(case, device):
             "append_kv",
             {"k": k, "v": v, **pages, "cache": PagedKVCache(*floats(2, 9, 64, 2, 32).to(FP8), k_scale=0.5)},
         ),
+        "slots": (
+            "append_kv",
+            {"k": k, "v": v, "cache": cache, "page_table": None, "kv_lens": None}
+            | {"slot_mapping": (torch.arange(15, device=device) * 37 - 1).view(3, 5)},
+        ),
+        "fp8 queries": ("paged_attention", {"q": q.to(FP8), **pages, "q_descale": scales(3, 2)}),
         "fused": ("rotary_append_kv", {"q": q, "k": k, "v": v, "cos": cos, "sin": sin, **pages, "tree_mask": trees}),
         "step": (
             "append_attention",
@@ -124,6 +130,8 @@ CASES = [
     "fp8",
     "round",
     "append",
+    "slots",
+    "fp8 queries",
     "fused",
     "step",
     "rotary",

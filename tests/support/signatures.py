@@ -25,9 +25,11 @@ SIGNATURES = {
     ),
     "paged_attention": (
         f"(q, cache, page_table, kv_lens, *, causal=True, q_lens=None, cu_seqlens_q=None, {PAIRS}, tree_mask=None, "
-        f"split_size=None, shared_prefix_len=None, {SOFTMAX})"
+        f"split_size=None, shared_prefix_len=None, q_descale=None, {SOFTMAX})"
     ),
-    "append_kv": "(cache, k, v, page_table, kv_lens, *, q_lens=None, cu_seqlens=None, backend=None)",
+    "append_kv": (
+        "(cache, k, v, page_table=None, kv_lens=None, *, q_lens=None, cu_seqlens=None, slot_mapping=None, backend=None)"
+    ),
     "merge_states": f"(outs, lses, *, {OUTPUT})",
     "linear_attention": f"(q, k, v, decay, *, {GATES}, {IDS}, initial_state=None, scale=None, backend=None)",
     "segmented_linear_attention": (

@@ -53,6 +53,22 @@ def on_arrays(text: str, arrays: Sequence[Any]) -> Callable[..., Any]:
     return lambda *arguments: replay(text, arrays, arguments, apply, jnp.dtype)
 
 
+def shifted(text: str, arguments: int, argument: int, by: int) -> str:
+    """Returns the text of a function of that many arguments, which first adds a number to one of them."""
+    if not by or f"%{argument}" not in text.replace("=", " ").split():
+        return text
+
+    def renumbered(word: str) -> str:
+        keyword, mark, number = word.partition("%")
+        if not mark:
+            return word
+        value = int(number)
+        return f"{keyword}%{arguments if value == argument else value + (value >= arguments)}"
+
+    lines = [" ".join([renumbered(word) for word in line.split()]) for line in text.split("\n")]
+    return "\n".join([f"add %{argument} {by}", *lines])
+
+
 def replay(
     text: str, tensors: Sequence[Any], arguments: Sequence[Any], apply: Callable[..., Any], dtype: Callable[[str], Any]
 ) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_bridge._schema.slots import Slots
 from torch_bridge._tensors import operands
 
 
@@ -21,6 +22,15 @@ def require_fit(name: str, tensor: Any, shape: tuple[Any, ...], dtype: torch.dty
         raise ValueError(f"{name} must be {dtype}{list(shape)} on {device}, got {given}")
     if not tensor.is_contiguous() and not torch.compiler.is_compiling():
         operands.require_distinct_elements(name, tensor)
+
+
+def require_no_gradient(op: str, out: Any, slots: Slots) -> None:
+    _require_tensor("out", out)
+    if slots.need_gradient or (out.requires_grad and torch.is_grad_enabled()):
+        raise RuntimeError(
+            f"{op}() with out= records no gradient, but an argument requires one: leave out out=, or call it under "
+            "torch.no_grad()"
+        )
 
 
 def lies_as_a_result(tensor: Tensor) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch_bridge._ops import append_attention, shortcut
+from torch_bridge._ops import append_attention, destinations, distributed, shortcut
 from torch_bridge._ops.library import Registered
 from torch_bridge._ops.plan import Tensors
 from torch_bridge._ops.runner import PLAIN_TENSORS
@@ -17,6 +17,7 @@ from torch_bridge._tensors import private
 from torch_bridge._tensors.operands import FLOATS
 
 _IN_PLACE = " It needs no donation: it updates the argument in place, and returns that same object."
+_OUT = " The output is written to `out`, if that is a tensor of its shape and type. The call then has no gradient."
 
 
 class Caller:
@@ -40,6 +41,10 @@ class Caller:
             return repeat(tensors)
         slots = _read(self.op, self.positional, self._required, arguments, keywords)
         given = dict(zip(self.positional, arguments, strict=False)) | keywords
+        if into and not self.op.internal:
+            destinations.require_no_gradient(self.op.name, into["out"], slots)
+        if not self.op.internal and any([distributed.is_distributed(x) for x in slots.tensors.values()]):  # noqa: C419
+            return distributed.run_on_shards(self.run, slots, into)
         if self._in_steps is not None and slots.need_gradient:
             return self._in_steps(given, slots)
         made = self.run(slots, into)
@@ -56,10 +61,12 @@ def _public_function(call: Caller) -> Callable[..., Any]:
     updates = op.updates[0] if op.updates else None
     place = call.positional.index(updates) if updates in call.positional else len(call.positional)
 
+    takes_out = "out" in op.outputs
     is_plain = not updates and op.returned({}) == ("out",)
 
     def function(*arguments: Any, **keywords: Any) -> Any:
-        made = call(arguments, keywords)
+        out = keywords.pop("out", None) if takes_out else None
+        made = call(arguments, keywords, None if out is None else {"out": out})
         if is_plain and "return_lse" not in keywords and "return_max_logit" not in keywords:
             return made["out"]
         updated = updates and (arguments[place] if place < len(arguments) else keywords.get(updates))
@@ -72,9 +79,11 @@ def _public_function(call: Caller) -> Callable[..., Any]:
     function.__qualname__ = name
     function.__module__ = "torch_bridge"
     function.__doc__ = f"{inspect.getdoc(op.function)}\n\nThis is `jattn.{name}` on tensors.{_IN_PLACE * bool(updates)}"
-    vars(function)["__signature__"] = inspect.Signature(
-        [x.replace(annotation=x.empty) for x in op.signature.parameters.values()]
-    )
+    parameters = [x.replace(annotation=x.empty) for x in op.signature.parameters.values()]
+    if takes_out:
+        function.__doc__ += _OUT
+        parameters.append(inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None))
+    vars(function)["__signature__"] = inspect.Signature(parameters)
     return function
 
 
@@ -87,7 +96,8 @@ def _read(
     slots = Slots({}, {})
     rest = required[len(arguments) :]
     for name, value in zip(positional, arguments, strict=False):
-        op.parameters[name].split(name, value, slots)
+        if value is not None or name not in op.optional:
+            op.parameters[name].split(name, value, slots)
     for name in rest:
         if name not in keywords:
             raise TypeError(f"{op.name}() is missing the argument {name!r}")

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils import flop_counter
 
-from torch_bridge._ops import destinations
+from torch_bridge._ops import destinations, flops
 from torch_bridge._ops.plan import Tensors
 from torch_bridge._ops.runner import PLAIN_TENSORS, Prepared, Runner
 from torch_bridge._ops.saving import Saving
@@ -163,6 +164,11 @@ class Registered:
             options = {"mutates_args": mutated, "schema": f"{form.text(mutated)} -> {results}"}
             defined = torch.library.custom_op(f"jattn::{name}", lambda *arguments: serve(runner, *arguments), **options)
             defined.register_fake(lambda *arguments: serve(fake, *arguments))
+
+            @flop_counter.register_flop_formula(getattr(torch.ops.jattn, name), get_raw=True)
+            def count_flops(*arguments: Any, out_val: Any = None) -> int:
+                return flops.count(form.unpack(arguments), backward=outputs is None or "dout" in op.parameters)
+
             return defined
 
         def remember(ctx: Any, inputs: Any, output: Any) -> None:

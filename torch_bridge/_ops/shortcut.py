@@ -40,7 +40,8 @@ def scan(arguments: tuple[Any, ...], keywords: dict[str, Any], into: Tensors | N
     key = (
         sorting,
         runner.modes(),
-        into is None and torch.is_grad_enabled(),
+        into is None,
+        torch.is_grad_enabled(),
         *keywords,
         *compress(values, sorting.is_static),
     )
@@ -55,6 +56,8 @@ def scan(arguments: tuple[Any, ...], keywords: dict[str, Any], into: Tensors | N
         tensors[earlier:earlier] = leaves.values()
         key += value.layout if type(value) is PagedKVCache else value.rope_dim, *leaves
     if into:
+        if not PLAIN_TENSORS.issuperset(map(type, into.values())):
+            return None, []
         key += tuple(into)
         tensors += into.values()
     return key if tensors else None, tensors

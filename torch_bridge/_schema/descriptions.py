@@ -117,7 +117,7 @@ def softmax(slots: Slots, keys: dict[str, str], key_counts: dict[str, str]) -> T
     inputs |= {"segment_ids": "batch queries", "key_segment_ids": "batch keys"} | _tables(slots)
     inputs |= {"mask_kinds": f"batch _ queries/{BLOCK} keys/{BLOCK}"}
     results = {"out": f"{rows} heads value_dim"}
-    extras = dict[str, str]()
+    extras: dict[str, str] = {}
     (results if slots.statics.get("return_lse") else extras)["lse"] = f"{rows} heads"
     if slots.statics.get("return_max_logit"):
         results["max_logit"] = "heads"
@@ -141,6 +141,9 @@ PAGES = {"cache_k": "_ _ _ _", "cache_v": "_ _ _ value_dim", "page_table": "batc
 
 
 def _append(slots: Slots) -> TensorAxes:
+    if "slot_mapping" in slots.tensors:
+        rows = "batch queries" if slots.tensors["k"].ndim == 4 else "queries"
+        return TensorAxes(PAGES | {"k": f"{rows} _ _", "v": f"{rows} _ _", "slot_mapping": rows}, {}, {}, {})
     rows, indices, counts = tokens(slots, "cu_seqlens", "q_lens", "queries")
     return TensorAxes(PAGES | {"k": f"{rows} _ _", "v": f"{rows} _ _"} | indices, {}, {}, counts)
 
@@ -226,7 +229,7 @@ def linear(slots: Slots) -> TensorAxes:
         inputs["decay"] = f"{rows} value_heads" + " dim" * (rank == tensors["k"].ndim)
     has_more_values = tensors["v"].shape[-2:-1] != tensors["k"].shape[-2:-1]
     results = {"out": f"{rows} {'value_heads' if has_more_values else 'heads'} value_dim"}
-    extras = dict[str, str]()
+    extras: dict[str, str] = {}
     (extras if "pool" in slots.tensors else results)["states"] = states
     return TensorAxes(inputs | indices, results, extras, counts)
 
@@ -240,7 +243,7 @@ def _convolution(slots: Slots) -> TensorAxes:
     if "accepted" in tensors:
         inputs["accepted"] = " ".join(("batch", "_")[: tensors["accepted"].ndim])
     results = {"out": inputs["x"]}
-    extras = dict[str, str]()
+    extras: dict[str, str] = {}
     (extras if "pool" in tensors else results)["states"] = states
     dtypes = {"out": tensors["x"].dtype}
     if "pool" not in tensors:

@@ -15,7 +15,7 @@ ROLES: dict[str, roles.Role] = {
         ("page_table", "slots", "snapshot_rows", "accepted", "checkpoint_slots"), roles.Indices(padding=-1)
     ),
     "checkpoint_at": roles.Indices(),
-    "positions": roles.Positions(padding=-1),
+    **dict.fromkeys(("positions", "slot_mapping"), roles.Positions(padding=-1)),
     "tree_mask": roles.TreeMask(),
     # Offsets that end in negative ones make the last requests idle.
     **dict.fromkeys(("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k"), roles.Indices(padding=-1, extra=1)),

@@ -19,6 +19,7 @@ autocast_is_on = torch._C._is_any_autocast_enabled
 assert_on_device = torch._assert_async
 map_only = _pytree.tree_map_only
 no_torch_function = torch._C._disabled_torch_function_impl
+share_storage = torch._C._is_alias_of
 is_deterministic = torch._C._get_deterministic_algorithms
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack

@@ -17,7 +17,7 @@ type Modules = Mapping[str, ModuleType]
 
 def shadow(modules: Modules, version: str, *distributions: str) -> None:
     """From now on, importing those names gives the modules, and the packages' metadata give the version."""
-    loaded = [name for name in sys.modules if name.partition(".")[0] in modules]
+    loaded = [name for name in sys.modules if name in modules or name.partition(".")[0] in modules]
     if others := [name for name in loaded if sys.modules[name] not in (None, modules.get(name))]:
         warnings.warn(f"{others[0]} was imported before install(), and code that holds it keeps it", stacklevel=3)
     for name in loaded:

@@ -5,7 +5,7 @@ Every model is tested with eager attention, so that defines what is right here, 
 
 from typing import Any
 
-from torch_bridge.transformers import _apply, _attention, _masks, _models, _patterns
+from torch_bridge.transformers import _apply, _attention, _continuous, _masks, _models, _patterns
 from torch_bridge.transformers._apply import Layers
 
 __all__ = ["Layers", "apply", "register"]
@@ -19,6 +19,8 @@ def register() -> None:
     except ImportError as error:
         raise ImportError("torch_bridge.transformers needs transformers 5 or newer") from error
     transformers.AttentionInterface.register("jattn", _attention.forward)
+    transformers.AttentionInterface.register(_continuous.PREFIXED, _attention.forward)
+    _continuous.take_the_way_of_flash_attention()
     transformers.AttentionMaskInterface.register("jattn", _masks.make_mask)
     _patterns.label_mask_functions(masking_utils)
     _models.serve_own_attention(transformers.PreTrainedModel)

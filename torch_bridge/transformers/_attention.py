@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_bridge._ops.functions import FUNCTIONS
-from torch_bridge.transformers import _documents, _keywords
+from torch_bridge.transformers import _continuous, _documents, _keywords
 from torch_bridge.transformers._description import Description, numbers
 from torch_bridge.transformers._lazy_mask import LazyMask, State
 
@@ -27,6 +27,8 @@ def forward(
     **given: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, length, dim], and returns [batch, length, heads, dim]."""
+    if "write_index" in given:
+        return _continuous.attend(module, query, key, value, scaling, given), None
     _keywords.require_known(module, given)
     q = query.transpose(1, 2)
     k = key.transpose(1, 2)

@@ -3,6 +3,7 @@
 from jattn._inputs.checks.calls import (
     append,
     append_and_attention,
+    append_to_slots,
     attention,
     commit,
     convolution,
@@ -20,6 +21,7 @@ __all__ = [
     "Check",
     "append",
     "append_and_attention",
+    "append_to_slots",
     "attention",
     "checking",
     "collected",

@@ -17,7 +17,7 @@ from jattn._transforms import sharding
 from pallas_kernels.problems.appends import NewLatents, NewTokens, Paths
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.convolution import Convolution
-from pallas_kernels.problems.keys import LatentKeys, PagedKeys
+from pallas_kernels.problems.keys import LatentKeys, PagedKeys, SlotKeys
 from pallas_kernels.problems.quantised import Epilogue
 from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.problems.rotation import Rotation
@@ -36,6 +36,12 @@ def attention(problem: Attention) -> None:
 @of_whole_call
 def append(keys: PagedKeys, new: NewTokens | NewLatents) -> None:
     _append(keys, new)
+
+
+@of_whole_call
+def append_to_slots(keys: SlotKeys) -> None:
+    _scales(keys)
+    require(pages.slots_are_places, keys.lengths, keys.k.shape[0], keys.page_size)
 
 
 @of_whole_call
@@ -179,6 +185,10 @@ def _append(keys: PagedKeys, new: NewTokens | NewLatents) -> None:
 
 def _cache(keys: PagedKeys) -> None:
     require(pages.lengths_fit, keys.lengths, keys.capacity)
+    _scales(keys)
+
+
+def _scales(keys: PagedKeys) -> None:
     for name, coding in (("k_scale", keys.k_coding), ("v_scale", keys.v_coding)):
         if coding.scale is not None and not coding.per_token:
             label = "the cache's scale" if isinstance(keys, LatentKeys) else name

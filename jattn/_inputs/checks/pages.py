@@ -61,6 +61,14 @@ def new_tokens_have_places(pages: Pages, tokens: Segments) -> None:
     everywhere("page_table", pages.table, is_apart, "must not send two new tokens to one place")
 
 
+def slots_are_places(slots: Host, pages: int, page_size: int) -> None:
+    rule = f"must be below the {pages * page_size} rows of the cache's {pages} pages"
+    everywhere("slot_mapping", slots, slots // page_size < pages, rule)
+    is_first = np.zeros(slots.shape, bool)
+    is_first[np.unique(slots, return_index=True)[1]] = True
+    everywhere("slot_mapping", slots, is_first | (slots < 0), "must not send two new tokens to one place")
+
+
 def visible_keys_have_pages(pages: Pages, queries: Segments, visibility: Visibility, earlier_nodes: int) -> None:
     counts = token_rules.lengths(queries)
     position = pages.lengths - counts if visibility.q_offset is None else visibility.q_offset.astype(np.int64)

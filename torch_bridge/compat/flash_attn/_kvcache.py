@@ -42,7 +42,9 @@ def _with_kvcache(
     window: Any = None,
     softcap: Any = None,
     alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
     num_splits: int = 0,
+    version: int = 2,
     return_lse: bool = False,
     out_dtype: Any = None,
 ) -> dict[str, Array]:
@@ -91,9 +93,9 @@ def _with_kvcache(
             cache = jattn.append_kv(cache, k, v, table, kv_lens, q_lens=new_lens)
     options: dict[str, Any] = {"causal": causal, "scale": scale, "window": window, "softcap": softcap}
     options |= {"alibi_slopes": alibi_slopes, "kv_starts": kv_starts, "q_lens": q_lens, "out_dtype": out_dtype}
-    options |= {"split_size": split_size(num_splits, cache, table), "return_lse": return_lse}
+    options |= {"split_size": split_size(num_splits, cache, table), "return_lse": return_lse, "sinks": sinks}
     results = jattn.paged_attention(q, cache, table, kv_lens, **options)
-    made = {"out": results[0], "softmax_lse": _lse.to_flash(results[1])} if return_lse else {"out": results}
+    made = {"out": results[0], "softmax_lse": _lse.to_flash(results[1], version)} if return_lse else {"out": results}
     return made | {"cache_k": cache.k, "cache_v": cache.v}
 
 
@@ -119,7 +121,7 @@ def _axes(slots: Slots) -> TensorAxes:
 
 
 _ROLES: dict[str, Role] = {"cache_seqlens": roles.Indices(), "new_lens": roles.Indices()}
-_ROLES |= {"cache_batch_idx": roles.Indices(padding=-1), "num_splits": roles.Size()}
+_ROLES |= {"cache_batch_idx": roles.Indices(padding=-1), "num_splits": roles.Size(), "version": roles.Size()}
 _OUTPUTS = "out", "softmax_lse"
 
 READ = program("flash_read_cache", _with_kvcache, _axes, _OUTPUTS, _ROLES)

@@ -1,4 +1,4 @@
-"""flash_attn's LSE has heads before tokens, and +inf for a row that sees no key."""
+"""flash_attn's LSE has heads before tokens, and in version 2 +inf for a row that sees no key."""
 
 from typing import Any
 
@@ -12,11 +12,13 @@ from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.table import Table
 
 
-def to_flash(lse: Array, queries: Segments | None = None) -> Array:
+def to_flash(lse: Array, version: int, queries: Segments | None = None) -> Array:
     """Given packed `queries`, the rows outside them stay -inf."""
 
     def entry(lse: Any, queries: Segments | None, *index: Array) -> Array:
         value = _swapped(lse, *index)
+        if version > 2:
+            return value
         empty = value == -jnp.inf
         if queries is not None:
             empty &= (index[-1] >= queries.start(0)) & (index[-1] < queries.start(queries.count))
