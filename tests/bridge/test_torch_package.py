@@ -55,7 +55,7 @@ def test_preallocation_is_turned_off_unless_the_user_has_chosen(monkeypatch, giv
     assert os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == expected
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/torch.md", "docs/migration.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/torch.md", "docs/engines.md", "docs/migration.md"])
 def test_the_code_in_the_docs_runs(page):
     pytest.importorskip("transformers")
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -12,7 +12,7 @@ from jattn._backends import tables
 from jattn._inputs import arguments
 from jattn._inputs.requests import RowOffsets
 from jattn._masks import reading
-from jattn._masks.tracing import Rule
+from jattn._masks.tracing import OnOneDevice, Rule
 from jattn._softmax import fp8, passes
 from jattn._softmax.options import Options
 from pallas_kernels.problems.attention import MAX_ROWS, Attention
@@ -87,7 +87,7 @@ def _forward(
         options = replace(options, split_size=split_size(num_splits, cache, page_table))
         problem, descale = _paged(options, q, cache, page_table, kv_lens, cu_seqlens_q)
     if attention_chunk > 0:
-        problem = reading.with_mask(problem, _in_one_chunk(problem, attention_chunk))
+        problem = reading.with_mask(problem, OnOneDevice(_in_one_chunk(problem, attention_chunk)))
     made = {"S_dmask": passes.weights_of(problem, height, width, usual)}
     results = options.run(problem)
     out = results[0] if return_lse else results
