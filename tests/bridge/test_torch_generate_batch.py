@@ -18,7 +18,12 @@ MODELS = {
     "llama": {},
     "mistral": {"sliding_window": 12},
     "gemma2": {"sliding_window": 12, "attn_logit_softcapping": 1.0},
-    "gpt_oss": {"sliding_window": 12, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "gpt_oss": {
+        "sliding_window": 12,
+        "num_local_experts": 2,
+        "num_experts_per_tok": 2,
+        "experts_implementation": "batched_mm",
+    },
 }
 NEW_TOKENS = 6
 

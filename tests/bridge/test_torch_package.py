@@ -39,8 +39,8 @@ def test_private_names_have_not_moved():
     assert private.tensor_at(tensor.data_ptr() + 8, (2, 2), tensor.dtype, tensor.device).tolist() == [[2, 3], [4, 5]]
     others = tensor[1:], tensor.half(), tensor.to("meta"), tensor.repeat(2)[::2], tensor.clone().requires_grad_()
     others += torch.ones(6, dtype=torch.cfloat).conj().imag, torch.nn.Parameter(tensor, False)
-    assert private.guard(tensor)(tensor + 1) and not any(map(private.guard(tensor), others))
-    assert list(map(private.guard(tensor, any_size=True), others)) == [True, False, False, True, False, False, False]
+    assert private.guard([tensor])(tensor + 1) and not any(map(private.guard([tensor]), others))
+    assert list(map(private.guard([tensor], any_size=True), others)) == [True, False, False, True, False, False, False]
     assert private.autograd_may_update(tensor[1:]) and not private.autograd_may_update(tensor.unbind()[0])
 
 

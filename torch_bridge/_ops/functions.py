@@ -9,7 +9,7 @@ import torch
 from torch_bridge._ops import append_attention, destinations, distributed, shortcut
 from torch_bridge._ops.library import Registered
 from torch_bridge._ops.plan import Tensors
-from torch_bridge._ops.runner import PLAIN_TENSORS
+from torch_bridge._ops.runner import Prepared
 from torch_bridge._schema import mask_roles, roles
 from torch_bridge._schema.descriptions import OPS, Op
 from torch_bridge._schema.slots import REQUIRED, Slots
@@ -35,24 +35,42 @@ class Caller:
 
     def __call__(self, arguments: tuple[Any, ...], keywords: dict[str, Any], into: Tensors | None = None) -> Tensors:
         """See `Registered` for `into`."""
-        in_order = not torch.compiler.is_compiling() and len(arguments) >= self._leading
-        key, tensors = shortcut.scan(arguments, keywords, into) if in_order else (None, [])
-        if key is not None and (repeat := self.shortcuts.find(key, tensors)) is not None:
-            return repeat(tensors)
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager:
+            for repeat in self.shortcuts.repeats.get((len(arguments), *keywords), ()):
+                if (repeated := repeat(arguments, keywords, into)) is not None:
+                    return repeated
         slots = _read(self.op, self.positional, self._required, arguments, keywords)
-        given = dict(zip(self.positional, arguments, strict=False)) | keywords
         if into and not self.op.internal:
             destinations.require_no_gradient(self.op.name, into["out"], slots)
         if not self.op.internal and any([distributed.is_distributed(x) for x in slots.tensors.values()]):  # noqa: C419
             return distributed.run_on_shards(self.run, slots, into)
         if self._in_steps is not None and slots.need_gradient:
-            return self._in_steps(given, slots)
+            return self._in_steps(dict(zip(self.positional, arguments, strict=False)) | keywords, slots)
         made = self.run(slots, into)
-        if key is not None and PLAIN_TENSORS.issuperset(map(type, tensors)) and not slots.first.is_meta:
-            repeat = shortcut.repeat_of(self.run.prepared(slots, into or {}), tensors, slots, into or {}, given)
-            if repeat is not None:
-                self.shortcuts.add(key, shortcut.guards_for_any_size(self.op, slots, tensors), repeat)
+        if is_eager:
+            form = shortcut.Form(arguments, keywords, into)
+            if (run := self.on_tensors(form, arguments, keywords, into, slots)) is not None:
+                for slot, tensor in slots.tensors.items():
+                    if isinstance(self.op.role(slot), roles.Bias):  # an expanded one is read in another way
+                        form.refuse_expanded(tensor)
+                self.shortcuts.add((len(arguments), *keywords), form.repeat(run, any_size=True))
         return made
+
+    def on_tensors(
+        self,
+        form: shortcut.Form,
+        arguments: tuple[Any, ...],
+        keywords: dict[str, Any],
+        into: Tensors | None,
+        slots: Slots | None = None,
+    ) -> Prepared | None:
+        """Returns a call as a function of its form's tensors, or None if it is not plain enough for that."""
+        if not form.is_plain or len(arguments) < self._leading or form.tensors[0].is_meta:
+            return None
+        slots = slots or _read(self.op, self.positional, self._required, arguments, keywords)
+        given = dict(zip(self.positional, arguments, strict=False)) | keywords
+        return shortcut.on_tensors(self.run.prepared(slots, into or {}), form.tensors, slots, into or {}, given)
 
 
 def _public_function(call: Caller) -> Callable[..., Any]:

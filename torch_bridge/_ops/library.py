@@ -101,10 +101,10 @@ class Registered:
         """Returns a plain eager call as a function of its tensors, which may have other sizes."""
         kind = self.forward.kind(slots, into)
         if not slots.statics.get("saves"):
-            return kind
+            return kind.run
         updated = {slot: list(slots.tensors).index(slot) for slot in self.op.updated_among(slots.tensors)}
         saving = Saving.of(self.op, slots, [*self.op.axes(slots).results, *updated])
-        eager = _Call(self, kind, saving, updated)
+        eager = _Call(self, kind.run, saving, updated)
 
         if not updated:
             return lambda tensors: dict(zip(saving.outputs, _apply_eagerly(eager, *tensors)))  # noqa: B905

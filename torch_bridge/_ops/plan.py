@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -110,9 +109,8 @@ class Plan:
         def prepared(tensors: list[Tensor], sizes: tuple[int, ...] = ()) -> Tensors | None:
             if require_apart is not None:
                 require_apart(tensors)
-            inputs = in_order(tensors)
-            offered = {result: tensors[i] for result, i in offers if _is_apart(tensors[i], inputs)} if offers else None
-            if (results := run(resident.get(recipe), sizes, inputs, offered)) is None:
+            offered = {result: tensors[i] for result, i in offers} if offers else None
+            if (results := run(resident.get(recipe), sizes, in_order(tensors), offered)) is None:
                 return None
             made = dict(zip(outputs, results))  # noqa: B905
             for i, name in buffers:
@@ -120,11 +118,6 @@ class Plan:
             return made
 
         return prepared
-
-
-def _is_apart(destination: Tensor, inputs: Sequence[Tensor]) -> bool:
-    """A kernel must not write what it has yet to read, so a result for an input's storage goes through a copy."""
-    return not any(map(private.share_storage, itertools.repeat(destination), inputs))
 
 
 def _require_apart(names: list[str], in_place: list[int], tensors: list[Tensor]) -> None:

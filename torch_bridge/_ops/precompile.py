@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from jattn._backends import dispatch
 from jattn._inputs import arguments as read
+from pallas_kernels.core.views import View
 from torch_bridge._ops.any_size import AnySize, axis_names
 from torch_bridge._ops.plan import Plan
 from torch_bridge._ops.runner import Kind
@@ -162,8 +162,16 @@ def _resized(plan: Plan, slot: str, tensor: Tensor, names: list[str | None], siz
     for name, size, own in zip(names, shape, tensor.shape, strict=True):
         if own < size:
             raise ValueError(f"precompile cannot tell how {slot} lies from a view with 1 entry for its {name}: use 2")
-    part = tensor[tuple(map(slice, shape))]
-    return torch.empty_like(part) if torch.empty_like(tensor, device="meta").stride() == tensor.stride() else part
+    view = plan.enter(slot, tensor, in_pieces=not names[-1]).operand.view
+    if view is None:
+        return tensor[tuple(map(slice, shape))]
+    base = list(view.base)
+    for axis, size, own in zip(view.axes, shape, tensor.shape, strict=True):
+        if axis is not None and base[axis] == own:  # where the example fills its base, so will other calls
+            base[axis] = size
+    view = View(tuple(shape), view.axes, tuple(base), view.starts)
+    strides = [0 if axis is None else view.strides[axis] for axis in view.axes]
+    return tensor.new_empty(base).as_strided(shape, strides, view.shift)
 
 
 def _steps(least: int, limit: int) -> list[int]:

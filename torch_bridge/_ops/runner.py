@@ -42,7 +42,7 @@ class Runner:
     def __call__(self, slots: Slots, into: Tensors | None = None) -> Tensors:
         """Returns the pass's outputs, and the tensors that it has updated."""
         into = into or {}
-        return self.kind(slots, into)([*slots.tensors.values(), *into.values()])
+        return self.kind(slots, into).run([*slots.tensors.values(), *into.values()])
 
     def kind(self, slots: Slots, into: Tensors, padded: bool = False) -> "Kind":
         tensors, statics = slots
@@ -76,7 +76,7 @@ class Kind:
         self._patterns: list[tuple[Match, Run, AnySize]] = []
         self._prepared: dict[Any, Prepared] = {}
 
-    def __call__(self, tensors: list[Tensor]) -> Tensors:
+    def run(self, tensors: list[Tensor]) -> Tensors:
         """See `Prepared`."""
         for match, run, _ in self._patterns:
             if (given := match(tensors)) is not None and (made := run(tensors, given)) is not None:
@@ -163,7 +163,7 @@ class Kind:
             named = padding.apply(dict(zip(names, tensors, strict=False)))
             # Once a pool has advanced, nothing may run out of memory.
             room = {name: torch.empty(x, dtype=dtype, device=device) for name, (x, dtype) in types.items() if updates}
-            made = self.runner.kind(Slots(named, statics), {}, padded=True)(list(named.values()))
+            made = self.runner.kind(Slots(named, statics), {}, padded=True).run(list(named.values()))
             made |= {name: buckets.cut(made[name], shape, room.get(name)) for name, (shape, _) in types.items()}
             return made | {name: destinations.deliver(made[name], tensors[i]) for i, name in buffers}
 

@@ -1,108 +1,133 @@
-"""Repeats a plain call without reading its arguments again, which would take as long as launching its kernels."""
+"""Repeats a plain call without reading its arguments again, which would take as long as launching its kernels.
+
+Each form of a call gets a function that recognises it and passes its tensors on:
+
+    def repeat(arguments, keywords, into):
+        value0, value1, value2, = arguments
+        value3, = keywords.values()
+        if value3 is not constant0: return None
+        if not (are_alike(value0, value1, value2) and ...): return None
+        return prepared([value0, value1, value2])
+"""
 
 import functools
-import operator
 from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import compress
+from types import CodeType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from jattn._cache import CODINGS
+from jattn._inputs import checks
 from torch_bridge._cache import PagedKVCache
 from torch_bridge._latent_cache import LatentCache
 from torch_bridge._ops import runner
 from torch_bridge._ops.plan import Tensors
 from torch_bridge._ops.runner import PLAIN_TENSORS, Prepared
-from torch_bridge._schema.descriptions import Op
-from torch_bridge._schema.roles import Bias, Window, cache_slots
+from torch_bridge._schema.roles import Window
 from torch_bridge._schema.slots import Slots, filled
-from torch_bridge._tensors import private
+from torch_bridge._tensors import private, settings
 
-_STATIC = frozenset({bool, int, float, np.float64, str, type(None), torch.dtype})
-_NESTED = frozenset({tuple, PagedKVCache, LatentCache})
-_SIDES = frozenset({int, type(None)})
-_MOST_FORMS = 16  # under one key, which are tried in turn
+_UNIQUE = frozenset({bool, type(None), torch.dtype})
+_COMPARED = frozenset({int, float, np.float64, str})
+_FIELDS = {PagedKVCache: ("k", "v", *CODINGS, "layout"), LatentCache: ("kv", "scale", "rope_dim")}
+_MOST_FORMS = 128  # with the same keywords, which are tried in turn
 
-type Guard = Callable[[Tensor], bool]
-type Repeat = Callable[[list[Tensor]], Any]
-
-
-def scan(arguments: tuple[Any, ...], keywords: dict[str, Any], into: Tensors | None) -> tuple[Any, list[Tensor]]:
-    """Returns all but the tensors that decides how a call runs, and those. The first is None unless it is plain."""
-    values = *arguments, *keywords.values()
-    sorting = _sorting(*map(type, values))
-    if sorting is None or private.takes_no_plain_calls():
-        return None, []
-    tensors = [*compress(values, sorting.is_tensor)]
-    key = (
-        sorting,
-        runner.modes(),
-        into is None,
-        torch.is_grad_enabled(),
-        *keywords,
-        *compress(values, sorting.is_static),
-    )
-    for place, earlier in sorting.nested:
-        value = values[place]
-        if type(value) is tuple:
-            if not _SIDES.issuperset(map(type, value)):
-                return None, []
-            key += (value,)
-            continue
-        leaves = cache_slots(value)
-        tensors[earlier:earlier] = leaves.values()
-        key += value.layout if type(value) is PagedKVCache else value.rope_dim, *leaves
-    if into:
-        if not PLAIN_TENSORS.issuperset(map(type, into.values())):
-            return None, []
-        key += tuple(into)
-        tensors += into.values()
-    return key if tensors else None, tensors
-
-
-@dataclass(frozen=True, eq=False)
-class _Sorting:
-    """Says what each of a call's values is. It stands for their types in a key."""
-
-    is_tensor: list[bool]
-    is_static: list[bool]
-    nested: list[tuple[int, int]]  # the place of each cache or tuple, last first, and how many tensors precede it
-
-
-@functools.lru_cache(runner.MOST_KINDS)
-def _sorting(*kinds: type) -> _Sorting | None:
-    if not set(kinds) <= PLAIN_TENSORS | _STATIC | _NESTED:
-        return None
-    is_tensor = [kind in PLAIN_TENSORS for kind in kinds]
-    nested = [(place, sum(is_tensor[:place])) for place, kind in enumerate(kinds) if kind in _NESTED]
-    return _Sorting(is_tensor, [kind in _STATIC for kind in kinds], nested[::-1])
+type Repeat = Callable[[tuple[Any, ...], dict[str, Any], Tensors | None], Any]
+"""Returns None, and does nothing, for a call of another form."""
 
 
 class Shortcuts:
-    """Finds a repeat by a call's key, and by a guard on each of its tensors."""
+    """Has repeats, the latest first, under keys that start with the number of positional arguments and the keywords."""
 
     def __init__(self) -> None:
-        self._forms: dict[Any, list[tuple[list[Guard], Repeat]]] = {}
+        self.repeats: dict[tuple[Any, ...], list[Repeat]] = {}
 
-    def find(self, key: Any, tensors: list[Tensor]) -> Repeat | None:
-        for guards, repeat in self._forms.get(key, ()):
-            if all(map(operator.call, guards, tensors)):
-                return repeat
-        return None
-
-    def add(self, key: Any, guards: list[Guard], repeat: Repeat) -> None:
-        if len(self._forms) >= runner.MOST_KINDS:
-            self._forms = {}
-        self._forms[key] = [(guards, repeat), *self._forms.get(key, ())][:_MOST_FORMS]
+    def add(self, key: tuple[Any, ...], repeat: Repeat) -> None:
+        if len(self.repeats) >= runner.MOST_KINDS:
+            self.repeats.clear()
+        self.repeats[key] = [repeat, *self.repeats.get(key, ())][:_MOST_FORMS]
 
 
-def repeat_of(
+class Form:
+    """Takes a call apart, as lines of Python that do the same to another and return None where it differs."""
+
+    def __init__(self, arguments: tuple[Any, ...], keywords: dict[str, Any], into: Tensors | None) -> None:
+        self.is_plain = not private.takes_no_plain_calls()
+        self._lines: list[str] = []
+        self._names: dict[str, Any] = {}
+        self._tensors: list[tuple[str, Tensor]] = []
+        self._values = 0
+        self._unpack("arguments", arguments)
+        self._unpack("keywords.values()", keywords.values())
+        self._require("into is None" if into is None else f"into is not None and [*into] == {[*into]}")
+        if into:
+            self._unpack("into.values()", into.values())
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for _, tensor in self._tensors]
+
+    def refuse_expanded(self, tensor: Tensor) -> None:
+        for name in (name for name, own in self._tensors if own is tensor):
+            self._require(f"0 not in {name}.stride()")
+
+    def repeat(self, run: Callable[[list[Tensor]], Any], *, any_size: bool) -> Repeat:
+        """Returns a function that gives `run` the tensors of a call like this one, if it is made in the same modes."""
+        self._require(f"{self._constant(settings)}.current == {self._constant(settings.current)}")
+        questions = [private.takes_no_plain_calls, checks.mode, private.is_deterministic, torch.is_grad_enabled]
+        if self.tensors[0].dtype == torch.float32:
+            questions.append(private.allows_tf32)
+        for question in questions:
+            self._require(f"{self._constant(question)}() == {self._constant(question())}")
+        tensors = ", ".join(name for name, _ in self._tensors)
+        self._require(f"{self._constant(private.guard(self.tensors, any_size=any_size))}({tensors})")
+        lines = "def repeat(arguments, keywords, into):", *self._lines, f"return {self._constant(run)}([{tensors}])"
+        exec(_compiled("\n    ".join(lines)), self._names)
+        return self._names.pop("repeat")
+
+    def _unpack(self, source: str, values: Any) -> None:
+        names = [f"value{self._values + i}" for i in range(len(values))]
+        self._values += len(names)
+        if names:
+            self._lines.append(f"{', '.join(names)}, = {source}")
+        for name, value in zip(names, values, strict=True):
+            self._take(name, value)
+
+    def _take(self, name: str, value: Any) -> None:
+        kind = type(value)
+        if kind in _UNIQUE:
+            self._require(f"{name} is {self._constant(value)}")
+            return
+        self._require(f"type({name}) is {self._constant(kind)}")
+        if kind in PLAIN_TENSORS:
+            self._tensors.append((name, value))
+        elif kind in _COMPARED:
+            self._require(f"{name} == {self._constant(value)}")
+        elif kind is tuple and not any(isinstance(x, Tensor) for x in value):
+            self._require(f"len({name}) == {len(value)}")
+            self._unpack(name, value)
+        elif kind in _FIELDS:
+            fields = _FIELDS[kind]
+            self._unpack(", ".join(f"{name}.{x}" for x in fields), [getattr(value, x) for x in fields])
+        else:
+            self.is_plain = False
+
+    def _constant(self, value: Any) -> str:
+        name = f"constant{len(self._names)}"
+        self._names[name] = value
+        return name
+
+    def _require(self, condition: str) -> None:
+        self._lines.append(f"if not ({condition}): return None")
+
+
+def on_tensors(
     prepared: Prepared, tensors: list[Tensor], slots: Slots, into: Tensors, given: dict[str, Any]
-) -> Repeat | None:
-    """Returns the call as a function of the tensors from `scan`, if its slots are those in order, and numbers."""
+) -> Prepared | None:
+    """Returns the call as a function of a form's tensors, if its slots are those in order, and numbers."""
     if type(window := given.get("window")) is tuple:
         given = given | dict(zip(Window.SIDES, window, strict=True))
     numbers = {slot: given[slot] for slot in slots.tensors if type(given.get(slot)) in (int, float)}
@@ -116,21 +141,15 @@ def repeat_of(
         if slot in numbers
     ]
 
-    def repeat(tensors: list[Tensor]) -> Tensors:
-        tensors = tensors.copy()
+    def with_numbers(tensors: list[Tensor]) -> Tensors:
         for i, number in constants:
             tensors.insert(i, filled(number, device))
         return prepared(tensors)
 
-    return repeat if constants else prepared
+    return with_numbers if constants else prepared
 
 
-def guards_for_any_size(op: Op, slots: Slots, tensors: list[Tensor]) -> list[Guard]:
-    """Reading the arguments looks at no shape, and at strides only to find a bias or a mask that is expanded."""
-    biases = [x for slot, x in slots.tensors.items() if isinstance(op.role(slot), Bias)]
-
-    def guard(tensor: Tensor) -> Guard:
-        is_alike = private.guard(tensor, any_size=True)
-        return (lambda x: is_alike(x) and 0 not in x.stride()) if any(tensor is x for x in biases) else is_alike
-
-    return list(map(guard, tensors))
+@functools.lru_cache(runner.MOST_KINDS)
+def _compiled(source: str) -> CodeType:
+    """Calls that differ only in their constants share their code."""
+    return compile(source, "<a repeated call>", "exec")

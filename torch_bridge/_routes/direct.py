@@ -58,7 +58,7 @@ class _Writer:
         self.index = device.index
         self.driver = own = driver_of(device.index)
         self.modules: list[Any] = []
-        encode, start = driver.launching_functions()
+        get_context, encode, start = driver.launching_functions()
         self.names: dict[str, Any] = {
             "torch": torch,
             "allocate": private.allocator(device),
@@ -68,6 +68,9 @@ class _Writer:
             "on_arrays": _on_arrays,
             "lock": threading.Lock(),  # each launch has one buffer for its parameters
             "driver": own,
+            "get_context": get_context,
+            "context": (context := ctypes.c_void_p()),
+            "context_pointer": ctypes.byref(context),
             "modules": self.modules,
             "encode": encode,
             "start": start,
@@ -94,7 +97,8 @@ class _Writer:
     def launch(self) -> Iterator[str]:
         yield f"stream = current_stream({self.index})"
         yield "with lock:"
-        yield "    is_pushed = driver.push_unless_current()"
+        yield "    get_context(context_pointer)"  # asking takes less time than pushing and popping
+        yield f"    if is_pushed := context.value != {self.driver.context}: driver.push()"
         yield "    try:"
         # A graph may outlive the program, so the kernels that it has captured are never unloaded.
         yield "        if stream and modules and driver.is_capturing(stream): modules.clear()"

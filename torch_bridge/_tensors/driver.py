@@ -22,28 +22,22 @@ class Driver:
 
     def __init__(self, device: int) -> None:
         self._library = ctypes.CDLL("libcuda.so.1")
-        self._get_current = ctypes.PyDLL("libcuda.so.1").cuCtxGetCurrent
         handle = ctypes.c_int()
         self._context = ctypes.c_void_p()
         self._popped = ctypes.pointer(ctypes.c_void_p())
         self._library.cuMemsetD8Async.argtypes = [ctypes.c_uint64, ctypes.c_ubyte, ctypes.c_size_t, ctypes.c_void_p]
         _check(self._library.cuDeviceGet(ctypes.byref(handle), device))
         _check(self._library.cuDevicePrimaryCtxRetain(ctypes.byref(self._context), handle))
+        self.context = self._context.value
 
     def __enter__(self) -> None:
-        _check(self._library.cuCtxPushCurrent_v2(self._context))
+        self.push()
 
     def __exit__(self, *_: object) -> None:
         self.pop()
 
-    def push_unless_current(self) -> bool:
-        """Returns whether it has pushed the context. Asking takes less time than pushing and popping."""
-        current = ctypes.c_void_p()
-        self._get_current(ctypes.byref(current))
-        if current.value == self._context.value:
-            return False
-        self.__enter__()
-        return True
+    def push(self) -> None:
+        _check(self._library.cuCtxPushCurrent_v2(self._context))
 
     def pop(self) -> None:
         self._library.cuCtxPopCurrent_v2(self._popped)
@@ -84,9 +78,10 @@ class Driver:
 
 
 @functools.cache
-def launching_functions() -> tuple[Callable[..., int], Callable[..., int]]:
-    """Returns those that encode a descriptor for TMA and launch a kernel. The second may block, so frees the GIL."""
-    return ctypes.PyDLL("libcuda.so.1").cuTensorMapEncodeTiled, ctypes.CDLL("libcuda.so.1").cuLaunchKernel
+def launching_functions() -> tuple[Callable[..., int], ...]:
+    """Returns those that get the context, encode for TMA and launch a kernel. The last may block, so frees the GIL."""
+    quick = ctypes.PyDLL("libcuda.so.1")
+    return quick.cuCtxGetCurrent, quick.cuTensorMapEncodeTiled, ctypes.CDLL("libcuda.so.1").cuLaunchKernel
 
 
 def error(code: int) -> RuntimeError:

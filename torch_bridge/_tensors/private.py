@@ -1,6 +1,7 @@
 """Every private name that this package takes from JAX and from torch."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -126,13 +127,17 @@ def autograd_may_update(tensor: torch.Tensor) -> bool:
     return plain and autograd_may_update(tensor._base)
 
 
-def guard(tensor: torch.Tensor, *, any_size: bool = False) -> Callable[[torch.Tensor], bool]:
-    """Tests whether another has this one's class, dtype, device, shape, strides, `requires_grad` and lazy negation.
+def guard(tensors: list[torch.Tensor], *, any_size: bool = False) -> Callable[..., bool]:
+    """Tests whether others have these ones' class, dtype, device, shape, strides, `requires_grad` and lazy negation.
 
-    With `any_size`, only the number of axes counts of the shape and the strides.
+    With `any_size`, only the number of axes counts of the shape and the strides. If these are all different tensors,
+    the others must be too.
     """
-    free = [[None] * tensor.ndim] if any_size else None
-    return torch._C._dynamo.guards.TensorGuards(tensor, dynamic_dims_sizes=free, dynamic_dims_strides=free).check
+    if len(set(map(id, tensors))) < len(tensors):
+        each = [guard([tensor], any_size=any_size) for tensor in tensors]
+        return lambda *others: all(map(operator.call, each, others))
+    free = [[None] * tensor.ndim for tensor in tensors] if any_size else None
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=free, dynamic_dims_strides=free).check
 
 
 def plain_apply(function: Any) -> Callable[..., Any]:

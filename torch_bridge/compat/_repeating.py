@@ -10,7 +10,6 @@ from torch import Tensor
 from torch_bridge._ops import shortcut
 from torch_bridge._ops.functions import Caller
 from torch_bridge._ops.plan import Tensors
-from torch_bridge._tensors import private
 
 type Views = dict[str, Callable[[Tensor], Tensor]]
 
@@ -39,25 +38,28 @@ def repeating[**P](translate: Callable[P, Call]) -> Callable[P, Any]:
 
     @functools.wraps(translate)
     def function(*arguments: P.args, **keywords: P.kwargs) -> Any:
-        key, given = (None, []) if torch.compiler.is_compiling() else shortcut.scan(arguments, keywords, {})
-        repeat = None if key is None else shortcuts.find((key, given[0].shape), given)
-        if repeat is not None and (made := repeat(given)) is not None:
-            return made
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager:
+            key = len(arguments), *keywords, getattr(arguments[0] if arguments else keywords.get("q"), "shape", None)
+            for repeat in shortcuts.repeats.get(key, ()):
+                if (made := repeat(arguments, keywords, None)) is not None:
+                    return made
         call = translate(*arguments, **keywords)
         made = call.finish(call.caller(*call.for_op()) | call.into)
-        if key is not None and (repeat := _repeat(call, given)) is not None:
-            shortcuts.add((key, given[0].shape), list(map(private.guard, given)), repeat)
+        form = shortcut.Form(arguments, keywords, None) if is_eager else None
+        if form is not None and form.is_plain and (run := _on_tensors(call, form.tensors)) is not None:
+            shortcuts.add(key, form.repeat(run, any_size=False))
         return made
 
     return function
 
 
-def _repeat(call: Call, given: list[Tensor]) -> shortcut.Repeat | None:
+def _on_tensors(call: Call, given: list[Tensor]) -> Callable[[list[Tensor]], Any] | None:
     """None unless the op takes just the given tensors. One that it does not take may have been read as a number."""
-    key, viewed = shortcut.scan(*call.for_op())
-    if key is None or (inner := call.caller.shortcuts.find(key, viewed)) is None:
+    viewed = call.for_op()
+    if (inner := call.caller.on_tensors(shortcut.Form(*viewed), *viewed)) is None:
         return None
-    taken = shortcut.scan((call.q,), call.keywords, call.into)[1]
+    taken = shortcut.Form((call.q,), call.keywords, call.into).tensors
     places = {id(x): i for i, x in enumerate(given)}
     if not places.keys() >= set(map(id, taken)) or len(given) != len(taken) + isinstance(call.unread, Tensor):
         return None

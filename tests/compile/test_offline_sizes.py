@@ -1,0 +1,47 @@
+"""Compiles kernels that take their sizes at launch, as the bridge to PyTorch does, on any machine with a CUDA plugin."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jattn
+from jattn._launches import building
+from jattn._launches.program import Launch
+from pallas_kernels.core import sizes
+from tests.support.offline import array, mesh
+
+pytestmark = pytest.mark.offline
+
+
+def ints(*shape):
+    return array(*shape, dtype=jnp.int32)
+
+
+def engine_step(tokens, requests, width):
+    def step(k_pages, v_pages, q, k, slots, table, lengths, offsets):
+        cache = jattn.append_kv(jattn.PagedKVCache(k_pages, v_pages), k, k, slot_mapping=slots)
+        return [cache.k, cache.v, jattn.paged_attention(q, cache, table, lengths, cu_seqlens_q=offsets)]
+
+    pages, q = array(99, 16, 2, 128), array(tokens, 8, 128, dtype=jnp.float8_e4m3fn)
+    places = ints(tokens), ints(requests, width), ints(requests), ints(requests + 1)
+    return step, [pages, pages, q, array(tokens, 2, 128), *places], {0: 0, 1: 1}
+
+
+def training(tokens, requests, _width):
+    def gradients(q, offsets):
+        out, back = jax.vjp(lambda *x: jattn.varlen_attention(*x, offsets, offsets, causal=True), q, q, q)
+        return list(back(out))
+
+    return gradients, [array(tokens, 8, 64), ints(requests + 1)], {}
+
+
+@pytest.mark.parametrize("card", ["H100", "A100"])
+@pytest.mark.parametrize("call", [engine_step, training])
+def test_one_program_has_machine_code_for_many_sizes(call, card):
+    scope = sizes.Scope()
+    function, types, updates = call(*(scope.symbol(example, 2) for example in (3000, 40, 100)))
+    program = building.start(function, types, updates, [0] * len(types), scope, mesh(card).devices.flat[0]).finish()
+    codes = [step.machine_code for step in program.steps if isinstance(step, Launch)]
+    assert len(codes) > 2 and all(code.startswith(b"\x7fELF") for code in codes)
+    fits = sizes.function_of(program.symbols, program.lines)
+    assert fits(3000, 40, 100) and fits(3111, 37, 123)
