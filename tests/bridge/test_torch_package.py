@@ -22,10 +22,15 @@ MORE_SIGNATURES = {
     "to_jax": "(tensor)",
     "to_torch": "(array)",
 }
+WITH_OUT = ["attention", "varlen_attention", "paged_attention", "mla_attention", "append_attention", "merge_states"]
+WITH_OUT += ["linear_attention", "segmented_linear_attention", "verify_linear_attention"]
+WITH_OUT += ["causal_conv", "segmented_causal_conv", "apply_rotary", "rotary_append_kv"]
 
 
 def test_the_public_signatures():
     expected = {name: text for name, text in SIGNATURES.items() if name not in JAX_ONLY} | MORE_SIGNATURES
+    for name in WITH_OUT:
+        expected[name] = expected[name][:-1] + (", out=None)" if "*" in expected[name] else ", *, out=None)")
     assert {name: signature(getattr(torch_bridge, name)) for name in torch_bridge.__all__} == expected
     for cache in ("PagedKVCache", "LatentCache"):
         ours, theirs = (signature(getattr(package, cache).empty) for package in (torch_bridge, jattn))

@@ -1,4 +1,4 @@
-"""Compiles kernels that take their sizes at launch, as the bridge to PyTorch does, on any machine with a CUDA plugin."""
+"""Compiles kernels that take their sizes at launch, as the bridge to PyTorch does, with no GPU attached."""
 
 import jax
 import jax.numpy as jnp

@@ -18,6 +18,9 @@ _WITHOUT_EFFECT = frozenset(
     {"max_length_q", "max_length_k", "cache_position", "seq_idx", "num_items_in_batch", "use_cache", "return_dict"}
     | {"output_attentions", "output_hidden_states", "output_router_logits", "labels", "shift_labels", "logits_to_keep"}
 )
+IDLE_IN_DECODE = _WITHOUT_EFFECT | {"position_ids", "is_causal", "sliding_window"}
+"""They change nothing for a single query whose mask is given."""
+
 _WITH_EFFECT = frozenset({"block_indices", "head_mask", "alibi", "alibi_slopes"})
 _OF_TOWERS = "patch_size", "image_size", "num_mel_bins"
 
