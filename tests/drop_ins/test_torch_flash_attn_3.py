@@ -17,19 +17,32 @@ from torch_bridge.compat.flash_attn_3 import sglang, vllm
 FP8 = torch.float8_e4m3fn
 OFFSETS, LENGTHS, TABLE = [0, 1, 21, 22], [40, 33, 5], [[5, 2, 7], [1, 8, 3], [6, 0, 0]]
 
+VLLM = {
+    "__init__.py": "",
+    "vllm_flash_attn/__init__.py": "from vllm.vllm_flash_attn.flash_attn_interface import flash_attn_varlen_func",
+    "vllm_flash_attn/flash_attn_interface.py": "flash_attn_varlen_func = None",
+    "vllm_flash_attn/layers/rotary.py": "apply_rotary_emb = None",
+}
 IMPORTS = """
-import torch_bridge
-torch_bridge.compat.flash_attn_3.install()
+from torch_bridge.compat import flash_attn_3
+flash_attn_3.install()
 from flash_attn_interface import flash_attn_func, flash_attn_with_kvcache, get_scheduler_metadata
-from vllm.vllm_flash_attn import compile_flash_attn_varlen_func_from_specs, flash_attn_varlen_func
-from vllm.vllm_flash_attn.flash_attn_interface import fa_version_unsupported_reason, is_fa_version_supported
 from sgl_fa3 import flash_attn_varlen_func, flash_attn_with_kvcache
-assert [is_fa_version_supported(version) for version in (2, 3, 4)] == [True, True, False]
+from vllm.vllm_flash_attn import flash_attn_interface, flash_attn_varlen_func
+from vllm.vllm_flash_attn.layers.rotary import apply_rotary_emb
+assert flash_attn_varlen_func is flash_attn_3.vllm.flash_attn_varlen_func
+assert [flash_attn_interface.is_fa_version_supported(version) for version in (2, 3, 4)] == [True, True, False]
 """
 
 
-def test_the_names_that_callers_import():
-    subprocess.run([sys.executable, "-c", IMPORTS], cwd=ROOT, check=True)
+@pytest.mark.parametrize("before", ["", "import vllm.vllm_flash_attn"])
+def test_the_names_that_callers_import(tmp_path, before):
+    for name, source in VLLM.items():
+        path = tmp_path / "vllm" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(source)
+    program = f"import sys; sys.path.append({str(tmp_path)!r}); {before}{IMPORTS}"
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
 
 
 def requests(q, k, v):

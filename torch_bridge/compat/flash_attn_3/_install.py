@@ -16,6 +16,8 @@ def install() -> None:
     package = sys.modules[__name__.rpartition(".")[0]]
     modules = {"flash_attn_3": package}
     modules |= dict.fromkeys(("flash_attn_3.flash_attn_interface", "flash_attn_interface"), flash_attn_interface)
-    modules |= dict.fromkeys(("vllm.vllm_flash_attn", "vllm.vllm_flash_attn.flash_attn_interface"), vllm)
+    modules["vllm.vllm_flash_attn.flash_attn_interface"] = vllm
     modules |= dict.fromkeys(("sgl_fa3", "sgl_kernel.flash_attn"), sglang)
     shadow(modules, VERSION, "flash_attn_3")
+    # vLLM keeps its package, which also has its rotary layers. Imported anew, that takes its functions from ours.
+    sys.modules.pop("vllm.vllm_flash_attn", None)
