@@ -25,7 +25,7 @@ AS_CARD := $(if $(CARD),--card $(CARD))
 # Without bytecode, every test process compiles JAX and torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint contract other-cards oldest-transformers offline package models trust generate train reference bench bench-batching bench-torch bench-training bench-qwen figures
+.PHONY: demo test lint contract other-cards oldest-transformers offline package models trust generate train reference bench bench-batching bench-torch bench-stalls bench-training bench-qwen figures
 .NOTPARALLEL:
 
 demo: .venv/base
@@ -91,6 +91,9 @@ bench-batching: .venv/base
 
 bench-torch: .venv/dev
 	.venv/bin/python -m benchmarks.bridge
+
+bench-stalls: .venv/dev
+	.venv/bin/python -m benchmarks.stalls
 
 bench-training: .venv/examples
 	.venv/bin/python -m benchmarks.training

@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import jattn
 import torch_bridge
-from benchmarks import compat, timing
+from benchmarks import any_size, compat, timing
 from benchmarks.host import Call, host_microseconds
 from benchmarks.suite import WORKLOADS
 from benchmarks.tables import Rows, Tables
@@ -191,7 +191,7 @@ torch.empty(60 * 10**9, dtype=torch.uint8, device="cuda")
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.bridge", description=__doc__)
-    parts = ["room", "host", "drop-ins", "growth", "fallback", "device"]
+    parts = ["room", "host", "drop-ins", "growth", "sizes", "fallback", "device"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--output", type=Path, default=Path("benchmark-results-bridge.json"))
     options = parser.parse_args()
@@ -209,6 +209,9 @@ def main() -> None:
         show("Host time of the drop-ins, µs", compat.measure())
     if "growth" in options.parts:
         show("Growth of memory over 10,000 calls, KiB", measure_growth())
+    if "sizes" in options.parts:
+        rows = {name: measure_device(device_microseconds, any_size.contenders(name)) for name in any_size.CALLS}
+        show("Device time with the sizes given at launch, µs", rows)
     if "fallback" in options.parts:
         show("Wall time of the fallback, µs", measure_fallback())
     if "device" in options.parts:

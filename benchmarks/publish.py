@@ -22,6 +22,7 @@ _NOISE = 0.03  # by which most times change between runs
 _OTHERS = {
     "batching": "vmap and packing",
     "bridge": "From PyTorch",
+    "stalls": "Stalls",
     "fallback": "The XLA fallback",
     "training": "A whole model",
     "qwen": "A model of transformers",
