@@ -108,8 +108,10 @@ class Kind:
     def _prepare(self, tensors: list[Tensor]) -> Prepared:
         slots, into = self.named(tensors)
         check = None
-        if isinstance(self._pass, ForwardPass) and not self._padded and has_host_values(self._pass, slots):
-            check = HostChecks(self._pass, slots)
+        if isinstance(self._pass, ForwardPass) and not self._padded:
+            # A direct launch has guards for the sizes that the op refuses. A bucket would hide them.
+            needs_checks = not self.is_direct or has_host_values(self._pass, slots)
+            check = HostChecks(self._pass, slots) if needs_checks else None
         try:
             for name, tensor in into.items():
                 destinations.require_fit(name, tensor, *self._pass.types(slots)[name], slots.first.device)
