@@ -74,10 +74,10 @@ def measure_host() -> Rows:
     ours, sdpa = small_calls()
     results = dict[str, dict[str, float]]()
     for name, call in ours.items():
-        for route, direct in ROUTES.items():
-            with torch_bridge.configure(direct_launch=direct):
-                results.setdefault(name, {})[route] = host_microseconds(call)
-        results[name] |= {"SDPA": host_microseconds(sdpa[name])} if name in sdpa else {}
+        calls = {"Direct launch": call} | ({"SDPA": sdpa[name]} if name in sdpa else {})
+        results[name] = in_turns(host_microseconds, calls)
+        with torch_bridge.configure(direct_launch=False):
+            results[name]["DLPack"] = host_microseconds(call)
     return results
 
 
@@ -108,7 +108,7 @@ def device_microseconds(call: Call) -> float:
         return timing.microseconds(call)
 
 
-def measure_device(timer: Callable[[Call], float], calls: dict[str, Call]) -> dict[str, float]:
+def in_turns(timer: Callable[[Call], float], calls: dict[str, Call]) -> dict[str, float]:
     """The median of three rounds, in which the callers take turns."""
     rounds = [{caller: timer(call) for caller, call in calls.items()} for _ in range(3)]
     return {caller: statistics.median(one[caller] for one in rounds) for caller in calls}
@@ -210,14 +210,14 @@ def main() -> None:
     if "growth" in options.parts:
         show("Growth of memory over 10,000 calls, KiB", measure_growth())
     if "sizes" in options.parts:
-        rows = {name: measure_device(device_microseconds, any_size.contenders(name)) for name in any_size.CALLS}
+        rows = {name: in_turns(device_microseconds, any_size.contenders(name)) for name in any_size.CALLS}
         show("Device time with the sizes given at launch, µs", rows)
     if "fallback" in options.parts:
         show("Wall time of the fallback, µs", measure_fallback())
     if "device" in options.parts:
         calls = {name: checked_calls(name) for name in ("F1", "F1b", "P1/16")}
         for title, timer in (("Wall time in a row, µs", paced_microseconds), ("Device time, µs", device_microseconds)):
-            show(title, {name: measure_device(timer, one) for name, one in calls.items()})
+            show(title, {name: in_turns(timer, one) for name, one in calls.items()})
 
 
 if __name__ == "__main__":

@@ -228,9 +228,8 @@ def _cudnn_decode() -> Pairs:
 def measure() -> dict[str, dict[str, float]]:
     """The median of three rounds, in which the two calls take turns."""
     results = {}
-    with bridge.configure(bucketing=False):
-        for name, calls in (_flash_attn() | _kvcache() | _seg_la() | _cudnn_prefill() | _cudnn_decode()).items():
-            rounds = [list(map(host_microseconds, calls)) for _ in range(3)]
-            ours, beneath = map(statistics.median, zip(*rounds, strict=True))
-            results[name] = {"Drop-in": ours, "Ops beneath": beneath, "Added": ours - beneath}
+    for name, calls in (_flash_attn() | _kvcache() | _seg_la() | _cudnn_prefill() | _cudnn_decode()).items():
+        rounds = [list(map(host_microseconds, calls)) for _ in range(3)]
+        ours, beneath = map(statistics.median, zip(*rounds, strict=True))
+        results[name] = {"Drop-in": ours, "Ops beneath": beneath, "Added": ours - beneath}
     return results
