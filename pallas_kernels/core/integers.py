@@ -37,10 +37,7 @@ def clamp(x: Int, low: Int, high: Int) -> Array:
 
 
 def choose(condition: Array | bool, scalar: Int, otherwise: Int) -> Array:
-    """`jnp.where` for integers. Given a vector of conditions and then a scalar, Mosaic makes the result unsigned.
-
-    A single condition is not converted, since Mosaic starts a ptxas process for each conversion of a boolean.
-    """
+    """`jnp.where` for integers. Given a vector of conditions and then a scalar, Mosaic makes the result unsigned."""
     zeros = 0 * jnp.asarray(condition, jnp.int32) if jnp.ndim(condition) else np.int32(0)
     return jnp.where(condition, scalar + zeros, otherwise)
 
