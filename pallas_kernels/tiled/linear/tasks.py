@@ -8,7 +8,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import clamp, divide_up
-from pallas_kernels.core.sizes import are_same, least
+from pallas_kernels.core.sizes import are_same, least, varies
 from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.problems.schedule import TileSchedule
 from pallas_kernels.problems.segments import GAPS, Segments
@@ -52,7 +52,8 @@ class ScanTasks(NamedTuple):
     def for_each(self, problem: Recurrence, block: Array, serve: Callable[[ScanTask], None]) -> None:
         """Serves the tasks of one of the `blocks`. `problem` has the kernel's refs."""
         shortcut = self._past_single_steps(problem.tokens)
-        if shortcut is None and are_same(self.blocks, self.total):  # a loop would cost the scans registers
+        # With sizes at launch the loop makes the delta rule's scan spill, and with constant ones its absence does.
+        if shortcut is None and varies(self.tokens.rows) and are_same(self.blocks, self.total):
             return serve(self._task(problem, block))
         remaining = self.total - block if shortcut is None else jnp.maximum(self.total - shortcut.left_out - block, 0)
 
