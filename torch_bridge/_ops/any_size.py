@@ -1,7 +1,7 @@
 """Launches a call directly, with programs that serve other sizes too."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,9 @@ from torch_bridge._schema.descriptions import varies
 from torch_bridge._schema.slots import Slots
 from torch_bridge._tensors.operands import Entry, Operand
 from torch_bridge._tensors.pattern import Match, Pattern
+
+type Launch = Callable[[list[Tensor]], list[Tensor]]
+"""From the slots' tensors to the outputs. It checks nothing: their memory must lie as in the call that it came from."""
 
 
 class AnySize:
@@ -56,10 +59,19 @@ class AnySize:
         make = functools.partial(Programs, trace, least, plan.device, description)
         self._recipe = resident.Recipe(f"{plan.device} {description}", make)
         self.run = plan.runner([entries[slot] for slot in plan.names], into, self._recipe)
+        self._order = [list(entries).index(slot) for slot in plan.names]
+        enter_plainly = not any(x.copy or x.operand.lead for x in entries.values())
+        self._needs_only_addresses = enter_plainly and not into and not plan.updates
 
     @property
     def programs(self) -> Programs:
         return resident.get(self._recipe)
+
+    def launch(self, sizes: tuple[int, ...]) -> Launch | None:
+        if not self._needs_only_addresses or (route := self.programs.route(sizes)) is None:
+            return None
+        order = self._order
+        return lambda tensors: route(sizes, [tensors[i] for i in order], None)
 
 
 def axis_names(plan: Plan, slots: Slots) -> dict[str, list[str | None]]:

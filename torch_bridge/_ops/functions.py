@@ -9,7 +9,7 @@ import torch
 from torch_bridge._ops import append_attention, destinations, distributed, shortcut
 from torch_bridge._ops.library import Registered
 from torch_bridge._ops.plan import Tensors
-from torch_bridge._ops.runner import Prepared
+from torch_bridge._ops.runner import Kind, Prepared
 from torch_bridge._schema import mask_roles, roles
 from torch_bridge._schema.descriptions import OPS, Op
 from torch_bridge._schema.slots import REQUIRED, Slots
@@ -71,6 +71,13 @@ class Caller:
         slots = slots or _read(self.op, self.positional, self._required, arguments, keywords)
         given = dict(zip(self.positional, arguments, strict=False)) | keywords
         return shortcut.on_tensors(self.run.prepared(slots, into or {}), form.tensors, slots, into or {}, given)
+
+    def kind(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Kind | None:
+        """Returns what runs a call that needs no gradient on its form's tensors, or None if it takes any others."""
+        form = shortcut.Form(arguments, keywords, None)
+        slots = _read(self.op, self.positional, self._required, arguments, keywords)
+        takes_these = list(map(id, form.tensors)) == list(map(id, slots.tensors.values()))
+        return self.run.forward.kind(slots, {}) if form.is_plain and takes_these and not slots.first.is_meta else None
 
 
 def _public_function(call: Caller) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from jattn._inputs import checks
 from torch_bridge._ops import buckets, destinations, resident
-from torch_bridge._ops.any_size import AnySize
+from torch_bridge._ops.any_size import AnySize, Launch
 from torch_bridge._ops.host_checks import HostChecks, has_host_values
 from torch_bridge._ops.plan import Plan, Run, Tensors
 from torch_bridge._routes import through_xla
@@ -87,6 +87,13 @@ class Kind:
                 self._prepared.clear()
             prepared = self._prepared[key] = self._prepare(tensors)
         return prepared(tensors)
+
+    def launch_of(self, tensors: list[Tensor]) -> Launch | None:
+        """Returns the launch of a call that has run, if it has one that needs only the tensors' addresses."""
+        for match, _, general in self._patterns:
+            if (given := match(tensors)) is not None:
+                return general.launch(given)
+        return None
 
     def named(self, tensors: list[Tensor]) -> tuple[Slots, Tensors]:
         count = len(self._names)

@@ -106,7 +106,7 @@ class Form:
             self._tensors.append((name, value))
         elif kind in _COMPARED:
             self._require(f"{name} == {self._constant(value)}")
-        elif kind is tuple and not any(isinstance(x, Tensor) for x in value):
+        elif kind is tuple and not any(isinstance(x, Tensor) and x.ndim for x in value):  # as in a window
             self._require(f"len({name}) == {len(value)}")
             self._unpack(name, value)
         elif kind in _FIELDS:

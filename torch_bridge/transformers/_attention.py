@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_bridge._ops.functions import FUNCTIONS
-from torch_bridge.transformers import _continuous, _documents, _keywords
+from torch_bridge.transformers import _continuous, _decode, _documents, _keywords
 from torch_bridge.transformers._description import Description, numbers
 from torch_bridge.transformers._lazy_mask import LazyMask, State
 
@@ -29,14 +29,13 @@ def forward(
     """Takes [batch, heads, length, dim], and returns [batch, length, heads, dim]."""
     if "write_index" in given:
         return _continuous.attend(module, query, key, value, scaling, given), None
+    is_plain = not torch.compiler.is_compiling() and not dropout and given.keys() <= _keywords.IDLE_IN_DECODE
+    if is_plain and (out := _decode.attend(query, key, value, attention_mask, scaling)) is not None:
+        return out, None
+    _keywords.require_known(module, given)
     q = query.transpose(1, 2)
     k = key.transpose(1, 2)
     v = value.transpose(1, 2)
-    is_eager = not torch.compiler.is_compiling()
-    is_plain = is_eager and not dropout and given.keys() <= _keywords.IDLE_IN_DECODE and q.dtype == k.dtype == v.dtype
-    if is_plain and (options := _options_of_decode(attention_mask, q, k)) is not None:
-        return FUNCTIONS["attention"](q, k, v, scale=scaling, **options), None
-    _keywords.require_known(module, given)
     # Some models leave q and k in float32 after a norm or a rotation.
     if not q.dtype == k.dtype == v.dtype and not torch.is_autocast_enabled(q.device.type):
         q = q.to(v.dtype)
@@ -54,19 +53,6 @@ def forward(
             keywords["cu_seq_lens_k"] = offsets_q if offsets_k is None else offsets_k
     causal = getattr(module, "is_causal", False) if given.get("is_causal") is None else given["is_causal"]
     return _attend(q, k, v, attention_mask, bool(causal), dropout, scaling, keywords), None
-
-
-def _options_of_decode(mask: Tensor | None, q: Tensor, k: Tensor) -> Keywords | None:
-    """Returns None unless the mask says all about one query. Eager generation waits for the host in every layer."""
-    if not isinstance(mask, LazyMask):
-        return None
-    state = mask.state
-    batch, queries, _, _ = q.shape
-    if queries != 1 or state.built is not None or mask.shape != (batch, 1, 1, k.shape[1]):
-        return None
-    if "options" not in state.remembered:
-        state.remembered["options"] = state.description.options()  # one query has no other document to hide
-    return state.remembered["options"]
 
 
 @torch.compiler.allow_in_graph  # only the ops themselves show whether the model has changed a `LazyMask`
