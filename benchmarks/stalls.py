@@ -36,7 +36,7 @@ LLAMA = {
 }
 PROMPTS = 40, 100, 23, 300, 41, 41
 NEW_TOKENS = 48
-_WARM_CHATS = 10
+_WARM_CHATS = 30
 
 LIMITS = {"max_tokens": 8192, "max_requests": 256, "max_table_width": 2048}
 STEPS = 1000
