@@ -8,15 +8,15 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.core.types import Int
 from pallas_kernels.device.fragments import ROWS
-from pallas_kernels.mma import copies
-from pallas_kernels.mma.key_copies import KeyCopy
 from pallas_kernels.mma.products import Matrix
 from pallas_kernels.problems.attention import Request
 from pallas_kernels.problems.key_tiles import KeyTiles
 from pallas_kernels.problems.keys import Keys, PagedKeys
 from pallas_kernels.problems.quantised import Coding
 from pallas_kernels.problems.tile_lists import ListedTiles
+from pallas_kernels.tiled.memory import copies
 from pallas_kernels.tiled.memory.dequantise import Dequantiser
+from pallas_kernels.tiled.memory.key_copy import KeyCopy
 from pallas_kernels.tiled.memory.quantised_tiles import QuantisedTiles, quantised_bytes
 from pallas_kernels.tiled.memory.tiles import Tiles, panels_for, tile_bytes
 

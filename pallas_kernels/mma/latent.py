@@ -23,16 +23,16 @@ from pallas_kernels.device import intrinsics
 from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.launch import warpgroup_index
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, Running
-from pallas_kernels.mma import copies
-from pallas_kernels.mma.key_copies import KeyCopy
 from pallas_kernels.mma.products import Matrix, add_products, products
-from pallas_kernels.mma.shares import summed
 from pallas_kernels.portable.split_keys import SplitBlock, launch_split
 from pallas_kernels.problems.attention import Attention, Results
 from pallas_kernels.problems.key_tiles import KeyTiles
 from pallas_kernels.tiled.latent.job import LatentJob, product_type
 from pallas_kernels.tiled.latent.splitting import LatentSplitting
+from pallas_kernels.tiled.memory import copies
+from pallas_kernels.tiled.memory.key_copy import KeyCopy
 from pallas_kernels.tiled.memory.quantised_tiles import QuantisedTiles
+from pallas_kernels.tiled.memory.shares import summed
 from pallas_kernels.tiled.memory.tiles import Tiles, most_room, tile_bytes
 
 _WARPGROUPS = 2

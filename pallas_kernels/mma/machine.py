@@ -20,12 +20,11 @@ from pallas_kernels.device import intrinsics
 from pallas_kernels.device.fragments import ROWS, Fragment
 from pallas_kernels.device.machine import Card, Load, Loads, Window, tracing_for
 from pallas_kernels.hopper.machine import Hopper
-from pallas_kernels.mma import copies
-from pallas_kernels.mma.copies import Panels, Rows
-from pallas_kernels.mma.key_copies import KeyCopy
 from pallas_kernels.mma.products import Matrix, add_products
 from pallas_kernels.problems.keys import Keys
-from pallas_kernels.tiled.memory import swizzled
+from pallas_kernels.tiled.memory import copies, swizzled
+from pallas_kernels.tiled.memory.copies import Panels, Rows
+from pallas_kernels.tiled.memory.key_copy import KeyCopy
 from pallas_kernels.tiled.memory.tiles import Tiles
 
 

@@ -20,8 +20,6 @@ from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.device.machine import machine
 from pallas_kernels.device.online_softmax import QueryRows
 from pallas_kernels.device.warp_scan import IN_WARP
-from pallas_kernels.mma import copies
-from pallas_kernels.mma.copies import Panels, Rows
 from pallas_kernels.mma.key_feed import KeyBuffers, KeyFeed
 from pallas_kernels.mma.products import Matrix
 from pallas_kernels.portable.list_tiles import list_tiles
@@ -29,6 +27,8 @@ from pallas_kernels.problems import faults
 from pallas_kernels.problems.attention import MAX_ROWS, Attention
 from pallas_kernels.problems.faults import Flag
 from pallas_kernels.problems.schedule import Work
+from pallas_kernels.tiled.memory import copies
+from pallas_kernels.tiled.memory.copies import Panels, Rows
 from pallas_kernels.tiled.memory.tiles import Tiles, panels_for, room_for_tiles, tile_bytes
 from pallas_kernels.tiled.query_tiles import Inputs, QueryTiling, pack_of, result_index
 

@@ -25,10 +25,7 @@ from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device.fragments import ROWS, Fragment
 from pallas_kernels.device.launch import block_index, launch, warpgroup_index
 from pallas_kernels.device.machine import Window, machine
-from pallas_kernels.mma import copies
 from pallas_kernels.mma.backward.dq_sums import AtomicSums
-from pallas_kernels.mma.copies import Panels, Rows
-from pallas_kernels.mma.key_copies import KeyCopy
 from pallas_kernels.mma.products import Matrix, add_products, products
 from pallas_kernels.problems.backward import Backward, Gradients, RowTerms
 from pallas_kernels.problems.keys import PagedKeys
@@ -37,6 +34,9 @@ from pallas_kernels.tiled.backward import dkv_order
 from pallas_kernels.tiled.backward.key_rows import KeyInputs, KeyRows, Place
 from pallas_kernels.tiled.backward.key_tiling import KeyTiling
 from pallas_kernels.tiled.backward.row_terms import TermTable
+from pallas_kernels.tiled.memory import copies
+from pallas_kernels.tiled.memory.copies import Panels, Rows
+from pallas_kernels.tiled.memory.key_copy import KeyCopy
 from pallas_kernels.tiled.memory.tiles import Tiles
 
 

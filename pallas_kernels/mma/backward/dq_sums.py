@@ -24,9 +24,9 @@ from pallas_kernels.device import indexed, intrinsics, parameters
 from pallas_kernels.device.fragments import LANES, PANEL, ROWS, STRIP, WARP_ROWS, Fragment
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.device.packed_words import split_by, times
-from pallas_kernels.mma.copies import global_address
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.scores import Scalar
+from pallas_kernels.tiled.memory.copies import global_address
 from pallas_kernels.tiled.memory.tiles import panels_for
 
 _PER_ROW = STRIP // 2  # numbers in a plane

@@ -18,7 +18,7 @@ from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device.fragments import LANES, WARPS, Fragment
 from pallas_kernels.device.intrinsics import as_fragment, fresh_thread_in_warpgroup, runs_of
 from pallas_kernels.device.packed_words import run_ptx, times
-from pallas_kernels.mma.copies import join_block, run_for_effect, shared_address
+from pallas_kernels.tiled.memory.copies import join_block, run_for_effect, shared_address
 
 _PIECE = 4  # numbers
 _PIECE_BYTES = 4 * _PIECE

@@ -6,9 +6,9 @@ from jax import Array
 
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed
-from pallas_kernels.mma import copies
-from pallas_kernels.mma.copies import Panels, Rows
 from pallas_kernels.problems.keys import Keys, PagedKeys, Place
+from pallas_kernels.tiled.memory import copies
+from pallas_kernels.tiled.memory.copies import Panels, Rows
 from pallas_kernels.tiled.memory.tiles import Tiles
 
 
