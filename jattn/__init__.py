@@ -15,8 +15,10 @@ from jattn._linear.drafts import commit_linear_attention, commit_snapshots, veri
 from jattn._masks.block_mask import BlockMask, block_mask
 from jattn._serving.append import append_kv, commit_kv, rotary_append_kv
 from jattn._serving.append_attention import append_attention
-from jattn._serving.latent import mla_append, mla_attention
+from jattn._serving.latent import mla_attention
+from jattn._serving.latent_append import append_latents, mla_append
 from jattn._serving.rotary import apply_rotary, rotary_tables
+from jattn._serving.selection import select_keys
 from jattn._softmax.api import attention, paged_attention, varlen_attention
 from jattn._softmax.jax_and_flax import dot_product_attention, flax_attention
 from jattn._softmax.merge import merge_states
@@ -30,6 +32,7 @@ __all__ = [
     "PagedKVCache",
     "append_attention",
     "append_kv",
+    "append_latents",
     "apply_rotary",
     "attention",
     "block_mask",
@@ -54,6 +57,7 @@ __all__ = [
     "rotary_tables",
     "segmented_causal_conv",
     "segmented_linear_attention",
+    "select_keys",
     "spread_paged_attention",
     "varlen_attention",
     "verify_linear_attention",

@@ -1,6 +1,6 @@
 """The paged cache of multi-head latent attention."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -25,7 +25,7 @@ class LatentCache:
 
     Args:
         kv: [pages, page_size, latent dim + rope_dim]. A row is a token's latent, and then its rotated key.
-        rope_dim: The channels of the rotated key.
+        rope_dim: The channels of the rotated key, or 0 for none.
         scale: For pages of float8_e4m3fn, which stand for stored * scale. The default is 1.
     """
 
@@ -34,7 +34,7 @@ class LatentCache:
     scale: Array | None
 
     def __init__(self, kv: Any, *, rope_dim: int = 64, scale: Any = None) -> None:
-        if (rope_dim := arguments.size("rope_dim", rope_dim)) % 2:
+        if (rope_dim := arguments.size("rope_dim", rope_dim, least=0)) % 2:
             raise ValueError(f"rope_dim must be even, got {rope_dim}")
         if isinstance(kv, Array | np.ndarray | list):  # else the leaves describe arrays: shapes, shardings or axes
             kv, scale = _checked_leaves(kv, scale, rope_dim)
@@ -63,13 +63,13 @@ class LatentCache:
             page_size: The tokens in a page. Multiples of 8 are fastest.
             dtype: That of the inputs, or float8_e4m3fn to quantise them.
             latent_dim: The channels of a latent.
-            rope_dim: The channels of the rotated key.
+            rope_dim: The channels of the rotated key, or 0 for none.
             scale: For pages of float8_e4m3fn, which stand for stored * scale. The default is 1.
 
         Returns:
             The cache.
         """
-        width = arguments.size("latent_dim", latent_dim) + arguments.size("rope_dim", rope_dim)
+        width = arguments.size("latent_dim", latent_dim) + arguments.size("rope_dim", rope_dim, least=0)
         shape = arguments.size("num_pages", num_pages, least=0), arguments.size("page_size", page_size), width
         own = scale.copy() if isinstance(scale, Array) else scale  # donating the cache must not delete the caller's
         return cls(jnp.zeros(shape, arguments.one_of("dtype", dtype, TYPES)), rope_dim=rope_dim, scale=own)
@@ -107,6 +107,20 @@ def latent_keys(cache: LatentCache, page_table: Values, kv_lens: Values, count: 
     table, lengths = _cache.table_and_lengths(page_table, kv_lens, count, cache.page_size)
     coding = Coding(cache.scale).map(jnp.atleast_1d)
     return LatentKeys(cache.kv, None, table, lengths, False, coding, latent_dim=cache.latent_dim)
+
+
+def like(cache: LatentCache) -> tuple[str, Array] | None:
+    """Returns the array whose type the inputs must have."""
+    return None if cache.kv.dtype == FP8 else ("the cache", cache.kv)
+
+
+def addressable(keys: LatentKeys) -> LatentKeys:
+    """The backends need a page and a table to address, even where there is no key."""
+    if keys.capacity and keys.k.shape[0]:
+        return keys
+    pages = jnp.zeros((1, *keys.k.shape[1:]), keys.k.dtype)
+    table = jnp.full((keys.table.shape[0], 1), -1, jnp.int32)
+    return replace(keys, k=pages, table=table)
 
 
 def _checked_leaves(kv: Values, scale: Any, rope_dim: int) -> tuple[Array, Array | None]:

@@ -18,6 +18,7 @@ from pallas_kernels.core.types import like
 
 FAMILIES = hopper.FAMILY, mma.FAMILY, portable.FAMILY, xla.FAMILY  # fastest first
 BACKENDS = tuple(dict.fromkeys(name for family in FAMILIES for name in family.backends))
+_MAY_GIVE_WAY = frozenset({"latent_attention_gradients"})  # where the forward pass has kernels and this has none
 _warned: set[str] = set()
 
 
@@ -56,7 +57,7 @@ def choose(call: Call, target: Target | None, backend: BackendName | None = None
             raise ValueError(f"backend={backend!r} {obstacle}")
         if (own := family.obstacle(call, target)) is None:
             return family, obstacle
-        obstacle = own
+        obstacle = None if call.op in _MAY_GIVE_WAY else own
     raise AssertionError(f"XLA has no op {call.op!r}")
 
 

@@ -8,6 +8,8 @@ _OPS = {
     "attention": "pallas_kernels.hopper.attention:attention",
     "attention_gradients": "pallas_kernels.hopper.backward.kernels:attention_gradients",
     "latent_attention": "pallas_kernels.hopper.latent.kernel:latent_attention",
+    "latent_attention_gradients": "pallas_kernels.hopper.wide_backward.kernel:wide_gradients",
+    "select_keys": "pallas_kernels.tiled.selection:select_keys",
     "linear": "pallas_kernels.tiled.recurrent:linear",
     "verify": "pallas_kernels.tiled.recurrent:verify",
     "linear_gradients": "pallas_kernels.tiled.linear.gradients:linear_gradients",
@@ -18,7 +20,7 @@ _OPS = {
 def _obstacle(call: Call, target: Target | None) -> str | None:
     if target is not None and target.capability != "9.0":
         return f"needs a Hopper GPU (compute capability 9.0), and the call is compiled for {target}"
-    return limits.of_tiled(call, has_tf32=False)
+    return limits.of_tiled(call, is_hopper=True)
 
 
 FAMILY = Family(

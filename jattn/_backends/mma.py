@@ -8,6 +8,7 @@ _OPS = {
     "attention": "pallas_kernels.mma.attention:attention",
     "attention_gradients": "pallas_kernels.mma.backward.kernels:attention_gradients",
     "latent_attention": "pallas_kernels.mma.latent:latent_attention",
+    "select_keys": "pallas_kernels.tiled.selection:select_keys",
     "linear": "pallas_kernels.tiled.recurrent:linear",
     "verify": "pallas_kernels.tiled.recurrent:verify",
     "linear_gradients": "pallas_kernels.tiled.linear.gradients:linear_gradients",
@@ -17,8 +18,8 @@ _OPS = {
 
 def _obstacle(call: Call, target: Target | None) -> str | None:
     if target is None:
-        return limits.of_tiled(call, has_tf32=True)
-    return limits.of_device(target) or limits.of_tiled(call, has_tf32=True) or limits.of_shared_memory(call, target)
+        return limits.of_tiled(call, is_hopper=False)
+    return limits.of_device(target) or limits.of_tiled(call, is_hopper=False) or limits.of_shared_memory(call, target)
 
 
 FAMILY = Family(

@@ -37,7 +37,7 @@ def _input_obstacle(call: Call) -> str | None:
         case "extract", (keys, _):
             return limits.of_appended(keys, keys.k.dtype)
         case "latent_append" | "latent_extract", (keys, new):
-            return limits.of_keys(keys, new.k_rope.dtype)
+            return limits.of_appended_latents(keys, new)
         case "replay", (problem, *_):
             return limits.of_recurrence(problem)
         case "convolution" | "convolution_gradients", (problem, *_):

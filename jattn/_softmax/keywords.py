@@ -95,6 +95,8 @@ class Ring(_Logits, _Training, total=False):
 
 
 class Latent(_Common, total=False):
+    indices: Values | None
+    sinks: Values | None
     q_lens: Values | None
     cu_seqlens_q: Values | None
     split_size: int | None

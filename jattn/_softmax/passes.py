@@ -102,7 +102,8 @@ def _flattened(problem: Attention) -> Attention:
         visibility = replace(problem.visibility, masks=())
         problem = replace(problem, visibility=visibility, scores=replace(problem.scores, bias=None), split_size=None)
     q, q_rope = jax.tree.map(requests.flatten_tokens, (problem.q, problem.q_rope))
-    return replace(problem, q=q, q_rope=q_rope, keys=keys)
+    chosen = None if problem.chosen is None else problem.chosen.reshape(q.shape[0], problem.chosen.shape[-1])
+    return replace(problem, q=q, q_rope=q_rope, keys=keys, chosen=chosen)
 
 
 def _attend_flat(problem: Attention, deterministic: bool, backend: BackendName | None) -> Results:
@@ -146,7 +147,8 @@ def _pull_back(run: Any, deterministic: bool, saved: tuple[Attention, Results], 
     d_out, d_lse = cotangents[:2]
     results = results._replace(max_logit=None)
     d_out = jnp.zeros_like(results.out, kept.q.dtype) if d_out is None else d_out.astype(kept.q.dtype)
-    backward = Backward(kept.joined(), results, d_out, d_lse, _names(kept, wanted), deterministic)
+    problem = kept if kept.keys.k_rope is None else kept.joined()
+    backward = Backward(problem, results, d_out, d_lse, _names(kept, wanted), deterministic)
     gradients = run(f"{_op_of(kept)}_gradients", (backward,), backward.gradient_types(backward.wanted))
     return _parted(_as_problem(gradients, kept, autodiff.no_gradients(wanted)), kept)
 
@@ -166,6 +168,7 @@ def _names(problem: Attention, wanted: Any) -> frozenset[str]:
             "through jax.lax.stop_gradient"
         )
     flags = {"q": wanted.q or wanted.q_rope, "k": wanted.keys.k or wanted.keys.k_rope, "v": wanted.keys.v}
+    flags["q_rope"] = problem.q_rope is not None and flags["q"]
     flags |= {name: getattr(scores, name) for name in ("scale", "softcap", "slopes", "sinks")}
     flags["row_bias" if bias is not None and bias.shape[3] == 1 else "bias"] = scores.bias
     return frozenset(name for name, flag in flags.items() if flag is True)
@@ -188,15 +191,13 @@ def _as_problem(gradients: Gradients, problem: Attention, empty: Attention) -> A
             axes = [axis for axis, size in enumerate(scores.bias.shape) if size == 1]
             summed["bias"] = shares.sum(axes, keepdims=True).astype(scores.bias.dtype)
     keys = replace(empty.keys, k=gradients.get("k"), v=gradients.get("v"))
-    return replace(empty, q=gradients.get("q"), keys=keys, scores=replace(empty.scores, **summed))
+    scores = replace(empty.scores, **summed)
+    return replace(empty, q=gradients.get("q"), q_rope=gradients.get("q_rope"), keys=keys, scores=scores)
 
 
 def _parted(gradients: Attention, problem: Attention) -> Attention:
-    """The transpose of `Attention.joined`."""
+    """The transpose of `Attention.joined`, for a rotary key."""
     keys = gradients.keys
-    if problem.q_rope is not None and gradients.q is not None:
-        q, q_rope = jnp.split(gradients.q, [problem.q.shape[-1]], axis=-1)
-        return replace(gradients, q=q, q_rope=q_rope)
     if problem.keys.k_rope is not None and isinstance(keys, ContiguousKeys) and keys.k is not None:
         k, shares = jnp.split(keys.k, [problem.keys.k.shape[-1]], axis=-1)
         k_rope = shares.sum(axis=1, keepdims=True, dtype=jnp.float32).astype(k.dtype)

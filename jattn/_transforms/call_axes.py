@@ -21,6 +21,7 @@ from pallas_kernels.problems.recurrence import ALONG_POOL, ALONG_STATES, LinearB
 from pallas_kernels.problems.rotation import Rotation
 from pallas_kernels.problems.rules import HeadDecay
 from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.selection import Selection
 from pallas_kernels.problems.state_pool import StatePool
 from pallas_kernels.problems.trees import Tree
 
@@ -36,6 +37,7 @@ _SOFTMAX = (
 _WRITING = "For a batch that is split, give each device its own {} in jax.shard_map."
 _CACHE = "Shard the cache and the new tokens alike over heads. " + _GROUPS + " " + _WRITING.format("cache")
 _LATENT = "Shard q over heads, and replicate the cache and the new latents. " + _WRITING.format("cache")
+_SELECTION = "Shard over the batch unless it is packed, and replicate the heads, which a score sums over."
 _STATES = "If v has more heads than k, it and its states may also go to a multiple of those that divides its own. "
 _POOL = "Shard the pool and q, k and v alike over a divisor of the KV heads. " + _STATES + _WRITING.format("pool")
 _LINEAR = (
@@ -102,10 +104,16 @@ def _attention(problem: Attention, results: Any) -> CallAxes:
 
 def _attention_gradients(backward: Backward, gradients: dict[str, Any]) -> CallAxes:
     keys = backward.problem.keys
-    axes = dict.fromkeys(ROW_SUMS, Along("t...h")) | {"q": _BY_QUERY_HEAD, "bias": Along("bh--")}
+    axes = dict.fromkeys(ROW_SUMS, Along("t...h")) | dict.fromkeys(("q", "q_rope"), _BY_QUERY_HEAD)
+    axes["bias"] = Along("bh--")
     axes |= {name: keys.along_pages(name) if isinstance(keys, PagedKeys) else _BY_KV_HEAD for name in "kv"}
     results = [Declared(gradients[name], replace(axes[name], summed=True)) for name in sorted(gradients)]
     return CallAxes(_attention_sizes(backward.problem), declared(backward), results)
+
+
+def _selection(problem: Selection, indices: Any) -> CallAxes:
+    """A score sums over all heads."""
+    return CallAxes(Sizes(_batch(problem.queries)), declared(problem), declared(indices, Along("t...")), _SELECTION)
 
 
 def _append(keys: PagedKeys, new: NewTokens, results: Any) -> CallAxes:
@@ -132,7 +140,7 @@ def _commit(keys: PagedKeys, paths: Paths, contents: Any) -> CallAxes:
 
 def _latent_append(keys: LatentKeys, new: NewLatents, results: Any) -> CallAxes:
     made = declared(results, keys.along_pages("k"))
-    return CallAxes(Sizes(group=new.q_rope.shape[-2]), declared((keys, new)), made, _LATENT)
+    return CallAxes(Sizes(group=max(new.heads, 1)), declared((keys, new)), made, _LATENT)
 
 
 def _latent_extract(keys: LatentKeys, cotangents: NewLatents, results: Any) -> CallAxes:
@@ -251,6 +259,7 @@ _OPS: dict[str, Callable[..., CallAxes]] = {
     "attention_gradients": _attention_gradients,
     "latent_attention": _attention,
     "latent_attention_gradients": _attention_gradients,
+    "select_keys": _selection,
     "append": _append,
     "fused": _fused,
     "extract": _extract,

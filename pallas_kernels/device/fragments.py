@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -54,7 +54,12 @@ class Fragment:
 
     def halved(self) -> "Fragment":
         """Returns the streaming tile that has an element for each pair of this one's neighbours, in the same thread."""
-        return Fragment.streaming(self.columns // 2, run=self.run // 2, max_columns=self.columns // 2, rows=self.rows)
+        half = Fragment.streaming(self.columns // 2, run=self.run // 2, max_columns=self.columns // 2, rows=self.rows)
+        return half.covering(self.columns // 2)
+
+    def covering(self, width: int) -> "Fragment":
+        """Returns as many of these tiles side by side as hold so many columns."""
+        return replace(self, columns=width + -width % self.columns)
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -97,23 +97,31 @@ def element(ref: Ref, index: Sequence[Int]) -> Array:
 
 
 def scatter(
-    ref: Ref, index: Sequence[Int], value: Array, layout: Any, *, runs: bool = False, add: bool = False, apart: int = 0
+    ref: Ref,
+    index: Sequence[Int],
+    value: Array,
+    layout: Any,
+    *,
+    runs: bool = False,
+    add: bool = False,
+    apart: int | None = 0,
 ) -> None:
     """Does ref[index] = value, rounded to the ref's type, or an atomic float32 `add`. The rest is as in `gather`.
 
-    The interpreter needs to know an axis along which the warpgroups that store at once are `apart`.
+    The interpreter needs to know an axis along which the warpgroups that store at once are `apart`, or None if only
+    one does.
     """
     shape, indices = _broadcast(index, layout)
     if isinstance(ref, Strided):
         runs = runs and _has_runs(ref, layout)
-        apart = (ref.view.axes[ref.groups[apart][-1]] or 0) if apart else 0
+        apart = (ref.view.axes[ref.groups[apart][-1]] or 0) if apart else apart
         return scatter(ref.base, _in_base(ref, index, shape), value, layout, runs=runs, add=add, apart=apart)
     value = _to_fp8(plgpu.layout_cast(value, layout)) if _is_fp8(ref) else value.astype(ref.dtype)
     value = plgpu.layout_cast(value, layout)
     if jax_private.interpreting():
         value = lax.bitcast_convert_type(value, ref.dtype) if _is_fp8(ref) else value
         fixed = [axis for axis, i in enumerate(index) if jnp.ndim(i) == 0 and axis != apart]
-        return _interpret_scatter(ref, indices, value, add, runs, (apart, *fixed))
+        return _interpret_scatter(ref, indices, value, add, runs, () if apart is None else (apart, *fixed))
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[layout] * (1 + len(indices))))
     def store(_: Any, memory: ir.Value, value: Any, *indices: Any) -> None:
@@ -273,7 +281,7 @@ def _interpret_scatter(
         place = old.at[tuple(indices)]
         return (place.add if add else place.set)(value, mode="drop", wrap_negative_indices=False)
 
-    if lax.axis_size("warpgroup") == 1:
+    if not axes or lax.axis_size("warpgroup") == 1:
         ref[...] = updated(ref[...], indices)
         return
 

@@ -14,10 +14,13 @@ def attention(target: Target, problem: Attention) -> Results:
 
 
 def _without_fp8(target: Target, problem: Attention) -> Attention:
-    """The tensor cores take fp8 only along the summed axis, so V is dequantised. TMA needs 16 bytes to a row."""
+    """The tensor cores take fp8 only along the summed axis, so V is dequantised.
+
+    So are q and k without rows of 16 bytes, which TMA needs, and wide ones, whose output has no tile of its own.
+    """
     assert problem.q.dtype == FP8
     keys = problem.keys
-    if problem.q.shape[-1] % 16:
+    if problem.q.shape[-1] % 16 or problem.is_wide:
         problem = replace(problem, q=dequantised(target, problem.q))
         keys = replace(keys, k=dequantised(target, keys.k))
     return replace(problem, keys=replace(keys, v=dequantised(target, keys.v)))

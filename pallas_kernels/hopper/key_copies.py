@@ -1,4 +1,4 @@
-"""Fetches tiles of keys by TMA, with the copies shared out among the warps."""
+"""Fetches tiles of keys by TMA, with the copies shared out among the warps. Single latent rows come by `cp.async`."""
 
 import functools
 import math
@@ -13,9 +13,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.core.integers import split
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device.fragments import ROWS, WARPS
-from pallas_kernels.device.intrinsics import each_warp
+from pallas_kernels.device.intrinsics import commit_own_rows, each_warp
 from pallas_kernels.device.machine import Loads, Window
-from pallas_kernels.problems.keys import Keys, PagedKeys, Place
+from pallas_kernels.problems.keys import ChosenKeys, Keys, PagedKeys, Place
+from pallas_kernels.tiled.memory.key_copy import KeyCopy
+from pallas_kernels.tiled.memory.kv_stream import KeyStream
 from pallas_kernels.tiled.memory.tiles import Tiles
 
 _LOOKUPS_AT_ONCE = 4
@@ -53,12 +55,28 @@ def share_out(copies: int, copy: Callable[[Array], None], barrier: Ref) -> None:
     each_warp(serve)
 
 
+def _is_by_rows(keys: Keys) -> bool:
+    """TMA would take five times as long for those."""
+    return isinstance(keys, ChosenKeys)
+
+
+def received(stream: KeyStream, keys: Keys, i: Int) -> Array:
+    """Waits for a tile of latents, and returns its slot. The rows outside the request's keys are zeros."""
+    if not _is_by_rows(keys):
+        return stream.cleaned(stream.k, i)
+    slot = stream.keys(i)
+    commit_own_rows()  # the tensor cores see what threads have copied
+    return slot
+
+
 def tile_arrivals(keys: Keys, tiles: Tiles) -> int:
-    return arrivals(tiles.rows // keys_per_copy(keys) * tiles.panels)
+    return 1 if _is_by_rows(keys) else arrivals(tiles.rows // keys_per_copy(keys) * tiles.panels)
 
 
 def tile_loads(keys: Keys, request: Array, head: Array, first_key: Array, size: int) -> Loads:
     """Returns the copies for a tile of K and of V. A warp copies panels of a few long runs, or else whole runs."""
+    if _is_by_rows(keys):
+        return KeyCopy.of(keys, request, head, first_key, size, (0, keys.length(request))).loads()
     run_length = keys_per_copy(keys)
     runs = size // run_length
 

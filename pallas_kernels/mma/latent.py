@@ -9,6 +9,7 @@ and each then takes the whole softmax. So the tiles fit in the shared memory of 
 cache, one panel of each warpgroup's queries stays in shared memory, which leaves registers for dequantising.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.launch import warpgroup_index
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, Running
 from pallas_kernels.mma.products import Matrix, add_products, products
+from pallas_kernels.portable.list_chosen import with_listed_keys
 from pallas_kernels.portable.split_keys import SplitBlock, launch_split
 from pallas_kernels.problems.attention import Attention, Results
 from pallas_kernels.problems.key_tiles import KeyTiles
@@ -45,19 +47,19 @@ _PAIRS = Fragment(ROWS, _KEYS)
 class Shared(NamedTuple):
     keys: Tiles  # one for each stage
     quantised: QuantisedTiles | None  # each warpgroup's keys as they are stored, with a single stage of `keys`
-    q_rope: Tiles
+    q_rope: Tiles | None
     q_last: Tiles | None  # each warpgroup's last panel of queries, if that is not in registers
     shares: Ref  # for `summed`
     joined: Ref  # for `copies.join_block`
 
 
 def latent_attention(target: Target, problem: Attention) -> Results:
+    problem = with_listed_keys(problem)
     splitting = LatentSplitting.choose(problem, target.multiprocessors)
     stages = _stages(problem)
 
     def body(block: SplitBlock) -> None:
         def serve(number: Array, step: Int) -> Array:
-            assert block.plan is not None
             task = splitting.task(block.problem, block.plan, number)
             _Job(block.problem, task, block.results, block.partials, block.shared, stages, warpgroup_index()).run()
             return number * 0 + step
@@ -68,9 +70,9 @@ def latent_attention(target: Target, problem: Attention) -> Results:
     width, latent_dim = keys.dims
     dtype = product_type(problem)
     shared = Shared(
-        Tiles.allocate(stages, _KEYS, width, dtype),
+        Tiles.allocate(stages, _KEYS, max(width, latent_dim + latent_dim % (_WARPGROUPS * PANEL)), dtype),
         QuantisedTiles.in_panels(_WARPGROUPS, _OWN_KEYS, keys.k, 2 * PANEL) if keys.is_quantised else None,
-        Tiles.allocate(1, ROWS, width - latent_dim, dtype),
+        Tiles.allocate(1, ROWS, width - latent_dim, dtype) if width > latent_dim else None,
         Tiles.allocate(_WARPGROUPS, ROWS, PANEL, dtype) if _stores_last_queries(problem) else None,
         plgpu.SMEM((_WARPGROUPS, ROWS, _KEYS), F32),
         plgpu.Barrier(num_arrivals=_WARPGROUPS),
@@ -105,7 +107,7 @@ class _Job(LatentJob):
     me: Array
 
     def run(self) -> None:
-        """Of an odd number of panels, the second warpgroup also takes a rotary one, with queries of zero."""
+        """Of an odd number of panels, the second warpgroup also takes the next one, with queries of zero."""
         shared = self.shared
         me = self.me
         tiles = self._tiles
@@ -115,7 +117,8 @@ class _Job(LatentJob):
         if shared.q_last is not None:
             shared.q_last.write(me, panels.pop())
         queries = jnp.concatenate(panels, axis=1)
-        pl.when(me == 1)(lambda: shared.q_rope.write(0, q_rope))
+        if shared.q_rope is not None and q_rope is not None:
+            pl.when(me == 1)(functools.partial(shared.q_rope.write, 0, q_rope))
         output = Fragment(ROWS, half * PANEL)
 
         def step(i: Array, carry: tuple[Running, Array]) -> tuple[Running, Array]:
@@ -123,7 +126,7 @@ class _Job(LatentJob):
             slot = self._receive(i)
             latents = Matrix.tile(shared.keys, slot, me * half, half)
             share = self._share(queries, slot, me * half)
-            whole = summed(share, me, shared.shares, shared.joined)
+            whole = summed(share, me, shared.shares, lambda: copies.join_block(shared.joined))
             running, weights, rescale = rows.absorb(running, whole, tiles.first_key(i), None)
             raised = intrinsics.any_in_warp(rescale != 1, ROW_LAYOUT)
             out = lax.cond(raised, lambda: out * output.per_row(rescale), lambda: out)
@@ -136,7 +139,7 @@ class _Job(LatentJob):
         running, out = lax.fori_loop(0, tiles.total, step, (Running.empty(is_bad=False), output.full(0.0)))
         copies.join_block(shared.joined)  # the tiles are free for the next task
         is_bad = jnp.where(self.is_bad(), jnp.nan, 0.0)
-        factor, lse, remainder = rows.normaliser(running.plus(output.row_vector(is_bad)))
+        factor, lse, remainder = rows.normaliser(running.plus(output.row_vector(is_bad)), self.task.is_first)
         self.write(out, self.output_factor(factor), me * half * PANEL)
         pl.when(me == 0)(lambda: self.write(None, factor, 0, (lse, remainder)))
 
@@ -152,6 +155,8 @@ class _Job(LatentJob):
         held = queries.shape[1] // PANEL
 
         def of_rope() -> Array:
+            if shared.q_rope is None:
+                return _PAIRS.full(0.0)
             k_rope = Matrix.tile(shared.keys, slot, self.problem.value_dim // PANEL, shared.q_rope.panels)
             return products([Matrix.tile(shared.q_rope, 0)], k_rope.T)[0]
 

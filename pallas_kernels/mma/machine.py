@@ -18,7 +18,7 @@ from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import intrinsics
 from pallas_kernels.device.fragments import ROWS, Fragment
-from pallas_kernels.device.machine import Card, Load, Loads, Window, tracing_for
+from pallas_kernels.device.machine import Card, Loads, Window, tracing_for
 from pallas_kernels.hopper.machine import Hopper
 from pallas_kernels.mma.products import Matrix, add_products
 from pallas_kernels.problems.keys import Keys
@@ -99,16 +99,7 @@ class Mma:
         return 1
 
     def key_loads(self, keys: Keys, request: Array, head: Array, first_key: Array, size: int) -> Loads:
-        copy = KeyCopy.of(keys, request, head, first_key, size, (0, keys.capacity))
-
-        def arriving(fetch: Callable[[Tiles, Array], None]) -> Load:
-            def load(tiles: Tiles, slot: Array, barrier: Ref) -> None:
-                fetch(tiles, slot)
-                copies.arrive_when_copied(barrier)
-
-            return load
-
-        return Loads(arriving(copy.fetch_keys), arriving(copy.fetch_values))
+        return KeyCopy.of(keys, request, head, first_key, size, (0, keys.capacity)).loads()
 
 
 def _rows_of(window: Window) -> Rows:

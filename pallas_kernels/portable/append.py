@@ -93,7 +93,7 @@ def extract(_target: Target, keys: PagedKeys, tokens: Segments) -> tuple[tuple[A
 
 
 def _tiling(keys: PagedKeys, tokens: Segments) -> tuple[Fragment, int]:
-    tile = rotary.row_tile(max(keys.dims))
+    tile = rotary.row_tile(max(keys.dims)).covering(max(keys.dims))
     return tile, pl.cdiv(tokens.rows * keys.heads, tile.rows)
 
 

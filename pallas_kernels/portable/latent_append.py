@@ -24,6 +24,7 @@ from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.problems.appends import LatentGradients, NewLatents, Rotated, gradient_types
 from pallas_kernels.problems.keys import LatentKeys
 from pallas_kernels.problems.quantised import FP8
+from pallas_kernels.problems.rotation import Rotation
 
 _TILE = Fragment.streaming(PANEL, rows=16)  # a token to a row
 _HALF = _TILE.halved()
@@ -32,7 +33,7 @@ _AT_ONCE = 8  # tiles whose loads are in flight together
 
 def latent_append(_target: Target, keys: LatentKeys, new: NewLatents) -> tuple[Array, Rotated]:
     """A block takes 16 tokens: their keys, or some heads of their queries."""
-    heads = new.q_rope.shape[1]
+    heads = new.heads
     panels = range(0, keys.latent_dim, PANEL)
 
     def keys_job(block: _Block, pages: Ref, results: Rotated) -> None:
@@ -47,7 +48,7 @@ def latent_append(_target: Target, keys: LatentKeys, new: NewLatents) -> tuple[A
             indexed.store_rows(results.k_rope, (block.row,), values, _HALF, column)
             store(values, _HALF, keys.latent_dim + column)
         for column, values in zip(panels, latents, strict=True):
-            store(values, _TILE, column)
+            store(new.stored_latent(values, _TILE.per_row(block.position)), _TILE, column)
 
     def queries_job(block: _Block, results: Rotated, own: list[Array]) -> None:
         def store(ref: Ref, head: Array, values: Array, tile: Fragment, column: int) -> None:
@@ -97,8 +98,8 @@ def latent_extract(_target: Target, keys: LatentKeys, cotangents: NewLatents) ->
 
 
 def _launch(name: str, keys: LatentKeys, new: NewLatents, types: Any, keys_job: Any, queries_job: Any) -> Any:
-    heads = new.q_rope.shape[1]
-    together = min(heads, _AT_ONCE)
+    heads = new.heads
+    together = max(1, min(heads, _AT_ONCE))
     jobs = 1 + pl.cdiv(heads, together)
 
     def body(inputs: tuple[LatentKeys, NewLatents], outputs: tuple[Ref, Any], _scratch: None) -> None:
@@ -110,7 +111,8 @@ def _launch(name: str, keys: LatentKeys, new: NewLatents, types: Any, keys_job: 
         keys_by_row, by_row = indexed.with_vector_indexing((keys, new), _TILE.row_layout)
         block = _Block(keys, new, by_row, row, *by_row.locate(keys_by_row, row, lambda ref, i: ref[i]))
         pl.when(job == 0)(lambda: keys_job(block, pages, results))
-        pl.when(job > 0)(lambda: queries_job(block, results, [(job - 1) * together + i for i in range(together)]))
+        if heads:
+            pl.when(job > 0)(lambda: queries_job(block, results, [(job - 1) * together + i for i in range(together)]))
 
     return launch(
         name, body, (keys.emptied(), new), (keys.k, types), blocks=pl.cdiv(new.tokens.rows, _TILE.rows) * jobs
@@ -128,10 +130,12 @@ class _Block(NamedTuple):
     def rotated(self, source: Ref, heads: list[tuple[Int, ...]]) -> Iterator[tuple[Any, int, Array]]:
         """Reads pairs, and yields (head, column, values) for pieces of both halves."""
         rotation = self.new.rotation
+        if rotation is None:
+            return
         pairs = source.shape[-1] // 2
         for first in range(0, pairs, _HALF.columns):
             loaded = [indexed.load_rows(source, (self.row, *head), _TILE, 2 * first) for head in heads]
-            angles = self._angles(first)
+            angles = self._angles(rotation, first)
             for head, values in zip(heads, loaded, strict=True):
                 even, odd = intrinsics.deinterleave(values.astype(F32), _TILE)
                 for column, turned in (
@@ -142,12 +146,14 @@ class _Block(NamedTuple):
 
     def rotate_back(self, result: Ref, head: tuple[Int, ...], read: Callable[[int], Array]) -> None:
         """`read` gives the piece of the cotangent that starts at a column."""
+        if self.new.rotation is None:
+            return
         rotation = replace(self.new.rotation, inverse=True)
         pairs = result.shape[-1] // 2
         for first in range(0, pairs, _HALF.columns):
             early = read(first)
             late = read(pairs + first)
-            angles = self._angles(first)
+            angles = self._angles(rotation, first)
             turned = intrinsics.interleave(
                 rotation.turn(early, -late, *angles), rotation.turn(late, early, *angles), _TILE
             )
@@ -155,9 +161,9 @@ class _Block(NamedTuple):
                 result, (self.row, *head), rotation.settle(turned, _TILE.per_row(self.position)), _TILE, 2 * first
             )
 
-    def _angles(self, first_pair: int) -> tuple[Array, ...]:
-        cos = self.new.rotation.cos
-        sin = self.new.rotation.sin
+    def _angles(self, rotation: Rotation, first_pair: int) -> tuple[Array, ...]:
+        cos = rotation.cos
+        sin = rotation.sin
         index = (self.position,)
         if sin is None:
             return intrinsics.deinterleave(indexed.load_rows(cos, index, _TILE, 2 * first_pair).astype(F32), _TILE)

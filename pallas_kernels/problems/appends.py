@@ -84,35 +84,45 @@ class Rotated(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class NewLatents:
-    """Queries are [rows, heads, dim], and the others [rows, dim]."""
+    """Queries are [rows, heads, dim], and the others [rows, dim]. Without a rotation there are only latents."""
 
     q_rope: Annotated[Ref, Along("t...h-", "q_rope")]
     latent: Annotated[Ref, Along("t...", "latent")]
     k_rope: Annotated[Ref, Along("t...", "k_rope")]
     tokens: Segments
-    rotation: Rotation  # its `sin` is None if `cos` holds (cos, sin) for one pair after another
+    rotation: Rotation | None  # its `sin` is None if `cos` holds (cos, sin) for one pair after another
     q_latent: Annotated[Ref | None, Along("t...h-", "q_latent")] = None
     q_descale: Annotated[Ref | None, Along("bh", repeats=True)] = None
+
+    @property
+    def heads(self) -> int:
+        return 0 if self.q_rope is None else self.q_rope.shape[-2]
 
     def result_types(self) -> Rotated:
         def stored(q: Ref) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(q.shape, q.dtype if self.q_descale is None else FP8)
 
-        return Rotated(jax.tree.map(stored, self.q_latent), stored(self.q_rope), like(self.k_rope))
+        return Rotated(*jax.tree.map(stored, (self.q_latent, self.q_rope)), jax.tree.map(like, self.k_rope))
 
     def locate(self, keys: LatentKeys, row: Array, take: Take) -> tuple[Array, tuple[Array, Array]]:
         """Returns each row's position, and its place in the pages. A row that has no angle has no place."""
         token = self.tokens.token(row)
-        position = self.rotation.position(token, row, take)
         page, slot = keys.destination(token)
         assert page is not None
+        if self.rotation is None:
+            return choose(keys.excess(token) > 0, -1, token.number), (page, slot)
+        position = self.rotation.position(token, row, take)
         has_angle = (position >= 0) & (position < self.rotation.cos.shape[0])
         return position, (jnp.where(has_angle, page, keys.k.shape[0]), slot)
+
+    def stored_latent(self, latent: Array, position: Array) -> Array:
+        """Without a rotation, a negative position says that the request has more new tokens than keys."""
+        return latent if self.rotation is not None else jnp.where(position < 0, jnp.nan, latent.astype(F32))
 
     def stored_query(self, q: Array, row: Array, head: Any, per_row: Callable[[Array], Array]) -> Array:
         if self.q_descale is None:
             return q
-        descale = descale_of(self.q_descale, self.tokens.owner(row), head, self.q_rope.shape[1])
+        descale = descale_of(self.q_descale, self.tokens.owner(row), head, self.heads)
         encoded = Coding(per_row(positive(descale))).encode(q, FP8)
         return jnp.where(q == 0, 0.0, encoded)  # padding may have a descale of 0
 
@@ -125,4 +135,4 @@ class LatentGradients(NamedTuple):
 
 def gradient_types(keys: LatentKeys, new: NewLatents) -> LatentGradients:
     latent = jax.ShapeDtypeStruct((new.tokens.rows, keys.latent_dim), keys.k.dtype)
-    return LatentGradients(like(new.q_rope), latent, like(new.k_rope))
+    return LatentGradients(jax.tree.map(like, new.q_rope), latent, jax.tree.map(like, new.k_rope))

@@ -15,7 +15,7 @@ from pallas_kernels.core.axes import ONE_OR_PER_REQUEST, WHOLE, Along
 from pallas_kernels.core.integers import choose, clamp
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.core.views import dense
-from pallas_kernels.problems.keys import ContiguousKeys, Keys, PagedKeys
+from pallas_kernels.problems.keys import ContiguousKeys, Keys, LatentKeys, PagedKeys
 from pallas_kernels.problems.pair_functions import PairFunction
 from pallas_kernels.problems.patches import ByPatch, Mask, Patch
 from pallas_kernels.problems.quantised import FP8, Descales, Epilogue
@@ -26,6 +26,9 @@ from pallas_kernels.problems.trees import Tree
 
 MAX_ROWS = 2**29
 """Bounds lengths and positions, so that a position plus a window side fits in 32 bits."""
+
+NARROW_DIM = 256
+"""The largest head dim at which one warpgroup has registers for 64 rows of a result."""
 
 
 @jax.tree_util.register_dataclass
@@ -193,6 +196,7 @@ class Attention(Surveyable):
     descales: Descales | None = None
     epilogue: Epilogue | None = None
     q_rope: Annotated[Ref | None, Along("t...h-", "q_rope")] = None  # the columns of q past a latent cache's values
+    chosen: Annotated[Ref | None, Along("t...", "indices")] = None  # [rows, count], among a latent cache's keys
 
     @property
     def heads(self) -> int:
@@ -205,6 +209,10 @@ class Attention(Surveyable):
     @property
     def value_dim(self) -> int:
         return self.keys.dims[1]
+
+    @property
+    def is_wide(self) -> bool:
+        return max(self.keys.dims) > NARROW_DIM
 
     @property
     def key_segments(self) -> Segments:
@@ -235,9 +243,9 @@ class Attention(Surveyable):
     def joined(self) -> "Attention":
         """The same call with no rotary parts of their own. That copies q or k, but never a cache."""
         keys = self.keys
-        if self.q_rope is not None:
-            q = jnp.concatenate([x.astype(self.latent_dtype) for x in dense((self.q, self.q_rope))], axis=-1)
-            return replace(self, q=q, q_rope=None)
+        if isinstance(keys, LatentKeys):
+            parts = jax.tree.leaves(dense((self.q, self.q_rope)))
+            return replace(self, q=jnp.concatenate([x.astype(self.latent_dtype) for x in parts], axis=-1), q_rope=None)
         if isinstance(keys, ContiguousKeys) and keys.k_rope is not None:
             k, k_rope = dense((keys.k, keys.k_rope))
             k = jnp.concatenate([k, jnp.broadcast_to(k_rope, (*k.shape[:-1], k_rope.shape[-1]))], axis=-1)

@@ -27,7 +27,7 @@ ROW_SUMS = PAIR_SUMS | OF_TERMS
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Backward:
-    """`wanted` names gradients: q, k, v, bias, and the `ROW_SUMS`."""
+    """`wanted` names gradients: q, k, v, bias, and the `ROW_SUMS`. If there is a q_rope, it goes with q."""
 
     problem: Attention
     results: Results
@@ -39,8 +39,8 @@ class Backward:
     def gradient_types(self, names: frozenset[str] | set[str]) -> dict[str, jax.ShapeDtypeStruct]:
         """Returns the types of the wanted gradients among `names`, in an order that is the same in every process."""
         problem = self.problem
-        arrays = {"q": problem.q, "k": problem.keys.k, "v": problem.keys.v, "bias": problem.scores.bias}
-        arrays |= dict.fromkeys(ROW_SUMS, self.results.lse)
+        arrays = {"q": problem.q, "q_rope": problem.q_rope, "k": problem.keys.k, "v": problem.keys.v}
+        arrays |= {"bias": problem.scores.bias} | dict.fromkeys(ROW_SUMS, self.results.lse)
         return {name: like(arrays[name]) for name in sorted(self.wanted & names)}
 
 

@@ -220,4 +220,18 @@ class LatentKeys(PagedKeys):
         return page, row
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ChosenKeys(LatentKeys):
+    """Single rows of a latent cache. The table counts them through all pages of k, as if each were a page."""
+
+    @property
+    def page_size(self) -> int:
+        return 1
+
+    def find(self, request: Int, key: Int) -> Place:
+        """It has no valid page only past the request's length, where the table may hold anything."""
+        return split(jnp.maximum(self.table[request, key], 0), self.k.shape[1])
+
+
 type Keys = ContiguousKeys | PagedKeys

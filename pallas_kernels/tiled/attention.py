@@ -48,7 +48,7 @@ def _attend(target: Target, problem: Attention, prefill: Prefill) -> Results:
     """Lengths are data, so a batch that may be mixed gets both kernels, and each skips the other's requests."""
     queries = problem.queries
     is_paged = isinstance(problem.keys, PagedKeys)
-    if problem.return_remainder or problem.return_max_logit:
+    if problem.return_remainder or problem.return_max_logit or problem.is_wide:
         return prefill(target, problem)
     if not is_paged and not _suits_decode(problem):
         return prefill(target, problem)

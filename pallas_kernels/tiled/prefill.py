@@ -1,11 +1,13 @@
 """What comes before and after the loop over the keys, in each machine's `prefill`."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
 from jax import Array
 
 from pallas_kernels.core.target import Target
+from pallas_kernels.core.types import Int
 from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import Fragment
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, QueryRows
@@ -56,7 +58,7 @@ def with_descale(problem: Attention, rows: QueryRows) -> QueryRows:
     return replace(rows, descale=None if isinstance(descale, float) else descale)
 
 
-def finish_band(problem: Attention, rows: QueryRows, values: Results, refs: Results) -> Array:
+def finish_band(problem: Attention, rows: QueryRows, values: Results, refs: Results, first_column: Int = 0) -> Array:
     """Stores the results that have one number for each row, and returns the output as it is to be stored."""
     out = values.out
     tile = Fragment(*out.shape)
@@ -65,7 +67,8 @@ def finish_band(problem: Attention, rows: QueryRows, values: Results, refs: Resu
         descales = indexed.with_vector_indexing(problem.descales, ROW_LAYOUT)
         out *= tile.per_row(descales.of_output(rows.request.index, head))
     if problem.epilogue is not None:
-        out = problem.epilogue.apply(out, refs.out.dtype, lambda ref: indexed.load_rows(ref, (head,), tile))
+        read = functools.partial(indexed.load_rows, index=(head,), tile=tile, first_column=first_column)
+        out = problem.epilogue.apply(out, refs.out.dtype, read)
     for ref, vector in zip(refs[1:], values[1:], strict=True):
         if ref is not None:
             indexed.scatter(ref, result_index(rows), vector, ROW_LAYOUT)

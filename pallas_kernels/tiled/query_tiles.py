@@ -81,7 +81,7 @@ class QueryTiling:
         head_bytes = problem.keys.capacity * (problem.q.shape[-1] + problem.value_dim) * 2
         if problem.visibility.masks:  # tiles of queries then pass the keys out of step, which takes more of the cache
             head_bytes *= 2
-        packs = problem.heads // self.pack
+        packs = pl.cdiv(problem.heads, self.pack)
         section = section_size(problem, packs, head_bytes, problem.group // self.pack)
         return TileSchedule(problem.queries, self.shape.queries, packs * self.parts, section * self.parts, skip)
 

@@ -310,3 +310,24 @@ def test_a_quantised_cache_has_no_gradient(function):
 
     with pytest.raises(NotImplementedError, match="no gradient through a quantised cache"):
         jax.eval_shape(jax.grad(total), zeros(1, 1, 2, 64))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "scale"), [(BF16, 72, None), FURTHER(FP32, 576, None), FURTHER(BF16, 128, 0.02)]
+)
+def test_whole_rows_are_appended_as_they_are(backend, dtype, width, scale):
+    rows = normal(np.random.default_rng(0), 3, 5, width, dtype=dtype)
+    cache = jattn.LatentCache.empty(4, 4, FP8 if scale else dtype, latent_dim=width, rope_dim=0, scale=scale)
+    places = [[2, 0], [1, -1], [3, -1]], on_device([7, 2, 1])  # the last request has more new tokens than keys
+
+    def append(rows):
+        return jattn.append_latents(cache, rows, *places, q_lens=[5, 2, 2], backend=backend).kv
+
+    want = np.zeros((16, width))
+    want[[10, 11, 0, 1, 2, 4, 5]] = np.concatenate([rows[0], rows[1, :2]])
+    want[12] = np.nan
+    want = oracle.quantise(want.astype(FP32) / np.float32(scale), "float8_e4m3fn") if scale else want
+    np.testing.assert_array_equal(oracle.wide(append(rows)).reshape(16, width), want)
+    if not scale:
+        (d_rows,) = jax.vjp(append, rows)[1](np.nan_to_num(want).astype(dtype).reshape(cache.kv.shape))
+        np.testing.assert_array_equal(d_rows, np.where(np.arange(5)[:, None] < [[[5]], [[2]], [[0]]], rows, 0))

@@ -123,6 +123,19 @@ def attention_gradients(q, k, v, d_out, d_lse, **options):
     return gradients
 
 
+def key_scores(q, k, weights):
+    """q [T, H, D], k [S, D] and weights [T, H] give [T, S]."""
+    return (wide(weights)[..., None] * np.maximum(wide(q) @ wide(k).T, 0)).sum(axis=1)
+
+
+def select_keys(q, k, weights, count, starts, ends):
+    chosen = np.full((len(q), count), -1)
+    for own, scores, start, end in zip(chosen, key_scores(q, k, weights), starts, ends, strict=True):
+        best = sorted(range(max(start, 0), end), key=lambda key: (-scores[key], key))[:count]
+        own[: len(best)] = sorted(best)
+    return chosen
+
+
 def merge(outs, lses, *, dtype=None):
     rounded, lses = _rounding(dtype), np.asarray(lses, np.float64 if dtype is None else np.float32)
     lse = np.logaddexp.reduce(lses, axis=0)

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jattn._backends.indexing import dense_but_pages, put
 from jattn._backends.xla import faults
 from jattn._backends.xla.blocks import careful_product
+from jattn._backends.xla.chosen import with_listed_keys
 from jattn._backends.xla.query_tile import Blocking, QueryTile
 from jattn._backends.xla.rows import with_depths
 from pallas_kernels.core.target import Target
@@ -19,7 +20,7 @@ from pallas_kernels.problems.survey import surveyed
 
 
 def attention(target: Target, problem: Attention) -> Results:
-    problem = prepared(surveyed(dense_but_pages(problem.joined())))
+    problem = prepared(with_listed_keys(surveyed(dense_but_pages(problem.joined()))))
     dtype = problem.out_dtype
     types = replace(problem, out_dtype=dtype if problem.epilogue is None else jnp.float32).result_types()
     blocking = Blocking.choose(target, problem)

@@ -1,5 +1,6 @@
 """The backward pass of softmax attention: each pair of tiles adds its shares to float32 gradients."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ from jax import Array, lax
 
 from jattn._backends.indexing import add, dense_but_pages, put
 from jattn._backends.xla.blocks import careful_product, product
+from jattn._backends.xla.chosen import with_listed_keys
 from jattn._backends.xla.query_tile import Blocking, KeyTile, QueryTile, with_heads
 from pallas_kernels.core.target import Target
 from pallas_kernels.problems.backward import OF_TERMS, PAIR_SUMS, Backward, Gradients, RowTerms, Softmax
@@ -16,6 +18,14 @@ from pallas_kernels.problems.survey import surveyed
 
 type Shares = dict[str, tuple[Any, Array]]
 """For each gradient, an index into it and what to add there."""
+
+
+def latent_attention_gradients(target: Target, backward: Backward) -> Gradients:
+    problem = with_listed_keys(surveyed(dense_but_pages(backward.problem.joined())))
+    gradients = attention_gradients(target, replace(backward, problem=problem, wanted=backward.wanted - {"q_rope"}))
+    if "q_rope" in backward.wanted:
+        gradients["q"], gradients["q_rope"] = jnp.split(gradients["q"], [problem.value_dim], axis=-1)
+    return gradients
 
 
 def attention_gradients(target: Target, backward: Backward) -> Gradients:

@@ -18,17 +18,23 @@ def latent_append(_: Target, keys: LatentKeys, new: NewLatents) -> tuple[Array, 
     keys, new = surveyed(dense_but_pages((keys, new)))
     position, place = locate(keys, new)
     types = new.result_types()
+    rotation = new.rotation
+
+    def written(rows: Array) -> Array:
+        return put(keys.k, place, keys.k_coding.encode(rows, FP8) if keys.is_quantised else rows)
+
+    if rotation is None:
+        return written(new.stored_latent(new.latent, position[:, None])), types
 
     def rotated(x: Array) -> Array:
-        return jnp.concatenate(_turned(new.rotation, x[..., ::2], x[..., 1::2], position), axis=-1)
+        return jnp.concatenate(_turned(rotation, x[..., ::2], x[..., 1::2], position), axis=-1)
 
     def stored(q: Array) -> Array:
         row, head = jnp.ix_(*map(jnp.arange, q.shape[:2]))
         return rounded(new.stored_query(q, row, head, lambda x: x[..., None]), types.q_rope.dtype)
 
     k_rope = rotated(new.k_rope[:, None])[:, 0]
-    rows = jnp.concatenate([new.latent.astype(jnp.float32), k_rope], axis=-1)
-    pages = put(keys.k, place, keys.k_coding.encode(rows, FP8) if keys.is_quantised else rows)
+    pages = written(jnp.concatenate([new.latent.astype(jnp.float32), k_rope], axis=-1))
     live = position[:, None, None] >= 0
     q_latent = None if new.q_latent is None else stored(jnp.where(live, new.q_latent.astype(jnp.float32), 0.0))
     return pages, Rotated(q_latent, stored(rotated(new.q_rope)), k_rope.astype(types.k_rope.dtype))
@@ -37,6 +43,8 @@ def latent_append(_: Target, keys: LatentKeys, new: NewLatents) -> tuple[Array, 
 def latent_extract(_: Target, keys: LatentKeys, cotangents: NewLatents) -> tuple[Array, LatentGradients]:
     keys, cotangents = surveyed(dense_but_pages((keys, cotangents)))
     position, place = locate(keys, cotangents)
+    if cotangents.rotation is None:
+        return put(keys.k, place, jnp.zeros(())), LatentGradients(None, take(keys.k, place), None)
     back = replace(cotangents.rotation, inverse=True)
 
     def rotated(x: Array) -> Array:

@@ -14,6 +14,7 @@ from jattn._inputs.checks.calls import (
     replay,
     restore,
     rotation,
+    selection,
 )
 from jattn._inputs.checks.modes import Check, checking, collected, mode, require
 
@@ -36,4 +37,5 @@ __all__ = [
     "require",
     "restore",
     "rotation",
+    "selection",
 ]

@@ -24,6 +24,7 @@ from pallas_kernels.problems.rotation import Rotation
 from pallas_kernels.problems.rules import Delta
 from pallas_kernels.problems.scores import Constant, Scalar
 from pallas_kernels.problems.segments import Segments
+from pallas_kernels.problems.selection import Selection
 from pallas_kernels.problems.state_pool import StatePool
 from pallas_kernels.problems.trees import Tree
 
@@ -31,6 +32,15 @@ from pallas_kernels.problems.trees import Tree
 @of_whole_call
 def attention(problem: Attention) -> None:
     _attention(problem, "cu_seqlens_q")
+
+
+@of_whole_call
+def selection(problem: Selection) -> None:
+    keys = problem.keys
+    _segments(problem.queries, "cu_seqlens_q", "")
+    require(pages.ends_fit, problem.ends, problem.queries, keys.capacity)
+    if isinstance(keys, PagedKeys):
+        require(pages.ranges_have_pages, Pages.of(keys), problem.starts, problem.ends, problem.queries)
 
 
 @of_whole_call
@@ -143,6 +153,10 @@ def _attention(problem: Attention, offsets_name: str) -> None:
         _tree(visibility.tree, problem.queries)
     if keys.shared is not None:
         require(numbers.within, "shared_prefix_len", keys.shared, keys.capacity)
+    if problem.chosen is not None:
+        require(pages.indices_fit, problem.chosen, problem.queries, keys.capacity)
+        require(pages.chosen_keys_have_pages, Pages.of(keys), problem.chosen, problem.queries, visibility)
+        return
     tree = visibility.tree
     earlier_nodes = 0 if tree is None else tree.earlier
     view = replace(visibility, tree=None, masks=())

@@ -86,6 +86,37 @@ def visible_keys_have_pages(pages: Pages, queries: Segments, visibility: Visibil
     everywhere("page_table", pages.table, (pages.table >= 0) | ~is_visible, "must be >= 0 for a page with visible keys")
 
 
+def indices_fit(indices: Host, queries: Segments, capacity: int) -> None:
+    fits = (indices < capacity) | ~token_rules.live_rows(queries).reshape(*indices.shape[:-1], 1)
+    everywhere("indices", indices, fits, f"must be below the page table's capacity of {capacity}")
+
+
+def chosen_keys_have_pages(pages: Pages, indices: Host, queries: Segments, visibility: Visibility) -> None:
+    request, token, row = token_rules.live_tokens(queries)
+    later_tokens = token_rules.lengths(queries)[request] - 1 - token
+    end = np.minimum(pages.lengths[request] - later_tokens * visibility.causal, pages.table.shape[1] * pages.size)
+    own = indices.reshape(queries.rows, indices.shape[-1])[row]
+    chooser, place = np.nonzero((own >= 0) & (own < end[:, None]))
+    is_used = np.zeros(pages.table.shape, bool)
+    is_used[request[chooser], own[chooser, place] // pages.size] = True
+    pages.require_in_cache(is_used)
+    everywhere("page_table", pages.table, (pages.table >= 0) | ~is_used, "must be >= 0 for a page with chosen keys")
+
+
+def ends_fit(ends: Host, queries: Segments, capacity: int) -> None:
+    fits = (ends <= capacity) | ~token_rules.live_rows(queries).reshape(ends.shape)
+    everywhere("ends", ends, fits, f"must not be above the {capacity} keys that a request can have")
+
+
+def ranges_have_pages(pages: Pages, starts: Host | None, ends: Host, queries: Segments) -> None:
+    request, _, row = token_rules.live_tokens(queries)
+    end = ends.ravel()[row]
+    is_used = np.zeros(pages.table.shape, bool)
+    np.logical_or.at(is_used, request, pages.holding(end * 0 if starts is None else starts.ravel()[row], end))
+    pages.require_in_cache(is_used)
+    everywhere("page_table", pages.table, (pages.table >= 0) | ~is_used, "must be >= 0 for a page with keys to choose")
+
+
 def trees_have_pages(pages: Pages, paths: Paths, is_local: bool) -> None:
     """A row with no page for its tree is padding. A local table lacks the pages of other devices."""
     sizes = np.broadcast_to(paths.sizes, pages.lengths.shape)

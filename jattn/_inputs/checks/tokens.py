@@ -1,5 +1,8 @@
 """Rules for what says which tokens are whose: offsets, lengths, slots, trees, paths and positions."""
 
+from dataclasses import replace
+from typing import NamedTuple
+
 import numpy as np
 
 from jattn._inputs.checks.numbers import Host, everywhere
@@ -19,6 +22,23 @@ def edges(tokens: Segments) -> Host:
 def lengths(tokens: Segments) -> Host:
     spans = np.diff(edges(tokens))
     return spans if tokens.lengths is None else tokens.lengths.clip(0, spans)
+
+
+class LiveTokens(NamedTuple):
+    request: Host
+    number: Host  # within its request
+    row: Host
+
+
+def live_tokens(tokens: Segments) -> LiveTokens:
+    counts = lengths(tokens)
+    request = np.repeat(np.arange(tokens.count), counts)
+    number = np.arange(len(request)) - (np.cumsum(counts) - counts)[request]
+    return LiveTokens(request, number, edges(tokens)[request] + number)
+
+
+def live_rows(tokens: Segments) -> Host:
+    return np.bincount(live_tokens(tokens).row, minlength=tokens.rows) > 0
 
 
 def offsets_fit(name: str, tokens: Segments) -> None:
@@ -64,9 +84,7 @@ def writers_differ_unless_verifying(accepted: Host, tokens: Segments, slots: Hos
 def gates_are_not_negative(name: str, gates: Host, tokens: Segments, slots: Host | None) -> None:
     """The gates of rows that no request counts may hold anything."""
     counts = lengths(tokens) if slots is None else np.where(slots < 0, 0, lengths(tokens))
-    starts = edges(tokens)[:-1]
-    changes = np.bincount(starts, minlength=tokens.rows + 1) - np.bincount(starts + counts, minlength=tokens.rows + 1)
-    is_live = np.cumsum(changes)[:-1] > 0
+    is_live = live_rows(replace(tokens, lengths=counts))
     leading = gates.shape[: 1 if tokens.is_packed else 2]
     advice = ", since the state is multiplied by exp(-decay): pass -g for a logarithm g" if name == "decay" else ""
     is_padding = ~is_live.reshape(leading + (1,) * (gates.ndim - len(leading)))
@@ -140,9 +158,7 @@ def are_no_counts(accepted: Host) -> None:
 
 def positions_have_angles(turns: Rotation, tokens: Segments, angles: int) -> None:
     counts = lengths(tokens)
-    request = np.repeat(np.arange(tokens.count), counts)
-    token = np.arange(len(request)) - (np.cumsum(counts) - counts)[request]
-    row = edges(tokens)[request] + token
+    request, token, row = live_tokens(tokens)
     if turns.positions is not None:
         position = turns.positions[row % max(len(turns.positions), 1)]
     elif turns.ends is not None:

@@ -5,6 +5,7 @@ from pallas_kernels.device.fragments import ROWS
 from pallas_kernels.hopper.backward.dkv import key_gradients
 from pallas_kernels.hopper.backward.dq import query_gradient
 from pallas_kernels.hopper.backward.dq_sums import TmaSums
+from pallas_kernels.hopper.wide_backward.kernel import wide_gradients
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.backward import Backward, Gradients
 from pallas_kernels.problems.keys import PagedKeys
@@ -16,6 +17,8 @@ _STAGES = 2
 
 
 def attention_gradients(target: Target, backward: Backward) -> Gradients:
+    if backward.problem.is_wide:
+        return dispatch.with_aligned_rows(backward, lambda padded: wide_gradients(target, padded))
     kernels = dispatch.Kernels(_key_tiling, _query_sums, key_gradients, query_gradient)
     return dispatch.attention_gradients(target, backward, kernels)
 

@@ -24,21 +24,25 @@ _FIRST_TILES = 2  # that are asked for before any has come. With more, all block
 
 
 def allocate_pipelines(keys: Keys, dtype: DTypeLike, room: int) -> tuple[Pipeline, Pipeline | None]:
-    """Returns the pipeline that the tensor cores read, and for fp8 also the one that TMA fills."""
-    width = keys.dims[0]
+    """Returns the pipeline that the tensor cores read, and for fp8 also the one that copies fill."""
+    width, latent_dim = keys.dims
+    with_weights = max(width, latent_dim + PANEL)
+
+    def allocate(count: int) -> Tiles:
+        return Tiles.allocate(count, ROWS, with_weights, dtype).narrowed(width)
+
     if not keys.is_quantised:
-        stages = min(_MOST_STAGES, room // tile_bytes(ROWS, width))
-        tiles = Tiles.allocate(stages, ROWS, width, dtype)
+        stages = min(_MOST_STAGES, room // tile_bytes(ROWS, with_weights))
+        tiles = allocate(stages)
         return Pipeline.allocate(tiles, stages, copies=tile_arrivals(keys, tiles), consumers=2), None
     columns = (
         2 * PANEL if keys_per_copy(keys) % 2 or width % (2 * PANEL) == 0 else PANEL
     )  # TMA writes at multiples of 128 bytes
-    stages = min(_MOST_STAGES, (room - 2 * tile_bytes(ROWS, width)) // (ROWS * columns * pl.cdiv(width, columns)))
+    room -= 2 * tile_bytes(ROWS, with_weights)
+    stages = min(_MOST_STAGES, room // (ROWS * columns * pl.cdiv(width, columns)))
     quantised = QuantisedTiles.in_panels(stages, ROWS, keys.k, columns)
-    dequantised = Tiles.allocate(2, ROWS, width, dtype)
-    return Pipeline.allocate(dequantised, 2, copies=1, consumers=2), Pipeline.allocate(
-        quantised, stages, copies=tile_arrivals(keys, quantised)
-    )
+    stored = Pipeline.allocate(quantised, stages, copies=tile_arrivals(keys, quantised))
+    return Pipeline.allocate(allocate(2), 2, copies=1, consumers=2), stored
 
 
 class Feed(NamedTuple):

@@ -5,13 +5,13 @@
 
 The 64 rows are the heads of one token after another's, and a tile has 64 keys. One warpgroup keeps the queries in its
 registers, which leaves room for three tiles, and turns a tile into weights. Those take the place of the tile's rotary
-keys. The other warpgroup adds up the weighted values and fetches, while the first goes on to the next tile. It has
-registers for 448 columns, so the first adds up the rest.
+keys, or else have a panel after the latents. The other warpgroup adds up the weighted values and fetches, while the
+first goes on to the next tile. It has registers for 448 columns, so the first adds up the rest.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -24,8 +24,10 @@ from pallas_kernels.device import intrinsics
 from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.launch import warpgroup_index
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, Running
+from pallas_kernels.hopper.key_copies import received
 from pallas_kernels.hopper.latent.feed import Feed, allocate_pipelines
 from pallas_kernels.hopper.latent.products import add_own_product
+from pallas_kernels.portable.list_chosen import with_listed_keys
 from pallas_kernels.portable.split_keys import SplitBlock, launch_split
 from pallas_kernels.problems.attention import Attention, Results
 from pallas_kernels.tiled.latent.job import LatentJob, product_type
@@ -41,7 +43,7 @@ _SQUARE = Fragment(ROWS, PANEL)
 class Shared(NamedTuple):
     keys: Pipeline
     quantised: Pipeline | None
-    q_rope: Tiles
+    q_rope: Tiles | None
     weighed: Ref  # keeps the sums from a slot until its weights and its factor are there
     turns: Ref | None  # then holds them until the next softmax, if a third slot can fill meanwhile
     factors: Ref  # for the sums so far, with each slot. The last holds `_check`'s result, then the final factor
@@ -51,6 +53,7 @@ class Shared(NamedTuple):
 
 
 def latent_attention(target: Target, problem: Attention) -> Results:
+    problem = with_listed_keys(problem)
     splitting = LatentSplitting.choose(problem, target.multiprocessors)
 
     def body(block: SplitBlock) -> None:
@@ -59,7 +62,6 @@ def latent_attention(target: Target, problem: Attention) -> Results:
 
         def each_job(serve: Callable[[_Job], None]) -> None:
             def one(number: Array, step: Int) -> Array:
-                assert block.plan is not None
                 task = splitting.task(block.problem, block.plan, number)
                 stream = KeyStream(shared.keys, shared.keys, task.request, task.tiles, step)
                 serve(_Job(block.problem, task, block.results, block.partials, stream, shared))
@@ -86,7 +88,7 @@ def _allocate(problem: Attention) -> Shared:
     return Shared(
         keys,
         quantised,
-        Tiles.allocate(1, ROWS, rope_dim, dtype),
+        Tiles.allocate(1, ROWS, rope_dim, dtype) if rope_dim else None,
         plgpu.Barrier(num_arrivals=1, num_barriers=keys.stages),
         plgpu.Barrier(num_arrivals=1, num_barriers=keys.stages) if keys.stages > 2 else None,
         plgpu.SMEM((keys.stages + 1, ROWS), F32),
@@ -109,13 +111,15 @@ class _Job(LatentJob):
         shared = self.shared
         keys = self.stream.k.tiles
         queries, q_rope, rows = self.queries(keys.dtype)
-        shared.q_rope.write(0, q_rope)
-        plgpu.commit_smem()  # the tensor cores see it
-        lefts = [*queries, *(shared.q_rope.panel(0, panel) for panel in range(shared.q_rope.panels))]
+        lefts: list[Any] = list(queries)
+        if shared.q_rope is not None and q_rope is not None:
+            shared.q_rope.write(0, q_rope)
+            plgpu.commit_smem()  # the tensor cores see it
+            lefts += [shared.q_rope.panel(0, panel) for panel in range(shared.q_rope.panels)]
 
         def step(i: Array, carry: tuple[Running, Array | None]) -> tuple[Running, Array | None]:
             running, out = carry
-            slot = stream.cleaned(stream.k, i)
+            slot = received(stream, problem.keys, i)
 
             def multiply(products: Ref) -> Array:
                 for panel, left in enumerate(lefts):
@@ -147,7 +151,7 @@ class _Job(LatentJob):
         running, out = lax.fori_loop(0, stream.tiles.total, step, empty)
         self._give_turn(stream.tiles.total - 1)
         plgpu.barrier_wait(shared.checked)
-        factor, lse, remainder = rows.normaliser(running.plus(self._factor(stream.k.stages)))
+        factor, lse, remainder = rows.normaliser(running.plus(self._factor(stream.k.stages)), self.task.is_first)
         shared.factors[stream.k.stages] = factor = self.output_factor(factor)
         plgpu.barrier_arrive(shared.finished)
         self.write(out, factor, _MOST_SUMS, (lse, remainder))

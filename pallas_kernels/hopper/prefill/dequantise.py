@@ -1,5 +1,6 @@
 """Lets a sweep read a quantised cache: the warpgroup that fetches also turns each tile into one of q's type."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,10 +11,11 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.core.types import Ref
 from pallas_kernels.device import intrinsics
+from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.keys import Keys
 from pallas_kernels.problems.quantised import Coding
 from pallas_kernels.tiled.memory.dequantise import Dequantiser
-from pallas_kernels.tiled.memory.kv_stream import KeyStream
+from pallas_kernels.tiled.memory.kv_stream import KeyStream, allocate_quantised_pipelines
 from pallas_kernels.tiled.memory.pipeline import Pipeline
 from pallas_kernels.tiled.memory.tiles import Tiles
 
@@ -27,10 +29,17 @@ def allocate_dequantised_pipelines(
     )
 
 
-def fill_dequantised(stream: KeyStream, quantised: tuple[Pipeline, Pipeline], keys: Any, head: Array) -> None:
-    """Fills all the stream's steps. K and V each have one stored slot, which TMA refills while the other is read."""
+def allocate_stored_pipelines(problem: Attention, rows: int) -> tuple[Pipeline, ...]:
+    """K and V each have one stored slot, which TMA refills while the other is read. Wide ones take turns in one."""
+    pipelines = allocate_quantised_pipelines(problem.keys, rows, 1)
+    return pipelines[:1] if problem.is_wide else pipelines
 
-    def dequantise(i: Array, source: Any, coding: Coding, destination: Pipeline, ahead: Any) -> None:
+
+def fill_dequantised(stream: KeyStream, quantised: tuple[Pipeline, ...], keys: Any, head: Array) -> None:
+    """Fills all the stream's steps."""
+    total = stream.tiles.total
+
+    def dequantise(i: Array, source: Any, coding: Coding, destination: Pipeline) -> None:
         step = stream.first_step + i
         dequantiser = Dequantiser.of(source.tiles, coding, keys, stream.request, head, stream.tiles.first_key(i))
 
@@ -40,14 +49,24 @@ def fill_dequantised(stream: KeyStream, quantised: tuple[Pipeline, Pipeline], ke
             plgpu.barrier_arrive(barrier)
 
         destination.fill(step, write)
-        pl.when(i + 1 < stream.tiles.total)(lambda: source.fill(step + 1, ahead))
 
-    k, v = quantised
-    stream._replace(k=k, v=v).fill(0, stream.loads(keys, head, 0))
+    def side_by_side(i: Array) -> None:
+        ahead = stream.loads(keys, head, jnp.minimum(i + 1, total - 1))
+        codings = keys.k_coding, keys.v_coding
+        for source, coding, destination, load in zip(quantised, codings, (stream.k, stream.v), ahead, strict=True):
+            dequantise(i, source, coding, destination)
+            pl.when(i + 1 < total)(functools.partial(source.fill, stream.first_step + i + 1, load))
 
-    @pl.loop(0, stream.tiles.total)
-    def _(i: Array) -> None:
-        i = intrinsics.uniform(i)
-        ahead = stream.loads(keys, head, jnp.minimum(i + 1, stream.tiles.total - 1))
-        for arguments in zip(quantised, (keys.k_coding, keys.v_coding), (stream.k, stream.v), ahead, strict=True):
-            dequantise(i, *arguments)
+    def in_turns(i: Array) -> None:
+        (source,) = quantised
+        values = stream.loads(keys, head, i).v
+        dequantise(i, source, keys.k_coding, stream.k)
+        source.fill(0, values)
+        ahead = stream.loads(keys, head, jnp.minimum(i + 1, total - 1)).k
+        dequantise(i, source, keys.v_coding, stream.v)
+        pl.when(i + 1 < total)(lambda: source.fill(0, ahead))
+
+    for source, load in zip(quantised, stream.loads(keys, head, 0), strict=False):
+        source.fill(stream.first_step, load)
+    step = side_by_side if len(quantised) == 2 else in_turns
+    pl.loop(0, total)(lambda i: step(intrinsics.uniform(i)))

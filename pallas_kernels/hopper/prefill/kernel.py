@@ -7,7 +7,8 @@ A consumer warpgroup holds 64 query rows, and takes the keys in tiles of 64 or 1
     out [64, value dim] = out * exp(old row_max - row_max) + weights @ v [keys, value dim]
 
 The roles of the warpgroups, and one tile's softmax beside the last tile's product with v, follow FlashAttention-3
-(Shah et al., 2024). `sweep` has the loop over tiles of queries and the producer.
+(Shah et al., 2024). `sweep` has the loop over tiles of queries and the producer, and `columns` what differs above head
+dim 256.
 """
 
 from dataclasses import replace
@@ -21,13 +22,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import intrinsics
-from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
+from pallas_kernels.device.fragments import ROWS, Fragment
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, Running
 from pallas_kernels.hopper.prefill.sweep import Job, sweep
 from pallas_kernels.hopper.prefill.tiling import PrefillTiling
 from pallas_kernels.problems.attention import Attention, Results
 from pallas_kernels.problems.quantised import FP8
-from pallas_kernels.tiled.memory import tiles
 from pallas_kernels.tiled.prefill import finish_band, in_parts, with_descale, with_exact_keys
 from pallas_kernels.tiled.query_tiles import Inputs
 
@@ -40,7 +40,7 @@ def prefill(target: Target, problem: Attention, *, skip: int = 0) -> Results:
     def serve(job: Job, inputs: Inputs, refs: Results) -> None:
         rows = replace(with_descale(inputs.problem, job.rows), slack=slack)
         results = _attend(job._replace(rows=rows), problem.return_max_logit)
-        job.write_tile(refs.out, finish_band(inputs.problem, rows, results, refs))
+        job.write_tile(refs.out, finish_band(inputs.problem, rows, results, refs, job.columns.first))
 
     def run(problem: Attention, results: Results) -> Results:
         return sweep("prefill", target, tiling, serve, Inputs(problem), results, skip=skip)
@@ -56,13 +56,15 @@ def _attend(job: Job, with_max_logit: bool) -> Results:
     rows = job.rows
     stream = job.stream
     logits = Fragment(ROWS, stream.tiles.size)
-    output = Fragment(ROWS, stream.v.tiles.panels * PANEL)
+    columns = job.columns
+    output = Fragment(ROWS, columns.count)
     slopes = rows.slopes()
     dtype = stream.v.tiles.dtype
     last = stream.tiles.total - 1
 
     def absorb(i: Int, running: Running, products: Array) -> tuple[Running, Array, Array]:
         stream.k.release(stream.first_step + i)
+        products = columns.whole_products(products, is_first=isinstance(i, int))
         return rows.absorb(running, products, stream.tiles.first_key(i), slopes, stream.tiles.doubts(i))
 
     def advance(i: Array, carry: Any) -> Any:
@@ -70,12 +72,12 @@ def _attend(job: Job, with_max_logit: bool) -> Results:
         keys = stream.keys(i)
 
         def multiply(products: Ref) -> Any:
-            tiles.issue_row_products(products, job.tiles, job.slot, stream.k.tiles, keys)
+            columns.issue_products(products, job.tiles, job.slot, stream.k.tiles, keys)
             values = stream.values(i - 1)
 
             def meanwhile(refs: tuple[Ref, Any]) -> None:
                 sums, absorbed = refs
-                tiles.issue_weighted_rows(sums, weights, stream.v.tiles, values)
+                columns.issue_weighted(sums, weights, values)
                 ready = plgpu.wgmma_accumulator_load(products, wait_n=stream.v.tiles.bands)
                 jax.tree.map(lambda ref, value: ref.set(value), absorbed, absorb(i, running, ready))
 
@@ -88,13 +90,20 @@ def _attend(job: Job, with_max_logit: bool) -> Results:
         stream.v.release(stream.first_step + i - 1)
         return new_out, new_running, new_weights.astype(dtype), new_rescale
 
-    running, weights, rescale = absorb(
-        0, Running.empty(job.is_bad), tiles.row_products(job.tiles, job.slot, stream.k.tiles, stream.keys(0))
-    )
+    def first_products(sums: Ref) -> Array:
+        columns.issue_products(sums, job.tiles, job.slot, stream.k.tiles, first_keys)
+        return sums[...]
+
+    running = Running.empty(job.is_bad)
+    first_keys = stream.keys(0)
+    running, weights, rescale = absorb(0, running, pl.run_scoped(first_products, plgpu.ACC(logits.shape, F32)))
     carry = output.full(0.0), running, weights.astype(dtype), rescale
     job.started()
     out, running, weights, rescale = lax.fori_loop(1, last + 1, advance, carry)
-    out = tiles.add_weighted_rows(out * output.per_row(rescale), weights, stream.v.tiles, stream.values(last))
+    out *= output.per_row(rescale)
+    values = stream.values(last)
+    out = pl.run_state(lambda sums: columns.issue_weighted(sums, weights, values))(plgpu.ACC.init(out))
     stream.v.release(stream.first_step + last)
+    columns.finish()
     max_logit = rows.max_logit(running) if with_max_logit else None
     return Results(*rows.finish(running, out, takes_sinks=job.is_first), max_logit)

@@ -22,13 +22,18 @@ from pallas_kernels.core.sizes import are_same, if_less, least, varies
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics
-from pallas_kernels.device.fragments import ROWS, Fragment
+from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.launch import block_index, launch, warpgroup_index
 from pallas_kernels.device.machine import Window
 from pallas_kernels.device.online_softmax import QueryRows
 from pallas_kernels.device.warp_scan import WarpScan
 from pallas_kernels.hopper.key_copies import arrivals, share_out
-from pallas_kernels.hopper.prefill.dequantise import allocate_dequantised_pipelines, fill_dequantised
+from pallas_kernels.hopper.prefill.columns import Columns, Exchange
+from pallas_kernels.hopper.prefill.dequantise import (
+    allocate_dequantised_pipelines,
+    allocate_stored_pipelines,
+    fill_dequantised,
+)
 from pallas_kernels.hopper.prefill.tiling import PrefillTiling
 from pallas_kernels.portable.list_tiles import list_tiles
 from pallas_kernels.problems import faults
@@ -37,7 +42,7 @@ from pallas_kernels.problems.faults import Flag
 from pallas_kernels.problems.quantised import FP8
 from pallas_kernels.problems.schedule import Work
 from pallas_kernels.problems.tile_lists import TileLists
-from pallas_kernels.tiled.memory.kv_stream import KeyStream, allocate_pipelines, allocate_quantised_pipelines
+from pallas_kernels.tiled.memory.kv_stream import KeyStream, allocate_pipelines
 from pallas_kernels.tiled.memory.pipeline import Pipeline, take_roles
 from pallas_kernels.tiled.memory.tiles import Tiles, panels_for
 from pallas_kernels.tiled.query_tiles import Inputs, result_index
@@ -68,18 +73,22 @@ class Job(NamedTuple):
     staging: tuple[Tiles, Array]  # where its result waits for TMA: in place of the queries, if that fits
     is_first: Array | bool  # among the parts
     is_bad: Flag  # whether the request has a bad value. Only a forward pass looks
+    columns: Columns
 
     def write_tile(self, ref: Ref, values: Array) -> None:
         tiles, slot = self.staging
+        first_column = self.columns.first
+        first_panel = first_column if isinstance(first_column, int) else divide(first_column, PANEL)
 
         def by_threads() -> None:
-            indexed.store_rows(ref, result_index(self.rows), values, Fragment(*values.shape))
+            indexed.store_rows(ref, result_index(self.rows), values, Fragment(*values.shape), first_column)
 
         def by_tma() -> None:
-            tiles.write(slot, values)
+            tiles.write(slot, values, first_panel)
             plgpu.commit_smem()
             for member in range(ROWS // self.rows.tokens):
-                tiles.store(slot, member * self.rows.tokens, _of_head(ref, self.rows.request.start, self.rows, member))
+                rows = _of_head(ref, self.rows.request.start, self.rows, member)
+                tiles.narrowed(values.shape[1]).store(slot, member * self.rows.tokens, rows, first_panel=first_panel)
             plgpu.commit_smem_to_gmem_group()
 
         if ref.dtype == tiles.dtype:  # TMA is faster, but cannot stop at the end of a span
@@ -94,8 +103,9 @@ class Shared(NamedTuple):
     claimed: Ref  # passes a claimed task from one thread to its warpgroup
     k: Pipeline
     v: Pipeline
-    quantised: tuple[Pipeline, Pipeline] | None  # a quantised cache's tiles, on their way to `k` and `v`
+    quantised: tuple[Pipeline, ...] | None  # a quantised cache's tiles, on their way to `k` and `v`
     outputs: Tiles | None  # a tile for each consumer, if the queries' are too narrow to hold them
+    exchange: Exchange | None
 
 
 def sweep(
@@ -115,7 +125,7 @@ def sweep(
     problem = inputs.problem
     forward = inputs.d_out is None
     widths = [source.shape[-1] for source in inputs.sources]
-    consumers = tiling.bands
+    consumers = tiling.bands * tiling.sharers
     stages = tiling.query_stages
     tasks = tiling.schedule(problem, skip).tasks
     blocks = least(tasks, target.multiprocessors)
@@ -129,9 +139,9 @@ def sweep(
     keys = problem.keys
     dtype = problem.q.dtype
     queries = Tiles.allocate(
-        stages * consumers * len(widths), ROWS, max(*widths, 0 if dtype == FP8 else problem.value_dim), dtype
+        stages * tiling.bands * len(widths), ROWS, max(*widths, 0 if dtype == FP8 else problem.value_dim), dtype
     )
-    copies = sum(arrivals(consumers * tiling.pack * panels_for(width, dtype.itemsize)) for width in widths)
+    copies = sum(arrivals(tiling.bands * tiling.pack * panels_for(width, dtype.itemsize)) for width in widths)
     if keys.is_quantised:
         k, v = allocate_dequantised_pipelines(keys, dtype, tiling.keys, tiling.key_stages, consumers)
     else:
@@ -142,8 +152,9 @@ def sweep(
         plgpu.SMEM((1,), jnp.int32),
         k,
         v,
-        allocate_quantised_pipelines(keys, tiling.keys, 1) if keys.is_quantised else None,
+        allocate_stored_pipelines(problem, tiling.keys) if keys.is_quantised else None,
         Tiles.allocate(consumers, ROWS, problem.value_dim, keys.v.dtype) if dtype == FP8 else None,
+        Exchange.allocate(problem) if tiling.sharers > 1 else None,
     )
     inputs = inputs._replace(lists=list_tiles(problem, tiling.shape))
     counters = if_less(blocks, tasks, 1, 0)  # zeroing one takes as long as a launch
@@ -215,6 +226,8 @@ class _Block:
     def consume(self, serve: Callable[[Job], None]) -> None:
         queries = self.shared.queries
         me = self.me
+        band = me if self.tiling.sharers == 1 else me * 0
+        columns = Columns(self.shared.v.tiles, self.shared.exchange, me)
 
         def receive(job: Int) -> Work:
             slot = queries.wait(job)
@@ -224,8 +237,8 @@ class _Block:
             work, job, step = carry
             is_bad, has_bad_rows = self._verdict(queries.slot(job))
             request, key_tiles = self._resolve(work, has_bad_rows)
-            rows = self.tiling.rows(self.problem, work, request, me)
-            tile = self._first_tile(queries.slot(job), me)
+            rows = self.tiling.rows(self.problem, work, request, band)
+            tile = self._first_tile(queries.slot(job), band)
 
             def release_earlier() -> None:
                 """By now the last job's output has left its tile, so this does not stall."""
@@ -239,7 +252,7 @@ class _Block:
             def take_part() -> None:
                 differs = self.tiling.consumers_differ and self.lists is None
                 with stream.seen_by(rows.first_token, rows.tokens) if differs else nullcontext(stream) as own:
-                    serve(Job(rows, own, queries.tiles, tile, release_earlier, staging, is_first, is_bad))
+                    serve(Job(rows, own, queries.tiles, tile, release_earlier, staging, is_first, is_bad, columns))
 
             def sit_out() -> None:
                 release_earlier()

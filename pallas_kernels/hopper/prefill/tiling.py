@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from pallas_kernels.core.sizes import least
+from pallas_kernels.core.sizes import least, most
 from pallas_kernels.core.target import Target
 from pallas_kernels.device.fragments import PANEL, ROWS
 from pallas_kernels.problems.attention import Attention
@@ -11,21 +11,29 @@ from pallas_kernels.tiled.memory.kv_stream import quantised_stage_bytes
 from pallas_kernels.tiled.memory.tiles import most_room, room_for_tiles, tile_bytes
 from pallas_kernels.tiled.query_tiles import QueryTiling, pack_of
 
+_WAVES = 2
+_FEWEST_KEYS = 256  # in a part at wide heads
+
 
 @dataclass(frozen=True, kw_only=True)
 class PrefillTiling(QueryTiling):
-    """Each band has a warpgroup that computes, its consumer."""
+    """Each band has a warpgroup that computes, its consumer. At wide heads two share one band, by columns."""
 
     registers: tuple[int, int]  # per thread of the warpgroup that fetches, and of a consumer
     key_stages: int
     query_stages: int
     keys_first: bool = False  # whether K is fetched a tile ahead of V, which leaves it time to look up its pages
+    sharers: int = 1  # consumers of a band
 
     @classmethod
     def choose(cls, target: Target, problem: Attention, *, forward: bool) -> "PrefillTiling":
         dims = (problem.q.shape[-1], problem.value_dim)
         pack = pack_of(problem)
         scores = problem.scores
+        if problem.is_wide:
+            registers = _registers(problem)
+            wide = cls(bands=1, keys=ROWS, pack=pack, registers=registers, key_stages=1, query_stages=1, sharers=2)
+            return replace(wide, keys_first=True, parts=wide._parts_with_decodes(target, problem))
         if forward and _suits_four_consumers(target, problem, pack):
             return cls(bands=4, keys=ROWS, pack=pack, registers=(32, 112), key_stages=4, query_stages=2)
 
@@ -47,7 +55,14 @@ class PrefillTiling(QueryTiling):
     @property
     def consumers_differ(self) -> bool:
         """Whether a consumer often sees none of a tile of keys. Finding that out takes time."""
-        return self.bands > 2 or self.parts > 1
+        return self.bands > 2 or (self.bands > 1 and self.parts > 1)
+
+    def _parts_with_decodes(self, target: Target, problem: Attention) -> int:
+        """Wide heads have no other kernel, so here decodes too have jobs. Those are uneven, so there are more."""
+        if problem.split_size or problem.return_remainder or problem.return_max_logit:
+            return 1
+        wanted = _WAVES * target.multiprocessors // self.schedule(problem, 0).tasks
+        return most(1, least(wanted, problem.keys.capacity // _FEWEST_KEYS))
 
 
 def _suits_four_consumers(target: Target, problem: Attention, pack: int) -> bool:

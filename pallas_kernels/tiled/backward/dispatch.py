@@ -48,10 +48,14 @@ class Kernels(NamedTuple):
 
 
 def attention_gradients(target: Target, backward: Backward, kernels: Kernels) -> Gradients:
+    return with_aligned_rows(backward, lambda padded: _gradients(target, padded, kernels))
+
+
+def with_aligned_rows(backward: Backward, run: Callable[[Backward], Gradients]) -> Gradients:
     results = backward.results._replace(out=aligned(backward.results.out))
     d_out = aligned(backward.d_out)
     padded = replace(backward, problem=aligned_attention(backward.problem), results=results, d_out=d_out)
-    gradients = _gradients(target, padded, kernels)
+    gradients = run(padded)
     return {name: cut_to(x.shape[-1], gradients[name]) for name, x in backward.gradient_types(backward.wanted).items()}
 
 

@@ -2,10 +2,11 @@
 
     delta = sum(out * d_out) - d_lse
 
-A block takes one step's tokens of one head, in tiles of [32, value dim]. It stores delta beside the LSE, laid out so
+A block takes one step's tokens of one head, in tiles of [32, up to 256]. It stores delta beside the LSE, laid out so
 that one copy fetches a step's terms.
 """
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -79,10 +80,13 @@ def row_terms(backward: Backward, tokens: int, sums: QuerySums | None) -> tuple[
         def serve(first_token: Array) -> None:
             token = tile.row_numbers() + first_token
             live, owned = (jnp.where(token < end, start + token, -1) for end in (length, span))
-            out, d_out = (indexed.load_rows(x, (live, head), tile) for x in (backward.results.out, backward.d_out))
+            sources = backward.results.out, backward.d_out
+            columns = range(0, problem.value_dim, tile.columns)
+            pieces = [[indexed.load_rows(x, (live, head), tile, column) for x in sources] for column in columns]
             vectors = backward.results.lse, backward.results.remainder, backward.d_lse
             lse, remainder, d_lse = jax.tree.map(lambda x: indexed.gather(x, (live, head), tile.row_layout), vectors)
-            terms = RowTerms.of(live >= 0, (out.astype(F32) * d_out.astype(F32)).sum(axis=1), lse, remainder, d_lse)
+            products = functools.reduce(jnp.add, (out.astype(F32) * d_out.astype(F32) for out, d_out in pieces))
+            terms = RowTerms.of(live >= 0, products.sum(axis=1), lse, remainder, d_lse)
             for i, term in enumerate(jax.tree.leaves(terms)):
                 column = table.first_column(queries, number) + token
                 indexed.scatter(table.values, (head, i, column), term, tile.row_layout)

@@ -62,26 +62,28 @@ class LatentJob:
             problem.queries.is_bad(task.request.index),
         )
 
-    def queries(self, dtype: DTypeLike, columns: Sequence[Int] | None = None) -> tuple[list[Array], Array, QueryRows]:
+    def queries(
+        self, dtype: DTypeLike, columns: Sequence[Int] | None = None
+    ) -> tuple[list[Array], Array | None, QueryRows]:
         """Returns the panels of the latent part, the rotary part, and the rows with the factor for their products.
 
         With `columns`, it takes only the latent panels that start there. A panel past the last column is all zeros.
         fp8 dequantises fastest to float16, so bfloat16 queries are scaled into that one's range.
         """
         problem = self.problem
-        index = self._index(self.task.request.start)
+        index = self._index(self.task.request.start, self.task.request.length)
 
         def panels_of(q: Ref, columns: Sequence[Int] | None = None) -> list[Array]:
             starts = range(0, q.shape[-1], PANEL) if columns is None else columns
             return [indexed.load_rows(q, index, _SQUARE, column) for column in starts]
 
         latent = panels_of(problem.q, columns)
-        rotary = panels_of(problem.q_rope)
+        rotary = [] if problem.q_rope is None else panels_of(problem.q_rope)
         count = len(latent)
         squares = latent + rotary
         descale = self._descale(Descales.of_products)
         if problem.q.dtype == jnp.bfloat16 != dtype:
-            whole = squares if columns is None else panels_of(problem.q) + panels_of(problem.q_rope)
+            whole = squares if columns is None else panels_of(problem.q) + rotary
             largest = functools.reduce(jnp.maximum, (jnp.abs(x.astype(F32)).max(axis=1) for x in whole))
             inverse = _SQUARE.per_row((1 / (unit := unit_for(largest))).astype(jnp.bfloat16))
             squares = [x * inverse for x in squares]
@@ -90,7 +92,7 @@ class LatentJob:
         rows = self._rows()
         if not isinstance(descale, float):
             rows = replace(rows, descale=_SQUARE.row_vector(1.0) * descale)
-        return squares[:count], jnp.concatenate(squares[count:], axis=1), rows
+        return squares[:count], jnp.concatenate(squares[count:], axis=1) if rotary else None, rows
 
     @property
     def top(self) -> float:
@@ -109,18 +111,20 @@ class LatentJob:
         token, head = split(self.task.first_row, heads)
         return _Rows(self.problem.scores, self.task.request, token, head, pl.cdiv(ROWS, heads) + 1, heads=heads)
 
-    def _index(self, first: Array) -> tuple[Array, Array]:
-        """Into an array in which the request's first token has that row."""
+    def _index(self, first: Array, tokens: Array) -> tuple[Array, Array]:
+        """Into an array that has so many of the request's tokens, from that row on."""
         token, head = self._rows().token_and_head()
-        return jnp.where(token < self.task.request.length, first + token, -1), head
+        return jnp.where(token < tokens, first + token, -1), head
 
     def write(self, sums: Array | None, factor: Array, first_column: Int, vectors: tuple[Array, ...] = ()) -> None:
         """Stores some columns of the output, and the LSE with its remainder if those are given."""
         # Otherwise the indices of the queries are kept for this, in registers that the loop needs.
         anew = replace(self, task=self.task._replace(first_row=intrinsics.uniform(self.task.first_row)))
 
-        def store(refs: Any, first_row: Array, epilogue: Any) -> None:
-            index = anew._index(first_row)
+        request = self.task.request
+
+        def store(refs: Any, first_row: Array, tokens: Array, epilogue: Any) -> None:
+            index = anew._index(first_row, tokens)
             for ref, vector in zip((refs.lse, refs.remainder), vectors, strict=False):
                 if ref is not None:
                     indexed.scatter(ref, index, vector, ROW_LAYOUT)
@@ -130,5 +134,10 @@ class LatentJob:
                 out = out if epilogue is None else epilogue.apply(out, refs.out.dtype, None)
                 indexed.store_rows(refs.out, index, out, _SQUARE, first_column + column)
 
-        pl.when(self.task.is_whole)(lambda: store(self.results, self.task.request.start, self.problem.epilogue))
-        pl.when(~self.task.is_whole)(lambda: store(self.partials, self.task.partial_row, None))
+        epilogue = self.problem.epilogue
+        is_whole = self.task.is_whole
+        if isinstance(is_whole, bool):  # no merge follows, which would write the padding
+            store(self.results, request.start, request.span, epilogue)
+            return
+        pl.when(is_whole)(lambda: store(self.results, request.start, request.length, epilogue))
+        pl.when(~is_whole)(lambda: store(self.partials, self.task.partial_row, request.length, None))

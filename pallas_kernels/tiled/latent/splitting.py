@@ -22,6 +22,7 @@ from pallas_kernels.portable.split_keys import Cuts, SplitResults
 from pallas_kernels.portable.split_plan import MIN_TILES, Amounts, Planner, Requests, SplitPlan
 from pallas_kernels.problems.attention import MAX_ROWS, Attention, Request, Results
 from pallas_kernels.problems.key_tiles import KeyTiles
+from pallas_kernels.problems.keys import ChosenKeys
 
 _STRETCHES = 1.001, 1.12, 1.3  # of an even share. The first with which all tasks run at once is taken
 _WAVES = 2  # otherwise, with the second stretch
@@ -35,8 +36,9 @@ class Task(NamedTuple):
     request: Request
     first_row: Array  # among the request's
     tiles: KeyTiles
-    is_whole: Array  # whether it has all the keys, and so writes final results
+    is_whole: Array | bool  # whether it has all the keys, and so writes final results
     partial_row: Array  # of token 0, if not
+    is_first: Array | bool  # among the parts
 
 
 @dataclass(frozen=True)
@@ -45,18 +47,30 @@ class LatentSplitting:
 
     multiprocessors: int
     every: int | None  # tiles between cuts, if those are fixed
+    has_plan: bool = True  # without one, each request is a single token whose keys are not cut
 
     @classmethod
     def choose(cls, problem: Attention, multiprocessors: int) -> "LatentSplitting":
+        """Tokens choose about equally many keys, so enough of them fill the chip as they are."""
+        if isinstance(problem.keys, ChosenKeys):
+            tasks = problem.queries.count * pl.cdiv(problem.heads, ROWS)
+            is_cut = problem.split_size is None and 4 * tasks < 3 * multiprocessors
+            return cls(multiprocessors, None, has_plan=is_cut)
         return cls(multiprocessors, problem.split_size and pl.cdiv(problem.split_size, ROWS))
 
     def cuts(self, problem: Attention) -> Cuts:
+        if not self.has_plan:
+            row_tiles = pl.cdiv(problem.heads, ROWS)
+            tasks = problem.queries.count * row_tiles
+            return Cuts(None, tasks, 0, tasks, row_tiles)
         tasks = self._most_tasks(problem)
         planner = Planner(self._rule, inline=problem.queries.count <= _MOST_INLINE)
         return Cuts(planner, tasks, self._most_rows(problem), _MOST_BLOCKS if self.every else tasks)
 
     def merge(self, problem: Attention, made: SplitResults) -> Results:
         """How many parts are loaded together decides the rounding, so a `split_size` fixes it."""
+        if not self.has_plan:
+            return made.results
         tasks = problem.queries.count * pl.cdiv(problem.heads, ROWS)
         parts = 8 if self.every else self.multiprocessors // tasks
         sharers = most(1, _MERGE_BLOCKS * self.multiprocessors // problem.queries.rows)
@@ -84,8 +98,12 @@ class LatentSplitting:
         added = least(tasks * queries.longest, pl.cdiv(tasks * ROWS, problem.heads))
         return added + least(added, queries.rows)
 
-    def task(self, problem: Attention, plan: SplitPlan, number: Array) -> Task:
+    def task(self, problem: Attention, plan: SplitPlan | None, number: Array) -> Task:
         """Neighbours read the same keys, and the last rows of a prompt, which see the most, come first."""
+        if plan is None:
+            back, row_tile = split(number, pl.cdiv(problem.heads, ROWS))
+            request = problem.request(problem.queries.count - 1 - back)
+            return Task(request, row_tile * ROWS, _key_tiles(request), True, request.start, True)
         request = problem.request(plan.owner(number, problem.queries.count))
         row_tiles = _row_tiles(problem, request)
         first = plan.first_part(request.index)
@@ -97,7 +115,8 @@ class LatentSplitting:
         tiles = KeyTiles.visible(request, 0, tokens, ROWS)
         own = tiles.cut(part, self.every) if self.every else tiles.part(part, parts)
         tiles = KeyTiles(jnp.where(is_whole, tiles.last, own.last), jnp.where(is_whole, tiles.total, own.total), ROWS)
-        return Task(request, first_row, tiles, is_whole, plan.first_row(request.index) + part * request.length)
+        partial_row = plan.first_row(request.index) + part * request.length
+        return Task(request, first_row, tiles, is_whole, partial_row, part == 0)
 
     def _rule(self, requests: Requests) -> Amounts:
         def amounts(request: Request) -> tuple[Array, Array]:

@@ -166,6 +166,9 @@ def join_block(barrier: Ref | None = None) -> None:
 
 def arrive_when_copied(barrier: Ref) -> None:
     """Makes the warpgroup arrive once, as soon as the copies that it has started have landed."""
+    if jax_private.interpreting():
+        plgpu.barrier_arrive(barrier)
+        return
 
     @plgpu.inline_mgpu(arg_types=(_SCALAR,))
     def arrive(_: Any, address: Any) -> None:

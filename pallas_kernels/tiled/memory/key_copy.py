@@ -1,11 +1,13 @@
 """Fetches tiles of keys by `cp.async`. Each row looks up its own page, so pages may have any size."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jax import Array
 
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed
+from pallas_kernels.device.machine import Load, Loads
 from pallas_kernels.problems.keys import Keys, PagedKeys, Place
 from pallas_kernels.tiled.memory import copies
 from pallas_kernels.tiled.memory.copies import Panels, Rows
@@ -29,6 +31,18 @@ class KeyCopy(NamedTuple):
         if isinstance(keys, PagedKeys):
             place = indexed.with_vector_indexing(keys, copies.copy_layout(count)).find(request, numbers)
         return cls(keys, request, head, numbers, bounds, place)
+
+    def loads(self) -> Loads:
+        """Returns the copies of whole tiles for a pipeline. Each arrives once."""
+
+        def arriving(fetch: Callable[[Tiles, Array], None]) -> Load:
+            def load(tiles: Tiles, slot: Array, barrier: Ref) -> None:
+                fetch(tiles, slot)
+                copies.arrive_when_copied(barrier)
+
+            return load
+
+        return Loads(arriving(self.fetch_keys), arriving(self.fetch_values))
 
     def fetch_keys(self, tiles: Tiles, slot: Int, first_row: Int = 0) -> None:
         keys = self.keys

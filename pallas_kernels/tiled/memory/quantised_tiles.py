@@ -123,7 +123,7 @@ class QuantisedTiles(Tiles):
         """Copies a tile of fp8 into one of float16, from `row` on. It needs few registers, beside large sums."""
         if jax_private.interpreting():
             values = self.views[0][slot, :, : tiles.panels * PANEL]
-            tiles.views[tiles_slot, pl.ds(row, self.rows)] = values.astype(tiles.dtype)
+            tiles.views[tiles_slot, pl.ds(row, self.rows), : values.shape[1]] = values.astype(tiles.dtype)
             return
         swizzle = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 

@@ -5,6 +5,7 @@ of a thread's pieces are at constant distances from one address. A swizzled tile
 """
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,17 +19,17 @@ from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device.fragments import LANES, WARPS, Fragment
 from pallas_kernels.device.intrinsics import as_fragment, fresh_thread_in_warpgroup, runs_of
 from pallas_kernels.device.packed_words import run_ptx, times
-from pallas_kernels.tiled.memory.copies import join_block, run_for_effect, shared_address
+from pallas_kernels.tiled.memory.copies import run_for_effect, shared_address
 
 _PIECE = 4  # numbers
 _PIECE_BYTES = 4 * _PIECE
 _PITCH = WARPS * LANES * _PIECE_BYTES  # from one of a thread's pieces to the next
 
 
-def summed(share: Array, me: Array, scratch: Ref, joined: Ref) -> Array:
+def summed(share: Array, me: Array, scratch: Ref, join: Callable[[], None]) -> Array:
     """Gives both warpgroups the same bits. `scratch` has a tile for each, and is free again after the next barrier."""
     _store(scratch.at[me], share)
-    join_block(joined)
+    join()
     return share + _load(scratch.at[1 - me])
 
 

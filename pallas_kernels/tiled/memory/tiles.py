@@ -86,6 +86,10 @@ class Tiles:
     def bands(self) -> int:
         return self.rows // self.band_rows
 
+    def narrowed(self, width: int) -> "Tiles":
+        """Returns the same tiles, of which copies and loops over panels take only so many columns."""
+        return replace(self, panels=pl.cdiv(width, self.columns))
+
     def panel(self, slot: Int, panel: Int, band: int = 0) -> Ref:
         if jax_private.interpreting():
             return self.untiled(slot, band * self.band_rows, self.band_rows, panel)
@@ -110,9 +114,10 @@ class Tiles:
         """Copies one panel's width of `source`, from that column on, to a panel of the caller's choice."""
         machine().load(self.untiled(slot, 0, source.rows, panel), source, column, barrier)
 
-    def store(self, slot: Int, row: Int, destination: Window, first_column: Int = 0) -> None:
+    def store(self, slot: Int, row: Int, destination: Window, first_column: Int = 0, first_panel: Int = 0) -> None:
         """Starts the opposite copy. It goes between `Machine.publish` and `Machine.send`."""
-        for panel in range(min(self.panels, pl.cdiv(destination.columns, self.columns))):
+        for number in range(min(self.panels, pl.cdiv(destination.columns, self.columns))):
+            panel = first_panel + number
             source = self.untiled(slot, row, destination.rows, panel)
             machine().store(source, destination, first_column + panel * self.columns)
 
@@ -120,9 +125,9 @@ class Tiles:
         """The opposite of `load_square`, with the rules of `store`."""
         machine().store(self.untiled(slot, 0, destination.rows, panel), destination, column)
 
-    def write(self, slot: Int, value: Array) -> None:
+    def write(self, slot: Int, value: Array, first_panel: Int = 0) -> None:
         for panel in range(value.shape[1] // self.columns):
-            ref = self.panel(slot, panel)
+            ref = self.panel(slot, first_panel + panel)
             ref[...] = value[:, panel * self.columns : (panel + 1) * self.columns].astype(ref.dtype)
 
     def write_without_barriers(self, slot: Int, value: Array) -> None:

@@ -1,0 +1,284 @@
+"""What the three warpgroups of `wide_gradients` do."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.core.integers import choose, divide
+from pallas_kernels.core.types import F32, Int, Ref
+from pallas_kernels.device import indexed, intrinsics
+from pallas_kernels.device.fragments import PANEL, ROWS, STRIP, Fragment, add_strips
+from pallas_kernels.device.machine import Loads
+from pallas_kernels.device.online_softmax import ROW_LAYOUT, QueryRows
+from pallas_kernels.hopper.key_copies import received, tile_arrivals
+from pallas_kernels.hopper.wide_backward import key_sums
+from pallas_kernels.problems.attention import Attention
+from pallas_kernels.problems.backward import OF_TERMS, PAIR_SUMS, Backward, Gradients, RowTerms
+from pallas_kernels.problems.keys import LatentKeys
+from pallas_kernels.problems.schedule import Work
+from pallas_kernels.problems.tile_lists import TileLists
+from pallas_kernels.tiled.backward.query_rows import add_shares, finish_rows, recompute
+from pallas_kernels.tiled.memory import tiles
+from pallas_kernels.tiled.memory.kv_stream import KeyStream
+from pallas_kernels.tiled.memory.pipeline import Pipeline
+from pallas_kernels.tiled.memory.tiles import Tiles
+from pallas_kernels.tiled.query_tiles import QueryTiling, result_index
+
+_SQUARE = Fragment(ROWS, PANEL)
+_STRIP = Fragment(ROWS, STRIP)
+_MOST_PANELS = 6  # of q's gradient, in the warpgroup that does nothing else
+_LOADED_TOGETHER = 4  # panels of the output and of its cotangent
+_WEIGHTS = 0
+_D_PRODUCTS = 1
+
+
+class Shared(NamedTuple):
+    q: Tiles
+    d_out: Tiles
+    keys: Tiles
+    factors: Tiles  # a step's weights and d_products
+    has_keys: Ref  # keeps the products from a tile of keys until its copies have landed
+    has_values: Ref  # likewise
+    has_queries: Ref  # keeps them from q until it is there
+    has_factors: Ref  # keeps the other two warpgroups from a step until its factors are there
+    multiplied: Ref  # keeps the next copy from the keys until q's gradient has had them
+    taken: Ref  # keeps the next factors out until the gradients of the keys have had these
+
+    @classmethod
+    def allocate(cls, problem: Attention) -> "Shared":
+        dims = problem.keys.dims
+        q, d_out, keys = (Tiles.allocate(1, ROWS, width, problem.q.dtype) for width in (*dims, max(dims)))
+        arrivals = [tile_arrivals(problem.keys, keys.narrowed(dim)) for dim in dims]
+        of_copies = (plgpu.Barrier(num_arrivals=count, num_barriers=1) for count in arrivals)
+        others = (plgpu.Barrier(num_arrivals=1) for _ in range(4))
+        return cls(q, d_out, keys, Tiles.allocate(2, ROWS, ROWS, problem.q.dtype), *of_copies, *others)
+
+
+@dataclass(frozen=True)
+class Job:
+    backward: Backward
+    rows: QueryRows
+    stream: KeyStream
+    shared: Shared
+    by_row: dict[str, Ref]
+    sums: dict[str, Ref]
+
+    @classmethod
+    def of(
+        cls, backward: Backward, lists: TileLists | None, tiling: QueryTiling, work: Work, shared: Shared, *results: Any
+    ) -> "Job":
+        problem = backward.problem
+        request, key_tiles = tiling.resolve(problem, lists, work, 0, False)
+        k = Pipeline(shared.keys.narrowed(problem.keys.dims[0]), shared.has_keys, None, 1)
+        v = Pipeline(shared.keys.narrowed(problem.value_dim), shared.has_values, None, 1)
+        rows = tiling.rows(problem, work, request, 0)
+        return cls(backward, rows, KeyStream(k, v, request, key_tiles), shared, *results)
+
+    def differentiate(self) -> None:
+        """Fetches the keys and makes the factors. It also has the panels of q's gradient that are left over."""
+        shared = self.shared
+        stream = self.stream
+        self._fetch_first(0, self._loads(0))
+        terms = jax.tree.map(_SQUARE.per_row, self._load_cotangents())
+        slopes = self.rows.slopes()
+        plgpu.barrier_wait(shared.has_queries)
+
+        def step(i: Array, shares: Gradients, panels: dict[int, Ref]) -> Gradients:
+            shares, weights, d_products = self._factors(i, shares, terms, slopes)
+            if self.sums:
+                pl.when(i > 0)(lambda: plgpu.barrier_wait(shared.taken))
+                shared.factors.write_square(_WEIGHTS, 0, weights)
+            shared.factors.write_square(_D_PRODUCTS, 0, d_products)
+            plgpu.commit_smem()  # the tensor cores see them
+            plgpu.barrier_arrive(shared.has_factors)
+            ahead = self._loads(jnp.minimum(i + 1, stream.tiles.total - 1))
+            for panel, sums in panels.items():
+                plgpu.wgmma(sums, d_products, shared.keys.panel(0, panel))
+            plgpu.wgmma_wait(0)
+            intrinsics.join_warps()  # all have finished with the keys
+            plgpu.barrier_wait(shared.multiplied)
+            pl.when(i + 1 < stream.tiles.total)(lambda: self._fetch_first(i + 1, ahead))
+            return shares
+
+        def run(panels: dict[int, Ref]) -> tuple[Gradients, dict[int, Array]]:
+            shares = {name: _STRIP.full(0.0) for name in self.by_row if name in PAIR_SUMS}
+            shares = lax.fori_loop(0, stream.tiles.total, lambda i, shares: step(i, shares, panels), shares)
+            return shares, {panel: sums[...] for panel, sums in panels.items()}
+
+        shares, panels = _with_squares(run, range(_MOST_PANELS, shared.q.panels))
+        finish_rows(self.rows, shares, None, self.by_row)
+        self._store_query_gradient(panels)
+        if self.sums:
+            plgpu.barrier_wait(shared.taken)
+
+    def add_to_queries(self) -> None:
+        shared = self.shared
+        index = self._live_index()
+        places = _panels_of(self._problem.q, self._problem.q_rope)
+        squares = [indexed.load_rows(ref, index, _SQUARE, column) for ref, column in places]
+        for panel, square in enumerate(squares):
+            shared.q.write_square(0, panel, square)
+        plgpu.commit_smem()  # the tensor cores see it
+        plgpu.barrier_arrive(shared.has_queries)
+
+        def run(panels: dict[int, Ref]) -> dict[int, Array]:
+            @pl.loop(0, self.stream.tiles.total)
+            def _(i: Array) -> None:
+                slot = _only_slot(i)
+                plgpu.barrier_wait(shared.has_factors)
+                for panel, sums in panels.items():
+                    plgpu.wgmma(sums, shared.factors.panel(slot + _D_PRODUCTS, 0), shared.keys.panel(slot, panel))
+                plgpu.wgmma_wait(0)
+                plgpu.barrier_arrive(shared.multiplied)
+
+            return {panel: sums[...] for panel, sums in panels.items()}
+
+        self._store_query_gradient(_with_squares(run, range(min(_MOST_PANELS, shared.q.panels))))
+
+    def add_to_keys(self) -> None:
+        shared = self.shared
+        if not self.sums:
+            return
+
+        @pl.loop(0, self.stream.tiles.total)
+        def _(i: Array) -> None:
+            slot = _only_slot(i)
+            index = self._key_index(i)
+            plgpu.barrier_wait(shared.has_factors)
+            weights, d_products = (shared.factors.panel(slot + x, 0).T for x in (_WEIGHTS, _D_PRODUCTS))
+            of_values = [(weights, shared.d_out)]
+            terms = {"k": [(d_products, shared.q)] + of_values * self._is_latent, "v": of_values}
+            for name, sums in self.sums.items():
+                for panel in range(sums.shape[-1] // PANEL):
+                    key_sums.add(sums, index, _sum_of_products(terms[name], slot, panel), panel)
+            plgpu.barrier_arrive(shared.taken)
+
+    @property
+    def _problem(self) -> Attention:
+        return self.backward.problem
+
+    @property
+    def _is_latent(self) -> bool:
+        return isinstance(self._problem.keys, LatentKeys)
+
+    @property
+    def _kv_head(self) -> Array:
+        return divide(self.rows.first_head, self._problem.group)
+
+    def _loads(self, i: Int) -> Loads:
+        return self.stream.loads(self._problem.keys, self._kv_head, i)
+
+    def _fetch_first(self, i: Int, loads: Loads) -> None:
+        self.stream.k.fill(i, loads.k) if self._is_latent else self.stream.v.fill(i, loads.v)
+
+    def _factors(
+        self, i: Array, shares: Gradients, terms: RowTerms, slopes: Array | None
+    ) -> tuple[Gradients, Array, Array]:
+        """Returns the `PAIR_SUMS` with the step's shares, its weights, and its d_products."""
+        shared = self.shared
+        stream = self.stream
+        scores = self._problem.scores
+        slot = _only_slot(i)
+
+        def run(products: Ref, d_weights: Ref) -> tuple[Gradients, Array, Array]:
+            if not self._is_latent:
+                loads = self._loads(i)
+                stream.values(i)
+                tiles.issue_row_products(d_weights, shared.d_out, slot, stream.v.tiles, slot)
+                plgpu.wgmma_wait(0)
+                intrinsics.join_warps()  # all have finished with the values
+                stream.k.fill(i, loads.k)
+            received(stream, self._problem.keys, i)
+            tiles.issue_row_products(products, shared.q, slot, stream.k.tiles, slot)
+            if self._is_latent:
+                tiles.issue_row_products(d_weights, shared.d_out, slot, stream.v.tiles, slot)
+            ready = plgpu.wgmma_accumulator_load(products, wait_n=stream.v.tiles.panels * self._is_latent)
+            softmax = recompute(self.rows, ready, stream.tiles.first_key(i), slopes, terms, stream.tiles.doubts(i))
+            if not scores.plain_factor:  # a bias may hold anything for the rows that have no gradient
+                softmax = softmax._replace(weights=jnp.where(terms.lse == jnp.inf, 0.0, softmax.weights))
+            ready = d_weights[...]
+            d_products = softmax.d_products(ready, terms.delta) * scores.scale[0]
+            factors = (x.astype(shared.factors.dtype) for x in (softmax.dropped(), d_products))
+            return add_shares(shares, softmax, ready, terms.delta), *factors
+
+        return pl.run_scoped(run, *[plgpu.ACC(_SQUARE.shape, F32)] * 2)
+
+    def _load_cotangents(self) -> RowTerms:
+        """Puts the output's cotangent in shared memory, and stores the gradients that follow from the terms alone."""
+        backward = self.backward
+        d_out = self.shared.d_out
+        token, head = self.rows.token_and_head()
+        index = self._live_index()
+        dots = _STRIP.full(0.0)
+        for panels in itertools.batched(range(d_out.panels), _LOADED_TOGETHER):
+            sources = backward.results.out, backward.d_out
+            loaded = [[indexed.load_rows(x, index, _SQUARE, panel * PANEL) for x in sources] for panel in panels]
+            for panel, (out, cotangent) in zip(panels, loaded, strict=True):
+                dots = add_strips(dots, out.astype(F32) * cotangent.astype(F32))
+                d_out.write_square(0, panel, cotangent)
+        plgpu.commit_smem()  # the tensor cores see it
+        request = self.rows.request
+        row = jnp.where((token < request.length) & (head < self._problem.heads), request.start + token, -1)
+        vectors = backward.results.lse, backward.results.remainder, backward.d_lse
+        lse, remainder, d_lse = jax.tree.map(lambda x: indexed.gather(x, (row, head), ROW_LAYOUT), vectors)
+        terms = RowTerms.of(row >= 0, dots.sum(axis=1), lse, remainder, d_lse)
+        sinks = indexed.with_vector_indexing(self._problem.scores.sinks, ROW_LAYOUT)
+        for name in sorted(OF_TERMS & self.by_row.keys()):
+            indexed.scatter(self.by_row[name], result_index(self.rows), terms.share(name, sinks, head), ROW_LAYOUT)
+        return terms._replace(lse=jnp.where(index[0] >= 0, terms.lse, jnp.inf))
+
+    def _live_index(self) -> tuple[Array, Array]:
+        """Returns the rows' places in q, with -1 for those that see no key: they may hold anything."""
+        request = self.rows.request
+        token, head = self.rows.token_and_head()
+        first, end = request.seeing_tokens(0, request.key_end)
+        return jnp.where((token >= first) & (token < end), request.start + token, -1), head
+
+    def _key_index(self, i: Array) -> tuple[Any, ...]:
+        request = self.rows.request
+        keys = indexed.with_vector_indexing(self._problem.keys, key_sums.LINES.row_layout)
+        key = key_sums.LINES.row_numbers() + self.stream.tiles.first_key(i)
+        page, row = keys.find(request.index, key)
+        first, end = request.live_keys()
+        return keys.index(page, choose((key < first) | (key >= end), -1, row), self._kv_head)
+
+    def _store_query_gradient(self, panels: dict[int, Array]) -> None:
+        # Otherwise the indices of the queries are kept for this, in registers that the loop needs.
+        anew = replace(self, rows=replace(self.rows, first_head=intrinsics.uniform(self.rows.first_head)))
+        is_live = _SQUARE.per_row(anew._live_index()[0]) >= 0
+        places = _panels_of(self.by_row["q"], self.by_row.get("q_rope"))
+        for panel, square in panels.items():
+            ref, column = places[panel]
+            indexed.store_rows(ref, result_index(anew.rows), jnp.where(is_live, square, 0.0), _SQUARE, column)
+
+
+def _only_slot(step: Array) -> Array:
+    """Returns 0, in a way that keeps the tiles' addresses from being hoisted out of the loop into registers."""
+    return intrinsics.uniform(step) >> 31
+
+
+def _panels_of(q: Ref, q_rope: Ref | None) -> list[tuple[Ref, int]]:
+    """Returns the array and the first column of each panel."""
+    return [(ref, column) for ref in (q, q_rope) if ref is not None for column in range(0, ref.shape[-1], PANEL)]
+
+
+def _with_squares[Result](run: Callable[[dict[int, Ref]], Result], panels: range) -> Result:
+    """Gives `run` an accumulator for each panel."""
+    return pl.run_scoped(run, {panel: plgpu.ACC(_SQUARE.shape, F32) for panel in panels}) if panels else run({})
+
+
+def _sum_of_products(terms: list[tuple[Ref, Tiles]], slot: Array, panel: int) -> Array:
+    def run(sums: Ref) -> Array:
+        for left, right in terms:
+            if panel < right.panels:
+                plgpu.wgmma(sums, left, right.panel(slot, panel))
+        return sums[...]
+
+    return pl.run_scoped(run, plgpu.ACC(_SQUARE.shape, F32))
