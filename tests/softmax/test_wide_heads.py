@@ -86,7 +86,7 @@ def test_appending_to_a_cache_and_attending(backend, dtype, dim, per):
     k, v = (np.nan_to_num(padded(x)[0]) for x in (batch.k, batch.v))
     scales = {
         "head": {"k_scale": [0.02, 0.03], "v_scale": [0.02, 0.01]},
-        "token": {"k_scale": "token", "v_scale": "token"},
+        "token": {"k_scale": "per_token", "v_scale": "per_token"},
         None: {},
     }
     cache = jattn.PagedKVCache.empty(12, 64, 2, dim, dtype, **scales[per])
