@@ -74,6 +74,12 @@ class Stretch(NamedTuple):
 
         return Ranks(*count(plgpu.layout_cast(flags, _LAYOUT), scratch))
 
+    @staticmethod
+    def anywhere(in_warp: Array, scratch: Ref) -> Array:
+        """Returns whether any warp has a number other than 0."""
+        least = Stretch(per_thread=1)
+        return least.ranks(least.tile.full(in_warp) != 0, scratch).total > 0
+
     def tally(self, counts: Ref, bins: Array, flags: Array) -> None:
         """Adds 1 to counts[bin] in shared memory, wherever the flag is set. It includes no barrier."""
         if jax_private.interpreting():

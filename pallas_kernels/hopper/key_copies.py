@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.core.integers import split
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device.fragments import ROWS, WARPS
-from pallas_kernels.device.intrinsics import commit_own_rows, each_warp
+from pallas_kernels.device.intrinsics import each_warp
 from pallas_kernels.device.machine import Loads, Window
 from pallas_kernels.problems.keys import ChosenKeys, Keys, PagedKeys, Place
 from pallas_kernels.tiled.memory.key_copy import KeyCopy
@@ -61,12 +61,8 @@ def _is_by_rows(keys: Keys) -> bool:
 
 
 def received(stream: KeyStream, keys: Keys, i: Int) -> Array:
-    """Waits for a tile of latents, and returns its slot. The rows outside the request's keys are zeros."""
-    if not _is_by_rows(keys):
-        return stream.cleaned(stream.k, i)
-    slot = stream.keys(i)
-    commit_own_rows()  # the tensor cores see what threads have copied
-    return slot
+    """Waits for a tile of keys, and returns its slot. The rows outside the request's keys are zeros."""
+    return stream.keys(i) if _is_by_rows(keys) else stream.cleaned(stream.k, i)
 
 
 def tile_arrivals(keys: Keys, tiles: Tiles) -> int:

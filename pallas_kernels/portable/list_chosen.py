@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.core.sizes import capped
 from pallas_kernels.core.types import Ref
-from pallas_kernels.device import indexed
+from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.counting import THREADS, Stretch
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.problems.attention import Attention
@@ -44,10 +44,10 @@ def with_listed_keys(problem: Attention) -> Attention:
             slots, is_bad = chooser.slots(keys, indices)
             ranks = stretch.ranks(slots >= 0, scratch)
             indexed.scatter(listed.slots, (row, jnp.where(slots >= 0, seen + ranks.before, -1)), slots, layout)
-            return seen + ranks.total, bad + stretch.ranks(is_bad, scratch).total
+            return seen + ranks.total, bad | intrinsics.any_in_warp(is_bad, layout).astype(jnp.int32)
 
         seen, bad = lax.fori_loop(0, pl.cdiv(count, stretch.size), take, (row * 0, row * 0))
-        for ref, value in zip(listed[1:], chooser.summary(seen, bad > 0), strict=True):
+        for ref, value in zip(listed[1:], chooser.summary(seen, Stretch.anywhere(bad, scratch)), strict=True):
             ref[row] = value
 
     inputs = replace(problem, q=None, q_rope=None)

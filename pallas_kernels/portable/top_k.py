@@ -2,17 +2,21 @@
 
 A block takes one row. Four passes count its scores by one more byte each, which leaves the score of the last key that
 is taken, and how many that tie with it are taken. A fifth writes the indices. Counts are integers, so the bits repeat.
+A few long rows take two rounds: blocks choose within parts of each row, and then one among their choices.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core.integers import choose, divide_up
+from pallas_kernels.core.integers import choose, divide_up, split
+from pallas_kernels.core.sizes import least
+from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import Ref
 from pallas_kernels.device import indexed, intrinsics, warp_sums
 from pallas_kernels.device.counting import Stretch
@@ -25,6 +29,8 @@ _BINS = 1 << _BITS
 _BIN_LAYOUT = Fragment.streaming(_BINS, run=_BINS // LANES).column_layout
 _STRETCH = Stretch(per_thread=32)
 _FILLED = Stretch(per_thread=4)
+_LEAST_THINNING = 4  # keys of a part for each that it chooses
+_MOST_PARTS = 8
 _LEAST = -(2**31)
 
 
@@ -38,20 +44,46 @@ class _Threshold(NamedTuple):
     ties: Array  # how many are taken of those that agree with it
 
 
-def top_k(problem: Selection, scores: Array, first_row: Array | None, indices: Array) -> Array:
+class _Inputs(NamedTuple):
+    problem: Selection
+    scores: Ref
+    first_row: Ref | None
+    shortlist: Ref | None = None  # [rows, parts * count], the result of a first round
+
+
+def top_k(target: Target, problem: Selection, scores: Array, first_row: Array | None, indices: Any) -> Array:
     """`scores` are those of the rows from first_row[0] on. Only these rows of `indices` are written."""
+    rows, capacity = scores.shape
+    count = problem.count
+    fewest_keys = max(_LEAST_THINNING * count, _STRETCH.size)
+    parts = least(capacity // fewest_keys, 2 * target.multiprocessors // rows, _MOST_PARTS)
 
-    def body(inputs: tuple[Selection, Ref, Ref | None], indices: Ref, shared: Shared) -> None:
-        problem, scores, first_row = inputs
-        row = block_index() + (0 if first_row is None else first_row[0])
+    def within_part(inputs: _Inputs, shortlist: Ref, shared: Shared) -> None:
+        place, part = split(block_index(), parts)
+        first, end, _ = inputs.problem.key_range(_row_of(inputs, place))
+        share = divide_up(end - first, parts)
+        own = KeyRange(jnp.minimum(first + part * share, end), jnp.minimum(first + (part + 1) * share, end), False)
+        _Row(inputs, place, own, shared).select(shortlist, place * parts + part)
 
-        @pl.when(row < problem.queries.rows)
+    def within_row(inputs: _Inputs, indices: Ref, shared: Shared) -> None:
+        row = _row_of(inputs, block_index())
+
+        @pl.when(row < inputs.problem.queries.rows)
         def _() -> None:
-            _Row(scores, problem.key_range(row), problem.count, shared).select(indices, row)
+            _Row(inputs, block_index(), inputs.problem.key_range(row), shared).select(indices, row)
 
     scratch = Shared(plgpu.SMEM((_BINS,), jnp.int32), Stretch.allocate_scratch())
-    inputs = replace(problem, q=None, weights=None), scores, first_row
-    return launch("top_k", body, inputs, indices, blocks=scores.shape[0], scratch=scratch, manual_barriers=True)
+    options: dict[str, Any] = {"scratch": scratch, "manual_barriers": True}
+    inputs = _Inputs(replace(problem, q=None, weights=None), scores, first_row)
+    if parts > 2:
+        type_ = jax.ShapeDtypeStruct((rows * parts, count), jnp.int32)
+        shortlist = launch("top_k", within_part, inputs, type_, blocks=rows * parts, **options)
+        inputs = inputs._replace(shortlist=shortlist.reshape(rows, parts * count))
+    return launch("top_k", within_row, inputs, indices, blocks=rows, **options)
+
+
+def _row_of(inputs: _Inputs, place: Array) -> Array:
+    return place + (0 if inputs.first_row is None else inputs.first_row[0])
 
 
 class _Piece(NamedTuple):
@@ -61,17 +93,21 @@ class _Piece(NamedTuple):
 
 
 class _Row(NamedTuple):
-    scores: Ref
+    inputs: _Inputs
+    place: Array  # among the rows of the scores
     keys: KeyRange
-    wanted: int
     shared: Shared
+
+    @property
+    def wanted(self) -> int:
+        return self.inputs.problem.count
 
     def select(self, indices: Ref, row: Array) -> None:
         candidates = self.keys.end - self.keys.first
         everything = _Threshold(candidates * 0 + _LEAST, candidates)
         threshold = lax.cond(candidates > self.wanted, self._threshold, lambda: everything)
         has_nan = self._write(indices, row, threshold)
-        is_bad = self.keys.is_bad | (_FILLED.ranks(_FILLED.tile.full(has_nan) != 0, self.shared.of_warps).total > 0)
+        is_bad = self.keys.is_bad | Stretch.anywhere(has_nan, self.shared.of_warps)
 
         @pl.loop(choose(is_bad, 0, candidates), self.wanted, step=_FILLED.size)
         def _(first: Array) -> None:
@@ -80,12 +116,19 @@ class _Row(NamedTuple):
 
     @property
     def _steps(self) -> Array:
-        return divide_up(self.keys.end - self.keys.first, _STRETCH.size)
+        shortlist = self.inputs.shortlist
+        return divide_up(self.keys.end - self.keys.first if shortlist is None else shortlist.shape[1], _STRETCH.size)
 
     def _piece(self, step: Array) -> _Piece:
-        keys = _STRETCH.numbers() + self.keys.first + step * _STRETCH.size
-        scores = indexed.gather(self.scores, (block_index(), keys), _STRETCH.tile.layout)
-        return _Piece(keys, scores, keys < self.keys.end)
+        shortlist = self.inputs.shortlist
+        layout = _STRETCH.tile.layout
+        numbers = _STRETCH.numbers() + step * _STRETCH.size
+        if shortlist is None:
+            keys = numbers + self.keys.first
+            return _Piece(keys, indexed.gather(self.inputs.scores, (self.place, keys), layout), keys < self.keys.end)
+        keys = indexed.gather(shortlist, (self.place, numbers), layout)
+        scores = jnp.where(keys == NO_RESULT, jnp.nan, indexed.gather(self.inputs.scores, (self.place, keys), layout))
+        return _Piece(keys, scores, (keys >= 0) & (numbers < shortlist.shape[1]))
 
     def _threshold(self) -> _Threshold:
         counts = self.shared.counts

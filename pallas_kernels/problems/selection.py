@@ -20,7 +20,7 @@ NO_RESULT = 2**31 - 1
 class KeyRange(NamedTuple):
     first: Array
     end: Array  # not below the first
-    is_bad: Array
+    is_bad: Array | bool
 
 
 @jax.tree_util.register_dataclass

@@ -71,11 +71,11 @@ def select_keys(target: Target, problem: Selection) -> Array:
     rows = problem.queries.rows
     at_once = most(_FEWEST_ROWS, _MOST_SCORES // problem.keys.capacity)
     if rows <= at_once:
-        return top_k(problem, _scores(target, problem, None, rows), None, problem.result_type())
+        return top_k(target, problem, _scores(target, problem, None, rows), None, problem.result_type())
 
     def select(batch: Array, indices: Array) -> Array:
         first_row = (batch * at_once).reshape(1)
-        return top_k(problem, _scores(target, problem, first_row, at_once), first_row, indices)
+        return top_k(target, problem, _scores(target, problem, first_row, at_once), first_row, indices)
 
     at_once = fixed(at_once)
     return lax.fori_loop(0, pl.cdiv(fixed(rows), at_once), select, jnp.zeros_like(problem.result_type()))

@@ -80,6 +80,16 @@ def test_real_scores_are_the_best_up_to_rounding(backend):
 
 
 @pytest.mark.gpu
+def test_long_rows_are_chosen_from_in_parts(kernels):
+    q, k, weights = small_integers(4, 40000)
+    k[39000, 0] = np.nan
+    ends = [39000, 70, 0, 39001]
+    got = jattn.select_keys(q, k, weights, 100, ends=ends, backend=kernels)
+    np.testing.assert_array_equal(got[:3], oracle.select_keys(q[:3], k, weights[:3], 100, [0] * 3, ends[:3]))
+    assert (got[3] == NO_RESULT).all()
+
+
+@pytest.mark.gpu
 def test_a_call_with_more_scores_than_are_kept_at_once(kernels):
     inputs = small_integers(1100, 70001)
     ends = np.linspace(1, 70001, 1100).astype(int)

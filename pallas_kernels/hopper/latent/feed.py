@@ -52,20 +52,21 @@ class Feed(NamedTuple):
     quantised: Pipeline | None
     keys: Keys
 
+    def ask(self) -> None:
+        """Asks for the first tiles. It comes before `start`, and may come before the end of the task before."""
+        self._fill(0, _FIRST_TILES if self.quantised is None else self.quantised.stages)
+
     def start(self) -> None:
-        pipeline = self.quantised or self.stream.k
         stream = self.stream
-
-        def fill(first: int, end: int) -> None:
-            steps = pl.loop(first, jnp.minimum(end, stream.tiles.total))
-            steps(lambda i: pipeline.fill(stream.first_step + i, self._load(i)))
-
         if self.quantised is not None:
-            fill(0, pipeline.stages)
             return self._dequantise(self.quantised, stream.tiles.total * 0)
-        fill(0, _FIRST_TILES)
-        pipeline.wait(stream.first_step)
-        fill(_FIRST_TILES, pipeline.stages)
+        stream.k.wait(stream.first_step)
+        self._fill(_FIRST_TILES, stream.k.stages)
+
+    def _fill(self, first: int, end: int) -> None:
+        pipeline = self.quantised or self.stream.k
+        steps = pl.loop(first, jnp.minimum(end, self.stream.tiles.total))
+        steps(lambda i: pipeline.fill(self.stream.first_step + i, self._load(i)))
 
     def during[Result](self, i: Array, read: Callable[[], Result]) -> Result:
         """Runs `read`, which releases tile i."""

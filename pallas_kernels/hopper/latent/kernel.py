@@ -22,7 +22,7 @@ from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import intrinsics
 from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
-from pallas_kernels.device.launch import warpgroup_index
+from pallas_kernels.device.launch import block_index, warpgroup_index
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, Running
 from pallas_kernels.hopper.key_copies import received
 from pallas_kernels.hopper.latent.feed import Feed, allocate_pipelines
@@ -49,7 +49,6 @@ class Shared(NamedTuple):
     factors: Ref  # for the sums so far, with each slot. The last holds `_check`'s result, then the final factor
     checked: Ref  # keeps the softmax from `_check`'s result until it is there
     finished: Ref  # keeps the sums from the final factor
-    left: Ref  # keeps every warpgroup from a block's next task until all have left this one
 
 
 def latent_attention(target: Target, problem: Attention) -> Results:
@@ -60,20 +59,34 @@ def latent_attention(target: Target, problem: Attention) -> Results:
         shared: Shared = block.shared
         me = warpgroup_index()
 
-        def each_job(serve: Callable[[_Job], None]) -> None:
-            def one(number: Array, step: Int) -> Array:
-                task = splitting.task(block.problem, block.plan, number)
-                stream = KeyStream(shared.keys, shared.keys, task.request, task.tiles, step)
-                serve(_Job(block.problem, task, block.results, block.partials, stream, shared))
-                if block.takes_turns:
-                    plgpu.barrier_arrive(shared.left)
-                    plgpu.barrier_wait(shared.left)
-                return step + task.tiles.total
+        def job(number: Array, step: Int) -> _Job:
+            task = splitting.task(block.problem, block.plan, number)
+            stream = KeyStream(shared.keys, shared.keys, task.request, task.tiles, step)
+            return _Job(block.problem, task, block.results, block.partials, stream, shared)
 
-            block.each_task(one)
+        def weigh(number: Array, step: Int) -> Array:
+            own = job(number, step)
+            own.weigh()
+            return step + own.task.tiles.total
 
-        pl.when(me == 0)(lambda: each_job(_Job.weigh))
-        pl.when(me == 1)(lambda: each_job(_Job.add_up))
+        def add_up(number: Array, step: Int) -> Array:
+            own = job(number, step)
+            next_step = step + own.task.tiles.total
+
+            def ask_for_next() -> None:
+                following = intrinsics.uniform(number) + block.cuts.blocks
+                pl.when(following < block.cuts.most_tasks)(lambda: job(following, next_step).feed.ask())
+
+            if not looks_ahead:
+                own.feed.ask()
+            own.add_up(before_writing=ask_for_next if looks_ahead else lambda: None)
+            return next_step
+
+        looks_ahead = block.takes_turns and block.plan is None  # to find a planned task would take too many registers
+        if looks_ahead:
+            pl.when(me == 1)(lambda: job(block_index(), 0).feed.ask())
+        pl.when(me == 0)(lambda: block.each_task(weigh))
+        pl.when(me == 1)(lambda: block.each_task(add_up))
 
     cuts = splitting.cuts(problem)
     scratch = _allocate(problem)
@@ -94,7 +107,6 @@ def _allocate(problem: Attention) -> Shared:
         plgpu.SMEM((keys.stages + 1, ROWS), F32),
         plgpu.Barrier(num_arrivals=1),
         plgpu.Barrier(num_arrivals=1),
-        plgpu.Barrier(num_arrivals=2),
     )
 
 
@@ -104,6 +116,10 @@ class _Job(LatentJob):
 
     stream: KeyStream
     shared: Shared
+
+    @property
+    def feed(self) -> Feed:
+        return Feed(self.stream, self.shared.quantised, self.problem.keys)
 
     def weigh(self) -> None:
         problem = self.problem
@@ -156,12 +172,12 @@ class _Job(LatentJob):
         plgpu.barrier_arrive(shared.finished)
         self.write(out, factor, _MOST_SUMS, (lse, remainder))
 
-    def add_up(self) -> None:
+    def add_up(self, before_writing: Callable[[], None]) -> None:
         problem = self.problem
         stream = self.stream
         shared = self.shared
         tile = Fragment(ROWS, min(problem.value_dim, _MOST_SUMS))
-        feed = Feed(stream, shared.quantised, problem.keys)
+        feed = self.feed
 
         def add(i: Array, out: Array) -> Array:
             slot = stream.k.slot(stream.first_step + i)
@@ -178,6 +194,7 @@ class _Job(LatentJob):
         feed.start()
         self._check()
         out = lax.fori_loop(0, stream.tiles.total, lambda i, out: feed.during(i, lambda: add(i, out)), tile.full(0.0))
+        before_writing()
         plgpu.barrier_wait(shared.finished)
         self.write(out, self._factor(stream.k.stages), 0)
 

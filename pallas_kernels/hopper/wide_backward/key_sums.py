@@ -4,6 +4,7 @@ The L2 cache adds 3.9 TB/s if each 8 lanes bring one line of 128 bytes, and 2.4 
 exchange between lanes gives such lines, with every 16 columns in another order. The sums keep that order to the end.
 """
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -36,17 +37,18 @@ LINES = _lines()
 
 
 def zeros_for(array: Any) -> Array:
-    return jnp.zeros((*array.shape[:-1], padded_width(array.shape[-1])), F32)
+    return jnp.zeros((math.prod(array.shape[:-1]), padded_width(array.shape[-1])), F32)
 
 
-def add(sums: Ref, index: tuple[Any, ...], square: Array, panel: int) -> None:
-    """`index` has scalars, or vectors in the row layout of `LINES`."""
-    indexed.store_rows(sums, index, _in_lines(square), LINES, panel * PANEL, add=True, apart=None)
+def add(sums: Ref, places: Array, square: Array, panel: int) -> None:
+    """`places` has the row layout of `LINES`."""
+    indexed.store_rows(sums, (places,), _in_lines(square), LINES, panel * PANEL, add=True, apart=None)
 
 
-def in_order(sums: Array, width: int) -> Array:
-    *rows, columns = sums.shape
-    return cut_to(width, sums.reshape(*rows, columns // 16, 4, 2, 2).swapaxes(-2, -3).reshape(sums.shape))
+def in_order(sums: Array, shape: tuple[int, ...]) -> Array:
+    rows, columns = sums.shape
+    in_columns = sums.reshape(rows, columns // 16, 4, 2, 2).swapaxes(-2, -3)
+    return cut_to(shape[-1], in_columns.reshape(*shape[:-1], columns))
 
 
 def _in_lines(square: Array) -> Array:

@@ -17,6 +17,7 @@ from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.fragments import PANEL, ROWS, STRIP, Fragment, add_strips
 from pallas_kernels.device.machine import Loads
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, QueryRows
+from pallas_kernels.device.squares import load_squares, store_square
 from pallas_kernels.hopper.key_copies import received, tile_arrivals
 from pallas_kernels.hopper.wide_backward import key_sums
 from pallas_kernels.problems.attention import Attention
@@ -82,7 +83,7 @@ class Job:
         return cls(backward, rows, KeyStream(k, v, request, key_tiles), shared, *results)
 
     def differentiate(self) -> None:
-        """Fetches the keys and makes the factors. It also has the panels of q's gradient that are left over."""
+        """Fetches the keys and makes the factors. It also has what the others leave over of both gradients."""
         shared = self.shared
         stream = self.stream
         self._fetch_first(0, self._loads(0))
@@ -99,12 +100,16 @@ class Job:
             plgpu.commit_smem()  # the tensor cores see them
             plgpu.barrier_arrive(shared.has_factors)
             ahead = self._loads(jnp.minimum(i + 1, stream.tiles.total - 1))
+            slot = _only_slot(i, 2)
             for panel, sums in panels.items():
-                plgpu.wgmma(sums, d_products, shared.keys.panel(0, panel))
+                plgpu.wgmma(sums, d_products, shared.keys.panel(slot, panel))
             plgpu.wgmma_wait(0)
             intrinsics.join_warps()  # all have finished with the keys
             plgpu.barrier_wait(shared.multiplied)
             pl.when(i + 1 < stream.tiles.total)(lambda: self._fetch_first(i + 1, ahead))
+            if self._added_while_fetching:
+                self._add_shares(i, self._key_places(i), self._added_while_fetching)
+                intrinsics.join_warps()  # all have finished with the factors
             return shares
 
         def run(panels: dict[int, Ref]) -> tuple[Gradients, dict[int, Array]]:
@@ -121,9 +126,7 @@ class Job:
     def add_to_queries(self) -> None:
         shared = self.shared
         index = self._live_index()
-        places = _panels_of(self._problem.q, self._problem.q_rope)
-        squares = [indexed.load_rows(ref, index, _SQUARE, column) for ref, column in places]
-        for panel, square in enumerate(squares):
+        for panel, square in enumerate(load_squares(_panels_of(self._problem.q, self._problem.q_rope), index)):
             shared.q.write_square(0, panel, square)
         plgpu.commit_smem()  # the tensor cores see it
         plgpu.barrier_arrive(shared.has_queries)
@@ -143,22 +146,37 @@ class Job:
         self._store_query_gradient(_with_squares(run, range(min(_MOST_PANELS, shared.q.panels))))
 
     def add_to_keys(self) -> None:
-        shared = self.shared
         if not self.sums:
             return
 
-        @pl.loop(0, self.stream.tiles.total)
-        def _(i: Array) -> None:
-            slot = _only_slot(i)
-            index = self._key_index(i)
-            plgpu.barrier_wait(shared.has_factors)
-            weights, d_products = (shared.factors.panel(slot + x, 0).T for x in (_WEIGHTS, _D_PRODUCTS))
-            of_values = [(weights, shared.d_out)]
-            terms = {"k": [(d_products, shared.q)] + of_values * self._is_latent, "v": of_values}
-            for name, sums in self.sums.items():
-                for panel in range(sums.shape[-1] // PANEL):
-                    key_sums.add(sums, index, _sum_of_products(terms[name], slot, panel), panel)
-            plgpu.barrier_arrive(shared.taken)
+        total = self.stream.tiles.total
+
+        def step(i: Array, places: Array) -> Array:
+            ahead = self._key_places(jnp.minimum(i + 1, total - 1))  # after the additions it would wait for them
+            plgpu.barrier_wait(self.shared.has_factors)
+            self._add_shares(i, places, self._squares[len(self._added_while_fetching) :])
+            plgpu.barrier_arrive(self.shared.taken)
+            return ahead
+
+        lax.fori_loop(0, total, step, self._key_places(0))
+
+    @property
+    def _squares(self) -> list[tuple[str, int]]:
+        """The name and the panel of each square of a step's shares."""
+        return [(name, panel) for name, sums in self.sums.items() for panel in range(sums.shape[-1] // PANEL)]
+
+    @property
+    def _added_while_fetching(self) -> list[tuple[str, int]]:
+        return self._squares[: len(self._squares) // 4] if self._is_latent else []
+
+    def _add_shares(self, i: Array, places: Array, squares: list[tuple[str, int]]) -> None:
+        shared = self.shared
+        slot = _only_slot(i, 3)
+        weights, d_products = (shared.factors.panel(slot + x, 0).T for x in (_WEIGHTS, _D_PRODUCTS))
+        of_values = [(weights, shared.d_out)]
+        terms = {"k": [(d_products, shared.q)] + of_values * self._is_latent, "v": of_values}
+        for name, panel in squares:
+            key_sums.add(self.sums[name], places, _sum_of_products(terms[name], slot, panel), panel)
 
     @property
     def _problem(self) -> Attention:
@@ -191,14 +209,14 @@ class Job:
             if not self._is_latent:
                 loads = self._loads(i)
                 stream.values(i)
-                tiles.issue_row_products(d_weights, shared.d_out, slot, stream.v.tiles, slot)
+                tiles.issue_row_products(d_weights, shared.d_out, slot, stream.v.tiles, _only_slot(i, 1))
                 plgpu.wgmma_wait(0)
                 intrinsics.join_warps()  # all have finished with the values
                 stream.k.fill(i, loads.k)
             received(stream, self._problem.keys, i)
             tiles.issue_row_products(products, shared.q, slot, stream.k.tiles, slot)
             if self._is_latent:
-                tiles.issue_row_products(d_weights, shared.d_out, slot, stream.v.tiles, slot)
+                tiles.issue_row_products(d_weights, shared.d_out, slot, stream.v.tiles, _only_slot(i, 1))
             ready = plgpu.wgmma_accumulator_load(products, wait_n=stream.v.tiles.panels * self._is_latent)
             softmax = recompute(self.rows, ready, stream.tiles.first_key(i), slopes, terms, stream.tiles.doubts(i))
             if not scores.plain_factor:  # a bias may hold anything for the rows that have no gradient
@@ -219,8 +237,8 @@ class Job:
         dots = _STRIP.full(0.0)
         for panels in itertools.batched(range(d_out.panels), _LOADED_TOGETHER):
             sources = backward.results.out, backward.d_out
-            loaded = [[indexed.load_rows(x, index, _SQUARE, panel * PANEL) for x in sources] for panel in panels]
-            for panel, (out, cotangent) in zip(panels, loaded, strict=True):
+            loaded = load_squares([(x, panel * PANEL) for panel in panels for x in sources], index)
+            for panel, (out, cotangent) in zip(panels, itertools.batched(loaded, 2), strict=True):
                 dots = add_strips(dots, out.astype(F32) * cotangent.astype(F32))
                 d_out.write_square(0, panel, cotangent)
         plgpu.commit_smem()  # the tensor cores see it
@@ -241,13 +259,17 @@ class Job:
         first, end = request.seeing_tokens(0, request.key_end)
         return jnp.where((token >= first) & (token < end), request.start + token, -1), head
 
-    def _key_index(self, i: Array) -> tuple[Any, ...]:
+    def _key_places(self, i: Int) -> Array:
+        """Returns the rows of the sums for a tile of keys."""
         request = self.rows.request
         keys = indexed.with_vector_indexing(self._problem.keys, key_sums.LINES.row_layout)
         key = key_sums.LINES.row_numbers() + self.stream.tiles.first_key(i)
         page, row = keys.find(request.index, key)
         first, end = request.live_keys()
-        return keys.index(page, choose((key < first) | (key >= end), -1, row), self._kv_head)
+        place, *inner = keys.index(page, row, self._kv_head)
+        for index, size in zip(inner, keys.k.shape[1:], strict=False):
+            place = place * size + index
+        return choose((key < first) | (key >= end), -1, place)
 
     def _store_query_gradient(self, panels: dict[int, Array]) -> None:
         # Otherwise the indices of the queries are kept for this, in registers that the loop needs.
@@ -256,12 +278,12 @@ class Job:
         places = _panels_of(self.by_row["q"], self.by_row.get("q_rope"))
         for panel, square in panels.items():
             ref, column = places[panel]
-            indexed.store_rows(ref, result_index(anew.rows), jnp.where(is_live, square, 0.0), _SQUARE, column)
+            store_square(ref, result_index(anew.rows), jnp.where(is_live, square, 0.0), column)
 
 
-def _only_slot(step: Array) -> Array:
-    """Returns 0, in a way that keeps the tiles' addresses from being hoisted out of the loop into registers."""
-    return intrinsics.uniform(step) >> 31
+def _only_slot(step: Array, use: int = 0) -> Array:
+    """Returns 0, so that ptxas cannot keep the tiles' addresses in registers from one step or one use to the next."""
+    return intrinsics.uniform(step) >> 31 - use
 
 
 def _panels_of(q: Ref, q_rope: Ref | None) -> list[tuple[Ref, int]]:

@@ -15,6 +15,7 @@ from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, QueryRows, normalised
+from pallas_kernels.device.squares import load_squares, store_square
 from pallas_kernels.device.warp_scan import IN_WARP
 from pallas_kernels.problems import faults
 from pallas_kernels.problems.attention import MAX_ROWS, Attention, Results
@@ -73,17 +74,16 @@ class LatentJob:
         problem = self.problem
         index = self._index(self.task.request.start, self.task.request.length)
 
-        def panels_of(q: Ref, columns: Sequence[Int] | None = None) -> list[Array]:
-            starts = range(0, q.shape[-1], PANEL) if columns is None else columns
-            return [indexed.load_rows(q, index, _SQUARE, column) for column in starts]
+        def places_in(q: Ref | None) -> list[tuple[Ref, Int]]:
+            return [] if q is None else [(q, column) for column in range(0, q.shape[-1], PANEL)]
 
-        latent = panels_of(problem.q, columns)
-        rotary = [] if problem.q_rope is None else panels_of(problem.q_rope)
+        latent = places_in(problem.q) if columns is None else [(problem.q, column) for column in columns]
         count = len(latent)
-        squares = latent + rotary
+        squares = load_squares(latent + places_in(problem.q_rope), index)
+        rotary = squares[count:]
         descale = self._descale(Descales.of_products)
         if problem.q.dtype == jnp.bfloat16 != dtype:
-            whole = squares if columns is None else panels_of(problem.q) + rotary
+            whole = squares if columns is None else load_squares(places_in(problem.q), index) + rotary
             largest = functools.reduce(jnp.maximum, (jnp.abs(x.astype(F32)).max(axis=1) for x in whole))
             inverse = _SQUARE.per_row((1 / (unit := unit_for(largest))).astype(jnp.bfloat16))
             squares = [x * inverse for x in squares]
@@ -132,7 +132,7 @@ class LatentJob:
                 assert sums is not None
                 out = normalised(sums[:, column : column + PANEL], factor, _SQUARE)
                 out = out if epilogue is None else epilogue.apply(out, refs.out.dtype, None)
-                indexed.store_rows(refs.out, index, out, _SQUARE, first_column + column)
+                store_square(refs.out, index, out, first_column + column)
 
         epilogue = self.problem.epilogue
         is_whole = self.task.is_whole

@@ -62,7 +62,7 @@ class LatentSplitting:
         if not self.has_plan:
             row_tiles = pl.cdiv(problem.heads, ROWS)
             tasks = problem.queries.count * row_tiles
-            return Cuts(None, tasks, 0, tasks, row_tiles)
+            return Cuts(None, tasks, 0, self.multiprocessors, row_tiles)
         tasks = self._most_tasks(problem)
         planner = Planner(self._rule, inline=problem.queries.count <= _MOST_INLINE)
         return Cuts(planner, tasks, self._most_rows(problem), _MOST_BLOCKS if self.every else tasks)
