@@ -38,12 +38,15 @@ commit_linear_attention: Callable[..., Tensor] = FUNCTIONS["commit_linear_attent
 commit_snapshots: Callable[..., Tensor] = FUNCTIONS["commit_snapshots"]
 mla_append: result_types.LatentAppend = FUNCTIONS["mla_append"]
 mla_attention: result_types.Attention = FUNCTIONS["mla_attention"]
+append_latents: Callable[..., LatentCache] = FUNCTIONS["append_latents"]
+select_keys: Callable[..., Tensor] = FUNCTIONS["select_keys"]
 
 __all__ = [
     "LatentCache",
     "PagedKVCache",
     "append_attention",
     "append_kv",
+    "append_latents",
     "apply_rotary",
     "attention",
     "calibrate_kv",
@@ -62,6 +65,7 @@ __all__ = [
     "rotary_tables",
     "segmented_causal_conv",
     "segmented_linear_attention",
+    "select_keys",
     "to_jax",
     "to_torch",
     "varlen_attention",

@@ -18,6 +18,9 @@ def count(slots: Slots, *, backward: bool) -> int:
         return 2 * tensors["x"].numel() * tensors["kernel"].shape[-1] * (1 + backward)
     if "decay" in tensors:
         return _recurrence(tensors) * (1 + backward)
+    if "ends" in tensors:
+        keys = tensors["k"].shape[-2] * (tensors["page_table"].shape[-1] if "page_table" in tensors else 1)
+        return 2 * tensors["q"].numel() * keys
     is_attention = "cache_kv" if "q_latent" in tensors else "q" if "q" in tensors else "qkv"
     if is_attention not in tensors or "latent" in tensors or ("cos" in tensors and "causal" not in slots.statics):
         return 0
@@ -55,6 +58,8 @@ def _pairs(slots: Slots) -> int:
     """Lengths are read from the device. Where they have no values, requests count as long as their tensors allow."""
     tensors = slots.tensors
     q = slots.first
+    if "indices" in tensors:
+        return tensors["indices"].numel()
     offsets_q = tensors.get("cu_seqlens_q", tensors.get("cu_seqlens"))
     if "cache_seqlens" in tensors:  # flash_attn's, which leave out the new keys
         lengths = tensors["cache_seqlens"] + (tensors["k"].shape[1] if "k" in tensors else 0)

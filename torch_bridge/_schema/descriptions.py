@@ -9,7 +9,14 @@ import torch
 
 import jattn
 from pallas_kernels.problems.patches import BLOCK
-from torch_bridge._schema.parameters import CONVOLUTION_ROLES, DENSE_ROLES, LATENT_ROLES, ROLES
+from torch_bridge._schema.parameters import (
+    ABSORBED_ROLES,
+    CONVOLUTION_ROLES,
+    DENSE_ROLES,
+    LATENT_ROLES,
+    ROLES,
+    SELECTION_ROLES,
+)
 from torch_bridge._schema.roles import Pool, Role
 from torch_bridge._schema.slots import Slots, Values, listed
 
@@ -177,7 +184,28 @@ def _append_attention(slots: Slots) -> TensorAxes:
 def _latent(slots: Slots) -> TensorAxes:
     axes = softmax(slots, PAGES, {})
     q = axes.inputs["q"]
-    return axes._replace(inputs=axes.inputs | {"q_latent": q.removesuffix("_") + "value_dim", "q_rope": q})
+    inputs = {"q_latent": q.removesuffix("_") + "value_dim", "q_rope": q, "indices": q.replace(" heads", "")}
+    return axes._replace(inputs=axes.inputs | inputs)
+
+
+def _selection(slots: Slots) -> TensorAxes:
+    """A score sums over the heads, so those are not an axis that ranks could share."""
+    tensors = slots.tensors
+    rows = "queries" if tensors["q"].ndim == 3 else "batch queries"
+    inputs = {"q": f"{rows} _ _", "weights": f"{rows} _", "starts": rows, "ends": rows}
+    if "page_table" in tensors:
+        inputs |= {"page_table": "batch entries", "cu_seqlens_q": "batch"}
+        counts = {"cu_seqlens_q": "queries"} if "cu_seqlens_q" in tensors else {}
+    else:
+        inputs["k"] = rows.replace("queries", "keys _")
+        counts = {"ends": "keys"}
+    sizes = {"count": slots.statics["count"]}
+    return TensorAxes(inputs, {"indices": f"{rows} count"}, {}, counts, {"indices": torch.int32}, sizes)
+
+
+def _append_latents(slots: Slots) -> TensorAxes:
+    rows, indices, counts = tokens(slots, "cu_seqlens", "q_lens", "queries")
+    return TensorAxes(PAGES | {"rows": f"{rows} _"} | indices, {}, {}, counts)
 
 
 def _latent_append(slots: Slots) -> TensorAxes:
@@ -294,7 +322,9 @@ OPS = {
         Op(jattn.commit_linear_attention, _commit, (), updates=("pool",)),
         Op(jattn.commit_snapshots, _commit, (), updates=("pool",)),
         Op(jattn.mla_append, _latent_append, _ROTATED, updates=("cache",), roles=LATENT_ROLES),
-        Op(jattn.mla_attention, _latent, _SOFTMAX[:2], keeps=_SOFTMAX[:2], roles=LATENT_ROLES),
+        Op(jattn.mla_attention, _latent, _SOFTMAX[:2], keeps=_SOFTMAX[:2], roles=ABSORBED_ROLES),
+        Op(jattn.append_latents, _append_latents, (), updates=("cache",), roles=LATENT_ROLES),
+        Op(jattn.select_keys, _selection, ("indices",), roles=SELECTION_ROLES),
     )
 }
 

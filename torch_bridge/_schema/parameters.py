@@ -3,7 +3,7 @@
 from torch_bridge._schema import mask_roles, roles
 
 ROLES: dict[str, roles.Role] = {
-    **dict.fromkeys(("q", "k", "v", "q_latent", "q_rope", "latent", "k_rope"), roles.Heads()),
+    **dict.fromkeys(("q", "k", "v", "q_latent", "q_rope", "latent", "k_rope", "rows"), roles.Heads()),
     **dict.fromkeys(("x", "initial_state"), roles.Activation()),
     "qkv": roles.Fused(),
     "outs": roles.Parts(),
@@ -15,7 +15,7 @@ ROLES: dict[str, roles.Role] = {
         ("page_table", "slots", "snapshot_rows", "accepted", "checkpoint_slots"), roles.Indices(padding=-1)
     ),
     "checkpoint_at": roles.Indices(),
-    **dict.fromkeys(("positions", "slot_mapping"), roles.Positions(padding=-1)),
+    **dict.fromkeys(("positions", "slot_mapping", "indices"), roles.Positions(padding=-1)),
     "tree_mask": roles.TreeMask(),
     # Offsets that end in negative ones make the last requests idle.
     **dict.fromkeys(("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k"), roles.Indices(padding=-1, extra=1)),
@@ -33,15 +33,24 @@ ROLES: dict[str, roles.Role] = {
     "dropout_key": roles.Key(),
     **dict.fromkeys(("causal", "deterministic", "return_lse", "interleaved", "round_to_fp8"), roles.Switch()),
     **dict.fromkeys(("normalize", "transposed", "round_states", "return_max_logit"), roles.Switch()),
-    "split_size": roles.Size(),
+    **dict.fromkeys(("split_size", "count"), roles.Size()),
     "out_dtype": roles.OutputType(),
     "backend": roles.Backend(),
 }
-"""A parameter's name means the same in every op, but for these in dense and latent attention and in the convolution:"""
+"""A parameter's name means the same in every op, but for these:"""
 
 DENSE_ROLES: dict[str, roles.Role] = ROLES | {"segment_ids": mask_roles.PairOfIds()}
 
 LATENT_ROLES: dict[str, roles.Role] = ROLES | {"cache": roles.Latents(), "sin": roles.OptionalFloats()}
+
+ABSORBED_ROLES: dict[str, roles.Role] = LATENT_ROLES | {"q_rope": roles.OptionalHeads()}
+
+SELECTION_ROLES: dict[str, roles.Role] = ROLES | {
+    **dict.fromkeys(("q", "k"), roles.Scored()),
+    "weights": roles.ScoreWeights(),
+    "starts": roles.Starts(),
+    "ends": roles.Positions(),
+}
 
 CONVOLUTION_ROLES: dict[str, roles.Role] = ROLES | {
     "x": roles.Channels(),

@@ -81,6 +81,29 @@ class Heads(Activation):
         return view.has_whole_rows and view.shape[-1] % 8 == 0
 
 
+class OptionalHeads(Heads):
+    """A positional parameter that may be None."""
+
+    def schema(self, name: str, default: Any) -> Declarations:
+        return {name: ("Tensor", None)}
+
+    def split(self, name: str, value: Any, slots: Slots) -> None:
+        if value is not None:
+            super().split(name, value, slots)
+
+
+class Scored(Heads):
+    """The indexer's q and k, which only decide a choice, and so get no gradient."""
+
+    differentiable = False
+
+    def split(self, name: str, value: Any, slots: Slots) -> None:
+        super().split(name, value.detach() if isinstance(value, Tensor) else value, slots)
+
+    def accepts(self, view: View) -> bool:
+        return False  # they get further axes
+
+
 class Fused(Heads):
     """The op takes its own views of it."""
 
@@ -222,6 +245,16 @@ class Positions(Indices):
         return False  # they are flattened
 
 
+class Starts(Positions):
+    """Left out, they are 0."""
+
+    def schema(self, name: str, default: Any) -> Declarations:
+        return {name: ("Tensor", None)}
+
+    def join(self, name: str, values: Values) -> Any:
+        return values.get(name, 0)
+
+
 class Flags(Role):
     def dtype(self, name: str, tensor: Tensor) -> torch.dtype:
         return torch.int32 if tensor.dtype == torch.int32 else torch.bool
@@ -266,6 +299,16 @@ class OptionalFloats(Floats):
     def split(self, name: str, value: Any, slots: Slots) -> None:
         if value is not None:
             super().split(name, value, slots)
+
+
+class ScoreWeights(Floats):
+    differentiable = False
+
+    def split(self, name: str, value: Any, slots: Slots) -> None:
+        super().split(name, value.detach() if isinstance(value, Tensor) else value, slots)
+
+    def accepts(self, view: View) -> bool:
+        return False  # they are flattened
 
 
 class Decay(Floats):

@@ -27,7 +27,7 @@ def register() -> None:
 
 
 def apply(model: Any) -> Layers:
-    """Puts all of one model's attention on jattn: softmax layers, recurrent layers and their convolutions.
+    """Puts all of one model's attention on jattn: softmax layers, indexers, recurrent layers and their convolutions.
 
     It changes no weight and no other model. Packed documents are then kept apart in every layer.
 

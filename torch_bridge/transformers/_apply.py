@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.nn import Conv1d
 
-from torch_bridge.transformers import _layers
+from torch_bridge.transformers import _layers, _sparse
 from torch_bridge.transformers._packing import PackingHooks
 
 SOFTMAX = "softmax attention"
@@ -59,8 +59,9 @@ def serve(model: Any, base: type[Any], config: type[Any]) -> Layers:
             within = [layer for layer in within if not any(_is_within(layer, other) for other in inner_owners)]
         if within and not vars(owner).get("_has_packing_hooks"):
             kinds = frozenset(kind for layer in within for kind in layers.served.get(layer, ()))
-            unserved = (type(model.get_submodule(x)).__name__ for x in within if x in layers.unserved)
-            PackingHooks.attach(owner, kinds, tuple(unserved))
+            leaking = (x for x in within if x in layers.unserved or _sparse.GROUPS in layers.served[x])
+            classes = tuple(type(model.get_submodule(x)).__name__ for x in leaking)
+            PackingHooks.attach(owner, kinds, classes, adds_offsets=_sparse.CHOSEN not in kinds)
             owner._has_packing_hooks = True
     return layers
 
@@ -79,6 +80,11 @@ def _judge(name: str, module: Any, layers: Layers) -> bool:
     """Serves a module if it can, and enters it if it mixes tokens. Returns whether it does so without a mask."""
     layer = _layers.served_base(type(module))
     names = _layers.names_used_by(layer.forward)
+    is_on_jattn = getattr(getattr(module, "config", None), "_attn_implementation", "jattn") == "jattn"
+    if is_on_jattn and (change := _layers.sparse_change(layer)) is not None:
+        _change_class(module, _layers.served_class(layer))
+        layers.served[name] = (change.kind,)
+        return change.kind in (_sparse.CHOSEN, _sparse.GROUPS)
     if kinds := _layers.kinds_of(layer):
         reason = _MAMBA if "mamba_selective_scan" in names else _layers.obstacle(layer)
         if reason is None:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from torch_bridge._ops.functions import FUNCTIONS
-from torch_bridge.transformers import _continuous, _decode, _documents, _keywords
+from torch_bridge.transformers import _blocks, _continuous, _decode, _documents, _keywords
 from torch_bridge.transformers._description import Description, numbers
+from torch_bridge.transformers._latents import Call
 from torch_bridge.transformers._lazy_mask import LazyMask, State
 
 type Keywords = dict[str, Any]
@@ -27,11 +28,17 @@ def forward(
     **given: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, length, dim], and returns [batch, length, heads, dim]."""
+    if (serve := getattr(type(module), "jattn_serve", None)) is not None:
+        made = serve(module, Call(query, key, value, attention_mask, dropout, scaling, given))
+        if isinstance(made, Tensor):
+            return made, None
+        query, key, value, attention_mask, dropout, scaling, given = made
     if "write_index" in given:
         return _continuous.attend(module, query, key, value, scaling, given), None
     is_plain = not torch.compiler.is_compiling() and not dropout and given.keys() <= _keywords.IDLE_IN_DECODE
     if is_plain and (out := _decode.attend(query, key, value, attention_mask, scaling)) is not None:
         return out, None
+    blocks = given.pop("block_indices", None)
     _keywords.require_known(module, given)
     q = query.transpose(1, 2)
     k = key.transpose(1, 2)
@@ -41,6 +48,8 @@ def forward(
         q = q.to(v.dtype)
         k = k.to(v.dtype)
     keywords = {name: given[name] for name in _PASSED if given.get(name) is not None}
+    if blocks is not None:
+        keywords |= {"blocks": blocks, "block_size": _block_size(module, attention_mask)}
     offsets_q = given.get("cu_seq_lens_q")
     offsets_k = given.get("cu_seq_lens_k")
     if offsets_q is not None or offsets_k is not None or ("position_ids" in keywords and q.shape[1] > 1):
@@ -53,6 +62,16 @@ def forward(
             keywords["cu_seq_lens_k"] = offsets_q if offsets_k is None else offsets_k
     causal = getattr(module, "is_causal", False) if given.get("is_causal") is None else given["is_causal"]
     return _attend(q, k, v, attention_mask, bool(causal), dropout, scaling, keywords), None
+
+
+def _block_size(module: Any, mask: Tensor | None) -> int:
+    if mask is None or type(module).__name__ != "MiniMaxM3VLAttention":
+        raise NotImplementedError(
+            f"jattn does not know what 'block_indices' does to the attention of {type(module).__name__}: call "
+            "torch_bridge.transformers.apply(model), or load it with another attn_implementation, such as 'eager'"
+        )
+    size: int = module.indexer.block_size
+    return size
 
 
 @torch.compiler.allow_in_graph  # only the ops themselves show whether the model has changed a `LazyMask`
@@ -74,6 +93,11 @@ def _attend(
     offsets = _document_offsets(state, q, k, given, follows_positions=not is_callers)
     if "indices" in given:
         description = _restricted(description, _chosen(given["indices"], q, k))
+    if "blocks" in given:
+        blocks = given["blocks"]
+        if bias is None and not dropout and _blocks.can_decode(description, blocks, q, k):
+            return _blocks.decode(description, blocks, given["block_size"], (q, k, v), scale)
+        description = _blocks.restricted(description, blocks, given["block_size"], q, k)
     if offsets is not None and bias is None and (packed := _for_packing(state, description, offsets, q, k)) is not None:
         options |= Description(description.causal, description.left, description.right).options()
         made = FUNCTIONS["varlen_attention"](*(x.flatten(0, 1) for x in (q, k, v)), *packed, **options)

@@ -1,4 +1,4 @@
-"""Makes subclasses of transformers' recurrent layers that run the layer's own code on jattn's functions.
+"""Makes subclasses of transformers' layers that run the layer's own code on jattn's functions.
 
 transformers has no registry for those functions: a layer finds them among its module's globals. So a subclass gets a
 copy of `forward` with other globals, and the module, like every other model, stays as it is.
@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from torch_bridge.transformers import _recurrent
+from torch_bridge.transformers import _recurrent, _sparse
 from torch_bridge.transformers._recurrent import REPLACEMENTS
 
 _LIGHTNING = "MiniMaxLightningAttention"
@@ -60,15 +60,25 @@ def served_base(layer: type[Any]) -> Any:
 
 
 @functools.cache
+def sparse_change(layer: Any) -> _sparse.Change | None:
+    return _sparse.change_of(layer, _on_replacements)
+
+
+@functools.cache
 def served_class(layer: Any) -> type[Any]:
     """It keeps the name, by which transformers and its tools know a layer."""
-    forward = _recurrent.lightning_forward if layer.__name__ == _LIGHTNING else _on_replacements(layer.forward)
+    if (change := sparse_change(layer)) is not None:
+        members = change.members
+    elif layer.__name__ == _LIGHTNING:
+        members = {"forward": _recurrent.lightning_forward}
+    else:
+        members = {"forward": _on_replacements(layer.forward, {name: x.function for name, x in REPLACEMENTS.items()})}
 
     def __reduce_ex__(self: Any, _protocol: int) -> tuple[Any, ...]:
         return _blank, (layer,), self.__getstate__()
 
-    members = {"forward": forward, "__reduce_ex__": __reduce_ex__, "__module__": layer.__module__}
-    return type(layer.__name__, (layer,), members | {"_served_from": layer})
+    own = {"__reduce_ex__": __reduce_ex__, "__module__": layer.__module__, "_served_from": layer}
+    return type(layer.__name__, (layer,), members | own)
 
 
 def _blank(layer: type) -> Any:
@@ -76,13 +86,13 @@ def _blank(layer: type) -> Any:
     return object.__new__(served_class(layer))
 
 
-def _on_replacements(forward: Callable[..., Any]) -> Callable[..., Any]:
+def _on_replacements(forward: Callable[..., Any], replacements: dict[str, Any]) -> Callable[..., Any]:
     original = inspect.unwrap(forward).__globals__
     # With the module's name, torch.compile would look these globals up there.
     changed = {name: value for name, value in original.items() if name != "__name__"}
     for name, value in names_used_by(forward).items():
-        if name in REPLACEMENTS:
-            changed[name] = REPLACEMENTS[name].function
+        if name in replacements:
+            changed[name] = replacements[name]
         elif _is_helper(value, original):
             changed[name] = _with_globals(value, changed)
     return _with_globals(forward, changed)

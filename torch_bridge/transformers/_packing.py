@@ -39,15 +39,16 @@ def rows_for(kind: str, given: Keywords) -> PackedRows | None:
 
 
 class PackingHooks(NamedTuple):
-    """They go before and after the call of a model that has recurrent layers."""
+    """They go before and after the call of a model that has recurrent layers or indexers."""
 
     positional: tuple[str, ...]  # the names of its arguments
     kinds: frozenset[str]  # of its layers that are served
-    unserved: tuple[str, ...]  # the classes of its recurrent layers that are not
+    leaking: tuple[str, ...]  # the classes of its layers that cannot keep documents apart
+    adds_offsets: bool  # for its softmax layers. The masks of indexers would take all rows for one
 
     @classmethod
-    def attach(cls, model: Any, kinds: frozenset[str], unserved: tuple[str, ...]) -> None:
-        hooks = cls(tuple(inspect.signature(model.forward).parameters), kinds, unserved)
+    def attach(cls, model: Any, kinds: frozenset[str], leaking: tuple[str, ...], *, adds_offsets: bool) -> None:
+        hooks = cls(tuple(inspect.signature(model.forward).parameters), kinds, leaking, adds_offsets)
         model.register_forward_pre_hook(hooks.before, with_kwargs=True)
         model.register_forward_hook(hooks.after, with_kwargs=True)
 
@@ -57,12 +58,12 @@ class PackingHooks(NamedTuple):
         rows = _packed_rows(dict(zip(self.positional, arguments, strict=False)) | keywords)
         if rows is None:
             return arguments, keywords
-        if self.unserved:
+        if self.leaking:
             raise NotImplementedError(
-                f"packed documents would leak through {self.unserved[0]}, which jattn does not serve: give each "
-                "document a row of its own"
+                f"packed documents would leak through {self.leaking[0]}: give each document a row of its own"
             )
-        offsets = {name: rows.offsets for name in ("cu_seq_lens_q", "cu_seq_lens_k") if keywords.get(name) is None}
+        names = ("cu_seq_lens_q", "cu_seq_lens_k") if self.adds_offsets else ()
+        offsets = {name: rows.offsets for name in names if keywords.get(name) is None}
         return arguments, keywords | offsets | {"seq_idx": Documents(rows)}
 
     def after(self, model: Any, _arguments: Any, keywords: Keywords, _output: Any) -> None:
