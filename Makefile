@@ -55,7 +55,8 @@ endif
 # The pinned huggingface-hub declares a plugin for pytest that the older one in front of it lacks.
 oldest-transformers: .venv/dev .venv-transformers/installed
 	PYTHONPATH=.venv-transformers .venv/bin/python $(PYTEST) -p no:huggingface_hub \
-		tests/bridge/test_torch_models.py tests/bridge/test_torch_apply.py tests/bridge/test_torch_generate_batch.py
+		tests/bridge/test_torch_models.py tests/bridge/test_torch_apply.py tests/bridge/test_torch_generate_batch.py \
+		tests/bridge/test_torch_sparse_models.py
 
 offline: .venv-oldest/plugin .venv-newest/plugin
 	JAX_PLATFORMS=cpu .venv-oldest/bin/python $(PYTEST) tests/compile tests/project/test_package.py

@@ -20,7 +20,7 @@ SCALE = (HEAD + ROPE) ** -0.5
 _PAGE = 64
 
 
-def _pages(kv_lens: tuple[int, ...], dtype: str) -> tuple[jattn.LatentCache, Array, Array]:
+def latent_pages(kv_lens: tuple[int, ...], dtype: str) -> tuple[jattn.LatentCache, Array, Array]:
     """A cache of shuffled pages, its table and the key lengths."""
     counts = -(-np.array(kv_lens) // _PAGE)
     table = np.zeros((len(counts), counts.max()), np.int32)
@@ -55,7 +55,7 @@ class Absorbed:
 
     def inputs(self) -> Inputs:
         rows = len(self.kv_lens), self.tokens, self.heads
-        return *normals((1,), (*rows, LATENT), (*rows, ROPE))[1:], *_pages(self.kv_lens, self.dtype)
+        return *normals((1,), (*rows, LATENT), (*rows, ROPE))[1:], *latent_pages(self.kv_lens, self.dtype)
 
     def call(self, *inputs: Any) -> Any:
         return jattn.mla_attention(*inputs, scale=SCALE, backend=self.backend)
@@ -91,7 +91,7 @@ class LatentAppend:
     def inputs(self) -> Inputs:
         """q_rope, latent, k_rope, the pages, cos, sin, the table, the lengths and the offsets."""
         count = sum(self.lengths)
-        cache, *indices = _pages(self.lengths, "bfloat16")
+        cache, *indices = latent_pages(self.lengths, "bfloat16")
         tables = jattn.rotary_tables(max(self.lengths), ROPE)
         offsets = jnp.cumsum(jnp.array([0, *self.lengths]))
         return *normals((count, self.heads, ROPE), (count, LATENT), (count, ROPE)), cache.kv, *tables, *indices, offsets

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import mask_peers
+from benchmarks import mask_peers, sparse
 from benchmarks.hybrid import Gated
 from benchmarks.latent import LATENT, ROPE, SCALE, Absorbed
 from benchmarks.serving import Drafts, Paged
@@ -331,6 +331,7 @@ def hopper(workload: Workload, inputs: Inputs) -> Call | None:
 
 PEERS: dict[str, Peer] = {
     "cuDNN": cudnn,
+    "DSA": sparse.cudnn_frontend,
     "FA2": functools.partial(_sdpa, dtype="bfloat16", kernel="FLASH_ATTENTION"),
     "FA3": fa3,
     "FA4": mask_peers.fa4,
@@ -341,5 +342,6 @@ PEERS: dict[str, Peer] = {
     "FLA": fla,
     "SGLang": sglang,
     "SDPA": functools.partial(_sdpa, dtype="float32", kernel="EFFICIENT_ATTENTION"),
+    "XLA": sparse.plain_jax,
     "Hopper": hopper,
 }

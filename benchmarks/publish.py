@@ -13,7 +13,12 @@ from benchmarks.suite import GROUPS, MAIN
 from benchmarks.tables import Tables, markdown
 
 _TITLES = {"main": "Main workloads", "variants": "Variants", "shapes": "Shapes from real models"}
-OWN_RUNS = {"hybrid": "Recurrent layers", "masks": "Masks", "mma": "The kernels for other GPUs"}
+OWN_RUNS = {
+    "hybrid": "Recurrent layers",
+    "masks": "Masks",
+    "mma": "The kernels for other GPUs",
+    "sparse": "Sparse attention and wide heads",
+}
 """The groups that are saved apart from the others, each under its name."""
 _WIN = "#2166ac"
 _TIE = "#999999"

@@ -8,6 +8,7 @@ from benchmarks.latent import Absorbed, LatentAppend, Unabsorbed
 from benchmarks.masks import DOCUMENTS, Masked
 from benchmarks.serving import Drafts, Fp8, Paged
 from benchmarks.shapes import SHAPES
+from benchmarks.sparse import Chosen, Indexer
 from benchmarks.workloads import Linear, Merge, Softmax, Training
 from jattn._backends.family import BackendName
 
@@ -25,6 +26,8 @@ type Workload = (
     | Gated
     | ShortConv
     | Masked
+    | Chosen
+    | Indexer
 )
 
 _UNEVEN = 8192, 4096, 2048, 1024, 512, 256, 128, 77, 33, 18
@@ -134,6 +137,22 @@ MMA: dict[str, Workload] = {
     "F1b/tf32": Training(_TF32),
 }
 
+_T1 = Chosen(1024, 8192, 2048)
+_H1 = Softmax((8192,), (8192,), heads=16, kv_heads=2, dim=512)
+
+SPARSE: dict[str, Workload] = {
+    "T1": _T1,
+    "T1b": Training(_T1),
+    "T1/fp8": replace(_T1, dtype=_NARROW["fp8"]),
+    "T1/decode": replace(_T1, tokens=64),
+    "T2": Indexer(4096, 8192),
+    "T2/decode": Indexer(1, 131072),
+    "M5b": Training(Chosen(1024, 2048, None)),
+    "H1": _H1,
+    "H1b": Training(_H1),
+    "H2": replace(_H1, q_lens=(1,) * 32, kv_lens=(8192,) * 32, page_size=64),
+}
+
 MAIN = {
     "F1": "causal, 4 x 4096",
     "F2": "full, 2 x 8192, 16 heads on 16",
@@ -156,7 +175,7 @@ MAIN = {
     "L4": "linear drafts, 64 chains of 4",
 }
 
-EVERY_WORKLOAD: dict[str, Workload] = WORKLOADS | SHAPES | HYBRID | MASKS | MMA
+EVERY_WORKLOAD: dict[str, Workload] = WORKLOADS | SHAPES | HYBRID | MASKS | MMA | SPARSE
 GROUPS = {
     "main": list(MAIN),
     "variants": [name for name in WORKLOADS if name not in MAIN],
@@ -164,4 +183,5 @@ GROUPS = {
     "hybrid": list(HYBRID),
     "masks": list(MASKS),
     "mma": list(MMA),
+    "sparse": list(SPARSE),
 }

@@ -102,7 +102,8 @@ class NewLatents:
         def stored(q: Ref) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(q.shape, q.dtype if self.q_descale is None else FP8)
 
-        return Rotated(*jax.tree.map(stored, (self.q_latent, self.q_rope)), jax.tree.map(like, self.k_rope))
+        q_latent, q_rope = jax.tree.map(stored, (self.q_latent, self.q_rope))
+        return Rotated(q_latent, q_rope, jax.tree.map(like, self.k_rope))
 
     def locate(self, keys: LatentKeys, row: Array, take: Take) -> tuple[Array, tuple[Array, Array]]:
         """Returns each row's position, and its place in the pages. A row that has no angle has no place."""

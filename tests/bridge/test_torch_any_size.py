@@ -119,6 +119,25 @@ def latent(draw, requests, tokens, keys):
     return torch_bridge.mla_attention(q_latent, q_rope, cache, table, kv_lens, scale=0.05, cu_seqlens_q=cu_seqlens)
 
 
+def sparse(draw, requests, tokens, keys):
+    cu_seqlens = offsets(draw, requests, tokens)
+    count, table, kv_lens = pages(draw, cu_seqlens, keys // 64, 64)
+    rows = max(tokens, requests)
+    latents, index_keys = (torch_bridge.LatentCache(floats(count, 64, dim), rope_dim=0) for dim in (512, 128))
+    torch_bridge.append_latents(index_keys, floats(rows, 128), table, kv_lens, cu_seqlens=cu_seqlens)
+    scored = floats(rows, 32, 128), index_keys.kv, floats(rows, 32), 48
+    ends = torch.randint(keys // 64 * 64, (rows,), device="cuda")
+    indices = torch_bridge.select_keys(*scored, ends=ends, page_table=table, cu_seqlens_q=cu_seqlens)
+    options = {"scale": 0.05, "cu_seqlens_q": cu_seqlens, "indices": indices}
+    return indices, torch_bridge.mla_attention(floats(rows, 16, 512), None, latents, table, kv_lens, **options)
+
+
+def wide(draw, requests, tokens, keys):
+    q, k, v = (floats(requests, *x, 512).transpose(1, 2) for x in ((4, tokens), (1, keys), (1, keys)))
+    chosen = torch_bridge.select_keys(q[..., :64], k[:, :, 0, :64], q[..., 0], 16, ends=keys)
+    return torch_bridge.attention(q, k, v, causal=True), chosen
+
+
 def hybrid_step(draw, requests, tokens, keys):
     rows = max(4 * tokens, requests)
     places = {"slots": torch.randperm(requests, device="cuda").int(), "cu_seqlens": offsets(draw, requests, rows)}
@@ -146,8 +165,8 @@ def gated(draw, requests, tokens, keys):
 # The first sizes are compiled, so that those after them meet programs that were traced for others.
 SMALL = [(3, 70, 90), (2, 33, 301), (5, 257, 1500), (4, 129, 2700), (2, 40, 5003)]
 LARGE = [(3, 70, 90), (41, 1999, 700), (7, 300, 9000), (2, 30, 2500), (3, 50, 4100), (300, 900, 600), (350, 700, 90)]
-SIZES = dict.fromkeys([dense, static_cache, biased, masked, linear, gated], SMALL)
-SIZES |= dict.fromkeys([packed, mixed_step, quantised_step, decode, latent, hybrid_step], LARGE)
+SIZES = dict.fromkeys([dense, static_cache, biased, masked, linear, gated, wide], SMALL)
+SIZES |= dict.fromkeys([packed, mixed_step, quantised_step, decode, latent, sparse, hybrid_step], LARGE)
 
 
 def run(case, sizes, **settings):

@@ -273,3 +273,31 @@ def test_a_latent_cache_and_the_scale_are_checked():
     }.items():
         with pytest.raises((TypeError, ValueError), match=message):
             function()
+
+
+def test_an_indexer_chooses_the_keys_of_latent_attention(place):
+    """It equals torch's own ops, in values and gradients, whether called as it is or compiled."""
+    device = place.device
+    index_q, index_k, weights = (normal(*shape, device=device) for shape in ((2, 9, 16, 64), (2, 48, 64), (2, 9, 16)))
+    q, rows = (normal(*shape, device=device).requires_grad_() for shape in ((2, 9, 4, 64), (2, 48, 64)))
+    ends = torch.arange(40, 49, device=device)
+    places = ints([[2, 0, 4], [1, 3, 5]], device), ints([48, 48], device)
+
+    def attend(q, rows, index_q):
+        cache = torch_bridge.LatentCache(rows.new_zeros(6, 16, 64), rope_dim=0)
+        torch_bridge.append_latents(cache, rows, *places)
+        indices = torch_bridge.select_keys(index_q, index_k, weights, 12, ends=ends)
+        return torch_bridge.mla_attention(q, None, cache, *places, scale=0.1, indices=indices), indices
+
+    scores = (torch.einsum("bthd,bsd->bths", index_q.float(), index_k.float()).relu() * weights[..., None]).sum(2)
+    scores = scores.masked_fill(torch.arange(48, device=device) >= ends[:, None], -torch.inf)
+    best = scores.topk(12).indices.sort().values
+    keys = rows.float()[torch.arange(2, device=device)[:, None, None], best]
+    want = (0.1 * q.float() @ keys.mT).softmax(-1) @ keys
+    wanted = torch.autograd.grad(want, (q, rows), want.detach())
+    for function in (attend, torch.compile(attend, backend="aot_eager", fullgraph=True)):
+        out, indices = function(q, rows, index_q.requires_grad_())
+        assert indices.dtype == torch.int32 and torch.equal(indices.long(), best)
+        got = torch.autograd.grad(out, (q, rows), want.detach().to(out.dtype))
+        for own, exact in zip((out, *got), (want, *wanted), strict=True):
+            assert (own.float() - exact).norm() < 1e-2 * exact.norm()

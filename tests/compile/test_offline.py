@@ -13,7 +13,7 @@ import pytest
 import jattn
 from benchmarks.hybrid import Gated
 from benchmarks.latent import Absorbed
-from benchmarks.suite import HYBRID, MASKS, WORKLOADS
+from benchmarks.suite import HYBRID, MASKS, SPARSE, WORKLOADS
 from benchmarks.workloads import Training, with_gradients
 from jattn._backends import dispatch, tables
 from jattn._masks.tracing import OnOneDevice
@@ -119,6 +119,14 @@ def test_cutting_a_packed_sequence_takes_little_memory(build, length):
     workload = Gated("gated_delta", 1, length, key_heads=2, heads=4, packed=True)
     compiled, _ = build(workload.call, *jax.eval_shape(workload.inputs))
     assert compiled.memory_analysis().temp_size_in_bytes < 0.1 * workload.bytes
+
+
+@pytest.mark.parametrize("name", [name if name in ("T1b", "T2", "H1b") else SLOW(name) for name in SPARSE])
+def test_the_sparse_and_wide_workloads_are_lean(build, name):
+    compiled, report = build(SPARSE[name].call, *jax.eval_shape(SPARSE[name].inputs))
+    assert_lean(report, {"prefill": 16, "latent_attention": 32 * ("fp8" in name)})
+    assert ("wide_gradients" in report) == name.endswith("b")
+    assert compiled.memory_analysis().temp_size_in_bytes <= 2**27
 
 
 @pytest.mark.parametrize("name", [name if name in ("X1b", "X2") else SLOW(name) for name in MASKS])

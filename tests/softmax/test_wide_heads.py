@@ -13,12 +13,6 @@ MIXED = (70, 0, 1, 9), (200, 5, 90, 4)  # the last request has more queries than
 PAIRS = normal(np.random.default_rng(0), 4, 1, 70, 200)
 
 
-@pytest.fixture
-def backend(backend):
-    """The other cards have no kernels for these."""
-    return "xla" if backend == "mosaic_mma" else backend
-
-
 @pytest.mark.parametrize(
     ("form", "heads", "dims", "dtype"),
     [

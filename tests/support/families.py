@@ -369,6 +369,56 @@ def latent(draw):
     return Program(run, values, indices)
 
 
+def sparse(draw):
+    """An indexer chooses the keys of latent attention. Its scores are exact, so that all backends choose alike."""
+    count, longest, keys, heads = draw.rotating((3, 60, 900, 64), (2, 1, 20000, 20), (9, 3, 300, 128))
+    wanted = draw.rotating(200, 70, 64)
+    q_lens, page_size, rope_dim = draw.lengths(count, longest, least=1), draw.choice([16, 64]), draw.rotating(64, 0, 64)
+    (table, pages), rows = draw.table(count, keys + longest, page_size), q_lens.sum() + 2
+    whole = {"index_q": (rows, 8, 64), "index_k": (pages, page_size, 64), "weights": (rows, 8)}
+    values = {name: np.round(draw.normal(*shape, dtype=FP32)).astype(draw.dtype) for name, shape in whole.items()}
+    values |= {"q": draw.normal(rows, heads, 512 + rope_dim), "rows": draw.normal(rows, 512 + rope_dim)}
+    values["cache"] = jattn.LatentCache(draw.normal(pages, page_size, 512 + rope_dim), rope_dim=rope_dim)
+    indices = {"table": table, "lengths": q_lens + draw.lengths(count, keys), "offsets": offsets(q_lens)}
+    indices |= {"ends": draw.lengths(rows, keys), "more": draw.rng.integers(-9, keys, (rows, 3))}
+
+    def run(backend, x, indices):
+        places, starts, on = (indices["table"], indices["lengths"]), indices["offsets"], {"backend": backend}
+        scored = x["index_q"], x["index_k"], x["weights"], wanted
+        best = jattn.select_keys(*scored, ends=indices["ends"], page_table=places[0], cu_seqlens_q=starts, **on)
+        options = {"scale": 0.1, "cu_seqlens_q": starts, "indices": jnp.concatenate([best, indices["more"]], 1)}
+
+        def attend(x):
+            return {"out": jattn.mla_attention(*jnp.split(x["q"], [512], -1), x["cache"], *places, **options, **on)}
+
+        appended = jattn.append_latents(x["cache"], x["rows"], *places, cu_seqlens=starts, **on)
+        return {"best": best, "cache": appended} | with_gradients(attend, x, ["q", "cache"])
+
+    return Program(run, values, indices, ("d_cache",))
+
+
+def wide(draw):
+    """Head dims above 256, on packed keys and on pages."""
+    dims, kv_heads, kind = draw.rotating(((512, 512), 2, None), ((320, 320), 1, FP8), ((384, 72), 1, None))
+    q_lens = draw.lengths(5, 300)
+    (table, pages), rows = draw.table(5, 900, 16), (q_lens.sum() + 3,)
+    values = _qkv(draw, rows, rows, 4 * kv_heads, kv_heads, dims)
+    values["cache"] = _pages(draw, pages, 16, kv_heads, dims[0], kind)
+    indices = {"table": table, "lengths": q_lens + draw.lengths(5, 600), "offsets": offsets(q_lens)}
+
+    def run(backend, x, indices):
+        places, starts, on = (indices["table"], indices["lengths"]), indices["offsets"], {"backend": backend}
+
+        def attend(x):
+            out, lse = jattn.varlen_attention(*map(x.get, "qkv"), starts, starts, causal=True, return_lse=True, **on)
+            return {"packed": out, "lse": lse}
+
+        out = jattn.paged_attention(x["q"], x["cache"], *places, cu_seqlens_q=starts, **on)
+        return {"out": out} | with_gradients(attend, x, "qkv")
+
+    return Program(run, values, indices, ("d_k", "d_v"))
+
+
 def rows(draw):
     """The kernels that take each row alone: rotary embedding, rounding to fp8, merging, and the drop-ins' tables."""
     lengths, dim, parts = draw.lengths(5, 200), draw.rotating(48, 128, 72), draw.randint(2, 11)
@@ -444,6 +494,8 @@ FAMILIES = {
         gated_training,
         gated_drafts,
         latent,
+        sparse,
+        wide,
         rows,
         crowd,
     )
@@ -452,7 +504,7 @@ SEEDS = range(3)
 """Enough to take every branch above that decides between kernels."""
 
 COVER = [
-    *((family, 0) for family in FAMILIES if family not in ("packed", "decoding", "crowd")),
+    *((family, 0) for family in FAMILIES if family not in ("packed", "decoding", "crowd", "wide")),
     *(("dense", 1), ("serving", 2), ("gated", 2), ("gated_training", 2)),
 ]
 """Enough programs to launch every kernel once."""

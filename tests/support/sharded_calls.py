@@ -161,6 +161,11 @@ def latent(cache, q_latent, q_rope, latent, k_rope, cos, sin, **inputs):
     return jattn.mla_attention(q_latent, q_rope, cache, **inputs, scale=0.1), k_rope, cache
 
 
+def sparse(q, cache, index_q, index_k, weights, sinks, backend, **places):
+    indices = jattn.select_keys(index_q, index_k, weights, 5, ends=8, backend=backend)
+    return (jattn.mla_attention(q, None, cache, **places, scale=0.1, indices=indices, sinks=sinks, backend=backend),)
+
+
 def rotary(**inputs):
     return (jattn.apply_rotary(**inputs),)
 
@@ -263,6 +268,16 @@ CALLS = {
         ("--h", "", ""),
         ("q_latent", "q_rope", "latent", "k_rope", "cache", "sin"),
         ("cache",),
+        back=SUMS,
+    ),
+    "sparse": Call(
+        sparse,
+        {"q": tokens(4, 2, 8, 64), "index_q": tokens(4, 2, 3, 16, letters="b"), "sinks": floats(8, letters="h")}
+        | {"index_k": tokens(4, 8, 16, letters="b"), "weights": floats(4, 2, 3, letters="b")}
+        | {"cache": (jattn.LatentCache(normal(_rng, 12, 16, 64), rope_dim=0), "")}
+        | requests("b"),
+        (TOKENS,),
+        ("q", "cache", "sinks"),
         back=SUMS,
     ),
     "rotary": Call(

@@ -61,10 +61,12 @@ SIGNATURES = {
         "q_latent=None, backend=None)"
     ),
     "mla_attention": (
-        "(q_latent, q_rope, cache, page_table, kv_lens, *, scale, causal=True, q_lens=None, cu_seqlens_q=None, "
-        "split_size=None, q_descale=None, deterministic=False, return_lse=False, out_dtype=None, out_scale=None, "
-        "backend=None)"
+        "(q_latent, q_rope, cache, page_table, kv_lens, *, scale, causal=True, indices=None, sinks=None, q_lens=None, "
+        "cu_seqlens_q=None, split_size=None, q_descale=None, deterministic=False, return_lse=False, out_dtype=None, "
+        "out_scale=None, backend=None)"
     ),
+    "append_latents": f"(cache, rows, page_table, kv_lens, *, {LINEAR}, backend=None)",
+    "select_keys": "(q, k, weights, count, *, ends, starts=0, page_table=None, cu_seqlens_q=None, backend=None)",
     "append_attention": (
         "(qkv, cache, page_table, kv_lens, *, cos=None, sin=None, positions=None, interleaved=False, causal=True, "
         f"{LINEAR}, tree_mask=None, split_size=None, shared_prefix_len=None, scale=None, window=None, softcap=None, "

@@ -3,7 +3,7 @@
 They exchange their shares of the products, and each then takes the whole softmax.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax import Array
 from jax.experimental import pallas as pl
@@ -33,18 +33,18 @@ class Columns(NamedTuple):
     """Those of one consumer. If it has no `exchange`, they are all."""
 
     values: Tiles
-    exchange: Exchange | None = None
-    me: Int = 0
+    exchange: Exchange | None
+    me: Array
 
     @property
-    def count(self) -> int:
+    def width(self) -> int:
         """The columns of its output."""
         return PANEL * (self.values.panels if self.exchange is None else pl.cdiv(self.values.panels, 2))
 
     @property
     def first(self) -> Int:
         """Of an odd number of panels, both consumers have the middle one."""
-        return 0 if self.exchange is None else self.me * (self.values.panels * PANEL - self.count)
+        return 0 if self.exchange is None else self.me * (self.values.panels * PANEL - self.width)
 
     def issue_products(self, sums: Ref, queries: Tiles, slot: Array, keys: Tiles, key_slot: Array) -> None:
         is_halved = self.exchange is not None and self.exchange.shares is not None
@@ -66,7 +66,8 @@ class Columns(NamedTuple):
         return whole
 
     def issue_weighted(self, sums: Ref, weights: Array, slot: Array) -> None:
-        own: Any = slice(None) if self.exchange is None else pl.ds(pl.multiple_of(self.first, PANEL), self.count)
+        first = self.first
+        own = slice(None) if isinstance(first, int) else pl.ds(pl.multiple_of(first, PANEL), self.width)
         for band in range(self.values.rows // ROWS):
             plgpu.wgmma(sums, weights[:, band * ROWS : (band + 1) * ROWS], self.values.band(slot, band).at[:, own])
 

@@ -57,7 +57,7 @@ def _attend(job: Job, with_max_logit: bool) -> Results:
     stream = job.stream
     logits = Fragment(ROWS, stream.tiles.size)
     columns = job.columns
-    output = Fragment(ROWS, columns.count)
+    output = Fragment(ROWS, columns.width)
     slopes = rows.slopes()
     dtype = stream.v.tiles.dtype
     last = stream.tiles.total - 1

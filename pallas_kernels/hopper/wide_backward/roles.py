@@ -167,6 +167,7 @@ class Job:
 
     @property
     def _added_while_fetching(self) -> list[tuple[str, int]]:
+        """Latents take two products for each square, so one warpgroup alone would fall behind the L2 cache."""
         return self._squares[: len(self._squares) // 4] if self._is_latent else []
 
     def _add_shares(self, i: Array, places: Array, squares: list[tuple[str, int]]) -> None:
@@ -223,8 +224,8 @@ class Job:
                 softmax = softmax._replace(weights=jnp.where(terms.lse == jnp.inf, 0.0, softmax.weights))
             ready = d_weights[...]
             d_products = softmax.d_products(ready, terms.delta) * scores.scale[0]
-            factors = (x.astype(shared.factors.dtype) for x in (softmax.dropped(), d_products))
-            return add_shares(shares, softmax, ready, terms.delta), *factors
+            weights, d_products = (x.astype(shared.factors.dtype) for x in (softmax.dropped(), d_products))
+            return add_shares(shares, softmax, ready, terms.delta), weights, d_products
 
         return pl.run_scoped(run, *[plgpu.ACC(_SQUARE.shape, F32)] * 2)
 
