@@ -355,7 +355,8 @@ def test_under_shard_map_a_pool_stays_in_place():
     [
         ("A100", {}, "(compute capability 8.0)", set()),
         ("H100", {"dtype": jnp.float32}, "got float32", {"append", "walk_requests"}),
-        ("H100", {"dim": 264}, "up to 256", set()),
+        ("H100", {"dim": 520}, "up to 512", set()),
+        ("A100", {"dim": 264}, "up to 256", set()),
     ],
 )
 def test_falling_back_to_xla_warns_once(monkeypatch, card, options, reason, portable):

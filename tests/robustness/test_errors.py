@@ -125,7 +125,7 @@ BAD = {
         ({"out_dtype": np.int32}, "out_dtype must be bfloat16, float16, float32, int8 or float8_e4m3fn"),
         ({"backend": "triton"}, "backend must be None or one of 'mosaic', 'mosaic_mma', 'xla', got 'triton'"),
         ({"backend": "mosaic"} | dict.fromkeys("qkv", Q.astype(FP32)), "backend='mosaic' needs .* got float32"),
-        ({"backend": "mosaic", "v": zeros(2, 5, 2, 264)}, "head dims up to 256, got 264"),
+        ({"backend": "mosaic", "v": zeros(2, 5, 2, 520)}, "head dims up to 512, got 520"),
     ],
     jattn.varlen_attention: [
         ({"cu_seqlens_k": [0, 2, 5]}, r"cu_seqlens_k must have shape \[2\]"),

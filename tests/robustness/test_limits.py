@@ -44,7 +44,7 @@ def test_the_narrowest_and_widest_quantised_heads(backend, kind, dim):
 @pytest.mark.parametrize(
     ("kind", "dim", "message"),
     [
-        (BF16, 257, "up to 256"),
+        (BF16, 520, "up to 512"),
         (BF16, 12, "multiples of 8"),
         ("int8", 24, "multiples of 16"),
         ("int4", 48, "multiples of 32"),
