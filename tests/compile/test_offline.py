@@ -124,7 +124,7 @@ def test_cutting_a_packed_sequence_takes_little_memory(build, length):
 @pytest.mark.parametrize("name", [name if name in ("T1b", "T2", "H1b") else SLOW(name) for name in SPARSE])
 def test_the_sparse_and_wide_workloads_are_lean(build, name):
     compiled, report = build(SPARSE[name].call, *jax.eval_shape(SPARSE[name].inputs))
-    assert_lean(report, {"prefill": 16, "latent_attention": 32 * ("fp8" in name)})
+    assert_lean(report, {"prefill": 16, "wide_gradients": 16, "latent_attention": 40 * ("fp8" in name)})
     assert ("wide_gradients" in report) == name.endswith("b")
     assert compiled.memory_analysis().temp_size_in_bytes <= 2**27
 

@@ -8,6 +8,7 @@ import jattn
 from jattn._launches import building
 from jattn._launches.program import Launch
 from pallas_kernels.core import sizes
+from tests.support.batches import SLOW
 from tests.support.offline import array, mesh
 
 pytestmark = pytest.mark.offline
@@ -35,8 +36,20 @@ def training(tokens, requests, _width):
     return gradients, [array(tokens, 8, 64), ints(requests + 1)], {}
 
 
+def sparse_step(tokens, requests, width):
+    def step(pages, index_pages, q, index_q, weights, ends, table, lengths, offsets):
+        ranges = {"ends": ends, "page_table": table, "cu_seqlens_q": offsets}
+        indices = jattn.select_keys(index_q, index_pages, weights, 512, **ranges)
+        options = {"scale": 0.1, "indices": indices, "cu_seqlens_q": offsets}
+        return [jattn.mla_attention(q, None, jattn.LatentCache(pages, rope_dim=0), table, lengths, **options)]
+
+    by_token = array(tokens, 16, 512), array(tokens, 8, 128), array(tokens, 8), ints(tokens)
+    places = ints(requests, width), ints(requests), ints(requests + 1)
+    return step, [array(99, 16, 512), array(99, 16, 128), *by_token, *places], {}
+
+
 @pytest.mark.parametrize("card", ["H100", "A100"])
-@pytest.mark.parametrize("call", [engine_step, training])
+@pytest.mark.parametrize("call", [engine_step, training, SLOW(sparse_step)])
 def test_one_program_has_machine_code_for_many_sizes(call, card):
     scope = sizes.Scope()
     function, types, updates = call(*(scope.symbol(example, 2) for example in (3000, 40, 100)))

@@ -196,7 +196,8 @@ class _Job(LatentJob):
         out = lax.fori_loop(0, stream.tiles.total, lambda i, out: feed.during(i, lambda: add(i, out)), tile.full(0.0))
         before_writing()
         plgpu.barrier_wait(shared.finished)
-        self.write(out, self._factor(stream.k.stages), 0)
+        last = stream.k.stages + (intrinsics.uniform(stream.tiles.total) >> 31)  # so that its address is found anew
+        self.write(out, self._factor(last), 0)
 
     def _factor(self, slot: Int) -> Array:
         return plgpu.load(self.shared.factors.at[slot], layout=ROW_LAYOUT, optimized=False)

@@ -77,8 +77,7 @@ def wide_gradients(_target: Target, backward: Backward) -> Gradients:
     )
     gradients = {name: x for name, x in made.by_row.items() if name in backward.wanted}
     for name, type_ in of_keys.items():
-        sums = key_sums.in_order(made.sums[name], type_.shape)
-        gradients[name] = (problem.scores.restore(sums) if name == "v" else sums).astype(type_.dtype)
+        gradients[name] = key_sums.rounded(made.sums[name], type_, problem.scores.dropout if name == "v" else None)
     if "bias" in backward.wanted:
         table, _, _ = row_terms(replace(backward, wanted=frozenset()), ROWS, None)
         gradients["bias"] = bias_gradient(backward, table)

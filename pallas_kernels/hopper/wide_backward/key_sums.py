@@ -7,8 +7,10 @@ exchange between lanes gives such lines, with every 16 columns in another order.
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
@@ -19,8 +21,9 @@ from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.intrinsics import as_fragment, runs_of
+from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.device.mosaic_private import canonical_layout
-from pallas_kernels.tiled.memory.alignment import cut_to
+from pallas_kernels.problems.scores import Dropout
 from pallas_kernels.tiled.memory.tiles import padded_width
 
 _NEXT_ROW = 4  # lanes, in the tensor cores' layout
@@ -45,10 +48,22 @@ def add(sums: Ref, places: Array, square: Array, panel: int) -> None:
     indexed.store_rows(sums, (places,), _in_lines(square), LINES, panel * PANEL, add=True, apart=None)
 
 
-def in_order(sums: Array, shape: tuple[int, ...]) -> Array:
+def rounded(sums: Array, gradient: jax.ShapeDtypeStruct, dropout: Dropout | None) -> Array:
+    """Ends the pass. With `dropout`, it makes up for the weights that were dropped. A block takes 16 rows."""
     rows, columns = sums.shape
-    in_columns = sums.reshape(rows, columns // 16, 4, 2, 2).swapaxes(-2, -3)
-    return cut_to(shape[-1], in_columns.reshape(*shape[:-1], columns))
+    tile = Fragment.streaming(PANEL, run=2, rows=16).covering(columns)
+
+    def body(inputs: tuple[Ref, Dropout | None], result: Ref, _scratch: None) -> None:
+        sums, dropout = inputs
+        row = tile.row_numbers() + block_index() * tile.rows
+        column = tile.column_numbers()
+        stored = (column & ~14) | ((column & 6) << 1) | ((column & 8) >> 2)
+        values = indexed.gather(sums, (tile.per_row(row), stored), tile.layout, runs=True)
+        indexed.store_rows(result, (row,), values if dropout is None else values * dropout.factor, tile)
+
+    type_ = jax.ShapeDtypeStruct((rows, gradient.shape[-1]), gradient.dtype)
+    made = launch("round_key_sums", body, (sums, dropout), type_, blocks=pl.cdiv(rows, tile.rows))
+    return made.reshape(gradient.shape)
 
 
 def _in_lines(square: Array) -> Array:
