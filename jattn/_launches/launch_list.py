@@ -41,7 +41,7 @@ class Buffer(NamedTuple):
 class Step(NamedTuple):
     """A launch has the traced call of its kernel as its `setting`, and a sum or a max its axes."""
 
-    kind: str  # launch, zero, convert, sum, max, or resize, which cuts axes or extends them with zeros
+    kind: str  # launch, zero, convert, broadcast, sum, max, or resize, which cuts axes or extends them with zeros
     buffers: tuple[Buffer, ...]  # the operands, then the results
     setting: Any = None
 
@@ -127,6 +127,9 @@ class _Reader:
         elif name == "reduce_max" or (name == "reduce_sum" and source.dtype == "float32"):
             kind = _REDUCTIONS[name]
             setting = tuple(step.params["axes"])
+        elif _broadcasts_indices(step):
+            kind = "broadcast"
+            setting = None
         elif _only_resizes(step) and all(x == _ZEROS for x in operands[1:]):
             kind = "resize"
             setting = None
@@ -184,6 +187,15 @@ def _converts_alike(source: str, result: str) -> bool:
     if result == "int32":
         return source in ("bool", "int8", "int16", "int32", "uint8", "uint16")
     return result == "float32" or (result in ("bfloat16", "float16") and source != "float64")
+
+
+def _broadcasts_indices(step: core.JaxprEqn) -> bool:
+    """Only in NumPy's way, which lines up the last axes."""
+    if step.primitive is not lax.broadcast_in_dim_p or step.invars[0].aval.dtype != jnp.int32:
+        return False
+    axes = step.params["broadcast_dimensions"]
+    rank = len(step.params["shape"])
+    return tuple(axes) == tuple(range(rank - len(axes), rank))
 
 
 def _only_resizes(step: core.JaxprEqn) -> bool:

@@ -70,6 +70,21 @@ def test_small_steps_go_between_the_kernels():
     assert [step.kind for step in launches.steps] == [*["resize"] * 3, "zero", "launch", "resize"]
 
 
+@pytest.mark.parametrize("shape", [(), (1, 5), (3, 1)])
+def test_indices_are_broadcast_between_the_kernels(shape):
+    scope = sizes.Scope()
+    symbols = {1: 1, 3: scope.symbol(3, 2), 5: scope.symbol(5, 2)}
+    rows = symbols[3], symbols[5]
+    inputs = (
+        array(*rows, 4, 64),
+        array(rows[0], 90, 64),
+        array(*rows, 4),
+        array(*map(symbols.get, shape), dtype=jnp.int32),
+    )
+    launches = launches_of(lambda *x: jattn.select_keys(*x[:3], 8, ends=x[3]), *inputs)
+    assert [step.kind for step in launches.steps] == ["broadcast", "launch", "launch"]
+
+
 def test_xla_is_never_given_a_size():
     x = array(1, sizes.Scope().symbol(9), 1, 8)
     with pytest.raises(sizes.NeedsConstants, match="attention runs on XLA"):

@@ -192,7 +192,7 @@ def _on_arrays(kind: str, source: Tensor, result: Tensor, axes: tuple[int, ...] 
         torch.sum(source, axes, out=result)
     elif kind == "max" and axes:
         torch.amax(source, axes, out=result)
-    elif source.shape == result.shape:
+    elif kind == "broadcast" or source.shape == result.shape:
         result.copy_(source)
     else:
         common = tuple(slice(min(sizes)) for sizes in zip(source.shape, result.shape, strict=True))
