@@ -45,8 +45,8 @@ def select_keys(
             the `kv` of a `LatentCache`.
         weights: Like `q` without its last axis.
         count: How many keys a token gets.
-        ends: A number, [tokens], [length] or [batch, length]. A token chooses among the keys before that one, so for
-            causality it is the token's position plus 1.
+        ends: A number, [tokens] or [batch, length], where an axis of 1 broadcasts. A token chooses among the keys
+            before that one, so for causality it is the token's position plus 1.
         starts: Like `ends`, the first key that a token may choose.
         page_table: [batch, pages per request]. Key j of request b is row j % page_size of the page page_table[b, j //
             page_size]. Unused entries may be negative.
@@ -82,7 +82,9 @@ def select_keys(
 
 
 def _for_each_token(name: str, value: Values, rows: tuple[int, ...]) -> Any:
-    array = arguments.integers(name, value, *dict.fromkeys([rows, rows[-1:], ()]))
+    """In a batch, a single axis could be meant for its requests or for its tokens."""
+    shapes = [rows, ()] if len(rows) == 1 else [rows, (1, rows[1]), (rows[0], 1), (1, 1), ()]
+    array = arguments.integers(name, value, *shapes)
     return (np if isinstance(array, np.ndarray) and not varies(*rows) else jnp).broadcast_to(array, rows)
 
 

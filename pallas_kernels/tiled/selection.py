@@ -35,7 +35,7 @@ _MOST_COLUMNS = 256
 _MOST_QUERY_ELEMENTS = 2**15  # of a block
 _MOST_TOKENS = 8
 _MOST_SCORES = 2**25  # at once, unless that would be too few rows
-_FEWEST_ROWS = 128
+_FEWEST_ROWS = 512  # so that a decode needs no loop, which only XLA could run
 _FEWEST_KEYS = 512  # in a part
 _WAVES = 4
 

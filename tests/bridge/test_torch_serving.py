@@ -1,6 +1,7 @@
 """The ops and options of serving, on tensors."""
 
 import inspect
+import math
 
 import jax
 import numpy as np
@@ -10,7 +11,7 @@ torch = pytest.importorskip("torch")
 
 import jattn
 import torch_bridge
-from tests.support.batches import random_trees
+from tests.support.batches import SLOW, random_trees
 from tests.support.tensors import (
     BF16,
     FP32,
@@ -280,7 +281,7 @@ def test_an_indexer_chooses_the_keys_of_latent_attention(place):
     device = place.device
     index_q, index_k, weights = (normal(*shape, device=device) for shape in ((2, 9, 16, 64), (2, 48, 64), (2, 9, 16)))
     q, rows = (normal(*shape, device=device).requires_grad_() for shape in ((2, 9, 4, 64), (2, 48, 64)))
-    ends = torch.arange(40, 49, device=device)
+    ends = torch.arange(40, 49, device=device)[None]
     places = ints([[2, 0, 4], [1, 3, 5]], device), ints([48, 48], device)
 
     def attend(q, rows, index_q):
@@ -290,7 +291,7 @@ def test_an_indexer_chooses_the_keys_of_latent_attention(place):
         return torch_bridge.mla_attention(q, None, cache, *places, scale=0.1, indices=indices), indices
 
     scores = (torch.einsum("bthd,bsd->bths", index_q.float(), index_k.float()).relu() * weights[..., None]).sum(2)
-    scores = scores.masked_fill(torch.arange(48, device=device) >= ends[:, None], -torch.inf)
+    scores = scores.masked_fill(torch.arange(48, device=device) >= ends[..., None], -torch.inf)
     best = scores.topk(12).indices.sort().values
     keys = rows.float()[torch.arange(2, device=device)[:, None, None], best]
     want = (0.1 * q.float() @ keys.mT).softmax(-1) @ keys
@@ -301,3 +302,19 @@ def test_an_indexer_chooses_the_keys_of_latent_attention(place):
         got = torch.autograd.grad(out, (q, rows), want.detach().to(out.dtype))
         for own, exact in zip((out, *got), (want, *wanted), strict=True):
             assert (own.float() - exact).norm() < 1e-2 * exact.norm()
+
+
+@pytest.mark.parametrize(
+    ("rows", "shape"), [((5,), (5,)), ((5,), ()), ((3, 5), ()), SLOW((3, 5), (3, 1)), SLOW((3, 5), (3, 5))]
+)
+def test_an_indexer_takes_each_form_of_ends(place, rows, shape):
+    """Three requests, five tokens and 40 keys all lie within their buckets. The second call is a repeated one."""
+    device = place.device
+    q, weights = normal(*rows, 16, 64, device=device), normal(*rows, 16, device=device)
+    k = normal(*rows[:-1], 40, 64, device=device)
+    scores = (torch.einsum("...thd,...sd->...ths", q.float(), k.float()).relu() * weights[..., None]).sum(-2)
+    for least in (20, 24):
+        ends = torch.arange(least, least + math.prod(shape), device=device).view(shape)
+        best = scores.masked_fill(torch.arange(40, device=device) >= ends[..., None], -torch.inf).topk(6).indices
+        got = torch_bridge.select_keys(q, k, weights, 6, ends=ends.int() if shape else least)
+        assert torch.equal(got.long(), best.sort().values)

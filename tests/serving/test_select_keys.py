@@ -126,12 +126,14 @@ def test_mistakes_are_named():
     q, k, weights = small_integers(2, 32)
     select = functools.partial(jattn.select_keys, q=q, k=k, weights=weights, count=4, ends=32)
     on_pages = {"k": k.reshape(2, 16, 16), "cu_seqlens_q": [0, 2], "page_table": [[0, -1]]}
+    in_batch = {"q": np.stack([q, q]), "k": np.stack([k, k]), "weights": np.stack([weights, weights])}
     mistakes = {
         r"ends\[1\] is 33, but must not be above the 32 keys": {"ends": [1, 33]},
         r"page_table\[0, 1\] is -1, but must be >= 0 for a page with keys to choose": on_pages,
         "cu_seqlens_q needs a page_table": {"cu_seqlens_q": [0, 2]},
         r"k must have shape \[keys, 16\], got \[32, 1, 16\]": {"k": k[:, None]},
         r"weights must have shape \[2, 3\]": {"weights": weights[0]},
+        r"ends must have shape \[2, 2\] or \[1, 2\] or \[2, 1\]": in_batch | {"ends": [7, 32]},
         "count must be an integer >= 1": {"count": 0},
         "pass the cache's kv": {"k": jattn.LatentCache(k[None], rope_dim=0)},
     }

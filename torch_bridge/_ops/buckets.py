@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_bridge._schema import roles
 from torch_bridge._schema.descriptions import varies
 from torch_bridge._schema.passes import Pass
 from torch_bridge._schema.slots import Slots
@@ -101,7 +100,7 @@ class Buckets:
             names = axes.inputs.get(slot, "").split()
             named[slot] = [None] * tensor.ndim
             for i, (axis, size) in enumerate(zip(reversed(names), reversed(tensor.shape), strict=False), start=1):
-                if varies(axis) and not (size == 1 and isinstance(role, roles.Bias)):
+                if varies(axis) and not (size == 1 and role.broadcasts):
                     named[slot][-i] = axis
                     size -= getattr(role, "extra", 0)
                     if size < 1 or sizes.setdefault(axis, size) != size:
@@ -121,7 +120,8 @@ class Buckets:
         offsets = {slot: size for slot, size in counts.items() if getattr(self._pass.role(slot), "extra", 0)}
         lengths = {slot: size for slot, size in counts.items() if slot not in offsets}
         added = [*lengths, *(["snapshot_rows"] if "snapshots" in slots.tensors else [])]
-        new: dict[str, Any] = {slot: (padded["batch"],) for slot in added if padded.get("batch", 0) > sizes["batch"]}
+        has_more_requests = padded.get("batch", 0) > sizes.get("batch", 0)
+        new: dict[str, Any] = {slot: (padded["batch"],) for slot in added if has_more_requests and slot not in named}
         for slot, tensor in slots.tensors.items():
             growth = [padded[axis] - sizes[axis] if axis in padded else 0 for axis in named[slot]]
             for i, (axis, _, unit) in enumerate(name.partition("/") for name in axes.inputs.get(slot, "").split()):

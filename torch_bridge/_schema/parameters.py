@@ -49,7 +49,7 @@ SELECTION_ROLES: dict[str, roles.Role] = ROLES | {
     **dict.fromkeys(("q", "k"), roles.Scored()),
     "weights": roles.ScoreWeights(),
     "starts": roles.Starts(),
-    "ends": roles.Positions(),
+    "ends": roles.Bounds(),
 }
 
 CONVOLUTION_ROLES: dict[str, roles.Role] = ROLES | {

@@ -27,6 +27,7 @@ class Role:
     """By default one tensor, which may also be given as a number, a list or a NumPy array."""
 
     differentiable = False
+    broadcasts = False  # whether an axis of size 1 stands for any size
     padding: int | None = 0  # what bucketing fills it with; None if that is never read
 
     def schema(self, name: str, default: Any) -> Declarations:
@@ -98,7 +99,7 @@ class Scored(Heads):
     differentiable = False
 
     def split(self, name: str, value: Any, slots: Slots) -> None:
-        super().split(name, value.detach() if isinstance(value, Tensor) else value, slots)
+        super().split(name, _detached(value), slots)
 
     def accepts(self, view: View) -> bool:
         return False  # they get further axes
@@ -245,7 +246,11 @@ class Positions(Indices):
         return False  # they are flattened
 
 
-class Starts(Positions):
+class Bounds(Positions):
+    broadcasts = True
+
+
+class Starts(Bounds):
     """Left out, they are 0."""
 
     def schema(self, name: str, default: Any) -> Declarations:
@@ -305,7 +310,7 @@ class ScoreWeights(Floats):
     differentiable = False
 
     def split(self, name: str, value: Any, slots: Slots) -> None:
-        super().split(name, value.detach() if isinstance(value, Tensor) else value, slots)
+        super().split(name, _detached(value), slots)
 
     def accepts(self, view: View) -> bool:
         return False  # they are flattened
@@ -345,6 +350,8 @@ class Scalar(Floats):
 
 
 class Bias(Floats):
+    broadcasts = True
+
     def split(self, name: str, value: Any, slots: Slots) -> None:
         """An expanded axis becomes one that broadcasts, so that nothing ever builds it."""
         if isinstance(value, Tensor) and not value.requires_grad and 0 in value.stride():
@@ -440,3 +447,8 @@ class Backend(Role):
 
 _SCALES = Floats()
 _TOKEN_SCALES = TokenScales()
+
+
+def _detached(value: Any) -> Any:
+    """A call is only recognised again if its slots are the caller's own tensors."""
+    return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
