@@ -355,8 +355,6 @@ def test_under_shard_map_a_pool_stays_in_place():
     [
         ("A100", {}, "(compute capability 8.0)", set()),
         ("H100", {"dtype": jnp.float32}, "got float32", {"append", "walk_requests"}),
-        ("H100", {"dim": 520}, "up to 512", set()),
-        ("A100", {"dim": 264}, "up to 256", set()),
     ],
 )
 def test_falling_back_to_xla_warns_once(monkeypatch, card, options, reason, portable):
@@ -368,6 +366,20 @@ def test_falling_back_to_xla_warns_once(monkeypatch, card, options, reason, port
             assert kernels_of(lower(function, *inputs(**options), card=card)) <= portable
     (warning,) = (warning for warning in caught if warning.category is jattn.FallbackWarning)
     assert reason in str(warning.message)
+
+
+@pytest.mark.parametrize(
+    ("function", "card", "dim", "most"),
+    [
+        (jattn.attention, "H100", 520, 512),
+        (jattn.attention, "A100", 264, 256),
+        (functools.partial(jattn.linear_attention, decay=0.1), "H100", 264, 256),
+    ],
+)
+def test_heads_that_are_too_wide_take_xla_with_a_warning(monkeypatch, function, card, dim, most):
+    monkeypatch.setattr(dispatch, "_warned", set())
+    with pytest.warns(jattn.FallbackWarning, match=f"head dims up to {most}"):
+        assert kernels_of(lower(lambda x: function(x, x, x), array(1, 128, 1, dim), card=card)) == set()
 
 
 def test_a_named_backend_lowers_for_a_platform_that_is_not_attached():
