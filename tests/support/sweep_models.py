@@ -50,9 +50,12 @@ packed documents raise an error.
 | Model | Served | Not served | Packed documents |
 |---|---|---|---|
 """
+_MASKED = """\
+Some layers have a bias, or a mask that the model builds or changes. For some models with an indexer,
+[`apply`](torch.md#latent-and-sparse-models) does without."""
 PATHS = {
     "lengths": ("Lengths, windows and rules", "They skip tiles, and take no quadratic memory."),
-    "mask": ("A mask or a bias", "Some layers have a bias, or a mask that the model builds or changes."),
+    "mask": ("A mask or a bias", _MASKED),
     "its own": ("Their own code", "They compute attention themselves, or have none, and never call jattn."),
     "refused": ("Refused", "They raise an error that names jattn and the cause."),
 }
