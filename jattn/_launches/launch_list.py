@@ -191,7 +191,7 @@ def _converts_alike(source: str, result: str) -> bool:
 
 def _broadcasts_indices(step: core.JaxprEqn) -> bool:
     """Only in NumPy's way, which lines up the last axes."""
-    if step.primitive is not lax.broadcast_in_dim_p or step.invars[0].aval.dtype != jnp.int32:
+    if step.primitive is not lax.broadcast_in_dim_p or _describe(step.invars[0])[1] != "int32":
         return False
     axes = step.params["broadcast_dimensions"]
     rank = len(step.params["shape"])
