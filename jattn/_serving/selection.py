@@ -84,7 +84,7 @@ def select_keys(
 def _for_each_token(name: str, value: Values, rows: tuple[int, ...]) -> Any:
     """In a batch, a single axis could be meant for its requests or for its tokens."""
     shapes = [rows, ()] if len(rows) == 1 else [rows, (1, rows[1]), (rows[0], 1), (1, 1), ()]
-    array = arguments.integers(name, value, *shapes)
+    array = arguments.integers(name, value, *dict.fromkeys(shapes))
     return (np if isinstance(array, np.ndarray) and not varies(*rows) else jnp).broadcast_to(array, rows)
 
 

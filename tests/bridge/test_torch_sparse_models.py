@@ -47,7 +47,10 @@ def eager_model(name, **changes):
     if name == "minimax_m3_vl_text":
         kind = "indexed_attention" if COUNTS_TOKENS else "minimax_m3_sparse"
         changes |= {"num_hidden_layers": 2, "layer_types": ["full_attention", kind]}
-    return hybrid.eager_model(name, **MODELS[name] | {"initializer_range": 0.1} | changes)
+    model = hybrid.eager_model(name, **MODELS[name] | {"initializer_range": 0.1} | changes)
+    if name == "minimax_m3_vl_text" and not COUNTS_TOKENS:
+        model.set_attn_implementation("sdpa")  # a token may choose only padding, and eager then averages all values
+    return model
 
 
 def unpadded_generation(model):
@@ -79,8 +82,6 @@ def test_a_model_is_as_with_eager_attention(name, calls):
     eager = eager_model(name)
     model, layers = hybrid.served_twin(eager)
     assert not layers.unserved
-    if name == "minimax_m3_vl_text" and not COUNTS_TOKENS:
-        eager.set_attn_implementation("sdpa")  # a token may choose only padding, and eager then averages all values
     errors = {}
     for case, (ours, theirs) in cases_of(name).items():
         if (want := attempt(theirs, eager) if case == "static cache" else run(theirs, eager)) is not None:

@@ -103,7 +103,7 @@ def test_a_token_with_no_right_choice_gets_indices_that_spoil_its_attention(back
     q[1, 0, 0] = np.nan
     pages = k.reshape(4, 16, 64)
     places = {"page_table": on_device([[0, 1, 2, -1]]), "backend": backend}
-    got = jattn.select_keys(q[None], pages, weights[None], 4, ends=on_device([48, 48, 49, 65, 2]), **places)
+    got = jattn.select_keys(q[None], pages, weights[None], 4, ends=on_device([[48, 48, 49, 65, 2]]), **places)
     np.testing.assert_array_equal(got[0, ::4], oracle.select_keys(q[::4], k, weights[::4], 4, [0, 0], [48, 2]))
     assert (got[0, 1:4] == NO_RESULT).all()
     cache = jattn.LatentCache(pages, rope_dim=0)
