@@ -143,6 +143,16 @@ def test_a_long_context_a_long_prompt_and_rising_logits(backend):
     case.check(packed, backend)
 
 
+@pytest.mark.parametrize("scale", [0.02, FURTHER(None)])
+def test_a_largest_logit_that_rises_by_any_amount(backend, scale):
+    """A small rise leaves the row maximum as it is, so weights pass 1, and on an fp8 cache near the top of float16."""
+    case = Latents.random((1,), (320,), 64, page_size=64, scale=scale)
+    q = case.q[0]
+    q[...] = 0
+    q[0, :, 0] = np.geomspace(4, 400, 64) * np.tile([1, -1], 32)
+    case.check(padded, backend, split_size=512)
+
+
 @pytest.mark.gpu
 def test_a_cache_past_2_to_the_32_elements(kernels):
     cache, ones = jattn.LatentCache.empty(2**32 // (64 * 576) + 2, 64, FP8), np.ones((1, 1, 2, 576), BF16)

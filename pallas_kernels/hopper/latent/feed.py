@@ -68,17 +68,23 @@ class Feed(NamedTuple):
         steps = pl.loop(first, jnp.minimum(end, self.stream.tiles.total))
         steps(lambda i: pipeline.fill(self.stream.first_step + i, self._load(i)))
 
-    def during[Result](self, i: Array, read: Callable[[], Result]) -> Result:
-        """Runs `read`, which releases tile i."""
-        if (quantised := self.quantised) is None:
-            # `start` waited for a tile, and a consumer that does so must wait for all.
-            @pl.when(i > 0)
-            def _() -> None:
-                self.stream.keys(i)
+    def dequantise_next(self, i: Array) -> None:
+        """Comes before the caller's product with tile i."""
+        if (quantised := self.quantised) is not None:
+            pl.when(i + 1 < self.stream.tiles.total)(lambda: self._dequantise(quantised, i + 1))
 
-            return self._refilling(self.stream.k, i, read)
-        pl.when(i + 1 < self.stream.tiles.total)(lambda: self._dequantise(quantised, i + 1))
-        return read()
+    def prepare_refill(self, i: Array) -> Callable[[], None]:
+        """Comes while that product runs. Returns what is left to do once tile i is released."""
+        if self.quantised is not None:
+            return lambda: None
+        refill = self._refill(self.stream.k, i)
+
+        # `start` waited for a tile, and a consumer that does so must wait for all.
+        @pl.when(i > 0)
+        def _() -> None:
+            self.stream.keys(i)
+
+        return refill
 
     def _dequantise(self, quantised: Any, i: Array) -> None:
         step = self.stream.first_step + i
@@ -88,16 +94,16 @@ class Feed(NamedTuple):
             plgpu.commit_smem()  # the tensor cores see the new tile, and every warp has finished with its source
             plgpu.barrier_arrive(barrier)
 
-        self._refilling(quantised, i, lambda: self.stream.k.fill(step, write))
+        refill = self._refill(quantised, i)
+        self.stream.k.fill(step, write)
+        refill()
 
-    def _refilling[Result](self, pipeline: Pipeline, i: Array, read: Callable[[], Result]) -> Result:
-        """The next pages are looked up first, so that `read` hides the wait for them."""
+    def _refill(self, pipeline: Pipeline, i: Array) -> Callable[[], None]:
+        """Looks up the next pages for the slot of tile i, and returns their copy. Work in between hides the wait."""
         ahead = i + pipeline.stages
         total = self.stream.tiles.total
         load = self._load(jnp.minimum(ahead, total - 1))
-        result = read()
-        pl.when(ahead < total)(lambda: pipeline.fill(self.stream.first_step + ahead, load))
-        return result
+        return lambda: pl.when(ahead < total)(lambda: pipeline.fill(self.stream.first_step + ahead, load))
 
     def _load(self, i: Int) -> Load:
         return self.stream.loads(self.keys, self.stream.request.index * 0, i).k

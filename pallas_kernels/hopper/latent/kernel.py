@@ -10,7 +10,7 @@ first goes on to the next tile. It has registers for 448 columns, so the first a
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ from pallas_kernels.device.launch import block_index, warpgroup_index
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, Running
 from pallas_kernels.hopper.key_copies import received
 from pallas_kernels.hopper.latent.feed import Feed, allocate_pipelines
-from pallas_kernels.hopper.latent.products import add_own_product
+from pallas_kernels.hopper.latent.products import awaited, issue_own_product
 from pallas_kernels.portable.list_chosen import with_listed_keys
 from pallas_kernels.portable.split_keys import SplitBlock, launch_split
 from pallas_kernels.problems.attention import Attention, Results
@@ -37,6 +37,7 @@ from pallas_kernels.tiled.memory.pipeline import Pipeline
 from pallas_kernels.tiled.memory.tiles import Tiles, most_room, tile_bytes
 
 _MOST_SUMS = 448  # columns in one warpgroup
+_SLACK = 1.875  # so that the sums are seldom rescaled. From 2 on, the weights for an fp8 cache would overflow
 _SQUARE = Fragment(ROWS, PANEL)
 
 
@@ -61,6 +62,8 @@ def latent_attention(target: Target, problem: Attention) -> Results:
 
         def job(number: Array, step: Int) -> _Job:
             task = splitting.task(block.problem, block.plan, number)
+            if block.plan is not None:  # otherwise its operands are kept for the end, in more registers
+                task = task._replace(partial_row=intrinsics.uniform(task.partial_row))
             stream = KeyStream(shared.keys, shared.keys, task.request, task.tiles, step)
             return _Job(block.problem, task, block.results, block.partials, stream, shared)
 
@@ -73,13 +76,17 @@ def latent_attention(target: Target, problem: Attention) -> Results:
             own = job(number, step)
             next_step = step + own.task.tiles.total
 
-            def ask_for_next() -> None:
+            def with_next(act: Callable[[_Job], None]) -> None:
                 following = intrinsics.uniform(number) + block.cuts.blocks
-                pl.when(following < block.cuts.most_tasks)(lambda: job(following, next_step).feed.ask())
+                pl.when(following < block.cuts.most_tasks)(lambda: act(job(following, next_step)))
 
-            if not looks_ahead:
+            if looks_ahead:
+                if shared.quantised is None:  # dequantising leaves no register for it
+                    with_next(_Job.prefetch_queries)
+                own.add_up(before_writing=lambda: with_next(lambda following: following.feed.ask()))
+            else:
                 own.feed.ask()
-            own.add_up(before_writing=ask_for_next if looks_ahead else lambda: None)
+                own.add_up(before_writing=lambda: None)
             return next_step
 
         looks_ahead = block.takes_turns and block.plan is None  # to find a planned task would take too many registers
@@ -127,6 +134,7 @@ class _Job(LatentJob):
         shared = self.shared
         keys = self.stream.k.tiles
         queries, q_rope, rows = self.queries(keys.dtype)
+        rows = replace(rows, slack=_SLACK)
         lefts: list[Any] = list(queries)
         if shared.q_rope is not None and q_rope is not None:
             shared.q_rope.write(0, q_rope)
@@ -144,22 +152,19 @@ class _Job(LatentJob):
                         pl.when(i > 0)(lambda: self._give_turn(i - 1))
                 return products[...]
 
-            def hand_over(sums: Ref | None) -> None:
-                if sums is not None:
-                    plgpu.wgmma(sums, weights, keys.panel(slot, len(queries) - 1))
-                intrinsics.join_warps()  # all have finished with the rotary keys
-                keys.panel(slot, len(queries))[...] = weights
-                shared.factors[slot] = rescale
-                plgpu.commit_smem()  # the tensor cores see the weights
-                plgpu.barrier_arrive(shared.weighed.at[slot])
+            def add_own(sums: Ref) -> None:
+                plgpu.wgmma(sums, weights, keys.panel(slot, len(queries) - 1))
 
             products = pl.run_scoped(multiply, plgpu.ACC(_SQUARE.shape, F32))
             running, weights, rescale = rows.absorb(running, products, stream.tiles.first_key(i), None)
             weights = (weights * self.top).astype(keys.dtype)
-            if out is None:
-                hand_over(None)
-            else:
-                out = pl.run_state(hand_over)(plgpu.ACC.init(out * _SQUARE.per_row(rescale)))
+            intrinsics.join_warps()  # all have finished with the rotary keys
+            keys.panel(slot, len(queries))[...] = weights
+            shared.factors[slot] = rescale
+            plgpu.commit_smem()  # the tensor cores see the weights
+            plgpu.barrier_arrive(shared.weighed.at[slot])
+            if out is not None:
+                out = pl.run_state(add_own)(plgpu.ACC.init(out * _SQUARE.per_row(rescale)))
             stream.k.release(stream.first_step + i)
             return running, out
 
@@ -180,6 +185,7 @@ class _Job(LatentJob):
         feed = self.feed
 
         def add(i: Array, out: Array) -> Array:
+            feed.dequantise_next(i)
             slot = stream.k.slot(stream.first_step + i)
             plgpu.barrier_wait(shared.weighed.at[slot])
             rescale = self._factor(slot)
@@ -187,13 +193,16 @@ class _Job(LatentJob):
             rescaled = lax.cond(raised, lambda: out * tile.per_row(rescale), lambda: out)
             if shared.turns is not None:
                 plgpu.barrier_wait(shared.turns.at[slot])
-            out = add_own_product(rescaled, stream.k.tiles, slot, problem.value_dim // PANEL)
+            issued = issue_own_product(rescaled, stream.k.tiles, slot, problem.value_dim // PANEL)
+            refill = feed.prepare_refill(i)
+            out = awaited(issued)
             stream.k.release(stream.first_step + i)
+            refill()
             return out
 
         feed.start()
         self._check()
-        out = lax.fori_loop(0, stream.tiles.total, lambda i, out: feed.during(i, lambda: add(i, out)), tile.full(0.0))
+        out = lax.fori_loop(0, stream.tiles.total, add, tile.full(0.0))
         before_writing()
         plgpu.barrier_wait(shared.finished)
         last = stream.k.stages + (intrinsics.uniform(stream.tiles.total) >> 31)  # so that its address is found anew

@@ -18,10 +18,11 @@ from pallas_kernels.tiled.memory.tiles import Tiles
 _WIDEST = 256  # columns of one product
 
 
-def add_own_product(total: Array, tiles: Tiles, slot: Int, left_panel: int) -> Array:
-    """Returns total + one panel of a tile of 64 rows @ as many of the tile's first columns as `total` has.
+def issue_own_product(total: Array, tiles: Tiles, slot: Int, left_panel: int) -> Array:
+    """Starts total + one panel of a tile of 64 rows @ as many of the tile's first columns as `total` has.
 
-    Pallas takes a right operand that is several panels wide only with a left one in registers.
+    Only `awaited` may read the result. Pallas takes a right operand that is several panels wide only with a left one
+    in registers.
     """
     tile = tiles.band(slot)
     width = total.shape[1]
@@ -42,8 +43,20 @@ def add_own_product(total: Array, tiles: Tiles, slot: Int, left_panel: int) -> A
             for x, own in zip(sums, pieces, strict=True)
         ]
         nvvm.wgmma_commit_group_sync_aligned()
-        nvvm.wgmma_wait_group_sync_aligned(0)
-        registers = np.concatenate([mgpu.optimization_barrier(x.value).registers for x in sums], axis=1)
+        registers = np.concatenate([x.value.registers for x in sums], axis=1)
         return from_registers(registers, total.layout, is_signed=None)
 
     return multiply(total, tile)
+
+
+def awaited(issued: Array) -> Array:
+    if jax_private.interpreting():
+        return issued
+    layout = plgpu.Layout.WGMMA
+
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(issued.shape, issued.dtype, layout))
+    def wait(_: Any, issued: Any) -> Any:
+        nvvm.wgmma_wait_group_sync_aligned(0)
+        return mgpu.optimization_barrier(issued)
+
+    return wait(issued)

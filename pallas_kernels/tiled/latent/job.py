@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.core.integers import split
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed, intrinsics
-from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
+from pallas_kernels.device.fragments import PANEL, ROWS, STRIP, Fragment
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, QueryRows, normalised
 from pallas_kernels.device.squares import load_squares, store_square
 from pallas_kernels.device.warp_scan import IN_WARP
@@ -26,6 +26,7 @@ from pallas_kernels.tiled.latent.splitting import Task
 from pallas_kernels.tiled.memory.quantised_tiles import TOP, unit_for
 
 _SQUARE = Fragment(ROWS, PANEL)
+_STRIP = Fragment(ROWS, STRIP)
 
 
 def product_type(problem: Attention) -> DTypeLike:
@@ -93,6 +94,14 @@ class LatentJob:
         if not isinstance(descale, float):
             rows = replace(rows, descale=_SQUARE.row_vector(1.0) * descale)
         return squares[:count], jnp.concatenate(squares[count:], axis=1) if rotary else None, rows
+
+    def prefetch_queries(self) -> None:
+        """Asks the L2 cache for them. The four threads that share a row take a panel each."""
+        token, head = map(_STRIP.per_row, self._index(self.task.request.start, self.task.request.length))
+        own_column = _STRIP.column_numbers() * (PANEL // _STRIP.run)
+        for q in (self.problem.q, self.problem.q_rope):
+            for column in range(0, 0 if q is None else q.shape[-1], 4 * PANEL):
+                indexed.prefetch(q, (token, head, own_column + column), _STRIP.layout)
 
     @property
     def top(self) -> float:
