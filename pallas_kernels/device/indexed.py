@@ -104,10 +104,12 @@ def scatter(
     *,
     runs: bool = False,
     add: bool = False,
+    in_range: bool = False,
     apart: int | None = 0,
 ) -> None:
     """Does ref[index] = value, rounded to the ref's type, or an atomic float32 `add`. The rest is as in `gather`.
 
+    `in_range` promises that no index is outside its axis, which spares a branch around each addition.
     The interpreter needs to know an axis along which the warpgroups that store at once are `apart`, or None if only
     one does.
     """
@@ -128,7 +130,7 @@ def scatter(
         for register, position, inside, pointer in _accesses(memory, ref.shape, indices, runs):
             part = value.registers[register] if position is None else _element(value.registers[register], position)
             if add:
-                _add_if(inside, pointer, part)
+                _add_if(mgpu.c(1, inside.type) if in_range else inside, pointer, part)
                 continue
             with mgpu.when(inside):
                 llvm.store(part, pointer, alignment=min(mgpu.bytewidth(part.type), 16))

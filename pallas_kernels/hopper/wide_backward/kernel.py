@@ -37,7 +37,7 @@ from pallas_kernels.tiled.backward.row_terms import row_terms
 from pallas_kernels.tiled.memory.pipeline import set_registers
 from pallas_kernels.tiled.query_tiles import QueryTiling, pack_of
 
-_ROLES = (Job.differentiate, 208), (Job.add_to_queries, 224), (Job.add_to_keys, 72)  # with their registers
+_ROLES = (Job.differentiate, 192), (Job.add_to_queries, 224), (Job.add_to_keys, 88)  # with their registers
 _REGISTERS_AT_START = 168
 
 

@@ -2,6 +2,7 @@
 
 The L2 cache adds 3.9 TB/s if each 8 lanes bring one line of 128 bytes, and 2.4 TB/s from the tensor cores' layout. One
 exchange between lanes gives such lines, with every 16 columns in another order. The sums keep that order to the end.
+They have a spare row for each key of a tile, which takes the share of one that does not exist.
 """
 
 import math
@@ -17,6 +18,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
 from pallas_kernels.core import jax_private
+from pallas_kernels.core.integers import choose
 from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import indexed
 from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
@@ -40,18 +42,24 @@ LINES = _lines()
 
 
 def zeros_for(array: Any) -> Array:
-    return jnp.zeros((math.prod(array.shape[:-1]), padded_width(array.shape[-1])), F32)
+    return jnp.zeros((math.prod(array.shape[:-1]) + ROWS, padded_width(array.shape[-1])), F32)
 
 
-def add(sums: Ref, places: Array, square: Array, panel: int) -> None:
-    """`places` has the row layout of `LINES`."""
-    indexed.store_rows(sums, (places,), _in_lines(square), LINES, panel * PANEL, add=True, apart=None)
+def or_spare(places: Array, is_live: Array, rows: int) -> Array:
+    """Returns the rows of the sums for a tile of keys, given their `places` among the gradient's `rows`."""
+    exists = is_live & (places >= 0) & (places < rows)
+    return choose(exists, places, Fragment(ROWS, PANEL).row_numbers() + rows)
+
+
+def add(sums: Ref, places: Array, lines: Array, panel: int) -> None:
+    """Adds a square that is `in_lines`. `places` are those of `or_spare`, in the row layout of `LINES`."""
+    indexed.store_rows(sums, (places,), lines, LINES, panel * PANEL, add=True, in_range=True, apart=None)
 
 
 def rounded(sums: Array, gradient: jax.ShapeDtypeStruct, dropout: Dropout | None) -> Array:
     """Ends the pass. With `dropout`, it makes up for the weights that were dropped. A block takes 16 rows."""
-    rows, columns = sums.shape
-    tile = Fragment.streaming(PANEL, run=2, rows=16).covering(columns)
+    rows = math.prod(gradient.shape[:-1])
+    tile = Fragment.streaming(PANEL, run=2, rows=16).covering(sums.shape[1])
 
     def body(inputs: tuple[Ref, Dropout | None], result: Ref, _scratch: None) -> None:
         sums, dropout = inputs
@@ -66,7 +74,8 @@ def rounded(sums: Array, gradient: jax.ShapeDtypeStruct, dropout: Dropout | None
     return made.reshape(gradient.shape)
 
 
-def _in_lines(square: Array) -> Array:
+def in_lines(square: Array) -> Array:
+    """Takes a square from the tensor cores' layout to that of `LINES`."""
     if jax_private.interpreting():
         return square.reshape(ROWS, -1, 2, 4, 2).swapaxes(-2, -3).reshape(square.shape)
     result = plgpu.ShapeDtypeStruct(LINES.shape, jnp.dtype(F32), LINES.layout)

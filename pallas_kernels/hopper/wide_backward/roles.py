@@ -1,6 +1,8 @@
 """What the three warpgroups of `wide_gradients` do."""
 
+import functools
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -11,7 +13,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core.integers import choose, divide
+from pallas_kernels.core.integers import divide
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.fragments import PANEL, ROWS, STRIP, Fragment, add_strips
@@ -26,7 +28,8 @@ from pallas_kernels.problems.keys import LatentKeys
 from pallas_kernels.problems.schedule import Work
 from pallas_kernels.problems.tile_lists import TileLists
 from pallas_kernels.tiled.backward.query_rows import add_shares, finish_rows, recompute
-from pallas_kernels.tiled.memory import tiles
+from pallas_kernels.tiled.memory import copies, tiles
+from pallas_kernels.tiled.memory.copies import Panels, Rows
 from pallas_kernels.tiled.memory.kv_stream import KeyStream
 from pallas_kernels.tiled.memory.pipeline import Pipeline
 from pallas_kernels.tiled.memory.tiles import Tiles
@@ -35,7 +38,7 @@ from pallas_kernels.tiled.query_tiles import QueryTiling, result_index
 _SQUARE = Fragment(ROWS, PANEL)
 _STRIP = Fragment(ROWS, STRIP)
 _MOST_PANELS = 6  # of q's gradient, in the warpgroup that does nothing else
-_LOADED_TOGETHER = 4  # panels of the output and of its cotangent
+_LOADED_TOGETHER = 16  # panels of the output, times the bytes of an element
 _WEIGHTS = 0
 _D_PRODUCTS = 1
 
@@ -45,9 +48,10 @@ class Shared(NamedTuple):
     d_out: Tiles
     keys: Tiles
     factors: Tiles  # a step's weights and d_products
+    places: Ref  # and the rows of the sums for its keys
     has_keys: Ref  # keeps the products from a tile of keys until its copies have landed
     has_values: Ref  # likewise
-    has_queries: Ref  # keeps them from q until it is there
+    has_rows: Ref  # keeps them from q and d_out until those are there
     has_factors: Ref  # keeps the other two warpgroups from a step until its factors are there
     multiplied: Ref  # keeps the next copy from the keys until q's gradient has had them
     taken: Ref  # keeps the next factors out until the gradients of the keys have had these
@@ -59,7 +63,8 @@ class Shared(NamedTuple):
         arrivals = [tile_arrivals(problem.keys, keys.narrowed(dim)) for dim in dims]
         of_copies = (plgpu.Barrier(num_arrivals=count, num_barriers=1) for count in arrivals)
         others = (plgpu.Barrier(num_arrivals=1) for _ in range(4))
-        return cls(q, d_out, keys, Tiles.allocate(2, ROWS, ROWS, problem.q.dtype), *of_copies, *others)
+        factors = Tiles.allocate(2, ROWS, ROWS, problem.q.dtype)
+        return cls(q, d_out, keys, factors, plgpu.SMEM((ROWS,), jnp.int32), *of_copies, *others)
 
 
 @dataclass(frozen=True)
@@ -83,19 +88,20 @@ class Job:
         return cls(backward, rows, KeyStream(k, v, request, key_tiles), shared, *results)
 
     def differentiate(self) -> None:
-        """Fetches the keys and makes the factors. It also has what the others leave over of both gradients."""
+        """Fetches the keys and makes the factors. It also has the panels of q's gradient that are left over."""
         shared = self.shared
         stream = self.stream
         self._fetch_first(0, self._loads(0))
-        terms = jax.tree.map(_SQUARE.per_row, self._load_cotangents())
+        terms = jax.tree.map(_SQUARE.per_row, self._row_terms())
         slopes = self.rows.slopes()
-        plgpu.barrier_wait(shared.has_queries)
 
         def step(i: Array, shares: Gradients, panels: dict[int, Ref]) -> Gradients:
+            places = self._key_places(i) if self.sums else None
             shares, weights, d_products = self._factors(i, shares, terms, slopes)
             if self.sums:
                 pl.when(i > 0)(lambda: plgpu.barrier_wait(shared.taken))
                 shared.factors.write_square(_WEIGHTS, 0, weights)
+                shared.places[...] = places
             shared.factors.write_square(_D_PRODUCTS, 0, d_products)
             plgpu.commit_smem()  # the tensor cores see them
             plgpu.barrier_arrive(shared.has_factors)
@@ -107,9 +113,6 @@ class Job:
             intrinsics.join_warps()  # all have finished with the keys
             plgpu.barrier_wait(shared.multiplied)
             pl.when(i + 1 < stream.tiles.total)(lambda: self._fetch_first(i + 1, ahead))
-            if self._added_while_fetching:
-                self._add_shares(i, self._key_places(i), self._added_while_fetching)
-                intrinsics.join_warps()  # all have finished with the factors
             return shares
 
         def run(panels: dict[int, Ref]) -> tuple[Gradients, dict[int, Array]]:
@@ -125,11 +128,7 @@ class Job:
 
     def add_to_queries(self) -> None:
         shared = self.shared
-        index = self._live_index()
-        for panel, square in enumerate(load_squares(_panels_of(self._problem.q, self._problem.q_rope), index)):
-            shared.q.write_square(0, panel, square)
-        plgpu.commit_smem()  # the tensor cores see it
-        plgpu.barrier_arrive(shared.has_queries)
+        self._fetch_rows()
 
         def run(panels: dict[int, Ref]) -> dict[int, Array]:
             @pl.loop(0, self.stream.tiles.total)
@@ -146,38 +145,45 @@ class Job:
         self._store_query_gradient(_with_squares(run, range(min(_MOST_PANELS, shared.q.panels))))
 
     def add_to_keys(self) -> None:
+        """A square of a step's shares is added to the sums while the next is multiplied."""
         if not self.sums:
             return
-
-        total = self.stream.tiles.total
-
-        def step(i: Array, places: Array) -> Array:
-            ahead = self._key_places(jnp.minimum(i + 1, total - 1))  # after the additions it would wait for them
-            plgpu.barrier_wait(self.shared.has_factors)
-            self._add_shares(i, places, self._squares[len(self._added_while_fetching) :])
-            plgpu.barrier_arrive(self.shared.taken)
-            return ahead
-
-        lax.fori_loop(0, total, step, self._key_places(0))
-
-    @property
-    def _squares(self) -> list[tuple[str, int]]:
-        """The name and the panel of each square of a step's shares."""
-        return [(name, panel) for name, sums in self.sums.items() for panel in range(sums.shape[-1] // PANEL)]
-
-    @property
-    def _added_while_fetching(self) -> list[tuple[str, int]]:
-        """Latents take two products for each square, so one warpgroup alone would fall behind the L2 cache."""
-        return self._squares[: len(self._squares) // 4] if self._is_latent else []
-
-    def _add_shares(self, i: Array, places: Array, squares: list[tuple[str, int]]) -> None:
         shared = self.shared
-        slot = _only_slot(i, 3)
+        squares = [(name, panel) for name, sums in self.sums.items() for panel in range(sums.shape[-1] // PANEL)]
+
+        @pl.loop(0, self.stream.tiles.total)
+        def _(i: Array) -> None:
+            plgpu.barrier_wait(shared.has_factors)
+            slot = _only_slot(i, 3)
+            places = plgpu.load(shared.places, layout=key_sums.LINES.row_layout, optimized=False)
+            lines = key_sums.LINES.full(0.0)
+            add = None
+            for name, panel in squares:
+                square = self._key_share(name, panel, slot, meanwhile=add)
+                if (name, panel) == squares[-1]:
+                    plgpu.barrier_arrive(shared.taken)
+                lines = intrinsics.right_now(functools.partial(key_sums.in_lines, square), lines)
+                add = functools.partial(key_sums.add, self.sums[name], places, lines, panel)
+            assert add is not None
+            add()
+
+    def _key_share(self, name: str, panel: int, slot: Array, meanwhile: Callable[[], None] | None) -> Array:
+        """Returns one square of a step's share in the gradient of k or v."""
+        shared = self.shared
         weights, d_products = (shared.factors.panel(slot + x, 0).T for x in (_WEIGHTS, _D_PRODUCTS))
         of_values = [(weights, shared.d_out)]
         terms = {"k": [(d_products, shared.q)] + of_values * self._is_latent, "v": of_values}
-        for name, panel in squares:
-            key_sums.add(self.sums[name], places, _sum_of_products(terms[name], slot, panel), panel)
+
+        def run(sums: Ref) -> Array:
+            for left, right in terms[name]:
+                if panel < right.panels:
+                    plgpu.wgmma(sums, left, right.panel(slot, panel))
+            intrinsics.keep_zero()
+            if meanwhile is not None:
+                pl.when(slot == 0)(meanwhile)  # the branch keeps ptxas from moving it before the products
+            return sums[...]
+
+        return pl.run_scoped(run, plgpu.ACC(_SQUARE.shape, F32))
 
     @property
     def _problem(self) -> Attention:
@@ -229,20 +235,20 @@ class Job:
 
         return pl.run_scoped(run, *[plgpu.ACC(_SQUARE.shape, F32)] * 2)
 
-    def _load_cotangents(self) -> RowTerms:
-        """Puts the output's cotangent in shared memory, and stores the gradients that follow from the terms alone."""
+    def _row_terms(self) -> RowTerms:
+        """Waits for `_fetch_rows`. It also stores the gradients that follow from the terms alone."""
         backward = self.backward
         d_out = self.shared.d_out
         token, head = self.rows.token_and_head()
         index = self._live_index()
         dots = _STRIP.full(0.0)
-        for panels in itertools.batched(range(d_out.panels), _LOADED_TOGETHER):
-            sources = backward.results.out, backward.d_out
-            loaded = load_squares([(x, panel * PANEL) for panel in panels for x in sources], index)
-            for panel, (out, cotangent) in zip(panels, itertools.batched(loaded, 2), strict=True):
-                dots = add_strips(dots, out.astype(F32) * cotangent.astype(F32))
-                d_out.write_square(0, panel, cotangent)
-        plgpu.commit_smem()  # the tensor cores see it
+        out = backward.results.out
+        for panels in itertools.batched(range(d_out.panels), _LOADED_TOGETHER // out.dtype.itemsize):
+            squares = load_squares([(out, panel * PANEL) for panel in panels], index)
+            if panels[0] == 0:
+                plgpu.barrier_wait(self.shared.has_rows)
+            for panel, square in zip(panels, squares, strict=True):
+                dots = add_strips(dots, square.astype(F32) * d_out.read_square(0, panel).astype(F32))
         request = self.rows.request
         row = jnp.where((token < request.length) & (head < self._problem.heads), request.start + token, -1)
         vectors = backward.results.lse, backward.results.remainder, backward.d_lse
@@ -253,24 +259,39 @@ class Job:
             indexed.scatter(self.by_row[name], result_index(self.rows), terms.share(name, sinks, head), ROW_LAYOUT)
         return terms._replace(lse=jnp.where(index[0] >= 0, terms.lse, jnp.inf))
 
-    def _live_index(self) -> tuple[Array, Array]:
+    def _fetch_rows(self) -> None:
+        """Starts to copy the output's cotangent and q."""
+        problem = self._problem
+        shared = self.shared
+        token, head = self._live_index(copies.row_numbers(ROWS))
+        own = tiles.panels_for(problem.q.shape[-1])
+        for source, target, panels in (
+            (self.backward.d_out, shared.d_out, range(shared.d_out.panels)),
+            (problem.q, shared.q, range(own)),
+            (problem.q_rope, shared.q, range(own, shared.q.panels)),
+        ):
+            if source is not None:
+                copies.fetch(Panels.of(target, 0, ROWS, panels=panels), Rows.at(source, (token, head), token >= 0))
+        copies.arrive_when_copied(shared.has_rows)
+
+    def _live_index(self, row: Array | None = None) -> tuple[Array, Array]:
         """Returns the rows' places in q, with -1 for those that see no key: they may hold anything."""
         request = self.rows.request
-        token, head = self.rows.token_and_head()
+        token, head = self.rows.token_and_head(row)
         first, end = request.seeing_tokens(0, request.key_end)
         return jnp.where((token >= first) & (token < end), request.start + token, -1), head
 
     def _key_places(self, i: Int) -> Array:
         """Returns the rows of the sums for a tile of keys."""
         request = self.rows.request
-        keys = indexed.with_vector_indexing(self._problem.keys, key_sums.LINES.row_layout)
-        key = key_sums.LINES.row_numbers() + self.stream.tiles.first_key(i)
+        keys = indexed.with_vector_indexing(self._problem.keys, ROW_LAYOUT)
+        key = _SQUARE.row_numbers() + self.stream.tiles.first_key(i)
         page, row = keys.find(request.index, key)
         first, end = request.live_keys()
         place, *inner = keys.index(page, row, self._kv_head)
         for index, size in zip(inner, keys.k.shape[1:], strict=False):
             place = place * size + index
-        return choose((key < first) | (key >= end), -1, place)
+        return key_sums.or_spare(place, (key >= first) & (key < end), math.prod(keys.k.shape[:-1]))
 
     def _store_query_gradient(self, panels: dict[int, Array]) -> None:
         # Otherwise the indices of the queries are kept for this, in registers that the loop needs.
@@ -295,13 +316,3 @@ def _panels_of(q: Ref, q_rope: Ref | None) -> list[tuple[Ref, int]]:
 def _with_squares[Result](run: Callable[[dict[int, Ref]], Result], panels: range) -> Result:
     """Gives `run` an accumulator for each panel."""
     return pl.run_scoped(run, {panel: plgpu.ACC(_SQUARE.shape, F32) for panel in panels}) if panels else run({})
-
-
-def _sum_of_products(terms: list[tuple[Ref, Tiles]], slot: Array, panel: int) -> Array:
-    def run(sums: Ref) -> Array:
-        for left, right in terms:
-            if panel < right.panels:
-                plgpu.wgmma(sums, left, right.panel(slot, panel))
-        return sums[...]
-
-    return pl.run_scoped(run, plgpu.ACC(_SQUARE.shape, F32))
