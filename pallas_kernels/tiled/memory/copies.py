@@ -17,6 +17,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels.core import jax_private, sized
+from pallas_kernels.core.integers import split
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.core.views import Strided
 from pallas_kernels.device import indexed, intrinsics
@@ -66,6 +67,13 @@ class Rows(NamedTuple):
         if isinstance(array, Strided):
             return cls.at(array.base, array.locate([*place, 0])[:-1], live)
         return cls(array, place, live & _are_inside(place, array.shape))
+
+    @classmethod
+    def numbered(cls, pages: Ref, number: Int, live: Array) -> "Rows":
+        """Takes rows by their number through all pages, which spares most of the arithmetic. Live ones must exist."""
+        if isinstance(pages, Strided) or jax_private.interpreting():
+            return cls.at(pages, split(jnp.maximum(number, 0), pages.shape[1]), live)
+        return cls(pages, (0, number), live)
 
     @classmethod
     def run(cls, array: Ref, origin: Sequence[Int], axis: int, steps: Array, bounds: tuple[Int, Int]) -> "Rows":

@@ -8,7 +8,7 @@ from jax import Array
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed
 from pallas_kernels.device.machine import Load, Loads
-from pallas_kernels.problems.keys import Keys, PagedKeys, Place
+from pallas_kernels.problems.keys import ChosenKeys, Keys, PagedKeys, Place
 from pallas_kernels.tiled.memory import copies
 from pallas_kernels.tiled.memory.copies import Panels, Rows
 from pallas_kernels.tiled.memory.tiles import Tiles
@@ -22,13 +22,15 @@ class KeyCopy(NamedTuple):
     head: Int
     numbers: Array
     bounds: tuple[Int, Int]
-    place: Place | None  # on pages
+    place: Place | None  # on pages. Chosen rows have no page, and count through the whole cache
 
     @classmethod
     def of(cls, keys: Keys, request: Array, head: Int, first: Int, count: int, bounds: tuple[Int, Int]) -> "KeyCopy":
         numbers = copies.row_numbers(count, first)
         place = None
-        if isinstance(keys, PagedKeys):
+        if isinstance(keys, ChosenKeys):
+            place = None, indexed.gather(keys.table, (request, numbers), copies.copy_layout(count))
+        elif isinstance(keys, PagedKeys):
             place = indexed.with_vector_indexing(keys, copies.copy_layout(count)).find(request, numbers)
         return cls(keys, request, head, numbers, bounds, place)
 
@@ -61,4 +63,8 @@ class KeyCopy(NamedTuple):
             _, start = self.keys.find(self.request, 0)
             return Rows.run(array, (start if shift is None else start + shift, head), 0, self.numbers, self.bounds)
         first, end = self.bounds
-        return Rows.at(array, self.keys.index(*self.place, head), (self.numbers >= first) & (self.numbers < end))
+        live = (self.numbers >= first) & (self.numbers < end)
+        page, row = self.place
+        if page is None:
+            return Rows.numbered(array, row, live)
+        return Rows.at(array, self.keys.index(page, row, head), live)
