@@ -178,9 +178,9 @@ class Job:
             for left, right in terms[name]:
                 if panel < right.panels:
                     plgpu.wgmma(sums, left, right.panel(slot, panel))
-            intrinsics.keep_zero()
             if meanwhile is not None:
-                pl.when(slot == 0)(meanwhile)  # the branch keeps ptxas from moving it before the products
+                meanwhile()
+            intrinsics.keep_zero()
             return sums[...]
 
         return pl.run_scoped(run, plgpu.ACC(_SQUARE.shape, F32))
