@@ -27,7 +27,7 @@ class KeyCopy(NamedTuple):
     @classmethod
     def of(cls, keys: Keys, request: Array, head: Int, first: Int, count: int, bounds: tuple[Int, Int]) -> "KeyCopy":
         numbers = copies.row_numbers(count, first)
-        place = None
+        place: Place | None = None
         if isinstance(keys, ChosenKeys):
             place = None, indexed.gather(keys.table, (request, numbers), copies.copy_layout(count))
         elif isinstance(keys, PagedKeys):
