@@ -389,7 +389,10 @@ def sparse(draw):
         options = {"scale": 0.1, "cu_seqlens_q": starts, "indices": jnp.concatenate([best, indices["more"]], 1)}
 
         def attend(x):
-            return {"out": jattn.mla_attention(*jnp.split(x["q"], [512], -1), x["cache"], *places, **options, **on)}
+            """Without the LSE, a token with one key would have only rounding errors for the gradient of its q."""
+            q = jnp.split(x["q"], [512], -1)
+            out, lse = jattn.mla_attention(*q, x["cache"], *places, return_lse=True, **options, **on)
+            return {"out": out, "lse": lse}
 
         appended = jattn.append_latents(x["cache"], x["rows"], *places, cu_seqlens=starts, **on)
         return {"best": best, "cache": appended} | with_gradients(attend, x, ["q", "cache"])
