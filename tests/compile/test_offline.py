@@ -129,6 +129,33 @@ def test_the_sparse_and_wide_workloads_are_lean(build, name):
     assert compiled.memory_analysis().temp_size_in_bytes <= 2**27
 
 
+@pytest.mark.parametrize("op", ["select_keys", SLOW("chosen latents"), SLOW("all latents"), SLOW("wide heads")])
+def test_on_xla_sparse_attention_and_wide_heads_keep_memory_linear_in_length(op):
+    def select(q, k, weights, ends):
+        return jattn.select_keys(q, k, weights, 512, ends=ends, backend="xla")
+
+    def on_latents(q, rows, page_table, kv_lens, indices=None):
+        cache = jattn.LatentCache(rows, rope_dim=0)
+        return jattn.mla_attention(q, None, cache, page_table, kv_lens, scale=0.04, indices=indices, backend="xla")
+
+    def gradients_of(attend, *arguments):
+        return jax.grad(lambda *inputs: attend(*inputs).sum(), arguments)
+
+    def temporaries(length):
+        indexer = array(length, 32, 128), array(length, 128), array(length, 32), INTS(length)
+        latents = array(1, length, 16, 512), array(length // 64, 64, 512), INTS(1, length // 64), INTS(1)
+        qkv = [array(1, length, heads, 512) for heads in (8, 2, 2)]
+        program = {
+            "select_keys": (select, *indexer),
+            "chosen latents": (gradients_of(on_latents, 0, 1), *latents, INTS(1, length, 512)),
+            "all latents": (gradients_of(on_latents, 0, 1), *latents),
+            "wide heads": (gradients_of(functools.partial(jattn.attention, causal=True, backend="xla"), 0, 1, 2), *qkv),
+        }[op]
+        return lower(*program).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporaries(2**16) <= 2 * temporaries(2**15)
+
+
 @pytest.mark.parametrize("name", [name if name in ("X1b", "X2") else SLOW(name) for name in MASKS])
 def test_the_workloads_with_masks_are_lean(build, name):
     compiled, report = build(MASKS[name].call, *jax.eval_shape(MASKS[name].inputs))
