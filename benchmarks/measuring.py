@@ -5,29 +5,41 @@ Compiling takes far longer than timing. So several processes prepare at once, an
 
 import contextlib
 import faulthandler
+import functools
 import itertools
+import math
 import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import timing
-from benchmarks.peers import PEERS, Call
-from benchmarks.suite import EVERY_WORKLOAD, Workload
+from benchmarks.calls import Call, JaxCall, as_graph
+from benchmarks.peers import PEERS
+from benchmarks.serving import Fp8
+from benchmarks.suite import EVERY_WORKLOAD, MAIN, Workload
 from benchmarks.workloads import Inputs
 
 type Result = dict[str, Any]
 
 _MOST_ERROR = 1e-2  # relative, in the 2-norm; right bfloat16 results have a third of that or less
-_MOST_ERRORS = {"XQA": 1e-1}  # of peers that trade accuracy for speed
+_MOST_FP8_ERROR = 1e-1  # where weights are rounded to fp8
+_GRAPH_MICROSECONDS = 2000  # about, so that starting a graph is a small part of its time
 
-_prepared: list[tuple[Call, Result]] = []  # in a worker: jattn's first, and then those of the peers that work
+
+class _Contender(NamedTuple):
+    call: Call
+    graph: Call | None
+    result: Result
+
+
+_prepared: list[_Contender] = []  # in a worker: jattn first, and then the peers that work
 
 
 def in_a_process[Value](function: Callable[[], Value]) -> Value:
@@ -43,7 +55,7 @@ def measure(names: Sequence[str], peers: Sequence[str], *, jobs: int, rounds: in
             futures = [process.submit(prepare, name, peers) for process, name in zip(workers, batch, strict=True)]
             errors = [future.exception() for future in futures]
             for name, process, error in zip(batch, workers, errors, strict=True):
-                yield name, _failure(error) if error else process.submit(time_prepared, rounds).result()
+                yield name, _failure(error) if error else process.submit(time_prepared, name, rounds).result()
 
 
 @contextlib.contextmanager
@@ -60,15 +72,25 @@ def time_limit(seconds: float) -> Iterator[None]:
 def prepare(name: str, peers: Sequence[str]) -> None:
     workload = EVERY_WORKLOAD[name]
     inputs = workload.inputs()
-    call, ours = _compiled(workload, inputs)
-    ours |= {"status": "ok", "error": _error(workload, inputs, call, _MOST_ERROR), "peers": {}}
-    _prepared.append((call, ours))
+    # A main workload's inputs are several times the L2 cache, so in turn with a copy none of them is found there.
+    copy = jax.tree.map(jnp.copy, inputs) if name in MAIN else None
+
+    def enter(contender: str, make: Callable[[Workload, Inputs], Call | None]) -> Result | None:
+        if (call := make(workload, inputs)) is None:
+            return None
+        result = {"status": "ok", "error": _error(workload, inputs, call, _most_error(workload, contender))}
+        graph = None if copy is None else as_graph([call, make(workload, copy)], _graph_rounds(workload))
+        _prepared.append(_Contender(call, graph, result))
+        return result
+
+    cost = _cost_of_compiling(workload, inputs)
+    enter("jattn", _ours)
+    ours = _prepared[0].result
+    ours |= cost | {"peers": {}}
     for peer in peers:
         try:
-            if (theirs := PEERS[peer](workload, inputs)) is not None:
-                most = _MOST_ERRORS.get(peer, _MOST_ERROR)
-                ours["peers"][peer] = {"status": "ok", "error": _error(workload, inputs, theirs, most)}
-                _prepared.append((theirs, ours["peers"][peer]))
+            if result := enter(peer, PEERS[peer]):
+                ours["peers"][peer] = result
         except ImportError as error:
             ours["peers"][peer] = {"status": "missing", "reason": str(error)}
         except Exception as error:  # one library's failure is a result, and should not cost the others theirs
@@ -76,12 +98,20 @@ def prepare(name: str, peers: Sequence[str]) -> None:
 
 
 @time_limit(600)
-def time_prepared(rounds: int) -> Result:
-    """The contenders alternate, so that a drift in the card's clock reaches all alike."""
-    taken = [[timing.by_kernel(call) for call, _ in _prepared] for _ in range(rounds)]
-    for (_, result), own in zip(_prepared, zip(*taken, strict=True), strict=True):
-        result["microseconds"] = statistics.median(total for total, _ in own)
-    return _prepared[0][1] | {"kernels": taken[-1][0][1]}
+def time_prepared(name: str, rounds: int) -> Result:
+    """The contenders alternate, so that a drift in the card's clock reaches all alike.
+
+    Graphs come first, since the profiler slows a process's launches once it has run.
+    """
+    calls = 2 * _graph_rounds(EVERY_WORKLOAD[name])
+    graphs = [(x.graph, x.result) for x in _prepared if x.graph is not None]
+    replayed = [[timing.between_replays(graph) / calls for graph, _ in graphs] for _ in range(rounds)]
+    for (_, result), times in zip(graphs, zip(*replayed, strict=True), strict=True):
+        result["in_graph"] = statistics.median(times)
+    taken = [[timing.by_kernel(contender.call) for contender in _prepared] for _ in range(rounds)]
+    for contender, own in zip(_prepared, zip(*taken, strict=True), strict=True):
+        contender.result["microseconds"] = statistics.median(total for total, _ in own)
+    return _prepared[0].result | {"kernels": taken[-1][0][1]}
 
 
 def worker() -> ProcessPoolExecutor:
@@ -90,21 +120,32 @@ def worker() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, context)
 
 
-def _compiled(workload: Workload, inputs: Inputs) -> tuple[Call, Result]:
-    started = time.perf_counter()
-    compiled = jax.jit(workload.call, donate_argnums=workload.donated).lower(*inputs).compile()
-    seconds = time.perf_counter() - started
-    memory = compiled.memory_analysis()
-    assert memory is not None
+def _ours(workload: Workload, inputs: Inputs) -> JaxCall:
     arguments = [x.copy() if i in workload.donated else x for i, x in enumerate(inputs)]
+    return JaxCall(_jitted(workload), arguments, workload.donated)
 
-    def call() -> Any:
-        result = compiled(*arguments)
-        for i in workload.donated:
-            arguments[i] = result[1]
-        return result
 
-    return call, {"compile_seconds": seconds, "temporary_share": memory.temp_size_in_bytes / workload.bytes}
+@functools.cache
+def _jitted(workload: Workload) -> Any:
+    return jax.jit(workload.call, donate_argnums=workload.donated)
+
+
+def _cost_of_compiling(workload: Workload, inputs: Inputs) -> Result:
+    started = time.perf_counter()
+    memory = _jitted(workload).lower(*inputs).compile().memory_analysis()
+    seconds = time.perf_counter() - started
+    return {"compile_seconds": seconds, "temporary_share": memory.temp_size_in_bytes / workload.bytes}
+
+
+def _graph_rounds(workload: Workload) -> int:
+    """Returns how often a graph takes its two sets of inputs, by the time that a Hopper needs at least."""
+    microseconds = max(workload.bytes / 4e6, workload.flops / 8e8)
+    return math.ceil(_GRAPH_MICROSECONDS / (2 * microseconds))
+
+
+def _most_error(workload: Workload, contender: str) -> float:
+    has_fp8_weights = contender == "XQA" or (contender == "cuDNN" and isinstance(workload, Fp8))
+    return _MOST_FP8_ERROR if has_fp8_weights else _MOST_ERROR
 
 
 def _error(workload: Workload, inputs: Inputs, call: Call, most: float) -> float:

@@ -94,6 +94,8 @@ class Paged(_Variant):
 class Fp8(_Variant):
     """Dense attention on fp8 q, k and v, with a descale for each request and head."""
 
+    output_scale = 64.0  # for a peer whose output is in fp8 too
+
     @property
     def bytes(self) -> int:
         return self.base.bytes * 3 // 4 - self.key_bytes // 4
@@ -107,6 +109,7 @@ class Fp8(_Variant):
         return jattn.attention(q, k, v, causal=self.base.causal, **descales, backend="mosaic")
 
     def samples(self, inputs: Inputs, out: Array) -> Samples:
+        out = out.astype(jnp.float32) / self.output_scale if out.dtype == _FP8 else out
         return self.base.samples(tuple(x.astype(jnp.bfloat16) / 64 for x in inputs[:3]), out)
 
 

@@ -1,22 +1,19 @@
-"""Workloads of sparse attention, at DeepSeek-V3.2's widths, and their peers."""
+"""Workloads of sparse attention, at DeepSeek-V3.2's widths."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 import jattn
 from benchmarks.latent import LATENT, ROPE, SCALE, latent_pages
-from benchmarks.workloads import Inputs, Samples, Training, normals
+from benchmarks.workloads import Inputs, Samples, normals
 from tests.support import oracle
 
 _INDEX_HEADS = 64
 _INDEX_DIM = 128
-_XLA_TOKENS = 512  # whose scores for each head take 1 GiB
 _SAMPLED = 3  # tokens
 
 
@@ -104,42 +101,3 @@ class Indexer:
         scores = oracle.key_scores(q[-_SAMPLED:], k, weights[-_SAMPLED:])
         chosen = np.take_along_axis(scores, np.asarray(indices[-_SAMPLED:]), axis=1)
         return [(np.sort(chosen), np.sort(scores)[:, -self.count :])]
-
-
-def plain_jax(workload: Any, inputs: Inputs) -> Callable[[], Any] | None:
-    """Scores by einsum, some tokens at a time, and `lax.top_k`."""
-    if not isinstance(workload, Indexer):
-        return None
-
-    @jax.jit
-    def select(q: Array, k: Array, weights: Array) -> Array:
-        def scores(token: tuple[Array, Array]) -> Array:
-            products = jnp.einsum("hd,sd->hs", token[0], k, preferred_element_type=jnp.float32)
-            return (jax.nn.relu(products) * token[1][:, None]).sum(axis=0)
-
-        return lax.top_k(lax.map(scores, (q, weights), batch_size=min(_XLA_TOKENS, len(q))), workload.count)[1]
-
-    return lambda: select(*inputs[:3])
-
-
-def cudnn_frontend(workload: Any, inputs: Inputs) -> Callable[[], Any] | None:
-    """It takes q in one piece, and the cache's rows in their order."""
-    forward = workload.forward if isinstance(workload, Training) else workload
-    if not isinstance(forward, Chosen) or forward.count is None or forward.dtype != "bfloat16":
-        return None
-    import torch
-    from cudnn import deepseek_sparse_attention as dsa
-
-    q_latent, q_rope, cache, table, _, indices = inputs[:6]
-    arrays = jnp.concatenate([q_latent, q_rope], -1)[0], cache.kv[table[0]].reshape(forward.keys, -1), indices[0]
-    q, kv, indices, last = (torch.from_dlpack(jax.block_until_ready(x)).clone() for x in (*arrays, inputs[-1][0]))
-    no_sinks = torch.full((forward.heads,), -1e4, device=q.device)
-
-    def call() -> Any:
-        made = dsa.sparse_attention_forward_wrapper(q, kv, indices, softmax_scale=SCALE)
-        if workload is forward:
-            return made["out"]
-        back = dsa.sparse_attention_backward_wrapper(q, kv, made["out"], last, made["lse"], no_sinks, indices, SCALE)
-        return made["out"], back["dq"], back["dkv"]
-
-    return call

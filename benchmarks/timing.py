@@ -11,6 +11,7 @@ import numpy as np
 from jax.experimental.mosaic.gpu import profiler
 
 REPEATS = 15
+_REPLAYS = 8
 
 
 class _AsIfJitted:
@@ -25,16 +26,16 @@ class _AsIfJitted:
     def __call__(self) -> None:
         """The profiler makes one call to warm up, and one that it records."""
         for _ in range(REPEATS if self.is_warm else 1):
-            self._call_once()
+            _wait_for(self.function())
         self.is_warm = True
 
-    def _call_once(self) -> None:
-        result = self.function()
-        if any(type(x).__module__.startswith("torch") for x in jax.tree.leaves(result)):
-            import torch
 
-            torch.cuda.synchronize()
-        jax.block_until_ready(result)
+def _wait_for(result: Any) -> None:
+    if any(type(x).__module__.startswith("torch") for x in jax.tree.leaves(result)):
+        import torch
+
+        torch.cuda.synchronize()
+    jax.block_until_ready(result)
 
 
 def by_kernel(function: Callable[[], Any]) -> tuple[float, dict[str, float]]:
@@ -48,6 +49,22 @@ def by_kernel(function: Callable[[], Any]) -> tuple[float, dict[str, float]]:
     total = float(np.median(sum(by_call.values())))
     time.sleep(min(0.3, 10 * REPEATS * total / 1e6))  # so that this contender's heat does not slow the next
     return total, {name: float(np.median(times)) for name, times in by_call.items()}
+
+
+def between_replays(replay: Callable[[], Any]) -> float:
+    """The wall time that a graph adds to a queue of them, in µs. The next is queued before one ends."""
+
+    def wall_time(count: int) -> float:
+        started = time.perf_counter()
+        for _ in range(count):
+            result = replay()
+        _wait_for(result)
+        seconds = time.perf_counter() - started
+        time.sleep(min(0.3, 10 * seconds))
+        return 1e6 * seconds
+
+    wall_time(2)
+    return (wall_time(2 + _REPLAYS) - wall_time(2)) / _REPLAYS
 
 
 def microseconds(function: Callable[[], Any]) -> float:

@@ -1,19 +1,18 @@
 """The peers that take masks as functions. They get their block masks ready-made, and that is not timed."""
 
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from benchmarks import masks
+from benchmarks.calls import Call
 from benchmarks.masks import BATCH, BLOCK, CHUNK, LENGTH, Masked, Pattern
-from benchmarks.workloads import Inputs, Training
+from benchmarks.peers.common import forward_of, on_tensors
+from benchmarks.suite import Workload
+from benchmarks.workloads import Inputs
 
-type Call = Callable[[], Any]
 
-
-def flex(workload: Any, inputs: Inputs) -> Call | None:
+def flex(workload: Workload, inputs: Inputs) -> Call | None:
     if (pattern := _pattern_of(workload)) is None:
         return None
     import torch
@@ -26,10 +25,10 @@ def flex(workload: Any, inputs: Inputs) -> Call | None:
     def attend(*qkv: Any) -> Any:
         return compiled(*(x.transpose(1, 2) for x in qkv), block_mask=block_mask, enable_gqa=True).transpose(1, 2)
 
-    return _on_tensors(attend, workload, inputs)
+    return on_tensors(attend, workload, inputs)
 
 
-def fa4(workload: Any, inputs: Inputs) -> Call | None:
+def fa4(workload: Workload, inputs: Inputs) -> Call | None:
     if (pattern := _pattern_of(workload)) is None:
         return None
     import torch
@@ -50,7 +49,7 @@ def fa4(workload: Any, inputs: Inputs) -> Call | None:
 
     options = {"block_sparse_tensors": lists(counts), "block_sparse_tensors_bwd": lists(counts.mT)}
     options |= {"mask_mod": fa4_rule(pattern), "aux_tensors": [on_gpu(masks.data_of(pattern))]}
-    return _on_tensors(lambda *qkv: flash_attn_func(*qkv, **options)[0], workload, inputs)
+    return on_tensors(lambda *qkv: flash_attn_func(*qkv, **options)[0], workload, inputs)
 
 
 def fa4_rule(pattern: Pattern) -> Any:
@@ -75,21 +74,6 @@ def fa4_rule(pattern: Pattern) -> Any:
     return cute.jit({"documents": documents, "prefix": prefix, "chunks": chunks, "blocks": blocks}[pattern])
 
 
-def _pattern_of(workload: Any) -> Pattern | None:
-    forward = workload.forward if isinstance(workload, Training) else workload
+def _pattern_of(workload: Workload) -> Pattern | None:
+    forward = forward_of(workload)
     return forward.pattern if isinstance(forward, Masked) and not forward.as_array else None
-
-
-def _on_tensors(attend: Callable[..., Any], workload: Any, inputs: Inputs) -> Call:
-    import torch
-
-    *qkv, d_out = (torch.from_dlpack(jax.block_until_ready(x)).clone() for x in (*inputs[:3], inputs[-1]))
-    if not isinstance(workload, Training):
-        return lambda: attend(*qkv)
-    qkv = [x.requires_grad_() for x in qkv]
-
-    def both_passes() -> Any:
-        out = attend(*qkv)
-        return out.detach(), *torch.autograd.grad(out, qkv, d_out)
-
-    return both_passes
