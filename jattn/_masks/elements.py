@@ -3,6 +3,7 @@
 So `table[h][i - j]` becomes one lookup, and `abs(place[i] - place[j]).max()` a few lookups and scalar operations.
 """
 
+import contextlib
 import functools
 import itertools
 import math
@@ -44,9 +45,13 @@ def _element(steps: Steps, value: int, index: Index) -> int:
     step = steps[value]
     if not step.shape:
         return value
-    if not any(isinstance(name, str) for name in steps.inputs_of[value]):  # it is the same array for all pairs
-        return steps.add(Step("lookup", (value, *index), step.dtype))
-    return _expand(steps, step, index)
+    if any(isinstance(name, str) for name in steps.inputs_of[value]):
+        return _expand(steps, step, index)
+    # It is the same array for all pairs. One fixed element needs no slice of it, which XLA would have to make.
+    if step.name in ("slice", "squeeze") and all(_known(steps, i) is not None for i in index):
+        with contextlib.suppress(_NotScalar):
+            return _expand(steps, step, index)
+    return steps.add(Step("lookup", (value, *index), step.dtype))
 
 
 def _expand(steps: Steps, step: Step, index: Index) -> int:
