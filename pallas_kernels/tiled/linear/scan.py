@@ -10,6 +10,7 @@ A block owns 64 value columns of one head, and keeps their state, transposed, in
 is that of Lightning Attention-2 (Qin et al., 2024).
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -57,63 +58,32 @@ class Shared(NamedTuple):
     out: Tiles
 
 
+class _Inputs(NamedTuple):
+    problem: LinearScan
+    spans: Spans | None
+
+
 def linear_scan(target: Target, problem: LinearScan, results: Any, *, shortest: int) -> tuple[Array, Any]:
     """Serves requests of `shortest` tokens or more, and fills the output rows that no token owns."""
-    tokens = problem.tokens
+    return linear_scans(target, [problem], [results], shortest=shortest)[0]
+
+
+def linear_scans(
+    target: Target, problems: list[LinearScan], results: list[Any], *, shortest: int
+) -> list[tuple[Array, Any]]:
+    """Runs scans of the same shapes side by side, so that an operand which they share is read from memory once."""
+    problem = problems[0]
     dtype = problem.q.dtype
     key_dim = problem.q.shape[-1]
     size = span_size(target, problem)
-    tasks = ScanTasks(tokens, size, shortest)
-    grid = tasks.blocks, problem.heads, tiles.panels_for(problem.v.shape[-1])
+    tasks = ScanTasks(problem.tokens, size, shortest)
+    grid = tasks.blocks, problem.heads, len(problems), tiles.panels_for(problem.v.shape[-1])
 
-    def body(inputs: tuple[LinearScan, Spans | None], results: tuple[Ref, Ref | None], shared: Shared) -> None:
-        problem, spans = inputs
-        out_ref, states = results
-        first, head, strip = unravel(block_index(), grid)
-        earlier = problem.earlier_states(states)
-        column = strip * PANEL
-
-        def store(slot: Array, state: Array) -> None:
-            store_state(problem, states, slot, head, column, state)
-
-        def scan_of(sequence: LinearRequest, first_token: Int, end: Int) -> _Scan:
-            chunks = Chunks.of(problem, sequence.start + first_token, jnp.asarray(end - first_token), head)
-            return _Scan(chunks, column, shared, out_ref)
-
-        def run(task: ScanTask, first_state: Callable[[], Array]) -> Array:
-            def advance(first_token: Int, end: Int, state: Array) -> Array:
-                scan = scan_of(task.sequence, first_token, end)
-                scan.prime()
-                return scan.run(state)
-
-            if problem.checkpoints is not None:
-                checkpoints = CheckpointWriter(problem.checkpoints, task.sequence, store)
-                return checkpoints.through(task.first_token, task.end, first_state(), advance)
-            scan = scan_of(task.sequence, task.first_token, task.end)
-            scan.prime()  # first, so that the copies run while the state is loaded
-            return scan.run(first_state())
-
-        def whole(task: ScanTask) -> None:
-            sequence = task.sequence
-            store(sequence.slot, run(task, lambda: load_state(problem, earlier, sequence.source, head, column)))
-
-        def one_span(spans: Spans, task: ScanTask) -> None:
-            sequence = task.sequence
-            span = Span(spans, problem, task.request, sequence, task.first_token, head, column)
-            source = jnp.where(span.turn == 0, sequence.source, -1)
-            state = run(task, lambda: span.add_sums(load_state(problem, earlier, source, head, column), span.turn))
-
-            @pl.when(span.turn == 0)  # only the block that has read a pool's slot may overwrite it
-            def _() -> None:
-                is_cut = span.total > 1
-                store(sequence.slot, span.add_sums(jnp.where(is_cut, 0.0, state), is_cut * span.total))
-
-        def serve(task: ScanTask) -> None:
-            pl.when(task.has_work)(lambda: whole(task) if spans is None else one_span(spans, task))
-            scan_of(task.sequence, task.first_token, task.end).fill_rows(task.rows, task.sequence.filler)
-
-        tasks.for_each(problem, first, serve)
-        machine().await_sent()
+    def body(inputs: list[_Inputs], results: list[tuple[Ref, Ref | None]], shared: Shared) -> None:
+        first, head, number, strip = unravel(block_index(), grid)
+        for i, (own, refs) in enumerate(zip(inputs, results, strict=True)):
+            serve = functools.partial(_serve, own, refs, shared, tasks, first, head, strip)
+            pl.when(len(inputs) == 1 or number == i)(serve)
 
     wide, square = (tiles.tile_bytes(CHUNK, width) for width in (key_dim, PANEL))
     stages = min(2, (tiles.room_for_tiles() - wide - square) // (2 * wide + square))
@@ -124,10 +94,70 @@ def linear_scan(target: Target, problem: LinearScan, results: Any, *, shortest: 
         state=RoundedState.allocate(key_dim, dtype),
         out=Tiles.allocate(1, CHUNK, PANEL, dtype),
     )
-    _, states = results
-    inputs = problem, None if size is None else sum_spans(problem, states, size)
+    inputs = [
+        _Inputs(own, None if size is None else sum_spans(own, states, size))
+        for own, (_, states) in zip(problems, results, strict=True)
+    ]
     blocks = math.prod(grid)
     return launch("linear_scan", body, inputs, results, blocks=blocks, scratch=shared, manual_barriers=True)
+
+
+def _serve(
+    inputs: _Inputs,
+    results: tuple[Ref, Ref | None],
+    shared: Shared,
+    tasks: ScanTasks,
+    first: Array,
+    head: Array,
+    strip: Array,
+) -> None:
+    """Takes one block's tasks, from the `first` on."""
+    problem, spans = inputs
+    out_ref, states = results
+    earlier = problem.earlier_states(states)
+    column = strip * PANEL
+
+    def store(slot: Array, state: Array) -> None:
+        store_state(problem, states, slot, head, column, state)
+
+    def scan_of(sequence: LinearRequest, first_token: Int, end: Int) -> _Scan:
+        chunks = Chunks.of(problem, sequence.start + first_token, jnp.asarray(end - first_token), head)
+        return _Scan(chunks, column, shared, out_ref)
+
+    def run(task: ScanTask, first_state: Callable[[], Array]) -> Array:
+        def advance(first_token: Int, end: Int, state: Array) -> Array:
+            scan = scan_of(task.sequence, first_token, end)
+            scan.prime()
+            return scan.run(state)
+
+        if problem.checkpoints is not None:
+            checkpoints = CheckpointWriter(problem.checkpoints, task.sequence, store)
+            return checkpoints.through(task.first_token, task.end, first_state(), advance)
+        scan = scan_of(task.sequence, task.first_token, task.end)
+        scan.prime()  # first, so that the copies run while the state is loaded
+        return scan.run(first_state())
+
+    def whole(task: ScanTask) -> None:
+        sequence = task.sequence
+        store(sequence.slot, run(task, lambda: load_state(problem, earlier, sequence.source, head, column)))
+
+    def one_span(spans: Spans, task: ScanTask) -> None:
+        sequence = task.sequence
+        span = Span(spans, problem, task.request, sequence, task.first_token, head, column)
+        source = jnp.where(span.turn == 0, sequence.source, -1)
+        state = run(task, lambda: span.add_sums(load_state(problem, earlier, source, head, column), span.turn))
+
+        @pl.when(span.turn == 0)  # only the block that has read a pool's slot may overwrite it
+        def _() -> None:
+            is_cut = span.total > 1
+            store(sequence.slot, span.add_sums(jnp.where(is_cut, 0.0, state), is_cut * span.total))
+
+    def serve(task: ScanTask) -> None:
+        pl.when(task.has_work)(lambda: whole(task) if spans is None else one_span(spans, task))
+        scan_of(task.sequence, task.first_token, task.end).fill_rows(task.rows, task.sequence.filler)
+
+    tasks.for_each(problem, first, serve)
+    machine().await_sent()
 
 
 @dataclass(frozen=True)
