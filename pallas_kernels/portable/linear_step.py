@@ -39,6 +39,9 @@ def linear_step(problem: Recurrence, results: Any) -> tuple[Array, Array]:
         def store(slot: Array, state: Array) -> None:
             strip.store(states, (slot, head), first, state)
 
+        def query_of(member: Int) -> Array:
+            return _key_vector(problem, strip, problem.q, row, problem.query_head(head, member))
+
         @pl.when(sequence.length <= 1)
         def _() -> None:
             # With no token, an initial state is copied, and a pool's slot is left alone unless it starts from zero.
@@ -47,18 +50,23 @@ def linear_step(problem: Recurrence, results: Any) -> tuple[Array, Array]:
             checkpoints = CheckpointWriter(problem.checkpoints, sequence, store)
             state = strip.load(problem.earlier_states(states), (source, head), first)
             token = _token(problem, strip, row, head, first)
+            first_query = query_of(0)  # now, so that its load does not wait for the state's
             checkpoints.save(0, state)
             fade = jnp.where(stepping, token.fade, 1.0 + sequence.filler)
             state = problem.rule.step(state, token._replace(fade=fade), strip)
             store(slot, state)
             checkpoints.save(1, state)
 
-            @pl.loop(0, jnp.where(sequence.span > 0, problem.group, 0))
-            def _(member: Array) -> None:
-                query = _key_vector(problem, strip, problem.q, row, problem.query_head(head, member))
+            def answer(member: Int, query: Array) -> None:
                 out = strip.sum_over_keys(state * strip.along_keys(query)) * problem.scale[0]
                 index = sequence.start, head * problem.group + member
                 strip.store_values(out_ref, index, first, jnp.where(stepping, out, sequence.filler))
+
+            @pl.when(sequence.span > 0)
+            def _() -> None:
+                answer(0, first_query)
+                if problem.group > 1:
+                    pl.loop(1, problem.group)(lambda member: answer(member, query_of(member)))
 
     return launch("linear_step", body, problem, results, blocks=problem.tokens.count * problem.heads * strip.count)
 
