@@ -7,7 +7,7 @@ which takes less time than a launch. A larger one gets a kernel for it.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,13 +17,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core.integers import choose, search
+from pallas_kernels.core.integers import choose, divide_up, search
 from pallas_kernels.core.sizes import capped, varies
-from pallas_kernels.core.types import Int, Ref
+from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed, intrinsics, warp_sums
 from pallas_kernels.device.fragments import LANES, Fragment
 from pallas_kernels.device.launch import block_index, launch
-from pallas_kernels.problems.attention import Attention, Request
+from pallas_kernels.problems.attention import MAX_ROWS, Attention, Request
 
 MIN_TILES = 4
 """The least share of a part, so that starting it and merging it stay a small part of its cost."""
@@ -79,6 +79,41 @@ class Requests:
 
         totals = amounts(self.chunk(0)[1])
         return [x.sum() for x in (totals if self.chunks == 1 else lax.fori_loop(1, self.chunks, add, totals))]
+
+
+class Workload(NamedTuple):
+    """All requests' tiles of keys. Each part of a request is some `tasks`, which read the same tiles."""
+
+    requests: Requests
+    tiles: Callable[[Request], Array]
+    tasks: Callable[[Request], Int]
+
+    def share(self, slots: Int, stretches: Sequence[float], otherwise: Any) -> Array:
+        """Returns the most tiles that a part may have.
+
+        It is an even share, times the first of the `stretches` with which all tasks fit in so many slots at once. If
+        none does, it is the share of one among `otherwise` tasks.
+        """
+
+        def sums(amounts: Callable[[Array], list[Array]]) -> list[Array]:
+            def weighted(request: Request) -> list[Array]:
+                tasks = jnp.asarray(self.tasks(request)).astype(F32)
+                return [x.astype(F32) * tasks for x in amounts(self.tiles(request))]
+
+            return self.requests.sums(weighted)
+
+        def share_of(tasks: Any) -> Array:
+            share = jnp.minimum(total / tasks, MAX_ROWS).astype(jnp.int32) + 1
+            return intrinsics.uniform(jnp.maximum(share, MIN_TILES))
+
+        (total,) = sums(lambda tiles: [tiles])
+        room = jnp.asarray(slots).astype(F32)
+        shares = [share_of(room / stretch) for stretch in stretches]
+        chosen = share_of(jnp.asarray(otherwise).astype(F32))
+        counts = sums(lambda tiles: [divide_up(tiles, share) for share in shares])
+        for share, count in zip(reversed(shares), reversed(counts), strict=True):
+            chosen = jnp.where(count <= room, share, chosen)
+        return chosen
 
 
 type Amounts = Callable[[Request], tuple[Array, Array]]

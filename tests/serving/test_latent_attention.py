@@ -47,6 +47,13 @@ def test_any_head_count(backend, heads):
     Latents.random((1, 4, 0, 2, 37), (3000, 4, 50, 65, 200), heads, (512, 64), page_size=64).check(packed, backend)
 
 
+@pytest.mark.compiled
+@pytest.mark.parametrize("heads", [16, FURTHER(80)])
+def test_many_short_decodes_are_not_cut(backend, heads):
+    kv_lens = np.random.default_rng(0).integers(0, 200, 270)
+    Latents.random((1,) * 270, (0, *kv_lens[1:]), heads, (128, 64)).check(padded, backend)
+
+
 @pytest.mark.parametrize(
     ("dims", "page_size", "dtype", "scale"),
     [

@@ -114,7 +114,9 @@ def choose_splitting(problem: Attention, target: Target) -> Splitting:
         shared = most(1, least(slots // math.prod(_Rows(problem, queries.count * usual).grid), possible))
     elif _needs_no_plan(queries) and possible <= if_less(filling, queries.count, _FEW_PARTS_IF_FULL, _FEW_PARTS):
         return Splitting(tokens, keys, 0)
-    return Splitting(tokens, keys, most(1, least(filling, queries.count * possible)), None, shared)
+    extra = most(1, least(filling, queries.count * possible))
+    at_once = None if queries.count == 1 else slots // math.prod(_Rows(problem, usual).grid)
+    return Splitting(tokens, keys, extra, None, shared, at_once)
 
 
 def _needs_no_plan(queries: Segments) -> bool:

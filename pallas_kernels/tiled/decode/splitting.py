@@ -10,10 +10,12 @@ from jax.experimental import pallas as pl
 from pallas_kernels.core.integers import choose, divide, divide_up
 from pallas_kernels.core.sizes import least
 from pallas_kernels.device import intrinsics
-from pallas_kernels.portable.split_plan import MIN_TILES, Amounts, Planner, Requests, SplitPlan
+from pallas_kernels.portable.split_plan import MIN_TILES, Amounts, Planner, Requests, SplitPlan, Workload
 from pallas_kernels.problems.attention import Attention, Request
 from pallas_kernels.problems.key_tiles import KeyTiles
 from pallas_kernels.problems.keys import PagedKeys
+
+_STRETCHES = 1.001, 1.12
 
 
 class DecodeShare(NamedTuple):
@@ -38,6 +40,7 @@ class Splitting:
     extra: int
     every: int | None = None
     shared: int = 0
+    at_once: int | None = None  # parts that fill the chip. Where requests can be cut into about so many, they are
 
     @property
     def is_trivial(self) -> bool:
@@ -111,7 +114,9 @@ class Splitting:
             problem = requests.problem
             return parts, (parts + choose(self.shares(problem, request), self.prefix(problem)[1], 0)) * request.length
 
-        if not self.every:
+        if self.at_once is not None:
+            share = Workload(requests, count, lambda _: 1).share(self.at_once, _STRETCHES, self.extra)
+        elif not self.every:
             total = intrinsics.uniform(requests.sums(lambda request: [count(request)])[0])
             share = jnp.maximum(divide_up(total, self.extra), MIN_TILES)
         return amounts

@@ -4,7 +4,7 @@ A task is 64 rows of one request, where a row is a token's head, on one part of 
 itself, so one task more than there are of those would double the time.
 """
 
-from collections.abc import Callable
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,14 +13,12 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.core.integers import choose, divide, divide_up, split
-from pallas_kernels.core.sizes import least, most
-from pallas_kernels.core.types import F32
-from pallas_kernels.device import intrinsics
+from pallas_kernels.core.sizes import if_less, least, most
 from pallas_kernels.device.fragments import ROWS, Fragment
 from pallas_kernels.portable.merge_splits import AllRows, MergeTiling, merge_splits
 from pallas_kernels.portable.split_keys import Cuts, SplitResults
-from pallas_kernels.portable.split_plan import MIN_TILES, Amounts, Planner, Requests, SplitPlan
-from pallas_kernels.problems.attention import MAX_ROWS, Attention, Request, Results
+from pallas_kernels.portable.split_plan import Amounts, Planner, Requests, SplitPlan, Workload
+from pallas_kernels.problems.attention import Attention, Request, Results
 from pallas_kernels.problems.key_tiles import KeyTiles
 from pallas_kernels.problems.keys import ChosenKeys
 
@@ -28,6 +26,7 @@ _STRETCHES = 1.001, 1.12, 1.3  # of an even share. The first with which all task
 _WAVES = 2  # otherwise, with the second stretch
 _MOST_CUT_TOKENS = 8  # with a `split_size`
 _MOST_INLINE = 128  # requests whose plan fits in shared memory beside the tiles
+_MOST_UNCUT_KEYS = 1024
 _MOST_BLOCKS = 2**11
 _MERGE_BLOCKS = 8  # for each multiprocessor. With few tokens, several blocks share each one
 
@@ -56,13 +55,16 @@ class LatentSplitting:
             tasks = problem.queries.count * pl.cdiv(problem.heads, ROWS)
             is_cut = problem.split_size is None and 4 * tasks < 3 * multiprocessors
             return cls(multiprocessors, None, has_plan=is_cut)
+        if problem.split_size is None and _are_many_and_short(problem, multiprocessors):
+            return cls(multiprocessors, None, has_plan=False)
         return cls(multiprocessors, problem.split_size and pl.cdiv(problem.split_size, ROWS))
 
     def cuts(self, problem: Attention) -> Cuts:
         if not self.has_plan:
             row_tiles = pl.cdiv(problem.heads, ROWS)
             tasks = problem.queries.count * row_tiles
-            return Cuts(None, tasks, 0, self.multiprocessors, row_tiles)
+            are_even = isinstance(problem.keys, ChosenKeys)  # then blocks can take them in a fixed order
+            return Cuts(None, tasks, 0, self.multiprocessors if are_even else tasks, row_tiles)
         tasks = self._most_tasks(problem)
         planner = Planner(self._rule, inline=problem.queries.count <= _MOST_INLINE)
         return Cuts(planner, tasks, self._most_rows(problem), _MOST_BLOCKS if self.every else tasks)
@@ -127,35 +129,22 @@ class LatentSplitting:
             return parts * _row_tiles(requests.problem, request), choose(parts == 1, 0, parts * request.length)
 
         if not self.every:
-            share = self._share(requests)
+            work = Workload(
+                requests, lambda request: _key_tiles(request).total, functools.partial(_row_tiles, requests.problem)
+            )
+            share = work.share(self.multiprocessors, _STRETCHES, _WAVES * self.multiprocessors / _STRETCHES[1])
         return amounts
-
-    def _share(self, requests: Requests) -> Array:
-        """Returns the most tiles of keys that a task may have."""
-
-        def sums(amounts: Callable[[Array], list[Array]]) -> list[Array]:
-            """Sums some functions of a request's key tiles over all tiles of rows."""
-
-            def weighted(request: Request) -> list[Array]:
-                rows = _row_tiles(requests.problem, request).astype(F32)
-                return [x.astype(F32) * rows for x in amounts(_key_tiles(request).total)]
-
-            return requests.sums(weighted)
-
-        def whole_tiles(share: Array) -> Array:
-            return intrinsics.uniform(jnp.maximum(jnp.minimum(share, MAX_ROWS).astype(jnp.int32) + 1, MIN_TILES))
-
-        even = sums(lambda tiles: [tiles])[0] / self.multiprocessors
-        shares = [whole_tiles(even * x) for x in _STRETCHES]
-        chosen = whole_tiles(even * _STRETCHES[1] / _WAVES)
-        tasks = sums(lambda tiles: [divide_up(tiles, share) for share in shares])
-        for share, count in zip(reversed(shares), reversed(tasks), strict=True):
-            chosen = jnp.where(count <= self.multiprocessors, share, chosen)
-        return chosen
 
     def _most_cuts(self, problem: Attention) -> int:
         assert self.every
         return pl.cdiv(problem.keys.capacity, self.every * ROWS)
+
+
+def _are_many_and_short(problem: Attention, multiprocessors: int) -> bool:
+    """Returns whether these are decodes that fill the chip, and would gain less from cuts than planning them costs."""
+    queries = problem.queries
+    tasks = if_less(_MOST_UNCUT_KEYS, problem.keys.capacity, 0, queries.count * pl.cdiv(problem.heads, ROWS))
+    return queries.is_regular and if_less(1, queries.longest, 0, tasks) >= _WAVES * multiprocessors
 
 
 def _row_tiles(problem: Attention, request: Request) -> Array:
