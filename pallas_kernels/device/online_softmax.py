@@ -10,17 +10,18 @@ from jax import Array, lax
 from pallas_kernels.core.integers import divide, split
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, strips
-from pallas_kernels.device.fragments import LOG2E, ROWS, STRIP, Fragment, add_strips, keep_columns, strips_of
+from pallas_kernels.device.fragments import ROWS, STRIP, Fragment, add_strips, keep_columns, strips_of
 from pallas_kernels.device.intrinsics import any_in_warp
 from pallas_kernels.device.strips import Strips
 from pallas_kernels.problems.attention import Request
 from pallas_kernels.problems.faults import Flag
 from pallas_kernels.problems.merge import Part
-from pallas_kernels.problems.scores import Pairs, Scores, finite, normalise
+from pallas_kernels.problems.scores import LOG2E, Pairs, Scores, finite, normalise
 from pallas_kernels.problems.tile_lists import Doubts
 
 _STRIP = Fragment(ROWS, STRIP)
 ROW_LAYOUT = _STRIP.row_layout
+_DEEPEST = 24.0  # a tile's maximum counts as at most 2 ** 24 times less weight than the row's, so no sum overflows
 
 
 class Running(NamedTuple):
@@ -28,12 +29,17 @@ class Running(NamedTuple):
 
     row_max: Array
     totals: Array
+    highest: Array | None = None  # if given, this is the largest logit, and `row_max` is that of the last tile
 
     @classmethod
     def empty(cls, is_bad: Flag) -> "Running":
         """A bad request starts with totals of NaN, which reach its output and LSE at no cost to the loop."""
         total = 0.0 if is_bad is False else jnp.where(is_bad, jnp.nan, 0.0)
         return cls(_STRIP.row_vector(-jnp.inf), _STRIP.full(total))
+
+    def following_tiles(self) -> "Running":
+        """Returns a state under which each tile's weights are relative to its own largest, and not to the row's."""
+        return self._replace(highest=self.row_max)
 
     def plus(self, by_row: Array) -> "Running":
         return self._replace(totals=self.totals + _STRIP.per_row(by_row))
@@ -55,6 +61,7 @@ class QueryRows:
     descale: Array | None = None  # of each row's products
     # A row maximum stays until a weight would pass 2 ** slack. That spares rescaling, but rounds the largest weight.
     slack: float = 0.0
+    top: int = 0  # the weight of a row maximum is 2 ** top, to use the range of a narrow type
 
     def token_and_head(self, row: Array | None = None) -> tuple[Array, Array]:
         member, token = split(self.numbers() if row is None else row, self.tokens)
@@ -110,23 +117,19 @@ class QueryRows:
             logits = self.scores.logits(logits if self.descale is None else logits * tile.per_row(self.descale), pairs)
         logits = self.hide(logits, first_key, -jnp.inf, doubts)
 
-        row_max = jnp.maximum(running.row_max, functools.reduce(jnp.maximum, strips_of(logits)).max(axis=1))
         factor = self._factor * LOG2E
-        row_max = (
-            jnp.where((row_max - running.row_max) * factor > self.slack, row_max, running.row_max)
-            if self.slack
-            else row_max
-        )
+        row_max, highest = self._maxima(running, functools.reduce(jnp.maximum, strips_of(logits)).max(axis=1), factor)
         shift = finite(row_max)
         # logit * factor - shift * factor is one instruction, but leaves the rounding error of the second product in
         # the exponent. In the rare rows where that would show in 16 bits, subtract first.
         large = jnp.abs(shift) > 2**10 / factor if self.descale is None else jnp.abs(shift) * factor > 2**10
         early = jnp.where(large, shift, 0.0)
         logits = lax.cond(any_in_warp(large, ROW_LAYOUT), lambda: logits - tile.per_row(early), lambda: logits)
-        weights = jnp.exp2(logits * tile.per_row(factor) - tile.per_row((shift - early) * factor))
+        late = (shift - early) * factor
+        weights = jnp.exp2(logits * tile.per_row(factor) - tile.per_row(late - self.top if self.top else late))
         rescale = jnp.exp2((running.row_max - shift) * factor)
         totals = add_strips(running.totals * _STRIP.per_row(rescale), weights)
-        return Running(row_max, totals), self.scores.drop(weights, pairs), rescale
+        return Running(row_max, totals, highest), self.scores.drop(weights, pairs), rescale
 
     def finish(
         self, running: Running, out: Array, *, takes_sinks: Array | bool = True, tile: Fragment | None = None
@@ -140,9 +143,10 @@ class QueryRows:
         token, head = self.token_and_head()
         sinks = self._by_row().sinks
         sink = None if sinks is None else sinks[head] + jnp.where(takes_sinks, 0.0, -jnp.inf)
-        factor, lse, remainder = normalise(running.row_max * self._factor, running.totals.sum(axis=1), sink)
+        unit = 2.0**-self.top
+        factor, lse, remainder = normalise(running.row_max * self._factor, running.totals.sum(axis=1) * unit, sink)
         live = token < self.request.length
-        factor = jnp.where(live, self.scores.restore(factor), 0.0)
+        factor = jnp.where(live, self.scores.restore(factor * unit), 0.0)
         return factor, jnp.where(live, lse, -jnp.inf), jnp.where(live, remainder, 0.0)
 
     def max_logit(self, running: Running) -> Array:
@@ -156,6 +160,16 @@ class QueryRows:
         if self.descale is None or not self.scores.plain_factor:
             return self.scores.plain_factor or 1.0
         return jnp.where(self.descale >= 0, jnp.maximum(self.descale * self.scores.plain_factor, 2.0**-100), jnp.nan)
+
+    def _maxima(self, running: Running, of_tile: Array, factor: Any) -> tuple[Array, Array | None]:
+        """Returns the next `row_max` and `highest`. The factor turns logits into powers of two."""
+        if running.highest is not None:
+            highest = jnp.maximum(running.highest, of_tile)
+            return jnp.maximum(of_tile, highest - _DEEPEST / factor), highest
+        row_max = jnp.maximum(running.row_max, of_tile)
+        if self.slack:
+            row_max = jnp.where((row_max - running.row_max) * factor > self.slack, row_max, running.row_max)
+        return row_max, None
 
     def _own_first_key(self, first_key: Array, columns: int) -> Array:
         return first_key if self.height == ROWS else first_key + divide(_STRIP.row_numbers(), self.height) * columns

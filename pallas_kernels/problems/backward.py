@@ -10,7 +10,7 @@ from jax import Array
 from pallas_kernels.core.axes import Along
 from pallas_kernels.core.types import Ref, like
 from pallas_kernels.problems.attention import Attention, Results
-from pallas_kernels.problems.scores import Pairs, Scores
+from pallas_kernels.problems.scores import LOG2E, Pairs, Scores
 
 type Gradients = dict[str, Array]
 
@@ -59,6 +59,13 @@ class RowTerms(NamedTuple):
             jnp.where(live, lse, jnp.inf), jnp.where(live, dot if d_lse is None else dot - d_lse, 0.0), remainder
         )
 
+    def for_kernels(self, scores: Scores) -> "RowTerms":
+        """With plain logits, kernels take the LSE to base 2. That spares them a product for each pair."""
+        return self._replace(lse=self.lse * LOG2E) if self.suits_base_two(scores) else self
+
+    def suits_base_two(self, scores: Scores) -> bool:
+        return bool(scores.plain_factor) and self.remainder is None
+
     def weight(self, logit: Array) -> Array:
         exponent = jnp.minimum(logit - self.lse, 0.0)  # rounding can leave a huge logit far above its LSE
         return jnp.exp(exponent if self.remainder is None else exponent - self.remainder)
@@ -66,6 +73,11 @@ class RowTerms(NamedTuple):
     def share(self, name: str, sinks: Any, head: Array) -> Array:
         """Returns each row's share of a gradient among `OF_TERMS`."""
         return self.delta if name == "delta" else -self.weight(sinks[head]) * self.delta
+
+
+def deviations(scores: Scores, pairs: Pairs, d_weights: Array, delta: Array) -> Array:
+    """Returns how far each weight's cotangent lies from its row's mean."""
+    return scores.restore(scores.drop(d_weights, pairs)) - delta
 
 
 class Softmax(NamedTuple):
@@ -89,18 +101,27 @@ class Softmax(NamedTuple):
         logits, derivative = pairs.by_patch(scores.function.score_and_derivative, logits)
         return cls(scores, pairs, products, terms.weight(logits), derivative)
 
+    @classmethod
+    def in_kernel(cls, scores: Scores, pairs: Pairs, products: Array, terms: RowTerms) -> "Softmax":
+        """It is `recompute` on terms `for_kernels`."""
+        if not terms.suits_base_two(scores):
+            return cls.recompute(scores, pairs, products, terms)
+        exponent = products * (scores.scale[0] * LOG2E) - terms.lse
+        return cls(scores, pairs, products, jnp.exp2(jnp.minimum(exponent, 0.0)))
+
     def dropped(self) -> Array:
         return self.scores.drop(self.weights, self.pairs)
 
     def d_logits(self, d_weights: Array, delta: Array) -> Array:
-        """Returns the gradient of the logits before a score function, whose derivative may be NaN at a hidden pair."""
-        weights = self.weights
-        if self.derivative is not None:
-            weights = jnp.where(weights == 0, 0.0, weights * self.derivative)
-        return weights * (self.scores.restore(self.scores.drop(d_weights, self.pairs)) - delta)
+        """Returns the gradient of the logits before a score function."""
+        return self._through_function(self.weights) * deviations(self.scores, self.pairs, d_weights, delta)
 
     def d_products(self, d_weights: Array, delta: Array) -> Array:
-        return self._replace(weights=self._through_cap(self.weights)).d_logits(d_weights, delta)
+        return self.gains() * deviations(self.scores, self.pairs, d_weights, delta)
+
+    def gains(self) -> Array:
+        """Returns the weights times the derivatives of the cap and of a score function."""
+        return self._through_function(self._through_cap(self.weights))
 
     def share(self, name: str, d_logits: Array) -> Array:
         """Returns each pair's share of one of the `PAIR_SUMS`."""
@@ -114,6 +135,10 @@ class Softmax(NamedTuple):
             return by_scale
         assert name == "softcap"
         return d_logits * scores.saturation(self.products) - by_scale * (scores.scale[0] / scores.cap)
+
+    def _through_function(self, weights: Array) -> Array:
+        """Its derivative may be NaN at a hidden pair."""
+        return weights if self.derivative is None else jnp.where(weights == 0, 0.0, weights * self.derivative)
 
     def _through_cap(self, x: Array) -> Array:
         if self.scores.softcap is None:

@@ -106,6 +106,16 @@ def test_all_options_together(backend, form, wanted):
     check_gradients(batch, form, backend, wanted.split(), scale=0.2, window=(90, 7), softcap=2.0, **options)
 
 
+@pytest.mark.parametrize(("form", "dims"), [("packed", (192, 128)), FURTHER("paged-packed", (256, 256))], ids=str)
+@pytest.mark.slow("interpreter")
+def test_options_where_two_warpgroups_share_the_keys(backend, form, dims):
+    batch = Batch.random([140, 9], [150, 3], heads=(2, 1), dims=dims)
+    batch.hide(0, slice(33))
+    batch.q[1][:2] = np.nan  # they see no key
+    options = {"kv_starts": [33, 0], "q_offset": [30, -9], "dropout_rate": 0.2, "dropout_key": jax.random.key(3)}
+    check_gradients(batch, form, backend, scale=0.1, window=(90, 7), softcap=2.0, **options)
+
+
 @pytest.mark.parametrize("wanted", ["v", FURTHER("q"), *map(FURTHER, ["k", "kv", "qk", "qv"])])
 def test_some_gradients(backend, wanted):
     check_gradients(Batch.random([70], [150], heads=(1, 1), dims=(80, 80)), "dense", backend, wanted, causal=True)
@@ -316,7 +326,16 @@ def test_deterministic_gradients_repeat_bit_for_bit(backend_name):
         cache = jattn.PagedKVCache(*(x.reshape(-1, 16, 8, 128) for x in (k, v)))
         return jattn.paged_attention(q, cache, np.tile(np.arange(128), (4, 1)), [2048] * 4, **options)
 
-    for function, slopes in ((dense, None), (dense, jnp.full(8, 0.01)), (one_kv_head, None), (on_shared_pages, None)):
+    def packed_in_a_window(q, k, v, _):
+        offsets = [0, 3001, 3001, 3070, 8190]
+        flat = (x.reshape(-1, 8, 128) for x in (q, k, v))
+        return jattn.varlen_attention(*flat, offsets, offsets, window=(700, None), **options).reshape(q.shape)
+
+    def full(q, k, v, _):
+        return jattn.attention(q, k, v, **options | {"causal": False}, kv_starts=[0, 130, 1000, 2047])
+
+    plain = ((x, None) for x in (dense, one_kv_head, on_shared_pages, packed_in_a_window, full))
+    for function, slopes in ((dense, jnp.full(8, 0.01)), *plain):
         run = jax.jit(lambda d_out, *inputs, function=function: jax.vjp(function, *inputs)[1](d_out))
         first = run(d_out, q, k, v, slopes)
         for _ in range(30):

@@ -20,20 +20,21 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core.integers import split
 from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import intrinsics
 from pallas_kernels.device.fragments import PANEL, ROWS
-from pallas_kernels.device.launch import block_index, launch, warpgroup_index
+from pallas_kernels.device.launch import launch, warpgroup_index
 from pallas_kernels.hopper.backward import dkv_producer
+from pallas_kernels.hopper.backward.dkv_pair import paired_key_gradients
 from pallas_kernels.hopper.backward.dkv_steps import KeyWalk, Shared
+from pallas_kernels.hopper.backward.dkv_tiles import write_gradient
 from pallas_kernels.hopper.backward.dq_sums import TmaSums
+from pallas_kernels.hopper.backward.dq_turns import empty_marks
 from pallas_kernels.problems.backward import Backward, Gradients
 from pallas_kernels.problems.schedule import Work
 from pallas_kernels.problems.tile_lists import TileLists
-from pallas_kernels.tiled.backward import dkv_order
 from pallas_kernels.tiled.backward.key_rows import KeyInputs, KeyRows
-from pallas_kernels.tiled.backward.key_tiling import KeyTiling
+from pallas_kernels.tiled.backward.key_tiling import KeyTiling, fits_one_warpgroup
 from pallas_kernels.tiled.backward.row_terms import TermTable
 from pallas_kernels.tiled.memory.kv_stream import allocate_pipelines
 from pallas_kernels.tiled.memory.pipeline import Pipeline, take_roles
@@ -43,6 +44,7 @@ from pallas_kernels.tiled.memory.tiles import Tiles
 class _Outputs(NamedTuple):
     gradients: dict[str, Ref]
     sums: TmaSums | None
+    marks: Ref | None  # of the `Turns`, if the sums' bits must repeat
 
 
 def key_gradients(
@@ -60,18 +62,17 @@ def key_gradients(
     tokens = tiling.tokens
     stages = tiling.stages
     dtype = problem.q.dtype
-    blocks = tiling.blocks(problem, only is not None)
+    if len(gradients) > 1 and not fits_one_warpgroup(problem):
+        return paired_key_gradients(backward, table, tiling, lists, gradients, only), None
 
     def body(inputs: KeyInputs, outputs: _Outputs, shared: Shared) -> None:
-        only = inputs.only
-        task, part = split(block_index() + (0 if only is None else only[0] * blocks), tiling.parts)
-        work = dkv_order.locate(tiling.schedule(inputs.backward.problem), inputs.lists, task)
+        work, part = inputs.work(tiling)
 
         def act(role: Callable[[KeyWalk], None]) -> None:
             pl.when(work.exists)(lambda: role(_walk(inputs, tiling, work, part, shared, outputs.sums)))
 
         def produce() -> None:
-            act(lambda walk: pl.when(walk.steps > 0)(lambda: dkv_producer.produce(walk)))
+            act(lambda walk: pl.when(walk.steps > 0)(lambda: dkv_producer.produce(walk, outputs.marks)))
 
         def consume() -> None:
             act(lambda walk: _serve(walk, outputs.gradients))
@@ -100,7 +101,10 @@ def key_gradients(
         "manual_barriers": True,
     }
     inputs = KeyInputs(backward, table, lists, only)
-    return launch("key_gradients", body, inputs, _Outputs(gradients, sums), blocks=blocks, **options)
+    marks = empty_marks(problem, tokens) if tiling.takes_turns else None
+    outputs = _Outputs(gradients, sums, marks)
+    made = launch("key_gradients", body, inputs, outputs, blocks=inputs.blocks(tiling), **options)
+    return made.gradients, made.sums
 
 
 def _walk(inputs: KeyInputs, tiling: KeyTiling, work: Work, part: Array, shared: Shared, sums: Any) -> KeyWalk:
@@ -131,5 +135,5 @@ def _serve(walk: KeyWalk, refs: dict[str, Ref]) -> None:
         plgpu.barrier_arrive(shared.done)
         plgpu.barrier_wait(shared.done)
     for name, gradient in gradients.items():
-        walk.write(refs[name], walk.finished(name, gradient), getattr(shared, name).tiles)
+        write_gradient(walk, refs[name], walk.finished(name, gradient), getattr(shared, name).tiles)
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)

@@ -11,14 +11,18 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core import sized
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.machine import Window
+from pallas_kernels.hopper.backward.dkv_tiles import (
+    fetch_keys,
+    fetch_terms,
+    load_terms,
+    prefetch_later_keys,
+    receive_keys,
+)
 from pallas_kernels.hopper.backward.dq_sums import Corner, TmaSums
-from pallas_kernels.hopper.key_copies import tile_loads
 from pallas_kernels.problems.backward import Gradients, RowTerms
-from pallas_kernels.problems.keys import PagedKeys
 from pallas_kernels.tiled.backward.key_rows import KeyRows, Place
 from pallas_kernels.tiled.backward.row_terms import TermTable
 from pallas_kernels.tiled.memory import tiles
@@ -49,15 +53,12 @@ class KeyWalk(KeyRows):
     sums: TmaSums | None
 
     def start(self) -> None:
-        pipelines = (self.shared.k, self.shared.v)
-        first, end = self.request.live_keys()
-        loads = tile_loads(self.problem.keys, self.request.index, self.work.head, self.first_key, ROWS)
-        for pipeline, load in zip(pipelines, loads, strict=True):
-            pipeline.fill(self.me, load)
+        fetch_keys(self, self.shared.k, self.shared.v)
         if not self.tiling.has_producer:
             pl.loop(0, self.tiling.stages)(self.fetch)
-        for pipeline in pipelines:
-            pipeline.tiles.keep_rows(pipeline.wait(self.me), first - self.first_key, end - self.first_key)
+            prefetch_later_keys(self)
+        receive_keys(self, self.shared.k)
+        receive_keys(self, self.shared.v)
 
     def advance(self, step: Array, gradients: dict[str, Ref]) -> None:
         """The product for q's gradient lags by a step, so that no warpgroup waits for another's softmax."""
@@ -98,35 +99,17 @@ class KeyWalk(KeyRows):
         plgpu.barrier_wait(self.shared.done)
         self._add_query_gradient(pl.run_scoped(multiply, plgpu.ACC(_SQUARE.shape, F32)), self.steps - 1)
 
-    def write(self, ref: Ref, gradient: Array, staging: Tiles) -> None:
-        keys = self.problem.keys
-        if isinstance(keys, PagedKeys) or self.tiling.parts > 1:
-            self.store(ref, gradient)
-            return
-
-        def by_tma() -> None:
-            rows = pl.ds(keys.segments.start(self.work.request) + self.first_key, ROWS)
-            staging.write(self.me, gradient)
-            plgpu.commit_smem()
-            staging.store(self.me, 0, Window(ref, (rows, self.work.head)))
-            plgpu.commit_smem_to_gmem_group()
-
-        lax.cond(self.are_all_live(), by_tma, lambda: self.store(ref, gradient))
-
     def fetch(self, step: Array) -> None:
         shared = self.shared
         problem = self.problem
-        token, head, _ = self.locate(step)
+        place = self.locate(step)
 
         def load(queries: Tiles, slot: Array, barrier: Ref) -> None:
-            rows = pl.ds(self.request.start + token, self.tiling.tokens)
-            columns = pl.ds(first_column + token, self.tiling.tokens)
-            queries.load(slot, 0, Window(problem.q, (rows, head)), barrier)
-            shared.d_out.load(slot, 0, Window(self.d_out, (rows, head)), barrier)
-            terms = sized.memory_of(self.table.values).at[head, :, columns]
-            plgpu.copy_gmem_to_smem(terms, shared.terms.at[slot], barrier)
+            rows = pl.ds(self.request.start + place.token, self.tiling.tokens), place.head
+            queries.load(slot, 0, Window(problem.q, rows), barrier)
+            shared.d_out.load(slot, 0, Window(self.d_out, rows), barrier)
+            fetch_terms(self, self.table, place, shared.terms.at[slot], barrier)
 
-        first_column = self.table.first_column(problem.queries, self.request.index)
         fetcher = self.tiling.warpgroups if self.tiling.has_producer else 0
         pl.when((self.me == fetcher) & (step < self.steps))(lambda: shared.queries.fill(step, load))
 
@@ -156,8 +139,7 @@ class KeyWalk(KeyRows):
 
         def terms() -> RowTerms:
             """Loads the terms for each use, so that they hold no registers in between."""
-            rows = (shared.terms.at[slot, i] for i in range(self.table.terms))
-            return RowTerms(*(tile.per_column(plgpu.load(x, layout=tile.column_layout, optimized=False)) for x in rows))
+            return load_terms(shared.terms.at[slot], tile)
 
         # A load waits behind the products issued before it. Only with a producer does that outweigh the registers.
         early = terms() if self.tiling.has_producer else None
@@ -165,15 +147,18 @@ class KeyWalk(KeyRows):
         if d_weights is not None:
             tiles.issue_row_products(d_weights, shared.v.tiles, self.me, shared.d_out, slot)
 
-        @pl.when(step > 0)
-        def _() -> None:
+        def join() -> None:
             plgpu.barrier_wait(shared.done)
             if not self.tiling.has_producer:
                 self.fetch(step - 1 + self.tiling.stages)
 
+        if not self.tiling.has_producer:
+            pl.when(step > 0)(join)
         ready = plgpu.wgmma_accumulator_load(products, wait_n=0 if d_weights is None else shared.d_out.panels)
         softmax = self.recompute(place, ready, early or terms())
         factors = {"v": softmax.dropped().astype(dtype)}
+        if self.tiling.has_producer:  # no fetch waits for it, so the warpgroups may drift further apart
+            pl.when(step > 0)(join)
         if d_weights is not None:
             factors["k"] = softmax.d_products(d_weights[...], terms().delta).astype(dtype)
         return factors

@@ -1,4 +1,4 @@
-"""The float32 sums to which all blocks of the fast backward pass add their shares of q's gradient, in any order.
+"""The float32 sums to which all blocks of the fast backward pass add their shares of q's gradient.
 
 Shares arrive by TMA, as squares of [64, 64]. The kernel here ends the pass with d_q = round(scale * sums), in tiles of
 32 rows of one head.

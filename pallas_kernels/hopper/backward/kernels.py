@@ -10,8 +10,7 @@ from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.backward import Backward, Gradients
 from pallas_kernels.problems.keys import PagedKeys
 from pallas_kernels.tiled.backward import dispatch
-from pallas_kernels.tiled.backward.key_tiling import KeyTiling, panels_of
-from pallas_kernels.tiled.memory.tiles import room_for_tiles, tile_bytes
+from pallas_kernels.tiled.backward.key_tiling import KeyTiling, fits_one_warpgroup, panels_of
 
 _STAGES = 2
 
@@ -24,17 +23,21 @@ def attention_gradients(target: Target, backward: Backward) -> Gradients:
 
 
 def _key_tiling(problem: Attention, with_sums: bool) -> KeyTiling:
-    dims = (problem.q.shape[-1], problem.value_dim)
     tokens = 2 * ROWS if panels_of(problem) == (1, 1) else ROWS
-    keys, stage = (sum(tile_bytes(rows, dim) for dim in dims) for rows in (ROWS, tokens))
     # The interpreter cannot let two warpgroups add to one page, and pages need no exchange between them.
-    alone = isinstance(problem.keys, PagedKeys) or 2 * keys + _STAGES * stage > room_for_tiles()
+    alone = isinstance(problem.keys, PagedKeys) or not fits_one_warpgroup(problem)
     # A producer takes registers that options, or longer steps, would need.
     plain = bool(problem.scores.plain_factor) and problem.scores.dropout is None
     return KeyTiling(1 if alone else 2, tokens, _STAGES, has_producer=with_sums and plain and tokens == ROWS)
 
 
-def _query_sums(problem: Attention) -> TmaSums | None:
-    """A step's share of q's gradient must be two squares of 64, one for each warpgroup."""
+def _query_sums(backward: Backward) -> TmaSums | None:
+    """A step's share of q's gradient must be two squares of 64, one for each warpgroup.
+
+    Only a producer has time to wait for its turn, and only ranges of keys tell it whose turn comes before.
+    """
+    problem = backward.problem
+    if backward.deterministic and (problem.visibility.masks or not _key_tiling(problem, True).has_producer):
+        return None
     key_panels, value_panels = panels_of(problem)
     return TmaSums.of(problem) if value_panels <= key_panels <= 2 else None

@@ -13,6 +13,8 @@ This is the backward pass of FlashAttention-2 (Dao, 2023), but only the last pro
 memory after the softmax.
 """
 
+import functools
+import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,19 +22,17 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.core.integers import split
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device.fragments import ROWS, Fragment
-from pallas_kernels.device.launch import block_index, launch, warpgroup_index
+from pallas_kernels.device.launch import launch, warpgroup_index
 from pallas_kernels.device.machine import Window, machine
 from pallas_kernels.mma.backward.dq_sums import AtomicSums
 from pallas_kernels.mma.products import Matrix, add_products, products
 from pallas_kernels.problems.backward import Backward, Gradients, RowTerms
 from pallas_kernels.problems.keys import PagedKeys
 from pallas_kernels.problems.tile_lists import TileLists
-from pallas_kernels.tiled.backward import dkv_order
 from pallas_kernels.tiled.backward.key_rows import KeyInputs, KeyRows, Place
-from pallas_kernels.tiled.backward.key_tiling import KeyTiling
+from pallas_kernels.tiled.backward.key_tiling import KeyTiling, fits_one_warpgroup
 from pallas_kernels.tiled.backward.row_terms import TermTable
 from pallas_kernels.tiled.memory import copies
 from pallas_kernels.tiled.memory.copies import Panels, Rows
@@ -63,13 +63,14 @@ def key_gradients(
     problem = backward.problem
     warpgroups = tiling.warpgroups
     dtype = problem.q.dtype
-    blocks = tiling.blocks(problem, only is not None)
+    if len(gradients) > 1 and not fits_one_warpgroup(problem):
+        apart = (key_gradients(backward, table, tiling, lists, {x: gradients[x]}, None, only)[0] for x in gradients)
+        return functools.reduce(operator.or_, apart), None
 
     def body(inputs: KeyInputs, outputs: tuple[dict[str, Ref], AtomicSums | None], shared: Shared) -> None:
-        backward, table, lists, only = inputs
+        backward, table, lists, _only = inputs
         gradients, sums = outputs
-        task, part = split(block_index() + (0 if only is None else only[0] * blocks), tiling.parts)
-        work = dkv_order.locate(tiling.schedule(backward.problem), lists, task)
+        work, part = inputs.work(tiling)
 
         @pl.when(work.exists)
         def _() -> None:
@@ -81,12 +82,13 @@ def key_gradients(
     terms = plgpu.SMEM((tiling.stages, table.terms, tiling.tokens), F32)
     d_products = None if sums is None else Tiles.allocate(warpgroups, ROWS, tiling.tokens, dtype)
     joined = plgpu.Barrier(num_arrivals=warpgroups) if warpgroups > 1 else None
+    inputs = KeyInputs(backward, table, lists, only)
     return launch(
         "key_gradients_mma",
         body,
-        KeyInputs(backward, table, lists, only),
+        inputs,
         (gradients, sums),
-        blocks=blocks,
+        blocks=inputs.blocks(tiling),
         scratch=Shared(k, v, q, d_out, terms, d_products, joined),
         warpgroups=warpgroups,
         manual_barriers=True,

@@ -8,7 +8,7 @@ from pallas_kernels.mma.backward.dq_sums import AtomicSums
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.backward import Backward, Gradients
 from pallas_kernels.tiled.backward import dispatch
-from pallas_kernels.tiled.backward.key_tiling import KeyTiling, panels_of, passes
+from pallas_kernels.tiled.backward.key_tiling import KeyTiling, fits_one_warpgroup, panels_of
 from pallas_kernels.tiled.memory.tiles import room_for_tiles, tile_bytes
 
 
@@ -32,7 +32,9 @@ def _key_tiling(problem: Attention, with_sums: bool) -> KeyTiling:
     return next(fitting, KeyTiling(1, ROWS // 2, 1))
 
 
-def _query_sums(problem: Attention) -> AtomicSums | None:
+def _query_sums(backward: Backward) -> AtomicSums | None:
     """A step's share of q's gradient must be squares of 64, from a 16-bit operand, in a single launch."""
-    is_one_launch = len(passes(problem, frozenset("kv"))) == 1
-    return AtomicSums.of(problem) if is_one_launch and problem.q.dtype.itemsize == 2 else None
+    problem = backward.problem
+    if backward.deterministic:
+        return None
+    return AtomicSums.of(problem) if fits_one_warpgroup(problem) and problem.q.dtype.itemsize == 2 else None

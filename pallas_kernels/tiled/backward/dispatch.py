@@ -16,7 +16,7 @@ from pallas_kernels.problems.keys import PagedKeys
 from pallas_kernels.problems.tile_lists import TileLists
 from pallas_kernels.tiled.backward.dbias import bias_gradient
 from pallas_kernels.tiled.backward.dkv_parts import parts_type, sum_parts
-from pallas_kernels.tiled.backward.key_tiling import KeyTiling, passes
+from pallas_kernels.tiled.backward.key_tiling import KeyTiling
 from pallas_kernels.tiled.backward.row_terms import QuerySums, TermTable, row_terms
 from pallas_kernels.tiled.memory.alignment import aligned, aligned_attention, cut_to
 
@@ -42,7 +42,7 @@ class Kernels(NamedTuple):
     """What each machine has of its own."""
 
     key_tiling: Callable[[Attention, bool], KeyTiling]  # for the fast pass if the flag is set
-    query_sums: Callable[[Attention], QuerySums | None]  # their types, or None if the fast pass cannot serve the call
+    query_sums: Callable[[Backward], QuerySums | None]  # their types, or None if the fast pass cannot serve the call
     key_gradients: KeyGradients
     query_gradient: Callable[[Target, Backward, TermTable], Gradients]
 
@@ -60,20 +60,19 @@ def with_aligned_rows(backward: Backward, run: Callable[[Backward], Gradients]) 
 
 
 def _gradients(target: Target, backward: Backward, kernels: Kernels) -> Gradients:
-    """The fast pass takes five products per pair. A sweep of its own for q takes two more, and repeats its bits."""
+    """The fast pass takes five products per pair. A sweep of its own for q takes two more."""
     problem = backward.problem
     wanted = backward.wanted
-    launches = passes(problem, wanted & {"k", "v"})
-    fast = "q" in wanted and bool(launches) and not isinstance(problem.keys, PagedKeys)
-    fast &= not backward.deterministic and not wanted & PAIR_SUMS
+    names = wanted & {"k", "v"}
+    is_paged = isinstance(problem.keys, PagedKeys)
+    fast = "q" in wanted and bool(names) and not is_paged and not wanted & PAIR_SUMS
     tokens = kernels.key_tiling(problem, False).tokens
-    table, sums, gradients = row_terms(backward, tokens, kernels.query_sums(problem) if fast else None)
-    for names in launches:
-        if isinstance(problem.keys, PagedKeys):
-            gradients |= _page_gradients(target, backward, kernels, table, names)
-        else:
-            made, sums = _row_gradients(target, backward, kernels, table, names, sums)
-            gradients |= made
+    table, sums, gradients = row_terms(backward, tokens, kernels.query_sums(backward) if fast else None)
+    if names and is_paged:
+        gradients |= _page_gradients(target, backward, kernels, table, names)
+    elif names:
+        made, sums = _row_gradients(target, backward, kernels, table, names, sums)
+        gradients |= made
     if sums is not None:
         gradients["q"] = sums.finish(problem)
     elif wanted & (PAIR_SUMS | {"q"}):
@@ -92,6 +91,7 @@ def _row_gradients(
     sums: QuerySums | None,
 ) -> tuple[Gradients, QuerySums | None]:
     tiling = kernels.key_tiling(backward.problem, sums is not None).spread(target, backward.problem)
+    tiling = replace(tiling, takes_turns=backward.deterministic and sums is not None)
     lists = list_tiles(backward.problem, tiling.shape, by_key=True)
     if lists is not None:
         lists = replace(lists, order=order_tiles(backward.problem, lists))
@@ -100,7 +100,7 @@ def _row_gradients(
         return kernels.key_gradients(backward, table, tiling, lists, types, sums)
     part_types = {name: parts_type(types[name], tiling.parts) for name in types}
     parts, sums = kernels.key_gradients(backward, table, tiling, lists, part_types, sums)
-    return {name: sum_parts(parts[name], types[name]) for name in types}, sums
+    return sum_parts(parts, types), sums
 
 
 def _page_gradients(

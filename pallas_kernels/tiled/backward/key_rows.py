@@ -6,10 +6,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.core.integers import choose, divide_up
+from pallas_kernels.core.integers import choose, divide_up, split
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, strips
 from pallas_kernels.device.fragments import PANEL, ROWS, Fragment, keep_columns
+from pallas_kernels.device.launch import block_index
 from pallas_kernels.device.strips import Strips
 from pallas_kernels.problems.attention import Attention, Request
 from pallas_kernels.problems.backward import Backward, RowTerms, Softmax
@@ -17,7 +18,7 @@ from pallas_kernels.problems.keys import PagedKeys
 from pallas_kernels.problems.schedule import Work
 from pallas_kernels.problems.scores import Pairs
 from pallas_kernels.problems.tile_lists import Doubts, TileLists
-from pallas_kernels.tiled.backward.dkv_order import QueryOrder, query_order
+from pallas_kernels.tiled.backward.dkv_order import QueryOrder, locate, query_order
 from pallas_kernels.tiled.backward.key_tiling import KeyTiling
 from pallas_kernels.tiled.backward.row_terms import TermTable
 
@@ -28,7 +29,17 @@ class KeyInputs(NamedTuple):
     backward: Backward
     table: TermTable
     lists: TileLists | None
-    only: Ref | None
+    only: Ref | None  # the one request that this launch serves
+
+    def blocks(self, tiling: KeyTiling) -> int:
+        problem = self.backward.problem
+        return tiling.parts * tiling.schedule(problem).tasks // (1 if self.only is None else problem.queries.count)
+
+    def work(self, tiling: KeyTiling) -> tuple[Work, Array]:
+        """Returns this block's keys, and its part."""
+        first_block = 0 if self.only is None else self.only[0] * self.blocks(tiling)
+        task, part = split(first_block + block_index(), tiling.parts)
+        return locate(tiling.schedule(self.backward.problem), self.lists, task), part
 
 
 class Place(NamedTuple):
@@ -73,8 +84,8 @@ class KeyRows:
         return self.request.seeing_tokens(0, self.request.key_end)
 
     def recompute(self, place: Place, products: Array, terms: RowTerms) -> Softmax:
-        pairs = self._pairs(Fragment(*products.shape), place)
-        softmax = Softmax.recompute(self.problem.scores, pairs, products, terms)
+        pairs = self.pairs(Fragment(*products.shape), place)
+        softmax = Softmax.in_kernel(self.problem.scores, pairs, products, terms)
         return softmax._replace(weights=self._hide(softmax.weights, place))
 
     def finished(self, name: str, sums: Array) -> Array:
@@ -103,7 +114,7 @@ class KeyRows:
         first, end = self.request.live_keys()
         return (self.first_key >= first) & (self.first_key + ROWS <= end)
 
-    def _pairs(self, tile: Fragment, place: Place) -> Pairs:
+    def pairs(self, tile: Fragment, place: Place) -> Pairs:
         request = self.request
         token, head, _ = place
         key = tile.row_numbers() + self.first_key

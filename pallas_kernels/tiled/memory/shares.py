@@ -1,4 +1,4 @@
-"""Lets two warpgroups add up their shares of a float32 tile, through shared memory.
+"""Lets a warpgroup pass a float32 tile to another through shared memory, and two add up their shares of one.
 
 The same thread of each holds the same elements. So a share is stored thread by thread, in pieces of 16 bytes, and all
 of a thread's pieces are at constant distances from one address. A swizzled tile would keep eight in registers.
@@ -28,26 +28,27 @@ _PITCH = WARPS * LANES * _PIECE_BYTES  # from one of a thread's pieces to the ne
 
 def summed(share: Array, me: Array, scratch: Ref, join: Callable[[], None]) -> Array:
     """Gives both warpgroups the same bits. `scratch` has a tile for each, and is free again after the next barrier."""
-    _store(scratch.at[me], share)
+    store(scratch.at[me], share)
     join()
-    return share + _load(scratch.at[1 - me])
+    return share + load(scratch.at[1 - me])
 
 
-def _store(ref: Ref, share: Array) -> None:
+def store(ref: Ref, share: Array) -> None:
     if jax_private.interpreting():
         return ref.set(share)
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.Layout.WGMMA))
-    def store(_: Any, memory: ir.Value, share: Any) -> None:
+    def run(_: Any, memory: ir.Value, share: Any) -> None:
         address = _own_address(memory)
         for i, piece in enumerate(itertools.batched(itertools.chain(*runs_of(share)), _PIECE)):
             ptx = f"st.shared.v4.f32 [$0 + {i * _PITCH}], {{$1, $2, $3, $4}};"
             run_for_effect(ptx, [address, *piece], "r,f,f,f,f")
 
-    store(ref, share)
+    run(ref, share)
 
 
-def _load(ref: Ref) -> Array:
+def load(ref: Ref) -> Array:
+    """Returns the tile that `store` has put there."""
     if jax_private.interpreting():
         return ref[...]
     tile = Fragment(*ref.shape)
@@ -55,7 +56,7 @@ def _load(ref: Ref) -> Array:
     @plgpu.inline_mgpu(
         arg_types=(plgpu.RefType(),), return_type=plgpu.ShapeDtypeStruct(tile.shape, jnp.dtype(F32), tile.layout)
     )
-    def load(_: Any, memory: ir.Value) -> Any:
+    def run(_: Any, memory: ir.Value) -> Any:
         address = _own_address(memory)
         numbers = []
         for offset in range(0, 4 * tile.rows * tile.columns, _PITCH):
@@ -63,7 +64,7 @@ def _load(ref: Ref) -> Array:
             numbers += run_ptx(ptx, [ir.F32Type.get()] * _PIECE, [address], "=f,=f,=f,=f,r,~{memory}")
         return as_fragment(list(map(list, itertools.batched(numbers, tile.run))), tile)
 
-    return load(ref)
+    return run(ref)
 
 
 def _own_address(memory: ir.Value) -> ir.Value:
