@@ -144,7 +144,9 @@ def _graph_rounds(workload: Workload) -> int:
 
 
 def _most_error(workload: Workload, contender: str) -> float:
-    has_fp8_weights = contender == "XQA" or (contender == "cuDNN" and isinstance(workload, Fp8))
+    has_fp8_weights = contender == "XQA" or (
+        isinstance(workload, Fp8) and (workload.fp8_weights or contender == "cuDNN")
+    )
     return _MOST_FP8_ERROR if has_fp8_weights else _MOST_ERROR
 
 

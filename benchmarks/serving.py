@@ -94,6 +94,8 @@ class Paged(_Variant):
 class Fp8(_Variant):
     """Dense attention on fp8 q, k and v, with a descale for each request and head."""
 
+    fp8_weights: bool = False
+
     output_scale = 64.0  # for a peer whose output is in fp8 too
 
     @property
@@ -106,7 +108,8 @@ class Fp8(_Variant):
 
     def call(self, q: Array, k: Array, v: Array, descale: Array) -> Any:
         descales: dict[str, Any] = dict.fromkeys(("q_descale", "k_descale", "v_descale"), descale)
-        return jattn.attention(q, k, v, causal=self.base.causal, **descales, backend="mosaic")
+        options: dict[str, Any] = {"causal": self.base.causal, "fp8_weights": self.fp8_weights, "backend": "mosaic"}
+        return jattn.attention(q, k, v, **descales, **options)
 
     def samples(self, inputs: Inputs, out: Array) -> Samples:
         out = out.astype(jnp.float32) / self.output_scale if out.dtype == _FP8 else out

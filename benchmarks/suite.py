@@ -87,6 +87,8 @@ WORKLOADS: dict[str, Workload] = {
     "L4/tree": Drafts(Linear(64, 63, 32), tree=True),
 }
 
+FP8: dict[str, Workload] = {f"{name}/fp8/weights": Fp8(_FLASH[name], fp8_weights=True) for name in ("F1", "F2")}
+
 PROMPTS: dict[str, Gated | ShortConv] = {
     "D1": Gated("gated_delta", 8, 4096),
     "D1/packed": Gated("gated_delta", 8, 4096, packed=True),
@@ -175,11 +177,12 @@ MAIN = {
     "L4": "linear drafts, 64 chains of 4",
 }
 
-EVERY_WORKLOAD: dict[str, Workload] = WORKLOADS | SHAPES | HYBRID | MASKS | MMA | SPARSE
+EVERY_WORKLOAD: dict[str, Workload] = WORKLOADS | SHAPES | FP8 | HYBRID | MASKS | MMA | SPARSE
 GROUPS = {
     "main": list(MAIN),
     "variants": [name for name in WORKLOADS if name not in MAIN],
     "shapes": list(SHAPES),
+    "fp8": list(FP8),
     "hybrid": list(HYBRID),
     "masks": list(MASKS),
     "mma": list(MMA),

@@ -64,6 +64,7 @@ def attention(
     k_descale: Values | None = None,
     v_descale: Values | None = None,
     round_to_fp8: bool = False,
+    fp8_weights: bool = False,
     scale: ArrayLike | None = None,
     window: Window | None = None,
     softcap: ArrayLike | None = None,
@@ -103,6 +104,7 @@ def attention(
         k_descale: The same for k: a number, [KV heads] or [batch, KV heads].
         v_descale: The same for v.
         round_to_fp8: Whether to round q, k and v to fp8 first, with gradients that pass straight through.
+        fp8_weights: Whether, beside fp8 inputs, the weights may be rounded to fp8 too: faster, and less accurate.
         scale: The factor on q.k. The default is dim ** -0.5.
         window: (left, right), a sliding window: a query at position p sees the keys from p - left to p + right. None or
             -1 leaves a side open.
@@ -191,6 +193,7 @@ def varlen_attention(
     k_descale: Values | None = None,
     v_descale: Values | None = None,
     round_to_fp8: bool = False,
+    fp8_weights: bool = False,
     scale: ArrayLike | None = None,
     window: Window | None = None,
     softcap: ArrayLike | None = None,
@@ -227,6 +230,7 @@ def varlen_attention(
         k_descale: The same for k: a number, [KV heads] or [batch, KV heads].
         v_descale: The same for v.
         round_to_fp8: Whether to round q, k and v to fp8 first, with gradients that pass straight through.
+        fp8_weights: Whether, beside fp8 inputs, the weights may be rounded to fp8 too: faster, and less accurate.
         scale: The factor on q.k. The default is dim ** -0.5.
         window: (left, right), a sliding window: a query at position p sees the keys from p - left to p + right. None or
             -1 leaves a side open.

@@ -48,6 +48,7 @@ class _Contiguous(_OnKeys, _Training, total=False):
     k_descale: Values | None
     v_descale: Values | None
     round_to_fp8: bool
+    fp8_weights: bool
 
 
 class Varlen(_Contiguous, total=False):

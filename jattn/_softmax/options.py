@@ -27,7 +27,7 @@ from pallas_kernels.problems.segments import Segments
 type Window = tuple[ArrayLike | None, ArrayLike | None]
 
 _INPUTS = *arguments.FLOATS, FP8
-_OF_CONTIGUOUS_KEYS = "kv_lens", "k_rope", "k_descale", "v_descale", "round_to_fp8", "segment_ids"
+_OF_CONTIGUOUS_KEYS = "kv_lens", "k_rope", "k_descale", "v_descale", "round_to_fp8", "fp8_weights", "segment_ids"
 _OF_PAGES = "tree_mask", "split_size", "shared_prefix_len"
 
 
@@ -43,6 +43,7 @@ class Options:
     k_descale: Values | None = None
     v_descale: Values | None = None
     round_to_fp8: bool = False
+    fp8_weights: bool = False
     mask: Mask | None = None
     score: Score | None = None
     segment_ids: SegmentIds | None = None
@@ -173,8 +174,10 @@ class Options:
         names = ("q_descale", "k_descale", "v_descale")
         heads = problem.q.shape[-2]
         given = self.q_descale, self.k_descale, self.v_descale
+        fp8_weights = arguments.switch("fp8_weights", self.fp8_weights)
         if not arguments.switch("round_to_fp8", self.round_to_fp8) and problem.q.dtype != FP8:
-            for name in (name for name, value in zip(names, given, strict=True) if value is not None):
+            unread = [name for name, value in zip(names, given, strict=True) if value is not None]
+            for name in unread + ["fp8_weights"] * fp8_weights:
                 raise ValueError(
                     f"{name} needs q, k and v in float8_e4m3fn, or round_to_fp8=True, got {problem.q.dtype}"
                 )
@@ -183,7 +186,7 @@ class Options:
         kv_heads = problem.keys.k.shape[-2]
         sizes = (heads, kv_heads), (kv_heads,), (kv_heads,)
         q, k, v = (arguments.descale(name, x, count, *own) for name, x, own in zip(names, given, sizes, strict=True))
-        return replace(problem, descales=Descales(q, k, v, heads))
+        return replace(problem, descales=Descales(q, k, v, heads), allows_fp8_weights=fp8_weights)
 
     def _window_sides(self) -> list[Any]:
         window = (None, None) if self.window is None else self.window

@@ -156,6 +156,20 @@ def keep_zero() -> None:
         read()
 
 
+def awaited(issued: Array) -> Array:
+    """Returns the result of a `wgmma` that inline code has started, and that was the last."""
+    if jax_private.interpreting():
+        return issued
+    layout = plgpu.Layout.WGMMA
+
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(issued.shape, issued.dtype, layout))
+    def wait(_: Any, issued: Any) -> Any:
+        nvvm.wgmma_wait_group_sync_aligned(0)
+        return mgpu.optimization_barrier(issued)
+
+    return wait(issued)
+
+
 def store_runs(ref: Ref, values: Array, layout: Any) -> None:
     """Does ref[...] = values in shared memory. Pallas would refuse runs of 32 bytes."""
 

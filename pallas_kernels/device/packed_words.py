@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels.device import parameters
 from pallas_kernels.problems.quantised import FP8, INT4_PAIRS, INT8
+
+_FLIP = "(0xf0 & 0xcc) ^ 0xaa"  # for lop3: (a & b) ^ c
 
 # For each value in 16 bits of a word: a shift, its mask, and the float16 that stands for a value of 0.
 _FIELDS = {
@@ -30,11 +33,42 @@ def pairs_of(word: ir.Value, dtype: Any, *, crossed: bool) -> tuple[list[tuple[i
     fields = _FIELDS[dtype]
     pairs = []
     for shift, mask, base in fields:
-        embed = f"mov.b32 base, {base * 0x10001}; lop3.b32 sum, $1, {mask * 0x10001}, base, (0xf0 & 0xcc) ^ 0xaa;"
+        embed = f"mov.b32 base, {base * 0x10001}; lop3.b32 sum, $1, {mask * 0x10001}, base, {_FLIP};"
         ptx = f"{{ .reg .b32 base, sum; {embed} sub.f16x2 $0, sum, base; }}"
         shifted = split_by(word, 1 << shift)[0]
         pairs += run_ptx(ptx, [word.type], [shifted], "=r,r")
     return [(i, i + len(fields)) for i in range(len(fields))], pairs
+
+
+def neighbours_of(word: ir.Value, stored: Any, dtype: Any) -> list[Any]:
+    """Returns a word's values as pairs of either 16-bit float, in their order."""
+    if stored == FP8:
+        pairs = pairs_of(word, stored, crossed=False)[1]
+        return pairs if dtype == jnp.float16 else [_in_bfloat16(pair) for pair in pairs]
+    if stored == INT8 and dtype == jnp.float16:
+        word = arith.xori(word, mgpu.c(0x80808080 - 2**32, word.type))
+        ways = [f"prmt.b32 sum, $1, 0x64, {order}; mov.b32 base, 0xE480E480;" for order in (0x4140, 0x4342)]
+    elif stored == INT8:  # bfloat16 has room for seven bits above 128, and the sign chooses between -128 and -256
+        apart = f"lop3.b32 sum, both, 0x007F007F, 0x43004300, {_FLIP};"
+        apart += f"lop3.b32 base, both, 0x00800080, 0xC300C300, {_FLIP};"
+        ways = [f"prmt.b32 both, $1, 0, {order}; {apart}" for order in (0x4140, 0x4342)]
+    else:
+        zero = 0x64086408 if dtype == jnp.float16 else 0x43084308
+        embed = f"lop3.b32 sum, both, 0x000F000F, {zero}, {_FLIP}; mov.b32 base, {zero | 0x80008000};"
+        ways = [f"prmt.b32 both, $1, $2, {0x4400 + byte * 0x1111}; {embed}" for byte in range(4)]
+    add = "add.f16x2 $0, sum, base;"
+    if dtype != jnp.float16:  # before Hopper it has no plain sum
+        add = "mov.b32 both, 0x3F803F80; fma.rn.bf16x2 $0, sum, both, base;"
+    operands = [word, split_by(word, 16)[0] if stored == INT4_PAIRS else word]
+    return [
+        run_ptx(f"{{ .reg .b32 both, base, sum; {way} {add} }}", [word.type], operands, "=r,r,r")[0] for way in ways
+    ]
+
+
+def _in_bfloat16(pair: ir.Value) -> ir.Value:
+    widen = "mov.b32 {low, high}, $1; cvt.f32.f16 first, low; cvt.f32.f16 second, high;"
+    ptx = f"{{ .reg .b16 low, high; .reg .f32 first, second; {widen} cvt.rn.bf16x2.f32 $0, second, first; }}"
+    return run_ptx(ptx, [pair.type], [pair], "=r,r")[0]
 
 
 def _fp8_pair(word: ir.Value, first: int, second: int) -> ir.Value:

@@ -127,10 +127,11 @@ class _Job(LatentJob):
             latents = Matrix.tile(shared.keys, slot, me * half, half)
             share = self._share(queries, slot, me * half)
             whole = summed(share, me, shared.shares, lambda: copies.join_block(shared.joined))
-            running, weights, rescale = rows.absorb(running, whole, tiles.first_key(i), None)
+            number = i if shared.quantised is None else intrinsics.uniform(i)  # which frees registers to dequantise
+            running, weights, rescale = rows.absorb(running, whole, tiles.first_key(number), None)
             raised = intrinsics.any_in_warp(rescale != 1, ROW_LAYOUT)
             out = lax.cond(raised, lambda: out * output.per_row(rescale), lambda: out)
-            (out,) = add_products([out], [(weights * self.top).astype(latents.dtype)], latents)
+            (out,) = add_products([out], [weights.astype(latents.dtype)], latents)
             if self.stages == 1 and shared.quantised is None:
                 copies.join_block(shared.joined)
                 self._fetch_next(i)

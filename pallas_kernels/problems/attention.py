@@ -192,6 +192,7 @@ class Attention(Surveyable):
     return_remainder: bool = field(default=False, metadata={"static": True})
     return_max_logit: bool = field(default=False, metadata={"static": True})
     allows_tf32: bool = field(default=False, metadata={"static": True})  # for the products of float32 inputs
+    allows_fp8_weights: bool = field(default=False, metadata={"static": True})  # beside fp8 inputs
     split_size: int | None = field(default=None, metadata={"static": True})
     descales: Descales | None = None
     epilogue: Epilogue | None = None

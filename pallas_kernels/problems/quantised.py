@@ -73,6 +73,10 @@ class Coding:
     def per_token(self) -> bool:
         return self.scale is not None and len(self.scale.shape) == 3
 
+    @property
+    def is_plain(self) -> bool:
+        return self.scale is None and self.zero is None
+
     @classmethod
     def covering(cls, least: Array, most: Array, dtype: DTypeLike, *, with_zero: bool) -> "Coding":
         """Returns the finest coding that holds a range of values, and 0."""

@@ -13,7 +13,7 @@ import pytest
 import jattn
 from benchmarks.hybrid import Gated
 from benchmarks.latent import Absorbed
-from benchmarks.suite import HYBRID, MASKS, SPARSE, WORKLOADS
+from benchmarks.suite import FP8, HYBRID, MASKS, SPARSE, WORKLOADS
 from benchmarks.workloads import Training, with_gradients
 from jattn._backends import dispatch, tables
 from jattn._masks.tracing import OnOneDevice
@@ -32,6 +32,7 @@ pytestmark = pytest.mark.offline
 INTS, FLOATS = functools.partial(array, dtype=jnp.int32), functools.partial(array, dtype=jnp.float32)
 # In float32 arrays of q's size: its gradient, with one KV head the parts of k's and v's, a wide V, a prefix's parts.
 TEMPORARIES = {"F1b": 1, "F2b": 1, "F3b": 1, "F4b": 1, "F5b": 2, "F1/fp8": 1 / 8, "F2/fp8": 1 / 2, "P7": 8}
+TEMPORARIES |= {"F1b/det": 1, "F2b/det": 1, "F4b/det": 1, "F2/fp8/weights": 1 / 4}
 # The backward pass with gates has two states for each chunk, and for packed input those of the chunks that may be cut.
 TEMPORARIES |= {"D1b": 4, "D1b/packed": 5, "D2b": 4, "K1b": 4, "S1b": 8}
 # In bytes. These backward kernels use every register, and keep some on the stack.
@@ -40,7 +41,7 @@ LATENT_PARTS = 70e6  # bytes, which latent attention sets aside at most
 # Between them they launch every kernel of the benchmark.
 CORE = {"F2", "F1b", "F4b/det", "F5b", "P1/16", "P2", "P5/8", "G1", "L1b", "L2", "L3"}
 CORE |= {"F2/fp8", "P1/int4/token", "P7", "L4/replay", "L4/tree", "M2", "M3", "D2", "D3", "K1", "S1", "C1"}
-CORE |= {"D1b", "K1b", "S1b", "C1b"}
+CORE |= {"F1/fp8/weights", "D1b", "K1b", "S1b", "C1b"}
 
 
 @pytest.fixture
@@ -63,12 +64,12 @@ def assert_lean(report, spills=SPILLS):
     assert "serialized" not in report, report
 
 
-def assert_only_kernels(compiled):
+def assert_only_kernels(compiled, zeroes_marks=False):
     instructions = set(re.findall(r"^\s+(?:ROOT )?%\S+ = .*? ([a-z-]+)\(", compiled.as_text(), re.MULTILINE))
     glue = {"parameter", "bitcast", "tuple", "get-tuple-element", "constant", "call"}
     assert instructions - glue <= {"custom-call", "fusion", "broadcast", "copy"}
     for line in re.findall(r"= (\S+) (?:fusion|broadcast|copy)\(", compiled.as_text()):
-        assert line.startswith("s32[1]"), line  # the work counter starts at zero
+        assert re.match(r"s32\[\d+\]" if zeroes_marks else r"s32\[1\]", line), line  # the work counter starts at zero
 
 
 @pytest.mark.slow
@@ -80,13 +81,13 @@ def test_the_families_launch_every_kernel():
     assert set().union(*launched) == kernels_in("portable", "tiled", "hopper")
 
 
-@pytest.mark.parametrize("name", [name if name in CORE else SLOW(name) for name in WORKLOADS | HYBRID])
+@pytest.mark.parametrize("name", [name if name in CORE else SLOW(name) for name in WORKLOADS | FP8 | HYBRID])
 def test_the_benchmark_is_lean_and_has_no_copies_or_large_temporaries(build, name):
-    workload = (WORKLOADS | HYBRID)[name]
+    workload = (WORKLOADS | FP8 | HYBRID)[name]
     inputs = jax.eval_shape(workload.inputs)
     compiled, report = build(workload.call, *inputs, donate_argnums=workload.donated)
-    assert_lean(report)
-    assert_only_kernels(compiled)
+    assert_lean(report, SPILLS | {"prefill": 48 * name.endswith("/weights")})  # there, around the loop over the keys
+    assert_only_kernels(compiled, zeroes_marks=name.endswith("/det"))
     memory = compiled.memory_analysis()
     allowed = TEMPORARIES.get(name, 0) * inputs[0].size * 4 + 0.1 * workload.bytes
     assert memory.temp_size_in_bytes < (LATENT_PARTS if isinstance(workload, Absorbed) else allowed)

@@ -51,6 +51,25 @@ def test_prompts_and_decodes_match_the_dequantised_values(backend, kind, specs, 
     Quantised.random(kind, specs, *lengths, heads=(6, 2), dims=dims, dtype=dtype, pages=pages).check(packed, backend)
 
 
+@pytest.mark.compiled
+@pytest.mark.parametrize("tokens", [1, 16], ids=["decode", "prefill"])
+@pytest.mark.parametrize("dtype", [BF16, FURTHER(FP16)])
+@pytest.mark.parametrize("stored", [FP8, np.int8, np.uint8])
+def test_every_stored_byte_is_read_exactly(backend, stored, dtype, tokens):
+    """Each request has one key, which holds a byte at every place in a word. Its LSE and its output give that back."""
+    pages = ((np.arange(256)[:, None] + np.arange(32) % 5) % 256).astype(np.uint8).view(stored).reshape(256, 1, 1, 32)
+    want = oracle.stored_values(pages)
+    q = np.zeros((256, tokens, 8, want.shape[-1]), dtype)
+    q[:, :, range(8), range(8)] = 1
+    keys = np.where(np.isnan(want).any(axis=-1, keepdims=True), np.zeros_like(pages), pages)
+    cache = jattn.PagedKVCache(keys, pages, k_scale=1.0, v_scale=1.0)
+    options = {"causal": False, "scale": 2**-10, "return_lse": True, "backend": backend}
+    out, lse = jattn.paged_attention(q, cache, np.arange(256)[:, None], [1] * 256, **options)
+    np.testing.assert_array_equal(oracle.wide(out), np.broadcast_to(want, out.shape))
+    want_lse = oracle.stored_values(keys)[:, :, 0, :8] * 2**-10
+    np.testing.assert_allclose(lse, np.broadcast_to(want_lse, lse.shape), atol=1e-6)
+
+
 @pytest.mark.parametrize("heads", [FURTHER((1, 1)), FURTHER((16, 2)), FURTHER((40, 2)), FURTHER((71, 1))], ids=str)
 def test_any_group_of_heads(backend, heads):
     Quantised.random("int8", "head token", [1, 3, 2], [3000, 130, 1], heads=heads).check(padded, backend)

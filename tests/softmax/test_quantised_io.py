@@ -24,7 +24,7 @@ from tests.support.batches import (
     padded,
     unpack,
 )
-from tests.support.caches import check_output, smoothing
+from tests.support.caches import check_output, in_fp8, smoothing
 
 
 @pytest.mark.parametrize(
@@ -54,23 +54,6 @@ def test_an_int8_output_is_symmetric_and_an_fp8_one_keeps_fractions(backend):
     for dtype, want in ((jnp.int8, [-127, 127, 2, 0]), (FP8, [-448, 448, 2.5, 0.375])):
         out, _ = jattn.merge_states(outs, lses, out_dtype=dtype, out_scale=1, backend=backend)
         assert out[:, 0, 0].tolist() == want
-
-
-def in_fp8(batch, q_heads):
-    """Returns the stored batch, its descales, and the batch of its values."""
-    rng, count, kv_heads = np.random.default_rng(0), len(batch.q), batch.k[0].shape[1]
-    shapes = {"q": (count, q_heads), "k": (count, kv_heads), "v": (kv_heads,)}
-    descales = {name: (2 ** rng.uniform(-5, -3, shape)).astype(FP32) for name, shape in shapes.items()}
-    stored = Batch(*([(16 * x.astype(FP32)).astype(FP8) for x in getattr(batch, name)] for name in "qkv"))
-
-    def values(name):
-        own = np.broadcast_to(descales[name], (count, shapes[name][-1]))
-        return [
-            oracle.wide(x) * np.repeat(d, x.shape[1] // len(d))[:, None]
-            for x, d in zip(getattr(stored, name), own, strict=True)
-        ]
-
-    return stored, {f"{name}_descale": np.asarray(x) for name, x in descales.items()}, Batch(*map(values, "qkv"))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import numpy as np
 
 import jattn
 from tests.support import oracle
-from tests.support.batches import FP32, Batch, lengths_of, normal, offsets_of, padded, paged, unpack
+from tests.support.batches import FP8, FP32, Batch, lengths_of, normal, offsets_of, padded, paged, unpack
 
 
 def to_bytes(stored, kind):
@@ -121,3 +121,20 @@ def check_output(got, wide, out_scale, out_shift, out_smooth):
     high = oracle.LIMITS[got.dtype.name][1]
     assert abs(exact).max() > high
     oracle.check_quantised(got, exact.clip(-high, high), got.dtype.name, slack=1e-3)
+
+
+def in_fp8(batch, q_heads):
+    """Returns the stored batch, its descales, and the batch of its values."""
+    rng, count, kv_heads = np.random.default_rng(0), len(batch.q), batch.k[0].shape[1]
+    shapes = {"q": (count, q_heads), "k": (count, kv_heads), "v": (kv_heads,)}
+    descales = {name: (2 ** rng.uniform(-5, -3, shape)).astype(FP32) for name, shape in shapes.items()}
+    stored = Batch(*([(16 * x.astype(FP32)).astype(FP8) for x in getattr(batch, name)] for name in "qkv"))
+
+    def values(name):
+        own = np.broadcast_to(descales[name], (count, shapes[name][-1]))
+        return [
+            oracle.wide(x) * np.repeat(d, x.shape[1] // len(d))[:, None]
+            for x, d in zip(getattr(stored, name), own, strict=True)
+        ]
+
+    return stored, {f"{name}_descale": np.asarray(x) for name, x in descales.items()}, Batch(*map(values, "qkv"))

@@ -69,12 +69,14 @@ def packed(draw):
     kv_lens = q_lens + draw.lengths(count, 70)
     values = _qkv(draw, (q_lens.sum() + 5,), (kv_lens.sum() + 3,), heads, kv_heads, (dim, dim))
     indices, causal = {"cu_seqlens_q": offsets(q_lens), "cu_seqlens_k": offsets(kv_lens)}, draw.turn % 2 == 0
+    in_order = dim == 128  # then blocks wait for each other, which no offsets may turn into a hang
 
     def run(backend, values, indices):
-        attend = functools.partial(jattn.varlen_attention, **indices, causal=causal, return_lse=True, backend=backend)
+        options = {"causal": causal, "deterministic": in_order, "return_lse": True, "backend": backend}
+        attend = functools.partial(jattn.varlen_attention, **indices, **options)
         return with_gradients(lambda x: dict(zip(("out", "lse"), attend(**x), strict=True)), values, "qkv")
 
-    return Program(run, values, indices, ("d_q",))
+    return Program(run, values, indices, () if in_order else ("d_q",))
 
 
 def _pages(draw, pages, page_size, kv_heads, dim, kind=None):
@@ -438,6 +440,9 @@ def rows(draw):
         results["out"] = jattn.varlen_attention(
             x["q"], x["k"], x["v"], starts, starts, round_to_fp8=True, backend=backend
         )
+        whole = (x[name][None] for name in "qkv")
+        flat = {"scale": 1e-9, "causal": True}  # equal weights are exact in fp8, so both backends agree
+        results["in fp8"] = jattn.attention(*whole, **flat, round_to_fp8=True, fp8_weights=True, backend=backend)
         (results["table"],) = computed(Table(starts.shape, lambda starts, i: starts[i] & 15, (starts,)))
         twice = jnp.stack([x["q"], -x["q"]]), jnp.stack([starts, starts // 2])
         results["mapped"] = jax.vmap(lambda q, own: jattn.apply_rotary(q, *tables, cu_seqlens=own, backend=backend))(
@@ -508,7 +513,7 @@ SEEDS = range(3)
 
 COVER = [
     *((family, 0) for family in FAMILIES if family not in ("packed", "decoding", "crowd", "wide")),
-    *(("dense", 1), ("serving", 2), ("gated", 2), ("gated_training", 2)),
+    *(("dense", 1), ("dense", 2), ("rows", 1), ("serving", 2), ("gated", 2), ("gated_training", 2)),
 ]
 """Enough programs to launch every kernel once."""
 

@@ -3,7 +3,7 @@
 import inspect
 
 OUTPUT = "out_dtype=None, out_scale=None, out_shift=None, out_smooth=None, backend=None"
-FP8 = "k_rope=None, q_descale=None, k_descale=None, v_descale=None, round_to_fp8=False"
+FP8 = "k_rope=None, q_descale=None, k_descale=None, v_descale=None, round_to_fp8=False, fp8_weights=False"
 CODINGS = "k_scale=None, v_scale=None, k_zero=None, v_zero=None"
 SOFTMAX = (
     "scale=None, window=None, softcap=None, alibi_slopes=None, sinks=None, kv_starts=None, q_offset=None, "

@@ -31,7 +31,9 @@ ROLES: dict[str, roles.Role] = {
     "score": mask_roles.Function(),
     "segment_ids": mask_roles.Ids(),
     "dropout_key": roles.Key(),
-    **dict.fromkeys(("causal", "deterministic", "return_lse", "interleaved", "round_to_fp8"), roles.Switch()),
+    **dict.fromkeys(
+        ("causal", "deterministic", "return_lse", "interleaved", "round_to_fp8", "fp8_weights"), roles.Switch()
+    ),
     **dict.fromkeys(("normalize", "transposed", "round_states", "return_max_logit"), roles.Switch()),
     **dict.fromkeys(("split_size", "count"), roles.Size()),
     "out_dtype": roles.OutputType(),

@@ -74,6 +74,7 @@ def _serve(job: Job, inputs: Inputs, refs: dict[str, Ref]) -> None:
 
     job.started()
     sums, panels = pl.run_scoped(run, *[plgpu.ACC((ROWS, PANEL), F32)] * (keys.panels if "q" in refs else 0))
+    job.multiplied()
     gradient = finish_rows(rows, sums, jnp.concatenate(panels, axis=1) if panels else None, refs)
     if gradient is not None:
         job.write_tile(refs["q"], gradient)

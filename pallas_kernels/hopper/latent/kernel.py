@@ -26,7 +26,7 @@ from pallas_kernels.device.launch import block_index, warpgroup_index
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, Running
 from pallas_kernels.hopper.key_copies import received
 from pallas_kernels.hopper.latent.feed import Feed, allocate_pipelines
-from pallas_kernels.hopper.latent.products import awaited, issue_own_product
+from pallas_kernels.hopper.latent.products import issue_own_product
 from pallas_kernels.portable.list_chosen import with_listed_keys
 from pallas_kernels.portable.split_keys import SplitBlock, launch_split
 from pallas_kernels.problems.attention import Attention, Results
@@ -34,10 +34,10 @@ from pallas_kernels.tiled.latent.job import LatentJob, product_type
 from pallas_kernels.tiled.latent.splitting import LatentSplitting
 from pallas_kernels.tiled.memory.kv_stream import KeyStream
 from pallas_kernels.tiled.memory.pipeline import Pipeline
+from pallas_kernels.tiled.memory.quantised_tiles import SLACK
 from pallas_kernels.tiled.memory.tiles import Tiles, most_room, tile_bytes
 
 _MOST_SUMS = 448  # columns in one warpgroup
-_SLACK = 1.875  # so that the sums are seldom rescaled. From 2 on, the weights for an fp8 cache would overflow
 _SQUARE = Fragment(ROWS, PANEL)
 
 
@@ -134,7 +134,7 @@ class _Job(LatentJob):
         shared = self.shared
         keys = self.stream.k.tiles
         queries, q_rope, rows = self.queries(keys.dtype)
-        rows = replace(rows, slack=_SLACK)
+        rows = replace(rows, slack=SLACK)
         lefts: list[Any] = list(queries)
         if shared.q_rope is not None and q_rope is not None:
             shared.q_rope.write(0, q_rope)
@@ -157,7 +157,7 @@ class _Job(LatentJob):
 
             products = pl.run_scoped(multiply, plgpu.ACC(_SQUARE.shape, F32))
             running, weights, rescale = rows.absorb(running, products, stream.tiles.first_key(i), None)
-            weights = (weights * self.top).astype(keys.dtype)
+            weights = weights.astype(keys.dtype)
             intrinsics.join_warps()  # all have finished with the rotary keys
             keys.panel(slot, len(queries))[...] = weights
             shared.factors[slot] = rescale
@@ -195,7 +195,7 @@ class _Job(LatentJob):
                 plgpu.barrier_wait(shared.turns.at[slot])
             issued = issue_own_product(rescaled, stream.k.tiles, slot, problem.value_dim // PANEL)
             refill = feed.prepare_refill(i)
-            out = awaited(issued)
+            out = intrinsics.awaited(issued)
             stream.k.release(stream.first_step + i)
             refill()
             return out

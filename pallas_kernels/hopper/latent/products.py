@@ -47,16 +47,3 @@ def issue_own_product(total: Array, tiles: Tiles, slot: Int, left_panel: int) ->
         return from_registers(registers, total.layout, is_signed=None)
 
     return multiply(total, tile)
-
-
-def awaited(issued: Array) -> Array:
-    if jax_private.interpreting():
-        return issued
-    layout = plgpu.Layout.WGMMA
-
-    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(issued.shape, issued.dtype, layout))
-    def wait(_: Any, issued: Any) -> Any:
-        nvvm.wgmma_wait_group_sync_aligned(0)
-        return mgpu.optimization_barrier(issued)
-
-    return wait(issued)

@@ -1,6 +1,7 @@
-"""Lets a sweep read a quantised cache: the warpgroup that fetches also turns each tile into one of q's type."""
+"""Lets a sweep read a quantised cache: the warpgroup that fetches also turns each tile into 16-bit floats."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,8 +13,6 @@ from jax.typing import DTypeLike
 from pallas_kernels.core.types import Ref
 from pallas_kernels.device import intrinsics
 from pallas_kernels.problems.attention import Attention
-from pallas_kernels.problems.keys import Keys
-from pallas_kernels.problems.quantised import Coding
 from pallas_kernels.tiled.memory.dequantise import Dequantiser
 from pallas_kernels.tiled.memory.kv_stream import KeyStream, allocate_quantised_pipelines
 from pallas_kernels.tiled.memory.pipeline import Pipeline
@@ -21,9 +20,17 @@ from pallas_kernels.tiled.memory.tiles import Tiles
 
 
 def allocate_dequantised_pipelines(
-    keys: Keys, dtype: DTypeLike, rows: int, stages: int, consumers: int
+    keys: Any, dtype: DTypeLike, rows: int, stages: int, consumers: int
 ) -> tuple[Pipeline, Pipeline]:
-    k, v = (Tiles.allocate(stages, rows, dim, dtype, banded=bool(i)) for i, dim in enumerate(keys.dims))
+    """Values that need no scale or zero point are all exact in float16, to which they convert fastest."""
+    k = Tiles.allocate(stages, rows, keys.dims[0], dtype)
+    v = Tiles.allocate(
+        stages,
+        rows,
+        keys.dims[1],
+        jnp.float16 if keys.v_coding.is_plain else dtype,
+        banded=True,
+    )
     return Pipeline.allocate(k, stages, copies=1, consumers=consumers), Pipeline.allocate(
         v, stages, copies=1, consumers=consumers
     )
@@ -35,12 +42,15 @@ def allocate_stored_pipelines(problem: Attention, rows: int) -> tuple[Pipeline, 
     return pipelines[:1] if problem.is_wide else pipelines
 
 
-def fill_dequantised(stream: KeyStream, quantised: tuple[Pipeline, ...], keys: Any, head: Array) -> None:
-    """Fills all the stream's steps."""
+def fill_dequantised(
+    stream: KeyStream, quantised: tuple[Pipeline, ...], keys: Any, head: Array, sides: Sequence[int] = (0, 1)
+) -> None:
+    """Fills all the stream's steps, for those `sides` of K and V."""
     total = stream.tiles.total
 
-    def dequantise(i: Array, source: Any, coding: Coding, destination: Pipeline) -> None:
+    def dequantise(i: Array, source: Any, side: int) -> None:
         step = stream.first_step + i
+        coding = (keys.k_coding, keys.v_coding)[side]
         dequantiser = Dequantiser.of(source.tiles, coding, keys, stream.request, head, stream.tiles.first_key(i))
 
         def write(tiles: Tiles, slot: Array, barrier: Ref) -> None:
@@ -48,25 +58,25 @@ def fill_dequantised(stream: KeyStream, quantised: tuple[Pipeline, ...], keys: A
             plgpu.commit_smem()  # the tensor cores see the new tile, and every warp has finished with its source
             plgpu.barrier_arrive(barrier)
 
-        destination.fill(step, write)
+        (stream.k, stream.v)[side].fill(step, write)
 
     def side_by_side(i: Array) -> None:
         ahead = stream.loads(keys, head, jnp.minimum(i + 1, total - 1))
-        codings = keys.k_coding, keys.v_coding
-        for source, coding, destination, load in zip(quantised, codings, (stream.k, stream.v), ahead, strict=True):
-            dequantise(i, source, coding, destination)
-            pl.when(i + 1 < total)(functools.partial(source.fill, stream.first_step + i + 1, load))
+        for side in sides:
+            dequantise(i, quantised[side], side)
+            pl.when(i + 1 < total)(functools.partial(quantised[side].fill, stream.first_step + i + 1, ahead[side]))
 
     def in_turns(i: Array) -> None:
         (source,) = quantised
         values = stream.loads(keys, head, i).v
-        dequantise(i, source, keys.k_coding, stream.k)
+        dequantise(i, source, 0)
         source.fill(0, values)
         ahead = stream.loads(keys, head, jnp.minimum(i + 1, total - 1)).k
-        dequantise(i, source, keys.v_coding, stream.v)
+        dequantise(i, source, 1)
         pl.when(i + 1 < total)(lambda: source.fill(0, ahead))
 
-    for source, load in zip(quantised, stream.loads(keys, head, 0), strict=False):
-        source.fill(stream.first_step, load)
+    first = stream.loads(keys, head, 0)
+    for side in sides[: len(quantised)]:
+        quantised[side].fill(stream.first_step, first[side])
     step = side_by_side if len(quantised) == 2 else in_turns
     pl.loop(0, total)(lambda i: step(intrinsics.uniform(i)))

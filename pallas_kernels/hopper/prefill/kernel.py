@@ -7,14 +7,15 @@ A consumer warpgroup holds 64 query rows, and takes the keys in tiles of 64 or 1
     out [64, value dim] = out * exp(old row_max - row_max) + weights @ v [keys, value dim]
 
 The roles of the warpgroups, and one tile's softmax beside the last tile's product with v, follow FlashAttention-3
-(Shah et al., 2024). `sweep` has the loop over tiles of queries and the producer, and `columns` what differs above head
-dim 256.
+(Shah et al., 2024). `sweep` has the loop over tiles of queries and the producer, `columns` what differs above head dim
+256, and `fp8_weights` the loop with both products in fp8.
 """
 
 from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -22,12 +23,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import intrinsics
-from pallas_kernels.device.fragments import ROWS, Fragment
+from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, Running
+from pallas_kernels.hopper.prefill.fp8_weights import attend_in_fp8
 from pallas_kernels.hopper.prefill.sweep import Job, sweep
 from pallas_kernels.hopper.prefill.tiling import PrefillTiling
+from pallas_kernels.hopper.prefill.transposed_values import TransposedKeys
 from pallas_kernels.problems.attention import Attention, Results
 from pallas_kernels.problems.quantised import FP8
+from pallas_kernels.tiled.memory.quantised_tiles import SLACK, TOP
 from pallas_kernels.tiled.prefill import finish_band, in_parts, with_descale, with_exact_keys
 from pallas_kernels.tiled.query_tiles import Inputs
 
@@ -38,17 +42,29 @@ def prefill(target: Target, problem: Attention, *, skip: int = 0) -> Results:
     """Attends. Requests of up to `skip` queries are left to another kernel, with their live rows."""
 
     def serve(job: Job, inputs: Inputs, refs: Results) -> None:
-        rows = replace(with_descale(inputs.problem, job.rows), slack=slack)
-        results = _attend(job._replace(rows=rows), problem.return_max_logit)
+        has_half_weights = problem.keys.is_quantised and job.stream.v.tiles.dtype == jnp.float16
+        rows = replace(with_descale(inputs.problem, job.rows), slack=_slack(problem), top=TOP * has_half_weights)
+        if isinstance(problem.keys, TransposedKeys):
+            results = attend_in_fp8(job._replace(rows=rows), problem.q.shape[-1])
+        else:
+            results = _attend(job._replace(rows=rows), problem.return_max_logit)
         job.write_tile(refs.out, finish_band(inputs.problem, rows, results, refs, job.columns.first))
 
     def run(problem: Attention, results: Results) -> Results:
         return sweep("prefill", target, tiling, serve, Inputs(problem), results, skip=skip)
 
     problem = with_exact_keys(problem)
-    slack = _FP8_SLACK if problem.q.dtype == FP8 and not problem.return_max_logit else 0.0
     tiling = PrefillTiling.choose(target, problem, forward=True)
     return in_parts(target, problem, tiling.parts, run)
+
+
+def _slack(problem: Attention) -> float:
+    """It rounds each row's largest weight, so only calls that spend much of their time on rescaling get any."""
+    if problem.return_max_logit:
+        return 0.0
+    if problem.q.dtype == FP8:
+        return _FP8_SLACK
+    return SLACK if problem.value_dim > 2 * PANEL else 0.0
 
 
 def _attend(job: Job, with_max_logit: bool) -> Results:
@@ -100,6 +116,7 @@ def _attend(job: Job, with_max_logit: bool) -> Results:
     carry = output.full(0.0), running, weights.astype(dtype), rescale
     job.started()
     out, running, weights, rescale = lax.fori_loop(1, last + 1, advance, carry)
+    job.multiplied()
     out *= output.per_row(rescale)
     values = stream.values(last)
     out = pl.run_state(lambda sums: columns.issue_weighted(sums, weights, values))(plgpu.ACC.init(out))

@@ -26,6 +26,7 @@ from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.launch import block_index, launch, warpgroup_index
 from pallas_kernels.device.machine import Window
 from pallas_kernels.device.online_softmax import QueryRows
+from pallas_kernels.device.squares import store_square
 from pallas_kernels.device.warp_scan import WarpScan
 from pallas_kernels.hopper.key_copies import arrivals, share_out
 from pallas_kernels.hopper.prefill.columns import Columns, Exchange
@@ -35,6 +36,7 @@ from pallas_kernels.hopper.prefill.dequantise import (
     fill_dequantised,
 )
 from pallas_kernels.hopper.prefill.tiling import PrefillTiling
+from pallas_kernels.hopper.prefill.transposed_values import TransposedKeys
 from pallas_kernels.portable.list_tiles import list_tiles
 from pallas_kernels.problems import faults
 from pallas_kernels.problems.attention import MAX_ROWS, Attention, Request
@@ -70,14 +72,19 @@ class Job(NamedTuple):
     tiles: Tiles
     slot: Array  # of its queries. The cotangents of its output are in the next
     started: Callable[[], None]  # to be called once, early
-    staging: tuple[Tiles, Array]  # where its result waits for TMA: in place of the queries, if that fits
+    multiplied: Callable[[], None]  # to be called once, after the last product with the queries
+    staging: tuple[Tiles, Array] | None  # where its result waits for TMA: in place of the queries, if that fits
     is_first: Array | bool  # among the parts
     is_bad: Flag  # whether the request has a bad value. Only a forward pass looks
     columns: Columns
 
     def write_tile(self, ref: Ref, values: Array) -> None:
-        tiles, slot = self.staging
         first_column = self.columns.first
+        if self.staging is None:
+            for column in range(0, values.shape[1], PANEL):
+                store_square(ref, result_index(self.rows), values[:, column : column + PANEL], first_column + column)
+            return
+        tiles, slot = self.staging
         first_panel = first_column if isinstance(first_column, int) else divide(first_column, PANEL)
 
         def by_threads() -> None:
@@ -133,6 +140,8 @@ def sweep(
     def body(inputs: Inputs, outputs: _Outputs, shared: Shared) -> None:
         block = _Block(inputs.problem, inputs.lists, inputs.sources, tiling, skip, shared, warpgroup_index(), forward)
         produce = functools.partial(block.produce, outputs.counter, blocks)
+        if tiling.producers > 1:
+            produce = functools.partial(lax.cond, block.me == consumers, produce, block.produce_values)
         consume = functools.partial(block.consume, lambda job: serve(job, inputs, outputs.results))
         take_roles(block.me, consumers, tiling.registers, produce, consume)
 
@@ -144,22 +153,25 @@ def sweep(
     copies = sum(arrivals(tiling.bands * tiling.pack * panels_for(width, dtype.itemsize)) for width in widths)
     if keys.is_quantised:
         k, v = allocate_dequantised_pipelines(keys, dtype, tiling.keys, tiling.key_stages, consumers)
+    elif isinstance(keys, TransposedKeys):
+        k = allocate_pipelines(keys, tiling.keys, tiling.key_stages, consumers)[0]
+        v = keys.allocate_values(tiling.key_stages, consumers)
     else:
         k, v = allocate_pipelines(keys, tiling.keys, tiling.key_stages, consumers, banded_values=forward)
     shared = Shared(
-        Pipeline.allocate(queries, stages, copies=copies, consumers=consumers),
+        Pipeline.allocate(queries, stages, copies=copies, consumers=consumers + tiling.producers - 1),
         plgpu.SMEM((stages, len(Work._fields) + len(_Verdict._fields)), jnp.int32),
         plgpu.SMEM((1,), jnp.int32),
         k,
         v,
         allocate_stored_pipelines(problem, tiling.keys) if keys.is_quantised else None,
-        Tiles.allocate(consumers, ROWS, problem.value_dim, keys.v.dtype) if dtype == FP8 else None,
+        Tiles.allocate(consumers, ROWS, problem.value_dim, jnp.bfloat16) if dtype == FP8 else None,
         Exchange.allocate(problem) if tiling.sharers > 1 else None,
     )
     inputs = inputs._replace(lists=list_tiles(problem, tiling.shape))
     counters = if_less(blocks, tasks, 1, 0)  # zeroing one takes as long as a launch
     counter = None if are_same(counters, 0) else jnp.zeros(counters, jnp.int32)
-    options: dict[str, Any] = {"scratch": shared, "warpgroups": consumers + 1, "manual_barriers": True}
+    options: dict[str, Any] = {"scratch": shared, "warpgroups": consumers + tiling.producers, "manual_barriers": True}
     return launch(name, body, inputs, _Outputs(outputs, counter), blocks=blocks, **options).results
 
 
@@ -203,12 +215,17 @@ class _Block:
             is_bad, cleared = self._inspect(work, request, cleared)
             self._post(job, work, request, _Verdict(faults.any_of(is_bad, has_bad_rows), has_bad_rows))
             stream = KeyStream(shared.k, shared.v, request, key_tiles, step)
+            keys = self.problem.keys
             if shared.quantised is not None:
-                fill_dequantised(stream, shared.quantised, self.problem.keys, kv_head)
+                fill_dequantised(
+                    stream, shared.quantised, keys, kv_head, (0, 1) if self.tiling.producers == 1 else (0,)
+                )
+            elif isinstance(keys, TransposedKeys):
+                keys.fill(stream, kv_head)
             elif self.tiling.keys_first:
-                stream.fill_keys_first(self.problem.keys, kv_head)
+                stream.fill_keys_first(keys, kv_head)
             else:
-                pl.loop(0, key_tiles.total)(lambda i: stream.fill(i, stream.loads(self.problem.keys, kv_head, i)))
+                pl.loop(0, key_tiles.total)(lambda i: stream.fill(i, stream.loads(keys, kv_head, i)))
             return job + 1, step + key_tiles.total, cleared
 
         def advance(carry: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -223,15 +240,27 @@ class _Block:
         end = Work(zero, zero, zero, zero)
         self._post(job, end, self._resolve(end, False)[0], _Verdict())
 
+    def produce_values(self) -> None:
+        """The second producer learns its jobs as a consumer does."""
+        shared = self.shared
+
+        def advance(carry: tuple[Work, Array, Array]) -> tuple[Work, Array, Array]:
+            work, job, step = carry
+            request, key_tiles = self._resolve(work, self._verdict(shared.queries.slot(job)).has_bad_rows)
+            shared.queries.release(job)
+            kv_head = divide(self.tiling.first_head(work), self.problem.group)
+            stream = KeyStream(shared.k, shared.v, request, key_tiles, step)
+            assert shared.quantised is not None
+            fill_dequantised(stream, shared.quantised, self.problem.keys, kv_head, sides=(1,))
+            return self._receive(job + 1), job + 1, step + key_tiles.total
+
+        lax.while_loop(lambda carry: carry[0].exists != 0, advance, (self._receive(0), self.me * 0, self.me * 0))
+
     def consume(self, serve: Callable[[Job], None]) -> None:
         queries = self.shared.queries
         me = self.me
         band = me if self.tiling.sharers == 1 else me * 0
         columns = Columns(self.shared.v.tiles, self.shared.exchange, me)
-
-        def receive(job: Int) -> Work:
-            slot = queries.wait(job)
-            return Work(*(self.shared.work[slot, i] for i in range(len(Work._fields))))
 
         def advance(carry: tuple[Work, Array, Array]) -> tuple[Work, Array, Array]:
             work, job, step = carry
@@ -245,29 +274,53 @@ class _Block:
                 if queries.stages > 1:
                     pl.when(job > 0)(lambda: self._release(job - 1))
 
-            staging = (queries.tiles, tile) if self.shared.outputs is None else (self.shared.outputs, me)
+            def multiplied() -> None:
+                if self._releases_early:
+                    queries.release(job)
+
+            in_tiles = (queries.tiles, tile) if self.shared.outputs is None else (self.shared.outputs, me)
+            staging = None if self._releases_early else in_tiles
             is_first = self.tiling.is_first_part(work)
             stream = KeyStream(self.shared.k, self.shared.v, request, key_tiles, step)
 
             def take_part() -> None:
                 differs = self.tiling.consumers_differ and self.lists is None
                 with stream.seen_by(rows.first_token, rows.tokens) if differs else nullcontext(stream) as own:
-                    serve(Job(rows, own, queries.tiles, tile, release_earlier, staging, is_first, is_bad, columns))
+                    serve(
+                        Job(
+                            rows,
+                            own,
+                            queries.tiles,
+                            tile,
+                            release_earlier,
+                            multiplied,
+                            staging,
+                            is_first,
+                            is_bad,
+                            columns,
+                        )
+                    )
 
             def sit_out() -> None:
                 release_earlier()
+                multiplied()
                 stream.pass_over(0, key_tiles.total)
 
             if self._has_short_spans:
                 lax.cond(rows.first_token < request.span, take_part, sit_out)
             else:
                 take_part()
-            if queries.stages == 1:
+            if queries.stages == 1 and not self._releases_early:
                 self._release(job)
-            return receive(job + 1), job + 1, step + key_tiles.total
+            return self._receive(job + 1), job + 1, step + key_tiles.total
 
-        lax.while_loop(lambda carry: carry[0].exists != 0, advance, (receive(0), me * 0, me * 0))
+        lax.while_loop(lambda carry: carry[0].exists != 0, advance, (self._receive(0), me * 0, me * 0))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    @property
+    def _releases_early(self) -> bool:
+        """Whether results leave from registers, so that the only slot for queries can be refilled meanwhile."""
+        return self.shared.queries.stages == 1 and self.tiling.sharers == 1
 
     @property
     def _has_short_spans(self) -> bool:
@@ -288,6 +341,10 @@ class _Block:
         if lacks_pages is not False:
             cleared = jnp.where(lacks_pages | (request.length == 0), -1, work.request)
         return faults.any_of(lacks_pages, faults.has_bad_numbers(self.problem, request, _SCAN)), cleared
+
+    def _receive(self, job: Int) -> Work:
+        slot = self.shared.queries.wait(job)
+        return Work(*(self.shared.work[slot, i] for i in range(len(Work._fields))))
 
     def _verdict(self, slot: Array) -> _Verdict:
         if not self.forward:

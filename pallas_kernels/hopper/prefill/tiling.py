@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pallas_kernels.core.sizes import least, most
 from pallas_kernels.core.target import Target
 from pallas_kernels.device.fragments import PANEL, ROWS
+from pallas_kernels.hopper.prefill.transposed_values import KEYS, TransposedKeys
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.keys import PagedKeys
 from pallas_kernels.tiled.memory.kv_stream import quantised_stage_bytes
@@ -24,6 +25,7 @@ class PrefillTiling(QueryTiling):
     query_stages: int
     keys_first: bool = False  # whether K is fetched a tile ahead of V, which leaves it time to look up its pages
     sharers: int = 1  # consumers of a band
+    producers: int = 1  # a second one dequantises V
 
     @classmethod
     def choose(cls, target: Target, problem: Attention, *, forward: bool) -> "PrefillTiling":
@@ -31,9 +33,12 @@ class PrefillTiling(QueryTiling):
         pack = pack_of(problem)
         scores = problem.scores
         if problem.is_wide:
-            registers = _registers(problem)
+            registers = _registers(problem, forward)
             wide = cls(bands=1, keys=ROWS, pack=pack, registers=registers, key_stages=1, query_stages=1, sharers=2)
             return replace(wide, keys_first=True, parts=wide._parts_with_decodes(target, problem))
+        if isinstance(problem.keys, TransposedKeys):
+            in_fp8 = cls(bands=3, keys=KEYS, pack=pack, registers=(32, 160), key_stages=3, query_stages=2)
+            return in_fp8.spread(target, problem)
         if forward and _suits_four_consumers(target, problem, pack):
             return cls(bands=4, keys=ROWS, pack=pack, registers=(32, 112), key_stages=4, query_stages=2)
 
@@ -44,12 +49,14 @@ class PrefillTiling(QueryTiling):
         stages = [(4, 4), (2, 3), (2, 2), (2, 1)] if forward else [(2, 2), (2, 1)]
         choices = [(keys, *counts) for keys in sizes for counts in stages]
         keys, key_stages, query_stages = next((x for x in choices if _fits(problem, forward, *x)), (ROWS, 1, 1))
-        registers = _registers(problem)
+        registers = _registers(problem, forward)
         tiling = cls(
             bands=2, keys=keys, pack=pack, registers=registers, key_stages=key_stages, query_stages=query_stages
         )
         if not forward:
             return tiling
+        if _suits_two_producers(problem):
+            tiling = replace(tiling, producers=2, registers=(40, 216))
         return replace(tiling, keys_first=isinstance(problem.keys, PagedKeys)).spread(target, problem)
 
     @property
@@ -78,11 +85,18 @@ def _suits_four_consumers(target: Target, problem: Attention, pack: int) -> bool
     return least(mean_height, queries.rows * problem.heads // target.multiprocessors) >= 8 * ROWS
 
 
-def _registers(problem: Attention) -> tuple[int, int]:
+def _suits_two_producers(problem: Attention) -> bool:
+    """One takes longer to dequantise a tile than the consumers to use it. Two have no registers for scales."""
+    keys = problem.keys
+    return isinstance(keys, PagedKeys) and keys.is_quantised and keys.k_coding.is_plain and keys.v_coding.is_plain
+
+
+def _registers(problem: Attention, forward: bool) -> tuple[int, int]:
     """Returns the registers per thread of the producer and of two consumers, which have 504 between them."""
     if problem.keys.is_quantised:  # the one that fetches also dequantises
         return 72, 216
-    return (40, 232) if problem.keys.k_rope is None else (24, 240)
+    is_wide_gradient = not forward and max(problem.keys.dims) > 2 * PANEL and not isinstance(problem.keys, PagedKeys)
+    return (24, 240) if is_wide_gradient or problem.keys.k_rope is not None else (40, 232)
 
 
 def _fits(problem: Attention, forward: bool, keys: int, key_stages: int, query_stages: int) -> bool:

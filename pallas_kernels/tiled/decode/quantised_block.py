@@ -9,6 +9,7 @@ so queries and weights are first scaled into that range.
 """
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -26,7 +27,7 @@ from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.quantised import Coding
 from pallas_kernels.tiled.decode.block import DecodeBlock, Shared, stages_for
 from pallas_kernels.tiled.memory.kv_stream import allocate_quantised_pipelines, quantised_stage_bytes
-from pallas_kernels.tiled.memory.quantised_tiles import KEYS, PAIRS, TINY, TOP, unit_for
+from pallas_kernels.tiled.memory.quantised_tiles import KEYS, PAIRS, SLACK, TINY, TOP, unit_for
 
 _STRIP = Fragment(ROWS, STRIP)
 _BY_THREAD = Fragment.streaming(1, run=1, max_columns=1, rows=KEYS)
@@ -49,9 +50,9 @@ class QuantisedKeys:
     def attend(block: DecodeBlock, _queries: None) -> None:
         block.start()
         keys: Any = block.problem.keys
-        rows = block.rows
         stream = block.stream
         queries = _Queries.load(block)
+        rows = replace(block.rows, descale=queries.unit, slack=SLACK, top=TOP)
         slopes = block.rows.slopes()
         key_tiles: Any = stream.k.tiles
         values: Any = stream.v.tiles
@@ -113,7 +114,7 @@ class _Queries(NamedTuple):
         products = tiles.products(slot, self.scaled)
         if self.offset is not None:
             products -= PAIRS.per_row(self.offset) * (1.0 if by_key is None else by_key.zero)
-        return products * PAIRS.per_row(self.unit) * (1.0 if by_key is None else by_key.scale)
+        return products if by_key is None else products * by_key.scale
 
 
 class _Sums(NamedTuple):
@@ -135,7 +136,7 @@ class _Sums(NamedTuple):
             unit = jnp.maximum(unit, jnp.abs(by_key.scale).max(axis=1))
             weights *= by_key.scale * PAIRS.per_row(1 / unit)
             rescale *= self.unit / unit
-        rounded = (weights * TOP).astype(jnp.float16)
+        rounded = weights.astype(jnp.float16)
         if zeros is not None:
             zeros = add_strips(zeros * _STRIP.per_row(rescale), rounded.astype(F32) * (by_key.zero if by_key else 1.0))
         raised = intrinsics.any_in_warp(rescale != 1, ROW_LAYOUT)
@@ -144,7 +145,7 @@ class _Sums(NamedTuple):
 
     def finish(self, tile: Fragment, fixed: Coding | None) -> Array:
         zero = None if self.zeros is None else tile.per_row(self.zeros.sum(axis=1)) * (fixed.zero if fixed else 1.0)
-        return Coding(fixed.scale if fixed else tile.per_row(self.unit), zero).decode(self.out) * (1 / TOP)
+        return Coding(fixed.scale if fixed else tile.per_row(self.unit), zero).decode(self.out)
 
 
 def _merge_warps(block: DecodeBlock, scratch: merge.Part) -> None:

@@ -90,7 +90,7 @@ class LatentJob:
             squares = [x * inverse for x in squares]
             descale = descale * unit
         squares = [x if x.dtype == dtype else x.astype(F32).astype(dtype) for x in squares]
-        rows = self._rows()
+        rows = replace(self._rows(), top=TOP if problem.keys.is_quantised else 0)
         if not isinstance(descale, float):
             rows = replace(rows, descale=_SQUARE.row_vector(1.0) * descale)
         return squares[:count], jnp.concatenate(squares[count:], axis=1) if rotary else None, rows
@@ -103,13 +103,8 @@ class LatentJob:
             for column in range(0, 0 if q is None else q.shape[-1], 4 * PANEL):
                 indexed.prefetch(q, (token, head, own_column + column), _STRIP.layout)
 
-    @property
-    def top(self) -> float:
-        """The factor on the weights, which uses the range of float16."""
-        return TOP if self.problem.keys.is_quantised else 1.0
-
     def output_factor(self, normaliser: Array) -> Array:
-        return normaliser * (self._descale(Descales.of_output) / self.top)
+        return normaliser * self._descale(Descales.of_output)
 
     def _descale(self, which: Callable[[Descales, Array, Array], Any]) -> Any:
         descales = indexed.with_vector_indexing(self.problem.descales, ROW_LAYOUT)

@@ -33,6 +33,8 @@ class Dequantiser(NamedTuple):
         return cls(source, coding, head, by_band)
 
     def write(self, source_slot: Int, tiles: Tiles, slot: Int, panels: int) -> None:
+        if self.coding.is_plain and panels == tiles.panels:
+            return self.source.dequantise_into(source_slot, tiles, slot)
         tile = self.source.fragment(PANEL)
         for panel in range(panels):
             fixed = None if self.by_band else cache_scales.of_heads(self.coding, self.head, tile, panel * PANEL)

@@ -60,10 +60,10 @@ def set_registers(count: int, action: Literal["decrease", "increase"]) -> None:
 def take_roles(
     me: Array, consumers: int, registers: tuple[int, int], produce: Callable[[], None], consume: Callable[[], None]
 ) -> None:
-    """Makes the warpgroup after the consumers their producer. `registers` has its count per thread, and then theirs."""
+    """Makes a warpgroup after the consumers their producer. `registers` has its count per thread, and then theirs."""
     of_producer, of_consumer = registers
 
-    @pl.when(me == consumers)
+    @pl.when(me >= consumers)
     def _() -> None:
         set_registers(of_producer, "decrease")
         produce()

@@ -5,7 +5,8 @@ output use layouts with runs that long. Loaded transposed as 16-bit words, a wor
 tokens, which is the pair that a product needs: V is stored like K, and costs no more to read.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,9 +23,19 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 from pallas_kernels.core import jax_private
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device.fragments import LANES, PANEL, ROWS, WARP_ROWS, WARPS, Fragment
-from pallas_kernels.device.intrinsics import as_fragment, store_runs
-from pallas_kernels.device.packed_words import floats_of, mma, pairs_of, run_ptx, split_by, times, word_of
+from pallas_kernels.device.intrinsics import as_fragment, fresh_thread_index, store_runs
+from pallas_kernels.device.packed_words import (
+    floats_of,
+    mma,
+    neighbours_of,
+    pairs_of,
+    run_ptx,
+    split_by,
+    times,
+    word_of,
+)
 from pallas_kernels.problems.quantised import FP8, INT4_PAIRS, per_element, stored_values
+from pallas_kernels.tiled.memory.copies import run_for_effect
 from pallas_kernels.tiled.memory.tiles import Tiles
 
 KEYS = WARPS * LANES
@@ -33,13 +44,16 @@ KEYS = WARPS * LANES
 PAIRS = Fragment(ROWS, LANES)
 """Each warp's 16 queries, by its own keys."""
 
-TOP = 2.0**14
-"""What the largest weight, and roughly the largest channel of a query, become to use the range of float16."""
+TOP = 14
+"""The power of two that the largest weight, and roughly a query's largest channel, become to use float16's range."""
+
+SLACK = 1.875
+"""Of a `QueryRows` whose sums are to be rescaled seldom. From 2 on, weights at that top would overflow."""
 
 TINY = 2.0**-100
 
 _CHUNK = 16  # bytes, which a swizzle moves together
-_LOADS_AHEAD = 3
+_LOADS_AHEAD = 2
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 
 
@@ -47,7 +61,7 @@ def unit_for(largest: Array) -> Array:
     """Returns what to divide a row by, given its largest magnitude: a power of two, so 16-bit values stay exact."""
     exponent = lax.bitcast_convert_type(jnp.maximum(largest, TINY), jnp.int32) & 0x7F800000
     exponent = jnp.minimum(exponent, 0x7F000000)  # finite even for NaN, so that a row that sees no key stays 0
-    return lax.bitcast_convert_type(exponent, F32) * (1 / TOP)
+    return lax.bitcast_convert_type(exponent, F32) * 2.0**-TOP
 
 
 def _panel_bytes(width: int, run: int) -> int:
@@ -120,19 +134,24 @@ class QuantisedTiles(Tiles):
         return self._inline(dequantise, slot, tile, (jnp.asarray(band, jnp.int32), _SCALAR))
 
     def dequantise_into(self, slot: Int, tiles: Tiles, tiles_slot: Int, row: Int = 0) -> None:
-        """Copies a tile of fp8 into one of float16, from `row` on. It needs few registers, beside large sums."""
+        """Copies a tile's stored values into one of 16-bit floats, from `row` on. It needs few registers."""
         if jax_private.interpreting():
-            values = self.views[0][slot, :, : tiles.panels * PANEL]
+            values = stored_values(self.views[0][slot])[:, : tiles.panels * PANEL]
             tiles.views[tiles_slot, pl.ds(row, self.rows), : values.shape[1]] = values.astype(tiles.dtype)
             return
         swizzle = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+        dtype = tiles.dtype
 
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType((swizzle,)), _SCALAR))
         def copy(_: Any, memory: ir.Value, destination: ir.Value, slot: Any) -> None:
             place = _Place(self, memory, slot.registers.item())
-            place.dequantise_into(mgpu.utils.memref_ptr(destination), tiles.panels, tiles.rows)
+            place.dequantise_into(mgpu.utils.memref_ptr(destination), tiles, dtype)
 
-        copy(self.views[1], tiles.untiled(tiles_slot, row, self.rows, 0), jnp.asarray(slot, jnp.int32))
+        copy(
+            self.views[1],
+            tiles.untiled(tiles_slot, row, min(self.rows, tiles.band_rows), 0),
+            jnp.asarray(slot, jnp.int32),
+        )
 
     def products(self, slot: Int, queries: Array) -> Array:
         """Returns each warp's float16 queries times its own keys."""
@@ -222,6 +241,13 @@ class QuantisedTiles(Tiles):
         return run(self.views[1], jnp.asarray(slot, jnp.int32), *(x for x, _ in operands))
 
 
+def _chunk_address(start: ir.Value, row: ir.Value, turn: ir.Value, chunk: ir.Value, rows: int, width: int) -> ir.Value:
+    """Takes panels of so many rows and bytes, in which the swizzle flips the bits `turn` of a chunk's number."""
+    panel, chunk = split_by(chunk, width // _CHUNK)
+    offset = arith.addi(times(arith.addi(times(panel, rows), row), width), times(arith.xori(chunk, turn), _CHUNK))
+    return arith.addi(start, offset)
+
+
 class _Place:
     """Addresses in one slot."""
 
@@ -243,31 +269,47 @@ class _Place:
         ptx = f"ldmatrix.sync.aligned.m8n8.x4{form}.shared.b16 {{$0, $1, $2, $3}}, [$4 + {offset}];"
         return run_ptx(ptx, [row.type] * 4, [address], "=r,=r,=r,=r,r,~{memory}")
 
-    def dequantise_into(self, destination: ir.Value, panels: int, panel_rows: int) -> None:
-        """A thread takes the same 8 channels of every panel, in rows 16 apart. Those have the same swizzle."""
+    def dequantise_into(self, destination: ir.Value, to: Tiles, dtype: Any) -> None:
+        """Neighbouring threads take neighbouring rows, which a swizzle keeps in different banks.
+
+        With fewer rows than threads, those that share a row take its chunks in turn.
+        """
         tiles = self.tiles
-        row, eighth = split_by(self.thread, 8)
-        chunk, late = split_by(eighth, 2)
+        growth = 2 * per_element(tiles.dtype)  # chunks from one that is stored
+        sharers = WARPS * LANES // tiles.rows
+        sharer, row = split_by(split_by(fresh_thread_index(), WARPS * LANES)[1], tiles.rows)
         turn = split_by(split_by(row, 128 // tiles.columns)[0], tiles.columns // _CHUNK)[1]
-        source = arith.addi(self.start, arith.addi(times(row, tiles.columns), times(late, 8)))
-        target = arith.addi(times(row, 2 * PANEL), times(arith.xori(eighth, split_by(row, 8)[1]), _CHUNK))
-        target = arith.addi(llvm.ptrtoint(row.type, destination), target)
+        source = _chunk_address(self.start, row, turn, sharer, tiles.rows, tiles.columns)
+        band, row_in_band = split_by(row, to.band_rows)
+        start = arith.addi(llvm.ptrtoint(row.type, destination), times(band, to.panels * to.band_rows * 2 * PANEL))
+        target = _chunk_address(start, row_in_band, split_by(row, 8)[1], times(sharer, growth), to.band_rows, 2 * PANEL)
 
-        def load(panel: int, down: int) -> list[Any]:
-            own, column = divmod(panel * PANEL, tiles.columns)
-            turned = arith.xori(arith.xori(chunk, turn), mgpu.c(column // _CHUNK, row.type))
-            ptx = f"ld.shared.v2.b32 {{$0, $1}}, [$2 + {(own * tiles.rows + down) * tiles.columns}];"
-            return run_ptx(ptx, [row.type] * 2, [arith.addi(source, times(turned, _CHUNK))], "=r,=r,r,~{memory}")
-
-        places = [(panel, down) for panel in range(panels) for down in range(0, tiles.rows, WARP_ROWS)]
-        loaded = [load(*place) for place in places[:_LOADS_AHEAD]]
-        for i, (panel, down) in enumerate(places):
-            words = [pair for word in loaded[i] for pair in pairs_of(word, FP8, crossed=False)[1]]
-            loaded += [load(*place) for place in places[i + _LOADS_AHEAD :][:1]]
-            ptx = f"st.shared.v4.b32 [$0 + {(panel * panel_rows + down) * 2 * PANEL}], {{$1, $2, $3, $4}};"
-            llvm.inline_asm(
-                ir.Type.parse("!llvm.void"), [target, *words], ptx, "r,r,r,r,r,~{memory}", has_side_effects=True
+        def load(chunk: int) -> list[Any]:
+            panel, column = divmod(chunk * _CHUNK, tiles.columns)
+            ptx = f"ld.shared.v4.b32 {{$0, $1, $2, $3}}, [$4 + {panel * tiles.rows * tiles.columns}];"
+            return run_ptx(
+                ptx, [row.type] * 4, [arith.xori(source, mgpu.c(column, row.type))], "=r,=r,=r,=r,r,~{memory}"
             )
+
+        def store(chunk: int, words: Sequence[ir.Value]) -> None:
+            panel, column = divmod(chunk * _CHUNK, 2 * PANEL)
+            ptx = f"st.shared.v4.b32 [$0 + {panel * to.band_rows * 2 * PANEL}], {{$1, $2, $3, $4}};"
+            run_for_effect(ptx, [arith.xori(target, mgpu.c(column, row.type)), *words], "r,r,r,r,r")
+
+        def convert(chunk: int, stored: list[Any]) -> None:
+            pairs = (pair for word in stored for pair in neighbours_of(word, tiles.dtype, dtype))
+            for i, words in enumerate(itertools.batched(pairs, 4)):
+                store(chunk * growth + i, words)
+
+        turns, rest = divmod(to.panels * 2 * PANEL // _CHUNK // growth, sharers)
+        loaded = [load(i * sharers) for i in range(min(turns, _LOADS_AHEAD))]
+        for i in range(turns):
+            convert(i * sharers, loaded[i])
+            if i + _LOADS_AHEAD < turns:
+                loaded.append(load((i + _LOADS_AHEAD) * sharers))
+        if rest:
+            with mgpu.when(arith.cmpi(arith.CmpIPredicate.ult, sharer, mgpu.c(rest, row.type))):
+                convert(turns * sharers, load(turns * sharers))
 
     def zero_row(self) -> None:
         tiles = self.tiles
