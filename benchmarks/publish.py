@@ -14,6 +14,7 @@ from benchmarks.tables import Tables, markdown
 
 _TITLES = {"main": "Main workloads", "variants": "Variants", "shapes": "Shapes from real models"}
 OWN_RUNS = {
+    "fp8": "Both products in fp8",
     "hybrid": "Recurrent layers",
     "masks": "Masks",
     "mma": "The kernels for other GPUs",
@@ -70,13 +71,30 @@ def tables(report: Report) -> str:
     for group, title in _TITLES.items():
         if names := report.measured(GROUPS[group]):
             lines += ["", f"## {title}", "", _score(report, names), "", *_table(report, names)]
+        if in_graphs := [name for name in names if "in_graph" in report.workloads[name]]:
+            lines += ["", "### In a CUDA graph", "", *_graph_table(report, in_graphs)]
     return "\n".join(lines) + "\n"
 
 
 def _table(report: Report, names: Sequence[str]) -> list[str]:
     peers = [peer for peer in PEERS if any(peer in report.workloads[name]["peers"] for name in names)]
     rows = [["Name", "µs", "Rate", "Of ceiling", *peers], ["---"] * (4 + len(peers))]
-    return [f"| {' | '.join(row)} |" for row in rows + [_row(report, name, peers) for name in names]]
+    return _lines(rows + [_row(report, name, peers) for name in names])
+
+
+def _graph_table(report: Report, names: Sequence[str]) -> list[str]:
+    rows = [["Name", "µs", "Over its kernels' time", "Fastest peer", "Its time over ours"], ["---"] * 5]
+    for name in names:
+        result = report.workloads[name]
+        speeds = report.speeds(name, "in_graph")
+        peer = min(speeds, key=speeds.__getitem__, default="")
+        growth = result["in_graph"] / result["microseconds"]
+        rows.append([name, _time(result, "in_graph"), f"{growth:.2f}", peer, peer and f"{speeds[peer]:.2f}"])
+    return _lines(rows)
+
+
+def _lines(rows: list[list[str]]) -> list[str]:
+    return [f"| {' | '.join(row)} |" for row in rows]
 
 
 def _score(report: Report, names: Sequence[str]) -> str:
@@ -101,8 +119,8 @@ def _row(report: Report, name: str, peers: Sequence[str]) -> list[str]:
     return [label, _time(result), f"{rate:.0f} {unit}", f"{share:.0%}", *map(cell, peers)]
 
 
-def _time(result: dict[str, Any]) -> str:
-    return f"{result['microseconds']:.{int(result['microseconds'] < 100)}f}"
+def _time(result: dict[str, Any], which: str = "microseconds") -> str:
+    return f"{result[which]:.{int(result[which] < 100)}f}"
 
 
 def draw(report: Report, path: Path) -> None:

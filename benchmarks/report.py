@@ -25,11 +25,11 @@ class Report:
         rate = work / self.workloads[name]["microseconds"]
         return rate, unit, rate / self.ceilings[workload.ceiling]
 
-    def speeds(self, name: str) -> dict[str, float]:
-        """The time of each peer that ran, over ours."""
+    def speeds(self, name: str, time: str = "microseconds") -> dict[str, float]:
+        """The time of each peer that ran, over ours. It is that of the kernels, or the one "in_graph"."""
         ours = self.workloads[name]
         ran = {peer: result for peer, result in ours["peers"].items() if result["status"] == "ok"}
-        return {peer: result["microseconds"] / ours["microseconds"] for peer, result in ran.items()}
+        return {peer: result[time] / ours[time] for peer, result in ran.items()}
 
     @property
     def card(self) -> str:
@@ -52,6 +52,9 @@ class Report:
             f"{peer} {one['microseconds']:.0f} ({speeds[peer]:.2f})" if peer in speeds else f"{peer} {one['status']}"
             for peer, one in result["peers"].items()
         ]
+        if "in_graph" in result:
+            lead = min(self.speeds(name, "in_graph").values(), default=None)
+            peers.append(f"in a graph {result['in_graph']:.1f}" + (f" ({lead:.2f})" if lead else ""))
         return (
             f"{name:<{_NAME_WIDTH}}{result['microseconds']:>8.1f}{rate:>7.0f} {unit:<8}{share:>8.0%}"
             f"{result['temporary_share']:>8.1%}{result['compile_seconds']:>8.1f} s  {', '.join(peers)}"

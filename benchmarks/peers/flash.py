@@ -70,7 +70,7 @@ def fa4(workload: Workload, inputs: Inputs) -> Call | None:
     from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
 
     window = (forward.window - 1, 0) if forward.window else (None, None)
-    options = {"causal": forward.causal, "window_size": window, "deterministic": forward.deterministic}
+    options: dict[str, Any] = {"causal": forward.causal, "window_size": window, "deterministic": forward.deterministic}
     attend = flash_attn_func
     if forward.packed:
         attend = flash_attn_varlen_func

@@ -38,6 +38,14 @@ def test_a_loss_stands_out_and_a_missing_peer_is_named():
     assert page.endswith(f"| F1: {MAIN['F1']} | 1000 | 550 TFLOP/s | 50% | **900 (0.90)** | missing |\n")
 
 
+def test_times_in_a_graph_have_their_own_fastest_peer():
+    peers = {"cuDNN": {"microseconds": 900, "in_graph": 1320}, "FA3": {"microseconds": 1000, "in_graph": 1210}}
+    peers = {name: times | {"status": "ok"} for name, times in peers.items()}
+    ours = {"F1": {"status": "ok", "microseconds": 1000, "in_graph": 1100, "peers": peers}}
+    page = publish.tables(Report("a card", "0", {"copy": 1, "read": 1, "matmul": 1100}, ours))
+    assert page.endswith("| F1 | 1100 | 1.10 | FA3 | 1.10 |\n")
+
+
 def test_a_window_counts_only_the_pairs_and_keys_that_it_leaves():
     assert WORKLOADS["F1"].flops == 4 * 4 * 4096**2 / 2 * 32 * 128
     assert EVERY_WORKLOAD["prefill/mistral/1x16384"].flops == 4 * (4096**2 / 2 + 12288 * 4096) * 32 * 128
