@@ -86,7 +86,7 @@ def test_the_benchmark_is_lean_and_has_no_copies_or_large_temporaries(build, nam
     workload = (WORKLOADS | FP8 | HYBRID)[name]
     inputs = jax.eval_shape(workload.inputs)
     compiled, report = build(workload.call, *inputs, donate_argnums=workload.donated)
-    assert_lean(report, SPILLS | {"prefill": 48 * name.endswith("/weights")})  # there, around the loop over the keys
+    assert_lean(report, SPILLS | {"prefill": 48 * name.endswith("/weights")})  # three consumers have 160 each
     assert_only_kernels(compiled, zeroes_marks=name.endswith("/det"))
     memory = compiled.memory_analysis()
     allowed = TEMPORARIES.get(name, 0) * inputs[0].size * 4 + 0.1 * workload.bytes
