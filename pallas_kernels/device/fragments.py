@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from pallas_kernels.core.types import F32
 from pallas_kernels.device.mosaic_private import canonical_layout
 
+LOG2E = math.log2(math.e)
 WARPS = 4
 LANES = 32
 ROWS = 64

@@ -10,13 +10,13 @@ from jax import Array, lax
 from pallas_kernels.core.integers import divide, split
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, strips
-from pallas_kernels.device.fragments import ROWS, STRIP, Fragment, add_strips, keep_columns, strips_of
+from pallas_kernels.device.fragments import LOG2E, ROWS, STRIP, Fragment, add_strips, keep_columns, strips_of
 from pallas_kernels.device.intrinsics import any_in_warp
 from pallas_kernels.device.strips import Strips
 from pallas_kernels.problems.attention import Request
 from pallas_kernels.problems.faults import Flag
 from pallas_kernels.problems.merge import Part
-from pallas_kernels.problems.scores import LOG2E, Pairs, Scores, finite, normalise
+from pallas_kernels.problems.scores import Pairs, Scores, finite, normalise
 from pallas_kernels.problems.tile_lists import Doubts
 
 _STRIP = Fragment(ROWS, STRIP)

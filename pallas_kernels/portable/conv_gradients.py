@@ -24,12 +24,12 @@ from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Ref, like
 from pallas_kernels.core.views import dense
 from pallas_kernels.device import indexed, intrinsics
+from pallas_kernels.device.fragments import LOG2E
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.portable.conv_channels import Channels, Weights, channel_tile, count_tasks, locate
 from pallas_kernels.portable.states import move_states
 from pallas_kernels.problems import states
 from pallas_kernels.problems.convolution import Convolution, within_reach
-from pallas_kernels.problems.scores import LOG2E
 from pallas_kernels.problems.state_pool import LinearRequest
 
 _TOKENS = 128

@@ -19,12 +19,12 @@ from pallas_kernels.core.integers import choose, clamp, divide, split
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Ref, like
 from pallas_kernels.device import indexed
+from pallas_kernels.device.fragments import LOG2E
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.device.warp_scan import IN_WARP
 from pallas_kernels.portable.conv_channels import Channels, Weights, channel_tile, count_tasks, locate
 from pallas_kernels.portable.trees import Branches, branches_of
 from pallas_kernels.problems.convolution import Convolution, Ending, within_reach
-from pallas_kernels.problems.scores import LOG2E
 from pallas_kernels.problems.state_pool import LinearRequest
 from pallas_kernels.problems.trees import MAX_NODES
 

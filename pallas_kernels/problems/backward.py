@@ -10,7 +10,7 @@ from jax import Array
 from pallas_kernels.core.axes import Along
 from pallas_kernels.core.types import Ref, like
 from pallas_kernels.problems.attention import Attention, Results
-from pallas_kernels.problems.scores import LOG2E, Pairs, Scores
+from pallas_kernels.problems.scores import Pairs, Scores
 
 type Gradients = dict[str, Array]
 
@@ -59,15 +59,9 @@ class RowTerms(NamedTuple):
             jnp.where(live, lse, jnp.inf), jnp.where(live, dot if d_lse is None else dot - d_lse, 0.0), remainder
         )
 
-    def for_kernels(self, scores: Scores) -> "RowTerms":
-        """With plain logits, kernels take the LSE to base 2. That spares them a product for each pair."""
-        return self._replace(lse=self.lse * LOG2E) if self.suits_base_two(scores) else self
-
-    def suits_base_two(self, scores: Scores) -> bool:
-        return bool(scores.plain_factor) and self.remainder is None
-
     def weight(self, logit: Array) -> Array:
         exponent = jnp.minimum(logit - self.lse, 0.0)  # rounding can leave a huge logit far above its LSE
+        # A scale and an LSE to base 2 would save a product here, but huge logits would no longer cancel exactly.
         return jnp.exp(exponent if self.remainder is None else exponent - self.remainder)
 
     def share(self, name: str, sinks: Any, head: Array) -> Array:
@@ -100,14 +94,6 @@ class Softmax(NamedTuple):
             return cls(scores, pairs, products, terms.weight(logits))
         logits, derivative = pairs.by_patch(scores.function.score_and_derivative, logits)
         return cls(scores, pairs, products, terms.weight(logits), derivative)
-
-    @classmethod
-    def in_kernel(cls, scores: Scores, pairs: Pairs, products: Array, terms: RowTerms) -> "Softmax":
-        """It is `recompute` on terms `for_kernels`."""
-        if not terms.suits_base_two(scores):
-            return cls.recompute(scores, pairs, products, terms)
-        exponent = products * (scores.scale[0] * LOG2E) - terms.lse
-        return cls(scores, pairs, products, jnp.exp2(jnp.minimum(exponent, 0.0)))
 
     def dropped(self) -> Array:
         return self.scores.drop(self.weights, self.pairs)

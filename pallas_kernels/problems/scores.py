@@ -1,7 +1,6 @@
 """What happens to a product q.k before the softmax, and to its weight after. Both backends and passes run this code."""
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
@@ -30,7 +29,6 @@ class Constant:
 
 type Scalar = Constant | Ref
 
-LOG2E = math.log2(math.e)
 _NO_CAP = 2.0**64  # a logit over this is so small that tanh returns it unchanged
 
 

@@ -257,7 +257,7 @@ class Job:
         sinks = indexed.with_vector_indexing(self._problem.scores.sinks, ROW_LAYOUT)
         for name in sorted(OF_TERMS & self.by_row.keys()):
             indexed.scatter(self.by_row[name], result_index(self.rows), terms.share(name, sinks, head), ROW_LAYOUT)
-        return terms._replace(lse=jnp.where(index[0] >= 0, terms.lse, jnp.inf)).for_kernels(self._problem.scores)
+        return terms._replace(lse=jnp.where(index[0] >= 0, terms.lse, jnp.inf))
 
     def _fetch_rows(self) -> None:
         """Starts to copy the output's cotangent and q."""

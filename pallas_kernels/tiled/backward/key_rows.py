@@ -85,7 +85,7 @@ class KeyRows:
 
     def recompute(self, place: Place, products: Array, terms: RowTerms) -> Softmax:
         pairs = self.pairs(Fragment(*products.shape), place)
-        softmax = Softmax.in_kernel(self.problem.scores, pairs, products, terms)
+        softmax = Softmax.recompute(self.problem.scores, pairs, products, terms)
         return softmax._replace(weights=self._hide(softmax.weights, place))
 
     def finished(self, name: str, sums: Array) -> Array:

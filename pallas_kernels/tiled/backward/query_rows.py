@@ -21,7 +21,7 @@ def recompute(
     terms: RowTerms,
     doubts: Doubts | None = None,
 ) -> Softmax:
-    softmax = Softmax.in_kernel(rows.scores, rows.pairs(Fragment(*products.shape), first_key, slopes), products, terms)
+    softmax = Softmax.recompute(rows.scores, rows.pairs(Fragment(*products.shape), first_key, slopes), products, terms)
     return softmax._replace(weights=rows.hide(softmax.weights, first_key, 0.0, doubts))
 
 

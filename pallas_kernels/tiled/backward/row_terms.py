@@ -41,7 +41,7 @@ class QuerySums(Protocol):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class TermTable:
-    """`RowTerms.for_kernels` as [heads, terms, columns]. Each request has whole tiles of `tokens` columns to itself."""
+    """`RowTerms` as [heads, terms, columns]. Each request has whole tiles of `tokens` columns to itself."""
 
     values: Ref
     tokens: int = field(metadata={"static": True})
@@ -87,7 +87,7 @@ def row_terms(backward: Backward, tokens: int, sums: QuerySums | None) -> tuple[
             lse, remainder, d_lse = jax.tree.map(lambda x: indexed.gather(x, (live, head), tile.row_layout), vectors)
             products = functools.reduce(jnp.add, (out.astype(F32) * d_out.astype(F32) for out, d_out in pieces))
             terms = RowTerms.of(live >= 0, products.sum(axis=1), lse, remainder, d_lse)
-            for i, term in enumerate(jax.tree.leaves(terms.for_kernels(problem.scores))):
+            for i, term in enumerate(jax.tree.leaves(terms)):
                 column = table.first_column(queries, number) + token
                 indexed.scatter(table.values, (head, i, column), term, tile.row_layout)
             for name, ref in gradients.items():

@@ -20,11 +20,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics, warp_products
-from pallas_kernels.device.fragments import PANEL, STRIP, WARP_ROWS, Fragment
+from pallas_kernels.device.fragments import LOG2E, PANEL, STRIP, WARP_ROWS, Fragment
 from pallas_kernels.device.machine import machine
 from pallas_kernels.device.warp_products import BLOCKS, blocks_of
 from pallas_kernels.problems.rules import safe_decay
-from pallas_kernels.problems.scores import LOG2E
 from pallas_kernels.tiled.gated.gates import STEEPEST
 from pallas_kernels.tiled.gated.run import Chunk, products
 from pallas_kernels.tiled.linear.chunks import CHUNK, SQUARE

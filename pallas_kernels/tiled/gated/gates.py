@@ -7,9 +7,8 @@ from jax import Array, lax
 
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics, warp_sums
-from pallas_kernels.device.fragments import STRIP, Fragment, add_strips
+from pallas_kernels.device.fragments import LOG2E, STRIP, Fragment, add_strips
 from pallas_kernels.problems.rules import NORM_EPSILON, Rule, safe_decay
-from pallas_kernels.problems.scores import LOG2E
 from pallas_kernels.tiled.linear.chunks import CHUNK, SQUARE
 
 STEEPEST = 150.0 / LOG2E

@@ -16,10 +16,10 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.core.integers import divide_up, split
 from pallas_kernels.core.types import F32, Int, Ref
-from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
+from pallas_kernels.device.fragments import LOG2E, PANEL, ROWS, Fragment
 from pallas_kernels.device.machine import Window, machine
 from pallas_kernels.problems.recurrence import Recurrence
-from pallas_kernels.problems.scores import LOG2E, Constant
+from pallas_kernels.problems.scores import Constant
 from pallas_kernels.tiled.linear.problem import LinearScan
 from pallas_kernels.tiled.memory import tiles
 from pallas_kernels.tiled.memory.pipeline import Pipeline
