@@ -27,6 +27,17 @@ class JaxCall:
         return result
 
 
+@dataclass
+class _TorchGraph:
+    graph: Any
+    calls: Sequence[Call]  # they own the memory that the graph reads
+    results: list[Any]
+
+    def __call__(self) -> Any:
+        self.graph.replay()
+        return self.results
+
+
 def as_graph(calls: Sequence[Any], rounds: int) -> Call:
     """Returns a call that starts a graph of all those calls in turn, so many times over."""
     return _xla_graph(calls, rounds) if isinstance(calls[0], JaxCall) else _torch_graph(calls, rounds)
@@ -61,9 +72,4 @@ def _torch_graph(calls: Sequence[Call], rounds: int) -> Call:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
         results = [call() for call in list(calls) * rounds]
-
-    def replay() -> Any:
-        graph.replay()
-        return results
-
-    return replay
+    return _TorchGraph(graph, calls, results)

@@ -12,7 +12,7 @@ import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from typing import Any, NamedTuple
 
 import jax
@@ -53,9 +53,11 @@ def measure(names: Sequence[str], peers: Sequence[str], *, jobs: int, rounds: in
         with contextlib.ExitStack() as stack:
             workers = [stack.enter_context(worker()) for _ in batch]
             futures = [process.submit(prepare, name, peers) for process, name in zip(workers, batch, strict=True)]
-            errors = [future.exception() for future in futures]
-            for name, process, error in zip(batch, workers, errors, strict=True):
-                yield name, _failure(error) if error else process.submit(time_prepared, name, rounds).result()
+            wait(futures)
+            for name, process, future in zip(batch, workers, futures, strict=True):
+                last: Future[Any] = future if future.exception() else process.submit(time_prepared, name, rounds)
+                error = last.exception()
+                yield name, _failure(error) if error else last.result()
 
 
 @contextlib.contextmanager
