@@ -1,7 +1,7 @@
 """Makes the blocks of the fast backward pass add to q's gradient in the order of their keys, so that its bits repeat.
 
-Each tile of one head's queries has a mark: where the keys end that have added to it. A block waits until that is its
-own first key. So it waits only for blocks with lower numbers, which a GPU has started before it.
+Each tile of one head's queries has a mark, which is the end of the keys that have added to it. A block waits until that
+is its own first key. So it waits only for blocks with lower numbers, which a GPU has started before it.
 """
 
 import functools
@@ -39,7 +39,7 @@ def empty_marks(problem: Attention, tokens: int) -> Array:
 
 
 class Turns(NamedTuple):
-    """Those of one block."""
+    """One block's producer waits here before it sends a step's additions, and hands the turn on after them."""
 
     marks: Ref
     rows: KeyRows
@@ -53,7 +53,7 @@ class Turns(NamedTuple):
         )
 
     def wait(self, step: Array) -> None:
-        """Another warp waits for the next step's mark meanwhile.
+        """Waits for a step's turn. The last warp polls, while the first may still be in `hand_on` for the step before.
 
         The tiles of keys that a tile of queries sees are neighbours, so only the first of them has no wait.
         """

@@ -2,7 +2,7 @@
 
 A block stays on its multiprocessor and works through tiles of queries. The producer warpgroup claims them and
 fetches their keys, last to first, running ahead into the next tile. The consumers hold 64 query rows each, and
-while one of them is in its softmax, another has the tensor cores.
+while one of them is in its softmax, another has the tensor cores. On a quantised cache, V may have a second producer.
 """
 
 import functools

@@ -86,13 +86,13 @@ def _suits_four_consumers(target: Target, problem: Attention, pack: int) -> bool
 
 
 def _suits_two_producers(problem: Attention) -> bool:
-    """One takes longer to dequantise a tile than the consumers to use it. Two have no registers for scales."""
+    """One producer dequantises more slowly than the consumers compute. But two have no registers for scales."""
     keys = problem.keys
     return isinstance(keys, PagedKeys) and keys.is_quantised and keys.k_coding.is_plain and keys.v_coding.is_plain
 
 
 def _registers(problem: Attention, forward: bool) -> tuple[int, int]:
-    """Returns the registers per thread of the producer and of two consumers, which have 504 between them."""
+    """Returns the registers per thread of one producer and of two consumers, which have 504 between them."""
     if problem.keys.is_quantised:  # the one that fetches also dequantises
         return 72, 216
     is_wide_gradient = not forward and max(problem.keys.dims) > 2 * PANEL and not isinstance(problem.keys, PagedKeys)

@@ -42,6 +42,8 @@ _OPERAND = Fragment(ROWS, ROWS, plgpu.Layout.WGMMA_8BIT)
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class TransposedKeys(ContiguousKeys):
+    """Its v is the transposed array, whose rows are padded to whole panels beyond `value_dim`."""
+
     value_dim: int = field(default=0, metadata={"static": True})
 
     @property

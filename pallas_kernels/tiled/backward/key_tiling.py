@@ -23,7 +23,7 @@ def panels_of(problem: Attention) -> tuple[int, int]:
 
 
 def fits_one_warpgroup(problem: Attention) -> bool:
-    """Returns whether the gradients of both k and v do."""
+    """Returns whether one warpgroup has the registers for the gradients of both k and v."""
     return sum(panels_of(problem)) <= _MOST_PANELS
 
 
