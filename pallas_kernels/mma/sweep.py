@@ -130,7 +130,7 @@ def sweep(
 
 def _start(inputs: Inputs, tiling: QueryTiling, work: Work, skip: int, shared: Shared) -> Job:
     problem = inputs.problem
-    forward = inputs.d_out is None
+    forward = inputs.is_forward
     has_bad_rows = forward and problem.queries.is_bad(work.request)
     request, key_tiles = tiling.resolve(problem, inputs.lists, work, skip, has_bad_rows)
     bands = [tiling.rows(problem, work, request, band) for band in range(tiling.bands)]

@@ -35,6 +35,10 @@ class Inputs(NamedTuple):
     lists: TileLists | None = None  # `sweep` makes them
 
     @property
+    def is_forward(self) -> bool:
+        return self.d_out is None
+
+    @property
     def sources(self) -> list[Ref]:
         """The arrays that are fetched by tiles of queries."""
         return [source for source in (self.problem.q, self.d_out) if source is not None]

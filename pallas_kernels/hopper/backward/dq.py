@@ -20,7 +20,8 @@ from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import intrinsics
 from pallas_kernels.device.fragments import PANEL, ROWS, STRIP, Fragment
-from pallas_kernels.hopper.prefill.sweep import Job, sweep
+from pallas_kernels.hopper.prefill.job import Job
+from pallas_kernels.hopper.prefill.sweep import sweep
 from pallas_kernels.hopper.prefill.tiling import PrefillTiling
 from pallas_kernels.problems.backward import PAIR_SUMS, Backward, Gradients
 from pallas_kernels.tiled.backward.query_rows import add_shares, finish_rows, recompute

@@ -16,7 +16,7 @@ from pallas_kernels.device import intrinsics
 from pallas_kernels.device.fragments import ROWS, STRIP, Fragment
 from pallas_kernels.device.online_softmax import Running
 from pallas_kernels.hopper.prefill.fp8_products import issue_product
-from pallas_kernels.hopper.prefill.sweep import Job
+from pallas_kernels.hopper.prefill.job import Job
 from pallas_kernels.hopper.prefill.transposed_values import KEYS, as_operand
 from pallas_kernels.problems.attention import Attention, Results
 from pallas_kernels.problems.keys import ContiguousKeys

@@ -7,8 +7,8 @@ A consumer warpgroup holds 64 query rows, and takes the keys in tiles of 64 or 1
     out [64, value dim] = out * exp(old row_max - row_max) + weights @ v [keys, value dim]
 
 The roles of the warpgroups, and one tile's softmax beside the last tile's product with v, follow FlashAttention-3
-(Shah et al., 2024). `sweep` has the loop over tiles of queries and the producer, `columns` what differs above head dim
-256, and `fp8_weights` the loop with both products in fp8.
+(Shah et al., 2024). `sweep` has the loop over tiles of queries, `columns` what differs above head dim 256,
+and `fp8_weights` the loop with both products in fp8.
 """
 
 from dataclasses import replace
@@ -26,7 +26,8 @@ from pallas_kernels.device import intrinsics
 from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, Running
 from pallas_kernels.hopper.prefill.fp8_weights import attend_in_fp8
-from pallas_kernels.hopper.prefill.sweep import Job, sweep
+from pallas_kernels.hopper.prefill.job import Job
+from pallas_kernels.hopper.prefill.sweep import sweep
 from pallas_kernels.hopper.prefill.tiling import PrefillTiling
 from pallas_kernels.hopper.prefill.transposed_values import TransposedKeys
 from pallas_kernels.problems.attention import Attention, Results

@@ -60,6 +60,10 @@ class PrefillTiling(QueryTiling):
         return replace(tiling, keys_first=isinstance(problem.keys, PagedKeys)).spread(target, problem)
 
     @property
+    def consumers(self) -> int:
+        return self.bands * self.sharers
+
+    @property
     def consumers_differ(self) -> bool:
         """Whether a consumer often sees none of a tile of keys. Finding that out takes time."""
         return self.bands > 2 or (self.bands > 1 and self.parts > 1)
