@@ -1,10 +1,10 @@
-"""Finds the best scores of each row by a radix select, and lists their indices in ascending order.
+"""Finds the best scores of each row by a `radix_select`, and lists their indices in ascending order.
 
-A block takes one row. Four passes count its scores by one more byte each, which leaves the score of the last key that
-is taken, and how many that tie with it are taken. A fifth writes the indices. Counts are integers, so the bits repeat.
-A few long rows take two rounds: blocks choose within parts of each row, and then one among their choices.
+A block takes one row. A few long rows would leave most of the chip idle, so those are cut into parts with a block
+each. Each pass is then a launch, which starts by adding up the counts that all parts of its row left in the last.
 """
 
+import functools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,159 +18,144 @@ from pallas_kernels.core.integers import choose, divide_up, split
 from pallas_kernels.core.sizes import least
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import Ref
-from pallas_kernels.device import indexed, intrinsics, warp_sums
-from pallas_kernels.device.counting import Stretch
-from pallas_kernels.device.fragments import LANES, Fragment
+from pallas_kernels.device import indexed
 from pallas_kernels.device.launch import block_index, launch
-from pallas_kernels.problems.selection import NO_RESULT, KeyRange, Selection, as_ordered_integers
+from pallas_kernels.device.warp_scan import IN_WARP
+from pallas_kernels.portable.radix_select import BINS, BYTES, STRETCH, Run, Shared, Threshold, fill_rest
+from pallas_kernels.problems.selection import KeyRange, Selection
 
-_BITS = 8
-_BINS = 1 << _BITS
-_BIN_LAYOUT = Fragment.streaming(_BINS, run=_BINS // LANES).column_layout
-_STRETCH = Stretch(per_thread=32)
-_FILLED = Stretch(per_thread=4)
-_LEAST_THINNING = 4  # keys of a part for each that it chooses
-_MOST_PARTS = 8
-_LEAST = -(2**31)
+_FEWEST_PARTS = 4  # that make up for four more launches
+_MOST_PARTS = 32
+_AT_ONCE = 16  # parts whose counts are loaded together
+_BLOCKS_PER_MULTIPROCESSOR = 4
 
 
-class Shared(NamedTuple):
+class _Findings(NamedTuple):
+    """What each block of one pass leaves for the next, by row and part."""
+
     counts: Ref  # for each bin
-    of_warps: Ref
-
-
-class _Threshold(NamedTuple):
-    score: Array  # as an ordered integer, at the least that its known bytes allow
-    ties: Array  # how many are taken of those that agree with it
+    score: Ref  # these two are the `Threshold` under which it has counted
+    ties: Ref
+    above: Ref  # keys of earlier parts that are known to be above that
+    has_nan: Ref
 
 
 class _Inputs(NamedTuple):
     problem: Selection
     scores: Ref
     first_row: Ref | None
-    shortlist: Ref | None = None  # [rows, parts * count], the result of a first round
+    found: _Findings | None = None
+
+    def row_of(self, place: Array) -> Array:
+        """Turns a row of the scores into one of the call."""
+        return place + (0 if self.first_row is None else self.first_row[0])
+
+
+class _Progress(NamedTuple):
+    threshold: Threshold
+    above: Array  # keys of earlier parts that are above it
+    tied: Array  # and those that agree with it
 
 
 def top_k(target: Target, problem: Selection, scores: Array, first_row: Array | None, indices: Any) -> Array:
     """`scores` are those of the rows from first_row[0] on. Only these rows of `indices` are written."""
     rows, capacity = scores.shape
-    count = problem.count
-    fewest_keys = max(_LEAST_THINNING * count, _STRETCH.size)
-    parts = least(capacity // fewest_keys, 2 * target.multiprocessors // rows, _MOST_PARTS)
-
-    def within_part(inputs: _Inputs, shortlist: Ref, shared: Shared) -> None:
-        place, part = split(block_index(), parts)
-        first, end, _ = inputs.problem.key_range(_row_of(inputs, place))
-        share = divide_up(end - first, parts)
-        own = KeyRange(jnp.minimum(first + part * share, end), jnp.minimum(first + (part + 1) * share, end), False)
-        _Row(inputs, place, own, shared).select(shortlist, place * parts + part)
-
-    def within_row(inputs: _Inputs, indices: Ref, shared: Shared) -> None:
-        row = _row_of(inputs, block_index())
-
-        @pl.when(row < inputs.problem.queries.rows)
-        def _() -> None:
-            _Row(inputs, block_index(), inputs.problem.key_range(row), shared).select(indices, row)
-
-    scratch = Shared(plgpu.SMEM((_BINS,), jnp.int32), Stretch.allocate_scratch())
-    options: dict[str, Any] = {"scratch": scratch, "manual_barriers": True}
+    parts = least(capacity // STRETCH.size, _BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors // rows, _MOST_PARTS)
+    options: dict[str, Any] = {"scratch": Shared.allocate(), "manual_barriers": True}
     inputs = _Inputs(replace(problem, q=None, weights=None), scores, first_row)
-    if parts > 2:
-        type_ = jax.ShapeDtypeStruct((rows * parts, count), jnp.int32)
-        shortlist = launch("top_k", within_part, inputs, type_, blocks=rows * parts, **options)
-        inputs = inputs._replace(shortlist=shortlist.reshape(rows, parts * count))
-    return launch("top_k", within_row, inputs, indices, blocks=rows, **options)
+    if parts < _FEWEST_PARTS:
+        return launch("top_k", _select_in_row, inputs, indices, blocks=rows, **options)
+
+    number = jax.ShapeDtypeStruct((rows, parts), jnp.int32)
+    types = _Findings(jax.ShapeDtypeStruct((rows, parts, BINS.columns), jnp.int32), number, number, number, number)
+    for byte in range(BYTES):
+        body = functools.partial(_count_in_part, byte)
+        inputs = inputs._replace(found=launch("count_scores", body, inputs, types, blocks=rows * parts, **options))
+    return launch("top_k", _write_part, inputs, indices, blocks=rows * parts, **options)
 
 
-def _row_of(inputs: _Inputs, place: Array) -> Array:
-    return place + (0 if inputs.first_row is None else inputs.first_row[0])
+def _select_in_row(inputs: _Inputs, indices: Ref, shared: Shared) -> None:
+    row = inputs.row_of(block_index())
+    wanted = inputs.problem.count
+
+    @pl.when(row < inputs.problem.queries.rows)
+    def _() -> None:
+        first, end, is_bad = inputs.problem.key_range(row)
+        run = Run(inputs.scores, block_index(), first, end, shared)
+
+        def refine(byte: Array, known: Threshold) -> Threshold:
+            return known.refined(byte, run.counts(byte, known))[0]
+
+        candidates = end - first
+        unknown = Threshold.unknown(jnp.minimum(candidates, wanted))
+        threshold = lax.cond(candidates > wanted, lambda: lax.fori_loop(0, BYTES, refine, unknown), lambda: unknown)
+        has_nan = run.write(indices, row, threshold, first_place=row * 0)
+        fill_rest(indices, row, candidates, is_bad | has_nan)
 
 
-class _Piece(NamedTuple):
-    keys: Array
-    scores: Array
-    is_candidate: Array
+def _count_in_part(byte: int, inputs: _Inputs, findings: _Findings, shared: Shared) -> None:
+    own = split(block_index(), findings.score.shape[1])
+    keys, run = _part_of_row(inputs, findings.score.shape[1], shared)
+    if inputs.found is None:
+        threshold = Threshold.unknown(jnp.minimum(keys.end - keys.first, inputs.problem.count))
+        above = block_index() * 0
+        findings.has_nan[own] = run.has_nan().astype(jnp.int32)
+    else:
+        threshold, above, _ = _progress(byte - 1, inputs.found, *own)
+        findings.has_nan[own] = inputs.found.has_nan[own]
+    bins = BINS.column_vector_numbers()
+    indexed.scatter(findings.counts, (*own, bins), run.counts(byte, threshold), BINS.column_layout, runs=True)
+    findings.score[own] = threshold.score
+    findings.ties[own] = threshold.ties
+    findings.above[own] = above
 
 
-class _Row(NamedTuple):
-    inputs: _Inputs
-    place: Array  # among the rows of the scores
-    keys: KeyRange
-    shared: Shared
+def _write_part(inputs: _Inputs, indices: Ref, shared: Shared) -> None:
+    found = inputs.found
+    assert found is not None
+    parts = found.score.shape[1]
+    place, part = split(block_index(), parts)
+    row = inputs.row_of(place)
 
-    @property
-    def wanted(self) -> int:
-        return self.inputs.problem.count
+    @pl.when(row < inputs.problem.queries.rows)
+    def _() -> None:
+        keys, run = _part_of_row(inputs, parts, shared)
+        threshold, above, tied = _progress(BYTES - 1, found, place, part)
+        has_nan = IN_WARP.anywhere(lambda flags, i: flags[place, i] != 0, found.has_nan, 0, parts, _MOST_PARTS)
+        is_bad = keys.is_bad | has_nan
 
-    def select(self, indices: Ref, row: Array) -> None:
-        candidates = self.keys.end - self.keys.first
-        everything = _Threshold(candidates * 0 + _LEAST, candidates)
-        threshold = lax.cond(candidates > self.wanted, self._threshold, lambda: everything)
-        has_nan = self._write(indices, row, threshold)
-        is_bad = self.keys.is_bad | Stretch.anywhere(has_nan, self.shared.of_warps)
+        @pl.when(~is_bad)
+        def _() -> None:
+            earlier_ties = jnp.minimum(tied, threshold.ties)
+            run.write(indices, row, threshold._replace(ties=threshold.ties - earlier_ties), above + earlier_ties)
 
-        @pl.loop(choose(is_bad, 0, candidates), self.wanted, step=_FILLED.size)
-        def _(first: Array) -> None:
-            filling = _FILLED.tile.full(choose(is_bad, NO_RESULT, -1))
-            indexed.scatter(indices, (row, _FILLED.numbers() + first), filling, _FILLED.tile.layout)
+        pl.when(part == 0)(lambda: fill_rest(indices, row, keys.end - keys.first, is_bad))
 
-    @property
-    def _steps(self) -> Array:
-        shortlist = self.inputs.shortlist
-        return divide_up(self.keys.end - self.keys.first if shortlist is None else shortlist.shape[1], _STRETCH.size)
 
-    def _piece(self, step: Array) -> _Piece:
-        shortlist = self.inputs.shortlist
-        layout = _STRETCH.tile.layout
-        numbers = _STRETCH.numbers() + step * _STRETCH.size
-        if shortlist is None:
-            keys = numbers + self.keys.first
-            return _Piece(keys, indexed.gather(self.inputs.scores, (self.place, keys), layout), keys < self.keys.end)
-        keys = indexed.gather(shortlist, (self.place, numbers), layout)
-        scores = jnp.where(keys == NO_RESULT, jnp.nan, indexed.gather(self.inputs.scores, (self.place, keys), layout))
-        return _Piece(keys, scores, (keys >= 0) & (numbers < shortlist.shape[1]))
+def _part_of_row(inputs: _Inputs, parts: int, shared: Shared) -> tuple[KeyRange, Run]:
+    """Returns the keys of this block's whole row, and its own share of them."""
+    place, part = split(block_index(), parts)
+    keys = inputs.problem.key_range(inputs.row_of(place))
+    share = divide_up(keys.end - keys.first, parts)
+    first, end = (jnp.minimum(keys.first + number * share, keys.end) for number in (part, part + 1))
+    return keys, Run(inputs.scores, place, first, end, shared)
 
-    def _threshold(self) -> _Threshold:
-        counts = self.shared.counts
 
-        def refine(byte: Array, known: _Threshold) -> _Threshold:
-            """Taken apart from the threshold by xor, the scores that agree with it so far leave a single byte."""
-            shift = 32 - _BITS * (byte + 1)
-            intrinsics.join_warps()  # all have read the counts before
-            intrinsics.store_runs(counts, plgpu.layout_cast(jnp.zeros(_BINS, jnp.int32), _BIN_LAYOUT), _BIN_LAYOUT)
-            intrinsics.join_warps()  # no zero comes after a count
+def _progress(byte: int, found: _Findings, place: Array, part: Array) -> _Progress:
+    """Settles the byte by which all parts have counted."""
+    bins = BINS.column_vector_numbers()
 
-            @pl.loop(0, self._steps)
-            def _(step: Array) -> None:
-                piece = self._piece(step)
-                bins = lax.shift_right_logical(as_ordered_integers(piece.scores) ^ known.score, shift)
-                _STRETCH.tally(counts, bins & (_BINS - 1), piece.is_candidate & (bins >> _BITS == 0))
+    def add(turn: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        """A part past the last is loaded as zeros."""
+        of_all, of_earlier = sums
+        for other in (turn * _AT_ONCE + i for i in range(_AT_ONCE)):
+            counts = indexed.gather(found.counts, (place, other, bins), BINS.column_layout, runs=True)
+            of_all += counts
+            of_earlier += counts * choose(other < part, 1, 0)
+        return of_all, of_earlier
 
-            intrinsics.join_warps()  # all counts are in
-            in_bin = plgpu.load(counts, layout=_BIN_LAYOUT, optimized=False)
-            is_short = warp_sums.running_sums(in_bin, _BIN_LAYOUT, reverse=True) < known.ties
-            last_bin = _BINS - 1 - is_short.astype(jnp.int32).sum()
-            return _Threshold(known.score ^ (last_bin << shift), known.ties - jnp.where(is_short, in_bin, 0).sum())
-
-        zero = block_index() * 0
-        return lax.fori_loop(0, 32 // _BITS, refine, _Threshold(zero + _LEAST, zero + self.wanted))
-
-    def _write(self, indices: Ref, row: Array, threshold: _Threshold) -> Array:
-        """Returns 1 in a warp that has met NaN, and else 0."""
-        layout = _STRETCH.tile.layout
-
-        def write(step: Array, so_far: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            written, ties, has_nan = so_far
-            piece = self._piece(step)
-            scores = as_ordered_integers(piece.scores)
-            is_tie = piece.is_candidate & (scores == threshold.score)
-            among_ties = _STRETCH.ranks(is_tie, self.shared.of_warps)
-            is_taken = piece.is_candidate & (scores > threshold.score)
-            is_taken |= is_tie & (among_ties.before < threshold.ties - ties)
-            places = _STRETCH.ranks(is_taken, self.shared.of_warps)
-            indexed.scatter(indices, (row, jnp.where(is_taken, written + places.before, -1)), piece.keys, layout)
-            is_nan = intrinsics.any_in_warp(piece.is_candidate & (piece.scores != piece.scores), layout)
-            return written + places.total, ties + among_ties.total, has_nan | is_nan.astype(jnp.int32)
-
-        zero = row * 0
-        return lax.fori_loop(0, self._steps, write, (zero, zero, zero))[2]
+    zeros = plgpu.layout_cast(jnp.zeros(BINS.columns, jnp.int32), BINS.column_layout)
+    of_all, of_earlier = lax.fori_loop(0, pl.cdiv(found.counts.shape[1], _AT_ONCE), add, (zeros, zeros))
+    threshold, last_bin = Threshold(found.score[place, part], found.ties[place, part]).refined(byte, of_all)
+    above = found.above[place, part] + jnp.where(bins > last_bin, of_earlier, 0).sum()
+    return _Progress(threshold, above, jnp.where(bins == last_bin, of_earlier, 0).sum())

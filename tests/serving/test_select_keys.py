@@ -8,7 +8,17 @@ import pytest
 
 import jattn
 from tests.support import oracle
-from tests.support.batches import BF16, FP16, FP32, FURTHER, normal, offsets_of, on_device, packed, padded
+from tests.support.batches import (
+    BF16,
+    FP16,
+    FP32,
+    FURTHER,
+    normal,
+    offsets_of,
+    on_device,
+    packed,
+    padded,
+)
 from tests.support.latents import latent_cache
 
 NO_RESULT = 2**31 - 1
@@ -79,14 +89,24 @@ def test_real_scores_are_the_best_up_to_rounding(backend):
         assert scores[own].min() >= np.delete(scores, own).max() - 1e-4
 
 
-@pytest.mark.gpu
-def test_long_rows_are_chosen_from_in_parts(kernels):
-    q, k, weights = small_integers(4, 40000)
-    k[39000, 0] = np.nan
-    ends = [39000, 70, 0, 39001]
-    got = jattn.select_keys(q, k, weights, 100, ends=ends, backend=kernels)
-    np.testing.assert_array_equal(got[:3], oracle.select_keys(q[:3], k, weights[:3], 100, [0] * 3, ends[:3]))
-    assert (got[3] == NO_RESULT).all()
+@pytest.mark.parametrize(
+    ("keys", "count"), [(16384, 100), FURTHER(40000, 1), FURTHER(200001, 2048), FURTHER(20000, 19000)]
+)
+def test_long_rows_are_chosen_from_in_parts(backend, keys, count):
+    """Each head reads one digit of a key, so the scores are exact in all four bytes. One digit alone gives ties."""
+    k = np.random.default_rng(0).integers(0, 64, (keys, 16)).astype(BF16)
+    k[-2] = np.nan
+    q = np.broadcast_to(np.eye(4, 16, dtype=BF16), (4, 4, 16))
+    weights = np.array([[1, 2**-6, 2**-12, 2**-18], [1, 0, 0, 0], [-1, 1, 0, 0], [1, 1, 1, 1]], FP32)
+    for sign, starts, ends in [
+        (1, [7, 0, 900, 0], [keys - 2, keys - 3, 970, keys]),
+        (-1, [0, 9, 5, 0], [keys - 2, 8999, 5, keys - 1]),
+    ]:
+        got = jattn.select_keys(q, k, sign * weights, count, starts=starts, ends=ends, backend=backend)
+        np.testing.assert_array_equal(
+            got[:3], oracle.select_keys(q[:3], k, sign * weights[:3], count, starts[:3], ends[:3])
+        )
+        assert (got[3] == NO_RESULT).all()
 
 
 @pytest.mark.gpu
