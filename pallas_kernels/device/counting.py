@@ -12,14 +12,13 @@ from jaxlib.mlir.dialects import arith, math, memref, vector
 
 from pallas_kernels.core import jax_private
 from pallas_kernels.core.types import Ref
-from pallas_kernels.device.fragments import LANES, WARPS, Fragment
+from pallas_kernels.device.fragments import LANES, SCALAR_LAYOUT, WARPS, Fragment
 from pallas_kernels.device.intrinsics import runs_of
 from pallas_kernels.device.mosaic_private import from_registers
 from pallas_kernels.device.packed_words import split_by
 
 THREADS = WARPS * LANES
 _LAYOUT = Fragment.streaming(LANES, run=1).layout
-_SCALAR = plgpu.Layout.WG_SPLAT(())
 
 
 class Ranks(NamedTuple):
@@ -52,7 +51,7 @@ class Stretch(NamedTuple):
         if jax_private.interpreting():
             return Ranks(jnp.cumsum(flags, dtype=jnp.int32).reshape(flags.shape) - flags, flags.sum(dtype=jnp.int32))
         int32 = jnp.dtype(jnp.int32)
-        types = plgpu.ShapeDtypeStruct(flags.shape, int32, _LAYOUT), plgpu.ShapeDtypeStruct((), int32, _SCALAR)
+        types = plgpu.ShapeDtypeStruct(flags.shape, int32, _LAYOUT), plgpu.ShapeDtypeStruct((), int32, SCALAR_LAYOUT)
 
         @plgpu.inline_mgpu(arg_types=(_LAYOUT, plgpu.RefType()), return_type=types)
         def count(_: Any, flags: Any, scratch: ir.Value) -> Any:

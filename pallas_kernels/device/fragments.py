@@ -26,6 +26,8 @@ WARP_ROWS = 16
 
 STRIP = 8
 """The columns of the narrowest tile in the tensor cores' layout."""
+SCALAR_LAYOUT = plgpu.Layout.WG_SPLAT(())
+"""Says of an operand of inline code that it is one number."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,10 @@ class Fragment:
 
     def per_column(self, vector: Array) -> Array:
         return plgpu.layout_cast(lax.broadcast_in_dim(vector, self.shape, [1]), self.layout)
+
+
+SQUARE = Fragment(ROWS, PANEL)
+STRIP_TILE = Fragment(ROWS, STRIP)
 
 
 def strips_of(tile: Array) -> list[Array]:

@@ -15,10 +15,8 @@ from jaxlib.mlir.dialects import arith, math, memref, nvvm, vector
 
 from pallas_kernels.core import jax_private
 from pallas_kernels.core.types import Int, Ref
-from pallas_kernels.device.fragments import LANES, STRIP, WARP_ROWS, WARPS, Fragment
+from pallas_kernels.device.fragments import LANES, SCALAR_LAYOUT, STRIP, WARP_ROWS, WARPS, Fragment
 from pallas_kernels.device.mosaic_private import from_registers
-
-_SCALAR = plgpu.Layout.WG_SPLAT(())
 
 
 def each_warp(function: Callable[[Array], None]) -> None:
@@ -66,7 +64,9 @@ def any_in_warp(flags: Array, layout: Any) -> Array:
     if jax_private.interpreting():
         return flags.any()
 
-    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct((), jnp.dtype(bool), layout=_SCALAR))
+    @plgpu.inline_mgpu(
+        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct((), jnp.dtype(bool), layout=SCALAR_LAYOUT)
+    )
     def vote(_: Any, flags: Any) -> Any:
         mine = mgpu.c(0, flags.mlir_dtype)
         for register in flags.registers.flat:
@@ -85,7 +85,10 @@ def count_in_warp(flags: Array, layout: Any) -> tuple[Array, Array]:
         return jnp.cumsum(flags, dtype=jnp.int32) - flags, flags.sum(dtype=jnp.int32)
 
     int32 = jnp.dtype(jnp.int32)
-    types = plgpu.ShapeDtypeStruct(flags.shape, int32, layout=layout), plgpu.ShapeDtypeStruct((), int32, layout=_SCALAR)
+    types = (
+        plgpu.ShapeDtypeStruct(flags.shape, int32, layout=layout),
+        plgpu.ShapeDtypeStruct((), int32, layout=SCALAR_LAYOUT),
+    )
 
     @plgpu.inline_mgpu(arg_types=(layout,), return_type=types)
     def vote(_: Any, flags: Any) -> Any:
@@ -111,7 +114,9 @@ def uniform(value: Int) -> Array:
     if jax_private.interpreting():
         return value
 
-    @plgpu.inline_mgpu(arg_types=(_SCALAR,), return_type=plgpu.ShapeDtypeStruct((), value.dtype, layout=_SCALAR))
+    @plgpu.inline_mgpu(
+        arg_types=(SCALAR_LAYOUT,), return_type=plgpu.ShapeDtypeStruct((), value.dtype, layout=SCALAR_LAYOUT)
+    )
     def from_first_lane(_: Any, value: Any) -> Any:
         ptx = "shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;"
         mine = value.registers.item()

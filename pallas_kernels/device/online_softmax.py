@@ -10,7 +10,15 @@ from jax import Array, lax
 from pallas_kernels.core.integers import divide, split
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, strips
-from pallas_kernels.device.fragments import LOG2E, ROWS, STRIP, Fragment, add_strips, keep_columns, strips_of
+from pallas_kernels.device.fragments import (
+    LOG2E,
+    ROWS,
+    STRIP_TILE,
+    Fragment,
+    add_strips,
+    keep_columns,
+    strips_of,
+)
 from pallas_kernels.device.intrinsics import any_in_warp
 from pallas_kernels.device.strips import Strips
 from pallas_kernels.problems.attention import Request
@@ -19,8 +27,7 @@ from pallas_kernels.problems.merge import Part
 from pallas_kernels.problems.scores import Pairs, Scores, finite, normalise
 from pallas_kernels.problems.tile_lists import Doubts
 
-_STRIP = Fragment(ROWS, STRIP)
-ROW_LAYOUT = _STRIP.row_layout
+ROW_LAYOUT = STRIP_TILE.row_layout
 _DEEPEST = 24.0  # a tile's maximum counts as at most 2 ** 24 times less weight than the row's, so no sum overflows
 
 
@@ -35,14 +42,14 @@ class Running(NamedTuple):
     def empty(cls, is_bad: Flag) -> "Running":
         """A bad request starts with totals of NaN, which reach its output and LSE at no cost to the loop."""
         total = 0.0 if is_bad is False else jnp.where(is_bad, jnp.nan, 0.0)
-        return cls(_STRIP.row_vector(-jnp.inf), _STRIP.full(total))
+        return cls(STRIP_TILE.row_vector(-jnp.inf), STRIP_TILE.full(total))
 
     def following_tiles(self) -> "Running":
         """Returns a state under which each tile's weights are relative to its own largest, and not to the row's."""
         return self._replace(highest=self.row_max)
 
     def plus(self, by_row: Array) -> "Running":
-        return self._replace(totals=self.totals + _STRIP.per_row(by_row))
+        return self._replace(totals=self.totals + STRIP_TILE.per_row(by_row))
 
 
 @dataclass(frozen=True)
@@ -68,7 +75,7 @@ class QueryRows:
         return self.first_token + token, self.first_head + member
 
     def numbers(self) -> Array:
-        return _STRIP.row_numbers() if self.height == ROWS else split(_STRIP.row_numbers(), self.height)[1]
+        return STRIP_TILE.row_numbers() if self.height == ROWS else split(STRIP_TILE.row_numbers(), self.height)[1]
 
     def slopes(self) -> Array | None:
         return self._by_row().slope(self.request.index, self.token_and_head()[1])
@@ -128,7 +135,7 @@ class QueryRows:
         late = (shift - early) * factor
         weights = jnp.exp2(logits * tile.per_row(factor) - tile.per_row(late - self.top if self.top else late))
         rescale = jnp.exp2((running.row_max - shift) * factor)
-        totals = add_strips(running.totals * _STRIP.per_row(rescale), weights)
+        totals = add_strips(running.totals * STRIP_TILE.per_row(rescale), weights)
         return Running(row_max, totals, highest), self.scores.drop(weights, pairs), rescale
 
     def finish(
@@ -172,7 +179,7 @@ class QueryRows:
         return row_max, None
 
     def _own_first_key(self, first_key: Array, columns: int) -> Array:
-        return first_key if self.height == ROWS else first_key + divide(_STRIP.row_numbers(), self.height) * columns
+        return first_key if self.height == ROWS else first_key + divide(STRIP_TILE.row_numbers(), self.height) * columns
 
     def _strips(self, first_key: Array, columns: int) -> Strips:
         token, head = self.token_and_head()

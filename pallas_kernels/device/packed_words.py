@@ -12,6 +12,11 @@ from pallas_kernels.device import parameters
 from pallas_kernels.problems.quantised import FP8, INT4_PAIRS, INT8
 
 _FLIP = "(0xf0 & 0xcc) ^ 0xaa"  # for lop3: (a & b) ^ c
+_MMA_FORMS = {
+    "bfloat16": "m16n8k16.row.col.f32.bf16.bf16.f32",
+    "float16": "m16n8k16.row.col.f32.f16.f16.f32",
+    "float32": "m16n8k8.row.col.f32.tf32.tf32.f32",
+}
 
 # For each value in 16 bits of a word: a shift, its mask, and the float16 that stands for a value of 0.
 _FIELDS = {
@@ -100,9 +105,10 @@ def word_of(run: ir.Value, positions: Sequence[int]) -> ir.Value:
     return llvm.bitcast(ir.IntegerType.get_signless(32), vector.shuffle(run, run, list(positions)))
 
 
-def mma(sums: list[Any], left: list[Any], right: list[Any]) -> list[Any]:
+def mma(sums: list[Any], left: list[Any], right: Sequence[Any], dtype: Any = jnp.float16) -> list[Any]:
+    """Returns a thread's four sums after one `mma.sync` on its words of both operands."""
     operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
-    ptx = f"mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {operands};"
+    ptx = f"mma.sync.aligned.{_MMA_FORMS[jnp.dtype(dtype).name]} {operands};"
     return run_ptx(ptx, [sums[0].type] * 4, [*left, *right, *sums], "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", ordered=True)
 
 
@@ -114,6 +120,10 @@ def run_ptx(ptx: str, types: list[Any], operands: list[Any], constraints: str, o
 
 def times(x: ir.Value, factor: int) -> ir.Value:
     return arith.muli(x, parameters.scalar(factor, ir.IntegerType(x.type).width))
+
+
+def bit_field(x: ir.Value, first: int, count: int) -> ir.Value:
+    return arith.andi(arith.shrui(x, mgpu.c(first, x.type)), mgpu.c(2**count - 1, x.type))
 
 
 def split_by(x: ir.Value, divisor: int) -> tuple[ir.Value, ir.Value]:

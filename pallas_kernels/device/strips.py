@@ -13,11 +13,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.core.integers import divide
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed
-from pallas_kernels.device.fragments import ROWS, STRIP, Fragment, strips_of
+from pallas_kernels.device.fragments import ROWS, STRIP, STRIP_TILE, strips_of
 from pallas_kernels.problems.attention import Request
 from pallas_kernels.problems.patches import BLOCK, Patch, Side
-
-_STRIP = Fragment(ROWS, STRIP)
 
 
 class Strips(NamedTuple):
@@ -57,8 +55,8 @@ class Strips(NamedTuple):
 
     def _columns(self, start: int) -> Array:
         if jnp.ndim(self.first_column):
-            return _STRIP.column_numbers() + _STRIP.per_row(self.first_column) + start
-        return _STRIP.column_vector_numbers() + self.first_column + start
+            return STRIP_TILE.column_numbers() + STRIP_TILE.per_row(self.first_column) + start
+        return STRIP_TILE.column_vector_numbers() + self.first_column + start
 
 
 def masked(strips: Callable[[], Strips], values: Array, fill: float, touches: Sequence[Array | bool]) -> Array:
@@ -85,9 +83,9 @@ def spread_over(shape: tuple[int, ...], layout: Any, value: Any) -> Array:
 def _spread(value: Any) -> Array:
     match jnp.shape(value):
         case ():
-            return spread_over(_STRIP.shape, _STRIP.layout, value)
+            return spread_over(STRIP_TILE.shape, STRIP_TILE.layout, value)
         case (size,):
-            return _STRIP.per_row(value) if size == ROWS else _STRIP.per_column(value)
+            return STRIP_TILE.per_row(value) if size == ROWS else STRIP_TILE.per_column(value)
     return value
 
 
@@ -95,10 +93,10 @@ def _take(ref: Ref, index: tuple[Int, ...], *, runs: bool) -> Array:
     """Loads no more than one value for each row or column, where that is all that the index differs by."""
     shapes = {jnp.shape(i) for i in index} - {()}
     if shapes == {(STRIP,)}:
-        return _spread(indexed.gather(ref, index, _STRIP.column_layout, runs=runs))
+        return _spread(indexed.gather(ref, index, STRIP_TILE.column_layout, runs=runs))
     if not shapes and ref.dtype.itemsize == 4:
         return _spread(indexed.element(ref, index))
     if shapes <= {(ROWS,)}:
         by_row = [jnp.broadcast_to(i, (ROWS,)) for i in index]
-        return _spread(indexed.gather(ref, by_row, _STRIP.row_layout))
-    return indexed.gather_tile(ref, [_spread(i) if jnp.ndim(i) else i for i in index], _STRIP, runs=runs)
+        return _spread(indexed.gather(ref, by_row, STRIP_TILE.row_layout))
+    return indexed.gather_tile(ref, [_spread(i) if jnp.ndim(i) else i for i in index], STRIP_TILE, runs=runs)

@@ -1,5 +1,6 @@
 """Sums that the threads of each warp take among themselves, with no barrier."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -13,9 +14,10 @@ from jaxlib.mlir.dialects import arith, memref, vector
 
 from pallas_kernels.core import jax_private
 from pallas_kernels.core.types import Ref
-from pallas_kernels.device.fragments import LANES, ROWS, WARP_ROWS, WARPS
+from pallas_kernels.device.fragments import LANES, ROWS, SCALAR_LAYOUT, WARP_ROWS, WARPS
 from pallas_kernels.device.intrinsics import fresh_thread_index, runs_of
 from pallas_kernels.device.mosaic_private import from_registers
+from pallas_kernels.device.packed_words import bit_field
 
 
 def running_sums(values: Array, layout: Any, *, reverse: bool = False, inclusive: bool = True) -> Array:
@@ -63,14 +65,11 @@ def store_column_sums(ref: Ref, first_column: Array, tile: Array) -> None:
     if jax_private.interpreting():
         return ref.at[:, pl.ds(first_column, LANES)].set(tile.reshape(WARPS, WARP_ROWS, LANES).sum(axis=1))
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.Layout.WG_SPLAT(()), plgpu.Layout.WGMMA))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SCALAR_LAYOUT, plgpu.Layout.WGMMA))
     def store(_: Any, memory: ir.Value, first_column: Any, tile: Any) -> None:
         i32 = ir.IntegerType.get_signless(32)
         thread = fresh_thread_index()
-
-        def bits(first: int, count: int) -> ir.Value:
-            return arith.andi(arith.shrui(thread, mgpu.c(first, i32)), mgpu.c(2**count - 1, i32))
-
+        bits = functools.partial(bit_field, thread)
         runs = runs_of(tile)
         sums = [
             arith.addf(*pair) for rows in zip(runs[::2], runs[1::2], strict=True) for pair in zip(*rows, strict=True)

@@ -21,18 +21,13 @@ from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device.fragments import LANES, ROWS, STRIP, WARP_ROWS, Fragment
 from pallas_kernels.device.intrinsics import as_fragment, fresh_thread_in_warpgroup, runs_of
 from pallas_kernels.device.mosaic_private import without_transpose
-from pallas_kernels.device.packed_words import run_ptx, split_by, times
+from pallas_kernels.device.packed_words import mma, run_ptx, split_by, times
 from pallas_kernels.tiled.memory.tiles import Tiles
 
 _CHUNK = 16  # bytes in a row of what `ldmatrix` loads
 _DEPTH = 32  # bytes of the terms that one `mma.sync` sums
 _LINE = 128  # bytes in a row of a panel
 _NARROW_LINE = 32  # the same for a square that is cut into blocks of 16 columns
-_FORMS = {
-    "bfloat16": "m16n8k16.row.col.f32.bf16.bf16.f32",
-    "float16": "m16n8k16.row.col.f32.f16.f16.f32",
-    "float32": "m16n8k8.row.col.f32.tf32.tf32.f32",
-}
 _PRODUCT = plgpu.Layout.WGMMA
 
 type Words = list[ir.Value]
@@ -109,7 +104,7 @@ def add_products(totals: Sequence[Array | None], lefts: Sequence[Left], right: M
             for column in range(0, columns, 2 * STRIP):
                 for strip, words in enumerate(itertools.batched(stored.right(first, column), 2), column // STRIP):
                     for owner, own in zip(owners, left_words, strict=True):
-                        sums[owner][strip] = _mma(right.dtype, sums[owner][strip], own, words)
+                        sums[owner][strip] = mma(sums[owner][strip], own, words, right.dtype)
         return [as_fragment([half for four in own for half in (four[:2], four[2:])], tile) for own in sums]
 
     return multiply(*(x.panels[0] if isinstance(x, Matrix) else plgpu.layout_cast(x, _PRODUCT) for x in operands))
@@ -146,12 +141,6 @@ def _left_loader(left: Left, given: Any) -> Callable[[int], Words]:
         return lambda column: [_to_tf32(arith.bitcast(word, strips[column // STRIP][i])) for i in (0, 2, 1, 3)]
     words = [llvm.bitcast(word, pair) for pair in given.registers.flat]
     return lambda column: words[column // 4 : column // 4 + 4]
-
-
-def _mma(dtype: Any, sums: Words, left: Words, right: Sequence[ir.Value]) -> Words:
-    operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
-    ptx = f"mma.sync.aligned.{_FORMS[dtype.name]} {operands};"
-    return run_ptx(ptx, [sums[0].type] * 4, [*left, *right, *sums], "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", ordered=True)
 
 
 def _to_tf32(word: ir.Value) -> ir.Value:

@@ -20,7 +20,7 @@ from pallas_kernels.core.sizes import capped, fixed, least, most
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed
-from pallas_kernels.device.fragments import PANEL, ROWS, STRIP, Fragment, strips_of
+from pallas_kernels.device.fragments import PANEL, ROWS, SQUARE, STRIP, Fragment, strips_of
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.device.machine import Load, machine
 from pallas_kernels.device.online_softmax import ROW_LAYOUT
@@ -30,7 +30,6 @@ from pallas_kernels.tiled.decode.block import BLOCKS_PER_MULTIPROCESSOR, stages_
 from pallas_kernels.tiled.memory.pipeline import Pipeline
 from pallas_kernels.tiled.memory.tiles import Tiles, padded_width, row_products, tile_bytes
 
-_SQUARE = Fragment(ROWS, PANEL)
 _MOST_COLUMNS = 256
 _MOST_QUERY_ELEMENTS = 2**15  # of a block
 _MOST_TOKENS = 8
@@ -121,10 +120,10 @@ class _Block(NamedTuple):
         q = self.shared.q
         weights = []
         for band in range(self.tiling.bands):
-            index = self.tiling.place(self.row, _SQUARE.row_numbers() + band * ROWS)
+            index = self.tiling.place(self.row, SQUARE.row_numbers() + band * ROWS)
             q.write(band, indexed.load_rows(self.problem.q, index, Fragment(ROWS, q.panels * PANEL)))
-            index = self.tiling.place(self.row, _SQUARE.column_vector_numbers() + band * ROWS)
-            weights.append(indexed.gather(self.problem.weights, index, _SQUARE.column_layout).astype(F32))
+            index = self.tiling.place(self.row, SQUARE.column_vector_numbers() + band * ROWS)
+            weights.append(indexed.gather(self.problem.weights, index, SQUARE.column_layout).astype(F32))
         machine().publish()  # the tensor cores see q
         return weights
 
@@ -145,8 +144,8 @@ class _Block(NamedTuple):
         @pl.loop(0, total)
         def _(i: Array) -> None:
             ahead = load(jnp.minimum(i + pipeline.stages, total - 1))
-            key = _SQUARE.row_numbers() + (first_tile + i) * ROWS
-            nan_or_zero = by_key.spoiled(_SQUARE.row_vector(0.0), request, key)
+            key = SQUARE.row_numbers() + (first_tile + i) * ROWS
+            nan_or_zero = by_key.spoiled(SQUARE.row_vector(0.0), request, key)
             scores = self._sums(weights, pipeline.wait(first_step + i))
             machine().publish()  # every warp has finished with the slot before it is refilled
             pl.when(i + pipeline.stages < total)(lambda: pipeline.fill(first_step + i + pipeline.stages, ahead))
@@ -174,7 +173,7 @@ class _Block(NamedTuple):
         totals: dict[int, Any] = {}
         for band, own in enumerate(weights):
             products = row_products(self.shared.k.tiles, slot, self.shared.q, band)
-            for number, strip in enumerate(strips_of(jnp.maximum(products, 0.0) * _SQUARE.per_column(own))):
+            for number, strip in enumerate(strips_of(jnp.maximum(products, 0.0) * SQUARE.per_column(own))):
                 token = (band * ROWS + number * STRIP) // self.tiling.heads
                 totals[token] = totals[token] + strip if token in totals else strip
         return [totals[token].sum(axis=1) for token in range(self.tiling.tokens)]

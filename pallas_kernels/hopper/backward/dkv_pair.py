@@ -21,7 +21,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import intrinsics
-from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
+from pallas_kernels.device.fragments import PANEL, ROWS, SQUARE
 from pallas_kernels.device.launch import launch, warpgroup_index
 from pallas_kernels.device.machine import Window
 from pallas_kernels.hopper.backward.dkv_tiles import fetch_keys, fetch_terms, load_terms, receive_keys, write_gradient
@@ -35,7 +35,6 @@ from pallas_kernels.tiled.memory.kv_stream import allocate_pipelines
 from pallas_kernels.tiled.memory.pipeline import Pipeline, take_roles
 from pallas_kernels.tiled.memory.tiles import Tiles
 
-_SQUARE = Fragment(ROWS, ROWS)
 _REGISTERS = 40, 232
 
 
@@ -79,7 +78,7 @@ def paired_key_gradients(
         Pipeline.allocate(queries, stages, copies=queries.panels + 1, consumers=2),
         Pipeline.allocate(d_out, stages, copies=d_out.panels, consumers=2),
         plgpu.SMEM((stages, table.terms, ROWS), F32),
-        plgpu.SMEM(_SQUARE.shape, F32),
+        plgpu.SMEM(SQUARE.shape, F32),
         plgpu.Barrier(num_arrivals=1),
         plgpu.Barrier(num_arrivals=1),
     )
@@ -117,7 +116,7 @@ class _Walk(KeyRows):
 
         def advance(step: Array, place: Place, gradient: Ref) -> None:
             slot = self._receive(shared.queries, step, place)
-            terms = load_terms(shared.terms.at[slot], _SQUARE)
+            terms = load_terms(shared.terms.at[slot], SQUARE)
             products = tiles.row_products(shared.k.tiles, self._only_slot(step), shared.queries.tiles, slot)
             softmax = self.recompute(place, products, terms)
             pl.when(step > 0)(lambda: plgpu.barrier_wait(shared.taken))
@@ -137,8 +136,8 @@ class _Walk(KeyRows):
             d_weights = tiles.row_products(shared.v.tiles, self._only_slot(step), shared.d_out.tiles, slot)
             shared.d_out.release(step)
             self._receive(shared.queries, step, place)
-            delta = load_terms(shared.terms.at[slot], _SQUARE).delta
-            pairs = self.pairs(_SQUARE, place)
+            delta = load_terms(shared.terms.at[slot], SQUARE).delta
+            pairs = self.pairs(SQUARE, place)
             plgpu.barrier_wait(shared.stored)
             d_products = shares.load(shared.gains) * deviations(self.problem.scores, pairs, d_weights, delta)
             plgpu.barrier_arrive(shared.taken)

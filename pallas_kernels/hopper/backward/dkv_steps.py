@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.types import F32, Int, Ref
-from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
+from pallas_kernels.device.fragments import PANEL, ROWS, SQUARE, Fragment
 from pallas_kernels.device.machine import Window
 from pallas_kernels.hopper.backward.dkv_tiles import (
     fetch_keys,
@@ -28,8 +28,6 @@ from pallas_kernels.tiled.backward.row_terms import TermTable
 from pallas_kernels.tiled.memory import tiles
 from pallas_kernels.tiled.memory.pipeline import Pipeline
 from pallas_kernels.tiled.memory.tiles import Tiles
-
-_SQUARE = Fragment(ROWS, PANEL)
 
 
 class Shared(NamedTuple):
@@ -83,7 +81,7 @@ class KeyWalk(KeyRows):
         if self.sums is None:
             issue_sums()
         else:
-            square = pl.run_scoped(with_query_gradient, plgpu.ACC(_SQUARE.shape, F32))
+            square = pl.run_scoped(with_query_gradient, plgpu.ACC(SQUARE.shape, F32))
             # Either branch also makes `d_products` visible to the tensor cores.
             lax.cond(step > 0, lambda: self._add_query_gradient(square, step - 1), plgpu.commit_smem)
         plgpu.wgmma_wait(0)
@@ -97,7 +95,7 @@ class KeyWalk(KeyRows):
             return accumulator[...]
 
         plgpu.barrier_wait(self.shared.done)
-        self._add_query_gradient(pl.run_scoped(multiply, plgpu.ACC(_SQUARE.shape, F32)), self.steps - 1)
+        self._add_query_gradient(pl.run_scoped(multiply, plgpu.ACC(SQUARE.shape, F32)), self.steps - 1)
 
     def fetch(self, step: Array) -> None:
         shared = self.shared

@@ -7,7 +7,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.core import sized
 from pallas_kernels.core.types import Ref
 from pallas_kernels.device import indexed
-from pallas_kernels.device.fragments import PANEL, ROWS, STRIP, Fragment
+from pallas_kernels.device.fragments import PANEL, ROWS, STRIP_TILE, Fragment
 from pallas_kernels.device.launch import block_index
 from pallas_kernels.device.machine import Window, traced_card
 from pallas_kernels.hopper.key_copies import tile_loads
@@ -17,8 +17,6 @@ from pallas_kernels.tiled.backward.key_rows import KeyRows, Place
 from pallas_kernels.tiled.backward.row_terms import TermTable
 from pallas_kernels.tiled.memory.pipeline import Pipeline
 from pallas_kernels.tiled.memory.tiles import Tiles
-
-_STRIP = Fragment(ROWS, STRIP)
 
 
 def fetch_keys(rows: KeyRows, k: Pipeline, v: Pipeline) -> None:
@@ -35,10 +33,10 @@ def prefetch_later_keys(rows: KeyRows) -> None:
     target = traced_card().target
     assert target is not None
     work = rows.tiling.schedule(rows.problem).locate(block_index() + target.multiprocessors)
-    row = _STRIP.row_numbers() + keys.segments.start(work.request) + work.first_token + rows.me * ROWS
-    index = _STRIP.per_row(row), work.head, _STRIP.column_numbers() * (PANEL // _STRIP.run)
+    row = STRIP_TILE.row_numbers() + keys.segments.start(work.request) + work.first_token + rows.me * ROWS
+    index = STRIP_TILE.per_row(row), work.head, STRIP_TILE.column_numbers() * (PANEL // STRIP_TILE.run)
     for source in (keys.k, keys.v):
-        indexed.prefetch(source, index, _STRIP.layout)
+        indexed.prefetch(source, index, STRIP_TILE.layout)
 
 
 def receive_keys(rows: KeyRows, pipeline: Pipeline) -> None:

@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import intrinsics
-from pallas_kernels.device.fragments import PANEL, ROWS, STRIP, Fragment
+from pallas_kernels.device.fragments import PANEL, ROWS, STRIP_TILE, Fragment
 from pallas_kernels.hopper.prefill.job import Job
 from pallas_kernels.hopper.prefill.sweep import sweep
 from pallas_kernels.hopper.prefill.tiling import PrefillTiling
@@ -42,7 +42,6 @@ def _serve(job: Job, inputs: Inputs, refs: dict[str, Ref]) -> None:
     stream = job.stream
     queries = job.tiles
     tile = Fragment(ROWS, stream.tiles.size)
-    strip = Fragment(ROWS, STRIP)
     keys = stream.k.tiles
     terms = table.of_rows(segments, rows, tile)
     slopes = rows.slopes()
@@ -69,7 +68,7 @@ def _serve(job: Job, inputs: Inputs, refs: dict[str, Ref]) -> None:
         return sums
 
     def run(*panels: Ref) -> Any:
-        sums = {name: strip.full(0.0) for name in refs if name != "q"}
+        sums = {name: STRIP_TILE.full(0.0) for name in refs if name != "q"}
         sums = lax.fori_loop(0, stream.tiles.total, lambda i, sums: step(i, sums, panels), sums)
         return sums, [panel[...] for panel in panels]
 

@@ -20,12 +20,11 @@ from pallas_kernels.core import jax_private, sized
 from pallas_kernels.core.integers import divide
 from pallas_kernels.core.types import Ref
 from pallas_kernels.device import intrinsics
-from pallas_kernels.device.fragments import LANES, WARPS
+from pallas_kernels.device.fragments import LANES, SCALAR_LAYOUT, WARPS
 from pallas_kernels.problems.attention import Attention
 from pallas_kernels.problems.schedule import TileSchedule
 from pallas_kernels.tiled.backward.key_rows import KeyRows, Place
 
-_SCALAR = plgpu.Layout.WG_SPLAT(())
 _WAIT = """{
     .reg .b32 mark; .reg .pred is_early;
     again: ld.relaxed.gpu.s32 mark, [$0]; setp.lt.s32 is_early, mark, $1; @is_early bra again;
@@ -72,7 +71,7 @@ class Turns(NamedTuple):
         tokens = rows.tiling.tokens
         tile = TileSchedule(rows.problem.queries, tokens).first_task(rows.request.index) + divide(place.token, tokens)
 
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _SCALAR, _SCALAR))
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SCALAR_LAYOUT, SCALAR_LAYOUT))
         def run(_: Any, marks: ir.Value, *scalars: Any) -> None:
             number, key = (x.registers.item() for x in scalars)
             mark = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(marks), [number], key.type)

@@ -21,7 +21,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import intrinsics
-from pallas_kernels.device.fragments import PANEL, ROWS, Fragment
+from pallas_kernels.device.fragments import PANEL, ROWS, SQUARE, Fragment
 from pallas_kernels.device.launch import block_index, warpgroup_index
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, Running
 from pallas_kernels.hopper.key_copies import received
@@ -38,7 +38,6 @@ from pallas_kernels.tiled.memory.quantised_tiles import SLACK
 from pallas_kernels.tiled.memory.tiles import Tiles, most_room, tile_bytes
 
 _MOST_SUMS = 448  # columns in one warpgroup
-_SQUARE = Fragment(ROWS, PANEL)
 
 
 class Shared(NamedTuple):
@@ -155,7 +154,7 @@ class _Job(LatentJob):
             def add_own(sums: Ref) -> None:
                 plgpu.wgmma(sums, weights, keys.panel(slot, len(queries) - 1))
 
-            products = pl.run_scoped(multiply, plgpu.ACC(_SQUARE.shape, F32))
+            products = pl.run_scoped(multiply, plgpu.ACC(SQUARE.shape, F32))
             running, weights, rescale = rows.absorb(running, products, stream.tiles.first_key(i), None)
             weights = weights.astype(keys.dtype)
             intrinsics.join_warps()  # all have finished with the rotary keys
@@ -164,11 +163,11 @@ class _Job(LatentJob):
             plgpu.commit_smem()  # the tensor cores see the weights
             plgpu.barrier_arrive(shared.weighed.at[slot])
             if out is not None:
-                out = pl.run_state(add_own)(plgpu.ACC.init(out * _SQUARE.per_row(rescale)))
+                out = pl.run_state(add_own)(plgpu.ACC.init(out * SQUARE.per_row(rescale)))
             stream.k.release(stream.first_step + i)
             return running, out
 
-        empty = Running.empty(is_bad=False), _SQUARE.full(0.0) if problem.value_dim > _MOST_SUMS else None
+        empty = Running.empty(is_bad=False), SQUARE.full(0.0) if problem.value_dim > _MOST_SUMS else None
         running, out = lax.fori_loop(0, stream.tiles.total, step, empty)
         self._give_turn(stream.tiles.total - 1)
         plgpu.barrier_wait(shared.checked)
@@ -213,7 +212,7 @@ class _Job(LatentJob):
 
     def _check(self) -> None:
         """Leaves NaN for the totals of a bad request, and else 0. The sums have time for it until the first weights."""
-        self.shared.factors[self.stream.k.stages] = _SQUARE.row_vector(jnp.where(self.is_bad(), jnp.nan, 0.0))
+        self.shared.factors[self.stream.k.stages] = SQUARE.row_vector(jnp.where(self.is_bad(), jnp.nan, 0.0))
         plgpu.barrier_arrive(self.shared.checked)
 
     def _give_turn(self, i: Array) -> None:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.device import intrinsics
-from pallas_kernels.device.fragments import ROWS, STRIP, Fragment
+from pallas_kernels.device.fragments import ROWS, STRIP, STRIP_TILE, Fragment
 from pallas_kernels.device.online_softmax import Running
 from pallas_kernels.hopper.prefill.fp8_products import issue_product
 from pallas_kernels.hopper.prefill.job import Job
@@ -22,7 +22,6 @@ from pallas_kernels.problems.attention import Attention, Results
 from pallas_kernels.problems.keys import ContiguousKeys
 
 _TOP = 8  # a row's largest weight is 2 ** 8
-_STRIP = Fragment(ROWS, STRIP)
 
 
 def suits_fp8_weights(problem: Attention) -> bool:
@@ -53,7 +52,9 @@ def attend_in_fp8(job: Job, key_dim: int) -> Results:
         running, weights, rescale = rows.absorb(running, products, stream.tiles.first_key(i), None)
         values = stream.v.tiles.untiled(stream.v.wait(step), 0, output.columns, 0)
         issued = issue_product(as_operand(weights), values, KEYS)
-        running = running._replace(totals=_STRIP.per_row(running.totals.sum(axis=1) / STRIP))  # in half the registers
+        running = running._replace(
+            totals=STRIP_TILE.per_row(running.totals.sum(axis=1) / STRIP)
+        )  # in half the registers
         added = intrinsics.awaited(issued)
         stream.v.release(step)
         return out * output.per_row(rescale) + added, running

@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.core.integers import divide
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed, intrinsics
-from pallas_kernels.device.fragments import PANEL, ROWS, STRIP, Fragment, add_strips
+from pallas_kernels.device.fragments import PANEL, ROWS, SQUARE, STRIP_TILE, add_strips
 from pallas_kernels.device.machine import Loads
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, QueryRows
 from pallas_kernels.device.squares import load_squares, store_square
@@ -35,8 +35,6 @@ from pallas_kernels.tiled.memory.pipeline import Pipeline
 from pallas_kernels.tiled.memory.tiles import Tiles
 from pallas_kernels.tiled.query_tiles import QueryTiling, result_index
 
-_SQUARE = Fragment(ROWS, PANEL)
-_STRIP = Fragment(ROWS, STRIP)
 _MOST_PANELS = 6  # of q's gradient, in the warpgroup that does nothing else
 _LOADED_TOGETHER = 16  # panels of the output, times the bytes of an element
 _WEIGHTS = 0
@@ -92,7 +90,7 @@ class Job:
         shared = self.shared
         stream = self.stream
         self._fetch_first(0, self._loads(0))
-        terms = jax.tree.map(_SQUARE.per_row, self._row_terms())
+        terms = jax.tree.map(SQUARE.per_row, self._row_terms())
         slopes = self.rows.slopes()
 
         def step(i: Array, shares: Gradients, panels: dict[int, Ref]) -> Gradients:
@@ -116,7 +114,7 @@ class Job:
             return shares
 
         def run(panels: dict[int, Ref]) -> tuple[Gradients, dict[int, Array]]:
-            shares = {name: _STRIP.full(0.0) for name in self.by_row if name in PAIR_SUMS}
+            shares = {name: STRIP_TILE.full(0.0) for name in self.by_row if name in PAIR_SUMS}
             shares = lax.fori_loop(0, stream.tiles.total, lambda i, shares: step(i, shares, panels), shares)
             return shares, {panel: sums[...] for panel, sums in panels.items()}
 
@@ -183,7 +181,7 @@ class Job:
             intrinsics.keep_zero()
             return sums[...]
 
-        return pl.run_scoped(run, plgpu.ACC(_SQUARE.shape, F32))
+        return pl.run_scoped(run, plgpu.ACC(SQUARE.shape, F32))
 
     @property
     def _problem(self) -> Attention:
@@ -233,7 +231,7 @@ class Job:
             weights, d_products = (x.astype(shared.factors.dtype) for x in (softmax.dropped(), d_products))
             return add_shares(shares, softmax, ready, terms.delta), weights, d_products
 
-        return pl.run_scoped(run, *[plgpu.ACC(_SQUARE.shape, F32)] * 2)
+        return pl.run_scoped(run, *[plgpu.ACC(SQUARE.shape, F32)] * 2)
 
     def _row_terms(self) -> RowTerms:
         """Waits for `_fetch_rows`. It also stores the gradients that follow from the terms alone."""
@@ -241,7 +239,7 @@ class Job:
         d_out = self.shared.d_out
         token, head = self.rows.token_and_head()
         index = self._live_index()
-        dots = _STRIP.full(0.0)
+        dots = STRIP_TILE.full(0.0)
         out = backward.results.out
         for panels in itertools.batched(range(d_out.panels), _LOADED_TOGETHER // out.dtype.itemsize):
             squares = load_squares([(out, panel * PANEL) for panel in panels], index)
@@ -285,7 +283,7 @@ class Job:
         """Returns the rows of the sums for a tile of keys."""
         request = self.rows.request
         keys = indexed.with_vector_indexing(self._problem.keys, ROW_LAYOUT)
-        key = _SQUARE.row_numbers() + self.stream.tiles.first_key(i)
+        key = SQUARE.row_numbers() + self.stream.tiles.first_key(i)
         page, row = keys.find(request.index, key)
         first, end = request.live_keys()
         place, *inner = keys.index(page, row, self._kv_head)
@@ -296,7 +294,7 @@ class Job:
     def _store_query_gradient(self, panels: dict[int, Array]) -> None:
         # Otherwise the indices of the queries are kept for this, in registers that the loop needs.
         anew = replace(self, rows=replace(self.rows, first_head=intrinsics.uniform(self.rows.first_head)))
-        is_live = _SQUARE.per_row(anew._live_index()[0]) >= 0
+        is_live = SQUARE.per_row(anew._live_index()[0]) >= 0
         places = _panels_of(self.by_row["q"], self.by_row.get("q_rope"))
         for panel, square in panels.items():
             ref, column = places[panel]
@@ -315,4 +313,4 @@ def _panels_of(q: Ref, q_rope: Ref | None) -> list[tuple[Ref, int]]:
 
 def _with_squares[Result](run: Callable[[dict[int, Ref]], Result], panels: range) -> Result:
     """Gives `run` an accumulator for each panel."""
-    return pl.run_scoped(run, {panel: plgpu.ACC(_SQUARE.shape, F32) for panel in panels}) if panels else run({})
+    return pl.run_scoped(run, {panel: plgpu.ACC(SQUARE.shape, F32) for panel in panels}) if panels else run({})

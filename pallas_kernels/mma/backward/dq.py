@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import Ref
-from pallas_kernels.device.fragments import ROWS, STRIP, Fragment
+from pallas_kernels.device.fragments import ROWS, STRIP_TILE, Fragment
 from pallas_kernels.mma.products import add_products, products
 from pallas_kernels.mma.sweep import Job, choose_tiling, sweep
 from pallas_kernels.problems.backward import PAIR_SUMS, Backward, Gradients
@@ -48,7 +48,7 @@ def _serve(job: Job, inputs: Inputs, refs: dict[str, Ref]) -> None:
             (d_q,) = add_products([d_q], [softmax.d_products(d_weights, terms.delta).astype(keys.dtype)], keys)
         return sums, d_q
 
-    sums = {name: Fragment(ROWS, STRIP).full(0.0) for name in refs if name != "q"}
+    sums = {name: STRIP_TILE.full(0.0) for name in refs if name != "q"}
     gradient = Fragment(ROWS, padded_width(problem.q.shape[-1], problem.q.dtype.itemsize))
     sums, d_q = lax.fori_loop(0, feed.tiles.total, step, (sums, gradient.full(0.0) if "q" in refs else None))
     job = job.ended()

@@ -21,7 +21,7 @@ from pallas_kernels.core import jax_private, sized
 from pallas_kernels.core.integers import split
 from pallas_kernels.core.types import F32, Int, Ref, like
 from pallas_kernels.device import indexed, intrinsics, parameters
-from pallas_kernels.device.fragments import LANES, PANEL, ROWS, STRIP, WARP_ROWS, Fragment
+from pallas_kernels.device.fragments import LANES, PANEL, ROWS, SCALAR_LAYOUT, STRIP, WARP_ROWS, Fragment
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.device.packed_words import split_by, times
 from pallas_kernels.problems.attention import Attention
@@ -31,7 +31,6 @@ from pallas_kernels.tiled.memory.tiles import panels_for
 
 _PER_ROW = STRIP // 2  # numbers in a plane
 _PLANES = PANEL // _PER_ROW  # of a panel
-_SCALAR = plgpu.Layout.WG_SPLAT(())
 
 
 @jax.tree_util.register_dataclass
@@ -61,7 +60,7 @@ class AtomicSums:
             planes[...] = planes[...].at[:, row].add(shares, mode="drop")
             return
 
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.Layout.WGMMA, *[_SCALAR] * 5))
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.Layout.WGMMA, *[SCALAR_LAYOUT] * 5))
         def add(_: Any, memory: ir.Value, square: Any, *scalars: Any) -> None:
             _add_square(memory, self.values, square, *(x.registers.item() for x in scalars))
 

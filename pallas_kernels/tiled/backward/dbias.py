@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.core.integers import divide, unravel
 from pallas_kernels.core.types import Ref, like
 from pallas_kernels.device import indexed
-from pallas_kernels.device.fragments import ROWS, Fragment
+from pallas_kernels.device.fragments import ROWS, SQUARE
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.device.machine import Window, machine
 from pallas_kernels.device.online_softmax import QueryRows
@@ -25,8 +25,6 @@ from pallas_kernels.tiled.backward.query_rows import recompute
 from pallas_kernels.tiled.backward.row_terms import TermTable
 from pallas_kernels.tiled.memory import tiles
 from pallas_kernels.tiled.memory.tiles import Tiles
-
-_SQUARE = Fragment(ROWS, ROWS)
 
 
 class Shared(NamedTuple):
@@ -56,17 +54,17 @@ def bias_gradient(backward: Backward, table: TermTable) -> Array:
             visible = jnp.maximum(first, rows.first_token) < jnp.minimum(end, rows.first_token + ROWS)
             return lax.cond(visible, lambda: total + _d_logits(backward, table, rows, first_key, shared), lambda: total)
 
-        total = lax.fori_loop(0, math.prod(summed), add, _SQUARE.full(0.0))
+        total = lax.fori_loop(0, math.prod(summed), add, SQUARE.full(0.0))
         if bias.shape[2] == 1:
-            index = *place, _SQUARE.column_vector_numbers() + first_key
-            indexed.scatter(gradient, index, total.sum(axis=0), _SQUARE.column_layout)
+            index = *place, SQUARE.column_vector_numbers() + first_key
+            indexed.scatter(gradient, index, total.sum(axis=0), SQUARE.column_layout)
         else:
             index = (
                 *place[:2],
-                _SQUARE.per_row(_SQUARE.row_numbers() + place[2] * ROWS),
-                _SQUARE.plus_columns(first_key),
+                SQUARE.per_row(SQUARE.row_numbers() + place[2] * ROWS),
+                SQUARE.plus_columns(first_key),
             )
-            indexed.scatter(gradient, index, total, _SQUARE.layout, runs=bias.shape[3] % 2 == 0)
+            indexed.scatter(gradient, index, total, SQUARE.layout, runs=bias.shape[3] % 2 == 0)
 
     buffers = Tiles.allocate(2, ROWS, max(problem.q.shape[-1], problem.value_dim), problem.q.dtype)
     shared = Shared(buffers, plgpu.Barrier(num_arrivals=2 * buffers.panels))
@@ -87,9 +85,9 @@ def _d_logits(backward: Backward, table: TermTable, rows: QueryRows, first_key: 
         plgpu.barrier_wait(shared.full)
         return tiles.row_products(shared.tiles, 0, shared.tiles, 1)
 
-    terms = table.of_rows(problem.queries, rows, _SQUARE)
+    terms = table.of_rows(problem.queries, rows, SQUARE)
     softmax = recompute(rows, products(problem.q, problem.keys.k), first_key, rows.slopes(), terms)
     d_logits = softmax.d_logits(products(backward.d_out, problem.keys.v), terms.delta)
     # Pairs do not mix here, so those that were computed from padding can be dropped afterwards.
-    live = _SQUARE.per_row(rows.token_and_head()[0]) < request.length
+    live = SQUARE.per_row(rows.token_and_head()[0]) < request.length
     return jnp.where(live & (softmax.weights != 0), d_logits, 0.0)

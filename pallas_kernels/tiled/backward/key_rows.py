@@ -9,7 +9,7 @@ from jax import Array, lax
 from pallas_kernels.core.integers import choose, divide_up, split
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, strips
-from pallas_kernels.device.fragments import PANEL, ROWS, Fragment, keep_columns
+from pallas_kernels.device.fragments import ROWS, SQUARE, Fragment, keep_columns
 from pallas_kernels.device.launch import block_index
 from pallas_kernels.device.strips import Strips
 from pallas_kernels.problems.attention import Attention, Request
@@ -21,8 +21,6 @@ from pallas_kernels.problems.tile_lists import Doubts, TileLists
 from pallas_kernels.tiled.backward.dkv_order import QueryOrder, locate, query_order
 from pallas_kernels.tiled.backward.key_tiling import KeyTiling
 from pallas_kernels.tiled.backward.row_terms import TermTable
-
-_SQUARE = Fragment(ROWS, PANEL)
 
 
 class KeyInputs(NamedTuple):
@@ -137,7 +135,7 @@ class KeyRows:
 
         def hidden() -> Array:
             first_live, end_live = request.live_keys()
-            key = _SQUARE.row_numbers() + self.first_key
+            key = SQUARE.row_numbers() + self.first_key
             end = choose((key >= first_live) & (key < end_live), request.end_token(key), 0)
             return keep_columns(weights, token, None if request.right is None else request.first_token(key), end, 0.0)
 
@@ -147,5 +145,5 @@ class KeyRows:
         )
 
     def _strips(self, token: Array, head: Array) -> Strips:
-        key = _SQUARE.row_numbers() + self.first_key
+        key = SQUARE.row_numbers() + self.first_key
         return Strips(self.request, head, key, token, (token, self.first_key), has_keys_on_rows=True)

@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.types import F32, Int
 from pallas_kernels.device import cache_scales, indexed, intrinsics
-from pallas_kernels.device.fragments import ROWS, STRIP, WARP_ROWS, WARPS, Fragment, add_strips
+from pallas_kernels.device.fragments import ROWS, STRIP_TILE, WARP_ROWS, WARPS, Fragment, add_strips
 from pallas_kernels.device.machine import machine
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, Running
 from pallas_kernels.portable import merge
@@ -29,7 +29,6 @@ from pallas_kernels.tiled.decode.block import DecodeBlock, Shared, stages_for
 from pallas_kernels.tiled.memory.kv_stream import allocate_quantised_pipelines, quantised_stage_bytes
 from pallas_kernels.tiled.memory.quantised_tiles import KEYS, PAIRS, SLACK, TINY, TOP, unit_for
 
-_STRIP = Fragment(ROWS, STRIP)
 _BY_THREAD = Fragment.streaming(1, run=1, max_columns=1, rows=KEYS)
 
 
@@ -80,7 +79,7 @@ class QuantisedKeys:
         out = sums.finish(
             tile, None if keys.v_coding.per_token else cache_scales.of_heads(keys.v_coding, block.head, tile)
         )
-        takes_sinks = (_STRIP.row_numbers() < WARP_ROWS) & block.takes_sinks
+        takes_sinks = (STRIP_TILE.row_numbers() < WARP_ROWS) & block.takes_sinks
         out, *vectors = rows.finish(running, out, takes_sinks=takes_sinks, tile=tile)
         scratch = [key_tiles.spare.at[i] for i in range(len(vectors))]
         for ref, vector in zip(scratch, vectors, strict=True):
@@ -126,8 +125,8 @@ class _Sums(NamedTuple):
 
     @classmethod
     def empty(cls, tile: Fragment, coding: Coding) -> "_Sums":
-        zeros = None if coding.zero is None else _STRIP.full(0.0)
-        return cls(tile.full(0.0), zeros, _STRIP.row_vector(TINY) if coding.per_token else None)
+        zeros = None if coding.zero is None else STRIP_TILE.full(0.0)
+        return cls(tile.full(0.0), zeros, STRIP_TILE.row_vector(TINY) if coding.per_token else None)
 
     def add(self, tiles: Any, slot: Array, weights: Array, rescale: Array, by_key: Coding | None) -> "_Sums":
         tile = tiles.fragment(self.out.shape[1])
@@ -138,7 +137,9 @@ class _Sums(NamedTuple):
             rescale *= self.unit / unit
         rounded = weights.astype(jnp.float16)
         if zeros is not None:
-            zeros = add_strips(zeros * _STRIP.per_row(rescale), rounded.astype(F32) * (by_key.zero if by_key else 1.0))
+            zeros = add_strips(
+                zeros * STRIP_TILE.per_row(rescale), rounded.astype(F32) * (by_key.zero if by_key else 1.0)
+            )
         raised = intrinsics.any_in_warp(rescale != 1, ROW_LAYOUT)
         out = lax.cond(raised, lambda: out * tile.per_row(rescale), lambda: out)
         return _Sums(tiles.add_weighted(slot, out, rounded), zeros, unit)

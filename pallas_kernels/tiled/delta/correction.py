@@ -15,10 +15,11 @@ from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.device import intrinsics
+from pallas_kernels.device.fragments import SQUARE
 from pallas_kernels.tiled.delta.inverse import Lower, invert
 from pallas_kernels.tiled.gated.layout import Factor
 from pallas_kernels.tiled.gated.run import Chunk, Meanwhile, by_rows, panels_of, products
-from pallas_kernels.tiled.linear.chunks import CHUNK, SQUARE, RoundedWeights
+from pallas_kernels.tiled.linear.chunks import CHUNK, RoundedWeights
 
 _LEAST_UNIT = 2.0**-114  # nothing is divided by it but the errors themselves
 

@@ -20,13 +20,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics, warp_products
-from pallas_kernels.device.fragments import LOG2E, PANEL, STRIP, WARP_ROWS, Fragment
+from pallas_kernels.device.fragments import LOG2E, PANEL, SQUARE, STRIP, WARP_ROWS, Fragment
 from pallas_kernels.device.machine import machine
 from pallas_kernels.device.warp_products import BLOCKS, blocks_of
 from pallas_kernels.problems.rules import safe_decay
 from pallas_kernels.tiled.gated.gates import STEEPEST
 from pallas_kernels.tiled.gated.run import Chunk, products
-from pallas_kernels.tiled.linear.chunks import CHUNK, SQUARE
+from pallas_kernels.tiled.linear.chunks import CHUNK
 
 DECAY_UNIT = 2.0**-8  # of the decays in float16, in which the steepest fits and one of 1e-7 keeps its precision
 _LINE_BYTES = 128

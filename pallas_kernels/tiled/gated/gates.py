@@ -7,9 +7,9 @@ from jax import Array, lax
 
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics, warp_sums
-from pallas_kernels.device.fragments import LOG2E, STRIP, Fragment, add_strips
+from pallas_kernels.device.fragments import LOG2E, SQUARE, STRIP, Fragment, add_strips
 from pallas_kernels.problems.rules import NORM_EPSILON, Rule, safe_decay
-from pallas_kernels.tiled.linear.chunks import CHUNK, SQUARE
+from pallas_kernels.tiled.linear.chunks import CHUNK
 
 STEEPEST = 150.0 / LOG2E
 """The decay to which steeper ones are cut. It leaves exactly 0, and sums of 64 stay precise."""

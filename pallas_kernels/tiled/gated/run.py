@@ -12,11 +12,11 @@ from pallas_kernels.core import jax_private
 from pallas_kernels.core.integers import divide_up, split
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import intrinsics
-from pallas_kernels.device.fragments import PANEL, STRIP, Fragment, strips_of
+from pallas_kernels.device.fragments import PANEL, SQUARE, STRIP, Fragment, strips_of
 from pallas_kernels.device.machine import Window, machine
 from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.tiled.gated.layout import Factor, Layout, Shared
-from pallas_kernels.tiled.linear.chunks import CHUNK, SQUARE, tokens_in_chunk
+from pallas_kernels.tiled.linear.chunks import CHUNK, tokens_in_chunk
 from pallas_kernels.tiled.memory.tiles import Tiles
 
 

@@ -16,11 +16,12 @@ from jax import Array, lax
 from pallas_kernels.core.integers import divide, divide_up
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import intrinsics
+from pallas_kernels.device.fragments import SQUARE
 from pallas_kernels.device.machine import machine
 from pallas_kernels.tiled.gated.layout import Factor
 from pallas_kernels.tiled.gated.run import Chunk, Meanwhile, by_rows, panels_of, products
 from pallas_kernels.tiled.gated.strip import Strip
-from pallas_kernels.tiled.linear.chunks import CHUNK, SQUARE, RoundedWeights
+from pallas_kernels.tiled.linear.chunks import CHUNK, RoundedWeights
 
 
 class _Written(NamedTuple):

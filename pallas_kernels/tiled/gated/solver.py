@@ -20,6 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.core.integers import choose, divide_up, split
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics, warp_products
+from pallas_kernels.device.fragments import SQUARE
 from pallas_kernels.device.machine import machine
 from pallas_kernels.problems.rules import NORM_EPSILON
 from pallas_kernels.tiled.gated.channel_decays import ChannelDecays
@@ -37,7 +38,7 @@ from pallas_kernels.tiled.gated.run import (
     panels_of,
     products,
 )
-from pallas_kernels.tiled.linear.chunks import CHUNK, SQUARE, RoundedWeights
+from pallas_kernels.tiled.linear.chunks import CHUNK, RoundedWeights
 from pallas_kernels.tiled.memory.tiles import Tiles
 
 

@@ -25,7 +25,7 @@ from pallas_kernels.core.sizes import capped, if_less, least
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed, intrinsics
-from pallas_kernels.device.fragments import PANEL
+from pallas_kernels.device.fragments import PANEL, SQUARE
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.device.machine import machine
 from pallas_kernels.problems.recurrence import Recurrence
@@ -38,7 +38,7 @@ from pallas_kernels.tiled.gated.run import Run
 from pallas_kernels.tiled.gated.scanner import Scanner
 from pallas_kernels.tiled.gated.solver import Solver
 from pallas_kernels.tiled.gated.strip import Strip
-from pallas_kernels.tiled.linear.chunks import CHUNK, SQUARE
+from pallas_kernels.tiled.linear.chunks import CHUNK
 from pallas_kernels.tiled.linear.states import load_state, state_tile
 from pallas_kernels.tiled.linear.tasks import ScanTask
 from pallas_kernels.tiled.memory import tiles

@@ -10,12 +10,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.core.integers import split
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics
-from pallas_kernels.device.fragments import Fragment
+from pallas_kernels.device.fragments import SQUARE, Fragment
 from pallas_kernels.device.machine import machine
 from pallas_kernels.tiled.gated.correction import Correction
 from pallas_kernels.tiled.gated.run import Chunk, Run, fetch_keys
 from pallas_kernels.tiled.gated.solver import Solver
-from pallas_kernels.tiled.linear.chunks import CHUNK, SQUARE
+from pallas_kernels.tiled.linear.chunks import CHUNK
 from pallas_kernels.tiled.linear.tasks import ScanTask
 from pallas_kernels.tiled.memory.tiles import Tiles
 

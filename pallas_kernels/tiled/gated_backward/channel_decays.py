@@ -25,7 +25,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.core.types import Ref
 from pallas_kernels.device import indexed, intrinsics, warp_products
-from pallas_kernels.device.fragments import WARP_ROWS, Fragment
+from pallas_kernels.device.fragments import SQUARE, WARP_ROWS, Fragment
 from pallas_kernels.device.machine import machine
 from pallas_kernels.device.warp_products import BLOCKS, add_row_products, blocks_of, row_products, transposed
 from pallas_kernels.tiled.gated.channel_decays import DECAY_UNIT, anchor_of, gather_decays, rounded_decays
@@ -35,7 +35,7 @@ from pallas_kernels.tiled.gated_backward.consumer import HALF_SQUARE, Consumer, 
 from pallas_kernels.tiled.gated_backward.layout import ChannelScratch, Partial
 from pallas_kernels.tiled.gated_backward.tasks import Head
 from pallas_kernels.tiled.gated_backward.value_sums import ValueSums, value_sums
-from pallas_kernels.tiled.linear.chunks import CHUNK, SQUARE
+from pallas_kernels.tiled.linear.chunks import CHUNK
 
 _WITHIN_WARPS = 4
 _LEVELS = 6

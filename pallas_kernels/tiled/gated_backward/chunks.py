@@ -20,7 +20,7 @@ from pallas_kernels.core.sizes import least
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import indexed, intrinsics, warp_products
-from pallas_kernels.device.fragments import PANEL
+from pallas_kernels.device.fragments import PANEL, SQUARE
 from pallas_kernels.device.launch import launch, warpgroup_index
 from pallas_kernels.device.machine import machine
 from pallas_kernels.problems.recurrence import Recurrence
@@ -33,7 +33,7 @@ from pallas_kernels.tiled.gated_backward.layout import ChunkLayout, Partial, Sha
 from pallas_kernels.tiled.gated_backward.producer import produce
 from pallas_kernels.tiled.gated_backward.tasks import Gradients, Head, Inputs, Task, for_each_task, task_grid
 from pallas_kernels.tiled.gated_backward.totals import parking_type, sum_heads
-from pallas_kernels.tiled.linear.chunks import CHUNK, SQUARE
+from pallas_kernels.tiled.linear.chunks import CHUNK
 from pallas_kernels.tiled.memory.pipeline import take_roles
 
 

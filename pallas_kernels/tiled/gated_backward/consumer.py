@@ -12,12 +12,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.device import indexed, intrinsics, warp_products
-from pallas_kernels.device.fragments import STRIP, Fragment, add_strips, strips_of
+from pallas_kernels.device.fragments import SQUARE, STRIP, Fragment, add_strips, strips_of
 from pallas_kernels.device.machine import machine
 from pallas_kernels.tiled.gated.gates import TOKEN_LANES
 from pallas_kernels.tiled.gated_backward.layout import Gate, Partial
 from pallas_kernels.tiled.gated_backward.tasks import Gradients, Head, Task
-from pallas_kernels.tiled.linear.chunks import CHUNK, SQUARE, unit_for
+from pallas_kernels.tiled.linear.chunks import CHUNK, unit_for
 
 HALF_SQUARE = Fragment(CHUNK, CHUNK // 2)
 """Of a square of tokens, which has the readers on its rows and the writers on its columns."""

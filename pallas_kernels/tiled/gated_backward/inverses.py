@@ -13,13 +13,13 @@ from jax import Array
 
 from pallas_kernels.core.types import Ref
 from pallas_kernels.device import indexed
+from pallas_kernels.device.fragments import SQUARE
 from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.problems.rules import Delta
 from pallas_kernels.tiled.delta.correction import DeltaCorrection
 from pallas_kernels.tiled.delta.inverse import Lower
 from pallas_kernels.tiled.gated.run import Chunk
 from pallas_kernels.tiled.gated_backward.records import IN_STRIPS, chunk_schedule, in_strips
-from pallas_kernels.tiled.linear.chunks import SQUARE
 
 
 def inverses_type(problem: Recurrence) -> jax.ShapeDtypeStruct | None:

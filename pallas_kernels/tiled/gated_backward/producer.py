@@ -8,13 +8,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.core.integers import choose
 from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import intrinsics
-from pallas_kernels.device.fragments import PANEL
+from pallas_kernels.device.fragments import PANEL, SQUARE
 from pallas_kernels.tiled.gated.channel_decays import prefetch_decays
 from pallas_kernels.tiled.gated.gates import STEEPEST, TOKEN_LANES, gate_vector, read_decays, spent_in
 from pallas_kernels.tiled.gated_backward.gate_gradients import Pending
 from pallas_kernels.tiled.gated_backward.layout import Gate, Part
 from pallas_kernels.tiled.gated_backward.tasks import Gradients, Head, Task
-from pallas_kernels.tiled.linear.chunks import SQUARE
 from pallas_kernels.tiled.memory.tiles import Tiles
 
 

@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.core.integers import divide
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed, intrinsics, warp_products
-from pallas_kernels.device.fragments import PANEL, STRIP
+from pallas_kernels.device.fragments import PANEL, SQUARE, STRIP
 from pallas_kernels.device.machine import Window, machine
 from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.problems.schedule import TileSchedule
@@ -23,7 +23,7 @@ from pallas_kernels.problems.segments import Segments
 from pallas_kernels.tiled.gated.gates import TOKEN_LANES
 from pallas_kernels.tiled.gated.run import Chunk
 from pallas_kernels.tiled.gated.strip import Strip
-from pallas_kernels.tiled.linear.chunks import CHUNK, SQUARE, unit_for
+from pallas_kernels.tiled.linear.chunks import CHUNK, unit_for
 from pallas_kernels.tiled.linear.states import state_tile
 from pallas_kernels.tiled.linear.tasks import ScanTask
 from pallas_kernels.tiled.memory.tiles import panels_for

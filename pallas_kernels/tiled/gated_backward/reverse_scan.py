@@ -19,6 +19,7 @@ from pallas_kernels.core.integers import choose
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import Ref
 from pallas_kernels.device import intrinsics
+from pallas_kernels.device.fragments import SQUARE
 from pallas_kernels.device.machine import machine
 from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.tiled.gated.blocks import ScanBlocks
@@ -28,7 +29,7 @@ from pallas_kernels.tiled.gated.run import Chunk, by_rows, panels_of, products
 from pallas_kernels.tiled.gated.strip import Strip
 from pallas_kernels.tiled.gated_backward.inverses import KeptInverses
 from pallas_kernels.tiled.gated_backward.records import Record, Recorder, first_entry
-from pallas_kernels.tiled.linear.chunks import SQUARE, RoundedWeights
+from pallas_kernels.tiled.linear.chunks import RoundedWeights
 from pallas_kernels.tiled.linear.states import load_state, store_state
 from pallas_kernels.tiled.linear.tasks import ScanTask, ScanTasks
 from pallas_kernels.tiled.memory import tiles

@@ -13,6 +13,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import Ref
 from pallas_kernels.device import intrinsics
+from pallas_kernels.device.fragments import SQUARE
 from pallas_kernels.device.machine import machine
 from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.tiled.gated.blocks import ScanBlocks
@@ -21,7 +22,7 @@ from pallas_kernels.tiled.gated.layout import Factor
 from pallas_kernels.tiled.gated.strip import Strip
 from pallas_kernels.tiled.gated_backward.inverses import KnownInverses
 from pallas_kernels.tiled.gated_backward.records import Record, Recorder, first_entry
-from pallas_kernels.tiled.linear.chunks import SQUARE, RoundedWeights
+from pallas_kernels.tiled.linear.chunks import RoundedWeights
 from pallas_kernels.tiled.linear.states import load_state
 from pallas_kernels.tiled.linear.tasks import ScanTask, ScanTasks
 

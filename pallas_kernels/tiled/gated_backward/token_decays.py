@@ -19,6 +19,7 @@ from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.device import intrinsics, warp_sums
+from pallas_kernels.device.fragments import SQUARE
 from pallas_kernels.tiled.gated.run import products
 from pallas_kernels.tiled.gated_backward.consumer import (
     HALF_SQUARE,
@@ -33,7 +34,7 @@ from pallas_kernels.tiled.gated_backward.consumer import (
 from pallas_kernels.tiled.gated_backward.layout import Gate, Partial
 from pallas_kernels.tiled.gated_backward.tasks import Head
 from pallas_kernels.tiled.gated_backward.value_sums import ValueSums, held_pairs, release_strips, value_sums
-from pallas_kernels.tiled.linear.chunks import CHUNK, SQUARE
+from pallas_kernels.tiled.linear.chunks import CHUNK
 
 
 def add_head(consumer: Consumer, head: Head, totals: KeyGradients | None) -> KeyGradients:

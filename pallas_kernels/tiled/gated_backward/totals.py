@@ -10,12 +10,12 @@ from jax.experimental import pallas as pl
 from pallas_kernels.core.integers import choose
 from pallas_kernels.core.types import F32, Ref
 from pallas_kernels.device import indexed
+from pallas_kernels.device.fragments import SQUARE
 from pallas_kernels.device.launch import block_index
 from pallas_kernels.tiled.gated_backward.consumer import Consumer, KeyGradients
 from pallas_kernels.tiled.gated_backward.layout import ChunkLayout
 from pallas_kernels.tiled.gated_backward.records import IN_STRIPS, in_strips
 from pallas_kernels.tiled.gated_backward.tasks import Head
-from pallas_kernels.tiled.linear.chunks import SQUARE
 
 type AddHead = Callable[[Consumer, Head, KeyGradients | None], KeyGradients]
 """Returns a head's share, added to the totals if there are any."""

@@ -17,12 +17,12 @@ from jax import Array
 
 from pallas_kernels.core.types import Ref
 from pallas_kernels.device import intrinsics, warp_products
+from pallas_kernels.device.fragments import SQUARE
 from pallas_kernels.tiled.gated.run import Pairs, products
 from pallas_kernels.tiled.gated_backward.consumer import Consumer, Halves, Side, from_units, in_units
 from pallas_kernels.tiled.gated_backward.layout import Part
 from pallas_kernels.tiled.gated_backward.records import Record
 from pallas_kernels.tiled.gated_backward.tasks import Head
-from pallas_kernels.tiled.linear.chunks import SQUARE
 
 
 class ValueSums(NamedTuple):

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.core.integers import split
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed, intrinsics
-from pallas_kernels.device.fragments import PANEL, ROWS, STRIP, Fragment
+from pallas_kernels.device.fragments import PANEL, ROWS, SQUARE, STRIP_TILE
 from pallas_kernels.device.online_softmax import ROW_LAYOUT, QueryRows, normalised
 from pallas_kernels.device.squares import load_squares, store_square
 from pallas_kernels.device.warp_scan import IN_WARP
@@ -24,9 +24,6 @@ from pallas_kernels.problems.merge import Part
 from pallas_kernels.problems.quantised import Descales
 from pallas_kernels.tiled.latent.splitting import Task
 from pallas_kernels.tiled.memory.quantised_tiles import TOP, unit_for
-
-_SQUARE = Fragment(ROWS, PANEL)
-_STRIP = Fragment(ROWS, STRIP)
 
 
 def product_type(problem: Attention) -> DTypeLike:
@@ -86,22 +83,22 @@ class LatentJob:
         if problem.q.dtype == jnp.bfloat16 != dtype:
             whole = squares if columns is None else load_squares(places_in(problem.q), index) + rotary
             largest = functools.reduce(jnp.maximum, (jnp.abs(x.astype(F32)).max(axis=1) for x in whole))
-            inverse = _SQUARE.per_row((1 / (unit := unit_for(largest))).astype(jnp.bfloat16))
+            inverse = SQUARE.per_row((1 / (unit := unit_for(largest))).astype(jnp.bfloat16))
             squares = [x * inverse for x in squares]
             descale = descale * unit
         squares = [x if x.dtype == dtype else x.astype(F32).astype(dtype) for x in squares]
         rows = replace(self._rows(), top=TOP if problem.keys.is_quantised else 0)
         if not isinstance(descale, float):
-            rows = replace(rows, descale=_SQUARE.row_vector(1.0) * descale)
+            rows = replace(rows, descale=SQUARE.row_vector(1.0) * descale)
         return squares[:count], jnp.concatenate(squares[count:], axis=1) if rotary else None, rows
 
     def prefetch_queries(self) -> None:
         """Asks the L2 cache for them. The four threads that share a row take a panel each."""
-        token, head = map(_STRIP.per_row, self._index(self.task.request.start, self.task.request.length))
-        own_column = _STRIP.column_numbers() * (PANEL // _STRIP.run)
+        token, head = map(STRIP_TILE.per_row, self._index(self.task.request.start, self.task.request.length))
+        own_column = STRIP_TILE.column_numbers() * (PANEL // STRIP_TILE.run)
         for q in (self.problem.q, self.problem.q_rope):
             for column in range(0, 0 if q is None else q.shape[-1], 4 * PANEL):
-                indexed.prefetch(q, (token, head, own_column + column), _STRIP.layout)
+                indexed.prefetch(q, (token, head, own_column + column), STRIP_TILE.layout)
 
     def output_factor(self, normaliser: Array) -> Array:
         return normaliser * self._descale(Descales.of_output)
@@ -134,7 +131,7 @@ class LatentJob:
                     indexed.scatter(ref, index, vector, ROW_LAYOUT)
             for column in range(0, 0 if sums is None else sums.shape[1], PANEL):
                 assert sums is not None
-                out = normalised(sums[:, column : column + PANEL], factor, _SQUARE)
+                out = normalised(sums[:, column : column + PANEL], factor, SQUARE)
                 out = out if epilogue is None else epilogue.apply(out, refs.out.dtype, None)
                 store_square(refs.out, index, out, first_column + column)
 

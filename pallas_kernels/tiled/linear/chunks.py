@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.core.integers import divide_up, split
 from pallas_kernels.core.types import F32, Int, Ref
-from pallas_kernels.device.fragments import LOG2E, PANEL, ROWS, Fragment
+from pallas_kernels.device.fragments import LOG2E, PANEL, ROWS, SQUARE, Fragment
 from pallas_kernels.device.machine import Window, machine
 from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.problems.scores import Constant
@@ -26,7 +26,6 @@ from pallas_kernels.tiled.memory.pipeline import Pipeline
 from pallas_kernels.tiled.memory.tiles import Tiles
 
 CHUNK = ROWS
-SQUARE = Fragment(CHUNK, PANEL)
 
 _LEAST_UNIT = 2.0**-40  # so that a sum divided by it stays within float32
 _EXPONENT_BITS = 0x7F800000

@@ -16,11 +16,10 @@ from jax import Array, lax
 from pallas_kernels.core.integers import unravel
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed
-from pallas_kernels.device.fragments import PANEL, STRIP, Fragment, add_strips
+from pallas_kernels.device.fragments import PANEL, SQUARE, STRIP, Fragment, add_strips
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.tiled.linear.chunks import (
     CHUNK,
-    SQUARE,
     Chunks,
     Stream,
     add_outer_products,

@@ -25,13 +25,12 @@ from pallas_kernels.core.target import Target
 from pallas_kernels.core.types import F32, Int, Ref
 from pallas_kernels.device import indexed, intrinsics
 from pallas_kernels.device.checkpoints import CheckpointWriter
-from pallas_kernels.device.fragments import PANEL
+from pallas_kernels.device.fragments import PANEL, SQUARE
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.device.machine import Window, machine
 from pallas_kernels.problems.state_pool import LinearRequest
 from pallas_kernels.tiled.linear.chunks import (
     CHUNK,
-    SQUARE,
     Chunks,
     RoundedState,
     RoundedWeights,

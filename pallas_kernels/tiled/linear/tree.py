@@ -17,13 +17,13 @@ from jax.experimental import pallas as pl
 from pallas_kernels.core.integers import unravel
 from pallas_kernels.core.types import Ref
 from pallas_kernels.device import indexed
-from pallas_kernels.device.fragments import PANEL
+from pallas_kernels.device.fragments import PANEL, SQUARE
 from pallas_kernels.device.launch import block_index, launch
 from pallas_kernels.device.machine import machine
 from pallas_kernels.portable.trees import with_depths
 from pallas_kernels.problems.schedule import TileSchedule
 from pallas_kernels.problems.trees import Tree
-from pallas_kernels.tiled.linear.chunks import CHUNK, SQUARE, Chunks, RoundedState, RoundedWeights
+from pallas_kernels.tiled.linear.chunks import CHUNK, Chunks, RoundedState, RoundedWeights
 from pallas_kernels.tiled.linear.problem import LinearScan
 from pallas_kernels.tiled.linear.states import load_state, state_tile
 from pallas_kernels.tiled.memory import tiles

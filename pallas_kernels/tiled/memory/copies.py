@@ -21,7 +21,7 @@ from pallas_kernels.core.integers import split
 from pallas_kernels.core.types import Int, Ref
 from pallas_kernels.core.views import Strided
 from pallas_kernels.device import indexed, intrinsics
-from pallas_kernels.device.fragments import LANES, PANEL, WARPS, Fragment
+from pallas_kernels.device.fragments import LANES, PANEL, SCALAR_LAYOUT, WARPS, Fragment
 from pallas_kernels.device.mosaic_private import barrier_address
 from pallas_kernels.device.packed_words import run_ptx, split_by, times
 from pallas_kernels.tiled.memory.tiles import Tiles
@@ -29,7 +29,6 @@ from pallas_kernels.tiled.memory.tiles import Tiles
 _CHUNK = 16  # bytes
 _PER_ROW = 8  # threads
 _AT_ONCE = WARPS * LANES // _PER_ROW  # rows
-_SCALAR = plgpu.Layout.WG_SPLAT(())
 
 
 def copy_layout(rows: int) -> Any:
@@ -43,7 +42,9 @@ def row_numbers(rows: int, first: Int = 0) -> Array:
         return first + jnp.arange(rows)
     layout = copy_layout(rows)
 
-    @plgpu.inline_mgpu(arg_types=(_SCALAR,), return_type=plgpu.ShapeDtypeStruct((rows,), jnp.dtype(jnp.int32), layout))
+    @plgpu.inline_mgpu(
+        arg_types=(SCALAR_LAYOUT,), return_type=plgpu.ShapeDtypeStruct((rows,), jnp.dtype(jnp.int32), layout)
+    )
     def count(_: Any, first: Any) -> Any:
         own = _opaque(arith.addi(first.registers.item(), split_by(intrinsics.fresh_thread_in_warpgroup(), _PER_ROW)[0]))
         numbers = mgpu.FragmentedArray.splat(own, (rows,), layout.to_mgpu(), is_signed=True)
@@ -144,7 +145,7 @@ def fetch_vectors(destination: Ref, source: Ref, plane: Array, column: Array) ->
     per_row = columns * 4 // _CHUNK
     assert rows * per_row <= WARPS * LANES
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), indexed.READ_ONLY, _SCALAR, _SCALAR))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), indexed.READ_ONLY, SCALAR_LAYOUT, SCALAR_LAYOUT))
     def copy(_: Any, destination: ir.Value, memory: ir.Value, plane: Any, column: Any) -> None:
         thread = intrinsics.fresh_thread_in_warpgroup()
         row, chunk = split_by(thread, per_row)
@@ -178,7 +179,7 @@ def arrive_when_copied(barrier: Ref) -> None:
         plgpu.barrier_arrive(barrier)
         return
 
-    @plgpu.inline_mgpu(arg_types=(_SCALAR,))
+    @plgpu.inline_mgpu(arg_types=(SCALAR_LAYOUT,))
     def arrive(_: Any, address: Any) -> None:
         run_for_effect("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", [address.registers.item()], "r")
 
@@ -205,7 +206,7 @@ def _for_each_chunk(
     swizzle = plgpu.SwizzleTransform(line)  # type: ignore[abstract]
     vectors = rows.live, *(jnp.broadcast_to(jnp.asarray(i, jnp.int32), (count,)) for i in rows.place)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType((swizzle,)), access, _SCALAR, *[layout] * len(vectors)))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType((swizzle,)), access, SCALAR_LAYOUT, *[layout] * len(vectors)))
     def run(_: Any, panel: ir.Value, array: ir.Value, column: Any, *vectors: Any) -> None:
         i64 = ir.IntegerType.get_signless(64)
         *strides, _one = sized.strides(rows.array.shape)

@@ -22,7 +22,7 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels.core import jax_private
 from pallas_kernels.core.types import F32, Int, Ref
-from pallas_kernels.device.fragments import LANES, PANEL, ROWS, WARP_ROWS, WARPS, Fragment
+from pallas_kernels.device.fragments import LANES, PANEL, ROWS, SCALAR_LAYOUT, WARP_ROWS, WARPS, Fragment
 from pallas_kernels.device.intrinsics import as_fragment, fresh_thread_index, store_runs
 from pallas_kernels.device.packed_words import (
     floats_of,
@@ -54,7 +54,6 @@ TINY = 2.0**-100
 
 _CHUNK = 16  # bytes, which a swizzle moves together
 _LOADS_AHEAD = 2
-_SCALAR = plgpu.Layout.WG_SPLAT(())
 
 
 def unit_for(largest: Array) -> Array:
@@ -131,7 +130,7 @@ class QuantisedTiles(Tiles):
             firsts = range(panel * chunks, (panel + 1) * chunks, 2)
             return [floats_of(word, self.dtype) for first in firsts for word in place.words(row, first, second)]
 
-        return self._inline(dequantise, slot, tile, (jnp.asarray(band, jnp.int32), _SCALAR))
+        return self._inline(dequantise, slot, tile, (jnp.asarray(band, jnp.int32), SCALAR_LAYOUT))
 
     def dequantise_into(self, slot: Int, tiles: Tiles, tiles_slot: Int, row: Int = 0) -> None:
         """Copies a tile's stored values into one of 16-bit floats, from `row` on. It needs few registers."""
@@ -142,7 +141,7 @@ class QuantisedTiles(Tiles):
         swizzle = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
         dtype = tiles.dtype
 
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType((swizzle,)), _SCALAR))
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType((swizzle,)), SCALAR_LAYOUT))
         def copy(_: Any, memory: ir.Value, destination: ir.Value, slot: Any) -> None:
             place = _Place(self, memory, slot.registers.item())
             place.dequantise_into(mgpu.utils.memref_ptr(destination), tiles, dtype)
@@ -201,7 +200,7 @@ class QuantisedTiles(Tiles):
         if self.dtype != FP8:
             return
 
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[_SCALAR] * 3))
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[SCALAR_LAYOUT] * 3))
         def zero(_: Any, memory: ir.Value, *scalars: Any) -> None:
             slot, first, end = (x.registers.item() for x in scalars)
             place = _Place(self, memory, slot)
@@ -233,7 +232,7 @@ class QuantisedTiles(Tiles):
         layouts = [layout for _, layout in operands]
         result = plgpu.ShapeDtypeStruct(tile.shape, jnp.dtype(F32), tile.layout)
 
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _SCALAR, *layouts), return_type=result)
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SCALAR_LAYOUT, *layouts), return_type=result)
         def run(_: Any, memory: ir.Value, slot: Any, *arrays: Any) -> Any:
             arrays = tuple(x if x.shape else x.registers.item() for x in arrays)
             return as_fragment(make(_Place(self, memory, slot.registers.item()), *arrays), tile)

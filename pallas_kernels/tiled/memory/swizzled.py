@@ -19,8 +19,9 @@ from jaxlib.mlir.dialects import arith, vector
 from pallas_kernels.core import jax_private
 from pallas_kernels.core.types import Ref
 from pallas_kernels.device import intrinsics
-from pallas_kernels.device.fragments import LANES, STRIP, WARP_ROWS, WARPS, Fragment
+from pallas_kernels.device.fragments import LANES, SCALAR_LAYOUT, STRIP, WARP_ROWS, WARPS, Fragment
 from pallas_kernels.device.mosaic_private import from_registers
+from pallas_kernels.device.packed_words import bit_field
 
 _ROW_BYTES = 128
 _CHUNK_BYTES = 16
@@ -57,9 +58,11 @@ def store(ref: Ref, values: Array, *, afresh: bool = False) -> None:
 
 def _store_words(memory: ir.Value, thread: ir.Value, words: list[ir.Value]) -> None:
     """Before Hopper there is no `stmatrix`. The words go strip by strip, the upper row first."""
-    row = _bits(thread, 2, 3)
+    row = bit_field(thread, 2, 3)
     first = _sum(
-        (_bits(thread, 5, 2), WARP_ROWS * _ROW_BYTES), (row, _ROW_BYTES + _CHUNK_BYTES), (_bits(thread, 0, 2), 4)
+        (bit_field(thread, 5, 2), WARP_ROWS * _ROW_BYTES),
+        (row, _ROW_BYTES + _CHUNK_BYTES),
+        (bit_field(thread, 0, 2), 4),
     )
     for i, word in enumerate(words):
         strip, lower = divmod(i, 2)
@@ -76,9 +79,9 @@ def store_transposed(ref: Ref, values: Array) -> None:
     def run(_: Any, memory: ir.Value, values: Any) -> None:
         i32 = ir.IntegerType.get_signless(32)
         thread = intrinsics.fresh_thread_index()
-        row = _bits(thread, 2, 3)
-        chunk = arith.xori(_sum((_bits(thread, 5, 2), 2)), row)
-        first = _sum((row, _ROW_BYTES), (chunk, _CHUNK_BYTES), (_bits(thread, 0, 2), 4))
+        row = bit_field(thread, 2, 3)
+        chunk = arith.xori(_sum((bit_field(thread, 5, 2), 2)), row)
+        first = _sum((row, _ROW_BYTES), (chunk, _CHUNK_BYTES), (bit_field(thread, 0, 2), 4))
         for i, pair in enumerate(values.registers.flat):
             strip, lower = divmod(i, 2)
             pointer = _advanced(memory, arith.xori(first, mgpu.c(lower * _CHUNK_BYTES, i32)))
@@ -118,22 +121,18 @@ def load(ref: Ref, *, transposed: bool = False) -> Array:
 
 def _along_own_rows(memory: ir.Value, thread: ir.Value, *, lower_first: bool = True) -> Iterator[ir.Value]:
     """Each 8 lanes give the rows of one of an instruction's four words: in the upper or lower half, left or right."""
-    lower, right = (_bits(thread, bit, 1) for bit in ((3, 4) if lower_first else (4, 3)))
-    row = _sum((_bits(thread, 0, 3), 1), (lower, WARP_ROWS // 2), (_bits(thread, 5, 2), WARP_ROWS))
-    first = _sum((row, _ROW_BYTES), (arith.xori(right, _bits(thread, 0, 3)), _CHUNK_BYTES))
+    lower, right = (bit_field(thread, bit, 1) for bit in ((3, 4) if lower_first else (4, 3)))
+    row = _sum((bit_field(thread, 0, 3), 1), (lower, WARP_ROWS // 2), (bit_field(thread, 5, 2), WARP_ROWS))
+    first = _sum((row, _ROW_BYTES), (arith.xori(right, bit_field(thread, 0, 3)), _CHUNK_BYTES))
     return (_advanced(memory, arith.xori(first, mgpu.c(2 * i * _CHUNK_BYTES, first.type))) for i in range(4))
 
 
 def _down_own_columns(memory: ir.Value, thread: ir.Value) -> Iterator[ir.Value]:
     """The same for the transpose, in which a warp's rows are 16 of the columns in memory."""
-    row = _sum((_bits(thread, 0, 3), 1), (_bits(thread, 4, 1), WARP_ROWS // 2))
-    chunk = _sum((_bits(thread, 3, 1), 1), (_bits(thread, 5, 2), 2))
-    first = _sum((row, _ROW_BYTES), (arith.xori(chunk, _bits(thread, 0, 3)), _CHUNK_BYTES))
+    row = _sum((bit_field(thread, 0, 3), 1), (bit_field(thread, 4, 1), WARP_ROWS // 2))
+    chunk = _sum((bit_field(thread, 3, 1), 1), (bit_field(thread, 5, 2), 2))
+    first = _sum((row, _ROW_BYTES), (arith.xori(chunk, bit_field(thread, 0, 3)), _CHUNK_BYTES))
     return (_advanced(memory, arith.addi(first, mgpu.c(i * WARP_ROWS * _ROW_BYTES, first.type))) for i in range(4))
-
-
-def _bits(value: ir.Value, first: int, count: int) -> ir.Value:
-    return arith.andi(arith.shrui(value, mgpu.c(first, value.type)), mgpu.c(2**count - 1, value.type))
 
 
 def _sum(*terms: tuple[ir.Value, int]) -> ir.Value:
@@ -161,7 +160,7 @@ def zero_rows_from(ref: Ref, first: Array) -> None:
         lines += [f"setp.ge.s32 p, place, {-offset};", f"@p st.shared.v4.b32 [address + {offset}], {{0, 0, 0, 0}};"]
     ptx = f"{{ .reg .b32 place, address; .reg .pred p; {' '.join(lines)} }}"
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType((swizzle,)), plgpu.Layout.WG_SPLAT(())))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType((swizzle,)), SCALAR_LAYOUT))
     def run(_: Any, memory: ir.Value, first: Any) -> None:
         mgpu.utils.inline_ptx(ptx, mgpu.utils.memref_ptr(memory), first.registers.item(), has_side_effects=True)
 
