@@ -1,6 +1,6 @@
 """The family of kernels that use `wgmma` and TMA, and so need compute capability 9.0."""
 
-from jattn._backends import limits
+from jattn._backends import limits, tiled
 from jattn._backends.family import Call, Family
 from pallas_kernels.core.target import Target
 
@@ -9,11 +9,7 @@ _OPS = {
     "attention_gradients": "pallas_kernels.hopper.backward.kernels:attention_gradients",
     "latent_attention": "pallas_kernels.hopper.latent.kernel:latent_attention",
     "latent_attention_gradients": "pallas_kernels.hopper.wide_backward.kernel:wide_gradients",
-    "select_keys": "pallas_kernels.tiled.selection:select_keys",
-    "linear": "pallas_kernels.tiled.recurrent:linear",
-    "verify": "pallas_kernels.tiled.recurrent:verify",
-    "linear_gradients": "pallas_kernels.tiled.linear.gradients:linear_gradients",
-    "gated_gradients": "pallas_kernels.tiled.gated_backward.dispatch:gated_gradients",
+    **tiled.OPS,
 }
 
 

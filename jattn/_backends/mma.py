@@ -1,6 +1,6 @@
 """The family of kernels that use `cp.async` and `mma.sync`, and so run on every GPU from Ampere on."""
 
-from jattn._backends import limits
+from jattn._backends import limits, tiled
 from jattn._backends.family import Call, Family
 from pallas_kernels.core.target import Target
 
@@ -8,11 +8,7 @@ _OPS = {
     "attention": "pallas_kernels.mma.attention:attention",
     "attention_gradients": "pallas_kernels.mma.backward.kernels:attention_gradients",
     "latent_attention": "pallas_kernels.mma.latent:latent_attention",
-    "select_keys": "pallas_kernels.tiled.selection:select_keys",
-    "linear": "pallas_kernels.tiled.recurrent:linear",
-    "verify": "pallas_kernels.tiled.recurrent:verify",
-    "linear_gradients": "pallas_kernels.tiled.linear.gradients:linear_gradients",
-    "gated_gradients": "pallas_kernels.tiled.gated_backward.dispatch:gated_gradients",
+    **tiled.OPS,
 }
 
 

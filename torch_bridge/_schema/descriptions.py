@@ -240,9 +240,13 @@ def verify(slots: Slots) -> TensorAxes:
     return axes._replace(inputs=axes.inputs | _TREES | {"snapshot_rows": "batch"}, extras={})
 
 
+def by_request(slots: Slots, *names: str) -> dict[str, str]:
+    """Returns the axes of those tensors that are given, whose first is the batch whatever their rank."""
+    return {name: "batch" + " _" * (slots.tensors[name].ndim - 1) for name in names if name in slots.tensors}
+
+
 def _checkpoints(slots: Slots) -> dict[str, str]:
-    names = [name for name in ("checkpoint_at", "checkpoint_slots") if name in slots.tensors]
-    return {name: "batch" + " _" * (slots.tensors[name].ndim - 1) for name in names}
+    return by_request(slots, "checkpoint_at", "checkpoint_slots")
 
 
 def linear(slots: Slots) -> TensorAxes:

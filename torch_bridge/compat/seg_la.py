@@ -106,6 +106,10 @@ def _offsets(q: Tensor, meta: SegLaMeta) -> Tensor:
     return torch.nn.functional.pad(_first("q_offsets", meta.q_offsets, count), (0, 1), value=rows)
 
 
+def _options(cu_seqlens: Array, q_lens: Array | None, has_state: Array | None, scale: Any) -> dict[str, Any]:
+    return {"cu_seqlens": RowOffsets(cu_seqlens, q_lens), "has_state": has_state, "scale": scale, "round_states": True}
+
+
 def _advance(
     q: Array,
     k: Array,
@@ -121,12 +125,7 @@ def _advance(
     checkpoint_at: Array | None = None,
     checkpoint_slots: Array | None = None,
 ) -> dict[str, Array]:
-    options = {
-        "cu_seqlens": RowOffsets(cu_seqlens, q_lens),
-        "has_state": has_state,
-        "scale": scale,
-        "round_states": True,
-    }
+    options = _options(cu_seqlens, q_lens, has_state, scale)
     options |= {
         "checkpoint_at": None if checkpoint_at is None else Tracked(checkpoint_at),
         "checkpoint_slots": checkpoint_slots,
@@ -151,12 +150,7 @@ def _verify(
     snapshots: Array | None = None,
     snapshot_rows: Array | None = None,
 ) -> dict[str, Array]:
-    options = {
-        "cu_seqlens": RowOffsets(cu_seqlens, q_lens),
-        "has_state": has_state,
-        "scale": scale,
-        "round_states": True,
-    }
+    options = _options(cu_seqlens, q_lens, has_state, scale)
     options |= {"tree_mask": tree_mask, "snapshots": snapshots, "snapshot_rows": snapshot_rows}
     made = jattn.verify_linear_attention(q, k, v, vector("decay_scales", decay), pool, slots, **options)
     return {"out": made} if snapshots is None else {"out": made[0], "snapshots": made[1]}

@@ -183,13 +183,9 @@ def _product(factors: list[Any], first: Any) -> Table | None:
     )
 
 
-def _by_request(slots: Slots, *names: str) -> dict[str, str]:
-    return {name: "batch" + " _" * (slots.tensors[name].ndim - 1) for name in names if name in slots.tensors}
-
-
 def _packed_axes(slots: Slots) -> TensorAxes:
     inputs = descriptions.PAGES | {"q": "queries heads _", "k": "keys _ _", "v": "keys _ value_dim"}
-    inputs |= _by_request(slots, "q_lens", "kv_lens", *OFFSETS)
+    inputs |= descriptions.by_request(slots, "q_lens", "kv_lens", *OFFSETS)
     results = {"out": "queries heads value_dim"}
     rows = slots.statics.get("rows")
     if slots.statics.get("return_lse"):
@@ -215,7 +211,9 @@ def _unit(slots: Slots, name: str) -> int:
 def _even_axes(slots: Slots) -> TensorAxes:
     rows = "batch heads" if slots.tensors["q"].ndim == 3 else "batch steps heads"
     results = {"out": f"{rows} value_dim"} | ({"lse": rows} if slots.statics.get("return_lse") else {})
-    return TensorAxes(descriptions.PAGES | {"q": f"{rows} _"} | _by_request(slots, "kv_lens"), results, {}, {})
+    return TensorAxes(
+        descriptions.PAGES | {"q": f"{rows} _"} | descriptions.by_request(slots, "kv_lens"), results, {}, {}
+    )
 
 
 class _Scale(Reshaped, roles.Scalar):
