@@ -1,5 +1,7 @@
 """The contract that dense, packed and paged attention share."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -268,6 +270,28 @@ def test_long_sequences_repeat_bit_for_bit(backend, form, dims):
     first = np.concatenate(batch.check(form, backend, causal=True))
     for _ in range(3):
         assert_same_bits(np.concatenate(batch.run(form, backend, causal=True)[0]), first)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("form", "dims", "options"),
+    [
+        ("dense", (128, 128), {"causal": True}),
+        ("dense", (256, 256), {"window": (70, 3)}),
+        ("packed", (64, 64), {}),
+        ("packed", (192, 128), {"causal": True, "window": (100, None)}),
+        ("paged", (72, 72), {"causal": True}),
+        ("paged-packed", (128, 128), {"causal": True, "sinks": np.linspace(-1, 3, 4)}),
+    ],
+    ids=str,
+)
+def test_a_small_call_has_the_bits_of_one_that_fills_the_chip(kernels, form, dims, options):
+    """The small one has one consumer in a block, and the large one two."""
+    q_lens, kv_lens = [130, 0, 70, 33, 65], [300, 9, 33, 128, 0]
+    large = Batch.random(q_lens * 16, kv_lens * 16, heads=(4, 2), dims=dims)
+    small = dataclasses.replace(large, q=large.q[:5], k=large.k[:5], v=large.v[:5])
+    got = large.run(form, kernels, **options)[0][:5]
+    assert_same_bits(np.concatenate(got), np.concatenate(small.check(form, kernels, **options)))
 
 
 @pytest.mark.slow("interpreter")

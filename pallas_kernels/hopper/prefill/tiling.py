@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from pallas_kernels.core.sizes import least, most
+from pallas_kernels.core.sizes import least, most, varies
 from pallas_kernels.core.target import Target
 from pallas_kernels.device.fragments import PANEL, ROWS
 from pallas_kernels.hopper.prefill.transposed_values import KEYS, TransposedKeys
@@ -20,7 +20,7 @@ _FEWEST_KEYS = 256  # in a part at wide heads
 class PrefillTiling(QueryTiling):
     """Each band has a warpgroup that computes, its consumer. At wide heads two share one band, by columns."""
 
-    registers: tuple[int, int]  # per thread of the warpgroup that fetches, and of a consumer
+    registers: tuple[int, int] | None  # per thread of a producer and of a consumer, if those must differ
     key_stages: int
     query_stages: int
     keys_first: bool = False  # whether K is fetched a tile ahead of V, which leaves it time to look up its pages
@@ -57,7 +57,8 @@ class PrefillTiling(QueryTiling):
             return tiling
         if _suits_two_producers(problem):
             tiling = replace(tiling, producers=2, registers=(40, 216))
-        return replace(tiling, keys_first=isinstance(problem.keys, PagedKeys)).spread(target, problem)
+        tiling = replace(tiling, keys_first=isinstance(problem.keys, PagedKeys)).spread(target, problem)
+        return replace(tiling, bands=1, registers=None) if tiling._suits_one_consumer(target, problem) else tiling
 
     @property
     def consumers(self) -> int:
@@ -68,6 +69,16 @@ class PrefillTiling(QueryTiling):
         """Whether a consumer often sees none of a tile of keys. Finding that out takes time."""
         return self.bands > 2 or (self.bands > 1 and self.parts > 1)
 
+    def _suits_one_consumer(self, target: Target, problem: Attention) -> bool:
+        """Returns whether a short call leaves half of the chip idle, so that each band can have a block of its own.
+
+        That saves a microsecond or two, which is not worth another program where the sizes are given at launch.
+        """
+        tasks = self.schedule(problem, 0).tasks
+        if varies(tasks, self.parts) or not _is_plain(problem):
+            return False
+        return self.parts == 1 and self.bands * tasks <= target.multiprocessors
+
     def _parts_with_decodes(self, target: Target, problem: Attention) -> int:
         """Wide heads have no other kernel, so here decodes too have jobs. Those are uneven, so there are more."""
         if problem.split_size or problem.return_remainder or problem.return_max_logit:
@@ -76,14 +87,19 @@ class PrefillTiling(QueryTiling):
         return most(1, least(wanted, problem.keys.capacity // _FEWEST_KEYS))
 
 
+def _is_plain(problem: Attention) -> bool:
+    """Returns whether a call has 16-bit operands, scaled products for logits, ranges for masks and no `split_size`."""
+    scores = problem.scores
+    if problem.q.dtype.itemsize != 2 or problem.keys.is_quantised or problem.split_size is not None:
+        return False
+    has_masks = problem.visibility.tree is not None or problem.visibility.masks
+    return bool(scores.plain_factor) and scores.dropout is None and not has_masks
+
+
 def _suits_four_consumers(target: Target, problem: Attention, pack: int) -> bool:
     """At head dim 64 the softmax is the limit, and more warps hide its waits. They have no registers for options."""
     queries = problem.queries
-    scores = problem.scores
-    small_heads = max(problem.keys.dims) <= PANEL and problem.q.dtype.itemsize == 2 and not problem.keys.is_quantised
-    plain = bool(scores.plain_factor) and scores.dropout is None and problem.visibility.tree is None
-    plain &= not problem.visibility.masks
-    if not small_heads or not plain or problem.split_size is not None:
+    if max(problem.keys.dims) > PANEL or not _is_plain(problem):
         return False
     mean_height = queries.rows // queries.count * pack
     return least(mean_height, queries.rows * problem.heads // target.multiprocessors) >= 8 * ROWS

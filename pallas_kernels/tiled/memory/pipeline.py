@@ -58,17 +58,25 @@ def set_registers(count: int, action: Literal["decrease", "increase"]) -> None:
 
 
 def take_roles(
-    me: Array, consumers: int, registers: tuple[int, int], produce: Callable[[], None], consume: Callable[[], None]
+    me: Array,
+    consumers: int,
+    registers: tuple[int, int] | None,
+    produce: Callable[[], None],
+    consume: Callable[[], None],
 ) -> None:
-    """Makes a warpgroup after the consumers their producer. `registers` has its count per thread, and then theirs."""
-    of_producer, of_consumer = registers
+    """Makes a warpgroup after the consumers their producer. `registers` has its count per thread, and then theirs.
+
+    Without them, all warpgroups keep the same number.
+    """
 
     @pl.when(me >= consumers)
     def _() -> None:
-        set_registers(of_producer, "decrease")
+        if registers is not None:
+            set_registers(registers[0], "decrease")
         produce()
 
     @pl.when(me < consumers)
     def _() -> None:
-        set_registers(of_consumer, "increase")
+        if registers is not None:
+            set_registers(registers[1], "increase")
         consume()
