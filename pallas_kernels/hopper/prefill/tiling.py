@@ -72,7 +72,7 @@ class PrefillTiling(QueryTiling):
     def _suits_one_consumer(self, target: Target, problem: Attention) -> bool:
         """Returns whether a short call leaves half of the chip idle, so that each band can have a block of its own.
 
-        That saves a microsecond or two, which is not worth another program where the sizes are given at launch.
+        Such a call takes less time than the host's, so sizes that are given at launch get no further program for it.
         """
         tasks = self.schedule(problem, 0).tasks
         if varies(tasks, self.parts) or not _is_plain(problem):
