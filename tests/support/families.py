@@ -373,7 +373,7 @@ def latent(draw):
 
 def sparse(draw):
     """An indexer chooses the keys of latent attention. Its scores are exact, so that all backends choose alike."""
-    count, longest, keys, heads = draw.rotating((3, 60, 900, 64), (3, 1, 13000, 20), (9, 3, 300, 128))
+    count, longest, keys, heads = draw.rotating((3, 60, 900, 64), (3, 1, 21000, 20), (9, 3, 300, 128))
     wanted = draw.rotating(200, 70, 64)
     q_lens, page_size, rope_dim = draw.lengths(count, longest, least=1), draw.choice([16, 64]), draw.rotating(64, 0, 64)
     (table, pages), rows = draw.table(count, keys + longest, page_size), q_lens.sum() + 2
