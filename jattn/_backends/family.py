@@ -30,9 +30,7 @@ class Family:
     ops: Mapping[str, str]
     obstacle: Callable[[Call, Target | None], str | None]
     prepare: str | None = None  # names a function that the operands of every op go through first
-    machine: str | None = (
-        None  # names a function from a target to the context in which the kernels have their `Machine`
-    )
+    machine: str | None = None  # names a function from a target to the context that gives kernels their `Machine`
 
     def run(self, op: str, target: Target, operands: tuple[Any, ...]) -> Any:
         if self.prepare is not None:

@@ -107,7 +107,7 @@ class _Job(LatentJob):
     me: Array
 
     def run(self) -> None:
-        """Of an odd number of panels, the second warpgroup also takes the next one, with queries of zero."""
+        """If the number of panels is odd, the second warpgroup takes one more, with queries of zero."""
         shared = self.shared
         me = self.me
         tiles = self._tiles

@@ -29,7 +29,7 @@ from pallas_kernels.problems.segments import Segments
 
 
 class _Tokens(NamedTuple):
-    """Those of one request that a block takes."""
+    """The tokens of one request that a block merges."""
 
     request: Array
     first: Array

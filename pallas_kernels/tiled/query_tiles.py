@@ -27,7 +27,7 @@ _FEWEST_KEYS = 1024  # in a part, which pays for float32 results and their merge
 
 
 class Inputs(NamedTuple):
-    """Those of either machine's `sweep`."""
+    """What either machine's `sweep` reads."""
 
     problem: Attention
     d_out: Ref | None = None  # is fetched like q

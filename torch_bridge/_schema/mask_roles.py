@@ -56,7 +56,8 @@ class AnyMask(Function):
 
     def split(self, name: str, value: Any, slots: Slots) -> None:
         if isinstance(value, BlockMask):
-            q, k = slots.first, slots.tensors.get("k", slots.first)
+            q = slots.first
+            k = slots.tensors.get("k", q)
             if q.ndim == k.ndim == 4 and tuple(value.seq_lengths) != (q.shape[1], k.shape[1]):
                 raise ValueError(
                     f"the block mask was built for {value.seq_lengths[0]} queries and {value.seq_lengths[1]} keys, "
@@ -101,7 +102,7 @@ class Ids(roles.Indices):
 
 
 class PairOfIds(Ids):
-    """Those of softmax attention. Queries and keys have a slot each, since their buckets may differ."""
+    """Softmax attention's segment ids. Queries and keys have a slot each, since their buckets may differ."""
 
     def schema(self, name: str, default: Any) -> Declarations:
         return dict.fromkeys((name, f"key_{name}"), ("Tensor", None))

@@ -30,7 +30,7 @@ class Exchange(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """Those of one consumer. If it has no `exchange`, they are all."""
+    """The columns of the output that one consumer holds. Without an `exchange` it has them all."""
 
     values: Tiles
     exchange: Exchange | None
@@ -43,7 +43,7 @@ class Columns(NamedTuple):
 
     @property
     def first(self) -> Int:
-        """Of an odd number of panels, both consumers have the middle one."""
+        """If the number of panels is odd, both consumers have the middle one."""
         return 0 if self.exchange is None else self.me * (self.values.panels * PANEL - self.width)
 
     def issue_products(self, sums: Ref, queries: Tiles, slot: Array, keys: Tiles, key_slot: Array) -> None:

@@ -99,7 +99,7 @@ class ChunkLayout:
 
     @property
     def registers(self) -> tuple[int, int]:
-        """Those of the producer's threads, and of the consumers'."""
+        """The registers of each thread of the producer, and of a consumer."""
         return (24, 240) if self.by_channel else (40, 232)
 
     @property
