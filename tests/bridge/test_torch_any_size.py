@@ -132,6 +132,13 @@ def sparse(draw, requests, tokens, keys):
     return indices, torch_bridge.mla_attention(floats(rows, 16, 512), None, latents, table, kv_lens, **options)
 
 
+def indexer(draw, requests, tokens, keys):
+    """These are few rows on so many keys that the top-k cuts them into parts."""
+    ends = torch.randint(40 * keys, (requests, 1), device="cuda")
+    scored = floats(requests, 1, 8, 64), floats(requests, 40 * keys, 64), floats(requests, 1, 8)
+    return [torch_bridge.select_keys(*scored, 300, ends=ends)]
+
+
 def wide(draw, requests, tokens, keys):
     q, k, v = (floats(requests, *x, 512).transpose(1, 2) for x in ((4, tokens), (1, keys), (1, keys)))
     chosen = torch_bridge.select_keys(q[..., :64], k[:, :, 0, :64], q[..., 0], 16, ends=keys)
@@ -165,7 +172,7 @@ def gated(draw, requests, tokens, keys):
 # The first sizes are compiled, so that those after them meet programs that were traced for others.
 SMALL = [(3, 70, 90), (2, 33, 301), (5, 257, 1500), (4, 129, 2700), (2, 40, 5003)]
 LARGE = [(3, 70, 90), (41, 1999, 700), (7, 300, 9000), (2, 30, 2500), (3, 50, 4100), (300, 900, 600), (350, 700, 90)]
-SIZES = dict.fromkeys([dense, static_cache, biased, masked, linear, gated, wide], SMALL)
+SIZES = dict.fromkeys([dense, static_cache, biased, masked, linear, gated, indexer, wide], SMALL)
 SIZES |= dict.fromkeys([packed, mixed_step, quantised_step, decode, latent, sparse, hybrid_step], LARGE)
 
 

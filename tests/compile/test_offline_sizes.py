@@ -48,8 +48,15 @@ def sparse_step(tokens, requests, width):
     return step, [array(99, 16, 512), array(99, 16, 128), *by_token, *places], {}
 
 
+def few_long_rows(keys, requests, width):
+    def choose(q, k, weights, ends):
+        return [jattn.select_keys(q, k, weights, 512, ends=ends)]
+
+    return choose, [array(requests, 8, 128), array(10 * keys, 128), array(requests, 8), ints(requests)], {}
+
+
 @pytest.mark.parametrize("card", ["H100", "A100"])
-@pytest.mark.parametrize("call", [engine_step, training, SLOW(sparse_step)])
+@pytest.mark.parametrize("call", [engine_step, training, SLOW(sparse_step), SLOW(few_long_rows)])
 def test_one_program_has_machine_code_for_many_sizes(call, card):
     scope = sizes.Scope()
     function, types, updates = call(*(scope.symbol(example, 2) for example in (3000, 40, 100)))
