@@ -513,7 +513,7 @@ SEEDS = range(3)
 
 COVER = [
     *((family, 0) for family in FAMILIES if family not in ("packed", "decoding", "crowd", "wide")),
-    *(("dense", 1), ("dense", 2), ("rows", 1), ("serving", 2), ("gated", 2), ("gated_training", 2)),
+    *(("dense", 1), ("dense", 2), ("rows", 1), ("serving", 2), ("gated", 2), ("gated_training", 2), ("sparse", 1)),
 ]
 """Enough programs to launch every kernel once."""
 
