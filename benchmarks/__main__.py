@@ -1,7 +1,6 @@
 """Checks and times each workload on jattn's kernels and on every peer that is installed."""
 
 import argparse
-import json
 import os
 from pathlib import Path
 
@@ -26,6 +25,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("benchmark-results.json"))
     parser.add_argument("--jobs", type=_positive, default=4, help="workloads that compile at once, with 6 GB each")
     parser.add_argument("--rounds", type=_positive, default=3, help="how often each contender is timed")
+    parser.add_argument("--resume", action="store_true", help="keep what the output has, and measure only the rest")
     options = parser.parse_args()
     names = list(dict.fromkeys(x for name in options.workloads or GROUPS for x in GROUPS.get(name, [name])))
     if unknown := set(names) - set(EVERY_WORKLOAD):
@@ -34,12 +34,18 @@ def main() -> None:
         report = Report(**measuring.in_a_process(timing.card), workloads={})
     except timing.NoHopperError as error:
         parser.error(str(error))
+    if options.resume and options.output.exists():
+        try:
+            report = Report.load(options.output).continued_on(report)
+        except (TypeError, ValueError) as error:
+            parser.error(f"{options.output} cannot be resumed: {error}")
+        names = [name for name in names if name not in report.measured(names)]
 
     print(report.heading())
     for name, result in measuring.measure(names, options.peers, jobs=options.jobs, rounds=options.rounds):
         report.workloads[name] = result
         print(report.line(name), flush=True)
-        options.output.write_text(json.dumps(vars(report), indent=1) + "\n")
+        report.save(options.output)
     print(f"Saved in {options.output}, with the reason for each peer that is missing or failed")
     if failed := [name for name, result in report.workloads.items() if result["status"] != "ok"]:
         raise SystemExit(f"jattn failed on {', '.join(failed)}")

@@ -1,7 +1,6 @@
 """Turns saved results into a page of tables and a chart."""
 
 import argparse
-import json
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -43,10 +42,10 @@ def outcome(speed: float) -> str:
 
 def page(results: Path) -> str:
     """Returns the tables of the main benchmark's results, and of the others' that lie beside those."""
-    text = tables(Report(**json.loads(results.read_text())))
+    text = tables(Report.load(results))
     for group, title in OWN_RUNS.items():
         if (path := results.with_name(f"{group}.json")).exists():
-            report = Report(**json.loads(path.read_text()))
+            report = Report.load(path)
             lines = ["", f"## {title}", "", f"From one run on an {report.card}.", ""]
             text += "\n".join(lines + _table(report, report.measured(GROUPS[group]))) + "\n"
     for name, title in _OTHERS.items():
@@ -165,7 +164,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="for results.md and speed.svg")
     options = parser.parse_args()
     try:
-        report = Report(**json.loads(options.results.read_text()))
+        report = Report.load(options.results)
     except (OSError, TypeError, ValueError) as error:
         parser.error(f"{options.results} holds no results of the benchmark: {error}")
     options.folder.mkdir(parents=True, exist_ok=True)

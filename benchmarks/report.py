@@ -1,7 +1,9 @@
 """One run's results, as they are saved, and what follows from them."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from benchmarks.suite import EVERY_WORKLOAD
@@ -16,8 +18,21 @@ class Report:
     ceilings: dict[str, float]  # copy and read in GB/s, and matmul in TFLOP/s
     workloads: dict[str, Any]
 
+    @classmethod
+    def load(cls, path: Path) -> "Report":
+        return cls(**json.loads(path.read_text()))
+
+    def save(self, path: Path) -> None:
+        path.write_text(json.dumps(vars(self), indent=1) + "\n")
+
+    def continued_on(self, here: "Report") -> "Report":
+        """Returns this report, if `here` has the same card and version of JAX."""
+        if (self.device, self.jax) != (here.device, here.jax):
+            raise ValueError(f"it is from {self.device} with JAX {self.jax}, and this is {here.device} with {here.jax}")
+        return self
+
     def rate(self, name: str) -> tuple[float, str, float]:
-        """With its unit, and its share of the ceiling."""
+        """Returns a workload's rate, the unit of that, and its share of the ceiling."""
         workload = EVERY_WORKLOAD[name]
         work, unit = (
             (workload.flops / 1e6, "TFLOP/s") if workload.ceiling == "matmul" else (workload.bytes / 1e3, "GB/s")

@@ -1,7 +1,7 @@
 """The published figures follow from the saved results."""
 
-import json
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -13,11 +13,11 @@ from tests import ROOT
 
 @pytest.fixture
 def report():
-    return Report(**json.loads((ROOT / "benchmarks/results/h200.json").read_text()))
+    return Report.load(ROOT / "benchmarks/results/h200.json")
 
 
 def test_the_tables_are_those_of_a_whole_run(report):
-    others = [Report(**json.loads((ROOT / f"benchmarks/results/{x}.json").read_text())) for x in publish.OWN_RUNS]
+    others = [Report.load(ROOT / f"benchmarks/results/{x}.json") for x in publish.OWN_RUNS]
     assert [name for run in (report, *others) for name in run.measured(EVERY_WORKLOAD)] == list(EVERY_WORKLOAD)
     assert (ROOT / "docs/results.md").read_text() == publish.page(ROOT / "benchmarks/results/h200.json")
 
@@ -44,6 +44,14 @@ def test_times_in_a_graph_have_their_own_fastest_peer():
     ours = {"F1": {"status": "ok", "microseconds": 1000, "in_graph": 1100, "peers": peers}}
     page = publish.tables(Report("a card", "0", {"copy": 1, "read": 1, "matmul": 1100}, ours))
     assert page.endswith("| F1 | 1100 | 1.10 | FA3 | 1.10 |\n")
+
+
+def test_a_run_is_resumed_only_on_the_same_card(report, tmp_path):
+    report.save(tmp_path / "saved.json")
+    saved = Report.load(tmp_path / "saved.json")
+    assert saved.continued_on(replace(report, ceilings={}, workloads={})) == report
+    with pytest.raises(ValueError, match=f"it is from {report.device} with JAX {report.jax}, and this is another"):
+        saved.continued_on(replace(report, device="another"))
 
 
 def test_a_window_counts_only_the_pairs_and_keys_that_it_leaves():
