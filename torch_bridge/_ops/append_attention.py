@@ -13,6 +13,7 @@ from torch_bridge._schema.descriptions import OPS
 from torch_bridge._schema.passes import ForwardPass
 from torch_bridge._schema.slots import Slots
 from torch_bridge._tensors import private
+from torch_bridge._tensors.bounded import remember
 
 _OF_ROTATION = "cos", "sin", "positions", "interleaved"
 _host_checks: dict[Any, HostChecks] = {}
@@ -44,9 +45,7 @@ def in_steps(functions: dict[str, Callable[..., Any]], given: dict[str, Any], sl
 def _validate(slots: Slots) -> None:
     """An error must come before the cache changes."""
     key = *slots.statics.items(), *((slot, x.shape, x.dtype, x.device) for slot, x in slots.tensors.items())
-    if key not in _host_checks:
-        if len(_host_checks) >= MOST_KINDS:
-            _host_checks.clear()
-        _host_checks[key] = HostChecks(ForwardPass(OPS["append_attention"]), slots)
+    if (check := _host_checks.get(key)) is None:
+        check = remember(_host_checks, key, HostChecks(ForwardPass(OPS["append_attention"]), slots), MOST_KINDS)
     if PLAIN_TENSORS.issuperset(map(type, slots.tensors.values())) and not private.is_traced():
-        _host_checks[key](list(slots.tensors.values()))
+        check(list(slots.tensors.values()))

@@ -3,7 +3,6 @@
 Padding can change a result's last bits. So a bucket follows from the size alone, and not from the calls before.
 """
 
-import collections
 import math
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch_bridge._schema.descriptions import varies
 from torch_bridge._schema.passes import Pass
 from torch_bridge._schema.slots import Slots
+from torch_bridge._tensors.bounded import remember
 
 _MOST_REMEMBERED = 2**12
 _LAYOUTS = 4  # of views, for one set of sizes
@@ -86,8 +86,8 @@ class Buckets:
 
     def __init__(self, pass_: Pass) -> None:
         self._pass = pass_
-        self._valid = set[Any]()
-        self._layouts: dict[Any, set[Any]] = collections.defaultdict(set)
+        self._valid: dict[Any, None] = {}
+        self._layouts: dict[Any, set[Any]] = {}
 
     def choose(self, slots: Slots) -> Padding | None:
         """Returns None for a call that runs as it is, which includes one whose shapes disagree."""
@@ -113,9 +113,7 @@ class Buckets:
             return None
         if (key := (family, *(sizes | padded).items())) not in self._valid:
             self._pass.validate(slots)  # with the caller's own shapes and lengths
-            if len(self._valid) >= _MOST_REMEMBERED:
-                self._valid.clear()
-            self._valid.add(key)
+            remember(self._valid, key, None, _MOST_REMEMBERED)
         counts = {slot: sizes[axis] * (axes.units or {}).get(slot, 1) for slot, axis in axes.counts.items()}
         offsets = {slot: size for slot, size in counts.items() if getattr(self._pass.role(slot), "extra", 0)}
         lengths = {slot: size for slot, size in counts.items() if slot not in offsets}
@@ -137,9 +135,8 @@ class Buckets:
 
     def allows(self, call: Any, layout: Any) -> bool:
         """Whether one more layout of views may be compiled. A slice that slides has a new one at each call."""
-        if len(self._layouts) >= _MOST_REMEMBERED:
-            self._layouts.clear()
-        known = self._layouts[call]
+        if (known := self._layouts.get(call)) is None:
+            known = remember(self._layouts, call, set[Any](), _MOST_REMEMBERED)
         if len(known) < _LAYOUTS:
             known.add(layout)
         return layout in known

@@ -14,6 +14,7 @@ from pallas_kernels.core.jax_private import keeping_64_bits
 from torch_bridge._schema.passes import ForwardPass
 from torch_bridge._schema.roles import Role, Window
 from torch_bridge._schema.slots import Slots, host_value
+from torch_bridge._tensors.bounded import remember
 from torch_bridge._tensors.context import keeping_context
 from torch_bridge._tensors.operands import jax_dtype
 
@@ -43,7 +44,7 @@ class HostChecks:
             rule for rule in _rules(pass_, slots) if all(_may_be_known(tensors[x.place]) for x in rule.sources)
         ]
         self._places = sorted({source.place for rule in self._rules for source in rule.sources})
-        self._passed: set[int] = set()
+        self._passed: dict[int, None] = {}
         roles = ((i, slot, pass_.role(slot)) for i, (slot, x) in enumerate(slots.tensors.items()) if x.is_cpu)
         self._own = [(i, slot, role.check) for i, slot, role in roles if type(role).check is not Role.check]
 
@@ -61,9 +62,7 @@ class HostChecks:
         for rule in self._rules:
             if all(values[source.place] is not None for source in rule.sources):
                 rule.run([_as_operand(values[source.place], source) for source in rule.sources])
-        if len(self._passed) >= _MOST_REMEMBERED:
-            self._passed.clear()
-        self._passed.add(digest)
+        remember(self._passed, digest, None, _MOST_REMEMBERED)
 
 
 def has_host_values(pass_: ForwardPass, slots: Slots) -> bool:

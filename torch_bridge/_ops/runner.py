@@ -16,6 +16,7 @@ from torch_bridge._routes import through_xla
 from torch_bridge._schema.passes import ForwardPass, Pass
 from torch_bridge._schema.slots import Slots
 from torch_bridge._tensors import private, settings
+from torch_bridge._tensors.bounded import remember
 from torch_bridge._tensors.context import keeping_context
 from torch_bridge._tensors.operands import signature
 from torch_bridge._tensors.pattern import Match
@@ -50,9 +51,7 @@ class Runner:
         if into:
             key += tuple(map(destinations.signature, into, into.values()))
         if (kind := self._kinds.get(key)) is None:
-            if len(self._kinds) >= MOST_KINDS:
-                self._kinds.clear()
-            kind = self._kinds[key] = Kind(self, slots, into, padded)
+            kind = remember(self._kinds, key, Kind(self, slots, into, padded), MOST_KINDS)
         return kind
 
 
@@ -83,9 +82,7 @@ class Kind:
                 return made
         key = tuple(map(signature, tensors))
         if (prepared := self._prepared.get(key)) is None:
-            if len(self._prepared) >= MOST_SIGNATURES:
-                self._prepared.clear()
-            prepared = self._prepared[key] = self._prepare(tensors)
+            prepared = remember(self._prepared, key, self._prepare(tensors), MOST_SIGNATURES)
         return prepared(tensors)
 
     def launch_of(self, tensors: list[Tensor]) -> Launch | None:

@@ -29,6 +29,7 @@ from torch_bridge._ops.runner import PLAIN_TENSORS, Prepared
 from torch_bridge._schema.roles import Window
 from torch_bridge._schema.slots import Slots, filled
 from torch_bridge._tensors import private, settings
+from torch_bridge._tensors.bounded import remember
 
 _UNIQUE = frozenset({bool, type(None), torch.dtype})
 _COMPARED = frozenset({int, float, np.float64, str})
@@ -46,9 +47,7 @@ class Shortcuts:
         self.repeats: dict[tuple[Any, ...], list[Repeat]] = {}
 
     def add(self, key: tuple[Any, ...], repeat: Repeat) -> None:
-        if len(self.repeats) >= runner.MOST_KINDS:
-            self.repeats.clear()
-        self.repeats[key] = [repeat, *self.repeats.get(key, ())][:_MOST_FORMS]
+        remember(self.repeats, key, [repeat, *self.repeats.get(key, ())][:_MOST_FORMS], runner.MOST_KINDS)
 
 
 class Form:

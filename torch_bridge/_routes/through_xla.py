@@ -16,6 +16,7 @@ from torch import Tensor
 from pallas_kernels.core import sized
 from torch_bridge._routes.route import Route, Traced, require_not_capturing
 from torch_bridge._tensors import dlpack, memory, private
+from torch_bridge._tensors.bounded import remember
 from torch_bridge._tensors.context import keeping_context
 from torch_bridge._tensors.operands import Operand, torch_dtype
 
@@ -187,6 +188,4 @@ class _Arrays:
         return array
 
     def put(self, tensor: Tensor, array: Array) -> None:
-        if len(self._known) >= _MOST_ADDRESSES:
-            self._known.clear()
-        self._known[tensor.data_ptr()] = array
+        remember(self._known, tensor.data_ptr(), array, _MOST_ADDRESSES)

@@ -11,6 +11,7 @@ from torch_bridge._routes import through_xla
 from torch_bridge._routes.programs import Programs
 from torch_bridge._routes.route import Route, Traced, entering
 from torch_bridge._tensors import settings
+from torch_bridge._tensors.bounded import remember
 from torch_bridge._tensors.context import keeping_context
 from torch_bridge._tensors.operands import enter, require_distinct_elements, require_no_copy, signature
 
@@ -31,11 +32,10 @@ class Compiled:
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if self._updates and _interleave(tensors, set(self._updates.values())):
             raise ValueError("a donated tensor must not interleave with another argument: pass their base instead")
-        if (key := (settings.current, *map(signature, tensors), *map(Tensor.is_conj, tensors))) not in self._calls:
-            if len(self._calls) >= _MOST_SIGNATURES:
-                self._calls.clear()
-            self._calls[key] = self._prepare(tensors)
-        return self._calls[key](tensors, None)
+        key = settings.current, *map(signature, tensors), *map(Tensor.is_conj, tensors)
+        if (call := self._calls.get(key)) is None:
+            call = remember(self._calls, key, self._prepare(tensors), _MOST_SIGNATURES)
+        return call(tensors, None)
 
     @keeping_context
     def _prepare(self, tensors: Sequence[Tensor]) -> Callable[..., list[Tensor]]:
