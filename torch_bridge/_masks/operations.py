@@ -15,6 +15,14 @@ _SAME_NAME = (
 )
 _SAME_NAME_ON_FLOATS = "exp exp2 expm1 log log2 log10 log1p sqrt tanh sinh cosh sin cos tan atan atan2 reciprocal"
 
+ON_FLOATS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(jnp, name) for name in _SAME_NAME_ON_FLOATS.split()},
+    "rsqrt": lax.rsqrt,
+    "erf": lax.erf,
+    "sigmoid": jax.nn.sigmoid,
+}
+"""The operations that give floats for integers too."""
+
 
 def _common_type(*operands: Any) -> Any:
     """`jnp.result_type` would never give one of 64 bits."""
@@ -44,7 +52,7 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(jnp, name) for name in _SAME_NAME.split()},
-    **{name: _on_floats(getattr(jnp, name)) for name in _SAME_NAME_ON_FLOATS.split()},
+    **{name: _on_floats(function) for name, function in ON_FLOATS.items()},
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "mul", "neg", "pow")},
     "add": lambda a, b, alpha=None: a + (b if alpha is None else alpha * b),
     "sub": lambda a, b, alpha=None: a - (b if alpha is None else alpha * b),
@@ -56,9 +64,6 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "clamp_max": lambda x, max: jnp.minimum(x, max),
     "masked_fill": lambda x, mask, value: jnp.where(mask, value, x).astype(x.dtype),
     "relu": jax.nn.relu,
-    "rsqrt": _on_floats(lax.rsqrt),
-    "erf": _on_floats(lax.erf),
-    "sigmoid": _on_floats(jax.nn.sigmoid),
     "to": lambda x, dtype: jnp.asarray(x, dtype),
     "index": lambda table, *index: table[index],
 }

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torch_bridge._masks.operations import NEED_A_CONSTANT, OPERATIONS, OTHER_NAMES
+from torch_bridge._masks.operations import NEED_A_CONSTANT, ON_FLOATS, OPERATIONS, OTHER_NAMES
 from torch_bridge._masks.recorded import Recorded, replay
 
 _CASTS = {"bool": torch.bool, "int": torch.int32, "long": torch.int64, "float": torch.float32}
@@ -21,9 +21,6 @@ _FILLS = {"new_zeros": 0, "new_ones": 1, "zeros_like": 0, "ones_like": 1}
 _REFLECTED = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
 _UNCHANGING = "clone", "contiguous", "squeeze", "cpu", "cuda"
 _TO_BOOL = "eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "isfinite"
-_TO_FLOAT = (
-    "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt tanh sinh cosh sin cos tan atan atan2 reciprocal erf sigmoid"
-)
 
 
 def record(name: str, function: Callable[..., Any], device: torch.device) -> Recorded:
@@ -135,7 +132,7 @@ def _result_type(name: str, operands: tuple[Any, ...], keywords: dict[str, Any])
     dtype = torch.bool
     for x in numbers:
         dtype = torch.promote_types(dtype, x.dtype) if isinstance(x, (Symbol, Tensor)) else dtype
-    is_float = name in _TO_FLOAT.split() or (name == "div" and keywords.get("rounding_mode") is None)
+    is_float = name in ON_FLOATS or (name == "div" and keywords.get("rounding_mode") is None)
     if not dtype.is_floating_point and (is_float or any([isinstance(x, float) for x in numbers])):  # noqa: C419
         return torch.float32
     return torch.int32 if dtype == torch.bool and any([type(x) is int for x in numbers]) else dtype  # noqa: C419

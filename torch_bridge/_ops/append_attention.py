@@ -10,6 +10,7 @@ from jattn._serving.append_attention import split
 from torch_bridge._ops.host_checks import HostChecks
 from torch_bridge._ops.runner import MOST_KINDS, PLAIN_TENSORS
 from torch_bridge._schema.descriptions import OPS
+from torch_bridge._schema.pages import head_dim
 from torch_bridge._schema.passes import ForwardPass
 from torch_bridge._schema.slots import Slots
 from torch_bridge._tensors import private
@@ -29,8 +30,7 @@ def in_steps(functions: dict[str, Callable[..., Any]], given: dict[str, Any], sl
     del given["qkv"]
     if not torch.compiler.is_compiling():
         _validate(slots)
-    per_element = 1 + (cache.k.dtype == torch.uint8)
-    dims = cache.k.shape[-1] * per_element, cache.v.shape[-1] * per_element
+    dims = head_dim(cache.k), head_dim(cache.v)
     q, k, v = split(qkv.flatten(2 if offsets is None else 1), cache.num_kv_heads, dims)
     if rotation.get("cos") is None:
         functions["append_kv"](cache, k, v, *pages, cu_seqlens=offsets, **tokens)

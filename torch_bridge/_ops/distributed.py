@@ -10,6 +10,7 @@ from torch_bridge._ops import destinations
 from torch_bridge._ops.library import Registered
 from torch_bridge._ops.plan import Tensors
 from torch_bridge._schema import roles
+from torch_bridge._schema.pages import head_axis
 from torch_bridge._schema.slots import Slots
 
 _HEADS = "heads"
@@ -95,7 +96,7 @@ def _axis_names(slot: str, rank: int, declared: str, slots: Slots) -> list[str |
     names: list[str | None] = ([None] * rank + given)[len(given) :]
     axis = _HEAD_AXES.get(slot.partition("[")[0])
     if slot in ("cache_k", "cache_v") or slot.startswith("token_"):
-        axis = 1 if slots.statics.get("layout") == "HND" else 2
+        axis = head_axis(slots)
     elif "kernel" in slots.tensors:
         axis = {"pool": -1, "bias": 0}.get(slot, axis)
     if _HEADS not in names and axis is not None and -rank <= axis < rank:

@@ -5,9 +5,9 @@ As for torch's own attention, pairs that a mask hides count too. Ops that only m
 
 import math
 
-import torch
 from torch import Tensor
 
+from torch_bridge._schema.pages import fused_query_heads, head_dim, row_axis
 from torch_bridge._schema.slots import Slots
 from torch_bridge._tensors import private
 
@@ -43,15 +43,10 @@ def _heads_and_dims(slots: Slots) -> tuple[int, int, int]:
     tensors = slots.tensors
     if "q_latent" in tensors:
         return tensors["q_latent"].shape[-2], tensors["cache_kv"].shape[-1], tensors["q_latent"].shape[-1]
-    v = tensors["cache_v"] if "cache_v" in tensors else tensors["v"]
-    per_element = 1 + (v.dtype == torch.uint8)
-    value_dim = v.shape[-1] * per_element
+    value_dim = head_dim(tensors["cache_v"] if "cache_v" in tensors else tensors["v"])
     if "q" in tensors:
         return tensors["q"].shape[-2], tensors["q"].shape[-1], value_dim
-    dim = tensors["cache_k"].shape[-1] * per_element
-    kv_heads = v.shape[1 if slots.statics["layout"] == "HND" else 2]
-    width = math.prod(tensors["qkv"].shape[1 if "cu_seqlens" in tensors else 2 :])
-    return (width - kv_heads * (dim + value_dim)) // dim, dim, value_dim
+    return fused_query_heads(slots), head_dim(tensors["cache_k"]), value_dim
 
 
 def _pairs(slots: Slots) -> int:
@@ -90,4 +85,4 @@ def _most_keys(slots: Slots) -> int:
     if pages is None:
         return tensors["k"].shape[-3]
     entries = tensors["page_table"].shape[-1] if "page_table" in tensors else 1
-    return entries * pages.shape[2 if slots.statics.get("layout") == "HND" else 1]
+    return entries * pages.shape[row_axis(slots)]

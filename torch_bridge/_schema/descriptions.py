@@ -1,7 +1,6 @@
 """One description for each op. Its torch function, schema, fake, gradient and buckets are all derived from that."""
 
 import inspect
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import torch
 
 import jattn
 from pallas_kernels.problems.patches import BLOCK
+from torch_bridge._schema.pages import fused_query_heads
 from torch_bridge._schema.parameters import (
     ABSORBED_ROLES,
     CONVOLUTION_ROLES,
@@ -169,15 +169,9 @@ def _append_attention(slots: Slots) -> TensorAxes:
     qkv = slots.tensors["qkv"]
     rows = axes.inputs["q"].removesuffix(" heads _")
     k = slots.tensors["cache_k"]
-    v = slots.tensors["cache_v"]
     inputs = axes.inputs | {"qkv": rows + " _" * (qkv.ndim - len(rows.split())), "positions": rows}
     counts = {slot.removesuffix("_q"): axis for slot, axis in axes.counts.items()}
-    sizes = {}
-    if k.ndim == 4 and k.shape[-1]:
-        heads = k.shape[1 if slots.statics.get("layout") == "HND" else 2]
-        per_element = 1 + (k.dtype == torch.uint8)
-        width = math.prod(qkv.shape[len(rows.split()) :]) // per_element
-        sizes["heads"] = max(width - heads * (k.shape[-1] + v.shape[-1]), 0) // k.shape[-1]
+    sizes = {"heads": fused_query_heads(slots)} if k.ndim == 4 and k.shape[-1] else {}
     return TensorAxes(inputs | {"cu_seqlens": "batch"}, axes.results, {}, counts, sizes=sizes)
 
 

@@ -14,6 +14,7 @@ from pallas_kernels.core.jax_private import keeping_64_bits
 from pallas_kernels.core.sizes import example
 from torch_bridge._schema import roles
 from torch_bridge._schema.descriptions import CHECKPOINT_NAMES, Op, TensorAxes
+from torch_bridge._schema.pages import head_dim
 from torch_bridge._schema.roles import Role
 from torch_bridge._schema.slots import Slots, Values, listed
 from torch_bridge._tensors import operands
@@ -49,14 +50,14 @@ class ForwardPass:
             if len(names) == tensor.ndim and isinstance(role := self.role(slot), roles.Activation | roles.Indices):
                 shape = (size - getattr(role, "extra", 0) for size in tensor.shape)
                 sizes = dict(zip(names, shape, strict=True)) | sizes
-        if "cache_v" in slots.tensors and "value_dim" in sizes and slots.tensors["cache_v"].dtype == torch.uint8:
-            sizes["value_dim"] = 2 * sizes["value_dim"]
+        if "cache_v" in slots.tensors and slots.tensors["cache_v"].ndim == 4:
+            sizes["value_dim"] = head_dim(slots.tensors["cache_v"])
         outputs = axes.results | (axes.extras if slots.statics.get("saves") else {})
         if not all(name in sizes for names in outputs.values() for name in names.split()):
             self.validate(slots)
         parts = [x.dtype for x in listed("outs", slots.tensors) or [slots.tensors.get("q", slots.first)]]
         dtype = functools.reduce(torch.promote_types, parts)
-        dtype = slots.statics.get("out_dtype") or (torch.bfloat16 if dtype == torch.float8_e4m3fn else dtype)
+        dtype = slots.statics.get("out_dtype") or operands.output_type(dtype)
         dtypes = axes.dtypes or {"out": dtype}
         return {
             output: (tuple(sizes[name] for name in names.split()), dtypes.get(output, torch.float32))

@@ -160,6 +160,11 @@ def require_dtype(name: str, tensor: Tensor, types: tuple[torch.dtype, ...]) -> 
         raise TypeError(f"{name} must be {', '.join(names)} or {last}, got {tensor.dtype}")
 
 
+def output_type(dtype: torch.dtype) -> torch.dtype:
+    """Returns the output's type for queries of that type, if the call names none."""
+    return torch.bfloat16 if dtype == torch.float8_e4m3fn else dtype
+
+
 def jax_dtype(name: str, dtype: torch.dtype) -> np.dtype[Any]:
     word = str(dtype).removeprefix("torch.")
     if not hasattr(jnp, word) or np.dtype(getattr(jnp, word)).name in ("int4", "uint4", "int2", "uint2"):

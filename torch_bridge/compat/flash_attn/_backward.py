@@ -15,6 +15,7 @@ from torch_bridge._schema import descriptions, roles
 from torch_bridge._schema.descriptions import TensorAxes
 from torch_bridge._schema.roles import Role
 from torch_bridge._schema.slots import Slots
+from torch_bridge._tensors.operands import output_type
 from torch_bridge.compat._common import program
 from torch_bridge.compat.flash_attn import _lse
 from torch_bridge.compat.flash_attn._forward import contiguous, lse_axes
@@ -96,8 +97,7 @@ def _axes(slots: Slots) -> TensorAxes:
     inputs["k"] = inputs["k"].replace("_ _", "kv_heads dim")
     inputs["v"] = inputs["v"].replace("_ value_dim", "kv_heads value_dim")
     results = {"delta": inputs["softmax_lse"]}
-    usual = torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
-    dtypes = {name: slots.statics.get(f"{name}_dtype") or usual for name in GRADIENTS}
+    dtypes = {name: slots.statics.get(f"{name}_dtype") or output_type(q.dtype) for name in GRADIENTS}
     for name in GRADIENTS:
         results[name] = inputs[name[1]]
         if dtypes[name] == torch.float8_e4m3fn:

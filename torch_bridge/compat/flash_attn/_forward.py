@@ -24,6 +24,7 @@ from torch_bridge._schema import descriptions, roles
 from torch_bridge._schema.descriptions import TensorAxes
 from torch_bridge._schema.roles import Role
 from torch_bridge._schema.slots import Slots
+from torch_bridge._tensors.operands import output_type
 from torch_bridge.compat._common import differences, program
 from torch_bridge.compat.flash_attn import _lse
 
@@ -173,7 +174,7 @@ def _weight_axes(slots: Slots) -> TensorAxes:
     offsets = slots.tensors.get("cu_seqlens_q")
     sizes = {"count": q.shape[0] if offsets is None else offsets.shape[0] - 1, "heads": q.shape[-2]}
     sizes |= {name: slots.statics.get(name, 0) for name in ("height", "width")}
-    dtype = torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
+    dtype = output_type(q.dtype)
     return TensorAxes({}, {"S_dmask": "count heads height width"}, {}, {}, {"S_dmask": dtype}, sizes)
 
 
