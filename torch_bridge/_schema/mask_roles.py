@@ -8,21 +8,17 @@ from torch.nn.attention.flex_attention import BlockMask
 
 import jattn
 from jattn._masks.tracing import OnOneDevice
-from pallas_kernels.core.views import View
 from torch_bridge._masks import block_masks, recorded, symbols
 from torch_bridge._masks.recorded import Recorded
 from torch_bridge._schema import roles
 from torch_bridge._schema.slots import REQUIRED, Declarations, Slots, Values, from_host, listed
 
 
-class Table(roles.Role):
+class Table(roles.Reshaped):
     """A tensor that a function closes over. It keeps its type, also one of 64 bits."""
 
     def dtype(self, name: str, tensor: Tensor) -> torch.dtype:
         return tensor.dtype
-
-    def accepts(self, view: View) -> bool:
-        return False
 
 
 class Function(roles.Role):
@@ -79,7 +75,7 @@ class AnyMask(Function):
         return {"mask": _ARRAY, "mask_kinds": _KINDS}.get(slot, _TABLE)
 
 
-class Kinds(roles.Bias):
+class Kinds(roles.Reshaped, roles.Bias):
     """Like a bias, they broadcast along an axis of size 1."""
 
     differentiable = False
@@ -87,18 +83,12 @@ class Kinds(roles.Bias):
     def dtype(self, name: str, tensor: Tensor) -> torch.dtype:
         return torch.int32
 
-    def accepts(self, view: View) -> bool:
-        return False
 
-
-class Ids(roles.Indices):
+class Ids(roles.Reshaped, roles.Indices):
     """The segment ids of a recurrent layer. The program takes 32 bits, so wider ones are numbered anew."""
 
     def split(self, name: str, value: Any, slots: Slots) -> None:
         slots.tensors[name] = _narrowed([value if isinstance(value, Tensor) else from_host(name, value, slots)])[0]
-
-    def accepts(self, view: View) -> bool:
-        return False
 
 
 class PairOfIds(Ids):

@@ -53,6 +53,32 @@ class Role:
         """Looks at the values of a slot that is on the host. The program sees only types."""
 
 
+class Reshaped(Role):
+    """Takes no views, since the program changes its axes. This and the next two go before another role."""
+
+    def accepts(self, view: View) -> bool:
+        return False
+
+
+class Optional(Role):
+    """A positional parameter that may be None."""
+
+    def schema(self, name: str, default: Any) -> Declarations:
+        return {name: ("Tensor", None)}
+
+    def split(self, name: str, value: Any, slots: Slots) -> None:
+        if value is not None:
+            super().split(name, value, slots)
+
+
+class Detached(Role):
+    differentiable = False
+
+    def split(self, name: str, value: Any, slots: Slots) -> None:
+        """Detaches only where it must: a call is recognised again only if its slots are the caller's own tensors."""
+        super().split(name, value.detach() if isinstance(value, Tensor) and value.requires_grad else value, slots)
+
+
 class Activation(Role):
     """Rows of floats, which kernels read by TMA or in wide runs."""
 
@@ -82,41 +108,20 @@ class Heads(Activation):
         return view.has_whole_rows and view.shape[-1] % 8 == 0
 
 
-class OptionalHeads(Heads):
-    """A positional parameter that may be None."""
-
-    def schema(self, name: str, default: Any) -> Declarations:
-        return {name: ("Tensor", None)}
-
-    def split(self, name: str, value: Any, slots: Slots) -> None:
-        if value is not None:
-            super().split(name, value, slots)
+class OptionalHeads(Optional, Heads):
+    pass
 
 
-class Scored(Heads):
-    """The indexer's q and k, which only decide a choice, and so get no gradient."""
-
-    differentiable = False
-
-    def split(self, name: str, value: Any, slots: Slots) -> None:
-        super().split(name, _detached(value), slots)
-
-    def accepts(self, view: View) -> bool:
-        return False  # they get further axes
+class Scored(Detached, Reshaped, Heads):
+    """The indexer's q and k, which only decide a choice."""
 
 
-class Fused(Heads):
+class Fused(Reshaped, Heads):
     """The op takes its own views of it."""
 
-    def accepts(self, view: View) -> bool:
-        return False
 
-
-class Compact(Activation):
+class Compact(Reshaped, Activation):
     types = *FLOATS, *QUANTISED
-
-    def accepts(self, view: View) -> bool:
-        return False
 
 
 class Unread(Activation):
@@ -241,9 +246,8 @@ class Indices(Role):
         return torch.int32 if is_integer or not tensor.numel() else tensor.dtype  # the op refuses the others
 
 
-class Positions(Indices):
-    def accepts(self, view: View) -> bool:
-        return False  # they are flattened
+class Positions(Reshaped, Indices):
+    pass
 
 
 class Bounds(Positions):
@@ -295,25 +299,12 @@ class Floats(Role):
         return tensor.dtype if tensor.dtype in (*FLOATS, torch.bool) or tensor.is_complex() else torch.float32
 
 
-class OptionalFloats(Floats):
-    """A positional parameter that may be None."""
-
-    def schema(self, name: str, default: Any) -> Declarations:
-        return {name: ("Tensor", None)}
-
-    def split(self, name: str, value: Any, slots: Slots) -> None:
-        if value is not None:
-            super().split(name, value, slots)
+class OptionalFloats(Optional, Floats):
+    pass
 
 
-class ScoreWeights(Floats):
-    differentiable = False
-
-    def split(self, name: str, value: Any, slots: Slots) -> None:
-        super().split(name, _detached(value), slots)
-
-    def accepts(self, view: View) -> bool:
-        return False  # they are flattened
+class ScoreWeights(Detached, Reshaped, Floats):
+    pass
 
 
 class Decay(Floats):
@@ -447,8 +438,3 @@ class Backend(Role):
 
 _SCALES = Floats()
 _TOKEN_SCALES = TokenScales()
-
-
-def _detached(value: Any) -> Any:
-    """A call is only recognised again if its slots are the caller's own tensors."""
-    return value.detach() if isinstance(value, Tensor) and value.requires_grad else value

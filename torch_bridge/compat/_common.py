@@ -8,7 +8,6 @@ from jax import Array
 from torch import Tensor
 
 from pallas_kernels.core.integers import choose
-from pallas_kernels.core.views import View
 from pallas_kernels.problems.table import Table
 from torch_bridge._ops.functions import Caller
 from torch_bridge._schema import roles
@@ -27,15 +26,8 @@ class Pages(roles.Pool):
     types = roles.Heads.types
 
 
-class Reshaped:
-    """Refuses views, for a role whose axes of size 1 the program drops."""
-
-    def accepts(self, view: View) -> bool:
-        return False
-
-
-class Lengths(Reshaped, roles.Indices):
-    pass
+class Lengths(roles.Reshaped, roles.Indices):
+    """The program drops their axes of size 1."""
 
 
 _ROLES = ROLES | {"cache_k": Pages(), "cache_v": Pages(), "q_lens": Lengths(), "kv_lens": Lengths()}

@@ -13,7 +13,7 @@ from jattn._linear.calls import Tracked
 from torch_bridge._schema import descriptions, roles
 from torch_bridge._schema.descriptions import TensorAxes
 from torch_bridge._schema.slots import Slots
-from torch_bridge.compat._common import Reshaped, program, require_axes, vector
+from torch_bridge.compat._common import program, require_axes, vector
 
 __all__ = ["SegLaMeta", "seg_la_fwd"]
 
@@ -156,7 +156,7 @@ def _verify(
     return {"out": made} if snapshots is None else {"out": made[0], "snapshots": made[1]}
 
 
-class _Decay(Reshaped, roles.Decay):
+class _Decay(roles.Reshaped, roles.Decay):
     pass
 
 

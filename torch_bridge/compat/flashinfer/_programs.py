@@ -20,7 +20,7 @@ from torch_bridge._schema import descriptions, roles
 from torch_bridge._schema.descriptions import TensorAxes
 from torch_bridge._schema.roles import Role
 from torch_bridge._schema.slots import Slots
-from torch_bridge.compat._common import Lengths, Reshaped, differences, program, vector
+from torch_bridge.compat._common import Lengths, differences, program, vector
 from torch_bridge.compat.flashinfer import _layouts
 from torch_bridge.compat.flashinfer._conventions import OFFSETS
 from torch_bridge.compat.flashinfer._layouts import Starts
@@ -216,11 +216,11 @@ def _even_axes(slots: Slots) -> TensorAxes:
     )
 
 
-class _Scale(Reshaped, roles.Scalar):
+class _Scale(roles.Reshaped, roles.Scalar):
     pass
 
 
-class _Factor(Reshaped, roles.Floats):
+class _Factor(roles.Reshaped, roles.Floats):
     pass
 
 
