@@ -2,7 +2,6 @@
 
 import functools
 import re
-import warnings
 from dataclasses import replace
 
 import jax
@@ -15,21 +14,20 @@ from benchmarks.hybrid import Gated
 from benchmarks.latent import Absorbed
 from benchmarks.suite import FP8, HYBRID, MASKS, SPARSE, WORKLOADS
 from benchmarks.workloads import Training, with_gradients
-from jattn._backends import dispatch, tables
+from jattn._backends import tables
 from jattn._masks.tracing import OnOneDevice
 from jattn._softmax import fp8
 from jattn._transforms import rewrite
-from pallas_kernels.core.target import SHARED_BYTES
 from pallas_kernels.core.views import View
 from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.table import Table
 from tests.support import families, rules
 from tests.support.batches import SLOW
 from tests.support.offline import array, kernels_in, kernels_of, lower, mesh
+from tests.support.offline_steps import FLOATS, INTS, linear_inputs, recur, serve, serving_inputs
 
 pytestmark = pytest.mark.offline
 
-INTS, FLOATS = functools.partial(array, dtype=jnp.int32), functools.partial(array, dtype=jnp.float32)
 # In float32 arrays of q's size: its gradient, with one KV head the parts of k's and v's, a wide V, a prefix's parts.
 TEMPORARIES = {"F1b": 1, "F2b": 1, "F3b": 1, "F4b": 1, "F5b": 2, "F1/fp8": 1 / 8, "F2/fp8": 1 / 2, "P7": 8}
 TEMPORARIES |= {"F1b/det": 1, "F2b/det": 1, "F4b/det": 1, "F2/fp8/weights": 1 / 4}
@@ -191,35 +189,6 @@ def test_a_rule_takes_under_64_mib_at_131072_tokens(name, backend_name):
     assert temporaries(mask=rules.rules(jnp, 1, 32, length)[name]) - temporaries(causal=True) < 64 << 20
 
 
-def test_an_operation_that_no_kernel_has_takes_xla_with_a_warning(monkeypatch):
-    monkeypatch.setattr(dispatch, "_warned", set())
-
-    def attend(x):
-        return jattn.attention(x, x, x, score=lambda s, b, h, i, j: s - jnp.log1p(abs(i - j) * 1.0))
-
-    with pytest.warns(jattn.FallbackWarning, match="no operation 'log1p'"):
-        assert not kernels_of(lower(attend, array(1, 300, 2, 64)))
-
-
-def serve(cache, q, k, table, lengths, offsets, **options):
-    cache = jattn.append_kv(cache, k, k, table, lengths, cu_seqlens=offsets)
-    return jattn.paged_attention(q, cache, table, lengths, cu_seqlens_q=offsets, **options), cache
-
-
-def serving_inputs(page_size=16, dim=128, dtype=jnp.bfloat16, layout="NHD"):
-    page = (page_size, 2) if layout == "NHD" else (2, page_size)
-    cache = jattn.PagedKVCache(*[array(2**17 // page_size, *page, dim, dtype=dtype)] * 2, layout=layout)
-    return cache, array(100, 6, dim, dtype=dtype), array(100, 2, dim, dtype=dtype), INTS(5, 99), INTS(5), INTS(6)
-
-
-def recur(pool, x, slots, offsets):
-    return jattn.segmented_linear_attention(x, x, x, 0.1, pool, slots, cu_seqlens=offsets)
-
-
-def linear_inputs(dim=64, dtype=jnp.bfloat16):
-    return FLOATS(4096, 2, dim, dim), array(100, 2, dim, dtype=dtype), INTS(5), INTS(6)
-
-
 @pytest.mark.parametrize(
     ("function", "inputs"), [(serve, serving_inputs), (recur, linear_inputs)], ids=["cache", "pool"]
 )
@@ -376,43 +345,6 @@ def test_under_shard_map_a_pool_stays_in_place():
     compiled = jax.jit(mapped, donate_argnums=0).lower(*inputs).compile()
     assert "mosaic_gpu" in compiled.as_text() and "all-gather" not in compiled.as_text()
     assert compiled.memory_analysis().alias_size_in_bytes == inputs[0].size * 4 // 2
-
-
-@pytest.mark.parametrize(
-    ("card", "options", "reason", "portable"),
-    [
-        ("A100", {}, "(compute capability 8.0)", set()),
-        ("H100", {"dtype": jnp.float32}, "got float32", {"append", "walk_requests"}),
-    ],
-)
-def test_falling_back_to_xla_warns_once(monkeypatch, card, options, reason, portable):
-    monkeypatch.setattr(dispatch, "_warned", set())
-    monkeypatch.delitem(SHARED_BYTES, "8.0")  # so that the A100 stands for a card without kernels
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for function, inputs in ((serve, serving_inputs), (recur, linear_inputs)):
-            assert kernels_of(lower(function, *inputs(**options), card=card)) <= portable
-    (warning,) = (warning for warning in caught if warning.category is jattn.FallbackWarning)
-    assert reason in str(warning.message)
-
-
-@pytest.mark.parametrize(
-    ("function", "card", "dim", "most"),
-    [
-        (jattn.attention, "H100", 520, 512),
-        (jattn.attention, "A100", 264, 256),
-        (functools.partial(jattn.linear_attention, decay=0.1), "H100", 264, 256),
-    ],
-)
-def test_heads_that_are_too_wide_take_xla_with_a_warning(monkeypatch, function, card, dim, most):
-    monkeypatch.setattr(dispatch, "_warned", set())
-    with pytest.warns(jattn.FallbackWarning, match=f"head dims up to {most}"):
-        assert kernels_of(lower(lambda x: function(x, x, x), array(1, 128, 1, dim), card=card)) == set()
-
-
-def test_a_named_backend_lowers_for_a_platform_that_is_not_attached():
-    traced = jax.jit(functools.partial(jattn.attention, backend="mosaic")).trace(*[array(1, 64, 1, 64)] * 3)
-    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_views_cost_no_copy_and_no_register(build):
