@@ -23,8 +23,8 @@ from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.table import Table
 from tests.support import families, rules
 from tests.support.batches import SLOW
-from tests.support.offline import array, kernels_in, kernels_of, lower, mesh
-from tests.support.offline_steps import FLOATS, INTS, linear_inputs, recur, serve, serving_inputs
+from tests.support.offline import FLOATS, INTS, array, kernels_in, kernels_of, lower, mesh
+from tests.support.offline_steps import linear_inputs, recur, serve, serving_inputs
 
 pytestmark = pytest.mark.offline
 

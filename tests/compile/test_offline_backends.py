@@ -16,9 +16,13 @@ from tests.support.offline_steps import linear_inputs, recur, serve, serving_inp
 pytestmark = pytest.mark.offline
 
 
-def test_an_operation_that_no_kernel_has_takes_xla_with_a_warning(monkeypatch):
+@pytest.fixture(autouse=True)
+def nothing_warned_yet(monkeypatch):
+    """A process gives each warning once."""
     monkeypatch.setattr(dispatch, "_warned", set())
 
+
+def test_an_operation_that_no_kernel_has_takes_xla_with_a_warning():
     def attend(x):
         return jattn.attention(x, x, x, score=lambda s, b, h, i, j: s - jnp.log1p(abs(i - j) * 1.0))
 
@@ -34,7 +38,6 @@ def test_an_operation_that_no_kernel_has_takes_xla_with_a_warning(monkeypatch):
     ],
 )
 def test_falling_back_to_xla_warns_once(monkeypatch, card, options, reason, portable):
-    monkeypatch.setattr(dispatch, "_warned", set())
     monkeypatch.delitem(SHARED_BYTES, "8.0")  # so that the A100 stands for a card without kernels
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -52,8 +55,7 @@ def test_falling_back_to_xla_warns_once(monkeypatch, card, options, reason, port
         (functools.partial(jattn.linear_attention, decay=0.1), "H100", 264, 256),
     ],
 )
-def test_heads_that_are_too_wide_take_xla_with_a_warning(monkeypatch, function, card, dim, most):
-    monkeypatch.setattr(dispatch, "_warned", set())
+def test_heads_that_are_too_wide_take_xla_with_a_warning(function, card, dim, most):
     with pytest.warns(jattn.FallbackWarning, match=f"head dims up to {most}"):
         assert kernels_of(lower(lambda x: function(x, x, x), array(1, 128, 1, dim), card=card)) == set()
 

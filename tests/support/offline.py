@@ -44,6 +44,10 @@ def array(*shape, dtype=jnp.bfloat16):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
+INTS = functools.partial(array, dtype=jnp.int32)
+FLOATS = functools.partial(array, dtype=jnp.float32)
+
+
 def lower(function, *args, card="H100", **jit_options):
     sharding = jax.NamedSharding(mesh(card), jax.P())
     placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)

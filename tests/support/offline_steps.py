@@ -1,13 +1,9 @@
 """A serving step on a cache and one on a pool, with the types of their inputs, for offline builds."""
 
-import functools
-
 import jax.numpy as jnp
 
 import jattn
-from tests.support.offline import array
-
-INTS, FLOATS = functools.partial(array, dtype=jnp.int32), functools.partial(array, dtype=jnp.float32)
+from tests.support.offline import FLOATS, INTS, array
 
 
 def serve(cache, q, k, table, lengths, offsets, **options):
