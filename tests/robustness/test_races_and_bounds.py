@@ -50,7 +50,7 @@ def test_memcheck_sees_a_kernel_that_overruns():
 @EACH_PROGRAM
 def test_memcheck_is_clean(family, seed, pytestconfig):
     card = pytestconfig.getoption("card")
-    run = under_memcheck("-m", "tests.support.families", family, seed, *[card] * bool(card))
+    run = under_memcheck("-m", "tests.support.run_family", family, seed, *[card] * bool(card))
     if card and family == "wide":
         assert "except in Hopper's own kernels" in run.stderr
         return

@@ -1,23 +1,19 @@
-"""Seeded programs on ragged shapes, which launch every kernel between them. As a script, it runs some on the GPU.
+"""Seeded programs on ragged shapes, which launch every kernel between them.
 
 Index arrays are arguments, so one compiled program takes good and hostile values alike.
 """
 
-import faulthandler
 import functools
-import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import jattn
 from jattn._backends.tables import computed
 from jattn._softmax import fp8
 from pallas_kernels.problems.segments import Segments
 from pallas_kernels.problems.table import Table
-from tests.support import cards
 from tests.support.batches import FP8, FP32, random_trees
 from tests.support.programs import Draw, Program
 
@@ -521,15 +517,3 @@ COVER = [
 def program(family, seed):
     made = FAMILIES[family](Draw(seed))
     return made._replace(indices={name: np.asarray(x, np.int32) for name, x in made.indices.items()})
-
-
-if __name__ == "__main__":
-    faulthandler.dump_traceback_later(300, exit=True)  # shows whether a stall is in compiling, a kernel or the exit
-    if sys.argv[3:]:
-        cards.stand_in_for(sys.argv[3], pytest.MonkeyPatch())
-    chosen = program(sys.argv[1], int(sys.argv[2]))
-    run, values = chosen.jitted("mosaic"), jax.device_put(chosen.values)
-    for turn, indices in enumerate([chosen.indices, *map(chosen.hostile, range(8))]):
-        jax.block_until_ready(run(values, indices))
-        print(f"turn {turn} is done", flush=True)
-    print("ran to the end")
